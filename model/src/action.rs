@@ -1,0 +1,48 @@
+//! What the engine decides.
+
+use crate::{AgentId, Cause, ProcessId, Status};
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "snake_case")]
+pub enum Action {
+    /// Without an agent, the status is the whole run's.
+    SetStatus {
+        agent: Option<AgentId>,
+        status: Status,
+    },
+    OpenIncident(Incident),
+    StopRun {
+        cause: Cause,
+    },
+    /// End one process with its descendants, and leave the rest of the run alone.
+    StopProcess {
+        process: ProcessId,
+        cause: Cause,
+    },
+    /// What policy asked for in a run that only watches.
+    Withhold {
+        withheld: Box<Action>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incident {
+    pub id: String,
+    pub kind: IncidentKind,
+    /// Who has it: 1 is the agent, 2 a mediator, 3 a person.
+    pub tier: u8,
+    pub summary: String,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum IncidentKind {
+    Stall,
+    Deadline,
+    Checkpoint,
+    /// The guard or the keeper died.
+    Supervisor,
+}

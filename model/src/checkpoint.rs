@@ -1,0 +1,47 @@
+//! What a checkpoint holds, and where.
+
+use crate::StoredPath;
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+/// The git repository that a run works in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Repository {
+    pub worktree: StoredPath,
+    /// Holds this worktree's HEAD and index.
+    pub git_dir: StoredPath,
+    /// Holds objects and refs, and outlives a linked worktree.
+    pub common_dir: StoredPath,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub reference: String,
+    pub commit: String,
+    pub tree: String,
+    /// The commit's parent; `None` on a branch with no commit yet.
+    pub head: Option<String>,
+    /// How many paths had uncommitted changes.
+    pub files: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeftOut {
+    pub path: String,
+    pub reason: Omission,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Omission {
+    #[strum(to_string = "over checkpoint.max_file_size")]
+    TooLarge,
+    #[strum(to_string = "named like a credential")]
+    Credential,
+    #[strum(to_string = "matches checkpoint.leave_out")]
+    Policy,
+    #[strum(to_string = "a repository of its own")]
+    NestedRepository,
+    #[strum(to_string = "not a readable file")]
+    Unreadable,
+}

@@ -1,0 +1,27 @@
+//! The vocabulary that every other crate shares: plain data, with no clock, file or process behind it.
+
+mod action;
+mod agent;
+mod checkpoint;
+mod ids;
+mod millis;
+mod observation;
+mod path;
+mod process;
+mod record;
+mod report;
+mod step;
+pub mod text;
+mod verdict;
+
+pub use action::{Action, Incident, IncidentKind};
+pub use agent::{AgentId, AgentKind, State, Status, Tokens};
+pub use checkpoint::{Checkpoint, LeftOut, Omission, Repository};
+pub use ids::RunId;
+pub use observation::{Observation, Role};
+pub use path::StoredPath;
+pub use process::{Ending, Process, ProcessId, Receipt, Signal, Spared};
+pub use record::{Entry, JOURNAL_FORMAT, Mode, Opening, Record};
+pub use report::{AgentReport, RunReport};
+pub use step::{Novelty, Step};
+pub use verdict::{Cause, CauseKind, Outcome, Verdict};

@@ -1,0 +1,63 @@
+//! One line of a journal.
+
+use crate::{Action, Observation, Process, Repository, RunId, StoredPath, Verdict};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+pub const JOURNAL_FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub seq: u64,
+    pub at: Timestamp,
+    /// Since the run began, on a clock that stops while the host sleeps. The engine sees no other time.
+    #[serde(rename = "elapsed_ms", with = "crate::millis")]
+    pub elapsed: Duration,
+    #[serde(flatten)]
+    pub entry: Entry,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Opened(Box<Opening>),
+    Observed(Observation),
+    Decided(Action),
+    Closed(Verdict),
+}
+
+/// The first record: all that is fixed before the agent starts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Opening {
+    pub format: u32,
+    pub id: RunId,
+    pub task: String,
+    pub parent: Option<RunId>,
+    /// Redacted.
+    pub command: Vec<String>,
+    pub directory: StoredPath,
+    pub repository: Option<Repository>,
+    pub launcher: Option<Process>,
+    /// The boot and the pid namespace in which this journal's pids mean something.
+    pub pid_space: String,
+    /// The W3C trace context that the agent is given.
+    pub traceparent: String,
+    pub mode: Mode,
+    pub detached: bool,
+    /// The terminal or file that output goes straight to, and so stays out of the log.
+    pub direct_output: Option<String>,
+    pub policy_name: String,
+    pub policy: serde_json::Value,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// A run inside another: it records and sweeps, and leaves judgement to its parent.
+    Child,
+    /// `--watch-only`: it signals nothing.
+    WatchOnly,
+}

@@ -1,0 +1,253 @@
+//! A journal folded into what `show` and `ps` tell. Field names here are public interface.
+
+use crate::{
+    Action, AgentId, AgentKind, Cause, Ending, Entry, Incident, LeftOut, Mode, Observation, Opening, Outcome, Process,
+    Receipt, Record, Repository, RunId, Signal, Spared, State, Status, StoredPath, Tokens, Verdict,
+};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// Lists that grow with the length of a run keep this many of their newest entries. The journal has them all.
+const KEPT: usize = 1000;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunReport {
+    pub id: RunId,
+    pub task: String,
+    pub parent: Option<RunId>,
+    pub command: Vec<String>,
+    pub directory: StoredPath,
+    pub policy: String,
+    pub mode: Mode,
+    pub detached: bool,
+    pub direct_output: Option<String>,
+    pub launcher: Option<Process>,
+    pub pids: Option<Pids>,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub attempts: u32,
+    #[serde(flatten)]
+    pub status: DatedStatus,
+    pub outcome: Option<Outcome>,
+    pub cause: Option<Cause>,
+    pub exit: Option<Ending>,
+    pub signals: Vec<SignalReport>,
+    pub agents: Vec<AgentReport>,
+    pub usage: Option<Usage>,
+    pub incidents: Vec<Incident>,
+    pub findings: Vec<Finding>,
+    pub withheld: Vec<Cause>,
+    /// What could not be read, so that silence is not taken for health.
+    pub blind_spots: Vec<String>,
+    pub swept: Vec<Receipt>,
+    pub spared: Vec<Spared>,
+    pub repository: Option<Repository>,
+    pub checkpoint: Option<String>,
+    /// Oldest first.
+    pub checkpoints: Vec<CheckpointReport>,
+    /// Why there is no checkpoint, or why the newest attempt at one failed.
+    pub checkpoint_problem: Option<String>,
+    pub left_out: Vec<LeftOut>,
+    pub left_out_total: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pids {
+    pub guard: i32,
+    pub keeper: i32,
+    pub agent: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DatedStatus {
+    pub state: State,
+    pub state_reason: String,
+    pub state_since: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SignalReport {
+    pub at: Timestamp,
+    pub signal: Signal,
+    pub sender: Option<Process>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentReport {
+    pub name: AgentId,
+    pub kind: AgentKind,
+    pub pid: Option<i32>,
+    pub version: Option<String>,
+    pub conversation: Option<String>,
+    #[serde(flatten)]
+    pub status: DatedStatus,
+    pub steps: u64,
+    pub usage: Option<Usage>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    #[serde(flatten)]
+    pub tokens: Tokens,
+    /// Null: no model has a price.
+    pub cost: (),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: String,
+    pub summary: String,
+    pub path: Option<String>,
+    pub basis: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CheckpointReport {
+    pub at: Timestamp,
+    pub commit: String,
+    pub files: usize,
+}
+
+impl DatedStatus {
+    fn set(&mut self, status: Status, at: Timestamp) {
+        if status.state != self.state {
+            self.state_since = at;
+        }
+        (self.state, self.state_reason) = (status.state, status.reason);
+    }
+}
+
+impl RunReport {
+    pub fn absorb(&mut self, record: Record) {
+        match record.entry {
+            Entry::Opened(opening) => self.open(*opening, record.at),
+            Entry::Observed(observation) => self.observe(observation, record.at),
+            Entry::Decided(action) => self.decide(action, record.at),
+            Entry::Closed(verdict) => self.close(verdict, record.at),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.outcome.is_none()
+    }
+
+    fn open(&mut self, opening: Opening, at: Timestamp) {
+        *self = Self {
+            id: opening.id,
+            task: opening.task,
+            parent: opening.parent,
+            command: opening.command,
+            directory: opening.directory,
+            policy: opening.policy_name,
+            mode: opening.mode,
+            detached: opening.detached,
+            direct_output: opening.direct_output,
+            launcher: opening.launcher,
+            started_at: at,
+            status: DatedStatus { state_since: at, ..DatedStatus::default() },
+            checkpoint_problem: opening.repository.is_none().then(|| "not in a git repository".to_owned()),
+            repository: opening.repository,
+            ..Self::default()
+        };
+    }
+
+    fn observe(&mut self, observation: Observation, at: Timestamp) {
+        match observation {
+            Observation::AttemptStarted { process, guard, keeper } => {
+                self.attempts += 1;
+                self.pids = Some(Pids { guard, keeper, agent: process.pid });
+            }
+            Observation::StartFailed { reason, .. } => self.findings.push(Finding {
+                kind: "start_failed".to_owned(),
+                summary: reason,
+                path: self.command.first().cloned(),
+                basis: "observed".to_owned(),
+                fix: None,
+            }),
+            Observation::SignalReceived { signal, sender } => {
+                keep(&mut self.signals, SignalReport { at, signal, sender });
+            }
+            Observation::AgentFound { agent, kind, process, .. } => {
+                let status = DatedStatus { state_since: at, ..DatedStatus::default() };
+                let pid = process.map(|process| process.pid);
+                let (version, conversation, usage) = (None, None, None);
+                keep(
+                    &mut self.agents,
+                    AgentReport { name: agent, kind, pid, version, conversation, status, steps: 0, usage },
+                );
+            }
+            Observation::ConversationFound { agent, id, version } => {
+                self.update(&agent, |agent| (agent.conversation, agent.version) = (Some(id), version));
+            }
+            Observation::StepTaken { agent, .. } => self.update(&agent, |agent| agent.steps += 1),
+            Observation::TokensUsed { agent, tokens } => {
+                self.usage.get_or_insert_default().tokens += tokens;
+                self.update(&agent, |agent| agent.usage.get_or_insert_default().tokens += tokens);
+            }
+            Observation::ReadingMissed { reason, .. } => {
+                if !self.blind_spots.contains(&reason) {
+                    keep(&mut self.blind_spots, reason);
+                }
+            }
+            Observation::CheckpointSaved(saved) => {
+                (self.checkpoint, self.checkpoint_problem) = (Some(saved.reference), None);
+                keep(&mut self.checkpoints, CheckpointReport { at, commit: saved.commit, files: saved.files });
+            }
+            Observation::CheckpointFailed { reason } => self.checkpoint_problem = Some(reason),
+            Observation::FilesLeftOut { files, total } => (self.left_out, self.left_out_total) = (files, total),
+            Observation::ProcessSwept(receipt) => {
+                // A process that needed KILL after TERM is listed once, with the signal that ended it.
+                self.swept.retain(|earlier| earlier.pid != receipt.pid);
+                self.swept.push(receipt);
+            }
+            Observation::ProcessSpared(spared) => self.spared.push(spared),
+            Observation::AttemptEnded { .. }
+            | Observation::SupervisorDied { .. }
+            | Observation::RunLost
+            | Observation::StopRequested { .. }
+            | Observation::RunPaused { .. }
+            | Observation::RunResumed
+            | Observation::PromptReceived { .. }
+            | Observation::AgentLeft { .. } => {}
+        }
+    }
+
+    fn decide(&mut self, action: Action, at: Timestamp) {
+        match action {
+            Action::SetStatus { agent: None, status } => self.status.set(status, at),
+            Action::SetStatus { agent: Some(agent), status } => {
+                self.update(&agent, |agent| agent.status.set(status, at));
+            }
+            Action::OpenIncident(incident) => keep(&mut self.incidents, incident),
+            Action::Withhold { withheld } => {
+                if let Action::StopRun { cause } | Action::StopProcess { cause, .. } = *withheld {
+                    keep(&mut self.withheld, cause);
+                }
+            }
+            Action::StopRun { .. } | Action::StopProcess { .. } => {}
+        }
+    }
+
+    fn close(&mut self, verdict: Verdict, at: Timestamp) {
+        for agent in self.agents.iter_mut().filter(|agent| agent.status.state != State::Ended) {
+            agent.status.set(Status::new(State::Ended, "the run ended"), at);
+        }
+        self.status.set(Status::new(State::Ended, &verdict.cause.summary), at);
+        (self.outcome, self.cause, self.exit) = (Some(verdict.outcome), Some(verdict.cause), Some(verdict.exit));
+        self.ended_at = Some(at);
+    }
+
+    fn update(&mut self, name: &AgentId, change: impl FnOnce(&mut AgentReport)) {
+        if let Some(agent) = self.agents.iter_mut().rev().find(|agent| agent.name == *name) {
+            change(agent);
+        }
+    }
+}
+
+fn keep<T>(list: &mut Vec<T>, item: T) {
+    if list.len() == KEPT {
+        list.remove(0);
+    }
+    list.push(item);
+}

@@ -1,0 +1,29 @@
+//! A step is one tool call with its result, reduced to the readings that a stall verdict needs.
+
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Step {
+    pub tool: String,
+    /// Short, redacted excerpts, for quoting.
+    pub input: String,
+    pub output: String,
+    pub failed: bool,
+    #[serde(rename = "duration_ms", with = "crate::millis")]
+    pub duration: Duration,
+    pub novelty: Novelty,
+}
+
+/// How a step compares with the earlier ones of its conversation, once times, ids and temporary paths are masked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Novelty {
+    pub lines: u32,
+    pub new_lines: u32,
+    /// This tool was never called with this input.
+    pub new_call: bool,
+    /// No step had this result as a whole.
+    pub new_result: bool,
+    /// Equal for equal results.
+    pub result: u32,
+}

@@ -1,0 +1,51 @@
+//! How a run ended, and why.
+
+use crate::Ending;
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    pub cause: Cause,
+    /// How `run` and `wait` end.
+    pub exit: Ending,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    /// The agent claimed success, and nothing verified it.
+    Done,
+    Failed,
+    Stopped,
+    Lost,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    pub kind: CauseKind,
+    pub summary: String,
+}
+
+impl Cause {
+    pub fn new(kind: CauseKind, summary: impl Into<String>) -> Self {
+        Self { kind, summary: summary.into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum CauseKind {
+    Exited,
+    Crashed,
+    Signalled,
+    Stall,
+    Deadline,
+    /// By `loopwarden stop`.
+    Requested,
+    StartFailed,
+    Lost,
+}
