@@ -1,0 +1,40 @@
+//! The run's own time, which stands still while the run is paused.
+
+use std::time::Duration;
+
+#[derive(Default)]
+pub struct Clock {
+    now: Duration,
+    active: Duration,
+    paused: Option<String>,
+}
+
+impl Clock {
+    pub fn advance(&mut self, now: Duration) {
+        if self.paused.is_none() {
+            self.active += now.saturating_sub(self.now);
+        }
+        self.now = self.now.max(now);
+    }
+
+    pub fn pause(&mut self, reason: &str) {
+        self.paused = Some(reason.to_owned());
+    }
+
+    pub fn resume(&mut self) {
+        self.paused = None;
+    }
+
+    pub fn paused_because(&self) -> Option<&str> {
+        self.paused.as_deref()
+    }
+
+    pub fn active(&self) -> Duration {
+        self.active
+    }
+
+    /// The elapsed time at which the active time will be `target`; never, while paused.
+    pub fn when_active_reaches(&self, target: Duration) -> Option<Duration> {
+        self.paused.is_none().then(|| self.now + target.saturating_sub(self.active))
+    }
+}

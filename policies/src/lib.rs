@@ -1,0 +1,10 @@
+//! What users ask for (the policy) and what follows from it (the pure run engine).
+
+mod engine;
+mod settings;
+
+pub use engine::{Engine, replay};
+pub use settings::layers::{Loaded, PolicyError, Request, Setting, load};
+pub use settings::presets::{PRESETS, starter};
+pub use settings::schema::{CheckpointSettings, Policy, json_schema};
+pub use settings::units::Globs;

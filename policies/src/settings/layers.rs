@@ -1,0 +1,259 @@
+//! Turns a preset, files and `--set` into one policy, and remembers where each value came from.
+//!
+//! Every key is checked as it is applied, so a mistake is reported at the line that made it.
+
+use super::schema::Policy;
+use super::{presets, suggest};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+
+const LARGEST_FILE: u64 = 1 << 20;
+const DEEPEST_EXTENDS: usize = 8;
+
+/// The layers above the preset, weakest first.
+#[derive(Default)]
+pub struct Request<'a> {
+    /// Need not exist.
+    pub user_file: Option<PathBuf>,
+    /// A preset or a file.
+    pub policy: Option<&'a Path>,
+    /// Each is `KEY=VALUE`.
+    pub sets: &'a [String],
+}
+
+pub struct Loaded {
+    /// The preset or file that was asked for.
+    pub name: String,
+    pub policy: Policy,
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Setting {
+    /// Dotted, such as `run.grace`.
+    pub key: String,
+    pub value: Value,
+    pub source: String,
+}
+
+#[derive(Debug)]
+pub struct PolicyError {
+    place: String,
+    problem: String,
+}
+
+impl fmt::Display for PolicyError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}: {}", self.place, self.problem)
+    }
+}
+
+impl std::error::Error for PolicyError {}
+
+fn mistake(place: impl fmt::Display, problem: impl fmt::Display) -> PolicyError {
+    PolicyError { place: place.to_string(), problem: problem.to_string() }
+}
+
+pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
+    let mut stack = Stack::default();
+    let user_file = request.user_file.as_deref().filter(|file| file.exists());
+    if let Some(file) = user_file {
+        stack.push_file(file, 0)?;
+    }
+    if let Some(choice) = request.policy {
+        stack.push_choice(choice, Path::new(""), "--policy", 0)?;
+    }
+    for set in request.sets {
+        stack.changes.push(parse_set(set)?);
+    }
+    let name = request.policy.or(user_file).map_or_else(|| "default".to_owned(), |name| name.display().to_string());
+    let mut loaded = Loaded::defaults(name);
+    for setting in stack.preset.into_iter().chain(stack.changes) {
+        loaded.apply(&setting)?;
+    }
+    Ok(loaded)
+}
+
+impl Loaded {
+    fn defaults(name: String) -> Self {
+        let table = presets::defaults();
+        let mut settings = Vec::new();
+        flatten("", &table, &mut |key, value| settings.push(Setting { key, value, source: "default".to_owned() }));
+        Self { name, policy: table.try_into().expect("the default preset is a valid policy"), settings }
+    }
+
+    /// Every value, for a journal to keep.
+    pub fn freeze(&self) -> serde_json::Value {
+        serde_json::json!(self.table())
+    }
+
+    /// The policy that a journal kept. Keys that it predates take their defaults.
+    pub fn thaw(name: &str, frozen: &serde_json::Value) -> Result<Self, PolicyError> {
+        let table = Table::deserialize(frozen).map_err(|error| mistake("the journal's policy", error))?;
+        let mut changes = Vec::new();
+        flatten("", &table, &mut |key, value| changes.push(Setting { key, value, source: "journal".to_owned() }));
+        let mut loaded = Self::defaults(name.to_owned());
+        changes.iter().try_for_each(|setting| loaded.apply(setting))?;
+        Ok(loaded)
+    }
+
+    pub fn apply(&mut self, setting: &Setting) -> Result<(), PolicyError> {
+        let Some(slot) = self.settings.iter_mut().find(|known| known.key == setting.key) else {
+            let is_section = self.keys_in(&setting.key).next().is_some();
+            return match setting.value {
+                Value::Table(_) if is_section => Ok(()),
+                _ => Err(mistake(&setting.source, self.explain_unknown(&setting.key))),
+            };
+        };
+        let Setting { source: place, key, .. } = setting;
+        if std::mem::replace(slot, setting.clone()).value != setting.value {
+            let checked = self.table().try_into::<Policy>();
+            self.policy = checked.map_err(|error| mistake(place, format!("`{key}`: {}", error.message())))?;
+        }
+        Ok(())
+    }
+
+    fn table(&self) -> Table {
+        let mut root = Table::new();
+        for setting in &self.settings {
+            let mut names = setting.key.split('.');
+            let key = names.next_back().unwrap_or_default();
+            let section = names
+                .try_fold(&mut root, |table, name| table.entry(name).or_insert(Table::new().into()).as_table_mut());
+            section.expect("no key is also a section").insert(key.to_owned(), setting.value.clone());
+        }
+        root
+    }
+
+    fn keys_in<'a>(&'a self, section: &'a str) -> impl Iterator<Item = &'a str> {
+        self.settings.iter().filter_map(move |known| known.key.strip_prefix(section)?.strip_prefix('.'))
+    }
+
+    fn explain_unknown(&self, key: &str) -> String {
+        let keys = || self.settings.iter().map(|known| known.key.as_str());
+        let mut sections: Vec<&str> = keys().filter_map(|known| known.split('.').next()).collect();
+        sections.dedup();
+        let typed_section = key.split('.').next().unwrap_or(key);
+        if key.rsplit('.').next() == Some("extends") {
+            return "`extends` belongs at the top of a file, before the first [section]".to_owned();
+        }
+        if sections.contains(&key) {
+            return format!("`{key}` is a section, written [{key}], with the keys {}", list(self.keys_in(key)));
+        }
+        let section = suggest::nearest(typed_section, sections.iter().copied());
+        // A key under a section that resembles none of ours is no slip, and a guess would mislead.
+        let guess = (section.is_some() || !key.contains('.')).then(|| suggest::nearest(key, keys().chain(["extends"])));
+        match (guess.flatten(), section) {
+            (Some(meant), _) => format!("unknown key `{key}`; did you mean `{meant}`?"),
+            (None, Some(section)) => format!("unknown key `{key}`; [{section}] has {}", list(self.keys_in(section))),
+            (None, None) => format!("unknown key `{key}`; the sections are {}", list(sections.into_iter())),
+        }
+    }
+}
+
+fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    names.collect::<Vec<_>>().join(", ")
+}
+
+/// Visits each value under its dotted key. An empty table is a value, so that its name is checked too.
+fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
+    for (name, value) in table {
+        match value {
+            Value::Table(inner) if !inner.is_empty() => flatten(&format!("{prefix}{name}."), inner, visit),
+            _ => visit(format!("{prefix}{name}"), value.clone()),
+        }
+    }
+}
+
+/// Whichever layer names a preset, the preset lies under all that the user wrote.
+#[derive(Default)]
+struct Stack {
+    preset: Vec<Setting>,
+    changes: Vec<Setting>,
+}
+
+impl Stack {
+    fn push_choice(&mut self, choice: &Path, base: &Path, place: &str, depth: usize) -> Result<(), PolicyError> {
+        let Some(word) = choice.to_str().filter(|text| !text.contains(['/', '.'])) else {
+            return self.push_file(&base.join(choice), depth);
+        };
+        let Some((name, text)) = presets::find(word) else {
+            let names = presets::PRESETS.map(|(name, _)| name);
+            let hint = suggest::nearest(word, names).map_or_else(
+                || format!("the presets are {}, and a file is written ./{word}", names.join(", ")),
+                |meant| format!("did you mean `{meant}`?"),
+            );
+            return Err(mistake(place, format!("unknown preset `{word}`; {hint}")));
+        };
+        self.preset = parse(name, text)?;
+        self.preset.iter_mut().for_each(|setting| name.clone_into(&mut setting.source));
+        Ok(())
+    }
+
+    fn push_file(&mut self, file: &Path, depth: usize) -> Result<(), PolicyError> {
+        let mut settings = parse(&file.display().to_string(), &read(file)?)?;
+        if let Some(extends) = settings.extract_if(.., |setting| setting.key == "extends").next() {
+            let place = &extends.source;
+            let choice = extends.value.as_str().ok_or_else(|| mistake(place, "`extends` takes one name, in quotes"))?;
+            if depth == DEEPEST_EXTENDS {
+                return Err(mistake(place, format!("`extends` goes in a circle, or more than {DEEPEST_EXTENDS} deep")));
+            }
+            self.push_choice(Path::new(choice), file.parent().unwrap_or(file), place, depth + 1)?;
+        }
+        self.changes.extend(settings);
+        Ok(())
+    }
+}
+
+fn read(file: &Path) -> Result<String, PolicyError> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(file).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| mistake(file.display(), error))? as u64 > LARGEST_FILE {
+        return Err(mistake(file.display(), "a policy file may be 1 MiB at most"));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        mistake(format!("{}:{}", file.display(), line_after(valid)), "this is not UTF-8 text; save the file as UTF-8")
+    })
+}
+
+fn line_after(text: &[u8]) -> usize {
+    text.split(|byte| *byte == b'\n').count()
+}
+
+fn parse(name: &str, text: &str) -> Result<Vec<Setting>, PolicyError> {
+    let place = |offset: usize| format!("{name}:{}", line_after(&text.as_bytes()[..offset.min(text.len())]));
+    let bad_syntax = |error: toml::de::Error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = text.lines().nth(line_after(&text.as_bytes()[..offset.min(text.len())]) - 1).unwrap_or_default();
+        mistake(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
+    };
+    let spans = DeTable::parse(text).map_err(bad_syntax)?;
+    let mut settings = Vec::new();
+    flatten("", &text.parse().map_err(bad_syntax)?, &mut |key, value| {
+        settings.push(Setting { source: place(offset_of(&key, spans.get_ref())), key, value });
+    });
+    Ok(settings)
+}
+
+fn offset_of(key: &str, table: &DeTable<'_>) -> usize {
+    let found = table.iter().find_map(|(name, value)| match (key.strip_prefix(&**name.get_ref())?, value.get_ref()) {
+        ("", _) => Some(name.span().start),
+        (rest, DeValue::Table(inner)) => Some(offset_of(rest.strip_prefix('.')?, inner)),
+        _ => None,
+    });
+    found.unwrap_or(0)
+}
+
+/// The value is TOML where it reads as TOML, and a string otherwise, so that `run.grace=1s` needs no quotes.
+fn parse_set(set: &str) -> Result<Setting, PolicyError> {
+    let source = format!("--set {set}");
+    let (key, value) =
+        set.split_once('=').ok_or_else(|| mistake(&source, "expected KEY=VALUE, such as run.grace=10s"))?;
+    let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
+    Ok(Setting { key: key.trim().to_owned(), value, source })
+}

@@ -1,0 +1,128 @@
+//! The kinds of value that a policy holds. Each is read the way people write it.
+
+use bytesize::ByteSize;
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::Deserialize;
+use std::borrow::Cow;
+use std::time::Duration;
+use toml::Value;
+
+/// Longer than any run, and short enough that adding it to a clock cannot overflow.
+const LONGEST: Duration = Duration::from_hours(24 * 366);
+
+/// A length of time, such as `"90s"`, `"90 seconds"` or `"1h 30m"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "String", inline)]
+pub struct Period(pub Duration);
+
+impl TryFrom<Value> for Period {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let expected = "expected a time with a unit, such as \"90s\" or \"1h 30m\"";
+        let text = value.as_str().ok_or(expected)?.trim();
+        // `M` is months to the parser and minutes to most people.
+        if text.split_whitespace().any(|word| word.trim_start_matches(|c: char| !c.is_alphabetic()) == "M") {
+            return Err("`M` could be minutes or months: write \"m\" for minutes".to_owned());
+        }
+        match humantime::parse_duration(&text.to_lowercase()) {
+            Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Ok(_) => Err("the longest time is one year".to_owned()),
+            Err(_) => Err(expected.to_owned()),
+        }
+    }
+}
+
+/// A length of time above zero, or `"off"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "String", inline)]
+pub struct Limit(pub Option<Duration>);
+
+impl TryFrom<Value> for Limit {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        if value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("off")) {
+            return Ok(Self(None));
+        }
+        match Period::try_from(value).map_err(|error| format!("{error}; or \"off\""))? {
+            Period(Duration::ZERO) => Err("zero could mean at once or never: write a time, or \"off\"".to_owned()),
+            Period(duration) => Ok(Self(Some(duration))),
+        }
+    }
+}
+
+/// A number of bytes, or a size such as `"10 MiB"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Size(pub u64);
+
+impl TryFrom<Value> for Size {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let bytes = match value {
+            Value::Integer(bytes) => u64::try_from(bytes).ok(),
+            Value::String(text) => text.trim().parse::<ByteSize>().ok().map(|size| size.as_u64()),
+            _ => None,
+        };
+        bytes.map(Self).ok_or("expected a size such as \"10 MiB\"")
+    }
+}
+
+impl JsonSchema for Size {
+    fn schema_name() -> Cow<'static, str> {
+        "Size".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": ["string", "integer"], "minimum": 0 })
+    }
+}
+
+/// Patterns such as `*.log`, matched without regard to case.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "Vec<String>")]
+#[schemars(with = "Vec<String>", inline)]
+pub struct Globs(GlobSet);
+
+impl Globs {
+    pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, globset::Error> {
+        let mut set = GlobSetBuilder::new();
+        for pattern in patterns {
+            set.add(GlobBuilder::new(pattern.as_ref()).case_insensitive(true).build()?);
+        }
+        set.build().map(Self)
+    }
+
+    /// Whether a pattern matches the whole path or its last component.
+    pub fn matches(&self, path: &std::path::Path) -> bool {
+        self.0.is_match(path) || path.file_name().is_some_and(|name| self.0.is_match(name))
+    }
+}
+
+impl TryFrom<Vec<String>> for Globs {
+    type Error = globset::Error;
+
+    fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
+        Self::new(patterns)
+    }
+}
+
+/// How many times in a row. One is not a repetition.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "u32", inline, extend("minimum" = 2))]
+pub struct Repeats(pub u32);
+
+impl TryFrom<Value> for Repeats {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let count = value.as_integer().and_then(|count| u32::try_from(count).ok());
+        count.filter(|count| *count >= 2).map(Self).ok_or("expected a whole number, 2 or more, without quotes")
+    }
+}
