@@ -1,0 +1,25 @@
+//! A set of digests that forgets the oldest. Forgetting makes old things look new, which errs on the side of life.
+
+use std::collections::HashSet;
+
+const GENERATION: usize = 50_000;
+
+#[derive(Default)]
+pub struct Seen {
+    recent: HashSet<u64>,
+    older: HashSet<u64>,
+}
+
+impl Seen {
+    /// True when the digest is new.
+    pub fn insert(&mut self, digest: u64) -> bool {
+        if self.recent.len() == GENERATION {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        self.recent.insert(digest) && !self.older.contains(&digest)
+    }
+
+    pub fn insert_text(&mut self, text: &str) -> bool {
+        self.insert(xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+    }
+}

@@ -1,0 +1,106 @@
+//! Finds a directory's git repository and reads its uncommitted changes, taking no lock and running no hook.
+
+use crate::command;
+use anyhow::Result;
+use loopwarden_model::{Repository, StoredPath};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+/// Set when we are started from a git hook, and sure to point git at the wrong place.
+const REDIRECTIONS: [&str; 6] =
+    ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE"];
+
+#[derive(Default)]
+pub struct Status {
+    /// `None` on a branch with no commit yet.
+    pub head: Option<String>,
+    pub changes: Vec<Change>,
+}
+
+pub struct Change {
+    /// From the top of the worktree.
+    pub path: PathBuf,
+    pub kind: ChangeKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChangeKind {
+    Tracked,
+    /// In the index, and gone from the worktree.
+    Missing,
+    /// Taken out of the index; if the file is still there, it is listed again as untracked.
+    Unstaged,
+    Untracked,
+    /// A submodule with uncommitted changes of its own.
+    DirtySubmodule,
+}
+
+/// Follows the `.git` links by hand, because starting git would double the cost of a short run.
+pub fn discover(directory: &Path) -> Option<Repository> {
+    let link = |file: PathBuf, prefix: &[u8]| {
+        let text = fs::read(&file).ok()?;
+        file.parent()?.join(OsStr::from_bytes(text.strip_prefix(prefix)?.trim_ascii_end())).canonicalize().ok()
+    };
+    directory.ancestors().find_map(|worktree| {
+        let git_dir = link(worktree.join(".git"), b"gitdir: ").unwrap_or_else(|| worktree.join(".git"));
+        git_dir.join("HEAD").exists().then(|| Repository {
+            worktree: StoredPath(worktree.to_owned()),
+            common_dir: StoredPath(link(git_dir.join("commondir"), b"").unwrap_or_else(|| git_dir.clone())),
+            git_dir: StoredPath(git_dir),
+        })
+    })
+}
+
+/// A git command that looks no higher than `directory` for its repository.
+pub fn git(directory: &Path) -> Command {
+    let mut git = Command::new("git");
+    for variable in REDIRECTIONS {
+        git.env_remove(variable);
+    }
+    git.env("GIT_OPTIONAL_LOCKS", "0").env("GIT_TERMINAL_PROMPT", "0").env("LC_ALL", "C");
+    git.env("GIT_CEILING_DIRECTORIES", directory.parent().unwrap_or(directory)).arg("-C").arg(directory);
+    for setting in ["core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false", "core.safecrlf=false"]
+    {
+        git.args(["-c", setting]);
+    }
+    git
+}
+
+pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
+    let mut git = git(worktree);
+    git.args([
+        "status",
+        "--porcelain=v2",
+        "-z",
+        "--branch",
+        "--no-ahead-behind",
+        "--no-renames",
+        "--untracked-files=all",
+    ]);
+    let mut status = Status::default();
+    for line in command::output(&mut git, b"", deadline)?.split(|byte| *byte == 0) {
+        let (fields_before_path, kind) = match line {
+            [b'?', ..] => (1, ChangeKind::Untracked),
+            [b'1', _, _, _, _, b'S', _, modified, untracked, ..] if [*modified, *untracked] != *b".." => {
+                (8, ChangeKind::DirtySubmodule)
+            }
+            [b'1', _, _, b'D', ..] => (8, ChangeKind::Missing),
+            [b'1', _, b'D', ..] => (8, ChangeKind::Unstaged),
+            [b'1', ..] => (8, ChangeKind::Tracked),
+            [b'u', ..] => (10, ChangeKind::Tracked),
+            _ => {
+                if let Some(head) = line.strip_prefix(b"# branch.oid ").filter(|head| *head != b"(initial)") {
+                    status.head = Some(String::from_utf8_lossy(head).into_owned());
+                }
+                continue;
+            }
+        };
+        let path = line.splitn(fields_before_path + 1, |byte| *byte == b' ').last().unwrap_or_default();
+        status.changes.push(Change { path: OsStr::from_bytes(path).into(), kind });
+    }
+    Ok(status)
+}
