@@ -1,0 +1,8 @@
+//! Saves uncommitted work to a git ref and brings it back, never touching the user's index or any branch.
+
+pub mod restore;
+mod save;
+mod scratch_index;
+mod selection;
+
+pub use save::{Checkpointer, Occasion};

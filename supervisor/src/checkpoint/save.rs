@@ -1,0 +1,118 @@
+//! Makes a checkpoint: one commit on top of HEAD whose tree is the worktree.
+
+use super::scratch_index::{ScratchIndex, path_list};
+use super::selection::Selection;
+use anyhow::Result;
+use loopwarden_model::{Checkpoint, LeftOut, Observation, Opening, Repository, RunId};
+use loopwarden_policies::CheckpointSettings;
+use loopwarden_probes::worktree;
+use std::time::{Duration, Instant};
+
+const LEFT_OUT_LISTED: usize = 100;
+/// An orchestrator may remove the worktree within 50 ms of its hang-up.
+const REMOVAL_SHOWS_WITHIN: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Routine,
+    /// Someone outside is ending the run, and may be deleting its worktree.
+    Teardown,
+}
+
+pub struct Checkpointer {
+    id: RunId,
+    repository: Repository,
+    settings: CheckpointSettings,
+    last: Option<Checkpoint>,
+    left_out: Vec<LeftOut>,
+}
+
+impl Checkpointer {
+    /// `None` outside git, or when policy wants no checkpoints.
+    pub fn new(opening: &Opening, settings: &CheckpointSettings, last: Option<Checkpoint>) -> Option<Self> {
+        let repository = opening.repository.clone().filter(|_| settings.enabled)?;
+        Some(Self { id: opening.id.clone(), repository, settings: settings.clone(), last, left_out: Vec::new() })
+    }
+
+    /// Returns what is news: nothing, when the last checkpoint still holds or there was never anything to save.
+    pub fn save(&mut self, occasion: Occasion) -> Vec<Observation> {
+        let mut news = Vec::new();
+        if let Err(error) = self.try_save(occasion, &mut news) {
+            news.push(if self.worktree_exists() {
+                Observation::CheckpointFailed { reason: format!("{error:#}") }
+            } else {
+                let reason = "the worktree was removed, with any change made after the last checkpoint".to_owned();
+                Observation::ReadingMissed { agent: None, reason }
+            });
+        }
+        news
+    }
+
+    fn worktree_exists(&self) -> bool {
+        self.repository.worktree.join(".git").exists()
+    }
+
+    fn try_save(&mut self, occasion: Occasion, news: &mut Vec<Observation>) -> Result<()> {
+        let deadline = Instant::now() + self.settings.timeout.0;
+        let status = worktree::status(&self.repository.worktree, deadline)?;
+        let selection = Selection::of(status.changes, &self.repository.worktree, &self.settings);
+        if selection.left_out != self.left_out {
+            self.left_out.clone_from(&selection.left_out);
+            let files = self.left_out.iter().take(LEFT_OUT_LISTED).cloned().collect();
+            news.push(Observation::FilesLeftOut { files, total: self.left_out.len() });
+        }
+        if selection.files() == 0 && self.last.is_none() {
+            return Ok(());
+        }
+        let index = ScratchIndex::new(&self.repository, deadline)?;
+        let tree = self.write_tree(&index, &selection, status.head.as_deref(), occasion)?;
+        if self.last.as_ref().is_some_and(|last| last.tree == tree && last.head == status.head) {
+            return Ok(());
+        }
+        let (reference, message) = (format!("refs/loopwarden/{}", self.id), format!("Checkpoint of run {}", self.id));
+        let mut commit_tree = vec!["commit-tree", "--no-gpg-sign", "-m", &message, &tree];
+        commit_tree.extend(status.head.iter().flat_map(|head| ["-p", head]));
+        let commit = index.object(&commit_tree)?;
+        // The reflog keeps earlier checkpoints, for work that the agent itself threw away later.
+        index.in_store(&["update-ref", "--create-reflog", "-m", "checkpoint", &reference, &commit], b"")?;
+        let saved = Checkpoint { reference, commit, tree, head: status.head, files: selection.files() };
+        news.push(Observation::CheckpointSaved(self.last.insert(saved).clone()));
+        Ok(())
+    }
+
+    fn write_tree(
+        &self,
+        index: &ScratchIndex<'_>,
+        selection: &Selection,
+        head: Option<&str>,
+        occasion: Occasion,
+    ) -> Result<String> {
+        index.copy_users()?;
+        let update = ["update-index", "--no-split-index", "--add", "--remove", "--replace", "-z", "--stdin"];
+        index.in_worktree(&self.repository.worktree, &update, &path_list(&selection.present))?;
+        if !selection.missing.is_empty() {
+            let removals = selection.missing.iter().flat_map(|path| {
+                // Mode 0 removes an entry, whatever the object id, provided it is as long as a real one.
+                [format!("0 {}\t", "0".repeat(head.map_or(40, str::len))).into_bytes(), path_list([path])].concat()
+            });
+            index.in_store(&["update-index", "-z", "--index-info"], &removals.collect::<Vec<_>>())?;
+        }
+        let tree = index.object(&["write-tree"])?;
+        let Some(earlier) = self.last.as_ref().map(|last| last.tree.as_str()).or(head) else { return Ok(tree) };
+        if occasion == Occasion::Teardown && earlier != tree {
+            let deleted =
+                index.in_store(&["diff-tree", "-r", "--name-only", "--diff-filter=D", earlier, &tree], b"")?;
+            std::thread::sleep(if deleted.is_empty() { Duration::ZERO } else { REMOVAL_SHOWS_WITHIN });
+        }
+        if self.worktree_exists() {
+            return Ok(tree);
+        }
+        // Files were vanishing as we read. Their absence is no work of the agent's, so lay what we got over what we had.
+        index.in_store(&["read-tree", earlier], b"")?;
+        index.in_store(
+            &["update-index", "-z", "--index-info"],
+            &index.in_store(&["ls-tree", "-r", "-z", &tree], b"")?,
+        )?;
+        index.object(&["write-tree"])
+    }
+}

@@ -1,0 +1,72 @@
+//! `attach`: makes this terminal a window on a run's own.
+
+use super::{Target, control::ask};
+use crate::console::{self, RawMode};
+use crate::keeper::SCREEN_RESET;
+use crate::link::control::{self, Request, Typing};
+use crate::voice::say;
+use crate::{os, signals};
+use anyhow::Result;
+use nix::libc::{SIGCONT, SIGWINCH};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::io::{BufRead, BufReader, IsTerminal, Write, stdin, stdout};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+/// Ctrl-], as a plain terminal sends it and as the two extended keyboard protocols do.
+const LEAVE_KEYS: [&[u8]; 3] = [b"\x1d", b"\x1b[93;5u", b"\x1b[27;5;93~"];
+
+pub fn attach(target: &Target) -> Result<()> {
+    let (id, mut keeper) = ask(target, &Request::Attach)?;
+    os::take_over_signals()?;
+    let raw = RawMode::enter();
+    let was_left = exchange(&mut keeper);
+    if stdout().is_terminal() {
+        stdout().write_all(&[SCREEN_RESET, b"\r\n"].concat())?;
+    }
+    drop(raw);
+    say(if was_left? { format!("left run {id}, which goes on") } else { format!("run {id} closed its terminal") });
+    Ok(())
+}
+
+/// Returns whether it was we who left.
+fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
+    let (signals, socket, keyboard) = (signals::receiver()?, keeper.get_ref().try_clone()?, stdin());
+    let resize = || console::size().map(|(rows, columns)| control::send(&socket, &Typing::Resize { rows, columns }));
+    resize();
+    let mut sources = vec![socket.as_fd(), signals.as_fd(), keyboard.as_fd()];
+    loop {
+        let mut watched: Vec<_> = sources.iter().map(|source| PollFd::new(*source, PollFlags::POLLIN)).collect();
+        let has_buffered = !keeper.buffer().is_empty();
+        let _ = poll(&mut watched, if has_buffered { PollTimeout::ZERO } else { PollTimeout::NONE });
+        let [has_output, has_signal, has_keys] =
+            [0, 1, 2].map(|at| watched.get(at).and_then(PollFd::any) == Some(true));
+        if has_output || has_buffered {
+            let output = keeper.fill_buf().unwrap_or_default();
+            if output.is_empty() {
+                return Ok(false);
+            }
+            stdout().write_all(output).and_then(|()| stdout().flush())?;
+            let length = output.len();
+            keeper.consume(length);
+        }
+        if has_signal && let Some(info) = signals.read_signal()? {
+            match info.ssi_signo.cast_signed() {
+                SIGWINCH | SIGCONT => drop(resize()),
+                _ => return Ok(true),
+            }
+        }
+        if has_keys {
+            let mut keys = [0; 4096];
+            let length = nix::unistd::read(&keyboard, &mut keys).unwrap_or(0);
+            let keys = &keys[..length];
+            let leaves_at = (0..length).find(|at| LEAVE_KEYS.iter().any(|key| keys[*at..].starts_with(key)));
+            let _ = control::send(&socket, &Typing::Keys(keys[..leaves_at.unwrap_or(length)].to_vec()));
+            if leaves_at.is_some() {
+                return Ok(true);
+            }
+            // Input from a pipe has ended, and there may be more to see.
+            sources.truncate(if length == 0 { 2 } else { 3 });
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! `logs`: the output that a run kept, as plain text.
+
+use super::{Target, print};
+use crate::ledger::Ledger;
+use crate::link::home::Shelf;
+use crate::link::{journal, output_log};
+use crate::voice::say;
+use anyhow::Result;
+use clap::Args;
+use loopwarden_probes::escapes;
+use std::fs::{self, File};
+use std::io::{Read, Write, stdout};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    target: Target,
+    /// Go on printing until the run ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Keep colours and other terminal control
+    #[arg(long)]
+    raw: bool,
+    /// Print JSON
+    #[arg(long, conflicts_with = "follow")]
+    json: bool,
+}
+
+pub fn print(options: &Options) -> Result<()> {
+    let ledger = Ledger::open()?;
+    let run = ledger.find(&options.target.run)?;
+    if let Some(place) = &run.direct_output {
+        say(format_args!("the output went straight to {place} and is not in the log; --pty would log it"));
+    }
+    let [older, newer] = output_log::files(&ledger.home.path(Shelf::Runs, &run.id));
+    let mut reader = Reader { open: File::open(older).ok(), newer };
+    loop {
+        let is_last = !options.follow || !journal::is_held(&ledger.home.journal(&run.id));
+        let output = reader.read()?;
+        let output = if options.raw { output } else { escapes::strip(&output).into_owned() };
+        if options.json {
+            return print::json(&serde_json::json!({ "id": run.id, "output": String::from_utf8_lossy(&output) }));
+        }
+        stdout().write_all(&output).and_then(|()| stdout().flush())?;
+        if is_last {
+            return Ok(());
+        }
+        std::thread::sleep(FOLLOW_EVERY);
+    }
+}
+
+/// Follows the log from one half to the next.
+struct Reader {
+    open: Option<File>,
+    newer: PathBuf,
+}
+
+impl Reader {
+    fn read(&mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        // Looked at first: if the log has moved on by now, the open file has its last bytes.
+        let newest = fs::metadata(&self.newer).ok().map(|found| found.ino());
+        if let Some(open) = &mut self.open {
+            open.read_to_end(&mut bytes)?;
+            if newest.is_none() || newest == Some(open.metadata()?.ino()) {
+                return Ok(bytes);
+            }
+        }
+        self.open = File::open(&self.newer).ok();
+        self.open.as_mut().map(|open| open.read_to_end(&mut bytes)).transpose()?;
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,120 @@
+//! The command line: what each command takes, and how a failure of ours ends.
+
+mod attach;
+mod control;
+mod demo;
+mod logs;
+mod policy;
+mod print;
+mod ps;
+mod restore;
+mod run;
+mod show;
+
+use crate::link::control::Request;
+use crate::voice::say;
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use loopwarden_model::Ending;
+
+const SUCCESS: Ending = Ending::Code(0);
+const FAILURE: Ending = Ending::Code(1);
+
+/// Supervises coding agents that run unattended. Start with `loopwarden demo`.
+#[derive(Parser)]
+#[command(version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command under supervision
+    Run(run::Options),
+    /// List live runs
+    Ps(ps::Options),
+    /// Tell what happened in a run
+    Show(Reporting),
+    /// Print a run's output
+    Logs(logs::Options),
+    /// Wait for a run to end, and end as it did
+    Wait(Reporting),
+    /// End a run: checkpoint, TERM, grace, KILL
+    Stop(Target),
+    /// Freeze a run's processes and its timers
+    Pause(Target),
+    /// Let a paused run go on
+    Resume(Target),
+    /// Connect to the terminal of a detached run; Ctrl-] leaves
+    Attach(Target),
+    /// Bring back the work in a run's checkpoint, never over newer work
+    Restore(restore::Options),
+    /// Check, show or start a policy
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Watch a looping agent get stopped, swept and saved; needs no account or network
+    Demo,
+    /// Discard standard input, for a spared process that still writes to a run's pipe
+    #[command(hide = true)]
+    Drain,
+}
+
+#[derive(Args)]
+struct Target {
+    /// `last`, a task's name, a run's id or the start of one
+    run: String,
+}
+
+#[derive(Args)]
+struct Reporting {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main() -> Ending {
+    // Where the agent's status passes through, ours must not look like one of its own.
+    let passes_status =
+        std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "wait" || word == "policy");
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            let _ = error.print();
+            return match (error.use_stderr(), passes_status) {
+                (false, _) => SUCCESS,
+                (true, true) => Ending::REFUSED,
+                (true, false) => Ending::Code(2),
+            };
+        }
+    };
+    execute(command).unwrap_or_else(|error| {
+        // As other programs do under `| head`.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+            return Ending::Signal(crate::signals::name(nix::libc::SIGPIPE));
+        }
+        say(format_args!("{error:#}"));
+        if passes_status { Ending::REFUSED } else { FAILURE }
+    })
+}
+
+fn execute(command: Command) -> Result<Ending> {
+    match command {
+        Command::Run(options) => return run::run(options),
+        Command::Wait(options) => return control::wait(&options),
+        Command::Restore(options) => return restore::restore(&options),
+        Command::Ps(options) => ps::list(&options)?,
+        Command::Show(options) => show::show(&options)?,
+        Command::Logs(options) => logs::print(&options)?,
+        Command::Stop(target) => control::stop(&target)?,
+        Command::Pause(target) => drop(control::ask(&target, &Request::Pause)?),
+        Command::Resume(target) => drop(control::ask(&target, &Request::Resume)?),
+        Command::Attach(target) => attach::attach(&target)?,
+        Command::Policy(command) => policy::execute(&command)?,
+        Command::Demo => demo::demo()?,
+        Command::Drain => drop(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())),
+    }
+    Ok(SUCCESS)
+}

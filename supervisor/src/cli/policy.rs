@@ -1,0 +1,114 @@
+//! `policy`, and the options by which any command chooses one.
+
+use super::print;
+use crate::link::home;
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Subcommand};
+use loopwarden_policies::{Loaded, PRESETS, Request};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+#[derive(Args, Clone)]
+pub struct Choice {
+    /// A policy file, or a preset: default, overnight or ci [env: `LOOPWARDEN_POLICY`]
+    #[arg(long, value_name = "FILE|PRESET")]
+    policy: Option<PathBuf>,
+    /// Set one key, such as stall.action=stop; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    sets: Vec<String>,
+}
+
+impl Choice {
+    pub fn is_explicit(&self) -> bool {
+        self.policy.is_some() || !self.sets.is_empty()
+    }
+
+    pub fn load(&self) -> Result<Loaded> {
+        let inherited = std::env::var_os("LOOPWARDEN_POLICY").filter(|name| !name.is_empty()).map(PathBuf::from);
+        let policy = self.policy.as_deref().or(inherited.as_deref());
+        Ok(loopwarden_policies::load(&Request { user_file: home::user_policy(), policy, sets: &self.sets })?)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say whether a policy is valid
+    Check(Subject),
+    /// Print every value in force, and where it came from
+    Show(Subject),
+    /// Start a policy file with every key explained
+    Init {
+        /// Where to write it, or - to print it [default: your own policy.toml]
+        file: Option<PathBuf>,
+        /// The preset to start from
+        #[arg(long, default_value = "default", value_parser = PossibleValuesParser::new(PRESETS.map(|(name, _)| name)))]
+        preset: String,
+    },
+    /// Print the JSON Schema of policy files, for editors
+    Schema {
+        /// Accepted for symmetry; the schema is always JSON
+        #[arg(long, hide = true)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Subject {
+    /// A policy file or a preset [default: the policy that a run would get]
+    #[arg(value_name = "FILE|PRESET", conflicts_with = "policy")]
+    name: Option<PathBuf>,
+    #[command(flatten)]
+    choice: Choice,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Subject {
+    fn load(&self) -> Result<Loaded> {
+        Choice { policy: self.name.clone().or_else(|| self.choice.policy.clone()), ..self.choice.clone() }.load()
+    }
+}
+
+pub fn execute(command: &Command) -> Result<()> {
+    match command {
+        Command::Check(subject) if subject.json => {
+            let loaded = subject.load();
+            let error = loaded.as_ref().err().map(ToString::to_string);
+            print::json(&serde_json::json!({ "valid": error.is_none(), "error": error }))?;
+            loaded.map(drop)
+        }
+        Command::Check(subject) => print::table([[format!("{} is a valid policy", subject.load()?.name)]]),
+        Command::Show(subject) if subject.json => {
+            let loaded = subject.load()?;
+            let sources = loaded.settings.iter().map(|setting| (setting.key.clone(), setting.source.clone().into()));
+            let sources: serde_json::Map<_, _> = sources.collect();
+            print::json(&serde_json::json!({ "name": loaded.name, "values": loaded.freeze(), "sources": sources }))
+        }
+        Command::Show(subject) => {
+            let settings = subject.load()?.settings.into_iter();
+            print::table(
+                settings
+                    .map(|setting| [format!("{} = {}", setting.key, setting.value), format!("# {}", setting.source)]),
+            )
+        }
+        Command::Init { file, preset } => init(file.as_deref(), preset),
+        Command::Schema { .. } => print::json(&loopwarden_policies::json_schema()),
+    }
+}
+
+fn init(file: Option<&Path>, preset: &str) -> Result<()> {
+    let text = loopwarden_policies::starter(preset).context("no such preset")?;
+    if file == Some(Path::new("-")) {
+        return Ok(std::io::stdout().write_all(text.as_bytes())?);
+    }
+    let path =
+        file.map(Path::to_owned).or_else(home::user_policy).context("neither HOME nor LOOPWARDEN_HOME is set")?;
+    let write = || {
+        path.parent().map(home::create_private_folder).transpose()?;
+        std::fs::File::create_new(&path)?.write_all(text.as_bytes())
+    };
+    write().with_context(|| format!("cannot create {}", path.display()))?;
+    print::table([[format!("wrote {}", path.display())]])
+}

@@ -1,0 +1,40 @@
+//! `ps`: one line a run.
+
+use super::print;
+use crate::ledger::Ledger;
+use anyhow::Result;
+use clap::Args;
+use loopwarden_model::RunReport;
+use loopwarden_model::text::excerpt;
+
+#[derive(Args)]
+pub struct Options {
+    /// Add the runs that have ended
+    #[arg(short, long)]
+    all: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn list(options: &Options) -> Result<()> {
+    let runs = Ledger::open()?.runs(options.all)?;
+    if options.json {
+        return print::json(&runs);
+    }
+    if runs.is_empty() {
+        let hint = if options.all { "no runs yet" } else { "no live runs; --all adds the ended ones" };
+        return print::table([[hint.to_owned()]]);
+    }
+    let heading = ["RUN", "TASK", "STATE", "FOR", "STARTED", "WHY"].map(str::to_owned);
+    print::table([heading].into_iter().chain(runs.iter().map(row)))
+}
+
+fn row(run: &RunReport) -> [String; 6] {
+    let (state, since) = match run.outcome {
+        Some(outcome) => (outcome.to_string(), run.started_at),
+        None => (run.status.state.to_string(), run.status.state_since),
+    };
+    let (task, why) = (excerpt(&run.task, 40), excerpt(&run.status.state_reason, 70));
+    [run.id.to_string(), task, state, print::span(since, run.ended_at), print::local_time(run.started_at), why]
+}

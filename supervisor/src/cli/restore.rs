@@ -1,0 +1,71 @@
+//! `restore`: says what came back, and what was left because it is newer.
+
+use super::{FAILURE, Reporting, SUCCESS, print};
+use crate::checkpoint::restore;
+use crate::ledger::Ledger;
+use crate::voice::say;
+use anyhow::{Context, Result};
+use clap::Args;
+use loopwarden_model::Ending;
+use loopwarden_model::text::counted;
+use std::path::PathBuf;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    reporting: Reporting,
+    /// An earlier checkpoint of the run, by its commit
+    #[arg(long, value_name = "COMMIT")]
+    from: Option<String>,
+    /// Another worktree of the repository, or a new folder to make one in
+    #[arg(long, value_name = "DIR")]
+    into: Option<PathBuf>,
+}
+
+pub fn restore(options: &Options) -> Result<Ending> {
+    let run = Ledger::open()?.find(&options.reporting.target.run)?;
+    let mut checkpoints = run.checkpoints.iter().rev();
+    let checkpoint = match &options.from {
+        Some(from) => {
+            let chosen = checkpoints.find(|checkpoint| checkpoint.commit.starts_with(from));
+            chosen.with_context(|| format!("run {} has no checkpoint {from}; `show --json` lists them", run.id))?
+        }
+        None => checkpoints.next().with_context(|| {
+            format!(
+                "run {} has no checkpoint: {}",
+                run.id,
+                run.checkpoint_problem.as_deref().unwrap_or("it had no uncommitted work")
+            )
+        })?,
+    };
+    let repository = run.repository.as_ref().context("the run was not in a git repository")?;
+    let target = options.into.as_deref().unwrap_or(&repository.worktree);
+    let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
+    let result = restore::restore(repository, &checkpoint.commit, &target)?;
+    let names = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>();
+    let (restored, already_there, newer) =
+        (names(&result.restored), names(&result.already_there), names(&result.newer));
+    if options.reporting.json {
+        let directory = target.display().to_string();
+        print::json(
+            &serde_json::json!({ "directory": directory, "restored": restored, "already_there": already_there, "newer": newer }),
+        )?;
+    } else {
+        let labelled = [("restored", &restored), ("kept, being newer", &newer)];
+        print::table(
+            labelled
+                .into_iter()
+                .flat_map(|(label, paths)| paths.iter().map(move |path| [label.to_owned(), path.clone()])),
+        )?;
+        let (count, place) = (counted(restored.len(), "file"), target.display());
+        print::table([[format!("{count} restored in {place}; {} already there", already_there.len())]])?;
+    }
+    if newer.is_empty() {
+        return Ok(SUCCESS);
+    }
+    say(format_args!(
+        "{} changed since the checkpoint; `--into NEW_FOLDER` restores beside them",
+        counted(newer.len(), "file")
+    ));
+    Ok(FAILURE)
+}

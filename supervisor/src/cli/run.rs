@@ -1,0 +1,128 @@
+//! `run`: settles the policy and the run's identity, opens its record and hands it to the guard.
+
+use super::policy::Choice;
+use crate::keeper::{self, Run, relay};
+use crate::ledger::lost;
+use crate::link::home::Home;
+use crate::link::journal;
+use crate::link::recorder::Recorder;
+use crate::link::task_lock::TaskLock;
+use crate::os;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use loopwarden_model::{Ending, JOURNAL_FORMAT, Mode, Opening, RunId, StoredPath};
+use loopwarden_probes::{agents, processes, redact, worktree};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const LONGEST_TASK_NAME: usize = 200;
+
+#[derive(Args)]
+pub struct Options {
+    /// A stable name for the work; only one live run may have it
+    #[arg(long, value_name = "NAME", value_parser = task_name)]
+    task: Option<String>,
+    #[command(flatten)]
+    policy: Choice,
+    /// Record what the policy would do, and signal nothing
+    #[arg(long)]
+    watch_only: bool,
+    /// Run in the background on a terminal of its own, and print the run's id
+    #[arg(long)]
+    detach: bool,
+    /// Give the agent a terminal of its own, so that its output is logged
+    #[arg(long)]
+    pty: bool,
+    /// The agent's command line
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+fn task_name(name: &str) -> Result<String> {
+    ensure!(!name.trim().is_empty() && name != "last", "a task needs a name, and `last` is taken");
+    ensure!(name.chars().count() <= LONGEST_TASK_NAME, "a task's name has {LONGEST_TASK_NAME} characters at most");
+    ensure!(!name.contains(char::is_control), "a task's name is one line of text");
+    Ok(name.to_owned())
+}
+
+pub fn run(options: Options) -> Result<Ending> {
+    let loaded = options.policy.load()?;
+    ensure!(
+        processes::proc_is_ours(),
+        "/proc is missing or shows another pid namespace, so no process can be proven ours"
+    );
+    let home = Home::locate();
+    let id = RunId::from_random(fastrand::u64(..));
+    let parent = home.as_ref().ok().and_then(live_parent);
+    let mode = match parent {
+        _ if options.watch_only => Mode::WatchOnly,
+        Some(_) if !options.detach && !options.policy.is_explicit() => Mode::Child,
+        _ => Mode::Enforce,
+    };
+    let may_adjust = mode != Mode::WatchOnly;
+    let own_codex = (may_adjust && !loaded.policy.codex.shared_daemon)
+        .then(|| agents::codex::without_shared_daemon(&options.command));
+    let arguments = own_codex.flatten().unwrap_or(options.command);
+    let directory = std::env::current_dir().unwrap_or_default();
+    let wants_pty = options.pty || options.detach;
+    let opening = Opening {
+        format: JOURNAL_FORMAT,
+        task: options.task.clone().unwrap_or_else(|| automatic_task(&arguments, &directory)),
+        id,
+        parent,
+        command: redact::arguments(&arguments),
+        repository: worktree::discover(&directory),
+        directory: StoredPath(directory),
+        launcher: Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid != 0).map(processes::describe),
+        pid_space: processes::pid_space(),
+        traceparent: std::env::var("TRACEPARENT")
+            .unwrap_or_else(|_| format!("00-{:032x}-{:016x}-01", fastrand::u128(1..), fastrand::u64(1..))),
+        mode,
+        detached: options.detach,
+        direct_output: relay::direct_output().filter(|_| !wants_pty),
+        policy: loaded.freeze(),
+        policy_name: loaded.name,
+    };
+    let mut task_lock = None;
+    if let Ok(home) = &home {
+        lost::close_all(home);
+        task_lock = options.task.map(|task| TaskLock::acquire(home, &task, &opening.id)).transpose()?.flatten();
+    }
+    let private_tmux = (may_adjust && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
+    // Before the record opens, so that no signal leaves a run that is lost without ever having started.
+    let inherited = os::take_over_signals()?;
+    let recorder = Recorder::open(home, &opening, &loaded.policy);
+    let run = Run {
+        opening,
+        policy: loaded.policy,
+        recorder,
+        arguments,
+        inherited,
+        task_lock,
+        private_tmux,
+        wants_pty,
+        launcher: None,
+    };
+    if options.detach { keeper::detach(run) } else { keeper::supervise(run) }
+}
+
+/// A tmux server that was started inside a run hands its variables to panes long after, so the run must still be live.
+fn live_parent(home: &Home) -> Option<RunId> {
+    RunId::parse(&std::env::var("LOOPWARDEN_RUN").ok()?).filter(|id| journal::is_held(&home.journal(id)))
+}
+
+/// Such as `claude@shop-3f2a1c`: equal for equal commands in one directory.
+fn automatic_task(arguments: &[OsString], directory: &Path) -> String {
+    let last_part = |path: &Path| redact::quote(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy(), 40);
+    let whole = [directory.as_os_str(), &arguments.join("\0".as_ref())].join("\0".as_ref());
+    let digest = xxhash_rust::xxh3::xxh3_64(whole.as_bytes()) >> 40;
+    format!("{}@{}-{digest:06x}", last_part(arguments[0].as_ref()), last_part(directory))
+}
+
+fn private_tmux_folder() -> Result<PathBuf> {
+    // A socket's path must be short, and TMPDIR often is not.
+    let create = |parent: PathBuf| tempfile::Builder::new().prefix("loopwarden-").tempdir_in(parent);
+    let folder = create("/tmp".into()).or_else(|_| create(std::env::temp_dir()));
+    Ok(folder.context("cannot make a folder for the private tmux")?.keep().canonicalize()?)
+}

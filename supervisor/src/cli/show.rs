@@ -1,0 +1,111 @@
+//! `show`: what happened in one run, the verdict first.
+
+use super::{Reporting, print};
+use crate::ledger::Ledger;
+use anyhow::Result;
+use loopwarden_model::text::{counted, excerpt};
+use loopwarden_model::{AgentReport, Mode, Process, RunReport, Tokens};
+
+/// Longer lists are cut, and `--json` has the rest.
+const LISTED: usize = 20;
+
+#[derive(Default)]
+struct Page(Vec<[String; 2]>);
+
+impl Page {
+    fn add(&mut self, label: &str, lines: impl IntoIterator<Item = String>) {
+        let mut lines: Vec<_> = lines.into_iter().collect();
+        if lines.len() > LISTED {
+            let more = format!("and {} more, which --json lists", lines.len() - LISTED);
+            lines.splice(LISTED.., [more]);
+        }
+        let labels = [label].into_iter().chain(std::iter::repeat(""));
+        self.0.extend(labels.zip(lines).map(|(label, line)| [label.to_owned(), line]));
+    }
+}
+
+pub fn show(options: &Reporting) -> Result<()> {
+    let run = Ledger::open()?.find(&options.target.run)?;
+    if options.json { print::json(&run) } else { print::table(page(&run).0) }
+}
+
+fn page(run: &RunReport) -> Page {
+    let mut page = Page::default();
+    page.add("run", [format!("{} of task {}", run.id, run.task)]);
+    if let Some((outcome, cause)) = run.outcome.zip(run.cause.as_ref()) {
+        page.add("outcome", [format!("{outcome} after {}", print::span(run.started_at, run.ended_at))]);
+        page.add("cause", [cause.summary.clone()]);
+    } else {
+        let since = print::span(run.status.state_since, None);
+        page.add("state", [format!("{} for {since}: {}", run.status.state, run.status.state_reason)]);
+    }
+    let is_the_cause = |summary: &String| run.cause.as_ref().is_some_and(|cause| cause.summary == *summary);
+    page.add(
+        "incidents",
+        run.incidents.iter().map(|incident| incident.summary.clone()).filter(|summary| !is_the_cause(summary)),
+    );
+    page.add("withheld", run.withheld.iter().map(|cause| format!("policy would have stopped it: {}", cause.summary)));
+    page.add("command", [excerpt(&run.command.join(" "), 400)]);
+    page.add("directory", [run.directory.display().to_string()]);
+    let launcher = run.launcher.as_ref().map(|launcher| format!(" by {launcher}")).unwrap_or_default();
+    page.add("started", [format!("{}{launcher}", print::local_time(run.started_at))]);
+    page.add("parent", run.parent.as_ref().map(|parent| format!("run {parent}")));
+    let mode = match run.mode {
+        Mode::Enforce => "",
+        Mode::Child => ", left to the parent run to enforce",
+        Mode::WatchOnly => ", watch-only",
+    };
+    page.add("policy", [format!("{}{mode}", run.policy)]);
+    page.add("agents", run.agents.iter().map(agent));
+    page.add("usage", [run.usage.as_ref().map_or_else(|| "unmetered".to_owned(), |usage| tokens(usage.tokens))]);
+    page.add("not seen", run.blind_spots.iter().cloned());
+    page.add(
+        "signals",
+        run.signals.iter().map(|received| {
+            let sender =
+                received.sender.as_ref().map_or_else(|| "the terminal or the kernel".to_owned(), Process::to_string);
+            format!("{} from {sender} at {}", received.signal, print::local_time(received.at))
+        }),
+    );
+    let swept =
+        run.swept.iter().map(|receipt| format!("pid {} by {}: {}", receipt.pid, receipt.signal, receipt.command));
+    let is_clean = !run.is_live() && run.swept.is_empty() && run.spared.is_empty();
+    page.add("swept", swept.chain(is_clean.then(|| "nothing was left running".to_owned())));
+    page.add(
+        "spared",
+        run.spared.iter().map(|spared| format!("pid {} ({}): {}", spared.pid, spared.reason, spared.command)),
+    );
+    page.add("checkpoint", checkpoint(run));
+    page.add("left out", run.left_out.iter().map(|file| format!("{} ({})", file.path, file.reason)));
+    page
+}
+
+fn tokens(tokens: Tokens) -> String {
+    format!(
+        "{} in ({} cached), {} out",
+        counted(tokens.input_tokens, "token"),
+        tokens.cached_tokens,
+        tokens.output_tokens
+    )
+}
+
+fn agent(agent: &AgentReport) -> String {
+    let version = agent.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
+    let conversation = agent.conversation.as_ref().map(|id| format!(", conversation {id}")).unwrap_or_default();
+    format!("{}{version}: {}, {}{conversation}", agent.name, agent.status.state, counted(agent.steps, "step"))
+}
+
+fn checkpoint(run: &RunReport) -> Vec<String> {
+    let Some((reference, newest)) = run.checkpoint.as_ref().zip(run.checkpoints.last()) else {
+        let otherwise = if run.is_live() { "nothing has been saved yet" } else { "there was no uncommitted work" };
+        return vec![format!("none: {}", run.checkpoint_problem.as_deref().unwrap_or(otherwise))];
+    };
+    let mut lines =
+        vec![format!("{reference}, {} at {}", counted(newest.files, "changed file"), print::local_time(newest.at))];
+    lines.extend(run.checkpoint_problem.as_ref().map(|problem| format!("a later one failed: {problem}")));
+    lines.extend((newest.files > 0).then(|| format!("`loopwarden restore {}` brings it back", run.id)));
+    if run.checkpoints.len() > 1 {
+        lines.push(format!("`git reflog {reference}` lists the earlier ones, for `restore --from`"));
+    }
+    lines
+}

@@ -1,0 +1,284 @@
+//! The one loop that owns a run's state. Other threads send it events; it tells the engine and does as that decides.
+
+use super::job::{Job, Origin};
+use super::pause::Pause;
+use super::sparing::Sparing;
+use super::sweep::Sweep;
+use super::tie::{Tie, Word};
+use super::{Run, crew::Crew};
+use crate::checkpoint::Occasion;
+use crate::link::control::{self, Reply, Request};
+use crate::signals::{self, Arrival};
+use loopwarden_model::{Action, Ending, Mode, Observation, Process, Role};
+use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+use rustix::process::WaitStatus;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+const MOST_EVENTS_WAITING: usize = 256;
+/// TERM and HUP wait this long at most for the checkpoint that goes first.
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
+
+pub enum Event {
+    Signal(Arrival),
+    AgentChanged(WaitStatus),
+    GuardCaughtUp,
+    GuardDied,
+    Observed(Observation),
+    Command {
+        request: Request,
+        by: Option<Process>,
+        client: UnixStream,
+    },
+    /// Under `--pty`, nobody reads the output any more.
+    ConsoleLost,
+    Finished(Task),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Task {
+    Checkpoint,
+    Watcher,
+    Relay,
+    Log,
+    GuardsAnswer,
+}
+
+#[derive(Clone)]
+pub struct Events(SyncSender<Event>);
+
+impl Events {
+    pub fn send(&self, event: Event) {
+        // The conductor leaves only when the run is closed.
+        let _ = self.0.send(event);
+    }
+}
+
+pub fn channel() -> (Events, Receiver<Event>) {
+    let (sender, inbox) = sync_channel(MOST_EVENTS_WAITING);
+    (Events(sender), inbox)
+}
+
+/// What first brought the run to its end.
+#[derive(Clone, PartialEq)]
+pub enum End {
+    NeverStarted,
+    AgentEnded(Ending),
+    Stopped,
+    SupervisorDied,
+}
+
+pub struct Conductor {
+    pub run: Run,
+    pub origin: Origin,
+    inbox: Receiver<Event>,
+    pub crew: Crew,
+    pub guard: Option<Tie>,
+    pub job: Option<Job>,
+    pub sparing: Sparing,
+    pub sweeps: Vec<Sweep>,
+    pub end: Option<End>,
+    /// When someone outside last asked the run to end.
+    pub asked_to_end: Option<Instant>,
+    pause: Option<Pause>,
+    /// Signals that wait for a checkpoint, and when they stop waiting.
+    held: Option<(Vec<Arrival>, Instant)>,
+}
+
+impl Conductor {
+    pub fn new(run: Run, origin: Origin, (events, inbox): (Events, Receiver<Event>), guard: Option<Tie>) -> Self {
+        let (by_policy, private_tmux) = (run.policy.sweep.spare.clone(), run.private_tmux.clone());
+        let sparing = Sparing { by_policy, private_tmux, agent: None, strangers: Vec::new() };
+        let (crew, sweeps) = (Crew::new(events), Vec::new());
+        Self {
+            run,
+            origin,
+            inbox,
+            crew,
+            guard,
+            job: None,
+            sparing,
+            sweeps,
+            end: None,
+            asked_to_end: None,
+            pause: None,
+            held: None,
+        }
+    }
+
+    /// Takes events and keeps the timers while `condition` holds, for `limit` at most.
+    pub fn work_while(&mut self, limit: Option<Duration>, condition: impl Fn(&Self) -> bool) {
+        let give_up_at = limit.map(|limit| Instant::now() + limit);
+        loop {
+            self.keep_timers();
+            let now = Instant::now();
+            if !condition(self) || give_up_at.is_some_and(|at| at <= now) {
+                return;
+            }
+            let timers = [give_up_at, self.run.recorder.next_deadline(), self.held.as_ref().map(|(_, until)| *until)];
+            let next = timers.into_iter().chain(self.sweeps.iter().map(|sweep| sweep.due)).flatten().min();
+            if let Ok(event) =
+                self.inbox.recv_timeout(next.map_or(Duration::MAX, |next| next.saturating_duration_since(now)))
+            {
+                self.take(event);
+            }
+        }
+    }
+
+    fn keep_timers(&mut self) {
+        let now = Instant::now();
+        if self.run.recorder.next_deadline().is_some_and(|deadline| deadline <= now) {
+            let actions = self.run.recorder.advance();
+            self.carry_out(actions);
+        }
+        let is_saved = !self.crew.is_busy_with(Task::Checkpoint);
+        if let Some((arrivals, _)) = self.held.take_if(|(_, until)| is_saved || *until <= now) {
+            for arrival in &arrivals {
+                self.pass_on(arrival);
+            }
+        }
+        let due = self.sweeps.iter_mut().filter(|sweep| sweep.due.is_some_and(|due| due <= now));
+        let receipts: Vec<_> = due.flat_map(Sweep::step).collect();
+        self.sweeps.retain(|sweep| sweep.due.is_some());
+        for receipt in receipts {
+            self.observe(receipt);
+        }
+    }
+
+    fn take(&mut self, event: Event) {
+        match event {
+            Event::Signal(arrival) => self.take_signal(arrival),
+            Event::AgentChanged(status) => self.follow_agent(status),
+            Event::GuardCaughtUp => self.crew.finished(Task::GuardsAnswer),
+            Event::GuardDied => {
+                self.guard = None;
+                self.crew.finished(Task::GuardsAnswer);
+                self.supervisor_died(Role::Guard, None);
+            }
+            Event::Observed(observation) => self.observe(observation),
+            Event::Command { request, by, client } => {
+                let _ = control::send(&client, &self.obey(&request, by));
+            }
+            Event::ConsoleLost => self.pass_on(&Arrival { number: SIGHUP, sender: None, from_kernel: true }),
+            Event::Finished(task) => self.crew.finished(task),
+        }
+    }
+
+    pub fn observe(&mut self, observation: Observation) {
+        let actions = self.run.recorder.observe(observation);
+        self.carry_out(actions);
+    }
+
+    fn carry_out(&mut self, actions: Vec<Action>) {
+        for action in actions {
+            match action {
+                Action::OpenIncident(incident) if self.run.opening.mode != Mode::Child => {
+                    self.run.recorder.voice.say(incident.summary);
+                }
+                Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
+                Action::StopProcess { process, .. } => {
+                    let sparing = Sparing { agent: Some(process), ..self.sparing.clone() };
+                    self.crew.checkpoint(Occasion::Routine);
+                    self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
+                }
+                Action::OpenIncident(_) | Action::SetStatus { .. } | Action::Withhold { .. } => {}
+            }
+        }
+    }
+
+    pub fn supervisor_died(&mut self, role: Role, ending: Option<Ending>) {
+        self.asked_to_end = Some(Instant::now());
+        self.observe(Observation::SupervisorDied { role, ending, launcher: self.run.opening.launcher.clone() });
+        self.end.get_or_insert(End::SupervisorDied);
+    }
+
+    fn take_signal(&mut self, arrival: Arrival) {
+        if !matches!(arrival.number, SIGWINCH | SIGURG | SIGCONT | SIGTSTP | SIGTTIN | SIGTTOU) {
+            self.observe(Observation::SignalReceived {
+                signal: signals::name(arrival.number),
+                sender: arrival.sender.clone(),
+            });
+        }
+        if signals::name(arrival.number).asks_to_end() {
+            self.asked_to_end = Some(Instant::now());
+        }
+        if matches!(arrival.number, SIGTERM | SIGHUP) && self.held.is_none() && self.crew.checkpoint(Occasion::Teardown)
+        {
+            self.held = Some((Vec::new(), Instant::now() + LONGEST_HOLD));
+        }
+        match &mut self.held {
+            Some((arrivals, _)) => arrivals.push(arrival),
+            None => self.pass_on(&arrival),
+        }
+    }
+
+    fn pass_on(&mut self, arrival: &Arrival) {
+        if let Some(job) = &mut self.job {
+            job.pass_on(arrival, &self.origin);
+        }
+        // A frozen agent could not answer.
+        if matches!(arrival.number, SIGTERM | SIGHUP | SIGINT | SIGCONT) {
+            self.resume();
+        }
+    }
+
+    fn follow_agent(&mut self, status: WaitStatus) {
+        let Some(job) = &mut self.job else { return };
+        if let Some(ending) = signals::ending(status) {
+            job.ended(&ending, &self.origin);
+            self.job = None;
+            if self.end.is_some() {
+                return self.observe(Observation::AttemptEnded { ending });
+            }
+            // A signal to the launcher's whole group may have ended the agent before the guard could report it.
+            if let Some(guard) = &self.guard {
+                guard.send(&Word::CatchUp);
+                self.crew.expect(Task::GuardsAnswer);
+            }
+            self.end = Some(End::AgentEnded(ending));
+        } else if let Some(signal) = status.stopping_signal() {
+            if self.pause.is_none() && self.end.is_none() {
+                if let Some(guard) = self.guard.as_ref().filter(|_| !self.run.opening.detached) {
+                    job.stopped(signal, &self.origin, guard);
+                }
+                self.pause = Some(Pause::default());
+                self.observe(Observation::RunPaused {
+                    reason: format!("the agent was stopped by {}", signals::name(signal)),
+                });
+            }
+        } else {
+            job.continued(&self.origin);
+            self.resume();
+        }
+    }
+
+    pub fn resume(&mut self) {
+        if let Some(pause) = self.pause.take() {
+            pause.end();
+            self.observe(Observation::RunResumed);
+        }
+    }
+
+    fn obey(&mut self, request: &Request, by: Option<Process>) -> Reply {
+        match request {
+            Request::Stop => self.observe(Observation::StopRequested { by }),
+            Request::Attach => {
+                return Err("only a run started with --detach or --pty has a terminal to attach to".to_owned());
+            }
+            Request::Pause | Request::Resume if self.end.is_some() => return Err("the run is ending".to_owned()),
+            Request::Pause if self.pause.is_some() => {}
+            Request::Pause => {
+                self.pause = Some(Pause::begin(self.sparing.clone()));
+                let by = by.map(|process| format!(" by {process}")).unwrap_or_default();
+                self.observe(Observation::RunPaused { reason: format!("paused{by}") });
+            }
+            Request::Resume => {
+                self.resume();
+                // After Ctrl-Z it was the terminal that stopped it, and not we.
+                self.pass_on(&Arrival { number: SIGCONT, sender: None, from_kernel: false });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Starts the threads that work beside the conductor, and counts what they still owe it.
+
+use super::conductor::{Event, Events, Task};
+use super::relay::Stream;
+use super::terminal::{Pty, Terminal};
+use super::{Run, commands, workers};
+use crate::checkpoint::{Checkpointer, Occasion};
+use crate::link::control;
+use crate::link::home::Shelf;
+use crate::link::output_log::OutputLog;
+use loopwarden_model::Checkpoint;
+use loopwarden_probes::agents::Agents;
+use std::fs::File;
+use std::io::{self, IsTerminal, PipeWriter};
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
+
+pub struct Crew {
+    events: Events,
+    owed: Vec<Task>,
+    checkpoints: Option<Sender<Occasion>>,
+    /// Dropping these tells the watcher and the relays to finish.
+    watching: Option<Sender<()>>,
+    relaying: Option<(PipeWriter, Option<File>)>,
+    log: Option<OutputLog>,
+}
+
+/// Reports a task as finished however its thread ends.
+struct Receipt(Events, Task);
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.0.send(Event::Finished(self.1));
+    }
+}
+
+impl Crew {
+    pub fn new(events: Events) -> Self {
+        Self { events, owed: Vec::new(), checkpoints: None, watching: None, relaying: None, log: None }
+    }
+
+    pub fn expect(&mut self, task: Task) {
+        self.owed.push(task);
+    }
+
+    pub fn finished(&mut self, task: Task) {
+        self.owed.extract_if(.., |owed| *owed == task).next();
+    }
+
+    pub fn is_busy_with(&self, task: Task) -> bool {
+        self.owed.contains(&task)
+    }
+
+    fn spawn(&mut self, task: Task, work: impl FnOnce(&Events) + Send + 'static) {
+        self.expect(task);
+        let receipt = Receipt(self.events.clone(), task);
+        let _ = thread::Builder::new().spawn(move || {
+            let receipt = receipt;
+            work(&receipt.0);
+        });
+    }
+
+    pub fn start_checkpoints(&mut self, run: &Run, last: Option<Checkpoint>) {
+        let Some(checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, last) else { return };
+        let ((sender, requests), events, every) = (channel(), self.events.clone(), run.policy.checkpoint.every.0);
+        let saver = thread::Builder::new().spawn(move || workers::save(checkpointer, every, &requests, &events));
+        self.checkpoints = saver.is_ok().then_some(sender);
+    }
+
+    /// Asks for a checkpoint, and returns whether one is coming.
+    pub fn checkpoint(&mut self, occasion: Occasion) -> bool {
+        // One under way and one waiting cover any number of requests.
+        if self.owed.iter().filter(|owed| **owed == Task::Checkpoint).count() < 2
+            && self.checkpoints.as_ref().is_some_and(|requests| requests.send(occasion).is_ok())
+        {
+            self.expect(Task::Checkpoint);
+        }
+        self.is_busy_with(Task::Checkpoint)
+    }
+
+    pub fn start_watching(&mut self, agents: Agents) {
+        let (watching, run_ended) = channel();
+        self.watching = Some(watching);
+        self.spawn(Task::Watcher, move |events| workers::watch(agents, &run_ended, events));
+    }
+
+    /// Starts the relays, the log and the run's socket.
+    pub fn start_serving(&mut self, run: &Run, streams: Vec<Stream>, pty: Option<Pty>) -> io::Result<()> {
+        let folder = run.recorder.home().map(|home| home.path(Shelf::Runs, &run.opening.id));
+        let size = run.policy.run.log_size.0;
+        if let Some(folder) = folder.clone().filter(|_| size > 0 && !streams.is_empty()) {
+            let log = self.log.insert(OutputLog::default()).clone();
+            self.spawn(Task::Log, move |_| log.write_until_closed(&folder, size));
+        }
+        let has_console = streams.iter().any(|stream| stream.destination.as_ref().is_some_and(File::is_terminal));
+        // We hold the slave side, so that the output does not end if the agent closes it for a while.
+        let (terminal, slave) = pty.map(|pty| (Arc::new(Terminal::new(pty.master, has_console)), pty.slave)).unzip();
+        let (run_ended, relaying) = io::pipe()?;
+        self.relaying = Some((relaying, slave));
+        for stream in streams {
+            let (run_ended, log, terminal) = (run_ended.try_clone()?, self.log.clone(), terminal.clone());
+            self.spawn(Task::Relay, move |events| relay(stream, &run_ended, log.as_ref(), terminal.as_deref(), events));
+        }
+        if let Some(listener) = folder.and_then(|folder| control::listen(&folder).ok()) {
+            let events = self.events.clone();
+            thread::Builder::new().spawn(move || commands::serve(&listener, &events, terminal.as_ref()))?;
+        }
+        Ok(())
+    }
+
+    pub fn stop_reading(&mut self) {
+        self.watching = None;
+        if let Some((relaying, slave)) = self.relaying.take() {
+            // In this order, or a relay would take our own hold on the terminal for a spared process's.
+            drop(slave);
+            drop(relaying);
+        }
+    }
+
+    pub fn stop_logging(&self) {
+        self.log.as_ref().inspect(|log| log.close());
+    }
+}
+
+fn relay(
+    mut stream: Stream,
+    run_ended: &io::PipeReader,
+    log: Option<&OutputLog>,
+    terminal: Option<&Terminal>,
+    events: &Events,
+) {
+    let listener = |output: &[u8]| {
+        log.inspect(|log| log.push(output));
+        terminal.inspect(|terminal| terminal.show(output));
+    };
+    if stream.relay(run_ended, listener).is_err() && terminal.is_some() {
+        events.send(Event::ConsoleLost);
+        stream.destination = None;
+        let _ = stream.relay(run_ended, listener);
+    }
+}

@@ -1,0 +1,42 @@
+//! Moves a run out of its launcher's reach: another session, and none of its descriptors.
+
+use super::{Run, start, supervise};
+use crate::link::control;
+use crate::os;
+use crate::voice::say;
+use anyhow::{Context, Result};
+use loopwarden_model::Ending;
+use std::ffi::CString;
+use std::io::{BufReader, Write};
+use std::os::unix::net::UnixStream;
+
+/// What our processes are called when they are meant to outlive any run around them.
+pub const BACKGROUND_NAME: &str = "loopwarden-bg";
+
+/// What the launcher is told: that the agent started, or why not.
+pub type Start = Result<(), (String, Ending)>;
+
+/// Prints the run's id once the agent has started.
+pub fn detach(mut run: Run) -> Result<Ending> {
+    let (launchers_end, keepers_end) = UnixStream::pair()?;
+    if os::fork()?.is_none() {
+        drop(launchers_end);
+        nix::unistd::setsid()?;
+        nix::sys::prctl::set_name(&CString::new(BACKGROUND_NAME)?)?;
+        start::let_go_of_descriptors(false);
+        nix::unistd::dup2_stderr(std::io::stdout())?;
+        run.launcher = Some(keepers_end);
+        return supervise(run);
+    }
+    drop(keepers_end);
+    match control::receive::<Start>(&mut BufReader::new(launchers_end)).context("the detached run could not start")? {
+        Ok(()) => {
+            let _ = writeln!(std::io::stdout(), "{}", run.opening.id);
+            Ok(Ending::Code(0))
+        }
+        Err((reason, exit)) => {
+            say(reason);
+            Ok(exit)
+        }
+    }
+}

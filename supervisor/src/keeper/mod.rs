@@ -1,0 +1,80 @@
+//! Supervises one run, as two nested subreapers: the guard, which only waits, and the keeper, which does the work.
+//!
+//! Whichever of the two is killed, the other ends the run by the same closing routine.
+
+mod commands;
+mod conductor;
+mod crew;
+mod detach;
+mod guard;
+mod job;
+mod lifecycle;
+mod pause;
+mod reaper;
+pub mod relay;
+mod sparing;
+mod start;
+mod sweep;
+mod terminal;
+mod tie;
+mod workers;
+
+pub use detach::detach;
+pub use job::SCREEN_RESET;
+
+use crate::link::recorder::Recorder;
+use crate::link::task_lock::TaskLock;
+use crate::{os, signals};
+use anyhow::{Context, Result};
+use conductor::Conductor;
+use detach::BACKGROUND_NAME;
+use loopwarden_model::{Ending, Opening};
+use loopwarden_policies::Policy;
+use loopwarden_probes::processes::Tree;
+use nix::sys::prctl::set_child_subreaper;
+use std::ffi::OsString;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use terminal::Pty;
+use tie::Tie;
+
+/// A run whose record is open and whose agent has yet to start.
+pub struct Run {
+    pub opening: Opening,
+    pub policy: Policy,
+    pub recorder: Recorder,
+    pub arguments: Vec<OsString>,
+    pub inherited: os::InheritedSignals,
+    pub task_lock: Option<TaskLock>,
+    /// The folder for the sockets of the run's own tmux.
+    pub private_tmux: Option<PathBuf>,
+    pub wants_pty: bool,
+    /// Where `--detach` waits to hear whether the agent started.
+    pub launcher: Option<UnixStream>,
+}
+
+/// Returns, in the guard, how the launcher should see the run end.
+pub fn supervise(mut run: Run) -> Result<Ending> {
+    set_child_subreaper(true).context("cannot become a subreaper")?;
+    let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
+    let origin = job::Origin::note();
+    // A shell that execs us leaves us its own children.
+    let strangers = Tree::supervised().entries.into_iter().map(|entry| entry.id).collect();
+    let (guards_end, keepers_end) = Tie::pair()?;
+    if let Some(keeper) = os::fork().context("cannot start the keeper")? {
+        drop((keepers_end, run.launcher.take()));
+        return guard::Guard { keeper, tie: guards_end, strangers, origin }.watch(run, pty);
+    }
+    drop(guards_end);
+    set_child_subreaper(true)?;
+    let (signals, (events, inbox)) = (signals::receiver()?, conductor::channel());
+    let started = start::agent(&run, &origin, pty);
+    let mut conductor = Conductor::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));
+    let agent = started.as_ref().ok().map(|started| started.job.agent.pid);
+    let ending = reaper::reap_during(&signals, Some(&keepers_end), agent, &events, move || {
+        conductor.begin(started);
+        conductor.conduct()
+    })?;
+    keepers_end.send(&tie::Word::Finished(ending));
+    Ok(Ending::Code(0))
+}

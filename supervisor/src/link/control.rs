@@ -1,0 +1,67 @@
+//! The socket on which a keeper takes commands. Only the run's user can reach its folder.
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+
+pub const SOCKET: &str = "control.sock";
+pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const LONGEST_MESSAGE: u64 = 1 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Stop,
+    Pause,
+    Resume,
+    /// After the reply, the keeper sends the terminal's bytes and the client sends [`Typing`].
+    Attach,
+}
+
+pub type Reply = Result<(), String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Typing {
+    Keys(Vec<u8>),
+    Resize { rows: u16, columns: u16 },
+}
+
+/// A socket's path may be only about a hundred bytes long, so it is reached through a handle on its folder.
+fn by_short_path<T>(folder: &Path, open: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    open(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+}
+
+pub fn listen(folder: &Path) -> io::Result<UnixListener> {
+    by_short_path(folder, UnixListener::bind)
+}
+
+pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+/// `None` once the other side has gone, or talks nonsense.
+pub fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> Option<T> {
+    let mut line = Vec::new();
+    stream.take(LONGEST_MESSAGE).read_until(b'\n', &mut line).ok()?;
+    serde_json::from_slice(&line).ok()
+}
+
+pub fn ask(folder: &Path, request: &Request) -> Result<BufReader<UnixStream>> {
+    let stream = by_short_path(folder, UnixStream::connect).context("the run's keeper cannot be reached")?;
+    stream.set_read_timeout(Some(ANSWER_WITHIN))?;
+    send(&stream, request)?;
+    let mut stream = BufReader::new(stream);
+    receive::<Reply>(&mut stream).context("the run's keeper did not answer")?.map_err(|refusal| anyhow!(refusal))?;
+    stream.get_ref().set_read_timeout(None)?;
+    Ok(stream)
+}

@@ -1,0 +1,107 @@
+//! Where config and state live, and the markers that let a command find what changed without reading every run.
+
+use anyhow::{Context, Result};
+use loopwarden_model::RunId;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+#[derive(Clone)]
+pub struct Home {
+    pub state: PathBuf,
+}
+
+/// A folder of the state, whose entries are named by run id.
+#[derive(Clone, Copy)]
+pub enum Shelf {
+    Runs,
+    /// A marker for each run that has not been closed.
+    Live,
+    /// A marker for each closed run that the ledger has yet to read to its end.
+    Ended,
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn folder(xdg_variable: &str, below_home: &str) -> Option<PathBuf> {
+    if let Some(home) = variable("LOOPWARDEN_HOME") {
+        return std::path::absolute(home).ok();
+    }
+    let xdg = variable(xdg_variable).filter(|path| path.is_absolute());
+    Some(xdg.or_else(|| Some(variable("HOME")?.join(below_home)))?.join("loopwarden"))
+}
+
+pub fn user_policy() -> Option<PathBuf> {
+    Some(folder("XDG_CONFIG_HOME", ".config")?.join("policy.toml"))
+}
+
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Opens a file for reading and appending, and creates it for this user alone.
+pub fn open_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)
+}
+
+impl Home {
+    pub fn locate() -> Result<Self> {
+        Ok(Self { state: folder("XDG_STATE_HOME", ".local/state").context("neither HOME nor LOOPWARDEN_HOME is set")? })
+    }
+
+    fn shelf(&self, shelf: Shelf) -> PathBuf {
+        self.state.join(match shelf {
+            Shelf::Runs => "runs",
+            Shelf::Live => "live",
+            Shelf::Ended => "ended",
+        })
+    }
+
+    pub fn path(&self, shelf: Shelf, id: &RunId) -> PathBuf {
+        self.shelf(shelf).join(id.as_str())
+    }
+
+    pub fn list(&self, shelf: Shelf) -> Vec<RunId> {
+        let entries = fs::read_dir(self.shelf(shelf)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| RunId::parse(entry.file_name().to_str()?)).collect()
+    }
+
+    /// Fails if the id was ever used here.
+    pub fn create_run(&self, id: &RunId) -> io::Result<()> {
+        [Shelf::Runs, Shelf::Live, Shelf::Ended]
+            .into_iter()
+            .try_for_each(|shelf| create_private_folder(&self.shelf(shelf)))?;
+        DirBuilder::new().mode(0o700).create(self.path(Shelf::Runs, id))
+    }
+
+    pub fn journal(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("journal.jsonl")
+    }
+
+    pub fn steps_file(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("steps.jsonl")
+    }
+
+    pub fn tasks(&self) -> PathBuf {
+        self.state.join("tasks")
+    }
+
+    /// Named by digest, since a task's name may hold any character.
+    pub fn task_file(&self, task: &str, extension: &str) -> PathBuf {
+        self.tasks().join(format!("{:032x}.{extension}", xxhash_rust::xxh3::xxh3_128(task.as_bytes())))
+    }
+
+    pub fn mark_live(&self, id: &RunId) -> io::Result<()> {
+        open_private(&self.path(Shelf::Live, id)).map(drop)
+    }
+
+    pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
+        // Steps are stored as the agent wrote them, so only the journal's redacted excerpts outlive the run.
+        let _ = fs::remove_file(self.steps_file(id));
+        let _ = fs::remove_file(self.path(Shelf::Runs, id).join(super::control::SOCKET));
+        fs::rename(self.path(Shelf::Live, id), self.path(Shelf::Ended, id))
+    }
+}

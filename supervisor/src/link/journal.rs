@@ -1,0 +1,80 @@
+//! A run's record: numbered JSON Lines, only ever appended to.
+//!
+//! Guard and keeper share one lock on the file, so a journal that is not locked has nobody left to write it.
+
+use super::home::open_private;
+use anyhow::{Result, bail};
+use loopwarden_model::{Entry, JOURNAL_FORMAT, Record};
+use std::fs::{File, TryLockError};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::time::Duration;
+
+pub struct Writer {
+    file: File,
+    next_seq: u64,
+    /// The file may end in half a line, which must not swallow the next record.
+    torn: bool,
+}
+
+impl Writer {
+    /// Starts a journal and takes its lock.
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let file = open_private(path)?;
+        file.lock()?;
+        Ok(Self { file, next_seq: 1, torn: false })
+    }
+
+    /// Goes on where another writer left off, and returns what it wrote.
+    pub fn resume(path: &Path) -> Result<(Self, Vec<Record>)> {
+        let mut records = Vec::new();
+        let whole_lines = read(path, 0, |record| records.push(record))?;
+        let file = open_private(path)?;
+        let (next_seq, torn) = (records.last().map_or(1, |last| last.seq + 1), file.metadata()?.len() > whole_lines);
+        Ok((Self { file, next_seq, torn }, records))
+    }
+
+    /// A record that cannot be written keeps its number, so the gap shows.
+    pub fn append(&mut self, elapsed: Duration, entry: Entry) -> io::Result<()> {
+        let mut line = if self.torn { b"\n".to_vec() } else { Vec::new() };
+        serde_json::to_writer(&mut line, &Record { seq: self.next_seq, at: jiff::Timestamp::now(), elapsed, entry })?;
+        line.push(b'\n');
+        self.next_seq += 1;
+        let written = self.file.write_all(&line);
+        self.torn = written.is_err();
+        written
+    }
+}
+
+/// Visits the records from byte `cursor` on, skipping torn lines, and returns where the last whole line ends.
+pub fn read(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record)) -> Result<u64> {
+    let mut file = BufReader::new(File::open(path)?);
+    file.seek(SeekFrom::Start(cursor))?;
+    let mut line = Vec::new();
+    while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        if cursor == 0 {
+            let first: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
+            if let Some(format) =
+                first["opened"]["format"].as_u64().filter(|format| *format > u64::from(JOURNAL_FORMAT))
+            {
+                bail!("{} has journal format {format}, which needs a newer loopwarden", path.display());
+            }
+        }
+        serde_json::from_slice(&line).into_iter().for_each(&mut visit);
+        cursor += line.len() as u64;
+        line.clear();
+    }
+    Ok(cursor)
+}
+
+/// Whether the run's guard or keeper is alive. In doubt it is, so that a live run is never taken for lost.
+pub fn is_held(path: &Path) -> bool {
+    match File::open(path) {
+        Ok(file) => matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock | TryLockError::Error(_))),
+        Err(error) => error.kind() != io::ErrorKind::NotFound,
+    }
+}
+
+pub fn wait_until_released(path: &Path) -> io::Result<()> {
+    File::open(path)?.lock_shared()
+}

@@ -1,0 +1,8 @@
+//! What connects a run to the commands around it: its folder, its journal and its socket.
+
+pub mod control;
+pub mod home;
+pub mod journal;
+pub mod output_log;
+pub mod recorder;
+pub mod task_lock;

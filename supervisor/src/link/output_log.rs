@@ -1,0 +1,99 @@
+//! Keeps the newest of a run's output, redacted. A slow or full disk loses log, and never holds up the agent.
+
+use super::home::open_private;
+use loopwarden_probes::redact;
+use std::collections::VecDeque;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+const MOST_WAITING: usize = 8 << 20;
+const GATHER_FOR: Duration = Duration::from_millis(50);
+/// In a flood most bytes are lost anyway, so the log steps back and leaves the processor to the agent.
+const GATHER_IN_FLOOD_FOR: Duration = Duration::from_millis(500);
+/// An unfinished line waits for its end, so that a secret is not cut in two, unless it is longer than this.
+const LONGEST_HELD_LINE: usize = 16 << 10;
+
+/// The older and the newer half of the log.
+pub fn files(run_folder: &Path) -> [PathBuf; 2] {
+    [run_folder.join("output.old"), run_folder.join("output.log")]
+}
+
+#[derive(Default)]
+struct Waiting {
+    bytes: VecDeque<u8>,
+    dropped: usize,
+    closed: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct OutputLog(Arc<(Mutex<Waiting>, Condvar)>);
+
+impl OutputLog {
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn push(&self, bytes: &[u8]) {
+        let mut waiting = self.waiting();
+        if waiting.bytes.is_empty() {
+            self.0.1.notify_one();
+        }
+        let excess = (waiting.bytes.len() + bytes.len()).saturating_sub(MOST_WAITING);
+        waiting.bytes.drain(..excess);
+        waiting.dropped += excess;
+        waiting.bytes.extend(bytes);
+    }
+
+    pub fn close(&self) {
+        self.waiting().closed = true;
+        self.0.1.notify_one();
+    }
+
+    pub fn write_until_closed(&self, run_folder: &Path, size: u64) {
+        let (mut held, mut gather) = (Vec::new(), GATHER_FOR);
+        loop {
+            let idle = |waiting: &mut Waiting| held.is_empty() && waiting.bytes.is_empty() && !waiting.closed;
+            let Ok(waiting) = self.0.1.wait_while(self.waiting(), idle) else { return };
+            let Ok((mut waiting, _)) = self.0.1.wait_timeout_while(waiting, gather, |waiting| !waiting.closed) else {
+                return;
+            };
+            let closed = waiting.closed;
+            let Waiting { bytes, dropped, .. } =
+                std::mem::replace(&mut *waiting, Waiting { closed, ..Waiting::default() });
+            drop(waiting);
+            gather = if dropped > 0 { GATHER_IN_FLOOD_FOR } else { GATHER_FOR };
+            if dropped > 0 {
+                held.extend(format!("\n[loopwarden: {dropped} bytes came too fast to keep]\n").bytes());
+            }
+            let more_may_follow = !closed && !bytes.is_empty();
+            held.append(&mut bytes.into());
+            let unfinished = held.iter().rev().take(LONGEST_HELD_LINE).position(|byte| *byte == b'\n');
+            let unfinished = unfinished.or((held.len() < LONGEST_HELD_LINE).then_some(held.len()));
+            let rest = held.split_off(held.len() - unfinished.filter(|_| more_may_follow).unwrap_or(0));
+            let _ = append(run_folder, &redact::bytes(&std::mem::replace(&mut held, rest)), size / 2);
+            if closed {
+                return;
+            }
+        }
+    }
+}
+
+fn append(run_folder: &Path, mut bytes: &[u8], half: u64) -> io::Result<()> {
+    let [older, newer] = files(run_folder);
+    let half = usize::try_from(half).unwrap_or(usize::MAX).max(1);
+    bytes = &bytes[bytes.len().saturating_sub(half.saturating_mul(2))..];
+    while !bytes.is_empty() {
+        let mut file = open_private(&newer)?;
+        let room = half.saturating_sub(usize::try_from(file.metadata()?.len()).unwrap_or(half));
+        let (fits, rest) = bytes.split_at(room.min(bytes.len()));
+        file.write_all(fits)?;
+        if !rest.is_empty() {
+            fs::rename(&newer, &older)?;
+        }
+        bytes = rest;
+    }
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! Joins the engine to the journal: all that the engine is told or decides is written down, in that order.
+//!
+//! A journal that cannot be written costs one warning. The engine goes on.
+
+use super::home::Home;
+use super::journal::Writer;
+use crate::voice::Voice;
+use anyhow::Result;
+use loopwarden_model::{Action, Checkpoint, Entry, Observation, Opening, ProcessId, RunId, Verdict};
+use loopwarden_policies::{Engine, Loaded, Policy};
+use std::time::{Duration, Instant};
+
+pub struct Recorder {
+    id: RunId,
+    /// `None` when the run has no record.
+    home: Option<Home>,
+    journal: Option<Writer>,
+    warned: bool,
+    engine: Engine,
+    began: Instant,
+    pub voice: Voice,
+}
+
+impl Recorder {
+    /// `home` is the reason for having none, if there is none.
+    pub fn open(home: Result<Home>, opening: &Opening, policy: &Policy) -> Self {
+        let mut recorder = Self::unrecorded(opening, policy);
+        let created = home.and_then(|home| {
+            let in_home = |error| anyhow::anyhow!("{}: {error}", home.state.display());
+            home.create_run(&opening.id).map_err(in_home)?;
+            let mut journal = Writer::create(&home.journal(&opening.id)).map_err(in_home)?;
+            journal.append(Duration::ZERO, Entry::Opened(Box::new(opening.clone()))).map_err(in_home)?;
+            home.mark_live(&opening.id).map_err(in_home)?;
+            Ok((home, journal))
+        });
+        match created {
+            Ok((home, journal)) => (recorder.home, recorder.journal) = (Some(home), Some(journal)),
+            Err(error) => recorder.warn_unrecorded(&error),
+        }
+        recorder
+    }
+
+    fn unrecorded(opening: &Opening, policy: &Policy) -> Self {
+        let engine = Engine::new(opening.id.clone(), policy.clone(), opening.mode);
+        let (began, voice) = (Instant::now(), Voice::default());
+        Self { id: opening.id.clone(), home: None, journal: None, warned: false, engine, began, voice }
+    }
+
+    /// Takes up a journal whose writer died, with the engine as that writer left it.
+    pub fn resume(home: &Home, id: &RunId) -> Result<Resumed> {
+        let (journal, records) = Writer::resume(&home.journal(id))?;
+        let Some(Entry::Opened(opening)) = records.first().map(|first| first.entry.clone()) else {
+            anyhow::bail!("the journal of run {id} has no first record");
+        };
+        let policy = Loaded::thaw(&opening.policy_name, &opening.policy)?.policy;
+        let mut recorder =
+            Self { home: Some(home.clone()), journal: Some(journal), ..Self::unrecorded(&opening, &policy) };
+        let elapsed = records.last().map(|last| last.elapsed).unwrap_or_default();
+        recorder.began = recorder.began.checked_sub(elapsed).unwrap_or(recorder.began);
+        let history = records.iter().map(|record| record.entry.clone()).collect();
+        loopwarden_policies::replay(&mut recorder.engine, records);
+        Ok(Resumed { recorder, opening: *opening, policy, history })
+    }
+
+    /// Goes on with the clock of `earlier`, which belongs to the same run and boot.
+    pub fn keep_time_of(&mut self, earlier: &Self) {
+        self.began = earlier.began;
+    }
+
+    pub fn home(&self) -> Option<&Home> {
+        self.home.as_ref()
+    }
+
+    /// In whole milliseconds, as the journal has it, so that a replay sees the same times.
+    fn now(&self) -> Duration {
+        let elapsed = self.began.elapsed();
+        Duration::new(elapsed.as_secs(), elapsed.subsec_millis() * 1_000_000)
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.engine.next_deadline().map(|deadline| self.began + deadline)
+    }
+
+    pub fn advance(&mut self) -> Vec<Action> {
+        let now = self.now();
+        let actions = self.engine.advance(now);
+        self.write_decisions(now, actions)
+    }
+
+    pub fn observe(&mut self, observation: Observation) -> Vec<Action> {
+        let now = self.now();
+        let actions = self.engine.observe(now, &observation);
+        self.write(now, Entry::Observed(observation));
+        self.write_decisions(now, actions)
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        self.engine.verdict()
+    }
+
+    pub fn close(&mut self) {
+        // Left among the live, a run whose end was not written is closed by the next command instead.
+        if self.write(self.now(), Entry::Closed(self.verdict()))
+            && let Some(home) = &self.home
+        {
+            let _ = home.mark_ended(&self.id);
+        }
+    }
+
+    fn write_decisions(&mut self, now: Duration, actions: Vec<Action>) -> Vec<Action> {
+        for action in &actions {
+            self.write(now, Entry::Decided(action.clone()));
+        }
+        actions
+    }
+
+    fn write(&mut self, now: Duration, entry: Entry) -> bool {
+        let Some(journal) = &mut self.journal else { return false };
+        journal.append(now, entry).inspect_err(|error| self.warn_unrecorded(error)).is_ok()
+    }
+
+    fn warn_unrecorded(&mut self, why: &dyn std::fmt::Display) {
+        if !std::mem::replace(&mut self.warned, true) {
+            self.voice.say(format!("the record of this run cannot be written ({why}); the run goes on"));
+        }
+    }
+}
+
+pub struct Resumed {
+    pub recorder: Recorder,
+    pub opening: Opening,
+    pub policy: Policy,
+    history: Vec<Entry>,
+}
+
+impl Resumed {
+    pub fn verdict_written(&self) -> Option<&Verdict> {
+        self.history.iter().find_map(|entry| if let Entry::Closed(verdict) = entry { Some(verdict) } else { None })
+    }
+
+    pub fn last_checkpoint(&self) -> Option<Checkpoint> {
+        self.newest(|seen| if let Observation::CheckpointSaved(saved) = seen { Some(saved.clone()) } else { None })
+    }
+
+    pub fn agent_process(&self) -> Option<ProcessId> {
+        self.newest(|seen| if let Observation::AttemptStarted { process, .. } = seen { Some(*process) } else { None })
+    }
+
+    fn newest<T>(&self, pick: impl Fn(&Observation) -> Option<T>) -> Option<T> {
+        self.history.iter().rev().find_map(|entry| if let Entry::Observed(seen) = entry { pick(seen) } else { None })
+    }
+}

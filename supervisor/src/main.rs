@@ -1,0 +1,15 @@
+//! `loopwarden`: supervises coding agents that run unattended. `docs/architecture.md` is the map.
+
+mod checkpoint;
+mod cli;
+mod console;
+mod keeper;
+mod ledger;
+mod link;
+mod os;
+mod signals;
+mod voice;
+
+fn main() {
+    os::end_as(&cli::main());
+}

@@ -1,0 +1,132 @@
+//! The few things that safe Rust cannot say. This is the only module with `unsafe`.
+#![allow(unsafe_code)]
+
+use crate::signals;
+use loopwarden_model::Ending;
+use nix::libc;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{ForkResult, Pid};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static STARTED_CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
+static STARTED_IGNORING_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+/// Before `main`, Rust ignores SIGPIPE and reopens closed standard descriptors. The agent must inherit neither.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_RUST_STARTS: extern "C" fn() = {
+    extern "C" fn note_what_was_inherited() {
+        for (descriptor, closed) in (0..).zip(&STARTED_CLOSED) {
+            // SAFETY: F_GETFD only asks about a descriptor, and any number may be asked about.
+            closed.store(unsafe { libc::fcntl(descriptor, libc::F_GETFD) } == -1, Relaxed);
+        }
+        STARTED_IGNORING_SIGPIPE.store(set_ignored(libc::SIGPIPE, true), Relaxed);
+    }
+    note_what_was_inherited
+};
+
+/// Sets a signal to be ignored or to take its default action, and returns whether it was ignored.
+pub fn set_ignored(signal: i32, ignored: bool) -> bool {
+    // SAFETY: neither disposition runs any code of ours.
+    unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) == libc::SIG_IGN }
+}
+
+/// `kill(2)`, for real-time signals too, which nix has no names for.
+pub fn kill(target: Pid, signal: i32) {
+    // SAFETY: it takes two numbers and touches no memory.
+    unsafe { libc::kill(target.as_raw(), signal) };
+}
+
+/// Returns the child's pid in the parent, and `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
+    assert_eq!(std::fs::read_dir("/proc/self/task")?.count(), 1, "a process with threads must not fork");
+    // SAFETY: with one thread, the child inherits no lock that another thread holds.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// Closes what the launcher passed down beyond the standard three, so that only the agent holds it.
+pub fn close_inherited_descriptors() {
+    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let descriptors: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in descriptors.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: all that Rust code here owns is close-on-exec, so a descriptor without the flag has no owner.
+        unsafe {
+            if libc::fcntl(descriptor, libc::F_GETFD) == 0 {
+                libc::close(descriptor);
+            }
+        }
+    }
+}
+
+/// The signal state that the launcher gave us, which the agent gets back.
+#[derive(Clone, Copy)]
+pub struct InheritedSignals {
+    mask: SigSet,
+    ignored_sigchld: bool,
+}
+
+/// From here on, signals arrive only through a signalfd. A real fault of ours still kills us.
+pub fn take_over_signals() -> io::Result<InheritedSignals> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    Ok(InheritedSignals { mask, ignored_sigchld: set_ignored(libc::SIGCHLD, false) })
+}
+
+/// The process group that the agent starts in.
+#[derive(Clone, Copy)]
+pub enum Placement<'a> {
+    Join(Pid),
+    /// A new group, in the foreground of this terminal.
+    Lead(BorrowedFd<'a>),
+}
+
+/// Makes `command` start as it would have without us. `own_stdio`: its standard descriptors are not the launcher's.
+pub fn start_as_inherited(command: &mut Command, signals: InheritedSignals, placement: Placement<'_>, own_stdio: bool) {
+    let (group, terminal) = match placement {
+        Placement::Join(group) => (group.as_raw(), None),
+        Placement::Lead(terminal) => (0, Some(terminal.as_raw_fd())),
+    };
+    // SAFETY: between fork and exec this only makes system calls and reads atomics; it neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            libc::setpgid(0, group);
+            if let Some(terminal) = terminal {
+                libc::tcsetpgrp(terminal, libc::getpid());
+            }
+            for (descriptor, closed) in (0..).zip(&STARTED_CLOSED) {
+                if closed.load(Relaxed) && !own_stdio {
+                    libc::close(descriptor);
+                }
+            }
+            set_ignored(libc::SIGPIPE, STARTED_IGNORING_SIGPIPE.load(Relaxed));
+            set_ignored(libc::SIGCHLD, signals.ignored_sigchld);
+            Ok(signals.mask.thread_set_mask()?)
+        });
+    }
+}
+
+/// Exits with the status, or dies by the signal.
+pub fn end_as(ending: &Ending) -> ! {
+    let signal = match ending {
+        Ending::Code(code) => std::process::exit(i32::from(*code)),
+        Ending::Signal(signal) => signals::number(signal),
+    };
+    // Our core dump would only hide the agent's.
+    let _ = nix::sys::prctl::set_dumpable(false);
+    set_ignored(signal, false);
+    let mut others = *SigSet::all().as_ref();
+    // SAFETY: `others` is an initialised set that outlives both calls.
+    unsafe {
+        libc::sigdelset(&raw mut others, signal);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const others, std::ptr::null_mut());
+    }
+    kill(Pid::this(), signal);
+    // PID 1 cannot die by its own signal, and says it the way a shell does.
+    std::process::exit(128 + signal)
+}
