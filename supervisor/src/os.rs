@@ -51,15 +51,33 @@ pub fn fork() -> io::Result<Option<Pid>> {
     })
 }
 
-/// Closes what the launcher passed down beyond the standard three, so that only the agent holds it.
-pub fn close_inherited_descriptors() {
+/// What the launcher passed down beyond the standard three. All that Rust code here owns is close-on-exec.
+fn inherited_descriptors() -> Vec<RawFd> {
     let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let descriptors: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for descriptor in descriptors.into_iter().filter(|descriptor| *descriptor > 2) {
-        // SAFETY: all that Rust code here owns is close-on-exec, so a descriptor without the flag has no owner.
+    let descriptors = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    // SAFETY: F_GETFD only asks about a descriptor.
+    descriptors
+        .filter(|descriptor| *descriptor > 2 && unsafe { libc::fcntl(*descriptor, libc::F_GETFD) } == 0)
+        .collect()
+}
+
+pub fn close_inherited_descriptors() {
+    for descriptor in inherited_descriptors() {
+        // SAFETY: an inherited descriptor has no owner.
+        unsafe { libc::close(descriptor) };
+    }
+}
+
+/// Makes each inherited descriptor that writes to `pipe` write to `other` instead.
+pub fn redirect_inherited(pipe: BorrowedFd<'_>, other: BorrowedFd<'_>) {
+    let name = |descriptor: RawFd| std::fs::read_link(format!("/proc/self/fd/{descriptor}")).ok();
+    for descriptor in
+        inherited_descriptors().into_iter().filter(|descriptor| name(*descriptor) == name(pipe.as_raw_fd()))
+    {
+        // SAFETY: an inherited descriptor has no owner.
         unsafe {
-            if libc::fcntl(descriptor, libc::F_GETFD) == 0 {
-                libc::close(descriptor);
+            if libc::fcntl(descriptor, libc::F_GETFL) & libc::O_ACCMODE == libc::O_WRONLY {
+                libc::dup2(other.as_raw_fd(), descriptor);
             }
         }
     }

@@ -114,7 +114,7 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Attach(target) => attach::attach(&target)?,
         Command::Policy(command) => policy::execute(&command)?,
         Command::Demo => demo::demo()?,
-        Command::Drain => drop(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())),
+        Command::Drain => crate::keeper::relay::drain(),
     }
     Ok(SUCCESS)
 }

@@ -84,14 +84,12 @@ pub fn run(options: Options) -> Result<Ending> {
         policy: loaded.freeze(),
         policy_name: loaded.name,
     };
-    let mut task_lock = None;
-    if let Ok(home) = &home {
-        lost::close_all(home);
-        task_lock = options.task.map(|task| TaskLock::acquire(home, &task, &opening.id)).transpose()?.flatten();
-    }
-    let private_tmux = (may_adjust && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
-    // Before the record opens, so that no signal leaves a run that is lost without ever having started.
+    home.iter().for_each(lost::close_all);
+    // Before anything is written, so that no signal leaves a run that is lost without ever having started.
     let inherited = os::take_over_signals()?;
+    let claim = home.as_ref().ok().zip(options.task).map(|(home, task)| TaskLock::acquire(home, &task, &opening.id));
+    let task_lock = claim.transpose()?.flatten();
+    let private_tmux = (may_adjust && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
     let recorder = Recorder::open(home, &opening, &loaded.policy);
     let run = Run {
         opening,

@@ -2,10 +2,11 @@
 
 use super::BACKGROUND_NAME;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::SigSet;
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, PipeReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -27,7 +28,6 @@ pub fn direct_output() -> Option<String> {
 
 /// A terminal must stay one, and a file or a device keeps its offsets and its errors.
 fn needs_relay(destination: &File) -> bool {
-    use std::os::unix::fs::FileTypeExt;
     destination.metadata().is_ok_and(|found| {
         let is_null = found.file_type().is_char_device() && found.rdev() == nix::sys::stat::makedev(1, 3);
         !destination.is_terminal() && (found.file_type().is_fifo() || found.file_type().is_socket() || is_null)
@@ -42,8 +42,12 @@ pub fn interpose(command: &mut Command) -> io::Result<Vec<Stream>> {
     // Two pipes to one place would put lines out of order.
     let is_shared = identity(&output)? == identity(&errors)?;
     let mut streams = Vec::new();
-    let mut pipe_to = |destination| {
+    let mut pipe_to = |destination: File| {
         let (source, entry) = io::pipe()?;
+        // After `3>&1`, what goes to 3 must not overtake what goes to 1.
+        if destination.metadata()?.file_type().is_fifo() {
+            crate::os::redirect_inherited(destination.as_fd(), entry.as_fd());
+        }
         streams.push(Stream { source: OwnedFd::from(source).into(), destination: Some(destination) });
         io::Result::Ok(entry)
     };
@@ -102,6 +106,13 @@ impl Stream {
         let _ = drain.stdin(self.source.try_clone()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         Ok(())
     }
+}
+
+/// Reads and discards until the last writer has gone.
+pub fn drain() {
+    // The keeper that started us had every signal blocked.
+    let _ = SigSet::empty().thread_set_mask();
+    let _ = io::copy(&mut io::stdin(), &mut io::sink());
 }
 
 /// The launcher may have made its end non-blocking.

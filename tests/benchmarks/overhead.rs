@@ -1,0 +1,121 @@
+//! What supervision costs, beside tini and supervisord. Run it with `cargo bench --bench overhead`.
+#![allow(clippy::unwrap_used, clippy::cast_precision_loss, reason = "a benchmark may panic, and prints three digits")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use loopwarden_probes::processes::Entry;
+use std::fs;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use support::{Sandbox, eventually};
+
+const RUNS: usize = 20;
+const IDLE_FOR: Duration = Duration::from_secs(30);
+const PIPED_MIB: f64 = 2048.0;
+
+/// Makes the command that runs an agent under one supervisor.
+type Wrap = fn(&Sandbox, &[&str]) -> Command;
+
+fn prefixed(sandbox: &Sandbox, prefix: &[&str], agent: &[&str]) -> Command {
+    let mut command = sandbox.command(prefix[0]);
+    command.args(&prefix[1..]).args(agent);
+    command
+}
+
+fn supervisord(sandbox: &Sandbox, agent: &[&str]) -> Command {
+    let name = format!("../{}.conf", fastrand::u64(..));
+    let program = format!(
+        "command={}\nstartsecs=0\nautorestart=false\nstdout_logfile=/dev/fd/1\nstdout_logfile_maxbytes=0",
+        agent.join(" ")
+    );
+    sandbox.write(&name, format!("[supervisord]\nnodaemon=true\nsilent=true\nlogfile=/dev/null\nlogfile_maxbytes=0\npidfile={name}.pid\n[program:agent]\n{program}"));
+    prefixed(sandbox, &["supervisord", "-c", &name], &[])
+}
+
+fn median_seconds(repeats: usize, mut work: impl FnMut()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed()
+    };
+    let mut times: Vec<_> = (0..repeats).map(time).collect();
+    times.sort();
+    times[repeats / 2].as_secs_f64()
+}
+
+fn start_up(sandbox: &Sandbox, wrap: Wrap) -> f64 {
+    1000.0 * median_seconds(301, || assert!(wrap(sandbox, &["true"]).stdout(Stdio::null()).status().unwrap().success()))
+}
+
+/// supervisord does not end with its program, so this is the time until the program runs.
+fn start_up_of_supervisord(sandbox: &Sandbox) -> f64 {
+    1000.0
+        * median_seconds(5, || {
+            let mut daemon = supervisord(sandbox, &["echo"]).stdout(Stdio::piped()).spawn().unwrap();
+            std::io::Read::read_exact(daemon.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+            daemon.kill().and_then(|()| daemon.wait()).unwrap();
+        })
+}
+
+fn first_number(text: &str) -> f64 {
+    text.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+fn pss_mib(process: &Entry) -> f64 {
+    first_number(fs::read_to_string(process.link("smaps_rollup")).unwrap().split("Pss:").nth(1).unwrap()) / 1024.0
+}
+
+fn cpu_seconds(process: &Entry) -> f64 {
+    let threads = fs::read_dir(process.link("task")).unwrap().flatten();
+    threads.map(|thread| first_number(&fs::read_to_string(thread.path().join("schedstat")).unwrap()) / 1e9).sum()
+}
+
+/// PSS in MiB and the share of a core in percent, for each of twenty idle runs.
+fn at_rest(wrap: Wrap) -> (f64, f64) {
+    let sandbox = Sandbox::with_repository();
+    let mut runs: Vec<_> =
+        (0..RUNS).map(|_| wrap(&sandbox, &["sleep", "600"]).stdout(Stdio::null()).spawn().unwrap()).collect();
+    eventually("all to start", || {
+        (sandbox.processes().iter().filter(|entry| entry.name == "sleep").count() == RUNS).then_some(())
+    });
+    // A new run is watched closely for its first seconds.
+    std::thread::sleep(IDLE_FOR / 2);
+    let supervisors: Vec<_> = sandbox.processes().into_iter().filter(|entry| entry.name != "sleep").collect();
+    let each = |measure: fn(&Entry) -> f64| supervisors.iter().map(measure).sum::<f64>() / RUNS as f64;
+    let before = each(cpu_seconds);
+    std::thread::sleep(IDLE_FOR);
+    let figures = (each(pss_mib), 100.0 * (each(cpu_seconds) - before) / IDLE_FOR.as_secs_f64());
+    drop(sandbox);
+    for run in &mut runs {
+        run.wait().unwrap();
+    }
+    figures
+}
+
+fn piped_mib_per_second(sandbox: &Sandbox, pipeline: &str) -> f64 {
+    sandbox.install(
+        "flood",
+        &format!("#!/bin/sh\nyes 'a line of ordinary output, much as a build would print it' | head -c {PIPED_MIB}M"),
+    );
+    PIPED_MIB / median_seconds(5, || drop(sandbox.sh(&format!("{pipeline} | cat >/dev/null"))))
+}
+
+fn main() {
+    let loopwarden: Wrap = |sandbox, agent| prefixed(sandbox, &[support::BINARY, "run", "--"], agent);
+    let tini: Wrap = |sandbox, agent| prefixed(sandbox, &["tini", "-s", "-g", "--"], agent);
+    let (plain, repository) = (Sandbox::new(), Sandbox::with_repository());
+    println!("{:<12} {:>9} {:>12} {:>9} {:>11}", "", "start, ms", "in git, ms", "PSS, MiB", "idle CPU, %");
+    let starts = [
+        ("loopwarden", loopwarden, start_up(&plain, loopwarden), start_up(&repository, loopwarden)),
+        ("tini", tini, start_up(&plain, tini), start_up(&repository, tini)),
+        ("supervisord", supervisord, start_up_of_supervisord(&plain), start_up_of_supervisord(&repository)),
+    ];
+    for (name, wrap, start, start_in_git) in starts {
+        let (memory, cpu) = at_rest(wrap);
+        println!("{name:<12} {start:>9.1} {start_in_git:>12.1} {memory:>9.2} {cpu:>11.3}");
+    }
+    for pipeline in ["flood | cat", "loopwarden run -- flood"] {
+        println!("{pipeline:<24} {:>6.0} MiB/s", piped_mib_per_second(&plain, pipeline));
+    }
+}

@@ -1,0 +1,11 @@
+//! Runs the real agent CLIs against a scripted model, and real tmux. Start it with `tests/outside/run`.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod agents;
+mod headless;
+mod interactive;
+mod provider;
+mod servers;
+#[path = "../support/mod.rs"]
+mod support;
+mod wire;

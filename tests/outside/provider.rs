@@ -1,0 +1,83 @@
+//! A model that follows a script, one turn for each request that offers tools.
+
+use crate::wire::{self, Answer};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use loopwarden_model::Tokens;
+use serde_json::{Value, json};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+#[derive(Clone)]
+pub enum Turn {
+    Shell(String),
+    Say(&'static str),
+}
+
+pub fn shell(command: impl Into<String>) -> Turn {
+    Turn::Shell(command.into())
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    script: VecDeque<Turn>,
+    pub calls: u64,
+    pub tokens: Tokens,
+}
+
+pub struct Provider {
+    pub url: String,
+    pub ledger: Arc<Mutex<Ledger>>,
+}
+
+impl Provider {
+    pub fn start(script: impl IntoIterator<Item = Turn>) -> Self {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let ledger = Arc::new(Mutex::new(Ledger { script: script.into_iter().collect(), ..Ledger::default() }));
+        let app = axum::Router::new().fallback(respond).layer(DefaultBodyLimit::disable()).with_state(ledger.clone());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::spawn(move || {
+            runtime.block_on(async { axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), app).await })
+        });
+        Self { url, ledger }
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.ledger.lock().unwrap().calls
+    }
+}
+
+async fn respond(
+    State(ledger): State<Arc<Mutex<Ledger>>>,
+    method: Method,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    if method != Method::POST {
+        // Codex gives up on WebSockets at once only when told so by this status.
+        return StatusCode::UPGRADE_REQUIRED.into_response();
+    }
+    let request: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let path = uri.path();
+    if path.contains("count") {
+        return json!({ "input_tokens": 10, "totalTokens": 10 }).to_string().into_response();
+    }
+    let names_a_title = headers.values().any(|value| value.to_str().is_ok_and(|value| value.contains("thread_title")));
+    let is_side_call = names_a_title || !wire::offers_tools(&request);
+    let answer = if is_side_call {
+        Answer { id: fastrand::u64(..), turn: Turn::Say("A title"), tokens: Tokens::default() }
+    } else {
+        let mut ledger = ledger.lock().unwrap();
+        ledger.calls += 1;
+        let tokens =
+            Tokens { input_tokens: 900 + 17 * ledger.calls, cached_tokens: 300, output_tokens: 40 + ledger.calls };
+        ledger.tokens += tokens;
+        Answer { id: fastrand::u64(..), turn: ledger.script.pop_front().unwrap_or(Turn::Say("All finished.")), tokens }
+    };
+    ([(header::CONTENT_TYPE, "text/event-stream")], answer.stream(path, &request)).into_response()
+}

@@ -1,0 +1,228 @@
+//! A scratch home and working directory for driving the real binary.
+#![allow(dead_code, reason = "each test binary uses a part of it")]
+
+pub mod terminal;
+
+use loopwarden_probes::processes::{self, Entry};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::time::{Duration, Instant};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_loopwarden");
+const PATIENCE: Duration = Duration::from_secs(40);
+
+/// Waits for `look` to find something.
+#[track_caller]
+pub fn eventually<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    within_patience(look).unwrap_or_else(|| panic!("gave up waiting for {what}"))
+}
+
+pub fn within_patience<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        if let Some(found) = look() {
+            return Some(found);
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    None
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    Entry::read(pid).is_some_and(|entry| !entry.is_zombie)
+}
+
+pub fn is_stopped(pid: i32) -> bool {
+    Entry::read(pid).is_some_and(|entry| entry.is_stopped)
+}
+
+pub fn signal(pid: i32, signal: Signal) {
+    kill(Pid::from_raw(pid), signal).unwrap();
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub fn number(value: &Value) -> i32 {
+    value.as_i64().unwrap_or_else(|| panic!("{value} is no number")).try_into().unwrap()
+}
+
+/// One field of each element.
+pub fn column(list: &Value, field: &str) -> Vec<Value> {
+    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
+}
+
+#[track_caller]
+pub fn assert_has(whole: impl std::fmt::Display, part: &str) {
+    let whole = whole.to_string();
+    assert!(whole.contains(part), "expected {part:?} in:\n{whole}");
+}
+
+#[track_caller]
+pub fn finish(child: &mut Child) -> ExitStatus {
+    eventually("the run to end", || child.try_wait().unwrap())
+}
+
+pub struct Sandbox {
+    root: tempfile::TempDir,
+    pub work: PathBuf,
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let root = tempfile::Builder::new().prefix("lw").tempdir().unwrap();
+        let mut sandbox = Self { work: root.path().join("work"), variables: Vec::new(), root };
+        for folder in ["work", "home", "bin", "tmp"] {
+            fs::create_dir(sandbox.root().join(folder)).unwrap();
+        }
+        let folders = [sandbox.root().join("bin"), Path::new(BINARY).parent().unwrap().to_owned()];
+        let inherited = std::env::var_os("PATH").unwrap();
+        sandbox
+            .set("PATH", std::env::join_paths(folders.into_iter().chain(std::env::split_paths(&inherited))).unwrap());
+        for (name, folder) in
+            [("HOME", "home"), ("LOOPWARDEN_HOME", "state"), ("TMPDIR", "tmp"), ("TMUX_TMPDIR", "tmp")]
+        {
+            sandbox.set(name, sandbox.root().join(folder));
+        }
+        for (name, value) in [("TERM", "xterm-256color"), ("LANG", "C.UTF-8"), ("GIT_CONFIG_NOSYSTEM", "1")] {
+            sandbox.set(name, value);
+        }
+        sandbox
+    }
+
+    /// With one commit that holds `tracked.txt`, and no identity configured.
+    pub fn with_repository() -> Self {
+        let sandbox = Self::new();
+        sandbox.sh("git init -q -b main . && echo one >tracked.txt && git add . && commit start");
+        sandbox
+    }
+
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.variables.push((name.into(), value.into()));
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().envs(self.variables.clone()).current_dir(&self.work).stdin(Stdio::null());
+        command
+    }
+
+    /// A shell script, which may call `loopwarden`, and `commit MESSAGE`.
+    pub fn script(&self, script: &str) -> Command {
+        let commit = r#"commit() { git -c user.name=test -c user.email=test@example.com commit -q -m "$@"; }"#;
+        let mut command = self.command("sh");
+        command.arg("-c").arg(format!("{commit}\n{script}"));
+        command
+    }
+
+    /// What a script that must succeed prints.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let output = self.script(script).output().unwrap();
+        assert!(output.status.success(), "`{script}` failed: {}{}", text(&output.stdout), text(&output.stderr));
+        text(&output.stdout).trim_end().to_owned()
+    }
+
+    pub fn loopwarden(&self, arguments: &str) -> Output {
+        self.command(BINARY).args(arguments.split_whitespace()).output().unwrap()
+    }
+
+    /// `loopwarden run OPTIONS -- sh -c AGENT`.
+    pub fn supervised(&self, options: &str, agent: &str) -> Command {
+        let mut command = self.command(BINARY);
+        command.arg("run").args(options.split_whitespace()).args(["--", "sh", "-c", agent]);
+        command
+    }
+
+    pub fn run(&self, options: &str, agent: &str) -> Output {
+        self.supervised(options, agent).output().unwrap()
+    }
+
+    /// Starts a run in a process group of its own, and waits until its agent has done `preparation`.
+    pub fn start(&self, options: &str, preparation: &str, rest: &str) -> Child {
+        let ready = self.root().join("ready");
+        let agent = format!("{preparation}\n: >{}\n{rest}", ready.display());
+        let mut command = self.supervised(options, &agent);
+        let child = command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        eventually("the agent to be ready", || fs::remove_file(&ready).ok());
+        self.report_when("the start to be recorded", |run| run["attempts"] == 1);
+        child
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> Value {
+        let output = self.loopwarden(&format!("{arguments} --json"));
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("`{arguments}`: {}", text(&output.stderr)))
+    }
+
+    #[track_caller]
+    pub fn report(&self) -> Value {
+        self.json("show last")
+    }
+
+    #[track_caller]
+    pub fn report_when(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        let look = || serde_json::from_slice(&self.loopwarden("show last --json").stdout).ok().filter(&condition);
+        within_patience(look).unwrap_or_else(|| panic!("gave up waiting for {what}: {:#}", self.report()))
+    }
+
+    pub fn journal(&self, run: &Value) -> PathBuf {
+        self.root().join("state/runs").join(run["id"].as_str().unwrap()).join("journal.jsonl")
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.work.join(name).parent().unwrap()).unwrap();
+        fs::write(self.work.join(name), content).unwrap();
+    }
+
+    /// Puts a script on PATH. Written by a child, since a file that any thread's fork holds open cannot be executed.
+    pub fn install(&self, name: &str, script: &str) {
+        let path = self.root().join("bin").join(name);
+        let mut writer = self.command("sh");
+        assert!(writer.args(["-c", r#"printf '%s\n' "$1" >"$0""#]).arg(&path).arg(script).status().unwrap().success());
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
+    /// Waits for a file that ends in a line feed, and returns the rest.
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        eventually(name, || Some(fs::read_to_string(self.work.join(name)).ok()?.strip_suffix('\n')?.to_owned()))
+    }
+
+    #[track_caller]
+    pub fn pid(&self, name: &str) -> i32 {
+        self.read(name).parse().unwrap()
+    }
+
+    /// Every live process that was started in this sandbox, known by its scratch home.
+    pub fn processes(&self) -> Vec<Entry> {
+        let home = Some(self.root().join("home").into_os_string());
+        processes::all().filter(|entry| !entry.is_zombie && entry.variable("HOME") == home).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        assert_eq!(self.processes().iter().map(Entry::command).collect::<Vec<_>>(), [""; 0]);
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        for entry in self.processes() {
+            let _ = kill(Pid::from_raw(entry.id.pid), Signal::SIGKILL);
+        }
+    }
+}
