@@ -13,6 +13,8 @@ pub enum Action {
         status: Status,
     },
     OpenIncident(Incident),
+    /// Read everything afresh, because a patience is running out.
+    Look,
     StopRun {
         cause: Cause,
     },
@@ -41,6 +43,9 @@ pub struct Incident {
 #[strum(serialize_all = "snake_case")]
 pub enum IncidentKind {
     Stall,
+    /// It would be a stall, if the screen could be seen.
+    Silence,
+    NeedsHuman,
     Deadline,
     Checkpoint,
     /// The guard or the keeper died.

@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use strum::Display;
 
 /// Names one agent within one run, such as `codex` or `claude-2`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AgentId(pub String);
 
 impl fmt::Display for AgentId {
@@ -15,23 +15,32 @@ impl fmt::Display for AgentId {
     }
 }
 
-#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum AgentKind {
     Claude,
     Codex,
+    OpenCode,
+    Gemini,
     /// Any program that appends to `LOOPWARDEN_STEPS`.
+    #[default]
     Custom,
 }
 
-#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Serialize, Deserialize)]
+/// In order of need for attention: a run shows the first that any of its agents is in.
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
-    Working,
     Paused,
+    NeedsHuman,
     Stalled,
+    Throttled,
+    Working,
+    WaitingOnTool,
+    WaitingOnModel,
+    Idle,
     #[default]
     Unknown,
     Ended,

@@ -1,6 +1,7 @@
 //! The vocabulary that every other crate shares: plain data, with no clock, file or process behind it.
 
 mod action;
+mod activity;
 mod agent;
 mod checkpoint;
 mod ids;
@@ -10,11 +11,13 @@ mod path;
 mod process;
 mod record;
 mod report;
+mod rounds;
 mod step;
 pub mod text;
 mod verdict;
 
 pub use action::{Action, Incident, IncidentKind};
+pub use activity::{Activity, Evidence, Note, Resource};
 pub use agent::{AgentId, AgentKind, State, Status, Tokens};
 pub use checkpoint::{Checkpoint, LeftOut, Omission, Repository};
 pub use ids::RunId;
@@ -23,5 +26,6 @@ pub use path::StoredPath;
 pub use process::{Ending, Process, ProcessId, Receipt, Signal, Spared};
 pub use record::{Entry, JOURNAL_FORMAT, Mode, Opening, Record};
 pub use report::{AgentReport, RunReport};
+pub use rounds::{Round, RoundSource};
 pub use step::{Novelty, Step};
 pub use verdict::{Cause, CauseKind, Outcome, Verdict};

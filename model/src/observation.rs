@@ -1,9 +1,11 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    AgentId, AgentKind, Checkpoint, Ending, LeftOut, Process, ProcessId, Receipt, Signal, Spared, Step, Tokens,
+    Activity, AgentId, AgentKind, Checkpoint, Ending, Evidence, LeftOut, Note, Process, ProcessId, Receipt, Resource,
+    Signal, Spared, Step, Tokens,
 };
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 use strum::Display;
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +73,17 @@ pub enum Observation {
     },
     PromptReceived {
         agent: AgentId,
+        text: String,
+    },
+    ApiFailed {
+        agent: AgentId,
+        error: String,
+    },
+    /// Without an agent, it is the command's. `is_unseen`: it has a screen that could show otherwise.
+    ActivityChanged {
+        agent: Option<AgentId>,
+        activity: Activity,
+        is_unseen: bool,
     },
     /// Something could not be read, and may have been evidence.
     ReadingMissed {
@@ -79,6 +92,35 @@ pub enum Observation {
     },
     AgentLeft {
         agent: AgentId,
+    },
+
+    EvidenceSeen {
+        evidence: Evidence,
+        commit: Option<String>,
+    },
+    /// Without an agent, it may be any agent's. `age` is that of the job which does the work.
+    WorkSeen {
+        agent: Option<AgentId>,
+        resource: Resource,
+        #[serde(rename = "age_ms", with = "crate::millis")]
+        age: Duration,
+    },
+    NoteTaken {
+        note: Note,
+        is_new: bool,
+    },
+    /// All that could be read since [`crate::Action::Look`] has been reported.
+    LookTaken,
+    /// Nobody was watching, as when the host was frozen.
+    TimeLost {
+        #[serde(rename = "duration_ms", with = "crate::millis")]
+        duration: Duration,
+    },
+    /// The runs just before this one that brought its task nothing new.
+    TaskRecalled {
+        barren_runs: u32,
+        #[serde(rename = "spent_ms", with = "crate::millis")]
+        spent: Duration,
     },
 
     CheckpointSaved(Checkpoint),

@@ -2,7 +2,7 @@
 
 use crate::{
     Action, AgentId, AgentKind, Cause, Ending, Entry, Incident, LeftOut, Mode, Observation, Opening, Outcome, Process,
-    Receipt, Record, Repository, RunId, Signal, Spared, State, Status, StoredPath, Tokens, Verdict,
+    Receipt, Record, Repository, Round, RoundSource, RunId, Signal, Spared, State, Status, StoredPath, Tokens, Verdict,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -33,9 +33,14 @@ pub struct RunReport {
     pub exit: Option<Ending>,
     pub signals: Vec<SignalReport>,
     pub agents: Vec<AgentReport>,
+    pub rounds: Vec<Round>,
+    /// What HEAD was seen to move to.
+    pub commits: Vec<String>,
     pub usage: Option<Usage>,
     pub incidents: Vec<Incident>,
     pub findings: Vec<Finding>,
+    /// Why agents or tools inside the run were stopped alone.
+    pub stopped: Vec<Cause>,
     pub withheld: Vec<Cause>,
     /// What could not be read, so that silence is not taken for health.
     pub blind_spots: Vec<String>,
@@ -72,7 +77,7 @@ pub struct SignalReport {
     pub sender: Option<Process>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AgentReport {
     pub name: AgentId,
     pub kind: AgentKind,
@@ -81,7 +86,13 @@ pub struct AgentReport {
     pub conversation: Option<String>,
     #[serde(flatten)]
     pub status: DatedStatus,
+    /// The start of the newest one.
+    pub prompt: Option<String>,
     pub steps: u64,
+    pub failed_steps: u64,
+    pub last_step: Option<String>,
+    pub api_errors: u64,
+    pub last_api_error: Option<String>,
     pub usage: Option<Usage>,
 }
 
@@ -171,16 +182,26 @@ impl RunReport {
             Observation::AgentFound { agent, kind, process, .. } => {
                 let status = DatedStatus { state_since: at, ..DatedStatus::default() };
                 let pid = process.map(|process| process.pid);
-                let (version, conversation, usage) = (None, None, None);
-                keep(
-                    &mut self.agents,
-                    AgentReport { name: agent, kind, pid, version, conversation, status, steps: 0, usage },
-                );
+                keep(&mut self.agents, AgentReport { name: agent, kind, pid, status, ..AgentReport::default() });
             }
             Observation::ConversationFound { agent, id, version } => {
                 self.update(&agent, |agent| (agent.conversation, agent.version) = (Some(id), version));
             }
-            Observation::StepTaken { agent, .. } => self.update(&agent, |agent| agent.steps += 1),
+            Observation::StepTaken { agent, step } => self.update(&agent, |agent| {
+                agent.steps += 1;
+                agent.failed_steps += u64::from(step.failed);
+                agent.last_step = Some(if step.input.is_empty() { step.tool } else { step.input });
+            }),
+            Observation::PromptReceived { agent, text } => self.update(&agent, |agent| agent.prompt = Some(text)),
+            Observation::ApiFailed { agent, error } => {
+                self.update(&agent, |agent| {
+                    (agent.api_errors, agent.last_api_error) = (agent.api_errors + 1, Some(error));
+                });
+            }
+            Observation::EvidenceSeen { commit: Some(commit), .. } => keep(&mut self.commits, commit),
+            Observation::NoteTaken { note, .. } => {
+                keep(&mut self.rounds, Round { attempt: self.attempts, at, source: RoundSource::Note, note });
+            }
             Observation::TokensUsed { agent, tokens } => {
                 self.usage.get_or_insert_default().tokens += tokens;
                 self.update(&agent, |agent| agent.usage.get_or_insert_default().tokens += tokens);
@@ -208,7 +229,12 @@ impl RunReport {
             | Observation::StopRequested { .. }
             | Observation::RunPaused { .. }
             | Observation::RunResumed
-            | Observation::PromptReceived { .. }
+            | Observation::ActivityChanged { .. }
+            | Observation::EvidenceSeen { commit: None, .. }
+            | Observation::WorkSeen { .. }
+            | Observation::LookTaken
+            | Observation::TimeLost { .. }
+            | Observation::TaskRecalled { .. }
             | Observation::AgentLeft { .. } => {}
         }
     }
@@ -225,7 +251,8 @@ impl RunReport {
                     keep(&mut self.withheld, cause);
                 }
             }
-            Action::StopRun { .. } | Action::StopProcess { .. } => {}
+            Action::StopProcess { cause, .. } => keep(&mut self.stopped, cause),
+            Action::StopRun { .. } | Action::Look => {}
         }
     }
 

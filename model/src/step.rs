@@ -15,7 +15,7 @@ pub struct Step {
     pub novelty: Novelty,
 }
 
-/// How a step compares with the earlier ones of its conversation, once times, ids and temporary paths are masked.
+/// How a step compares with the earlier ones of its conversation, once times, ids, counters and temporary paths are masked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Novelty {
     pub lines: u32,
@@ -24,6 +24,4 @@ pub struct Novelty {
     pub new_call: bool,
     /// No step had this result as a whole.
     pub new_result: bool,
-    /// Equal for equal results.
-    pub result: u32,
 }

@@ -5,9 +5,14 @@
 pub mod agents;
 pub mod command;
 pub mod escapes;
+mod evidence;
+pub mod history;
 pub mod processes;
 pub mod redact;
+pub mod screen;
 pub mod servers;
 pub mod steps;
-mod tail;
+pub mod tail;
+mod waiting;
+pub mod watch;
 pub mod worktree;

@@ -3,12 +3,13 @@
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{Process, ProcessId};
 use procfs::FromRead;
-use procfs::process::Stat;
+use procfs::process::{Io, Stat, StatFlags};
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 const COMMAND_WIDTH: usize = 200;
 const INTERPRETERS: [&str; 7] = ["node", "nodejs", "bun", "sh", "bash", "dash", "python3"];
@@ -22,6 +23,12 @@ pub struct Entry {
     /// The kernel's name for it, at most 15 bytes.
     pub name: String,
     pub is_stopped: bool,
+    pub has_terminal: bool,
+    /// A copy of its parent that has not started a program of its own.
+    pub is_fork: bool,
+    /// Processor time of its own, and of the children that it has collected.
+    pub cpu: Duration,
+    pub children_cpu: Duration,
     /// Dead, and waiting for its parent to collect it.
     pub is_zombie: bool,
 }
@@ -49,8 +56,16 @@ fn numbered(folder: impl AsRef<Path>) -> impl Iterator<Item = i32> {
     fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
+fn ticks(count: u64) -> Duration {
+    Duration::from_millis(count * 1000 / procfs::ticks_per_second())
+}
+
 pub fn own_pid() -> i32 {
     nix::unistd::getpid().as_raw()
+}
+
+pub fn is_terminal(device: &Path) -> bool {
+    device.starts_with("/dev/pts") || device.as_os_str().as_bytes().starts_with(b"/dev/tty")
 }
 
 /// False when `/proc` is missing or shows another pid namespace, where the same numbers are other processes.
@@ -82,6 +97,10 @@ impl Entry {
             parent: stat.ppid,
             session: stat.session,
             name: stat.comm,
+            is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
+            has_terminal: stat.tty_nr != 0,
+            cpu: ticks(stat.utime + stat.stime),
+            children_cpu: ticks((stat.cutime + stat.cstime).cast_unsigned()),
             is_stopped: stat.state == 'T',
             // A process whose first thread has left shows as a zombie while its other threads run.
             is_zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
@@ -125,9 +144,31 @@ impl Entry {
         file(self.id.pid, name)
     }
 
-    pub fn open_files(&self) -> impl Iterator<Item = PathBuf> {
-        let descriptors = fs::read_dir(self.link("fd")).into_iter().flatten();
-        descriptors.filter_map(|descriptor| fs::read_link(descriptor.ok()?.path()).ok())
+    pub fn age(&self) -> Duration {
+        let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
+        uptime.saturating_sub(ticks(self.id.start))
+    }
+
+    /// What one of its descriptors is open on.
+    pub fn descriptor(&self, number: i32) -> Option<PathBuf> {
+        fs::read_link(self.link(&format!("fd/{number}"))).ok()
+    }
+
+    /// The terminal that its output goes to.
+    pub fn screen_device(&self) -> Option<PathBuf> {
+        self.descriptor(1).filter(|device| is_terminal(device))
+    }
+
+    pub fn threads(&self) -> impl Iterator<Item = PathBuf> {
+        numbered(self.link("task")).map(|thread| self.link(&format!("task/{thread}")))
+    }
+
+    pub fn io(&self) -> Option<Io> {
+        Io::from_file(self.link("io")).ok()
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = (i32, PathBuf)> {
+        numbered(self.link("fd")).filter_map(|number| Some((number, self.descriptor(number)?)))
     }
 }
 

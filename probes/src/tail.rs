@@ -17,6 +17,7 @@ pub struct Tail {
     length_seen: u64,
     number: u64,
     in_long_line: bool,
+    is_behind: bool,
 }
 
 pub struct Line<'a> {
@@ -27,11 +28,23 @@ pub struct Line<'a> {
 
 impl Tail {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, inode: 0, offset: 0, length_seen: 0, number: 0, in_long_line: false }
+        Self { path, inode: 0, offset: 0, length_seen: 0, number: 0, in_long_line: false, is_behind: false }
+    }
+
+    /// Begins at about this byte, which may be inside a line.
+    pub fn from_offset(path: PathBuf, offset: u64) -> Self {
+        let inode = fs::metadata(&path).map_or(0, |found| found.ino());
+        Self { inode, offset, ..Self::new(path) }
+    }
+
+    /// Whether the last `read` stopped short, to keep within its bound.
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
     }
 
     /// Visits each new, whole line that is not blank. A file that was replaced or cut short is read from its start.
     pub fn read(&mut self, mut visit: impl FnMut(Line<'_>)) -> std::io::Result<()> {
+        self.is_behind = false;
         let metadata = fs::metadata(&self.path)?;
         if metadata.ino() != self.inode || metadata.len() < self.offset {
             *self = Self { inode: metadata.ino(), ..Self::new(self.path.clone()) };
@@ -59,6 +72,7 @@ impl Tail {
                 }
             }
         }
+        self.is_behind = self.offset >= stop_at;
         Ok(())
     }
 }

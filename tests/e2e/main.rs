@@ -4,6 +4,7 @@
 mod checkpoints;
 mod detached;
 mod endings;
+mod evidence;
 mod identity;
 mod policy;
 mod record;
@@ -12,4 +13,5 @@ mod stalls;
 mod support;
 mod sweep;
 mod terminal;
+mod transcripts;
 mod transparency;

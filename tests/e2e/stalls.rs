@@ -37,3 +37,98 @@ fn promise_healthy_work_lives() {
     assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), String::new()));
     assert_eq!(sandbox.report()["agents"][0]["steps"], 60);
 }
+
+#[test]
+fn one_looping_process_among_healthy_ones_is_stopped_alone() {
+    let sandbox = Sandbox::new();
+    sandbox.write("looper.sh", format!("{STEPS} sleep 600 & echo $! >tool; loop looper"));
+    sandbox.write(
+        "worker.sh",
+        format!("{STEPS} until test -e go; do i=$((i+1)); step read \"page $i\" worker; sleep 0.05; done"),
+    );
+    let mut run =
+        sandbox.start("--set stall.action=stop", "sh worker.sh & echo $! >worker", "sh looper.sh; echo >ended; wait");
+    sandbox.read("ended");
+    eventually("its tool to end", || (!is_alive(sandbox.pid("tool"))).then_some(()));
+    assert!(is_alive(sandbox.pid("worker")));
+    sandbox.write("go", "");
+    assert!(finish(&mut run).success());
+    assert_has(&sandbox.report()["stopped"][0]["summary"], "looper stalled");
+}
+
+#[test]
+fn a_bad_line_is_named_and_the_rest_is_read() {
+    let sandbox = Sandbox::new();
+    let lines = "\u{feff}{\"tool\":\"a\",\"output\":\"1\"}\r\n\n{\"tool\": oops}\n{\"input\":\"x\"}\n{\"tool\":\"b\",\"input\":{\"n\":2}}\n";
+    sandbox.write("steps.jsonl", lines);
+    assert!(sandbox.run("", "cat steps.jsonl >>$LOOPWARDEN_STEPS").status.success());
+    let report = sandbox.report();
+    assert_eq!(report["agents"][0]["steps"], 2);
+    assert_has(&report["blind_spots"][0], "line 3 of LOOPWARDEN_STEPS");
+    assert_has(&report["blind_spots"][1], "line 4 of LOOPWARDEN_STEPS was skipped: a step needs `tool`");
+    let replayed = sandbox.loopwarden("replay --steps steps.jsonl");
+    assert_eq!(replayed.status.code(), Some(1));
+    assert_has(text(&replayed.stderr), "steps.jsonl: line 3: ");
+}
+
+#[test]
+fn a_shell_loop_that_gets_nowhere_is_a_stall_of_the_task() {
+    let sandbox = Sandbox::with_repository();
+    let count_runs = |agent: &str| {
+        sandbox.sh(&format!("n=0; while [ $n -lt 9 ] && loopwarden run --task t --policy overnight -- sh -c '{agent}' >/dev/null; do n=$((n+1)); export n; done; echo $n"))
+    };
+    assert_eq!(count_runs("echo item $n"), "9");
+    assert_eq!(count_runs("echo $n >>tracked.txt"), "9");
+    assert_eq!(count_runs("date; echo nothing to do"), "6");
+    let report = sandbox.report();
+    assert_eq!((&report["cause"]["kind"], &report["attempts"]), (&"stall".into(), &0.into()));
+    assert_eq!(count_runs("date; echo nothing to do"), "0");
+    sandbox.write("tracked.txt", "a fix");
+    assert_eq!(count_runs("date; echo nothing to do"), "6");
+}
+
+#[test]
+fn notes_are_the_ledger_and_observation_stands_in_for_them() {
+    let sandbox = Sandbox::with_repository();
+    sandbox.run("", "loopwarden note --input 'fix login' --action 'patched it' --evidence a.log --evidence b.log --unconfirmed Safari --continue no");
+    let round = sandbox.report()["rounds"][0].clone();
+    let expected = serde_json::json!({ "attempt": 1, "at": round["at"], "source": "note", "input": "fix login", "action": "patched it", "evidence": ["a.log", "b.log"], "unconfirmed": ["Safari"], "continue": false });
+    assert_eq!(round, expected);
+    sandbox.run("", &format!("{STEPS} echo x >new.txt; step 'cargo test' ok"));
+    let shown = sandbox.sh("loopwarden show last");
+    for part in ["as observed", "the last `cargo test`", "nothing verified it", "continue"] {
+        assert_has(&shown, part);
+    }
+    assert_has(text(&sandbox.loopwarden("note hello").stderr), "only inside a run");
+}
+
+#[test]
+fn replay_tries_another_policy_on_a_past_run() {
+    let sandbox = Sandbox::new();
+    sandbox.run(
+        "",
+        &format!(
+            "{STEPS} for i in $(seq 15); do step make '[exit 2] no rule'; done
+        until loopwarden show last | grep -q '15 steps'; do sleep 0.05; done"
+        ),
+    );
+    let actions = |options: &str| column(&sandbox.json(&format!("replay last {options}"))["actions"], "action");
+    assert_eq!(actions(""), ["open_incident"]);
+    assert_eq!(actions("--set stall.steps=20"), [""; 0]);
+    assert_has(sandbox.sh("loopwarden replay last --policy overnight"), "stop run");
+    sandbox.run("", "sleep 1");
+    assert_eq!(sandbox.json("replay last --policy ci --set stall.quiet=400ms")["stopped_at_ms"], 400);
+}
+
+#[test]
+fn replay_reads_whole_runs_a_line() {
+    let sandbox = Sandbox::new();
+    let same = serde_json::json!({ "tool": "sh", "input": "ls", "output": "[exit 2]\nno such file" });
+    let lines = [("long", 30), ("short", 10)]
+        .map(|(id, count)| serde_json::json!({ "id": id, "steps": vec![&same; count] }).to_string());
+    sandbox.write("runs.jsonl", lines.join("\n"));
+    let answers = sandbox.sh("loopwarden replay --steps runs.jsonl --json");
+    let answers =
+        answers.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["stalled_at"].as_u64());
+    assert_eq!(answers.collect::<Vec<_>>(), [Some(11), None]);
+}

@@ -1,6 +1,6 @@
 //! Sets each real CLI up with a made-up key, and gives its command lines.
 
-use crate::provider::Provider;
+use crate::provider::{Provider, Turn, shell};
 use crate::support::Sandbox;
 use serde_json::json;
 
@@ -8,6 +8,8 @@ use serde_json::json;
 pub enum Cli {
     Claude,
     Codex,
+    OpenCode,
+    Gemini,
 }
 
 const KEY: &str = "not-a-real-key-11111111111111111111";
@@ -23,30 +25,49 @@ pub fn sandbox() -> Sandbox {
     sandbox.write("../home/.claude.json", claude.to_string());
     sandbox.write("../home/.codex/auth.json", json!({ "auth_mode": "apikey", "OPENAI_API_KEY": KEY }).to_string());
     sandbox.write("../home/.codex/config.toml", format!("projects.{work:?}.trust_level = 'trusted'"));
+    let gemini = json!({ "security": { "auth": { "selectedType": "gemini-api-key" } } });
+    sandbox.write("../home/.gemini/settings.json", gemini.to_string());
+    let options = json!({ "baseURL": "{env:MODEL_URL}/v1", "apiKey": KEY });
+    let provider = json!({ "npm": "@ai-sdk/openai-compatible", "options": options, "models": { "one": {} } });
+    sandbox.set(
+        "OPENCODE_CONFIG_CONTENT",
+        json!({ "model": "scripted/one", "provider": { "scripted": provider } }).to_string(),
+    );
+    sandbox.set("GEMINI_API_KEY", KEY);
+    sandbox.set("GEMINI_CLI_TRUST_WORKSPACE", "true");
     sandbox.set("ANTHROPIC_API_KEY", KEY);
     sandbox.set("SHELL", "/bin/bash");
     sandbox
 }
 
 impl Cli {
-    /// A shell command for the full-screen interface, with `wrapper` just before the program.
-    pub fn interactive(self, wrapper: &str, provider: &Provider) -> String {
+    /// A shell command for the full-screen interface that asks before it writes, with `wrapper` just before the program.
+    pub fn asking(self, wrapper: &str, provider: &Provider) -> String {
         let url = &provider.url;
         match self {
-            Self::Claude => {
-                format!("ANTHROPIC_BASE_URL={url} {wrapper} claude --permission-mode default --allowedTools=Bash")
-            }
-            Self::Codex => {
-                format!("{wrapper} codex -c openai_base_url={url}/v1 -s danger-full-access -c approval_policy=never")
-            }
+            Self::Claude => format!("ANTHROPIC_BASE_URL={url} {wrapper} claude --permission-mode default"),
+            Self::Codex => format!("{wrapper} codex -c openai_base_url={url}/v1"),
+            Self::OpenCode => format!(r#"OPENCODE_PERMISSION='{{"bash":"ask"}}' MODEL_URL={url} {wrapper} opencode"#),
+            Self::Gemini => format!("GOOGLE_GEMINI_BASE_URL={url} {wrapper} gemini -m gemini-2.5-flash"),
+        }
+    }
+
+    pub fn interactive(self, wrapper: &str, provider: &Provider) -> String {
+        let asking = self.asking(wrapper, provider);
+        match self {
+            Self::Claude => format!("{asking} --allowedTools=Bash"),
+            Self::Codex => format!("{asking} -s danger-full-access -c approval_policy=never"),
+            Self::OpenCode => asking.replace(r#""ask""#, r#""allow""#),
+            Self::Gemini => format!("{asking} --yolo"),
         }
     }
 
     pub fn headless(self, wrapper: &str, provider: &Provider) -> String {
-        let url = &provider.url;
+        let interactive = self.interactive(wrapper, provider);
         match self {
-            Self::Claude => format!("{} -p begin", self.interactive(wrapper, provider)),
-            Self::Codex => format!("{wrapper} codex exec -c openai_base_url={url}/v1 -s danger-full-access begin"),
+            Self::Claude | Self::Gemini => format!("{interactive} -p begin"),
+            Self::Codex => format!("{} begin", interactive.replace(" codex ", " codex exec ")),
+            Self::OpenCode => format!("{interactive} run begin"),
         }
     }
 
@@ -55,6 +76,31 @@ impl Cli {
         match self {
             Self::Claude => "❯",
             Self::Codex => "›",
+            Self::OpenCode => "ctrl+p commands",
+            Self::Gemini => "Type your message",
+        }
+    }
+
+    /// A command for which it asks permission, and the words in which it asks.
+    pub fn risky(self, command: &str) -> (Turn, &'static str) {
+        let escalated =
+            json!({ "cmd": command, "sandbox_permissions": "require_escalated", "justification": "to write" });
+        match self {
+            Self::Claude => (shell(command), "Do you want to proceed?"),
+            Self::Codex => (Turn::Tool("exec_command", escalated), "Would you like to run the following command?"),
+            Self::OpenCode => (shell(command), "Permission required"),
+            Self::Gemini => (shell(command), "Allow execution of"),
+        }
+    }
+
+    pub fn delegation(self) -> Turn {
+        match self {
+            Self::Claude => Turn::Tool("Agent", json!({ "description": "help", "prompt": "help" })),
+            Self::Codex => Turn::Tool("spawn_agent", json!({ "task_name": "help", "message": "help" })),
+            Self::OpenCode => {
+                Turn::Tool("task", json!({ "description": "help", "prompt": "help", "subagent_type": "general" }))
+            }
+            Self::Gemini => Turn::Tool("invoke_agent", json!({ "agent_name": "generalist", "prompt": "help" })),
         }
     }
 }
@@ -74,6 +120,16 @@ macro_rules! for_each_cli {
             #[test]
             fn codex() {
                 super::$test(Cli::Codex);
+            }
+
+            #[test]
+            fn opencode() {
+                super::$test(Cli::OpenCode);
+            }
+
+            #[test]
+            fn gemini() {
+                super::$test(Cli::Gemini);
             }
         }
     };

@@ -2,17 +2,31 @@
 
 use crate::agents::{Cli, sandbox};
 use crate::for_each_cli;
-use crate::provider::{Provider, shell};
+use crate::provider::{Provider, Turn, shell};
 use crate::support::*;
+use loopwarden_model::Tokens;
 use serde_json::json;
 
 const STOPPING: &str = "loopwarden run --set stall.action=stop --";
+
+/// Each call differs, since Gemini and OpenCode stop equal calls themselves. The results do not.
+fn looping() -> impl Iterator<Item = Turn> {
+    (0..50).map(|attempt| shell(format!("ls missing || (sleep 0.2; exit 2) # {attempt}")))
+}
+
+fn varied(steps: usize) -> impl Iterator<Item = Turn> {
+    (1..=steps).map(|part| shell(format!("seq {part} | tail -3; echo part {part} built")))
+}
+
+fn usage(of: &serde_json::Value) -> Tokens {
+    serde_json::from_value(of["usage"].clone()).unwrap_or_else(|_| panic!("no usage in {of:#}"))
+}
 
 for_each_cli!(a_loop_is_stopped_and_nothing_is_left);
 fn a_loop_is_stopped_and_nothing_is_left(cli: Cli) {
     let sandbox = sandbox();
     let opening = shell("echo work >new.txt; setsid sleep 600 >/dev/null 2>&1 &");
-    let provider = Provider::start([opening].into_iter().chain(vec![shell("sleep 0.1; ls missing"); 50]));
+    let provider = Provider::start([opening].into_iter().chain(looping()));
     let output = sandbox.script(&cli.headless(STOPPING, &provider)).output().unwrap();
     assert_eq!(output.status.code(), Some(124), "{}", text(&output.stderr));
     assert!(provider.calls() <= 25, "{} calls", provider.calls());
@@ -25,11 +39,93 @@ fn a_loop_is_stopped_and_nothing_is_left(cli: Cli) {
 for_each_cli!(varied_work_is_left_alone_and_metered);
 fn varied_work_is_left_alone_and_metered(cli: Cli) {
     let sandbox = sandbox();
-    let provider = Provider::start((1..=15).map(|part| shell(format!("seq {part} | tail -3; echo part {part} built"))));
+    let provider = Provider::start(varied(15));
     sandbox.sh(&cli.headless(STOPPING, &provider));
     let (report, sent) = (sandbox.report(), provider.ledger.lock().unwrap().tokens);
     assert_eq!((&report["incidents"], &report["blind_spots"]), (&json!([]), &json!([])));
     assert_eq!(column(&report["agents"], "steps"), [15]);
     assert!(report["agents"][0]["conversation"].is_string());
-    assert_eq!(serde_json::from_value::<loopwarden_model::Tokens>(report["usage"].clone()).unwrap(), sent);
+    assert_eq!(usage(&report), sent);
+}
+
+for_each_cli!(each_run_in_one_directory_finds_its_own_conversation);
+fn each_run_in_one_directory_finds_its_own_conversation(cli: Cli) {
+    let sandbox = sandbox();
+    // A first start sets up files that several at once would fight over.
+    sandbox.sh(&cli.headless("", &Provider::start([])));
+    let meet = |steps| shell(format!("touch {steps}; until test -e 2 -a -e 3 -a -e 4; do sleep 0.1; done"));
+    let providers = [2, 3, 4].map(|steps| (steps, Provider::start([meet(steps)].into_iter().chain(varied(steps)))));
+    let commands = providers
+        .iter()
+        .map(|(steps, provider)| cli.headless(&format!("loopwarden run --task t{steps} --"), provider) + " &\n");
+    sandbox.sh(&(commands.collect::<String>() + "wait"));
+    for (steps, provider) in providers {
+        assert_eq!(usage(&sandbox.json(&format!("show t{steps}"))), provider.ledger.lock().unwrap().tokens);
+    }
+}
+
+for_each_cli!(a_sub_agent_is_followed);
+fn a_sub_agent_is_followed(cli: Cli) {
+    let sandbox = sandbox();
+    let provider = Provider::start(
+        [shell("echo first"), cli.delegation()]
+            .into_iter()
+            .chain(varied(6))
+            .chain([Turn::Say("Helped."), shell("sleep 2")]),
+    );
+    sandbox.sh(&cli.headless(STOPPING, &provider));
+    let report = sandbox.report();
+    assert_eq!((usage(&report), &report["agents"][0]["steps"]), (provider.ledger.lock().unwrap().tokens, &json!(9)));
+}
+
+#[test]
+fn one_looping_agent_among_four_healthy_ones_is_stopped_alone() {
+    let sandbox = sandbox();
+    let patient = || varied(12).chain([shell("until test -e stopped; do sleep 0.2; done")]);
+    let healthy = [Cli::Claude, Cli::Codex, Cli::OpenCode, Cli::Gemini].map(|cli| (cli, Provider::start(patient())));
+    let looper = Provider::start(looping());
+    let lines = healthy
+        .iter()
+        .map(|(cli, provider)| format!("({} && echo {cli:?} >>finished) &\n", cli.headless("", provider)));
+    sandbox
+        .write("../fleet.sh", lines.collect::<String>() + &Cli::Claude.headless("", &looper) + "\ntouch stopped; wait");
+    sandbox.sh(&format!("{STOPPING} sh ../fleet.sh"));
+    assert_eq!(sandbox.sh("sort finished | xargs"), "Claude Codex Gemini OpenCode");
+    let report = sandbox.report();
+    assert_eq!(
+        (column(&report["agents"], "name").len(), column(&report["stopped"], "kind")),
+        (5, vec![json!("stall")])
+    );
+    assert!(looper.calls() < 50);
+}
+
+for_each_cli!(a_silent_model_is_a_stall);
+fn a_silent_model_is_a_stall(cli: Cli) {
+    let sandbox = sandbox();
+    let provider = Provider::start([shell("true"), Turn::Hang]);
+    let wrapper = "loopwarden run --set stall.action=stop --set stall.patience.model=8s --";
+    assert_eq!(sandbox.script(&cli.headless(wrapper, &provider)).output().unwrap().status.code(), Some(124));
+    assert_has(&sandbox.report()["cause"]["summary"], "waiting for the model");
+}
+
+#[test]
+fn throttling_shows_where_the_cli_records_it() {
+    for cli in [Cli::Claude, Cli::OpenCode] {
+        let (sandbox, provider) = (sandbox(), Provider::start(vec![Turn::Fail(429); 9]));
+        sandbox.sh(&cli.headless("loopwarden run --detach --", &provider));
+        assert_has(
+            &sandbox.report_when("the retry", |run| run["state"] == "throttled")["state_reason"],
+            "scripted failure 429",
+        );
+    }
+}
+
+#[test]
+fn a_start_that_waits_on_an_inherited_input_is_named() {
+    let (sandbox, provider) = (sandbox(), Provider::start([]));
+    let wrapper = "loopwarden run --set stall.action=stop --set stall.patience.start=5s --";
+    let mut run =
+        sandbox.script(&Cli::Codex.headless(wrapper, &provider)).stdin(std::process::Stdio::piped()).spawn().unwrap();
+    assert_eq!(finish(&mut run).code(), Some(124));
+    assert_has(&sandbox.report()["cause"]["summary"], "waiting to read its standard input");
 }

@@ -4,6 +4,9 @@ use crate::agents::{Cli, sandbox};
 use crate::for_each_cli;
 use crate::provider::{Provider, Turn, shell};
 use crate::support::*;
+use std::time::{Duration, Instant};
+
+const PRESS_AGAIN_AFTER: Duration = Duration::from_secs(8);
 
 struct Pane<'a> {
     sandbox: &'a Sandbox,
@@ -34,17 +37,34 @@ impl<'a> Pane<'a> {
             .unwrap_or_else(|| panic!("no {wanted:?} in:\n{}", self.screen()));
     }
 
-    /// A starting interface may drop keys, and takes an Enter that comes hard on them for part of a paste.
+    fn cursor_line(&self) -> String {
+        let row: usize =
+            self.sandbox.sh(&format!("tmux display -p -t {}: '#{{cursor_y}}'", self.name)).parse().unwrap();
+        self.screen().lines().nth(row).unwrap_or_default().to_owned()
+    }
+
+    /// Presses keys until they have had their effect. A starting interface may drop some, or be slow to take them.
     #[track_caller]
-    fn submit(&self, cli: Cli, provider: &Provider) {
+    fn press_until(&self, keys: &str, is_done: impl Fn() -> bool) {
+        let mut pressed_at: Option<Instant> = None;
+        let look = || {
+            if !is_done() && pressed_at.is_none_or(|at| at.elapsed() > PRESS_AGAIN_AFTER) {
+                self.keys(keys);
+                pressed_at = Some(Instant::now());
+            }
+            is_done().then_some(())
+        };
+        within_patience(look).unwrap_or_else(|| panic!("{keys} had no effect on:\n{}", self.screen()));
+    }
+
+    #[track_caller]
+    fn submit(&self, cli: Cli) {
         self.expect(cli.ready_mark());
-        let before = provider.calls();
-        let accepted = within_patience(|| {
-            self.keys(if self.screen().contains("kindly-begin") { "Enter" } else { "kindly-begin" });
-            std::thread::sleep(std::time::Duration::from_millis(500));
-            (provider.calls() > before).then_some(())
-        });
-        accepted.unwrap_or_else(|| panic!("the message was never sent:\n{}", self.screen()));
+        let is_typed = || self.cursor_line().contains("kindly-begin");
+        self.press_until("kindly-begin", is_typed);
+        // An Enter that comes hard on the text is taken for part of a paste.
+        std::thread::sleep(Duration::from_millis(500));
+        self.press_until("Enter", || !is_typed());
     }
 }
 
@@ -56,7 +76,7 @@ fn it_works_in_tmux_and_a_closed_pane_leaves_nothing(cli: Cli) {
         Turn::Say("Left it running."),
     ]);
     let pane = Pane::open(&sandbox, "one", &cli.interactive("loopwarden run --", &provider));
-    pane.submit(cli, &provider);
+    pane.submit(cli);
     pane.expect("Left it running.");
     assert_ne!(sandbox.sh("tmux display -p -t one: '#{pane_current_command}'"), "loopwarden");
     sandbox.report_when("the step", |run| run["agents"][0]["steps"] == 1);
@@ -75,7 +95,7 @@ fn three_codex_interfaces_each_own_their_tools() {
             Provider::start([shell(format!("setsid sleep 600 >/dev/null 2>&1 & echo $! >{name}; sleep 0.2"))]);
         let pane =
             Pane::open(&sandbox, name, &Cli::Codex.interactive(&format!("loopwarden run --task {name} --"), &provider));
-        pane.submit(Cli::Codex, &provider);
+        pane.submit(Cli::Codex);
         pane.expect("All finished.");
         sandbox.pid(name)
     });
@@ -84,4 +104,52 @@ fn three_codex_interfaces_each_own_their_tools() {
         assert_eq!(leaks.map(is_alive), [0, 1, 2].map(|index| index > stopped));
         assert!(column(&sandbox.json(&format!("show {name}"))["swept"], "pid").contains(&leaks[stopped].into()));
     }
+}
+
+for_each_cli!(its_states_are_told_apart_in_tmux);
+fn its_states_are_told_apart_in_tmux(cli: Cli) {
+    let sandbox = sandbox();
+    let (risky, question) = cli.risky("touch approved; until test -e go; do sleep 0.1; done");
+    let mention = "Do you want to proceed? Permission required. Rate limit reached.";
+    let provider = Provider::start([risky, Turn::Say(mention)].into_iter().chain(vec![Turn::Fail(400); 30]));
+    let pane = Pane::open(
+        &sandbox,
+        "one",
+        &cli.asking("loopwarden run --set stall.action=stop --set stall.quiet=1m --", &provider),
+    );
+    let expect = |states: &[&str], reason: &str| {
+        let since = Instant::now();
+        let is_right = |run: &serde_json::Value| {
+            states.iter().any(|state| run["state"] == *state) && run["state_reason"].as_str().unwrap().contains(reason)
+        };
+        sandbox.report_when(&format!("{states:?} at:\n{}", pane.screen()), is_right);
+        println!("{cli:?} showed {states:?} after {:.1?}", since.elapsed());
+    };
+    pane.expect(cli.ready_mark());
+    expect(&["idle"], "at its prompt");
+    pane.submit(cli);
+    pane.expect(question);
+    expect(&["needs_human"], question);
+    assert!(!sandbox.work.join("approved").exists());
+    pane.press_until("Enter", || sandbox.work.join("approved").exists());
+    expect(&["working", "waiting_on_tool"], "");
+    sandbox.write("go", "");
+    pane.expect("Rate limit reached.");
+    expect(&["idle"], "at its prompt");
+    pane.keys("half-a-thought");
+    expect(&["idle"], "typed and not sent: half-a-thought");
+    pane.press_until("Enter", || !pane.cursor_line().contains("half-a-thought"));
+    pane.expect("scripted failure");
+    expect(&["needs_human"], "after an API error");
+}
+
+#[test]
+fn a_pager_that_blocks_a_tool_is_ended_alone() {
+    let sandbox = sandbox();
+    let provider = Provider::start([shell(
+        "seq 500 >long; mkfifo keys; script -qc 'less long' /dev/null 0<>keys >/dev/null; echo went on",
+    )]);
+    let wrapper = "loopwarden run --set stall.action=stop --set stall.patience.prompt=2s --";
+    sandbox.sh(&Cli::Claude.headless(wrapper, &provider));
+    assert_has(&sandbox.report()["stopped"][0]["summary"], "`less long`");
 }

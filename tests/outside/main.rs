@@ -4,6 +4,7 @@
 mod agents;
 mod headless;
 mod interactive;
+mod langgraph;
 mod provider;
 mod servers;
 #[path = "../support/mod.rs"]

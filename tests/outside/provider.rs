@@ -14,6 +14,11 @@ use std::sync::{Arc, Mutex};
 pub enum Turn {
     Shell(String),
     Say(&'static str),
+    /// One of the CLI's own tools, with its input.
+    Tool(&'static str, Value),
+    Fail(u16),
+    /// Never answers.
+    Hang,
 }
 
 pub fn shell(command: impl Into<String>) -> Turn {
@@ -79,5 +84,12 @@ async fn respond(
         ledger.tokens += tokens;
         Answer { id: fastrand::u64(..), turn: ledger.script.pop_front().unwrap_or(Turn::Say("All finished.")), tokens }
     };
-    ([(header::CONTENT_TYPE, "text/event-stream")], answer.stream(path, &request)).into_response()
+    match answer.turn {
+        Turn::Hang => std::future::pending().await,
+        Turn::Fail(status) => {
+            let error = json!({ "type": "error", "error": { "type": "scripted", "code": status, "message": format!("scripted failure {status}") } });
+            (StatusCode::from_u16(status).unwrap(), [(header::RETRY_AFTER, "30")], error.to_string()).into_response()
+        }
+        _ => ([(header::CONTENT_TYPE, "text/event-stream")], answer.stream(path, &request)).into_response(),
+    }
 }

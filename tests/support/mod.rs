@@ -13,6 +13,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_loopwarden");
@@ -75,12 +76,16 @@ pub struct Sandbox {
     root: tempfile::TempDir,
     pub work: PathBuf,
     pub variables: Vec<(OsString, OsString)>,
+    _alive: mpsc::Sender<()>,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
         let root = tempfile::Builder::new().prefix("lw").tempdir().unwrap();
-        let mut sandbox = Self { work: root.path().join("work"), variables: Vec::new(), root };
+        let ((alive, dropped), home) = (mpsc::channel(), root.path().join("home"));
+        // A test that hangs on a process fails instead.
+        std::thread::spawn(move || dropped.recv_timeout(3 * PATIENCE).inspect_err(|_| kill_all(&home)));
+        let mut sandbox = Self { work: root.path().join("work"), variables: Vec::new(), root, _alive: alive };
         for folder in ["work", "home", "bin", "tmp"] {
             fs::create_dir(sandbox.root().join(folder)).unwrap();
         }
@@ -209,8 +214,7 @@ impl Sandbox {
 
     /// Every live process that was started in this sandbox, known by its scratch home.
     pub fn processes(&self) -> Vec<Entry> {
-        let home = Some(self.root().join("home").into_os_string());
-        processes::all().filter(|entry| !entry.is_zombie && entry.variable("HOME") == home).collect()
+        started_with(&self.root().join("home"))
     }
 
     #[track_caller]
@@ -221,8 +225,16 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        for entry in self.processes() {
-            let _ = kill(Pid::from_raw(entry.id.pid), Signal::SIGKILL);
-        }
+        kill_all(&self.root().join("home"));
+    }
+}
+
+fn started_with(home: &Path) -> Vec<Entry> {
+    processes::all().filter(|entry| !entry.is_zombie && entry.variable("HOME").is_some_and(|own| own == home)).collect()
+}
+
+fn kill_all(home: &Path) {
+    for entry in started_with(home) {
+        let _ = kill(Pid::from_raw(entry.id.pid), Signal::SIGKILL);
     }
 }

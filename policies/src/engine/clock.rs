@@ -6,6 +6,8 @@ use std::time::Duration;
 pub struct Clock {
     now: Duration,
     active: Duration,
+    /// Active time in which nobody was watching, as when the host was frozen.
+    lost: Duration,
     paused: Option<String>,
 }
 
@@ -29,8 +31,23 @@ impl Clock {
         self.paused.as_deref()
     }
 
-    pub fn active(&self) -> Duration {
-        self.active
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    pub fn lose(&mut self, duration: Duration) {
+        if self.paused.is_none() {
+            self.lost = self.active.min(self.lost + duration);
+        }
+    }
+
+    /// The time that counts toward a stall.
+    pub fn watched(&self) -> Duration {
+        self.active.saturating_sub(self.lost)
+    }
+
+    pub fn when_watched_reaches(&self, target: Duration) -> Option<Duration> {
+        self.when_active_reaches(target + self.lost)
     }
 
     /// The elapsed time at which the active time will be `target`; never, while paused.

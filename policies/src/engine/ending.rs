@@ -12,6 +12,8 @@ pub struct Circumstances {
     verdict: Option<Verdict>,
     /// The newest of each kind, oldest first.
     signals: Vec<Received>,
+    /// The last time that we stopped an agent or a tool inside the run, and why.
+    part_stopped: Option<(Duration, Cause)>,
 }
 
 struct Received {
@@ -64,6 +66,17 @@ impl Circumstances {
         was_running
     }
 
+    pub fn stop_part(&mut self, now: Duration, cause: &Cause) {
+        self.part_stopped = Some((now, cause.clone()));
+    }
+
+    /// The agent that was just stopped had given its result already.
+    pub fn credit_result(&mut self, has_succeeded: bool) {
+        if let Some(verdict) = &mut self.verdict {
+            verdict.outcome = if has_succeeded { Outcome::Done } else { Outcome::Failed };
+        }
+    }
+
     pub fn verdict(&self) -> Verdict {
         self.verdict.clone().unwrap_or_else(lost)
     }
@@ -73,6 +86,13 @@ impl Circumstances {
     }
 
     fn after_agent_ended(&self, now: Duration, ending: &Ending) -> Verdict {
+        // A script that ends as its agent was ended has only passed our stop on.
+        let echoes_a_stop = matches!(ending, Ending::Code(137 | 143)) && self.recent_request_to_end(now).is_none();
+        if let Some((_, cause)) =
+            self.part_stopped.clone().filter(|(at, _)| echoes_a_stop && now <= *at + ANSWER_WITHIN)
+        {
+            return Verdict { outcome: Outcome::Stopped, cause, exit: Ending::STOPPED };
+        }
         let fatal = self.signals.iter().find(|received| *ending == Ending::Signal(received.signal.clone()));
         let (outcome, kind, summary) = match (fatal.or_else(|| self.recent_request_to_end(now)), ending) {
             (Some(received), _) => {

@@ -4,55 +4,42 @@
 
 mod clock;
 mod ending;
+pub mod replay;
+#[cfg(test)]
+mod stall_tests;
+mod stalls;
 mod streak;
+mod subject;
 #[cfg(test)]
 mod tests;
 
 use crate::Policy;
-use crate::settings::schema::StallAction;
 use clock::Clock;
 use ending::Circumstances;
 use loopwarden_model::text::rounded;
 use loopwarden_model::{
-    Action, AgentId, Cause, CauseKind, Entry, Incident, IncidentKind, Mode, Observation, ProcessId, Record, RunId,
-    State, Status, Verdict,
+    Action, Activity, AgentId, Cause, CauseKind, Evidence, Incident, IncidentKind, Mode, Observation, RunId, State,
+    Status, Verdict,
 };
 use std::collections::BTreeMap;
 use std::time::Duration;
-use streak::Streak;
+use subject::Subject;
 
 pub struct Engine {
     id: RunId,
     policy: Policy,
     mode: Mode,
     clock: Clock,
-    agents: BTreeMap<AgentId, Agent>,
+    agents: BTreeMap<AgentId, Subject>,
+    whole: Subject,
+    /// When a fresh look was asked for, until it comes.
+    looking_since: Option<Duration>,
     circumstances: Circumstances,
     deadline_passed: bool,
     checkpoint_failing: bool,
     incidents: u32,
     status: Status,
     actions: Vec<Action>,
-}
-
-struct Agent {
-    process: Option<ProcessId>,
-    is_command: bool,
-    streak: Streak,
-    status: Status,
-}
-
-/// Feeds a journal's observations to `engine`, and returns what it decides and when.
-pub fn replay(engine: &mut Engine, records: impl IntoIterator<Item = Record>) -> Vec<(Duration, Action)> {
-    let mut decided = Vec::new();
-    for record in records {
-        let actions = match &record.entry {
-            Entry::Observed(observation) => engine.observe(record.elapsed, observation),
-            Entry::Opened(_) | Entry::Decided(_) | Entry::Closed(_) => engine.advance(record.elapsed),
-        };
-        decided.extend(actions.into_iter().map(|action| (record.elapsed, action)));
-    }
-    decided
 }
 
 impl Engine {
@@ -63,6 +50,8 @@ impl Engine {
             mode,
             clock: Clock::default(),
             agents: BTreeMap::new(),
+            whole: Subject::default(),
+            looking_since: None,
             circumstances: Circumstances::default(),
             deadline_passed: false,
             checkpoint_failing: false,
@@ -74,70 +63,28 @@ impl Engine {
 
     /// When `advance` next has something to do, unless an observation comes first.
     pub fn next_deadline(&self) -> Option<Duration> {
-        let deadline =
-            self.policy.run.deadline.0.filter(|_| !self.deadline_passed && self.circumstances.is_running())?;
-        self.clock.when_active_reaches(deadline)
+        let now = self.clock.watched();
+        let changes = self.agents.values().chain([&self.whole]).filter_map(|subject| subject.assess(now).1);
+        let watched = changes.chain(self.next_silence().filter(|_| self.looking_since.is_none())).min();
+        let watched = watched.and_then(|target| self.clock.when_watched_reaches(target));
+        watched.into_iter().chain(self.run_deadline()).min().filter(|_| self.circumstances.is_running())
+    }
+
+    fn run_deadline(&self) -> Option<Duration> {
+        let deadline = self.policy.run.deadline.0.filter(|_| !self.deadline_passed && self.circumstances.is_running());
+        self.clock.when_active_reaches(deadline?)
     }
 
     pub fn advance(&mut self, now: Duration) -> Vec<Action> {
-        self.fire_timers(now);
+        self.pass_time(now);
         self.finish_turn()
     }
 
     pub fn observe(&mut self, now: Duration, observation: &Observation) -> Vec<Action> {
-        self.fire_timers(now);
+        self.pass_time(now);
         self.circumstances.note(now, observation);
-        match observation {
-            Observation::StopRequested { by } => {
-                let by = by.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
-                self.stop_run(Cause::new(CauseKind::Requested, format!("stop was requested{by}")));
-            }
-            Observation::RunPaused { reason } => self.clock.pause(reason),
-            Observation::RunResumed => self.clock.resume(),
-            Observation::SupervisorDied { .. } | Observation::RunLost => {
-                self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);
-            }
-            Observation::CheckpointFailed { reason } => {
-                if !std::mem::replace(&mut self.checkpoint_failing, true) {
-                    self.open_incident(IncidentKind::Checkpoint, format!("no checkpoint was saved: {reason}"));
-                }
-            }
-            Observation::CheckpointSaved(_) => self.checkpoint_failing = false,
-            Observation::AgentFound { agent, process, is_command, .. } => {
-                let streak = Streak::new(self.clock.active());
-                let found = Agent { process: *process, is_command: *is_command, streak, status: Status::default() };
-                self.agents.insert(agent.clone(), found);
-            }
-            Observation::StepTaken { agent: name, step } => {
-                let (settings, now) = (&self.policy.stall, self.clock.active());
-                if let Some(summary) =
-                    self.agents.get_mut(name).and_then(|agent| agent.streak.take(step, now, settings))
-                {
-                    self.treat_stall(name, format!("{name} stalled: {summary}"));
-                }
-            }
-            Observation::TokensUsed { agent, tokens } => {
-                self.agents.entry(agent.clone()).and_modify(|agent| agent.streak.spend(*tokens));
-            }
-            Observation::PromptReceived { agent } | Observation::ReadingMissed { agent: Some(agent), .. } => {
-                let fresh = Streak::new(self.clock.active());
-                self.agents.entry(agent.clone()).and_modify(|agent| agent.streak = fresh);
-            }
-            Observation::AgentLeft { agent } => {
-                self.agents.remove(agent);
-                let status = Status::new(State::Ended, "its process ended");
-                self.actions.push(Action::SetStatus { agent: Some(agent.clone()), status });
-            }
-            Observation::AttemptStarted { .. }
-            | Observation::StartFailed { .. }
-            | Observation::AttemptEnded { .. }
-            | Observation::SignalReceived { .. }
-            | Observation::ConversationFound { .. }
-            | Observation::ReadingMissed { agent: None, .. }
-            | Observation::FilesLeftOut { .. }
-            | Observation::ProcessSwept(_)
-            | Observation::ProcessSpared(_) => {}
-        }
+        self.follow_run(observation);
+        self.follow_agents(observation);
         self.finish_turn()
     }
 
@@ -146,8 +93,90 @@ impl Engine {
         self.circumstances.verdict()
     }
 
-    fn fire_timers(&mut self, now: Duration) {
-        let due = self.next_deadline().is_some_and(|deadline| deadline <= now);
+    fn follow_run(&mut self, observation: &Observation) {
+        match observation {
+            Observation::StopRequested { by } => {
+                let by = by.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
+                self.stop_run(Cause::new(CauseKind::Requested, format!("stop was requested{by}")));
+            }
+            Observation::RunPaused { reason } => self.clock.pause(reason),
+            Observation::RunResumed => self.clock.resume(),
+            Observation::TimeLost { duration } => self.clock.lose(*duration),
+            Observation::SupervisorDied { .. } | Observation::RunLost => {
+                self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);
+            }
+            Observation::CheckpointFailed { reason } if !std::mem::replace(&mut self.checkpoint_failing, true) => {
+                self.open_incident(IncidentKind::Checkpoint, format!("no checkpoint was saved: {reason}"));
+            }
+            Observation::CheckpointSaved(_) => self.checkpoint_failing = false,
+            Observation::TaskRecalled { barren_runs, spent } => self.judge_task(*barren_runs, *spent),
+            Observation::LookTaken => {
+                if let Some(asked_at) = self.looking_since.take().filter(|_| self.circumstances.is_running()) {
+                    self.judge_silence(asked_at.min(self.clock.watched()));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn follow_agents(&mut self, observation: &Observation) {
+        let now = self.clock.watched();
+        match observation {
+            Observation::AgentFound { agent, kind, process, is_command } => {
+                let mut found = Subject::new(now);
+                (found.kind, found.process, found.is_command) = (Some(*kind), *process, *is_command);
+                self.agents.insert(agent.clone(), found);
+            }
+            Observation::AgentLeft { agent } => {
+                self.agents.remove(agent);
+                self.whole.sign_of_life(now, "an agent ended");
+                let status = Status::new(State::Ended, "its process ended");
+                self.actions.push(Action::SetStatus { agent: Some(agent.clone()), status });
+            }
+            Observation::StepTaken { agent, step } => self.take_step(agent, step),
+            Observation::TokensUsed { agent, tokens } => self.update(Some(agent), |agent| agent.spend(*tokens)),
+            Observation::PromptReceived { agent, .. } => {
+                self.update(Some(agent), |agent| agent.start_afresh(now, "a prompt"));
+            }
+            Observation::ReadingMissed { agent, .. } => {
+                self.update(agent.as_ref(), |subject| subject.start_afresh(now, "something that could not be read"));
+            }
+            Observation::ActivityChanged { agent, activity, is_unseen } => self.update(agent.as_ref(), |subject| {
+                subject.change_activity(now, activity, *is_unseen);
+                if *activity == Activity::Idle {
+                    subject.start_afresh(now, "the end of a turn");
+                }
+            }),
+            Observation::EvidenceSeen { evidence, .. } => {
+                self.credit_all(&evidence.to_string());
+                if *evidence != Evidence::Output {
+                    self.agents.values_mut().for_each(|agent| agent.streak.files_changed());
+                }
+            }
+            Observation::NoteTaken { is_new: true, .. } => {
+                self.credit_all("a note");
+                // A note does not say whose it is, so it speaks for an agent only if there is no other.
+                if let (1, Some(agent)) = (self.agents.len(), self.agents.values_mut().next()) {
+                    agent.start_afresh(now, "a note");
+                }
+            }
+            Observation::WorkSeen { agent, resource, age } => {
+                let concerned =
+                    self.agents.iter_mut().filter(|(name, _)| agent.as_ref().is_none_or(|agent| agent == *name));
+                for subject in concerned.map(|(_, subject)| subject).chain([&mut self.whole]) {
+                    subject.work(now, *age, format!("sustained use of {resource}"));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn update(&mut self, name: Option<&AgentId>, change: impl FnOnce(&mut Subject)) {
+        self.subject(name).map(change);
+    }
+
+    fn pass_time(&mut self, now: Duration) {
+        let due = self.run_deadline().is_some_and(|deadline| deadline <= now);
         self.clock.advance(now);
         if let Some(deadline) = self.policy.run.deadline.0.filter(|_| due) {
             self.deadline_passed = true;
@@ -157,25 +186,16 @@ impl Engine {
         }
     }
 
-    fn treat_stall(&mut self, name: &AgentId, summary: String) {
-        self.open_incident(IncidentKind::Stall, summary.clone());
-        if self.policy.stall.action == StallAction::Warn || !self.circumstances.is_running() {
-            return;
-        }
-        let (agent, cause) = (&self.agents[name], Cause::new(CauseKind::Stall, summary));
-        let all_stalled = self.agents.values().all(|agent| agent.streak.verdict().is_some());
-        match agent.process {
-            Some(process) if !agent.is_command => self.enforce(Action::StopProcess { process, cause }),
-            _ if all_stalled => self.enforce(Action::StopRun { cause }),
-            _ => {}
-        }
-    }
-
     /// Carries out what policy asks for, unless this run only watches.
     fn enforce(&mut self, action: Action) {
         match (self.mode, action) {
             (Mode::Enforce, Action::StopRun { cause }) => self.stop_run(cause),
-            (Mode::Enforce, action) => self.actions.push(action),
+            (Mode::Enforce, action) => {
+                if let Action::StopProcess { cause, .. } = &action {
+                    self.circumstances.stop_part(self.clock.now(), cause);
+                }
+                self.actions.push(action);
+            }
             (Mode::Child | Mode::WatchOnly, action) => {
                 self.actions.push(Action::Withhold { withheld: Box::new(action) });
             }
@@ -195,25 +215,39 @@ impl Engine {
     }
 
     fn finish_turn(&mut self) -> Vec<Action> {
-        let mut run = Status::new(State::Unknown, "no agent that reports its steps was found");
+        let now = self.clock.watched();
+        let is_running = self.circumstances.is_running();
+        if is_running && self.looking_since.is_none() && self.next_silence().is_some_and(|due| due <= now) {
+            self.looking_since = Some(now);
+            self.actions.push(Action::Look);
+        }
         for (name, agent) in &mut self.agents {
-            let status = match agent.streak.verdict() {
-                Some(summary) => Status::new(State::Stalled, summary),
-                None => Status::new(State::Working, "its steps bring something new"),
-            };
-            if run.state != State::Stalled {
-                run = status.clone();
-            }
+            let status = agent.assess(now).0;
             if std::mem::replace(&mut agent.status, status.clone()) != status {
                 self.actions.push(Action::SetStatus { agent: Some(name.clone()), status });
             }
         }
-        if let Some(reason) = self.clock.paused_because() {
-            run = Status::new(State::Paused, reason);
-        }
-        if self.circumstances.is_running() && std::mem::replace(&mut self.status, run.clone()) != run {
-            self.actions.push(Action::SetStatus { agent: None, status: run });
+        let status = self.run_status();
+        if is_running && std::mem::replace(&mut self.status, status.clone()) != status {
+            self.actions.push(Action::SetStatus { agent: None, status });
         }
         std::mem::take(&mut self.actions)
+    }
+
+    /// That of the agent which most needs attention.
+    fn run_status(&self) -> Status {
+        if let Some(reason) = self.clock.paused_because() {
+            return Status::new(State::Paused, reason);
+        }
+        let looping =
+            self.agents.iter().filter(|(_, agent)| agent.looping.is_some()).map(|(name, agent)| (Some(name), agent));
+        let statuses =
+            self.judged().chain(looping).map(|(name, subject)| (name, subject.assess(self.clock.watched()).0));
+        match statuses.min_by_key(|(_, status)| status.state) {
+            Some((Some(name), status)) if self.agents.len() > 1 => {
+                Status::new(status.state, format!("{name}: {}", status.reason))
+            }
+            other => other.map(|(_, status)| status).unwrap_or_default(),
+        }
     }
 }

@@ -1,56 +1,95 @@
 //! The stall rule on steps: how long one agent has gone on without learning anything.
 
 use crate::settings::schema::StallSettings;
-use loopwarden_model::text::{counted, excerpt, rounded};
-use loopwarden_model::{Step, Tokens};
+use loopwarden_model::Step;
+use loopwarden_model::text::excerpt;
 use std::time::Duration;
 
 const QUOTED_STEPS: usize = 3;
 
+/// What a step says about progress.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Yield {
+    /// It learned something.
+    News,
+    /// A new call that was merely acknowledged, such as an edit. It is progress unless the same failure follows.
+    Change,
+    /// It waited for something else.
+    Wait,
+    /// A new call that brought back nine tenths known lines: going in circles, or a batch with a long banner.
+    Little,
+    Nothing,
+}
+
+#[derive(Default)]
 pub struct Streak {
-    since: Duration,
-    tokens: Option<Tokens>,
-    stale: u32,
+    failures: u32,
+    repeats: u32,
+    /// New calls with a known answer that is no error message. They may have had an effect that it does not show.
+    tries: u32,
+    little: u32,
+    previous: Option<Yield>,
     quotes: Vec<String>,
-    verdict: Option<String>,
 }
 
 impl Streak {
-    pub fn new(now: Duration) -> Self {
-        Self { since: now, tokens: None, stale: 0, quotes: Vec::new(), verdict: None }
-    }
-
-    pub fn spend(&mut self, tokens: Tokens) {
-        *self.tokens.get_or_insert_default() += tokens;
-    }
-
-    pub fn verdict(&self) -> Option<&str> {
-        self.verdict.as_deref()
-    }
-
-    /// Returns the verdict at the step that makes a stall, and only then.
-    pub fn take(&mut self, step: &Step, now: Duration, settings: &StallSettings) -> Option<String> {
+    /// `pace` is the time that the step took. `awaits_work`: something that began before it is still at work.
+    pub fn take(&mut self, step: &Step, pace: Duration, awaits_work: bool, settings: &StallSettings) -> Yield {
         let novelty = step.novelty;
-        let only_acknowledges = !step.failed && novelty.lines <= 1;
-        if novelty.new_result || only_acknowledges && novelty.new_call {
-            *self = Self::new(now);
-            return None;
+        let tests_a_change = step.failed && self.previous == Some(Yield::Change);
+        let is_slow = settings.slow_poll.0.is_some_and(|slow| pace >= slow);
+        let is_mostly_known = novelty.new_call && u64::from(novelty.new_lines) * 10 <= u64::from(novelty.lines);
+        let outcome = match () {
+            () if !step.failed && novelty.lines <= 1 && novelty.new_call => Yield::Change,
+            () if novelty.new_result && !is_mostly_known => Yield::News,
+            () if is_slow && !tests_a_change || awaits_work && !step.failed => Yield::Wait,
+            () if novelty.new_result => Yield::Little,
+            () => Yield::Nothing,
+        };
+        match outcome {
+            Yield::News => *self = Self::default(),
+            Yield::Change if self.failures == 0 => *self = Self::default(),
+            Yield::Change => (self.repeats, self.tries, self.little) = (0, 0, 0),
+            Yield::Wait => {}
+            Yield::Little => self.little += 1,
+            Yield::Nothing if novelty.new_call && (!step.failed || novelty.lines <= 1) => self.tries += 1,
+            Yield::Nothing if step.failed => self.failures += 1,
+            Yield::Nothing => self.repeats += 1,
         }
-        if settings.slow_poll.0.is_some_and(|slow| step.duration >= slow) {
-            return None;
+        if outcome == Yield::Nothing {
+            self.quote(step);
         }
-        self.stale += 1;
-        let quote = format!("`{}` → `{}`", excerpt(&step.input, 60), excerpt(&step.output, 80));
+        // A long batch of little news must not hide a loop that follows it.
+        if self.length() < settings.steps.0 && self.barren() + self.little >= settings.steps.0 {
+            *self = Self::default();
+        }
+        self.previous = Some(outcome);
+        outcome
+    }
+
+    pub fn files_changed(&mut self) {
+        self.tries = 0;
+    }
+
+    fn quote(&mut self, step: &Step) {
+        let call = if step.input.is_empty() { &step.tool } else { &step.input };
+        let quote = format!("`{}` → `{}`", excerpt(call, 60), excerpt(&step.output, 80));
         if self.quotes.len() < QUOTED_STEPS && !self.quotes.contains(&quote) {
             self.quotes.push(quote);
         }
-        if self.stale != settings.steps.0 {
-            return None;
-        }
-        let tokens = self.tokens.map(|tokens| format!(" and {}", counted(tokens.spent(), "token"))).unwrap_or_default();
-        let spent = rounded(now.saturating_sub(self.since));
-        let quotes = self.quotes.join(", ");
-        self.verdict = Some(format!("{} steps with nothing new, in {spent}{tokens}: {quotes}", self.stale));
-        self.verdict.clone()
+    }
+
+    fn barren(&self) -> u32 {
+        self.failures + self.repeats + self.tries
+    }
+
+    /// Steps with little news count only while three in five bring nothing at all.
+    pub fn length(&self) -> u32 {
+        let nothing = self.barren();
+        if nothing * 2 >= self.little * 3 { nothing + self.little } else { nothing }
+    }
+
+    pub fn quotes(&self) -> String {
+        self.quotes.join(", ")
     }
 }

@@ -1,10 +1,12 @@
 use super::*;
 use crate::{Request, load};
-use loopwarden_model::{Ending, Outcome, Process, Role, Signal};
+use loopwarden_model::{Ending, Entry, Outcome, Process, Record, Role, Signal};
 
 /// An engine with a journal beside it, driven in seconds.
 pub struct Trial {
     pub engine: Engine,
+    /// Looks are asked for and never come.
+    pub is_blind: bool,
     fresh: Engine,
     records: Vec<Record>,
     decided: Vec<(Duration, Action)>,
@@ -20,7 +22,7 @@ impl Trial {
                 mode,
             )
         };
-        Self { engine: engine(), fresh: engine(), records: Vec::new(), decided: Vec::new() }
+        Self { engine: engine(), is_blind: false, fresh: engine(), records: Vec::new(), decided: Vec::new() }
     }
 
     fn write(&mut self, elapsed: Duration, observation: Option<Observation>, actions: Vec<Action>) {
@@ -31,7 +33,12 @@ impl Trial {
             elapsed,
             entry,
         }));
+        let must_look = actions.contains(&Action::Look) && !self.is_blind;
         self.decided.extend(actions.into_iter().map(|action| (elapsed, action)));
+        if must_look {
+            let actions = self.engine.observe(elapsed, &Observation::LookTaken);
+            self.write(elapsed, Some(Observation::LookTaken), actions);
+        }
     }
 
     pub fn wait_until(&mut self, second: u64) -> &mut Self {
@@ -49,9 +56,21 @@ impl Trial {
         self
     }
 
+    pub fn state(&self) -> State {
+        self.engine.status.state
+    }
+
+    pub fn incidents(&self) -> Vec<(IncidentKind, &str)> {
+        let incidents = self
+            .decided
+            .iter()
+            .filter_map(|(_, action)| if let Action::OpenIncident(incident) = action { Some(incident) } else { None });
+        incidents.map(|incident| (incident.kind, incident.summary.as_str())).collect()
+    }
+
     /// Each stop with its second. Also checks that the journal replays to the same actions.
     pub fn stops(mut self) -> Vec<(u64, Action)> {
-        assert_eq!(replay(&mut self.fresh, self.records), self.decided);
+        assert_eq!(replay::exactly(&mut self.fresh, self.records), self.decided);
         let is_stop = |action: &Action| {
             matches!(action, Action::StopRun { .. } | Action::StopProcess { .. } | Action::Withhold { .. })
         };

@@ -101,7 +101,12 @@ impl Loaded {
         Ok(loaded)
     }
 
-    pub fn apply(&mut self, setting: &Setting) -> Result<(), PolicyError> {
+    /// Applies one `KEY=VALUE`.
+    pub fn set(&mut self, set: &str) -> Result<(), PolicyError> {
+        self.apply(&parse_set(set)?)
+    }
+
+    fn apply(&mut self, setting: &Setting) -> Result<(), PolicyError> {
         let Some(slot) = self.settings.iter_mut().find(|known| known.key == setting.key) else {
             let is_section = self.keys_in(&setting.key).next().is_some();
             return match setting.value {

@@ -5,6 +5,7 @@ use super::units::{Globs, Limit, Period, Repeats, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use std::time::Duration;
 
 /// A loopwarden policy.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -37,8 +38,39 @@ pub struct StallSettings {
     pub steps: Repeats,
     /// A step that takes this long is waiting, not looping, and is not counted. "off" counts every step.
     pub slow_poll: Limit,
+    /// Time with no evidence and no sign of work that makes a stall, where no adapter knows what the agent waits for.
+    pub quiet: Limit,
+    /// Runs of one task in a row, each soon after the last and with nothing new, that make a stall.
+    pub runs: Repeats,
     /// What to do about a stall.
     pub action: StallAction,
+    pub patience: Patience,
+}
+
+/// How long each state that an adapter knows may last with no sign of work. Each may be "off".
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Patience {
+    /// A headless agent that has not called the model yet.
+    pub start: Limit,
+    /// A model call from which nothing arrives.
+    pub model: Limit,
+    /// A tool that does nothing that can be seen.
+    pub tool: Limit,
+    /// A pager, editor or password prompt inside a tool. Only that process is stopped.
+    pub prompt: Limit,
+    /// A headless agent that gave its result and has not exited.
+    pub exit: Limit,
+    /// A dialog, an unsent message or an API error that waits for a person. It opens an incident and stops nothing.
+    pub person: Limit,
+}
+
+impl StallSettings {
+    /// The least time in which silence can become a stall.
+    pub fn shortest_patience(&self) -> Option<Duration> {
+        let Patience { start, model, tool, prompt, exit, person: _ } = self.patience;
+        [self.quiet, start, model, tool, prompt, exit].into_iter().filter_map(|limit| limit.0).min()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]

@@ -1,30 +1,44 @@
 //! Claude Code. It names its conversation in `sessions/<pid>.json`, so ten that share a directory are told apart.
 
-use super::transcript::{Row, Transcript, content_text, input_text, number, text};
-use super::{Adapter, Reading};
+use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
 use crate::processes::Entry;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::Tokens;
+use loopwarden_model::{Activity, AgentKind, Tokens};
 use serde_json::Value;
 use std::fs;
 use std::path::PathBuf;
 
-pub struct Claude {
+pub const PROFILE: Profile = Profile {
+    kind: AgentKind::Claude,
+    major_version: "2",
+    is_program: |program| {
+        let is_in = |folder| program.parent().is_some_and(|parent| parent.ends_with(folder));
+        is_named(program, "claude") || is_named(program, "cli") && is_in("claude-code") || is_in("claude/versions")
+    },
+    is_one_shot: |arguments| has_option(arguments, &["-p", "--print"]) && !has_option(arguments, &["--input-format"]),
+    is_busy: |screen| screen.foot_has(3, "esc to interrupt"),
+    dialog: |screen| {
+        let is_open = screen.foot(1).concat().to_lowercase().contains("esc to cancel");
+        let question = screen.foot(24).into_iter().rfind(|line| line.ends_with('?'));
+        is_open.then(|| screen.passage(question.as_slice()))
+    },
+    open: |process, since| {
+        let default = || PathBuf::from(process.variable("HOME").unwrap_or_default()).join(".claude");
+        let home = process.variable("CLAUDE_CONFIG_DIR").map_or_else(default, PathBuf::from);
+        Box::new(Claude { home, since, session: Value::Null, family: Family::default() })
+    },
+};
+
+struct Claude {
     home: PathBuf,
     since: Timestamp,
-    conversation: Option<String>,
-    /// The conversation's own transcript, then its sub-agents'.
-    transcripts: Vec<Transcript>,
+    session: Value,
+    family: Family,
 }
 
 impl Claude {
-    pub fn new(process: &Entry, since: Timestamp) -> Self {
-        let default = || PathBuf::from(process.variable("HOME").unwrap_or_default()).join(".claude");
-        let home = process.variable("CLAUDE_CONFIG_DIR").map_or_else(default, PathBuf::from);
-        Self { home, since, conversation: None, transcripts: Vec::new() }
-    }
-
     fn session(&self, process: &Entry) -> Option<Value> {
         let file = self.home.join(format!("sessions/{}.json", process.id.pid));
         let session: Value = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
@@ -32,83 +46,99 @@ impl Claude {
         session["procStart"].as_str().is_none_or(|start| start == process.id.start.to_string()).then_some(session)
     }
 
-    fn find_transcripts(&mut self) -> Option<()> {
-        let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        if self.transcripts.is_empty() {
-            let name = format!("{}.jsonl", self.conversation.as_ref()?);
-            let found = list(self.home.join("projects")).map(|project| project.join(&name)).find(|file| file.exists());
-            self.transcripts.push(Transcript::new(found?));
-        }
-        for file in list(self.transcripts[0].path().with_extension("").join("subagents")) {
-            if file.extension() == Some("jsonl".as_ref()) && !self.transcripts.iter().any(|known| known.path() == file)
-            {
-                self.transcripts.push(Transcript::new(file));
-            }
-        }
-        Some(())
-    }
-
     fn read_transcripts(&mut self, readings: &mut Vec<Reading>) {
-        for transcript in &mut self.transcripts {
-            transcript.read(readings, |row| {
-                if !row.is_before(self.since) {
-                    read_row(row);
-                }
-            });
+        if let Some(id) = self.session["sessionId"].as_str().filter(|_| self.family.main().is_none()) {
+            let mut candidates = list(&self.home.join("projects")).map(|project| project.join(format!("{id}.jsonl")));
+            self.family = candidates.find(|file| file.exists()).map(Family::of).unwrap_or_default();
         }
+        if let Some(main) = self.family.main() {
+            self.family.adopt_from(&main.with_extension("").join("subagents"));
+        }
+        self.family.read(readings, |value, row, is_sub_agent| {
+            if !row.is_before(self.since) {
+                read_row(value, row, is_sub_agent);
+            }
+        });
     }
 }
 
 impl Adapter for Claude {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
-        let session = processes.iter().find_map(|process| self.session(process)).unwrap_or_default();
-        // `/clear` and `/resume` move the same process to another conversation.
-        if let Some(id) = session["sessionId"].as_str().filter(|id| Some(*id) != self.conversation.as_deref()) {
-            self.read_transcripts(readings);
-            (self.conversation, self.transcripts) = (Some(id.to_owned()), Vec::new());
-            readings.push(Reading::Conversation {
-                id: id.to_owned(),
-                version: session["version"].as_str().map(str::to_owned),
-            });
-        }
-        if session["status"] != "idle" {
-            self.find_transcripts();
+        if let Some(session) = processes.iter().find_map(|process| self.session(process)) {
+            // `/clear` and `/resume` move the same process to another conversation.
+            if session["sessionId"] != self.session["sessionId"] {
+                self.read_transcripts(readings);
+                self.family = Family::default();
+                let version = session["version"].as_str().map(str::to_owned);
+                readings.push(Reading::Conversation { id: text(&session["sessionId"]), version });
+            }
+            self.session = session;
         }
         self.read_transcripts(readings);
     }
+
+    /// The session file knows of dialogs and interruptions, which the transcript does not show.
+    fn activities(&self) -> Vec<Activity> {
+        let mut activities = self.family.activities();
+        match (self.session["status"].as_str(), activities.first_mut()) {
+            (Some("waiting"), _) => return vec![Activity::Dialog { text: text(&self.session["waitingFor"]) }],
+            (Some("idle"), Some(main)) if !matches!(main, Activity::IdleAfterError { .. }) => *main = Activity::Idle,
+            _ => {}
+        }
+        activities
+    }
+
+    fn is_behind(&self) -> bool {
+        self.family.is_behind()
+    }
 }
 
-fn read_row(mut row: Row<'_>) {
-    let value = row.value.take();
+fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let message = &value["message"];
-    let blocks = message["content"].as_array().map_or(&[][..], Vec::as_slice);
-    if value["type"] == "assistant" {
-        let usage = &message["usage"];
-        if usage.is_object() && message["model"] != "<synthetic>" {
-            let cached_tokens = number(&usage["cache_read_input_tokens"]);
-            let uncached = number(&usage["input_tokens"]).saturating_add(number(&usage["cache_creation_input_tokens"]));
-            let input_tokens = uncached.saturating_add(cached_tokens);
-            let tokens = Tokens { input_tokens, cached_tokens, output_tokens: number(&usage["output_tokens"]) };
-            // Each content block has a row of its own that repeats the message's usage.
-            row.readings.push(Reading::Usage { id: Some(text(&message["id"])), tokens });
+    let blocks = |kind: &'static str| items(&message["content"]).iter().filter(move |block| block["type"] == kind);
+    match value["type"].as_str().unwrap_or_default() {
+        "assistant" if value["isApiErrorMessage"] == true => {
+            row.enter(Activity::IdleAfterError { error: content_text(&message["content"]) });
         }
-        for block in blocks.iter().filter(|block| block["type"] == "tool_use") {
-            row.open_call(&block["id"], &block["name"], input_text(&block["input"]));
-        }
-    } else if value["type"] == "user" {
-        if message["content"].is_string()
-            && value["isMeta"] != true
-            && value["isSidechain"] != true
-            && value["isCompactSummary"] != true
-        {
-            row.readings.push(Reading::Prompt);
-        }
-        for block in blocks.iter().filter(|block| block["type"] == "tool_result") {
-            if let Some(call) = row.close_call(&block["tool_use_id"]) {
-                let answered =
-                    Call { output: content_text(&block["content"]), failed: block["is_error"] == true, ..call };
-                row.step(&block["tool_use_id"], answered);
+        "assistant" => {
+            let usage = &message["usage"];
+            if usage.is_object() && message["model"] != "<synthetic>" {
+                let input_tokens =
+                    sum(["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"]
+                        .map(|part| &usage[part]));
+                let (cached_tokens, output_tokens) =
+                    (number(&usage["cache_read_input_tokens"]), number(&usage["output_tokens"]));
+                // Each content block has a row of its own that repeats the message's usage.
+                row.readings.push(Reading::Usage {
+                    id: Some(text(&message["id"])),
+                    tokens: Tokens { input_tokens, cached_tokens, output_tokens },
+                });
+            }
+            let has_ended = matches!(message["stop_reason"].as_str(), Some("end_turn" | "stop_sequence" | "refusal"));
+            row.enter(if has_ended { Activity::Idle } else { Activity::Thinking });
+            for block in blocks("tool_use") {
+                row.open_call(&block["id"], &block["name"], input_text(&block["input"]));
             }
         }
+        "user" if blocks("tool_result").next().is_some() => {
+            for block in blocks("tool_result") {
+                if let Some(call) = row.close_call(&block["tool_use_id"]) {
+                    row.step(
+                        &block["tool_use_id"],
+                        Call { output: content_text(&block["content"]), failed: block["is_error"] == true, ..call },
+                    );
+                }
+            }
+        }
+        "user" if is_sub_agent || value["isMeta"] == true || value["isCompactSummary"] == true => {
+            row.enter(Activity::Thinking);
+        }
+        "user" => row.prompt(content_text(&message["content"])),
+        "system" if value["subtype"] == "api_error" => {
+            let error = &value["error"];
+            let is_throttled = matches!(error["status"].as_u64(), Some(429 | 529));
+            row.enter(Activity::Retrying { error: text(error.get("formatted").unwrap_or(error)), is_throttled });
+        }
+        _ => {}
     }
 }

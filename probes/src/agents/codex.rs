@@ -1,17 +1,32 @@
 //! Codex. It holds the rollout file of each of its threads open, which proves whose they are.
 
+use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{Row, Transcript, content_text, number, text};
-use super::{Adapter, Reading};
 use crate::command;
 use crate::processes::Entry;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::Tokens;
+use loopwarden_model::{Activity, AgentKind, Tokens};
 use serde_json::Value;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
+
+pub(super) const PROFILE: Profile = Profile {
+    kind: AgentKind::Codex,
+    major_version: "0",
+    is_program: |program| is_named(program, "codex"),
+    is_one_shot: |arguments| has_option(arguments, &["exec", "e", "review"]),
+    is_busy: |screen| screen.foot_has(8, "esc to interrupt"),
+    dialog: |screen| {
+        let foot = screen.foot(1).concat().to_lowercase();
+        let is_open =
+            ["enter to confirm", "enter to continue", "enter to submit"].iter().any(|mark| foot.contains(mark));
+        is_open.then(|| screen.passage(&["Would you like", "Do you "]))
+    },
+    open: |_, since| Box::new(Codex { since, rollouts: Vec::new() }),
+};
 
 const NO_DAEMON: &str = "--no-daemon";
 const HELP_ARRIVES_WITHIN: Duration = Duration::from_secs(5);
@@ -36,29 +51,32 @@ pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
     (is_tui && help.contains(NO_DAEMON)).then(|| [&[program.clone(), NO_DAEMON.into()], rest].concat())
 }
 
-pub struct Codex {
+struct Codex {
     since: Timestamp,
     rollouts: Vec<(Transcript, Thread)>,
 }
 
 #[derive(Default)]
 struct Thread {
-    is_sub_agent: bool,
+    lineage: Lineage,
     /// An item has reported the work of the open call, without the wrapping that differs every time.
     itemized: bool,
     /// This version writes `token_usage_record`, and `token_count` only repeats it.
     has_usage_records: bool,
 }
 
-impl Codex {
-    pub fn new(since: Timestamp) -> Self {
-        Self { since, rollouts: Vec::new() }
-    }
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Lineage {
+    #[default]
+    Main,
+    SubAgent,
+    /// A sub-agent's file starts with a copy of its parent's, under new timestamps.
+    CopyOfParent,
 }
 
 impl Adapter for Codex {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
-        for file in processes.iter().flat_map(|process| process.open_files()) {
+        for (_, file) in processes.iter().flat_map(|process| process.descriptors()) {
             let is_rollout = file.extension() == Some("jsonl".as_ref())
                 && file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"rollout-"));
             if is_rollout && !self.rollouts.iter().any(|(known, _)| known.path() == file) {
@@ -66,24 +84,41 @@ impl Adapter for Codex {
             }
         }
         for (transcript, thread) in &mut self.rollouts {
-            transcript.read(readings, |row| thread.read_row(row, self.since));
+            transcript.read(readings, |value, row| thread.read_row(value, row, self.since));
         }
+    }
+
+    /// After `/new` there are several conversations, and the newest is the one on the screen.
+    fn activities(&self) -> Vec<Activity> {
+        let of = |lineage| {
+            self.rollouts
+                .iter()
+                .filter(move |(_, thread)| thread.lineage == lineage)
+                .filter_map(|(rollout, _)| rollout.activity())
+        };
+        of(Lineage::Main).rev().chain(of(Lineage::SubAgent)).collect()
+    }
+
+    fn is_behind(&self) -> bool {
+        self.rollouts.iter().any(|(rollout, _)| rollout.is_behind())
     }
 }
 
 impl Thread {
-    fn read_row(&mut self, mut row: Row<'_>, since: Timestamp) {
-        let value = row.value.take();
+    fn read_row(&mut self, value: &Value, mut row: Row<'_>, since: Timestamp) {
         let payload = &value["payload"];
         match (value["type"].as_str().unwrap_or_default(), payload["type"].as_str().unwrap_or_default()) {
+            ("session_meta", _) if self.lineage != Lineage::Main => self.lineage = Lineage::CopyOfParent,
+            ("session_meta", _) if payload["source"].get("subagent").is_some() => self.lineage = Lineage::SubAgent,
             ("session_meta", _) => {
-                self.is_sub_agent |= payload["source"].get("subagent").is_some();
-                if !self.is_sub_agent {
-                    let version = payload["cli_version"].as_str().map(str::to_owned);
-                    row.readings.push(Reading::Conversation { id: text(&payload["id"]), version });
-                }
+                let version = payload["cli_version"].as_str().map(str::to_owned);
+                row.readings.push(Reading::Conversation { id: text(&payload["id"]), version });
             }
-            _ if row.is_before(since) => {}
+            ("inter_agent_communication_metadata", _) if self.lineage == Lineage::CopyOfParent => {
+                self.lineage = Lineage::SubAgent;
+                row.enter(Activity::Thinking);
+            }
+            _ if row.is_before(since) || self.lineage == Lineage::CopyOfParent => {}
             ("token_usage_record", _) => {
                 self.has_usage_records = true;
                 let id = payload["response_id"].as_str().map(str::to_owned);
@@ -93,7 +128,16 @@ impl Thread {
                 let id = Some(payload["info"]["total_token_usage"].to_string());
                 row.readings.push(Reading::Usage { id, tokens: tokens(&payload["info"]["last_token_usage"]) });
             }
-            ("event_msg", "task_started") if !self.is_sub_agent => row.readings.push(Reading::Prompt),
+            ("event_msg", "task_started") => row.enter(Activity::Thinking),
+            ("event_msg", "task_complete") if payload["error"].is_object() => {
+                row.enter(Activity::IdleAfterError { error: text(&payload["error"]["message"]) });
+            }
+            ("event_msg", "task_complete" | "turn_aborted") => row.enter(Activity::Idle),
+            ("event_msg", "item_completed")
+                if payload["item"]["type"] == "UserMessage" && self.lineage == Lineage::Main =>
+            {
+                row.prompt(content_text(&payload["item"]["content"]));
+            }
             ("event_msg", "item_completed") => {
                 if let Some(call) = item_call(payload) {
                     self.itemized = true;
@@ -103,7 +147,7 @@ impl Thread {
             ("response_item", "function_call" | "custom_tool_call") => {
                 self.itemized = false;
                 let input = text(payload.get("arguments").unwrap_or(&payload["input"]));
-                row.open_call(&payload["call_id"], &payload["name"], input);
+                row.open_call(&payload["call_id"], &payload["name"], command_in(&input).unwrap_or(input));
             }
             ("response_item", "function_call_output" | "custom_tool_call_output") => {
                 let output = content_text(&payload["output"]);
@@ -116,6 +160,12 @@ impl Thread {
             _ => {}
         }
     }
+}
+
+/// The shell command in a call's arguments, or in the script that Codex wraps them in.
+fn command_in(input: &str) -> Option<String> {
+    let literal = input.split_once("cmd")?.1.split_once(':')?.1;
+    serde_json::Deserializer::from_str(literal).into_iter().next()?.ok()
 }
 
 /// Codex checks on a long command every few seconds. Those checks are no steps: the command's end is.

@@ -1,188 +1,117 @@
 //! Finds the agents in a process tree and follows what each one does. One agent's quirks live in its adapter.
 
+mod adapter;
+mod agent;
 mod claude;
 pub mod codex;
+mod gemini;
+mod opencode;
+mod running;
 mod steps_file;
 mod transcript;
 
+use crate::evidence::work::Ownership;
+use crate::history::Harvest;
 use crate::processes::{Entry, Tree};
-use crate::steps::{Call, Memory, Seen};
+use crate::screen::Screens;
+use adapter::{PROFILES, Profile};
+use agent::Roster;
 use jiff::Timestamp;
-use loopwarden_model::{AgentId, AgentKind, Observation, ProcessId, Tokens};
-use std::collections::HashMap;
+use loopwarden_model::{Observation, ProcessId};
+use running::Running;
 use std::path::PathBuf;
 use steps_file::StepsFile;
 
-/// Sub-agents whose memory is kept at once; past this, the one that has been silent longest is forgotten.
-const THREADS_REMEMBERED: usize = 64;
-
-/// What an adapter yields. An `id` is the agent's own, and lets a row that is read twice count once.
-#[derive(Debug, PartialEq)]
-enum Reading {
-    Conversation {
-        id: String,
-        version: Option<String>,
-    },
-    /// `thread` tells sub-agents apart: what one has read is still new to another.
-    Step {
-        id: Option<String>,
-        thread: String,
-        call: Call,
-    },
-    Usage {
-        id: Option<String>,
-        tokens: Tokens,
-    },
-    Prompt,
-    Missed(String),
-}
-
-trait Adapter: Send {
-    /// `processes` are the agent's launcher and what it launched; none once they have ended.
-    fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>);
-}
-
-fn recognize(entry: &Entry) -> Option<AgentKind> {
-    let program = entry.program();
-    match program.file_stem()?.to_str()? {
-        "claude" => Some(AgentKind::Claude),
-        "cli" if program.parent()?.ends_with("claude-code") => Some(AgentKind::Claude),
-        "codex" => Some(AgentKind::Codex),
-        _ => None,
-    }
-}
-
-fn adapter(kind: AgentKind, entry: &Entry, since: Timestamp) -> Option<Box<dyn Adapter>> {
-    match kind {
-        AgentKind::Claude => Some(Box::new(claude::Claude::new(entry, since))),
-        AgentKind::Codex => Some(Box::new(codex::Codex::new(since))),
-        AgentKind::Custom => None,
-    }
-}
-
 /// Every agent of one run.
-pub struct Agents {
-    command: ProcessId,
-    /// Rows older than this are history from a resumed conversation.
+pub(crate) struct Agents {
     since: Timestamp,
     running: Vec<Running>,
     steps_file: Option<StepsFile>,
-    names: Names,
-    counted: Seen,
-}
-
-struct Running {
-    kind: AgentKind,
-    process: ProcessId,
-    adapter: Box<dyn Adapter>,
-    /// `None` until it shows a conversation, so that `codex --version` is no agent.
-    agent: Option<Agent>,
-}
-
-struct Agent {
-    name: AgentId,
-    /// Most recently used last.
-    threads: Vec<(String, Memory)>,
-}
-
-#[derive(Default)]
-struct Names(HashMap<String, u32>);
-
-impl Names {
-    fn issue(&mut self, wanted: &str) -> AgentId {
-        let taken = self.0.entry(wanted.to_owned()).or_default();
-        *taken += 1;
-        match *taken {
-            1 => AgentId(wanted.to_owned()),
-            nth => self.issue(&format!("{wanted}-{nth}")),
-        }
-    }
+    roster: Roster,
 }
 
 impl Agents {
     pub fn new(command: ProcessId, since: Timestamp, steps_file: Option<PathBuf>) -> Self {
-        let steps_file = steps_file.map(StepsFile::new);
-        Self { command, since, running: Vec::new(), steps_file, names: Names::default(), counted: Seen::default() }
+        Self { since, running: Vec::new(), steps_file: steps_file.map(StepsFile::new), roster: Roster::new(command) }
     }
 
-    pub fn read(&mut self, tree: &Tree, observations: &mut Vec<Observation>) {
-        let mut groups = launch_groups(tree);
-        for (kind, processes) in &groups {
-            let process = processes[0].id;
-            if !self.running.iter().any(|running| running.process == process) {
-                let adapter = adapter(*kind, processes[0], self.since);
-                self.running.extend(adapter.map(|adapter| Running { kind: *kind, process, adapter, agent: None }));
-            }
+    pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
+        let groups = launch_groups(tree);
+        for (profile, processes) in &groups {
+            // Known by any of its processes, since its launcher may die before it.
+            let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
+            let index = known.unwrap_or_else(|| {
+                self.running.push(Running::new(profile, processes[0], self.since));
+                self.running.len() - 1
+            });
+            self.running[index].processes = processes.iter().map(|process| process.id).collect();
         }
         self.running.retain_mut(|running| {
-            let group = groups.extract_if(.., |(_, processes)| processes[0].id == running.process).next();
-            let mut readings = Vec::new();
-            running.adapter.read(&group.map(|(_, processes)| processes).unwrap_or_default(), &mut readings);
-            for reading in readings {
-                let agent = running.agent.get_or_insert_with(|| {
-                    let (name, process) = (self.names.issue(&running.kind.to_string()), Some(running.process));
-                    Agent::found(name, running.kind, process, self.command, observations)
-                });
-                observations.extend(agent.observe(reading, &mut self.counted));
+            let own: Vec<&Entry> = tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
+            if own.is_empty()
+                && running.processes.iter().any(|id| Entry::find(*id).is_some_and(|entry| !entry.is_zombie))
+            {
+                return true;
             }
-            let is_alive = Entry::find(running.process).is_some_and(|entry| !entry.is_zombie);
-            if let Some(agent) = running.agent.as_ref().filter(|_| !is_alive) {
-                observations.push(Observation::AgentLeft { agent: agent.name.clone() });
-            }
-            is_alive
+            running.read(&own, tree, screens, &mut self.roster);
+            let stays = !own.is_empty() || running.is_behind();
+            let left = running
+                .agent
+                .as_ref()
+                .filter(|_| !stays)
+                .map(|agent| Observation::AgentLeft { agent: agent.name.clone() });
+            self.roster.observations.extend(left);
+            stays
         });
         if let Some(file) = &mut self.steps_file {
-            file.read(tree, self.command, &mut self.names, &mut self.counted, observations);
+            file.read(tree, &mut self.roster);
         }
+        std::mem::take(&mut self.roster.observations)
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.running.iter().any(Running::is_behind) || self.steps_file.as_ref().is_some_and(StepsFile::is_behind)
+    }
+
+    pub fn is_expecting(&self) -> bool {
+        self.running.iter().any(Running::is_expecting)
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    pub fn has_found_any(&self) -> bool {
+        !self.roster.is_empty()
+    }
+
+    /// The digests of every step and note.
+    pub fn take_harvest(&mut self) -> Harvest {
+        std::mem::take(&mut self.roster.harvest)
+    }
+
+    /// A process belongs to the nearest agent among its ancestors.
+    pub fn owner(&self, process: &Entry, tree: &Tree) -> Ownership {
+        let mut ancestry = std::iter::successors(Some(process), |entry| tree.get(entry.parent));
+        let running =
+            ancestry.find_map(|entry| self.running.iter().find(|running| running.processes.contains(&entry.id)));
+        let is_agent = running.is_some_and(|running| running.processes.contains(&process.id));
+        Ownership { agent: running.and_then(|running| Some(running.agent.as_ref()?.name.clone())), is_agent }
     }
 }
 
 /// Each agent's processes, launcher first. A tool gets a session of its own, so an agent run as a tool stands apart.
-fn launch_groups(tree: &Tree) -> Vec<(AgentKind, Vec<&Entry>)> {
-    let mut groups: Vec<(AgentKind, Vec<&Entry>)> = Vec::new();
-    for entry in &tree.entries {
-        let Some(kind) = recognize(entry) else { continue };
+fn launch_groups(tree: &Tree) -> Vec<(&'static Profile, Vec<&Entry>)> {
+    let mut groups: Vec<(&Profile, Vec<&Entry>)> = Vec::new();
+    for entry in tree.entries.iter().filter(|entry| !entry.is_fork) {
+        let program = entry.program();
+        let Some(profile) = PROFILES.into_iter().find(|profile| (profile.is_program)(&program)) else { continue };
         let launched = |launcher: &&Entry| launcher.id.pid == entry.parent && launcher.session == entry.session;
-        match groups.iter_mut().find(|(other, processes)| *other == kind && processes.iter().any(launched)) {
+        match groups.iter_mut().find(|(other, processes)| other.kind == profile.kind && processes.iter().any(launched))
+        {
             Some((_, processes)) => processes.push(entry),
-            None => groups.push((kind, vec![entry])),
+            None => groups.push((profile, vec![entry])),
         }
     }
     groups
-}
-
-impl Agent {
-    fn found(
-        name: AgentId,
-        kind: AgentKind,
-        process: Option<ProcessId>,
-        command: ProcessId,
-        observations: &mut Vec<Observation>,
-    ) -> Self {
-        let is_command = process == Some(command);
-        observations.push(Observation::AgentFound { agent: name.clone(), kind, process, is_command });
-        Self { name, threads: Vec::new() }
-    }
-
-    fn observe(&mut self, reading: Reading, counted: &mut Seen) -> Option<Observation> {
-        let mut is_first = |id: Option<String>| id.is_none_or(|id| counted.insert_text(&id));
-        let agent = self.name.clone();
-        match reading {
-            Reading::Conversation { id, version } => Some(Observation::ConversationFound { agent, id, version }),
-            Reading::Step { id, thread, call } => {
-                is_first(id).then(|| Observation::StepTaken { agent, step: self.memory(thread).measure(&call) })
-            }
-            Reading::Usage { id, tokens } => is_first(id).then_some(Observation::TokensUsed { agent, tokens }),
-            Reading::Prompt => Some(Observation::PromptReceived { agent }),
-            Reading::Missed(reason) => Some(Observation::ReadingMissed { agent: Some(agent), reason }),
-        }
-    }
-
-    fn memory(&mut self, thread: String) -> &mut Memory {
-        let known = self.threads.extract_if(.., |(name, _)| *name == thread).next();
-        if self.threads.len() == THREADS_REMEMBERED {
-            self.threads.remove(0);
-        }
-        &mut self.threads.push_mut(known.unwrap_or((thread, Memory::default()))).1
-    }
 }

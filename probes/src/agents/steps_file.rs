@@ -1,63 +1,98 @@
-//! The agents that report their own steps through `LOOPWARDEN_STEPS`.
+//! The agents that report their own steps, and the notes, that come through `LOOPWARDEN_STEPS`.
 
-use super::{Agent, Names, Reading};
-use crate::processes::Tree;
+use super::adapter::Reading;
+use super::agent::{Agent, Roster};
+use crate::processes::{Entry, Tree};
 use crate::redact;
-use crate::steps::Seen;
-use crate::steps::format::StepLine;
+use crate::steps::format::{StepLine, parse_line};
 use crate::tail::Tail;
-use loopwarden_model::{AgentKind, Observation, ProcessId};
+use loopwarden_model::{AgentKind, Note, Observation, ProcessId};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 const MOST_AGENTS: usize = 256;
 const NAME_WIDTH: usize = 40;
+const NOTE_WIDTH: usize = 1000;
+const MOST_NOTE_ITEMS: usize = 50;
+/// Bad lines that are named, so that a flood of them does not fill the journal.
+const MOST_NAMED: usize = 100;
 
 pub struct StepsFile {
     tail: Tail,
-    agents: BTreeMap<String, Agent>,
+    agents: BTreeMap<(String, Option<i32>), (Agent, Option<ProcessId>)>,
+    bad_lines: usize,
 }
 
 impl StepsFile {
     pub fn new(path: PathBuf) -> Self {
-        Self { tail: Tail::new(path), agents: BTreeMap::new() }
+        Self { tail: Tail::new(path), agents: BTreeMap::new(), bad_lines: 0 }
     }
 
-    pub fn read(
-        &mut self,
-        tree: &Tree,
-        command: ProcessId,
-        names: &mut Names,
-        counted: &mut Seen,
-        observations: &mut Vec<Observation>,
-    ) {
-        let mut take = |bytes: Option<&[u8]>, observations: &mut Vec<Observation>| -> Result<(), String> {
-            let line: StepLine =
-                serde_json::from_slice(bytes.ok_or("it is over 4 MiB")?).map_err(|error| error.to_string())?;
-            let name = redact::quote(line.agent.as_deref().unwrap_or("agent"), NAME_WIDTH);
-            // A pid is believed only if it is a process of this run.
-            let process = line.pid.and_then(|pid| tree.get(pid)).map(|entry| entry.id);
-            let usage = line.usage.map(|tokens| Reading::Usage { id: None, tokens });
-            let step = line.into_call()?.map(|call| Reading::Step { id: None, thread: String::new(), call });
-            if self.agents.len() == MOST_AGENTS && !self.agents.contains_key(&name) {
-                return Err(format!("a run may name {MOST_AGENTS} agents"));
+    pub fn is_behind(&self) -> bool {
+        self.tail.is_behind()
+    }
+
+    pub fn read(&mut self, tree: &Tree, roster: &mut Roster) {
+        // Found before the file is read, so that no last step comes after its agent has left.
+        let has_ended = |process: &ProcessId| Entry::find(*process).is_none_or(|entry| entry.is_zombie);
+        let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
+        let mut take = |bytes: Option<&[u8]>, roster: &mut Roster| -> Result<(), String> {
+            let mut line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
+            if let Some(note) = line.note.take() {
+                take_note(&note, roster);
             }
-            let agent = self.agents.entry(name).or_insert_with_key(|name| {
-                Agent::found(names.issue(name), AgentKind::Custom, process, command, observations)
-            });
-            observations.extend(usage.into_iter().chain(step).filter_map(|reading| agent.observe(reading, counted)));
+            let key = (redact::quote(line.agent.as_deref().unwrap_or("agent"), NAME_WIDTH), line.pid);
+            let usage = line.usage.map(|tokens| Reading::Usage { id: None, tokens });
+            let step = line.call()?.map(|call| Reading::Step { id: None, thread: String::new(), call });
+            if usage.is_none() && step.is_none() {
+                return Ok(());
+            }
+            // A pid is believed only if it is a process of this run. Short-lived writers of one name are one agent.
+            let process = key
+                .1
+                .and_then(|pid| tree.get(pid).cloned().or_else(|| Tree::supervised().get(pid).cloned()))
+                .map(|entry| entry.id);
+            let key = if process.is_none() && !self.agents.contains_key(&key) { (key.0, None) } else { key };
+            if self.agents.len() == MOST_AGENTS && !self.agents.contains_key(&key) {
+                return Err(format!("a run may have {MOST_AGENTS} agents at once"));
+            }
+            let (agent, _) = self
+                .agents
+                .entry(key)
+                .or_insert_with_key(|(name, _)| (roster.enrol(name, AgentKind::Custom, process), process));
+            usage.into_iter().chain(step).for_each(|reading| roster.take(agent, reading));
             Ok(())
         };
-        let mut reported = false;
         // The file appears when someone first appends to it.
         let _ = self.tail.read(|line| {
-            if let Err(why) = take(line.bytes, observations)
-                && !std::mem::replace(&mut reported, true)
+            if let Err(why) = take(line.bytes, roster)
+                && self.bad_lines < MOST_NAMED
             {
+                self.bad_lines += 1;
                 let reason =
                     format!("line {} of LOOPWARDEN_STEPS was skipped: {}", line.number, redact::quote(&why, 200));
-                observations.push(Observation::ReadingMissed { agent: None, reason });
+                roster.observations.push(Observation::ReadingMissed { agent: None, reason });
             }
         });
+        let left =
+            self.agents.extract_if(.., |_, (_, process)| process.is_some_and(|process| ended.contains(&process)));
+        roster.observations.extend(left.map(|(_, (agent, _))| Observation::AgentLeft { agent: agent.name }));
     }
+}
+
+fn take_note(note: &Note, roster: &mut Roster) {
+    let quote = |text: &String| redact::quote(text, NOTE_WIDTH);
+    let quote_all = |items: &[String]| items.iter().take(MOST_NOTE_ITEMS).map(quote).collect();
+    let (input, action) = (note.input.as_ref().map(quote), note.action.as_ref().map(quote));
+    let note = Note {
+        input,
+        action,
+        evidence: quote_all(&note.evidence),
+        unconfirmed: quote_all(&note.unconfirmed),
+        should_continue: note.should_continue,
+    };
+    let gist = crate::steps::mask::gist(format!("{note:?}").as_bytes()).unwrap_or_default();
+    roster.harvest.add(gist);
+    let is_new = roster.is_first(Some(&gist.to_string()));
+    roster.observations.push(Observation::NoteTaken { note, is_new });
 }

@@ -1,57 +1,76 @@
 //! What the JSON Lines transcripts of all agents have in common.
 
-use super::Reading;
+use super::adapter::Reading;
 use crate::steps::Call;
 use crate::steps::format::text_of;
 use crate::tail::Tail;
 use jiff::Timestamp;
+use loopwarden_model::Activity;
 use serde_json::Value;
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
-/// Calls that never get a result, as when a turn is interrupted, are dropped past this many.
-const OPEN_CALLS: usize = 256;
+/// Calls that never get a result are dropped past this many.
+const OPEN_CALLS: usize = 64;
 
 pub struct Transcript {
     tail: Tail,
+    turn: Turn,
+}
+
+/// Where a conversation stands.
+#[derive(Default)]
+pub struct Turn {
+    phase: Option<Activity>,
     open_calls: VecDeque<(String, Option<Timestamp>, Call)>,
 }
 
 /// One row, with what is needed to make steps of it.
 pub struct Row<'a> {
-    pub value: Value,
     pub at: Option<Timestamp>,
     pub readings: &'a mut Vec<Reading>,
     thread: &'a Path,
-    open_calls: &'a mut VecDeque<(String, Option<Timestamp>, Call)>,
+    turn: &'a mut Turn,
 }
 
 impl Transcript {
     pub fn new(path: PathBuf) -> Self {
-        Self { tail: Tail::new(path), open_calls: VecDeque::new() }
+        Self { tail: Tail::new(path), turn: Turn::default() }
     }
 
     pub fn path(&self) -> &Path {
         &self.tail.path
     }
 
-    pub fn read(&mut self, readings: &mut Vec<Reading>, mut visit: impl FnMut(Row<'_>)) {
-        let thread = self.tail.path.clone();
-        let mut missed = None;
-        // A transcript that has vanished has nothing new; one that comes back is read from its start.
-        let _ = self.tail.read(|line| {
-            if let Some(Ok(value)) = line.bytes.map(serde_json::from_slice::<Value>) {
-                let at = value["timestamp"].as_str().and_then(|text| text.parse().ok());
-                visit(Row { value, at, readings, thread: &thread, open_calls: &mut self.open_calls });
-            } else {
-                let why = if line.bytes.is_some() { "is not JSON" } else { "is too long to read" };
-                let reason =
-                    missed.get_or_insert_with(|| format!("line {} of {} {why}", line.number, thread.display()));
-                if !matches!(readings.last(), Some(Reading::Missed(_))) {
-                    readings.push(Reading::Missed(reason.clone()));
-                }
+    pub fn is_behind(&self) -> bool {
+        self.tail.is_behind()
+    }
+
+    pub fn activity(&self) -> Option<Activity> {
+        let call = self.turn.open_calls.back().map(|(.., call)| Activity::RunningTool { call: call.title() });
+        call.or_else(|| self.turn.phase.clone())
+    }
+
+    pub fn read(&mut self, readings: &mut Vec<Reading>, mut visit: impl FnMut(&Value, Row<'_>)) {
+        let (thread, turn) = (self.tail.path.clone(), &mut self.turn);
+        let miss = |turn: &mut Turn, readings: &mut Vec<Reading>, why: &str| {
+            *turn = Turn { phase: Some(Activity::Unknown), ..Turn::default() };
+            if !matches!(readings.last(), Some(Reading::Missed(_))) {
+                readings.push(Reading::Missed(format!("{} {why}", thread.display())));
             }
+        };
+        let read = self.tail.read(|line| match line.bytes.map(serde_json::from_slice::<Value>) {
+            Some(Ok(value)) if value.is_object() => {
+                let at = value["timestamp"].as_str().and_then(|text| text.parse().ok());
+                visit(&value, Row { at, readings, thread: &thread, turn });
+            }
+            Some(_) => miss(turn, readings, "has a line that is no JSON object"),
+            None => miss(turn, readings, "has a line too long to read"),
         });
+        // One that comes back is read from its start.
+        if let Some(error) = read.err().filter(|_| turn.phase != Some(Activity::Unknown)) {
+            miss(turn, readings, &format!("cannot be read: {error}"));
+        }
     }
 }
 
@@ -60,17 +79,36 @@ impl Row<'_> {
         self.at.is_some_and(|at| at < moment)
     }
 
-    pub fn open_call(&mut self, id: &Value, tool: &Value, input: String) {
-        if self.open_calls.len() == OPEN_CALLS {
-            self.open_calls.pop_front();
+    pub fn enter(&mut self, phase: Activity) {
+        if let Activity::Retrying { error, .. } | Activity::IdleAfterError { error } = &phase {
+            self.readings.push(Reading::ApiError(error.clone()));
         }
-        self.open_calls.push_back((text(id), self.at, Call { tool: text(tool), input, ..Call::default() }));
+        if matches!(phase, Activity::Idle | Activity::IdleAfterError { .. }) {
+            self.turn.open_calls.clear();
+        }
+        self.turn.phase = Some(phase);
+    }
+
+    pub fn prompt(&mut self, text: String) {
+        *self.turn = Turn { phase: Some(Activity::Thinking), ..Turn::default() };
+        self.readings.push(Reading::Prompt(text));
+    }
+
+    pub fn open_call(&mut self, id: &Value, tool: &Value, input: String) {
+        if self.turn.open_calls.iter().any(|(open, ..)| id == open) {
+            return;
+        }
+        if self.turn.open_calls.len() == OPEN_CALLS {
+            self.turn.open_calls.pop_front();
+        }
+        self.turn.open_calls.push_back((text(id), self.at, Call { tool: text(tool), input, ..Call::default() }));
     }
 
     /// The call that this row answers, with the time that it took.
     pub fn close_call(&mut self, id: &Value) -> Option<Call> {
-        let position = self.open_calls.iter().position(|(open, ..)| id == open)?;
-        let (_, opened, call) = self.open_calls.remove(position)?;
+        self.turn.phase = Some(Activity::Thinking);
+        let position = self.turn.open_calls.iter().position(|(open, ..)| id == open)?;
+        let (_, opened, call) = self.turn.open_calls.remove(position)?;
         let taken = self.at.zip(opened).and_then(|(at, opened)| at.duration_since(opened).try_into().ok());
         Some(Call { duration: taken.unwrap_or_default(), ..call })
     }
@@ -81,12 +119,63 @@ impl Row<'_> {
     }
 }
 
+/// A conversation's transcript and its sub-agents'.
+#[derive(Default)]
+pub struct Family(Vec<Transcript>);
+
+impl Family {
+    pub fn of(main: PathBuf) -> Self {
+        Self(vec![Transcript::new(main)])
+    }
+
+    pub fn main(&self) -> Option<&Path> {
+        self.0.first().map(Transcript::path)
+    }
+
+    pub fn adopt_from(&mut self, folder: &Path) {
+        for file in list(folder) {
+            if file.extension() == Some("jsonl".as_ref()) && !self.0.iter().any(|known| known.path() == file) {
+                self.0.push(Transcript::new(file));
+            }
+        }
+    }
+
+    /// `visit` is also told whether the row is a sub-agent's.
+    pub fn read(&mut self, readings: &mut Vec<Reading>, mut visit: impl FnMut(&Value, Row<'_>, bool)) {
+        for (index, transcript) in self.0.iter_mut().enumerate() {
+            transcript.read(readings, |value, row| visit(value, row, index > 0));
+        }
+    }
+
+    pub fn activities(&self) -> Vec<Activity> {
+        let main = self.0.first().and_then(Transcript::activity);
+        main.map(|main| [main].into_iter().chain(self.0[1..].iter().filter_map(Transcript::activity)).collect())
+            .unwrap_or_default()
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.0.iter().any(Transcript::is_behind)
+    }
+}
+
+pub fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 pub fn text(value: &Value) -> String {
     text_of(value.clone())
 }
 
 pub fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
+}
+
+pub fn sum<'a>(values: impl IntoIterator<Item = &'a Value>) -> u64 {
+    values.into_iter().map(number).fold(0, u64::saturating_add)
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// Content is a string or a list of blocks. A block with no text, such as an image, counts by its JSON.
@@ -101,14 +190,12 @@ pub fn content_text(content: &Value) -> String {
 
 /// A shell call by its command alone, since the model words the description afresh each time.
 pub fn input_text(input: &Value) -> String {
+    let is_shell_field =
+        |key: &String| matches!(&**key, "command" | "description" | "timeout" | "run_in_background" | "is_background");
     match input["command"].as_str() {
-        Some(command) if input.as_object().is_some_and(|fields| fields.keys().all(|key| is_shell_field(key))) => {
+        Some(command) if input.as_object().is_some_and(|fields| fields.keys().all(is_shell_field)) => {
             command.to_owned()
         }
         _ => text(input),
     }
-}
-
-fn is_shell_field(key: &str) -> bool {
-    matches!(key, "command" | "description" | "timeout" | "run_in_background")
 }

@@ -1,10 +1,13 @@
 //! The step format that any program may append to `LOOPWARDEN_STEPS`, one JSON object a line.
 
 use super::Call;
-use loopwarden_model::Tokens;
+use loopwarden_model::{Note, Tokens};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::time::Duration;
+
+const LONGEST_STEP: Duration = Duration::from_hours(24 * 366);
 
 /// Unknown fields are ignored, so that a writer may be newer than we are.
 #[derive(Deserialize)]
@@ -12,6 +15,7 @@ pub struct StepLine {
     pub agent: Option<String>,
     pub pid: Option<i32>,
     pub usage: Option<Tokens>,
+    pub note: Option<Note>,
     tool: Option<String>,
     #[serde(default)]
     input: Value,
@@ -19,6 +23,15 @@ pub struct StepLine {
     output: Value,
     failed: Option<bool>,
     seconds: Option<f64>,
+}
+
+/// One line of JSON. A program that prints a tool's raw bytes may not have made UTF-8 of them.
+pub fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
+    let text = String::from_utf8_lossy(line);
+    if !text.starts_with('{') {
+        return Err("it is not a JSON object".to_owned());
+    }
+    serde_json::from_str(&text).map_err(|error| error.to_string().replace(" at line 1 column ", " at column "))
 }
 
 /// A string as it is, and any other value as JSON.
@@ -31,15 +44,17 @@ pub fn text_of(value: Value) -> String {
 }
 
 impl StepLine {
-    /// `None` for a line that only reports usage.
-    pub fn into_call(self) -> Result<Option<Call>, &'static str> {
+    /// `None` for a line that only reports usage or a note.
+    pub fn call(self) -> Result<Option<Call>, &'static str> {
         let Some(tool) = self.tool else {
-            return if self.usage.is_some() { Ok(None) } else { Err("a step needs `tool`") };
+            return if self.usage.is_some() || self.note.is_some() { Ok(None) } else { Err("a step needs `tool`") };
         };
         let output = text_of(self.output);
         let failed = self.failed.unwrap_or(output.starts_with("[exit ") && !output.starts_with("[exit 0]"));
-        let duration =
-            Duration::try_from_secs_f64(self.seconds.unwrap_or(0.0)).map_err(|_| "`seconds` is out of range")?;
+        let duration = Duration::try_from_secs_f64(self.seconds.unwrap_or(0.0))
+            .ok()
+            .filter(|duration| *duration <= LONGEST_STEP)
+            .ok_or("`seconds` must be between zero and a year")?;
         Ok(Some(Call { tool, input: text_of(self.input), output, failed, duration }))
     }
 }

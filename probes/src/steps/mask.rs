@@ -1,25 +1,85 @@
-//! Hides what differs between two runs of the same command: times, ids and temporary paths.
+//! Hides what differs between two runs of the same command: times, ids, temporary paths and attempt counters.
 
 use crate::escapes;
 use regex::bytes::Regex;
 use std::sync::LazyLock;
+use xxhash_rust::xxh3::xxh3_64;
+
+fn compile(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the pattern is valid")
+}
 
 static VOLATILE: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r#"(?x-u)
+    compile(
+        r#"(?x-u)
           \d{4}-\d\d-\d\d [T\x20_] \d\d [:_-] \d\d [\d:_.,]* Z?
         | \b \d\d?:\d\d:\d\d (?: [.,]\d+ )?
-        | \b (?: \d+m )? \d+ (?: \.\d+ )? \x20? (?: [mnu]?s | secs? | seconds? | milliseconds? | minutes? ) \b
+        | \b (?: \d+[hm] \x20? )* \d+ (?: \.\d+ )? \x20? (?: [mnu]?s | secs? | seconds? | milliseconds? | minutes? ) \b
         | \b [[:xdigit:]]{8} (?: -[[:xdigit:]]{4} ){3} -[[:xdigit:]]{12}
         | \b 0x [[:xdigit:]]{6,} | \b [0-9a-f]{12,} \b | \b 1\d{9} \b (?: \.\d+ )?
         | \b (?i: pid | pgid | process | (?: request | trace | chunk ) [\x20_-]? id ) ["':=\x20]+ [\w-]* \d [\w-]*
-        | /tmp/ (?: tmp | \.tmp | pytest-of-\w+/pytest- | go-build ) [\w.-]+"#;
-    Regex::new(pattern).expect("the pattern is valid")
+        | \b req_ \w* \d \w*
+        | /tmp/ (?: tmp | \.tmp | pytest-of-\w+/pytest- | go-build ) [\w.-]+"#,
+    )
 });
 
-pub fn volatile(output: &str) -> Vec<u8> {
-    VOLATILE.replace_all(&escapes::strip(output.as_bytes()), b"#").into_owned()
+static COUNTER: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"(?xi-u)
+          \b (?: attempts? | retry | retries | retrying | try | tries | iteration ) [\x20:=(\#]+ \d+
+        | \b \d+ (?: st | nd | rd | th )? \x20 (?: attempts? | retry | retries | try | tries | times ) \b
+        | \b (?: localhost | 127\.0\.0\.1 ) : \d{5} \b",
+    )
+});
+
+/// A number that stands alone, with the words that make it a place or a measure of progress.
+static NUMBER: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"(?xi-u) ( line\x20 | [a-z_.:/-] )? ( \d+ ) ( % | :\d | \x20of\x20 | \x20pass | \w )?"));
+
+static CLOCK: LazyLock<Regex> = LazyLock::new(|| compile(r"(?-u)\b\d\d?:\d\d\b"));
+
+pub fn volatile(output: &[u8]) -> Vec<u8> {
+    VOLATILE.replace_all(&escapes::strip(output), b"#").into_owned()
+}
+
+pub fn counters(error: &[u8]) -> Vec<u8> {
+    COUNTER.replace_all(error, b"#").into_owned()
+}
+
+/// The digest of a line of output without what a spinner or a clock changes. `None` when nothing is left.
+pub fn gist(line: &[u8]) -> Option<u64> {
+    let masked = counters(&volatile(line));
+    let words: String =
+        String::from_utf8_lossy(&CLOCK.replace_all(&masked, b"")).matches(char::is_alphanumeric).collect();
+    (!words.is_empty()).then(|| xxh3_64(words.as_bytes()))
 }
 
 pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
+}
+
+/// An error as its wording and its free-standing numbers.
+pub struct Outline {
+    wording: u64,
+    numbers: Vec<u64>,
+}
+
+impl Outline {
+    pub fn of(error: &[u8]) -> Self {
+        let mut numbers = Vec::new();
+        let wording = NUMBER.replace_all(error, |found: &regex::bytes::Captures<'_>| {
+            let is_alone = found.get(1).or(found.get(3)).is_none();
+            let number =
+                str::from_utf8(&found[2]).ok().and_then(|digits| digits.parse::<u64>().ok()).filter(|_| is_alone);
+            numbers.extend(number);
+            if number.is_some() { b"#".to_vec() } else { found[0].to_vec() }
+        });
+        Self { wording: xxh3_64(&wording), numbers }
+    }
+
+    /// The same error again, but for numbers that count up by one.
+    pub fn counts_on_from(&self, earlier: &Self) -> bool {
+        let counts_on = |(now, before): (&u64, &u64)| now.checked_sub(*before).is_some_and(|rise| rise <= 1);
+        self.wording == earlier.wording && self.numbers.iter().zip(&earlier.numbers).all(counts_on)
+    }
 }

@@ -1,13 +1,15 @@
 //! Measures how much of a step is new to its conversation.
 
 pub mod format;
-mod mask;
+pub(crate) mod mask;
+pub mod recording;
 mod seen;
 
 pub use seen::Seen;
 
 use crate::redact;
 use loopwarden_model::{Novelty, Step};
+use mask::Outline;
 use std::time::Duration;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -24,34 +26,94 @@ pub struct Call {
     pub duration: Duration,
 }
 
+impl Call {
+    /// How a person would name it.
+    pub fn title(&self) -> String {
+        let is_bare = !self.input.is_empty() && !self.input.starts_with('{');
+        let input = &self.input[..self.input.floor_char_boundary(8 << 10)];
+        if is_bare { input.to_owned() } else { format!("{} {input}", self.tool) }
+    }
+}
+
 /// What one conversation has already asked and been told.
 #[derive(Default)]
 pub struct Memory {
     seen: Seen,
+    /// The last step's, if it failed.
+    error: Option<Outline>,
 }
 
 impl Memory {
-    pub fn measure(&mut self, call: &Call) -> Step {
-        let masked = mask::volatile(&call.output);
+    /// Also returns a digest of what the step brought, which is equal for steps that bring the same.
+    pub fn measure(&mut self, call: &Call) -> (Step, u64) {
+        let mut masked = mask::volatile(call.output.as_bytes());
+        if call.failed {
+            masked = mask::counters(&masked);
+        }
+        let earlier = std::mem::replace(&mut self.error, call.failed.then(|| Outline::of(&masked)));
+        let only_counts =
+            self.error.as_ref().zip(earlier).is_some_and(|(error, earlier)| error.counts_on_from(&earlier));
         let mut lines: Vec<u64> = mask::lines(&masked).map(xxh3_64).collect();
         // Sorted, because stdout and stderr, or parallel tests, come in any order.
         lines.sort_unstable();
         let result = lines.iter().fold(u64::from(call.failed), |all, line| xxh3_64_with_seed(&line.to_le_bytes(), all));
+        let asked = xxh3_64_with_seed(call.input.as_bytes(), xxh3_64(call.tool.as_bytes()));
         let count = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
         let novelty = Novelty {
             lines: count(lines.len()),
             new_lines: count(lines.iter().filter(|line| self.seen.insert(**line)).count()),
-            new_call: self.seen.insert(xxh3_64_with_seed(call.input.as_bytes(), xxh3_64(call.tool.as_bytes()))),
-            new_result: self.seen.insert(result),
-            result: (result >> 32) as u32,
+            new_call: self.seen.insert(asked),
+            new_result: self.seen.insert(result) && !only_counts,
         };
-        Step {
+        let step = Step {
             tool: redact::quote(&call.tool, INPUT_QUOTED),
             input: redact::quote(&call.input, INPUT_QUOTED),
             output: redact::quote(&call.output, OUTPUT_QUOTED),
             failed: call.failed,
             duration: call.duration,
             novelty,
+        };
+        (step, if lines.len() <= 1 && !call.failed { result ^ asked } else { result })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_news(failed: bool, first: &str, second: &str) -> bool {
+        let mut memory = Memory::default();
+        let [_, (step, _)] =
+            [first, second].map(|output| memory.measure(&Call { output: output.into(), failed, ..Call::default() }));
+        step.novelty.new_result
+    }
+
+    #[test]
+    fn an_error_that_differs_only_in_bookkeeping_is_no_news() {
+        for (first, second) in [
+            ("2026-03-01T02:04:07Z pid 4100 denied after 3ms", "2026-03-01T02:05:11Z pid 4188 denied after 1.2s"),
+            ("refused (attempt 3 of 100)", "refused (attempt 9 of 100)"),
+            ("job 41 was refused", "job 42 was refused"),
+            ("out\nerr", "\x1b[31merr\x1b[m\r\nout\n"),
+            ("no /tmp/tmpa8f_x/db at 0x7f3a9c001b20", "no /tmp/tmp0qz1k/db at 0x7f11aa04c000"),
+        ] {
+            assert!(!is_news(true, first, second), "{second}");
         }
+    }
+
+    #[test]
+    fn a_number_that_measures_or_locates_is_news() {
+        for (first, second) in [
+            ("7 failed", "6 failed"),
+            ("3 passed, then it crashed", "4 passed, then it crashed"),
+            ("error at line 12", "error at line 13"),
+            ("a.py:12: bad type", "a.py:13: bad type"),
+            ("test_case_7 failed", "test_case_8 failed"),
+            ("not ready: 3 of 40 shards", "not ready: 4 of 40 shards"),
+            ("coverage 61% is too low", "coverage 62% is too low"),
+        ] {
+            assert!(is_news(true, first, second), "{second}");
+        }
+        assert!(is_news(false, "imported 41", "imported 42"));
     }
 }

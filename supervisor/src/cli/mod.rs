@@ -4,9 +4,11 @@ mod attach;
 mod control;
 mod demo;
 mod logs;
+mod note;
 mod policy;
 mod print;
 mod ps;
+mod replay;
 mod restore;
 mod run;
 mod show;
@@ -50,6 +52,10 @@ enum Command {
     Attach(Target),
     /// Bring back the work in a run's checkpoint, never over newer work
     Restore(restore::Options),
+    /// Record a round of work, from inside a run
+    Note(note::Options),
+    /// Show what a policy would have done in a past run, or with a file of steps
+    Replay(replay::Options),
     /// Check, show or start a policy
     #[command(subcommand)]
     Policy(policy::Command),
@@ -113,6 +119,8 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Resume(target) => drop(control::ask(&target, &Request::Resume)?),
         Command::Attach(target) => attach::attach(&target)?,
         Command::Policy(command) => policy::execute(&command)?,
+        Command::Note(options) => note::record(options)?,
+        Command::Replay(options) => replay::replay(&options)?,
         Command::Demo => demo::demo()?,
         Command::Drain => crate::keeper::relay::drain(),
     }

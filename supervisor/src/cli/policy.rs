@@ -5,6 +5,7 @@ use crate::link::home;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};
+use loopwarden_model::Opening;
 use loopwarden_policies::{Loaded, PRESETS, Request};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -22,6 +23,16 @@ pub struct Choice {
 impl Choice {
     pub fn is_explicit(&self) -> bool {
         self.policy.is_some() || !self.sets.is_empty()
+    }
+
+    /// `--set` alone changes the policy that a run had.
+    pub fn load_in_place_of(&self, opening: &Opening) -> Result<Loaded> {
+        if self.policy.is_some() || std::env::var_os("LOOPWARDEN_POLICY").is_some_and(|name| !name.is_empty()) {
+            return self.load();
+        }
+        let mut loaded = Loaded::thaw(&opening.policy_name, &opening.policy)?;
+        self.sets.iter().try_for_each(|set| loaded.set(set))?;
+        Ok(loaded)
     }
 
     pub fn load(&self) -> Result<Loaded> {

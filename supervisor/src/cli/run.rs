@@ -87,6 +87,7 @@ pub fn run(options: Options) -> Result<Ending> {
     home.iter().for_each(lost::close_all);
     // Before anything is written, so that no signal leaves a run that is lost without ever having started.
     let inherited = os::take_over_signals()?;
+    let is_named = options.task.is_some();
     let claim = home.as_ref().ok().zip(options.task).map(|(home, task)| TaskLock::acquire(home, &task, &opening.id));
     let task_lock = claim.transpose()?.flatten();
     let private_tmux = (may_adjust && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
@@ -100,9 +101,10 @@ pub fn run(options: Options) -> Result<Ending> {
         task_lock,
         private_tmux,
         wants_pty,
+        is_named,
         launcher: None,
     };
-    if options.detach { keeper::detach(run) } else { keeper::supervise(run) }
+    keeper::launch(run)
 }
 
 /// A tmux server that was started inside a run hands its variables to panes long after, so the run must still be live.

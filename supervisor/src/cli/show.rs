@@ -4,10 +4,11 @@ use super::{Reporting, print};
 use crate::ledger::Ledger;
 use anyhow::Result;
 use loopwarden_model::text::{counted, excerpt};
-use loopwarden_model::{AgentReport, Mode, Process, RunReport, Tokens};
+use loopwarden_model::{AgentReport, Mode, Process, RoundSource, RunReport, State, Tokens};
 
 /// Longer lists are cut, and `--json` has the rest.
 const LISTED: usize = 20;
+const ROUNDS_SHOWN: usize = 5;
 
 #[derive(Default)]
 struct Page(Vec<[String; 2]>);
@@ -39,12 +40,13 @@ fn page(run: &RunReport) -> Page {
         let since = print::span(run.status.state_since, None);
         page.add("state", [format!("{} for {since}: {}", run.status.state, run.status.state_reason)]);
     }
-    let is_the_cause = |summary: &String| run.cause.as_ref().is_some_and(|cause| cause.summary == *summary);
+    let is_the_cause = |summary: &String| run.cause.iter().chain(&run.stopped).any(|cause| cause.summary == *summary);
     page.add(
         "incidents",
         run.incidents.iter().map(|incident| incident.summary.clone()).filter(|summary| !is_the_cause(summary)),
     );
     page.add("withheld", run.withheld.iter().map(|cause| format!("policy would have stopped it: {}", cause.summary)));
+    page.add("stopped alone", run.stopped.iter().map(|cause| cause.summary.clone()));
     page.add("command", [excerpt(&run.command.join(" "), 400)]);
     page.add("directory", [run.directory.display().to_string()]);
     let launcher = run.launcher.as_ref().map(|launcher| format!(" by {launcher}")).unwrap_or_default();
@@ -77,6 +79,20 @@ fn page(run: &RunReport) -> Page {
     );
     page.add("checkpoint", checkpoint(run));
     page.add("left out", run.left_out.iter().map(|file| format!("{} ({})", file.path, file.reason)));
+    for round in &run.rounds[run.rounds.len().saturating_sub(ROUNDS_SHOWN)..] {
+        let source = if round.source == RoundSource::Note { "as noted" } else { "as observed" };
+        page.add(&format!("attempt {}", round.attempt), [format!("{source} at {}", print::local_time(round.at))]);
+        let note = &round.note;
+        let or_none = |items: &[String]| if items.is_empty() { vec!["none".to_owned()] } else { items.to_vec() };
+        page.add("  input", or_none(note.input.as_slice()));
+        page.add("  action", or_none(note.action.as_slice()));
+        page.add("  evidence", or_none(&note.evidence));
+        page.add("  unconfirmed", or_none(&note.unconfirmed));
+        page.add(
+            "  continue",
+            [note.should_continue.map_or("not said", |goes_on| if goes_on { "yes" } else { "no" }).to_owned()],
+        );
+    }
     page
 }
 
@@ -92,7 +108,22 @@ fn tokens(tokens: Tokens) -> String {
 fn agent(agent: &AgentReport) -> String {
     let version = agent.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
     let conversation = agent.conversation.as_ref().map(|id| format!(", conversation {id}")).unwrap_or_default();
-    format!("{}{version}: {}, {}{conversation}", agent.name, agent.status.state, counted(agent.steps, "step"))
+    let status = &agent.status;
+    let state = if status.state == State::Ended {
+        String::new()
+    } else {
+        format!("{} for {} ({}), ", status.state, print::span(status.state_since, None), status.state_reason)
+    };
+    let errors = agent
+        .last_api_error
+        .as_ref()
+        .map(|last| format!(", {} (the last: {})", counted(agent.api_errors, "API error"), excerpt(last, 80)));
+    format!(
+        "{}{version}: {state}{}{}{conversation}",
+        agent.name,
+        counted(agent.steps, "step"),
+        errors.unwrap_or_default()
+    )
 }
 
 fn checkpoint(run: &RunReport) -> Vec<String> {

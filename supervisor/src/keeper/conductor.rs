@@ -9,9 +9,10 @@ use super::{Run, crew::Crew};
 use crate::checkpoint::Occasion;
 use crate::link::control::{self, Reply, Request};
 use crate::signals::{self, Arrival};
-use loopwarden_model::{Action, Ending, Mode, Observation, Process, Role};
+use loopwarden_model::{Action, Ending, IncidentKind, Mode, Observation, Process, Role};
 use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
 use rustix::process::WaitStatus;
+use std::io::IsTerminal;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
@@ -174,8 +175,13 @@ impl Conductor {
         for action in actions {
             match action {
                 Action::OpenIncident(incident) if self.run.opening.mode != Mode::Child => {
-                    self.run.recorder.voice.say(incident.summary);
+                    // Whoever is at the terminal can see for themselves what waits for them there.
+                    let is_on_screen = matches!(incident.kind, IncidentKind::NeedsHuman | IncidentKind::Silence);
+                    if !is_on_screen || !std::io::stderr().is_terminal() {
+                        self.run.recorder.voice.say(incident.summary);
+                    }
                 }
+                Action::Look => self.crew.look(),
                 Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
                 Action::StopProcess { process, .. } => {
                     let sparing = Sparing { agent: Some(process), ..self.sparing.clone() };

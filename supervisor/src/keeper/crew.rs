@@ -9,7 +9,8 @@ use crate::link::control;
 use crate::link::home::Shelf;
 use crate::link::output_log::OutputLog;
 use loopwarden_model::Checkpoint;
-use loopwarden_probes::agents::Agents;
+use loopwarden_probes::screen::OwnTerminal;
+use loopwarden_probes::watch::{Sample, Source, Watch};
 use std::fs::File;
 use std::io::{self, IsTerminal, PipeWriter};
 use std::sync::Arc;
@@ -79,14 +80,23 @@ impl Crew {
         self.is_busy_with(Task::Checkpoint)
     }
 
-    pub fn start_watching(&mut self, agents: Agents) {
-        let (watching, run_ended) = channel();
+    pub fn start_watching(&mut self, watch: Watch) {
+        let (watching, requests) = channel();
         self.watching = Some(watching);
-        self.spawn(Task::Watcher, move |events| workers::watch(agents, &run_ended, events));
+        self.spawn(Task::Watcher, move |events| workers::watch(watch, &requests, events));
     }
 
-    /// Starts the relays, the log and the run's socket.
-    pub fn start_serving(&mut self, run: &Run, streams: Vec<Stream>, pty: Option<Pty>) -> io::Result<()> {
+    pub fn look(&self) {
+        self.watching.as_ref().map(|requests| requests.send(()));
+    }
+
+    /// Starts the relays, the log and the run's socket, and returns what the watcher can see through them.
+    pub fn start_serving(
+        &mut self,
+        run: &Run,
+        streams: Vec<Stream>,
+        pty: Option<Pty>,
+    ) -> io::Result<(Vec<Source>, Option<OwnTerminal>)> {
         let folder = run.recorder.home().map(|home| home.path(Shelf::Runs, &run.opening.id));
         let size = run.policy.run.log_size.0;
         if let Some(folder) = folder.clone().filter(|_| size > 0 && !streams.is_empty()) {
@@ -97,20 +107,31 @@ impl Crew {
         // We hold the slave side, so that the output does not end if the agent closes it for a while.
         let (terminal, slave) = pty.map(|pty| (Arc::new(Terminal::new(pty.master, has_console)), pty.slave)).unzip();
         let (run_ended, relaying) = io::pipe()?;
+        let device = slave.as_ref().map(nix::unistd::ttyname).transpose()?;
+        let screen =
+            device.zip(terminal.clone()).map(|(device, terminal)| (device, Box::new(move || terminal.screen()) as _));
         self.relaying = Some((relaying, slave));
+        let mut sources = Vec::new();
         for stream in streams {
             let (run_ended, log, terminal) = (run_ended.try_clone()?, self.log.clone(), terminal.clone());
-            self.spawn(Task::Relay, move |events| relay(stream, &run_ended, log.as_ref(), terminal.as_deref(), events));
+            let sample = Sample::default();
+            sources.push(Source::Relayed(sample.clone()));
+            self.spawn(Task::Relay, move |events| {
+                relay(stream, &run_ended, &Audience { log, terminal, sample }, events);
+            });
         }
         if let Some(listener) = folder.and_then(|folder| control::listen(&folder).ok()) {
             let events = self.events.clone();
             thread::Builder::new().spawn(move || commands::serve(&listener, &events, terminal.as_ref()))?;
         }
-        Ok(())
+        Ok((sources, screen))
     }
 
-    pub fn stop_reading(&mut self) {
+    pub fn stop_watching(&mut self) {
         self.watching = None;
+    }
+
+    pub fn stop_relaying(&mut self) {
         if let Some((relaying, slave)) = self.relaying.take() {
             // In this order, or a relay would take our own hold on the terminal for a spared process's.
             drop(slave);
@@ -123,18 +144,20 @@ impl Crew {
     }
 }
 
-fn relay(
-    mut stream: Stream,
-    run_ended: &io::PipeReader,
-    log: Option<&OutputLog>,
-    terminal: Option<&Terminal>,
-    events: &Events,
-) {
+/// Who sees the output on its way.
+struct Audience {
+    log: Option<OutputLog>,
+    terminal: Option<Arc<Terminal>>,
+    sample: Sample,
+}
+
+fn relay(mut stream: Stream, run_ended: &io::PipeReader, audience: &Audience, events: &Events) {
     let listener = |output: &[u8]| {
-        log.inspect(|log| log.push(output));
-        terminal.inspect(|terminal| terminal.show(output));
+        audience.log.as_ref().inspect(|log| log.push(output));
+        audience.terminal.as_ref().inspect(|terminal| terminal.show(output));
+        audience.sample.push(output);
     };
-    if stream.relay(run_ended, listener).is_err() && terminal.is_some() {
+    if stream.relay(run_ended, listener).is_err() && audience.terminal.is_some() {
         events.send(Event::ConsoleLost);
         stream.destination = None;
         let _ = stream.relay(run_ended, listener);

@@ -1,5 +1,6 @@
 //! Moves a run out of its launcher's reach: another session, and none of its descriptors.
 
+use super::outlook::Outlook;
 use super::{Run, start, supervise};
 use crate::link::control;
 use crate::os;
@@ -17,7 +18,7 @@ pub const BACKGROUND_NAME: &str = "loopwarden-bg";
 pub type Start = Result<(), (String, Ending)>;
 
 /// Prints the run's id once the agent has started.
-pub fn detach(mut run: Run) -> Result<Ending> {
+pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
     let (launchers_end, keepers_end) = UnixStream::pair()?;
     if os::fork()?.is_none() {
         drop(launchers_end);
@@ -26,7 +27,7 @@ pub fn detach(mut run: Run) -> Result<Ending> {
         start::let_go_of_descriptors(false);
         nix::unistd::dup2_stderr(std::io::stdout())?;
         run.launcher = Some(keepers_end);
-        return supervise(run);
+        return supervise(run, outlook);
     }
     drop(keepers_end);
     match control::receive::<Start>(&mut BufReader::new(launchers_end)).context("the detached run could not start")? {

@@ -2,12 +2,12 @@
 
 use super::conductor::{Conductor, End, Task};
 use super::detach::Start;
+use super::outlook::Outlook;
 use super::start::{Failure, Started};
 use super::sweep::Sweep;
 use crate::checkpoint::Occasion;
 use crate::link::control;
 use loopwarden_model::{Ending, Mode, Observation};
-use loopwarden_probes::agents::Agents;
 use loopwarden_probes::processes::{Tree, own_pid};
 use std::time::Duration;
 
@@ -16,18 +16,20 @@ const SETTLE: Duration = Duration::from_millis(200);
 /// The longest wait for a thread or process of ours that normally answers at once.
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
+const LAST_LOOK_WITHIN: Duration = Duration::from_secs(10);
+
 impl Conductor {
-    pub fn begin(&mut self, started: Result<Started, Failure>) {
+    pub fn begin(&mut self, started: Result<Started, Failure>, outlook: Outlook) {
         let start: Start = match started {
             Ok(Started { job, streams, pty, at }) => {
                 let (process, guard) = (job.agent, self.origin.guard.as_raw());
                 (self.sparing.agent, self.job) = (Some(process), Some(job));
-                if let Err(error) = self.crew.start_serving(&self.run, streams, pty) {
+                let (relayed, terminal) = self.crew.start_serving(&self.run, streams, pty).unwrap_or_else(|error| {
                     self.run.recorder.voice.say(format!("the agent's output or the run's socket is cut off: {error}"));
-                }
+                    Default::default()
+                });
                 self.observe(Observation::AttemptStarted { process, guard, keeper: own_pid() });
-                let steps_file = self.run.recorder.home().map(|home| home.steps_file(&self.run.opening.id));
-                self.crew.start_watching(Agents::new(process, at, steps_file));
+                self.crew.start_watching(outlook.watch(&self.run, process, at, relayed, terminal));
                 self.crew.start_checkpoints(&self.run, None);
                 Ok(())
             }
@@ -79,18 +81,19 @@ impl Conductor {
             self.work_while(Some(ANSWER_WITHIN), |run| run.job.is_some());
             self.run.private_tmux.as_ref().map(std::fs::remove_dir_all);
         }
-        self.crew.stop_reading();
+        self.crew.stop_relaying();
         self.crew.checkpoint(occasion);
         self.wait_for(Task::Checkpoint, Some(self.run.policy.checkpoint.timeout.0 * 2 + ANSWER_WITHIN));
     }
 
     fn finish_reading(&mut self) {
-        self.wait_for(Task::Watcher, Some(ANSWER_WITHIN));
         // A slow reader gets every byte, unless someone wants the run over.
         let is_unhurried = |run: &Self| run.asked_to_end.is_none() && run.end != Some(End::Stopped);
         self.work_while(None, |run| run.crew.is_busy_with(Task::Relay) && is_unhurried(run));
         self.wait_for(Task::Relay, Some(ANSWER_WITHIN));
         self.crew.stop_logging();
+        self.crew.stop_watching();
+        self.wait_for(Task::Watcher, Some(LAST_LOOK_WITHIN));
         self.wait_for(Task::Log, Some(ANSWER_WITHIN));
     }
 

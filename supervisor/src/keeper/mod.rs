@@ -9,6 +9,7 @@ mod detach;
 mod guard;
 mod job;
 mod lifecycle;
+mod outlook;
 mod pause;
 mod reaper;
 pub mod relay;
@@ -19,7 +20,6 @@ mod terminal;
 mod tie;
 mod workers;
 
-pub use detach::detach;
 pub use job::SCREEN_RESET;
 
 use crate::link::recorder::Recorder;
@@ -32,6 +32,7 @@ use loopwarden_model::{Ending, Opening};
 use loopwarden_policies::Policy;
 use loopwarden_probes::processes::Tree;
 use nix::sys::prctl::set_child_subreaper;
+use outlook::Outlook;
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -49,12 +50,22 @@ pub struct Run {
     /// The folder for the sockets of the run's own tmux.
     pub private_tmux: Option<PathBuf>,
     pub wants_pty: bool,
+    /// The user named the task.
+    pub is_named: bool,
     /// Where `--detach` waits to hear whether the agent started.
     pub launcher: Option<UnixStream>,
 }
 
 /// Returns, in the guard, how the launcher should see the run end.
-pub fn supervise(mut run: Run) -> Result<Ending> {
+pub fn launch(mut run: Run) -> Result<Ending> {
+    let mut outlook = Outlook::new(&run);
+    if let Some(ending) = outlook.refuse_a_stalled_task(&mut run) {
+        return Ok(ending);
+    }
+    if run.opening.detached { detach::detach(run, outlook) } else { supervise(run, outlook) }
+}
+
+fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     set_child_subreaper(true).context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
     let origin = job::Origin::note();
@@ -72,7 +83,7 @@ pub fn supervise(mut run: Run) -> Result<Ending> {
     let mut conductor = Conductor::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));
     let agent = started.as_ref().ok().map(|started| started.job.agent.pid);
     let ending = reaper::reap_during(&signals, Some(&keepers_end), agent, &events, move || {
-        conductor.begin(started);
+        conductor.begin(started, outlook);
         conductor.conduct()
     })?;
     keepers_end.send(&tie::Word::Finished(ending));

@@ -2,6 +2,7 @@
 
 use crate::console;
 use crate::link::control::{self, Typing};
+use loopwarden_probes::screen::Screen;
 use rustix::pty::{OpenptFlags, grantpt, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr};
 use std::fs::File;
@@ -114,6 +115,12 @@ impl Terminal {
             display.parser.screen_mut().set_size(side(size.ws_row), side(size.ws_col));
         }
         display
+    }
+
+    pub fn screen(&self) -> Screen {
+        let display = self.display();
+        let (screen, (row, column)) = (display.parser.screen(), display.parser.screen().cursor_position());
+        Screen::new(screen.rows(0, LARGEST_SIDE).collect(), row.into(), column.into())
     }
 
     pub fn show(&self, output: &[u8]) {

@@ -3,38 +3,49 @@
 use super::conductor::{Event, Events, Task};
 use crate::checkpoint::{Checkpointer, Occasion};
 use loopwarden_model::Observation;
-use loopwarden_probes::agents::Agents;
-use loopwarden_probes::processes::Tree;
+use loopwarden_probes::watch::Watch;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-const FASTEST_LOOK: Duration = Duration::from_millis(50);
-const SLOWEST_LOOK: Duration = Duration::from_secs(1);
+/// A wait that overruns by this much was the host's sleep or a freeze, and not the agent's silence.
+const OVERSLEPT: Duration = Duration::from_secs(2);
 
-/// Reads the agents often while they act and seldom while they rest, and a last time when `run_ended` closes.
-pub fn watch(mut agents: Agents, run_ended: &Receiver<()>, events: &Events) {
-    let mut last_news = Instant::now();
-    loop {
-        let pause = (last_news.elapsed() / 10).clamp(FASTEST_LOOK, SLOWEST_LOOK);
-        let is_last = run_ended.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
-        let mut observations = Vec::new();
-        let has_failed =
-            catch_unwind(AssertUnwindSafe(|| agents.read(&Tree::supervised(), &mut observations))).is_err();
-        if has_failed {
-            let reason = "the reader of agents' steps failed, and later steps are unknown".to_owned();
-            observations.push(Observation::ReadingMissed { agent: None, reason });
-        }
-        if !observations.is_empty() {
-            last_news = Instant::now();
-        }
+/// Looks at the run until `requests` closes, and thoroughly whenever asked.
+pub fn watch(watch: Watch, requests: &Receiver<()>, events: &Events) {
+    let report = |observations: Vec<Observation>| {
         for observation in observations {
             events.send(Event::Observed(observation));
         }
-        if is_last || has_failed {
-            return;
-        }
+    };
+    if catch_unwind(AssertUnwindSafe(|| keep_watch(watch, requests, report))).is_err() {
+        let reason = "the probes failed, so nothing later was seen or judged".to_owned();
+        report(vec![Observation::ReadingMissed { agent: None, reason }]);
     }
+}
+
+fn keep_watch(mut watch: Watch, requests: &Receiver<()>, report: impl Fn(Vec<Observation>)) {
+    let mut last_look = Instant::now();
+    loop {
+        let pause = watch.pause();
+        let request = requests.recv_timeout(pause);
+        if request == Err(RecvTimeoutError::Disconnected) {
+            break;
+        }
+        let mut observations = watch.look(request.is_ok());
+        let duration = std::mem::replace(&mut last_look, Instant::now()).elapsed().saturating_sub(pause);
+        observations.splice(..0, (duration > OVERSLEPT).then_some(Observation::TimeLost { duration }));
+        report(observations);
+        while watch.is_behind() {
+            report(watch.read_agents());
+        }
+        report(request.map(|()| Observation::LookTaken).into_iter().collect());
+    }
+    report(watch.read_agents());
+    while watch.is_behind() {
+        report(watch.read_agents());
+    }
+    report(watch.finish());
 }
 
 /// Saves when asked, and unasked after each `every`.

@@ -93,7 +93,7 @@ impl Ledger {
     fn select(&self, clauses: &str, parameters: impl Params) -> Result<Vec<RunReport>> {
         let mut statement = self.database.prepare(&format!("SELECT report FROM runs {clauses}"))?;
         let rows = statement.query_map(parameters, |row| row.get::<_, String>(0))?;
-        rows.map(|report| Ok(serde_json::from_str(&report?)?)).collect()
+        rows.map(|report| Ok(serde_json::from_str::<RunReport>(&report?)?.with_observed_round())).collect()
     }
 
     /// Newest first.

@@ -7,6 +7,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+pub const JOURNAL: &str = "journal.jsonl";
+
 #[derive(Clone)]
 pub struct Home {
     pub state: PathBuf,
@@ -71,14 +73,13 @@ impl Home {
 
     /// Fails if the id was ever used here.
     pub fn create_run(&self, id: &RunId) -> io::Result<()> {
-        [Shelf::Runs, Shelf::Live, Shelf::Ended]
-            .into_iter()
-            .try_for_each(|shelf| create_private_folder(&self.shelf(shelf)))?;
+        let shelves = [Shelf::Runs, Shelf::Live, Shelf::Ended].map(|shelf| self.shelf(shelf));
+        shelves.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))?;
         DirBuilder::new().mode(0o700).create(self.path(Shelf::Runs, id))
     }
 
     pub fn journal(&self, id: &RunId) -> PathBuf {
-        self.path(Shelf::Runs, id).join("journal.jsonl")
+        self.path(Shelf::Runs, id).join(JOURNAL)
     }
 
     pub fn steps_file(&self, id: &RunId) -> PathBuf {

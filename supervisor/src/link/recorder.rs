@@ -58,7 +58,7 @@ impl Recorder {
         let elapsed = records.last().map(|last| last.elapsed).unwrap_or_default();
         recorder.began = recorder.began.checked_sub(elapsed).unwrap_or(recorder.began);
         let history = records.iter().map(|record| record.entry.clone()).collect();
-        loopwarden_policies::replay(&mut recorder.engine, records);
+        loopwarden_policies::replay::exactly(&mut recorder.engine, records);
         Ok(Resumed { recorder, opening: *opening, policy, history })
     }
 

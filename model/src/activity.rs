@@ -1,0 +1,78 @@
+//! What an agent is seen to be doing, and the signs that it is getting anywhere.
+
+use crate::ProcessId;
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "doing", rename_all = "snake_case")]
+pub enum Activity {
+    /// Only the generic evidence tells.
+    #[default]
+    Unknown,
+    /// A headless agent before its first model call.
+    Starting {
+        reads_stdin: bool,
+    },
+    Thinking,
+    RunningTool {
+        call: String,
+    },
+    Retrying {
+        error: String,
+        is_throttled: bool,
+    },
+    Dialog {
+        text: String,
+    },
+    /// A pager, an editor or a password prompt inside a tool.
+    Blocked {
+        command: String,
+        process: ProcessId,
+    },
+    Idle,
+    IdleAfterError {
+        error: String,
+    },
+    Unsent {
+        text: String,
+    },
+    /// A headless agent has given its answer, or its error, and has nothing left to do but exit.
+    Finished {
+        error: Option<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Evidence {
+    #[strum(to_string = "new output")]
+    Output,
+    #[strum(to_string = "changed files")]
+    Files,
+    #[strum(to_string = "a new commit")]
+    Commit,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resource {
+    #[strum(to_string = "the processor")]
+    Cpu,
+    #[strum(to_string = "the disk")]
+    Disk,
+    #[strum(to_string = "the network")]
+    Network,
+}
+
+/// One round of work, as `loopwarden note` records it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Note {
+    pub input: Option<String>,
+    pub action: Option<String>,
+    pub evidence: Vec<String>,
+    pub unconfirmed: Vec<String>,
+    #[serde(rename = "continue")]
+    pub should_continue: Option<bool>,
+}

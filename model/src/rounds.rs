@@ -1,0 +1,63 @@
+//! The run ledger: for each attempt, its input, action, evidence, unconfirmed items and whether to continue.
+
+use crate::text::{counted, excerpt};
+use crate::{Note, Outcome, RunReport};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    pub attempt: u32,
+    pub at: Timestamp,
+    pub source: RoundSource,
+    #[serde(flatten)]
+    pub note: Note,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RoundSource {
+    /// The agent's own claim.
+    Note,
+    Observed,
+}
+
+impl RunReport {
+    /// Gives an attempt that left no note a round made of what was observed.
+    #[must_use]
+    pub fn with_observed_round(mut self) -> Self {
+        if self.attempts > 0 && self.rounds.last().is_none_or(|round| round.attempt < self.attempts) {
+            let (attempt, at) = (self.attempts, self.ended_at.unwrap_or(self.started_at));
+            self.rounds.push(Round { attempt, at, source: RoundSource::Observed, note: self.observed_note() });
+        }
+        self
+    }
+
+    fn observed_note(&self) -> Note {
+        let prompt = self.agents.iter().find_map(|agent| agent.prompt.clone());
+        let steps = self.agents.iter().filter_map(|agent| {
+            Some(format!(
+                "{} took {}, the last `{}`",
+                agent.name,
+                counted(agent.steps, "step"),
+                agent.last_step.as_ref()?
+            ))
+        });
+        let ending = self.cause.iter().map(|cause| cause.summary.clone());
+        let action: Vec<_> = steps.chain(ending).collect();
+        let conversations = self
+            .agents
+            .iter()
+            .filter_map(|agent| Some(format!("{} conversation {}", agent.kind, agent.conversation.as_ref()?)));
+        let commits = self.commits.iter().map(|commit| format!("commit {commit}"));
+        let claim = (self.outcome == Some(Outcome::Done))
+            .then(|| "success is the agent's claim, and nothing verified it".to_owned());
+        Note {
+            input: Some(prompt.unwrap_or_else(|| excerpt(&self.command.join(" "), 200))),
+            action: Some(if action.is_empty() { "no step was seen yet".to_owned() } else { action.join("; ") }),
+            evidence: commits.chain(self.checkpoint.clone()).chain(conversations).collect(),
+            unconfirmed: claim.into_iter().chain(self.blind_spots.iter().cloned()).collect(),
+            should_continue: Some(self.is_live()),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Feeds the engine from a record instead of from the world.
+
+use super::Engine;
+use loopwarden_model::{Action, AgentId, AgentKind, Entry, IncidentKind, Observation, Record, Step};
+use std::time::Duration;
+
+/// Brings `engine` to where the journal's writer had it, and returns what it decides and when.
+pub fn exactly(engine: &mut Engine, records: impl IntoIterator<Item = Record>) -> Vec<(Duration, Action)> {
+    let mut decided = Vec::new();
+    for record in records {
+        let actions = match &record.entry {
+            Entry::Observed(observation) => engine.observe(record.elapsed, observation),
+            Entry::Opened(_) | Entry::Decided(_) | Entry::Closed(_) => engine.advance(record.elapsed),
+        };
+        decided.extend(actions.into_iter().map(|action| (record.elapsed, action)));
+    }
+    decided
+}
+
+/// Tries another policy on a journal. Its timers fall between the records, where a look finds nothing new.
+pub struct Rehearsal {
+    engine: Engine,
+    /// Its incidents and stops.
+    pub decided: Vec<(Duration, Action)>,
+}
+
+impl Rehearsal {
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, decided: Vec::new() }
+    }
+
+    pub fn take(&mut self, record: &Record) {
+        let (mut until, mut observation) = (record.elapsed, None);
+        match &record.entry {
+            // Nobody was looking in that time, so no timer may have fired in it.
+            Entry::Observed(lost @ Observation::TimeLost { duration }) => {
+                (until, observation) = (until.saturating_sub(*duration), Some(lost));
+            }
+            Entry::Observed(seen) => observation = Some(seen),
+            Entry::Decided(_) => return,
+            Entry::Opened(_) | Entry::Closed(_) => {}
+        }
+        while let Some(due) = self.engine.next_deadline().filter(|due| *due <= until) {
+            let actions = self.engine.advance(due);
+            self.keep(due, actions);
+        }
+        if let Some(observation) = observation {
+            let actions = self.engine.observe(record.elapsed, observation);
+            self.keep(record.elapsed, actions);
+        }
+    }
+
+    fn keep(&mut self, now: Duration, actions: Vec<Action>) {
+        for action in actions {
+            match action {
+                Action::SetStatus { .. } => {}
+                Action::Look => {
+                    let actions = self.engine.observe(now, &Observation::LookTaken);
+                    self.keep(now, actions);
+                }
+                action => self.decided.push((now, action)),
+            }
+        }
+    }
+}
+
+/// The first stall in a list of steps, each with its agent: the step's number, from 1, and the verdict.
+pub fn first_stall(mut engine: Engine, steps: impl IntoIterator<Item = (AgentId, Step)>) -> Option<(usize, String)> {
+    let mut now = Duration::ZERO;
+    (1..).zip(steps).find_map(|(number, (agent, step))| {
+        if !engine.agents.contains_key(&agent) {
+            let found = Observation::AgentFound {
+                agent: agent.clone(),
+                kind: AgentKind::Custom,
+                process: None,
+                is_command: false,
+            };
+            engine.observe(now, &found);
+        }
+        now += step.duration;
+        engine.observe(now, &Observation::StepTaken { agent, step }).into_iter().find_map(|action| match action {
+            Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall => Some((number, incident.summary)),
+            _ => None,
+        })
+    })
+}

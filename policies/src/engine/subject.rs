@@ -1,0 +1,207 @@
+//! One thing that is judged: an agent, or the run as a whole where no adapter tells more. Its state and its patience.
+
+use super::streak::{Streak, Yield};
+use crate::settings::schema::StallSettings;
+use loopwarden_model::text::{counted, rounded};
+use loopwarden_model::{Activity, AgentKind, ProcessId, State, Status, Step, Tokens};
+use std::time::Duration;
+
+/// An agent that moves between model and tools faster than this is simply working.
+const BRISK: Duration = Duration::from_secs(3);
+/// How long generic evidence counts as a sign that the command is working now.
+const FRESH: Duration = Duration::from_mins(1);
+/// Work is reported every ten seconds at least while it lasts.
+const WORK_LASTS: Duration = Duration::from_secs(25);
+
+/// Times are on the watched clock.
+#[derive(Default)]
+pub struct Subject {
+    pub kind: Option<AgentKind>,
+    pub process: Option<ProcessId>,
+    pub is_command: bool,
+    pub activity: Activity,
+    /// It may be waiting for a person on a screen that we cannot see.
+    pub is_unseen: bool,
+    activity_since: Duration,
+    pub last_sign: Duration,
+    sign: Option<String>,
+    last_evidence: Duration,
+    tokens_since_evidence: Option<Tokens>,
+    last_step: Duration,
+    /// When work that is going on was last seen, and when it began.
+    work: Option<(Duration, Duration)>,
+    pub streak: Streak,
+    /// Why it is looping, while it is.
+    pub looping: Option<String>,
+    /// Why its patience ran out, until the next sign.
+    pub overdue: Option<String>,
+    pub is_treated: bool,
+    pub status: Status,
+}
+
+impl Subject {
+    pub fn new(now: Duration) -> Self {
+        Self { activity_since: now, last_sign: now, last_evidence: now, last_step: now, ..Self::default() }
+    }
+
+    /// Something shows that it is not hung. It may still be looping.
+    pub fn sign_of_life(&mut self, now: Duration, sign: impl Into<String>) {
+        (self.last_sign, self.sign, self.overdue) = (now, Some(sign.into()), None);
+    }
+
+    pub fn evidence(&mut self, now: Duration, sign: impl Into<String>) {
+        self.sign_of_life(now, sign);
+        (self.last_evidence, self.tokens_since_evidence) = (now, None);
+    }
+
+    pub fn work(&mut self, now: Duration, age: Duration, sign: String) {
+        self.work = Some((now, now.saturating_sub(age)));
+        if !self.waits_for_a_person() {
+            self.sign_of_life(now, sign);
+        }
+    }
+
+    pub fn spend(&mut self, tokens: Tokens) {
+        *self.tokens_since_evidence.get_or_insert_default() += tokens;
+    }
+
+    /// What came before no longer counts against it.
+    pub fn start_afresh(&mut self, now: Duration, why: &str) {
+        self.evidence(now, why);
+        (self.streak, self.looping, self.is_treated) = Default::default();
+    }
+
+    pub fn change_activity(&mut self, now: Duration, activity: &Activity, is_unseen: bool) {
+        if self.activity != *activity {
+            (self.activity_since, self.last_sign, self.overdue) = (now, now, None);
+        }
+        (self.activity, self.is_unseen) = (activity.clone(), is_unseen);
+    }
+
+    /// Returns true at the step that makes it a loop.
+    pub fn take_step(&mut self, now: Duration, step: &Step, settings: &StallSettings) -> bool {
+        // A framework may sleep between its steps, where no adapter sees it.
+        let gap = now.saturating_sub(self.last_step);
+        let pace = if self.kind == Some(AgentKind::Custom) { step.duration.max(gap) } else { step.duration };
+        let awaits_work =
+            self.work.is_some_and(|(seen, began)| now <= seen + WORK_LASTS && began + BRISK < self.last_step);
+        self.last_step = now;
+        self.sign_of_life(now, "a step");
+        let outcome = self.streak.take(step, pace, awaits_work, settings);
+        let length = self.streak.length();
+        if length == 0 && outcome != Yield::Wait {
+            self.evidence(now, "a step with something new");
+        }
+        if length < settings.steps.0 {
+            (self.looping, self.is_treated) = (None, false);
+        } else if self.looping.is_none() {
+            self.looping =
+                Some(format!("{length} steps with nothing new, {}: {}", self.spent(now), self.streak.quotes()));
+            return true;
+        }
+        false
+    }
+
+    fn spent(&self, now: Duration) -> String {
+        let tokens = self.tokens_since_evidence.map(|tokens| format!(" and {}", counted(tokens.spent(), "token")));
+        format!(
+            "{}{} since the last evidence",
+            rounded(now.saturating_sub(self.last_evidence)),
+            tokens.unwrap_or_default()
+        )
+    }
+
+    pub fn waits_for_a_person(&self) -> bool {
+        matches!(self.activity, Activity::Dialog { .. } | Activity::IdleAfterError { .. } | Activity::Unsent { .. })
+    }
+
+    /// When its patience runs out, unless a sign comes first.
+    pub fn due(&self, settings: &StallSettings) -> Option<Duration> {
+        let patience = &settings.patience;
+        let (since, limit) = match self.activity {
+            _ if self.overdue.is_some() => return None,
+            Activity::Idle | Activity::Retrying { .. } => return None,
+            Activity::Unknown => (self.last_sign, settings.quiet),
+            Activity::Blocked { .. } if self.kind.is_none() => (self.last_sign, settings.quiet),
+            Activity::Blocked { .. } => (self.activity_since, patience.prompt),
+            Activity::Starting { .. } => (self.last_sign, patience.start),
+            Activity::Thinking => (self.last_sign, patience.model),
+            Activity::RunningTool { .. } => (self.last_sign, patience.tool),
+            Activity::Finished { .. } => (self.last_sign, patience.exit),
+            Activity::Dialog { .. } | Activity::IdleAfterError { .. } | Activity::Unsent { .. } => {
+                (self.activity_since, patience.person)
+            }
+        };
+        Some(since + limit.0?)
+    }
+
+    pub fn run_out_of_patience(&mut self, now: Duration) -> String {
+        let (silent, waited) =
+            (rounded(now.saturating_sub(self.last_sign)), rounded(now.saturating_sub(self.activity_since)));
+        let summary = match self.activity {
+            Activity::Unknown => format!("no new evidence and no sign of work for {silent}"),
+            Activity::Starting { .. } | Activity::Thinking | Activity::RunningTool { .. } => {
+                format!("{}, with no sign of work for {silent}; {}", self.describe(), self.spent(now))
+            }
+            _ => format!("for {waited}, {}", self.describe()),
+        };
+        self.overdue.insert(summary).clone()
+    }
+
+    fn describe(&self) -> String {
+        match &self.activity {
+            Activity::Unknown if self.is_unseen => "its screen cannot be seen, and nothing else shows work".to_owned(),
+            Activity::Unknown => "no recent evidence or sign of work".to_owned(),
+            Activity::Starting { reads_stdin: true } => {
+                "it has not begun, and is waiting to read its standard input".to_owned()
+            }
+            Activity::Starting { reads_stdin: false } => "it has not called the model yet".to_owned(),
+            Activity::Thinking => "waiting for the model".to_owned(),
+            Activity::RunningTool { call } => format!("running `{call}`"),
+            Activity::Retrying { error, .. } => format!("retrying after an API error: {error}"),
+            Activity::Dialog { text } => format!("a dialog waits for an answer: {text}"),
+            Activity::Blocked { command, process } => {
+                format!("`{command}` (pid {}) waits for input at a prompt", process.pid)
+            }
+            Activity::Idle => "at its prompt".to_owned(),
+            Activity::IdleAfterError { error } => format!("at its prompt after an API error: {error}"),
+            Activity::Unsent { text } => format!("a message was typed and not sent: {text}"),
+            Activity::Finished { error: None } => "it has given its result and has not exited".to_owned(),
+            Activity::Finished { error: Some(error) } => format!("it has failed and has not exited: {error}"),
+        }
+    }
+
+    /// Its status, and when time alone will change that.
+    pub fn assess(&self, now: Duration) -> (Status, Option<Duration>) {
+        let working_until = match self.activity {
+            Activity::Thinking | Activity::RunningTool { .. } => self.activity_since + BRISK,
+            Activity::Unknown if self.sign.is_some() => self.last_sign + FRESH,
+            _ => Duration::ZERO,
+        };
+        let state = match (&self.activity, self.looping.as_ref().or(self.overdue.as_ref())) {
+            (Activity::Unsent { .. }, _) if self.overdue.is_none() => State::Idle,
+            (
+                Activity::Dialog { .. }
+                | Activity::Blocked { .. }
+                | Activity::IdleAfterError { .. }
+                | Activity::Unsent { .. },
+                _,
+            ) => State::NeedsHuman,
+            (Activity::Idle, _) => State::Idle,
+            (_, Some(verdict)) if self.looping.is_some() || !self.is_unseen => {
+                return (Status::new(State::Stalled, verdict), None);
+            }
+            _ if now < working_until && self.overdue.is_none() => {
+                let sign = self.sign.as_deref().filter(|_| self.activity == Activity::Unknown);
+                return (Status::new(State::Working, sign.unwrap_or("taking steps")), Some(working_until));
+            }
+            (Activity::Finished { .. }, _) => State::Idle,
+            (Activity::Starting { .. }, _) => State::Working,
+            (Activity::Retrying { is_throttled: true, .. }, _) => State::Throttled,
+            (Activity::Thinking | Activity::Retrying { .. }, _) => State::WaitingOnModel,
+            (Activity::RunningTool { .. }, _) => State::WaitingOnTool,
+            (Activity::Unknown, _) => State::Unknown,
+        };
+        (Status::new(state, self.describe()), None)
+    }
+}

@@ -1,0 +1,68 @@
+//! What every adapter offers, and the one list of the agents that have one.
+
+use super::{claude, codex, gemini, opencode};
+use crate::processes::Entry;
+use crate::screen::Screen;
+use crate::steps::Call;
+use jiff::Timestamp;
+use loopwarden_model::{Activity, AgentKind, Tokens};
+use std::path::Path;
+
+pub const PROFILES: [&Profile; 4] = [&claude::PROFILE, &codex::PROFILE, &opencode::PROFILE, &gemini::PROFILE];
+
+/// What is known of an agent CLI before any of it runs.
+pub struct Profile {
+    pub kind: AgentKind,
+    /// Another major version may mean something else by the same rows.
+    pub major_version: &'static str,
+    pub is_program: fn(&Path) -> bool,
+    /// Whether these arguments ask for one answer and then an exit.
+    pub is_one_shot: fn(&[String]) -> bool,
+    /// Marks at the foot of the screen are the interface's own: what the model or a tool says is above them.
+    pub is_busy: fn(&Screen) -> bool,
+    pub dialog: fn(&Screen) -> Option<String>,
+    /// Rows from before the timestamp are the history of a resumed conversation.
+    pub open: fn(&Entry, Timestamp) -> Box<dyn Adapter>,
+}
+
+/// An `id` is the agent's own, and lets a row that is read twice count once.
+#[derive(Debug, PartialEq)]
+pub enum Reading {
+    Conversation {
+        id: String,
+        version: Option<String>,
+    },
+    /// `thread` tells sub-agents apart: what one has read is still new to another.
+    Step {
+        id: Option<String>,
+        thread: String,
+        call: Call,
+    },
+    Usage {
+        id: Option<String>,
+        tokens: Tokens,
+    },
+    Prompt(String),
+    ApiError(String),
+    Missed(String),
+}
+
+pub trait Adapter: Send {
+    /// `processes` are the agent's launcher and what it launched; none once they have ended.
+    fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>);
+
+    /// The conversation's own, then each sub-agent's. Empty until a turn has been read.
+    fn activities(&self) -> Vec<Activity>;
+
+    /// There is more to read than one `read` takes.
+    fn is_behind(&self) -> bool;
+}
+
+pub fn is_named(program: &Path, name: &str) -> bool {
+    program.file_stem().and_then(|stem| stem.to_str()).is_some_and(|stem| stem.trim_start_matches('.') == name)
+}
+
+/// Whether an option is there, with its value after `=` or not.
+pub fn has_option(arguments: &[String], names: &[&str]) -> bool {
+    arguments.iter().any(|word| names.contains(&word.split('=').next().unwrap_or_default()))
+}

@@ -1,0 +1,219 @@
+//! Gemini CLI. It holds no file open and writes its pid nowhere, so only its memory says which conversation is its own.
+
+use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
+use crate::processes::Entry;
+use crate::steps::Call;
+use jiff::Timestamp;
+use loopwarden_model::{Activity, AgentKind, Tokens};
+use procfs::process::{MMPermissions, MMapPath, Process};
+use regex::bytes::RegexSet;
+use serde_json::Value;
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+pub const PROFILE: Profile = Profile {
+    kind: AgentKind::Gemini,
+    major_version: "0",
+    is_program: |program| is_named(program, "gemini") || program.ends_with("gemini-cli/dist/index.js"),
+    is_one_shot: |arguments| has_option(arguments, &["-p", "--prompt"]),
+    is_busy: |screen| screen.foot_has(8, "(esc to cancel"),
+    dialog: |screen| {
+        // The input box and the status line give way to a framed list with one choice marked.
+        let is_framed = screen.lines.iter().rfind(|line| !line.trim().is_empty())?.trim_start().starts_with('╰');
+        let is_open = is_framed && screen.foot(10).iter().any(|line| line.starts_with("● "));
+        is_open.then(|| screen.passage(&["? "]))
+    },
+    open: |process, since| {
+        let home = process.variable("GEMINI_CLI_HOME").or_else(|| process.variable("HOME")).unwrap_or_default();
+        let directory = fs::read_link(process.link("cwd")).unwrap_or_default();
+        let (home, born) = (Path::new(&home).join(".gemini"), SystemTime::now() - process.age());
+        Box::new(Gemini {
+            home,
+            directory,
+            since,
+            born,
+            tries: HashMap::new(),
+            next_try: Instant::now(),
+            id: String::new(),
+            family: Family::default(),
+        })
+    },
+};
+
+/// A search of its memory costs a few tenths of a second, so each conversation is tried this often at most.
+const TRIES: u8 = 3;
+const TRY_EVERY: Duration = Duration::from_secs(2);
+const CHUNK: usize = 1 << 20;
+const OVERLAP: usize = 128;
+
+struct Gemini {
+    home: PathBuf,
+    directory: PathBuf,
+    since: Timestamp,
+    born: SystemTime,
+    /// How often each transcript was found not to be its own, and its length then.
+    tries: HashMap<PathBuf, (u8, u64)>,
+    next_try: Instant,
+    id: String,
+    family: Family,
+}
+
+impl Gemini {
+    /// This project's transcripts that were written since the process began, each with its header.
+    fn candidates(&self) -> Option<Vec<(PathBuf, u64, Value)>> {
+        let projects: Value = serde_json::from_slice(&fs::read(self.home.join("projects.json")).ok()?).ok()?;
+        let chats = self.home.join("tmp").join(projects["projects"][self.directory.to_str()?].as_str()?).join("chats");
+        let candidate = |file: PathBuf| {
+            let found = fs::metadata(&file)
+                .ok()
+                .filter(|found| found.is_file() && found.modified().is_ok_and(|at| at >= self.born))?;
+            let is_settled =
+                self.tries.get(&file).is_some_and(|(tries, length)| *tries >= TRIES || *length == found.len());
+            let mut header = String::new();
+            BufReader::new(File::open(&file).ok().filter(|_| !is_settled)?.take(CHUNK as u64))
+                .read_line(&mut header)
+                .ok()?;
+            Some((file, found.len(), serde_json::from_str(&header).ok()?))
+        };
+        Some(list(&chats).filter_map(candidate).collect())
+    }
+
+    fn find_conversation(&mut self, process: Option<&Entry>) -> Option<(PathBuf, String)> {
+        let mut candidates = self.candidates().filter(|candidates| !candidates.is_empty())?;
+        let is_untried = candidates.iter().any(|(file, ..)| !self.tries.contains_key(file));
+        if !is_untried && process.is_some() && Instant::now() < self.next_try {
+            return None;
+        }
+        // It reads other conversations too, to tidy them up, but it builds this path only for its own.
+        let marks =
+            candidates.iter().map(|(.., header)| regex::escape(&format!("/{}/plans", text(&header["sessionId"]))));
+        let marks = RegexSet::new(marks).ok()?;
+        let index = match process.and_then(|process| search_memory(process, &marks)) {
+            Some(found) => found,
+            // It ended too soon for a search. The only conversation begun in its lifetime is taken for its own.
+            None if self.id.is_empty()
+                && process.is_none_or(|process| Entry::find(process.id).is_none_or(|now| now.is_zombie)) =>
+            {
+                let began = |header: &Value| {
+                    header["startTime"].as_str()?.parse::<Timestamp>().ok().and_then(|at| SystemTime::try_from(at).ok())
+                };
+                (candidates.len() == 1 && began(&candidates[0].2)? >= self.born).then_some(0)
+            }
+            None => None,
+        };
+        self.next_try = Instant::now() + TRY_EVERY;
+        for (position, (file, length, _)) in candidates.iter().enumerate() {
+            let tries =
+                if Some(position) == index { TRIES } else { self.tries.get(file).map_or(0, |(tries, _)| *tries) + 1 };
+            self.tries.insert(file.clone(), (tries, *length));
+        }
+        let (file, _, header) = candidates.swap_remove(index?);
+        Some((file, text(&header["sessionId"])))
+    }
+
+    fn read_transcripts(&mut self, readings: &mut Vec<Reading>) {
+        if let Some(main) = self.family.main() {
+            self.family.adopt_from(&main.with_file_name(&self.id));
+        }
+        self.family.read(readings, |value, row, is_sub_agent| {
+            if !row.is_before(self.since) {
+                read_row(value, row, is_sub_agent);
+            }
+        });
+    }
+}
+
+/// Which mark its heap holds. `None` when the heap cannot be read. Nothing that is read is kept.
+#[expect(clippy::option_option, reason = "unreadable is not the same as absent")]
+fn search_memory(process: &Entry, marks: &RegexSet) -> Option<Option<usize>> {
+    let memory = File::open(process.link("mem")).ok()?;
+    let regions = Process::new(process.id.pid).ok()?.maps().ok()?.into_iter();
+    let heaps = regions.filter(|region| {
+        region.perms.contains(MMPermissions::WRITE) && matches!(region.pathname, MMapPath::Heap | MMapPath::Anonymous)
+    });
+    let mut chunk = vec![0; CHUNK];
+    for (start, end) in heaps.map(|region| region.address) {
+        for address in (start..end).step_by(CHUNK - OVERLAP) {
+            let wanted = usize::try_from(end - address).map_or(CHUNK, |rest| rest.min(CHUNK));
+            let length = memory.read_at(&mut chunk[..wanted], address).unwrap_or(0);
+            if marks.is_match(&chunk[..length]) {
+                return Some(marks.matches(&chunk[..length]).iter().next());
+            }
+        }
+    }
+    Entry::find(process.id).filter(|entry| !entry.is_zombie).map(|_| None)
+}
+
+impl Adapter for Gemini {
+    fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
+        // The first process only starts the second with more memory.
+        if let Some((file, id)) = self.find_conversation(processes.last().copied()) {
+            self.read_transcripts(readings);
+            (self.family, self.id) = (Family::of(file), id.clone());
+            readings.push(Reading::Conversation { id, version: None });
+        }
+        self.read_transcripts(readings);
+    }
+
+    /// A sub-agent runs inside a call of its parent's, which says enough.
+    fn activities(&self) -> Vec<Activity> {
+        self.family.activities().into_iter().take(1).collect()
+    }
+
+    fn is_behind(&self) -> bool {
+        self.family.is_behind()
+    }
+}
+
+/// A message is written again, under the same id, each time that it gains something.
+fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
+    let content = content_text(&value["content"]);
+    match value["type"].as_str().unwrap_or_default() {
+        "user" if content.starts_with("<session_context>") => {}
+        "user" if is_sub_agent || value["content"][0].get("functionResponse").is_some() => {
+            row.enter(Activity::Thinking);
+        }
+        "user" => row.prompt(content),
+        "gemini" => {
+            if let Some(used) = value.get("tokens").filter(|used| used.is_object()) {
+                let (input_tokens, output_tokens) =
+                    (sum([&used["input"], &used["tool"]]), sum([&used["output"], &used["thoughts"]]));
+                let tokens = Tokens { input_tokens, cached_tokens: number(&used["cached"]), output_tokens };
+                row.readings.push(Reading::Usage { id: Some(text(&value["id"])), tokens });
+            }
+            let calls = items(&value["toolCalls"]);
+            if calls.is_empty() {
+                row.enter(if content.is_empty() { Activity::Thinking } else { Activity::Idle });
+            }
+            for call in calls {
+                read_call(call, &mut row);
+            }
+        }
+        "error" => row.enter(Activity::IdleAfterError { error: content }),
+        "info" if content.starts_with("Request cancelled") => row.enter(Activity::Idle),
+        _ => {}
+    }
+}
+
+fn read_call(call: &Value, row: &mut Row<'_>) {
+    row.open_call(&call["id"], &call["name"], input_text(&call["args"]));
+    if !matches!(call["status"].as_str(), Some("success" | "error" | "cancelled")) {
+        return;
+    }
+    row.at = call["timestamp"].as_str().and_then(|text| text.parse().ok());
+    let response = &call["result"][0]["functionResponse"]["response"];
+    let wrapped = text(response.get("output").unwrap_or(response));
+    let is_wrapping = |line: &str| line.ends_with("untrusted_context>") || line.starts_with("Process Group PGID: ");
+    let lines: Vec<_> = wrapped.lines().filter(|line| !is_wrapping(line)).collect();
+    // The status is `success` whatever the command's exit code.
+    let failed = call["status"] != "success" || lines.last().is_some_and(|line| line.starts_with("Exit Code: "));
+    let output = lines.join("\n").trim_start_matches("Output: ").to_owned();
+    if let Some(asked) = row.close_call(&call["id"]) {
+        row.step(&call["id"], Call { output, failed, ..asked });
+    }
+}

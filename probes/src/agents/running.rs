@@ -1,0 +1,176 @@
+//! One live agent CLI: joins what its adapter reads with its screen and its processes into one activity.
+
+use super::adapter::{Adapter, Profile, Reading};
+use super::agent::{Agent, QUOTED, Roster};
+use crate::processes::{Entry, Tree};
+use crate::screen::{Screen, Screens};
+use crate::{redact, waiting};
+use jiff::Timestamp;
+use loopwarden_model::{Activity, Observation, ProcessId};
+use std::time::{Duration, Instant};
+
+/// `codex --version` is over before this, and is no agent.
+const BRIEF: Duration = Duration::from_millis(1500);
+/// An agent at work for this long with no conversation to show has one that we cannot find.
+const CONVERSATION_SHOWS_WITHIN: Duration = Duration::from_secs(30);
+
+pub struct Running {
+    pub profile: &'static Profile,
+    /// Its launcher first.
+    pub processes: Vec<ProcessId>,
+    adapter: Box<dyn Adapter>,
+    pub agent: Option<Agent>,
+    is_one_shot: bool,
+    found_at: Instant,
+    /// Since when it has seemed to be at work with no turn to show for it.
+    unexplained_since: Option<Instant>,
+    trust: Trust,
+    reported: Option<(Activity, bool)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Trust {
+    NoTurnYet,
+    Followed,
+    /// No turn was found, and we have said so.
+    Lost,
+    UnknownVersion,
+}
+
+impl Running {
+    pub fn new(profile: &'static Profile, launcher: &Entry, since: Timestamp) -> Self {
+        let arguments: Vec<_> = launcher.arguments().iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        Self {
+            profile,
+            processes: vec![launcher.id],
+            adapter: (profile.open)(launcher, since),
+            agent: None,
+            is_one_shot: (profile.is_one_shot)(&arguments),
+            found_at: Instant::now(),
+            unexplained_since: None,
+            trust: Trust::NoTurnYet,
+            reported: None,
+        }
+    }
+
+    /// Its first rows are about to come, and a short conversation must not be missed.
+    pub fn is_expecting(&self) -> bool {
+        self.is_behind()
+            || self.is_one_shot && self.trust == Trust::NoTurnYet && self.found_at.elapsed() < CONVERSATION_SHOWS_WITHIN
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.adapter.is_behind()
+    }
+
+    /// `own` is empty once it has ended.
+    pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, roster: &mut Roster) {
+        let mut readings = Vec::new();
+        self.adapter.read(own, &mut readings);
+        let now = own.first().map(|launcher| self.activity(launcher, own, tree, screens.read(own).as_ref()));
+        self.review(&mut readings, now.is_none());
+        if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < BRIEF) {
+            return;
+        }
+        let (kind, launcher) = (self.profile.kind, self.processes[0]);
+        let agent = self.agent.get_or_insert_with(|| roster.enrol(&kind.to_string(), kind, Some(launcher)));
+        for reading in readings {
+            roster.take(agent, reading);
+        }
+        if let Some((activity, is_unseen)) = now.filter(|now| self.reported.as_ref() != Some(now)) {
+            let agent = Some(agent.name.clone());
+            self.reported = Some((activity.clone(), is_unseen));
+            roster.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });
+        }
+    }
+
+    /// Falls back on the generic evidence, and says so, when the adapter cannot be relied on.
+    fn review(&mut self, readings: &mut Vec<Reading>, has_ended: bool) {
+        let (kind, known) = (self.profile.kind, self.profile.major_version);
+        let unknown_version = readings.iter().find_map(|reading| match reading {
+            Reading::Conversation { version: Some(version), .. } if version.split('.').next() != Some(known) => {
+                Some(version)
+            }
+            _ => None,
+        });
+        if let Some(version) = unknown_version {
+            let version = redact::quote(version, 40);
+            readings.push(Reading::Missed(format!(
+                "{kind} {version} is not a known version ({known}.x), so only generic evidence judges it"
+            )));
+            self.trust = Trust::UnknownVersion;
+        }
+        let is_lost = self.unexplained_since.is_some_and(|since| since.elapsed() > CONVERSATION_SHOWS_WITHIN);
+        if self.trust == Trust::UnknownVersion {
+            readings.retain(|reading| !matches!(reading, Reading::Step { .. }));
+        } else if !self.adapter.activities().is_empty() {
+            self.trust = Trust::Followed;
+        } else if self.trust != Trust::Lost && (is_lost || has_ended && self.is_one_shot && self.agent.is_some()) {
+            self.trust = Trust::Lost;
+            readings.push(Reading::Missed(format!(
+                "no conversation of {kind}'s was found, so only generic evidence judges it"
+            )));
+        }
+    }
+
+    fn activity(&mut self, launcher: &Entry, own: &[&Entry], tree: &Tree, screen: Option<&Screen>) -> (Activity, bool) {
+        let has_interface = !self.is_one_shot && launcher.screen_device().is_some();
+        let screen = screen.filter(|_| has_interface);
+        let looks_busy = screen.is_some_and(self.profile.is_busy);
+        let mut activities = self.adapter.activities().into_iter().filter(|_| self.trust != Trust::UnknownVersion);
+        let told = activities.next();
+        let reads_stdin = told.is_none() && self.is_one_shot && own.iter().any(|process| waiting::reads_stdin(process));
+        let seems_at_work = told.is_none()
+            && (looks_busy || self.is_one_shot && !reads_stdin && own.iter().any(|process| has_socket(process)));
+        self.unexplained_since = seems_at_work.then(|| self.unexplained_since.unwrap_or_else(Instant::now));
+        let is_at_rest = |activity: &Activity| matches!(activity, Activity::Idle | Activity::IdleAfterError { .. });
+        let others_work = activities.any(|activity| !is_at_rest(&activity)) && !has_interface;
+        let tools = || {
+            tree.family(|entry| entry.id == launcher.id).into_iter().filter(|entry| !self.processes.contains(&entry.id))
+        };
+        let activity = match (screen.and_then(self.profile.dialog), told) {
+            (Some(text), Some(Activity::RunningTool { .. } | Activity::Dialog { .. } | Activity::Thinking) | None) => {
+                Activity::Dialog { text }
+            }
+            (_, Some(Activity::RunningTool { call })) => {
+                let is_waiting = |tool: &Entry| waiting::is_pager_or_editor(tool) || waiting::reads_terminal(tool);
+                waiting::blocker(tools(), is_waiting).unwrap_or(Activity::RunningTool { call })
+            }
+            (_, Some(rest)) if is_at_rest(&rest) && others_work => {
+                Activity::RunningTool { call: "a sub-agent".to_owned() }
+            }
+            (_, Some(Activity::Idle)) if self.is_one_shot => Activity::Finished { error: None },
+            (_, Some(Activity::IdleAfterError { error })) if self.is_one_shot => {
+                Activity::Finished { error: Some(error) }
+            }
+            (_, None) if self.is_one_shot && matches!(self.trust, Trust::NoTurnYet) => {
+                Activity::Starting { reads_stdin }
+            }
+            (_, None) if self.is_one_shot || looks_busy => Activity::Unknown,
+            (None, Some(Activity::Idle) | None) => match screen.and_then(Screen::typed) {
+                Some(text) if !looks_busy => Activity::Unsent { text: text.to_owned() },
+                _ => Activity::Idle,
+            },
+            (_, Some(other)) => other,
+        };
+        // An interface that does not say that it is busy may be asking something in words that we do not know.
+        (quoted(activity), has_interface && !looks_busy)
+    }
+}
+
+fn has_socket(process: &Entry) -> bool {
+    process.descriptors().any(|(number, target)| number > 2 && target.to_string_lossy().starts_with("socket:"))
+}
+
+fn quoted(mut activity: Activity) -> Activity {
+    if let Activity::RunningTool { call: text }
+    | Activity::Retrying { error: text, .. }
+    | Activity::Dialog { text }
+    | Activity::IdleAfterError { error: text }
+    | Activity::Unsent { text }
+    | Activity::Finished { error: Some(text) } = &mut activity
+    {
+        *text = redact::quote(text, QUOTED);
+    }
+    activity
+}

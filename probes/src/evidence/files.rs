@@ -1,0 +1,98 @@
+//! A fingerprint of the work in a directory, taken with no git lock and within a small share of a core.
+
+use crate::steps::Seen;
+use crate::worktree;
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// After each look, this many times its cost passes before the next.
+const REST: u32 = 250;
+const TIME_LIMIT: Duration = Duration::from_mins(1);
+/// Larger files, and those past the first thousand, count by size and time instead of by content.
+const LARGEST_READ: u64 = 256 << 10;
+const MOST_READ: usize = 1000;
+/// Outside git, no more of the directory than this is looked at.
+const MOST_WALKED: usize = 10_000;
+
+#[derive(Clone, PartialEq)]
+pub struct Fingerprint {
+    pub head: Option<String>,
+    pub digest: u64,
+}
+
+pub struct Files {
+    root: PathBuf,
+    is_worktree: bool,
+    /// Our own state, and files that the command's output goes to.
+    excluded: Vec<PathBuf>,
+    /// Each file's digest, under the digest of its name, size and time.
+    known: HashMap<u64, u64>,
+    seen: Seen,
+    pub last: Option<Fingerprint>,
+    pub rested_at: Instant,
+}
+
+impl Files {
+    pub fn new(directory: &Path, excluded: Vec<PathBuf>) -> Self {
+        let worktree = worktree::discover(directory).map(|repository| repository.worktree.0);
+        let (is_worktree, root) = (worktree.is_some(), worktree.unwrap_or_else(|| directory.to_owned()));
+        Self {
+            root,
+            is_worktree,
+            excluded,
+            known: HashMap::new(),
+            seen: Seen::default(),
+            last: None,
+            rested_at: Instant::now(),
+        }
+    }
+
+    /// Returns the fingerprint before this one, if the files are now in a state that they were never in.
+    pub fn look(&mut self) -> anyhow::Result<Option<Fingerprint>> {
+        let began = Instant::now();
+        let fingerprint = self.fingerprint(began + TIME_LIMIT);
+        self.rested_at = began + began.elapsed() * REST;
+        let fingerprint = fingerprint?;
+        let is_new = self.seen.insert(fingerprint.digest);
+        Ok(self.last.replace(fingerprint).filter(|_| is_new))
+    }
+
+    fn fingerprint(&mut self, deadline: Instant) -> anyhow::Result<Fingerprint> {
+        let is_included = |path: &Path| !self.excluded.iter().any(|excluded| path.starts_with(excluded));
+        let (head, paths): (_, Vec<_>) = if self.is_worktree {
+            let status = worktree::status(&self.root, deadline)?;
+            (
+                status.head,
+                status
+                    .changes
+                    .iter()
+                    .map(|change| self.root.join(&change.path))
+                    .filter(|path| is_included(path))
+                    .collect(),
+            )
+        } else {
+            let walk = walkdir::WalkDir::new(&self.root).same_file_system(true).into_iter();
+            let entries = walk.filter_entry(|entry| is_included(entry.path())).take(MOST_WALKED).flatten();
+            (None, entries.filter(|entry| !entry.file_type().is_dir()).map(walkdir::DirEntry::into_path).collect())
+        };
+        let earlier = std::mem::take(&mut self.known);
+        let mut digest = xxh3_64(head.as_deref().unwrap_or_default().as_bytes());
+        for (index, path) in paths.iter().enumerate() {
+            let (name, found) = (xxh3_64(path.as_os_str().as_bytes()), path.symlink_metadata().ok());
+            let stamp = found.as_ref().map(|found| (found.len(), found.mtime(), found.mtime_nsec()));
+            let stamp = xxh3_64_with_seed(format!("{stamp:?}").as_bytes(), name);
+            let is_small =
+                index < MOST_READ && found.is_some_and(|found| found.is_file() && found.len() <= LARGEST_READ);
+            let content = || Some(xxh3_64_with_seed(&fs::read(path).ok()?, name));
+            let file = earlier.get(&stamp).copied().or_else(|| is_small.then(content)?).unwrap_or(stamp);
+            self.known.insert(stamp, file);
+            digest = digest.wrapping_add(file);
+        }
+        Ok(Fingerprint { head, digest })
+    }
+}

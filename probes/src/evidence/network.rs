@@ -1,0 +1,56 @@
+//! Bytes moved by each TCP connection, which `/proc` does not tell.
+
+use crate::processes::Entry;
+use anyhow::Result;
+use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
+use netlink_packet_sock_diag::inet::nlas::Nla;
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_SOCK_DIAG};
+use std::collections::HashMap;
+
+pub fn socket_inodes(process: &Entry) -> Vec<u64> {
+    let inode = |target: std::path::PathBuf| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
+    process.descriptors().filter_map(|(_, target)| inode(target)).collect()
+}
+
+/// Bytes received less bytes sent, by the socket's inode. Polling is about even, and a transfer is not.
+pub fn balances() -> Result<HashMap<u64, i64>> {
+    let mut balances = HashMap::new();
+    for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+        let (protocol, extensions, states) =
+            (IPPROTO_TCP, ExtensionFlags::INFO, StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT);
+        let request = SockDiagMessage::InetRequest(InetRequest { family, protocol, extensions, states, socket_id });
+        let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
+        message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        let socket = Socket::new(NETLINK_SOCK_DIAG)?;
+        socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
+        read_dump(&socket, &mut balances)?;
+    }
+    Ok(balances)
+}
+
+fn read_dump(socket: &Socket, balances: &mut HashMap<u64, i64>) -> Result<()> {
+    loop {
+        let (datagram, _) = socket.recv_from_full()?;
+        let mut rest = &datagram[..];
+        while !rest.is_empty() {
+            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest)?;
+            rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+            let NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(connection)) = message.payload else {
+                return Ok(());
+            };
+            for attribute in &connection.nlas {
+                if let Nla::TcpInfo(info) = attribute {
+                    balances.insert(
+                        connection.header.inode.into(),
+                        info.bytes_received.wrapping_sub(info.bytes_acked).cast_signed(),
+                    );
+                }
+            }
+        }
+    }
+}

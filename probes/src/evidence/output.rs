@@ -1,0 +1,117 @@
+//! Tells new output from spinners, clocks and repaints.
+
+use crate::steps::{Seen, mask};
+use regex::bytes::Regex;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+/// Of a flood, only the newest bytes are looked at.
+const SAMPLE: usize = 64 << 10;
+const LONGEST_LINE: usize = 4 << 10;
+
+/// Whatever moves the cursor starts another line.
+static BREAK: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?-u)[\n\r\x08]|\x1b\[[\d;]*[A-HJKfsu]|\x1b[78]").expect("the pattern is valid"));
+
+/// The output since the last look, filled by whoever relays it.
+#[derive(Clone, Default)]
+pub struct Sample(Arc<Mutex<(Vec<u8>, bool)>>);
+
+impl Sample {
+    pub fn push(&self, output: &[u8]) {
+        let (bytes, is_cut) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if bytes.len() + output.len() > 2 * SAMPLE {
+            bytes.clear();
+            *is_cut = true;
+        }
+        bytes.extend(output);
+    }
+
+    fn take(&self) -> (Vec<u8>, bool) {
+        std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+pub enum Source {
+    Relayed(Sample),
+    /// With the length at which it was last read.
+    File(PathBuf, u64),
+}
+
+impl Source {
+    /// The new bytes, and whether some before them were skipped.
+    fn read(&mut self) -> std::io::Result<(Vec<u8>, bool)> {
+        match self {
+            Self::Relayed(sample) => Ok(sample.take()),
+            Self::File(path, read_to) => {
+                let mut file = File::open(path)?;
+                let length = file.metadata()?.len();
+                let unread = if length < *read_to { 0 } else { *read_to };
+                let start = file.seek(SeekFrom::Start(unread.max(length.saturating_sub(SAMPLE as u64))))?;
+                let mut bytes = Vec::new();
+                *read_to = start + file.take(length - start).read_to_end(&mut bytes)? as u64;
+                Ok((bytes, start > unread))
+            }
+        }
+    }
+}
+
+pub struct Output {
+    /// Each with its unfinished line.
+    sources: Vec<(Source, Vec<u8>)>,
+    seen: Seen,
+}
+
+impl Output {
+    pub fn new(sources: Vec<Source>) -> Self {
+        Self { sources: sources.into_iter().map(|source| (source, Vec::new())).collect(), seen: Seen::default() }
+    }
+
+    /// The digests of the lines never seen before, in the streams and on the screen.
+    pub fn news(&mut self, screen: &[String]) -> Vec<u64> {
+        let mut lines: Vec<u64> = screen.iter().filter_map(|line| mask::gist(line.as_bytes())).collect();
+        for (source, unfinished) in &mut self.sources {
+            let Some((bytes, is_cut)) = source.read().ok().filter(|(bytes, _)| !bytes.is_empty()) else { continue };
+            let text = [std::mem::take(unfinished), bytes].concat();
+            let pieces: Vec<_> = BREAK.split(&text).collect();
+            let whole = &pieces[usize::from(is_cut && pieces.len() > 1)..];
+            lines.extend(whole.iter().filter_map(|line| mask::gist(line)));
+            unfinished.extend(pieces.last().copied().filter(|line| line.len() < LONGEST_LINE).unwrap_or_default());
+        }
+        lines.retain(|line| self.seen.insert(*line));
+        lines
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn news(chunks: &[&str]) -> Vec<usize> {
+        let sample = Sample::default();
+        let mut output = Output::new(vec![Source::Relayed(sample.clone())]);
+        let look = |chunk: &&str| {
+            sample.push(chunk.as_bytes());
+            output.news(&[]).len()
+        };
+        chunks.iter().map(look).collect()
+    }
+
+    #[test]
+    fn spinners_clocks_and_repaints_are_no_news() {
+        assert_eq!(
+            news(&["\r⠋ Thinking (9s)", "\r⠙ Thinking. (10s)", "\r\x1b[2m✶\x1b[m Thinking.. (1m 5s)"]),
+            [1, 0, 0]
+        );
+        assert_eq!(news(&["wait |", "\x08/", "\x08-"]), [1, 0, 0]);
+        assert_eq!(news(&["[00:58] alive\n", "[01:03] alive\n", "[14:07:32] alive\n"]), [1, 0, 0]);
+        assert_eq!(news(&["\x1b[Hone\x1b[2;1Htwo", "\x1b[2J\x1b[Htwo\x1b[2;1Hone"]), [2, 0]);
+    }
+
+    #[test]
+    fn progress_is_news_with_or_without_a_line_end() {
+        assert_eq!(news(&["\r41%", "\r42%", "\nbuilt a\n", "The answer", " is"]), [1; 5]);
+    }
+}

@@ -1,0 +1,121 @@
+//! Finds sustained use of the processor, the disk or the network. The thresholds sit above what polling costs.
+
+use super::network;
+use crate::processes::{Entry, Tree};
+use loopwarden_model::{AgentId, Observation, ProcessId, Resource};
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::time::{Duration, Instant};
+
+/// Shares of one core.
+const OWN_CPU: f64 = 0.1;
+const STARVED_CPU: f64 = 0.5;
+/// Starting programs without pause costs a fifth of a core or so; a build made of short ones keeps a core busy.
+const CHILDREN_CPU: f64 = 0.5;
+/// Bytes a second.
+const DISK: f64 = 65_536.0;
+const TRANSFER: f64 = 2048.0;
+/// Above keep-alive pings, and below the slowest stream of tokens.
+const MODEL_STREAM: f64 = 200.0;
+
+/// Whose a process is.
+#[derive(Clone)]
+pub struct Ownership {
+    pub agent: Option<AgentId>,
+    /// Part of the agent program, whose spinner and logs are no work.
+    pub is_agent: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counters {
+    cpu: Duration,
+    children_cpu: Duration,
+    /// Time spent waiting for a processor.
+    starved: Duration,
+    disk: u64,
+}
+
+impl Counters {
+    fn read(process: &Entry) -> Self {
+        let waited = |thread: std::path::PathBuf| {
+            fs::read_to_string(thread.join("schedstat")).ok()?.split(' ').nth(1)?.parse::<u64>().ok()
+        };
+        let disk = process
+            .io()
+            .map_or(0, |io| io.wchar.max((io.read_bytes + io.write_bytes).saturating_sub(io.cancelled_write_bytes)));
+        let starved = Duration::from_nanos(process.threads().filter_map(waited).sum());
+        Self { cpu: process.cpu, children_cpu: process.children_cpu, starved, disk }
+    }
+}
+
+pub struct Work {
+    command: ProcessId,
+    read_at: Instant,
+    counters: HashMap<ProcessId, Counters>,
+    balances: HashMap<u64, i64>,
+    was_busy: Vec<Option<AgentId>>,
+}
+
+impl Work {
+    pub fn new(command: ProcessId) -> Self {
+        Self {
+            command,
+            read_at: Instant::now(),
+            counters: HashMap::new(),
+            balances: HashMap::new(),
+            was_busy: Vec::new(),
+        }
+    }
+
+    pub fn since_last_look(&self) -> Duration {
+        self.read_at.elapsed()
+    }
+
+    /// Reports those that were at work in this interval and in the one before.
+    pub fn look(&mut self, tree: &Tree, owner: impl Fn(&Entry) -> Ownership) -> Vec<Observation> {
+        let seconds = std::mem::replace(&mut self.read_at, Instant::now()).elapsed().as_secs_f64();
+        let sockets: Vec<_> = tree.entries.iter().map(network::socket_inodes).collect();
+        let has_sockets = sockets.iter().any(|inodes| !inodes.is_empty());
+        let balances = has_sockets.then(|| network::balances().ok()).flatten().unwrap_or_default();
+        let (counters, earlier_balances) =
+            (std::mem::take(&mut self.counters), std::mem::replace(&mut self.balances, balances));
+        let mut busy = BTreeMap::new();
+        let mut churn: BTreeMap<Option<AgentId>, Duration> = BTreeMap::new();
+        for (process, inodes) in tree.entries.iter().zip(sockets) {
+            let (now, before) = (Counters::read(process), counters.get(&process.id).copied().unwrap_or_default());
+            self.counters.insert(process.id, now);
+            let moved = inodes.iter().filter_map(|inode| {
+                Some(self.balances.get(inode)?.abs_diff(*earlier_balances.get(inode).unwrap_or(&0)))
+            });
+            let rate = |amount: u64| f64::from(u32::try_from(amount).unwrap_or(u32::MAX)) / seconds;
+            let share = |time: Duration| time.as_secs_f64() / seconds;
+            let (Ownership { agent, is_agent }, moved) = (owner(process), rate(moved.sum()));
+            let cpu = now.cpu.saturating_sub(before.cpu);
+            let is_starved = !cpu.is_zero() && share(now.starved.saturating_sub(before.starved)) >= STARVED_CPU;
+            let churn = churn.entry(agent.clone()).or_default();
+            *churn += if is_agent { Duration::ZERO } else { now.children_cpu.saturating_sub(before.children_cpu) };
+            let resource = match () {
+                () if moved >= if is_agent { MODEL_STREAM } else { TRANSFER } => Resource::Network,
+                () if is_agent => continue,
+                () if share(cpu) >= OWN_CPU || is_starved || share(*churn) >= CHILDREN_CPU => Resource::Cpu,
+                () if rate(now.disk.saturating_sub(before.disk)) >= DISK => Resource::Disk,
+                () => continue,
+            };
+            let age = job_age(process, tree, self.command, &owner);
+            busy.entry(agent).and_modify(|(_, oldest)| *oldest = age.max(*oldest)).or_insert((resource, age));
+        }
+        let was_busy = std::mem::replace(&mut self.was_busy, busy.keys().cloned().collect());
+        let sustained = busy.into_iter().filter(|(agent, _)| was_busy.contains(agent));
+        sustained.map(|(agent, (resource, age))| Observation::WorkSeen { agent, resource, age }).collect()
+    }
+}
+
+/// The age of the command that this process is a part of: its oldest ancestor below the agent or the wrapped command.
+fn job_age(process: &Entry, tree: &Tree, command: ProcessId, owner: impl Fn(&Entry) -> Ownership) -> Duration {
+    let ancestry = std::iter::successors(Some(process), |entry| tree.get(entry.parent));
+    ancestry
+        .take_while(|entry| !owner(entry).is_agent && entry.id != command)
+        .last()
+        .map(Entry::age)
+        .unwrap_or_default()
+}

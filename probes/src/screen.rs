@@ -1,0 +1,129 @@
+//! Reads the screen that a process draws on: a terminal of ours, or its tmux pane.
+
+use crate::command;
+use crate::processes::Entry;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+const TMUX_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+/// Asking tmux starts a process, so it is asked only after something was drawn, and not often.
+const SOONEST_AGAIN: Duration = Duration::from_millis(1500);
+const LATEST_AGAIN: Duration = Duration::from_secs(30);
+/// An idle event loop writes a few bytes to wake itself.
+const DRAWN: u64 = 32;
+
+#[derive(Clone, Debug, Default)]
+pub struct Screen {
+    pub lines: Vec<String>,
+    /// The cursor's line, up to the cursor.
+    pub before_cursor: String,
+}
+
+impl Screen {
+    pub fn new(lines: Vec<String>, row: usize, column: usize) -> Self {
+        Self {
+            before_cursor: lines.get(row).map(|line| line.chars().take(column).collect()).unwrap_or_default(),
+            lines,
+        }
+    }
+
+    /// The last lines that hold any words, without the frames drawn around them, top first.
+    pub fn foot(&self, count: usize) -> Vec<&str> {
+        let is_frame = |character: char| character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character);
+        let mut lines: Vec<_> = self
+            .lines
+            .iter()
+            .rev()
+            .map(|line| line.trim_matches(is_frame))
+            .filter(|line| !line.is_empty())
+            .take(count)
+            .collect();
+        lines.reverse();
+        lines
+    }
+
+    pub fn foot_has(&self, count: usize, mark: &str) -> bool {
+        self.foot(count).iter().any(|line| line.contains(mark))
+    }
+
+    /// The foot of the screen as one line, from the last line that starts with one of `openings`.
+    pub fn passage(&self, openings: &[&str]) -> String {
+        let foot = self.foot(24);
+        let start = foot.iter().rposition(|line| openings.iter().any(|opening| line.starts_with(opening)));
+        foot[start.unwrap_or(foot.len().saturating_sub(6))..].join(" / ")
+    }
+
+    /// What stands between an input box's prompt sign and the cursor. A placeholder has the cursor before it.
+    pub fn typed(&self) -> Option<&str> {
+        Some(self.before_cursor.trim_start_matches(|character: char| !character.is_alphanumeric()).trim_end())
+            .filter(|text| !text.is_empty())
+    }
+}
+
+/// A terminal that we hold, and how to read it.
+pub type OwnTerminal = (PathBuf, Box<dyn Fn() -> Screen + Send>);
+
+pub struct Screens {
+    own: Option<OwnTerminal>,
+    panes: HashMap<PathBuf, Capture>,
+    /// Read again however little was drawn.
+    pub must_be_fresh: bool,
+}
+
+struct Capture {
+    at: Instant,
+    /// What its processes had written by then, and whether the screen may have been half drawn.
+    written: u64,
+    is_settled: bool,
+    screen: Option<Screen>,
+}
+
+impl Screens {
+    pub fn new(own: Option<OwnTerminal>) -> Self {
+        Self { own, panes: HashMap::new(), must_be_fresh: false }
+    }
+
+    /// The screen of the first process, which the others draw on too.
+    pub fn read(&mut self, processes: &[&Entry]) -> Option<Screen> {
+        let device = processes.first()?.screen_device()?;
+        if let Some((_, read)) = self.own.as_ref().filter(|(own, _)| *own == device) {
+            return Some(read());
+        }
+        self.panes.retain(|_, capture| !self.must_be_fresh && capture.at.elapsed() < LATEST_AGAIN);
+        let earlier = self.panes.get(&device);
+        if let Some(recent) = earlier.filter(|earlier| earlier.at.elapsed() < SOONEST_AGAIN) {
+            return recent.screen.clone();
+        }
+        let written: u64 = processes.iter().filter_map(|process| Some(process.io()?.wchar)).sum();
+        let is_still = earlier.is_some_and(|earlier| earlier.written.abs_diff(written) < DRAWN);
+        if !is_still || earlier.is_some_and(|earlier| !earlier.is_settled) {
+            let screen = capture_pane(processes[0], &device);
+            self.panes.insert(device.clone(), Capture { at: Instant::now(), written, is_settled: is_still, screen });
+        }
+        let capture = self.panes.get_mut(&device)?;
+        capture.written = written;
+        capture.screen.clone()
+    }
+}
+
+fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
+    let (server, pane) = (
+        process.variable("TMUX").or_else(|| std::env::var_os("TMUX"))?,
+        process.variable("TMUX_PANE").or_else(|| std::env::var_os("TMUX_PANE"))?,
+    );
+    let mut tmux = Command::new("tmux");
+    tmux.args(["-u", "-S", server.to_str()?.rsplitn(3, ',').last()?, "display-message", "-p", "-t"]).arg(&pane);
+    tmux.args(["#{cursor_y} #{cursor_x} #{pane_tty}", ";", "capture-pane", "-p", "-t"]).arg(&pane);
+    let answer = command::output(&mut tmux, b"", Instant::now() + TMUX_ANSWERS_WITHIN).ok()?;
+    let answer = String::from_utf8_lossy(&answer);
+    let mut lines = answer.lines();
+    let [row, column, tty] = lines.next()?.split(' ').collect::<Vec<_>>()[..] else { return None };
+    // The variables outlive the pane in whatever was started from it.
+    (Path::new(tty) == device).then_some(Screen::new(
+        lines.map(str::to_owned).collect(),
+        row.parse().ok()?,
+        column.parse().ok()?,
+    ))
+}

@@ -1,0 +1,66 @@
+//! Finds processes that wait for someone to type.
+
+use crate::processes::{Entry, is_terminal};
+use loopwarden_model::Activity;
+use std::fs;
+use std::time::Duration;
+
+/// These wait for keys in ways that look like any other sleep.
+const PAGERS_AND_EDITORS: &str = "less more most pager vi vim vim.basic vim.tiny nvim nano pico emacs editor micro hx";
+const PASSWORD_PROMPTS: &str = "pinentry-curses pinentry-tty";
+/// A younger process may be about to get on with it.
+const SETTLED: Duration = Duration::from_secs(1);
+
+/// The descriptors that its threads are blocked reading.
+pub fn blocked_reads(process: &Entry) -> Vec<i32> {
+    let read = |thread: std::path::PathBuf| {
+        let call = fs::read_to_string(thread.join("syscall")).ok()?;
+        let mut fields = call.split(' ');
+        let is_read = fields.next()?.parse() == Ok(nix::libc::SYS_read);
+        i32::from_str_radix(fields.next().filter(|_| is_read)?.strip_prefix("0x")?, 16).ok()
+    };
+    process.threads().filter_map(read).collect()
+}
+
+pub fn reads_terminal(process: &Entry) -> bool {
+    blocked_reads(process)
+        .into_iter()
+        .filter_map(|number| process.descriptor(number))
+        .any(|device| is_terminal(&device))
+}
+
+/// Whether it waits for a pipe or socket on its standard input, by reading it or in an event loop.
+pub fn reads_stdin(process: &Entry) -> bool {
+    let watches_stdin = |number: i32| {
+        let watched = fs::read_to_string(process.link(&format!("fdinfo/{number}"))).unwrap_or_default();
+        watched.lines().any(|line| line.split_whitespace().take(2).eq(["tfd:", "0"]))
+    };
+    let mut event_loops = process.descriptors().filter(|(_, target)| target.as_os_str() == "anon_inode:[eventpoll]");
+    blocked_reads(process).contains(&0) || event_loops.any(|(number, _)| watches_stdin(number))
+}
+
+pub fn is_pager_or_editor(process: &Entry) -> bool {
+    let is_named = [PAGERS_AND_EDITORS, PASSWORD_PROMPTS]
+        .iter()
+        .flat_map(|names| names.split(' '))
+        .any(|name| process.name == name);
+    // A pager with no terminal only copies, and waits for whatever feeds it.
+    let only_copies =
+        || process.screen_device().is_none() && matches!(&*process.name, "less" | "more" | "most" | "pager");
+    let is_scripted = || {
+        process
+            .arguments()
+            .iter()
+            .any(|word| ["--batch", "-batch", "--headless", "--script", "-es"].iter().any(|flag| word == flag))
+    };
+    is_named && !only_copies() && !is_scripted()
+}
+
+/// The youngest of these processes that `is_waiting`.
+pub fn blocker<'a>(
+    processes: impl DoubleEndedIterator<Item = &'a Entry>,
+    is_waiting: impl Fn(&Entry) -> bool,
+) -> Option<Activity> {
+    let process = processes.rev().find(|process| process.age() > SETTLED && is_waiting(process))?;
+    Some(Activity::Blocked { command: process.command(), process: process.id })
+}

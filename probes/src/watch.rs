@@ -1,0 +1,224 @@
+//! Runs every probe of one run, each as often as it is worth, and says when to look next.
+
+pub use crate::evidence::output::{Sample, Source};
+
+use crate::agents::Agents;
+use crate::evidence::files::Files;
+use crate::evidence::output::Output;
+use crate::evidence::work::Work;
+use crate::history::{Harvest, History};
+use crate::processes::{Entry, Tree};
+use crate::screen::{OwnTerminal, Screens};
+use crate::{redact, waiting};
+use jiff::Timestamp;
+use loopwarden_model::{Activity, Evidence, Observation, ProcessId};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+const FASTEST_LOOK: Duration = Duration::from_millis(50);
+const SLOWEST_LOOK: Duration = Duration::from_secs(1);
+/// Generic evidence is sampled over a quarter of the shortest patience, within these bounds.
+const SHORTEST_WINDOW: Duration = Duration::from_millis(250);
+const LONGEST_WINDOW: Duration = Duration::from_secs(10);
+
+/// Where a run works, and how its task is remembered.
+pub struct Place {
+    files: Files,
+    history: Option<History>,
+    /// Of the command line, which differs from run to run in a batch.
+    command_digest: u64,
+}
+
+impl Place {
+    pub fn new(
+        directory: &std::path::Path,
+        excluded: Vec<PathBuf>,
+        history: Option<History>,
+        command_digest: u64,
+    ) -> Self {
+        Self { files: Files::new(directory, excluded), history, command_digest }
+    }
+
+    fn state(files: &mut Files) -> Option<u64> {
+        files.look().ok().and(files.last.as_ref()).map(|fingerprint| fingerprint.digest)
+    }
+
+    /// What the task's last runs say about this one, if at least `barren_runs` of them brought nothing.
+    pub fn recall(&mut self, barren_runs: u32) -> Option<Observation> {
+        self.history.as_ref()?.recall(barren_runs, || Some(vec![Self::state(&mut self.files)?, self.command_digest]))
+    }
+
+    /// Keeps the count going for a run that was not started, since the loop around it goes on.
+    pub fn record_refusal(&self) {
+        self.history.as_ref().inspect(|history| history.record(Some(Harvest::default()), &[]));
+    }
+}
+
+pub struct Setup {
+    pub command: ProcessId,
+    pub started: Timestamp,
+    pub place: Place,
+    pub steps_file: Option<PathBuf>,
+    pub output: Vec<Source>,
+    /// False when some of it goes straight to a terminal.
+    pub is_output_whole: bool,
+    pub terminal: Option<OwnTerminal>,
+    pub shortest_patience: Option<Duration>,
+    /// Remember this run even if it held no agent.
+    pub is_remembered: bool,
+}
+
+pub struct Watch {
+    command: ProcessId,
+    place: Place,
+    is_remembered: bool,
+    agents: Agents,
+    screens: Screens,
+    output: Output,
+    is_output_whole: bool,
+    printed: Harvest,
+    work: Work,
+    window: Duration,
+    last_news: Instant,
+    command_seen_at: Option<Instant>,
+    activity: (Activity, bool),
+    /// New output that has not been reported, and when some last was.
+    unreported: (bool, Option<Instant>),
+    files_unreadable: bool,
+}
+
+impl Watch {
+    pub fn new(setup: Setup) -> Self {
+        Self {
+            command: setup.command,
+            place: setup.place,
+            is_remembered: setup.is_remembered,
+            agents: Agents::new(setup.command, setup.started, setup.steps_file),
+            screens: Screens::new(setup.terminal),
+            output: Output::new(setup.output),
+            is_output_whole: setup.is_output_whole,
+            printed: Harvest::default(),
+            work: Work::new(setup.command),
+            window: setup
+                .shortest_patience
+                .map_or(LONGEST_WINDOW, |patience| (patience / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)),
+            last_news: Instant::now(),
+            command_seen_at: None,
+            activity: Default::default(),
+            unreported: (false, None),
+            files_unreadable: false,
+        }
+    }
+
+    /// Short while agents act, and long while they rest.
+    pub fn pause(&self) -> Duration {
+        let slowest = if self.agents.is_expecting() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
+        (self.last_news.elapsed() / 10).clamp(FASTEST_LOOK, slowest.min(self.window))
+    }
+
+    /// A thorough look leaves out nothing that could speak for the agent, whatever it costs.
+    pub fn look(&mut self, is_thorough: bool) -> Vec<Observation> {
+        let tree = Tree::supervised();
+        self.screens.must_be_fresh = is_thorough;
+        let mut observations = self.agents.read(&tree, &mut self.screens);
+        if !observations.is_empty() {
+            self.last_news = Instant::now();
+        }
+        let is_window_over = self.work.since_last_look() >= self.window;
+        if is_thorough || self.command_seen_at.is_none_or(|at| at.elapsed() >= self.window.min(SLOWEST_LOOK)) {
+            self.command_seen_at = Some(Instant::now());
+            self.look_at_command(&tree, &mut observations);
+        }
+        if self.unreported.0 && (is_thorough || self.unreported.1.is_none_or(|at| at.elapsed() >= self.window)) {
+            self.unreported = (false, Some(Instant::now()));
+            observations.push(Observation::EvidenceSeen { evidence: Evidence::Output, commit: None });
+        }
+        if is_window_over || is_thorough && self.work.since_last_look() >= self.window / 2 {
+            observations.extend(self.work.look(&tree, |process| self.agents.owner(process, &tree)));
+        }
+        let is_files_turn =
+            (is_window_over || self.place.files.last.is_none()) && self.place.files.rested_at <= Instant::now();
+        if is_thorough || is_files_turn {
+            observations.extend(self.look_at_files());
+        }
+        observations
+    }
+
+    fn look_at_command(&mut self, tree: &Tree, observations: &mut Vec<Observation>) {
+        let mut processes: Vec<&Entry> = tree.entries.iter().collect();
+        processes.sort_by_key(|process| process.id != self.command);
+        let screen = self.screens.read(&processes);
+        for line in self.output.news(screen.as_ref().map_or(&[], |screen| &screen.lines)) {
+            self.printed.add(line);
+            self.unreported.0 = true;
+        }
+        let Some(command) = tree.get(self.command.pid) else { return };
+        let tools = tree.entries.iter().filter(|process| process.id != self.command);
+        let question = || {
+            let asker = processes.iter().find(|process| process.has_terminal && waiting::reads_terminal(process))?;
+            let shown = screen.as_ref().and_then(|screen| Some(screen.foot(1).pop()?.to_owned()));
+            Some(Activity::Dialog {
+                text: redact::quote(&shown.unwrap_or_else(|| format!("`{}` reads the terminal", asker.command())), 300),
+            })
+        };
+        let activity = if self.agents.has_adapter() {
+            None
+        } else {
+            waiting::blocker(tools, waiting::is_pager_or_editor).or_else(question)
+        };
+        let now = (activity.unwrap_or_default(), screen.is_none() && command.screen_device().is_some());
+        if std::mem::replace(&mut self.activity, now.clone()) != now {
+            observations.push(Observation::ActivityChanged { agent: None, activity: now.0, is_unseen: now.1 });
+        }
+    }
+
+    fn look_at_files(&mut self) -> Option<Observation> {
+        let looked = self.place.files.look();
+        let was_unreadable = std::mem::replace(&mut self.files_unreadable, looked.is_err());
+        match looked {
+            Ok(before) => {
+                let before = before?;
+                let commit =
+                    self.place.files.last.as_ref()?.head.clone().filter(|head| Some(head) != before.head.as_ref());
+                Some(Observation::EvidenceSeen {
+                    evidence: if commit.is_some() { Evidence::Commit } else { Evidence::Files },
+                    commit,
+                })
+            }
+            Err(_) if was_unreadable && !self.screens.must_be_fresh => None,
+            Err(error) => {
+                Some(Observation::ReadingMissed { agent: None, reason: format!("changes to the worktree: {error:#}") })
+            }
+        }
+    }
+
+    /// Reads only what the agents wrote. Call it until it is no longer behind.
+    pub fn read_agents(&mut self) -> Vec<Observation> {
+        self.agents.read(&Tree::supervised(), &mut self.screens)
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.agents.is_behind()
+    }
+
+    /// Adds the run to its task's history.
+    pub fn finish(mut self) -> Vec<Observation> {
+        let mut observations = Vec::new();
+        if self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
+            observations.extend(self.look_at_files());
+        }
+        if let Some(history) = self.place.history.as_ref().filter(|_| self.is_remembered || self.agents.has_found_any())
+        {
+            let files =
+                self.place.files.last.as_ref().filter(|_| !self.files_unreadable).map(|fingerprint| fingerprint.digest);
+            // A model words its output afresh each time, so where there are steps only they count.
+            let mut harvest = Some(self.agents.take_harvest()).filter(|steps| !steps.is_empty());
+            if harvest.is_none() && self.is_output_whole {
+                self.output.news(&[]).into_iter().for_each(|line| self.printed.add(line));
+                harvest = Some(self.printed);
+            }
+            history.record(files.and(harvest), &[files.unwrap_or_default(), self.place.command_digest]);
+        }
+        observations
+    }
+}

@@ -1,0 +1,113 @@
+//! `replay`: the live engine, fed from a run's journal or from a file of steps.
+
+use super::policy::Choice;
+use super::print;
+use crate::ledger::Ledger;
+use crate::link::journal;
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args};
+use loopwarden_model::text::rounded;
+use loopwarden_model::{Action, Entry, Mode, RunId};
+use loopwarden_policies::replay::{Rehearsal, first_stall};
+use loopwarden_policies::{Engine, Policy};
+use loopwarden_probes::steps::recording::{Recording, recordings};
+use serde_json::json;
+use std::fs::File;
+use std::io::{BufReader, Write, stdout};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("source").required(true))]
+pub struct Options {
+    /// `last`, a task's name, a run's id or the start of one
+    #[arg(group = "source")]
+    run: Option<String>,
+    /// JSON Lines: one step a line, or one whole run a line as {"id", "steps"}
+    #[arg(long, group = "source", value_name = "FILE")]
+    steps: Option<PathBuf>,
+    #[command(flatten)]
+    policy: Choice,
+    /// Print JSON; with --steps, one line a run
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn replay(options: &Options) -> Result<()> {
+    match &options.steps {
+        Some(file) => replay_steps(file, &options.policy.load()?.policy, options.json),
+        None => replay_run(options.run.as_deref().unwrap_or_default(), options),
+    }
+}
+
+fn replay_steps(file: &Path, policy: &Policy, as_json: bool) -> Result<()> {
+    let name = file.display().to_string();
+    for recording in recordings(BufReader::new(File::open(file).with_context(|| format!("cannot read {name}"))?)) {
+        let Recording { id, steps } = recording.with_context(|| name.clone())?;
+        let (id, count) = (id.unwrap_or_else(|| name.clone().into()), steps.len());
+        let (stalled_at, verdict) =
+            first_stall(Engine::new(RunId::default(), policy.clone(), Mode::Enforce), steps).unzip();
+        if as_json {
+            writeln!(
+                stdout(),
+                "{}",
+                json!({ "id": id, "steps": count, "stalled_at": stalled_at, "verdict": verdict })
+            )?;
+        } else {
+            let found = stalled_at.zip(verdict).map(|(step, verdict)| format!("at step {step} of {count}, {verdict}"));
+            let id = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
+            print::table([[format!("{id}: {}", found.unwrap_or_else(|| format!("no stall in {count} steps")))]])?;
+        }
+    }
+    Ok(())
+}
+
+fn replay_run(name: &str, options: &Options) -> Result<()> {
+    let ledger = Ledger::open()?;
+    let run = ledger.find(name)?;
+    let mut rehearsal = None;
+    journal::read(&ledger.home.journal(&run.id), 0, |record| match (&record.entry, &mut rehearsal) {
+        (Entry::Opened(opening), None) => {
+            let begin = |loaded: loopwarden_policies::Loaded| {
+                (loaded.name, Rehearsal::new(Engine::new(run.id.clone(), loaded.policy, Mode::Enforce)))
+            };
+            rehearsal = Some(options.policy.load_in_place_of(opening).map(begin));
+        }
+        (_, Some(Ok((_, rehearsal)))) => rehearsal.take(&record),
+        _ => {}
+    })?;
+    let (policy, rehearsal) = rehearsal.context("the run's journal has no first record")??;
+    let decisions: Vec<_> =
+        rehearsal.decided.iter().filter_map(|(at, action)| Some((*at, describe(action)?))).collect();
+    let first_stop = decisions.iter().position(|(_, (action, _))| action.starts_with("stop"));
+    let decisions = &decisions[..first_stop.map_or(decisions.len(), |stop| stop + 1)];
+    if options.json {
+        let as_json = |(at, (action, summary)): &(Duration, (&str, &str))| json!({ "elapsed_ms": at.as_millis(), "action": action, "summary": summary });
+        let (actions, stopped_at): (Vec<_>, _) =
+            (decisions.iter().map(as_json).collect(), first_stop.map(|stop| decisions[stop].0.as_millis()));
+        return print::json(
+            &json!({ "id": run.id, "policy": policy, "actions": actions, "stopped_at_ms": stopped_at, "actual_outcome": run.outcome }),
+        );
+    }
+    let verb = if decisions.is_empty() { "would have done nothing" } else { "would have done this" };
+    print::table([[format!("In run {}, policy {policy} {verb}", run.id)]])?;
+    print::table(decisions.iter().map(|(at, (action, summary))| {
+        [format!("  after {}", rounded(*at)), action.replace('_', " "), (*summary).to_owned()]
+    }))?;
+    let actual = run.outcome.map_or_else(
+        || "is still live".to_owned(),
+        |outcome| format!("was {outcome} after {}", print::span(run.started_at, run.ended_at)),
+    );
+    print::table([[format!(
+        "The real run {actual}. A replay cannot know what would have followed a different action."
+    )]])
+}
+
+fn describe(action: &Action) -> Option<(&'static str, &str)> {
+    match action {
+        Action::OpenIncident(incident) => Some(("open_incident", &incident.summary)),
+        Action::StopRun { cause } => Some(("stop_run", &cause.summary)),
+        Action::StopProcess { cause, .. } => Some(("stop_process", &cause.summary)),
+        Action::SetStatus { .. } | Action::Look | Action::Withhold { .. } => None,
+    }
+}

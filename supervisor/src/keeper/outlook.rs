@@ -1,0 +1,91 @@
+//! Tells the probes where to look, and what the task's earlier runs have to say before this one starts.
+
+use super::Run;
+use loopwarden_model::{Action, Ending, ProcessId};
+use loopwarden_policies::StallAction;
+use loopwarden_probes::history::History;
+use loopwarden_probes::screen::OwnTerminal;
+use loopwarden_probes::watch::{Place, Setup, Source, Watch};
+use std::io::{IsTerminal, stdout};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// A shell loop that ignores our status would otherwise fill the disk with refusals.
+const REFUSAL_TAKES: Duration = Duration::from_secs(1);
+
+pub struct Outlook {
+    place: Place,
+    /// The files that output goes straight to, each with its length before the run.
+    output_files: Vec<(PathBuf, u64)>,
+    is_output_whole: bool,
+}
+
+impl Outlook {
+    pub fn new(run: &Run) -> Self {
+        let file = |descriptor| {
+            let path = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
+            path.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| (path, found.len()))
+        };
+        let mut output_files: Vec<_> = [1, 2].into_iter().filter_map(file).collect();
+        output_files.dedup();
+        let home = run.recorder.home();
+        let state = home.and_then(|home| home.state.canonicalize().ok());
+        let excluded = output_files.iter().map(|(path, _)| path.clone()).chain(state).collect();
+        let history =
+            home.map(|home| History::new(home.task_file(&run.opening.task, "json"), run.policy.stall.slow_poll.0));
+        let command_digest = xxhash_rust::xxh3::xxh3_64(run.arguments.join("\0".as_ref()).as_bytes());
+        let place = Place::new(&run.opening.directory, excluded, history, command_digest);
+        let is_output_whole =
+            run.opening.direct_output.is_none() || !output_files.is_empty() && !stdout().is_terminal();
+        Self { place, output_files, is_output_whole }
+    }
+
+    /// Closes the run unstarted if that is what the engine makes of the task's history.
+    pub fn refuse_a_stalled_task(&mut self, run: &mut Run) -> Option<Ending> {
+        let mut is_refused = false;
+        for action in run.recorder.observe(self.place.recall(run.policy.stall.runs.0)?) {
+            is_refused |= matches!(action, Action::StopRun { .. });
+            if let Action::OpenIncident(incident) = action {
+                run.recorder.voice.say(incident.summary);
+            }
+        }
+        if !is_refused {
+            return None;
+        }
+        run.recorder.voice.say(
+            "the run was not started; a change to the files or a pause of stall.slow_poll lets the task run again"
+                .to_owned(),
+        );
+        run.private_tmux.as_ref().map(std::fs::remove_dir);
+        run.recorder.close();
+        std::thread::sleep(REFUSAL_TAKES);
+        self.place.record_refusal();
+        Some(run.recorder.verdict().exit)
+    }
+
+    pub fn watch(
+        self,
+        run: &Run,
+        command: ProcessId,
+        started: jiff::Timestamp,
+        mut output: Vec<Source>,
+        terminal: Option<OwnTerminal>,
+    ) -> Watch {
+        output.extend(
+            self.output_files.into_iter().filter(|_| !run.wants_pty).map(|(path, length)| Source::File(path, length)),
+        );
+        Watch::new(Setup {
+            command,
+            started,
+            place: self.place,
+            steps_file: run.recorder.home().map(|home| home.steps_file(&run.opening.id)),
+            output,
+            is_output_whole: self.is_output_whole,
+            terminal,
+            shortest_patience: run.policy.stall.shortest_patience(),
+            // Under a policy that only warns, repeating a plain command is the user's own business.
+            is_remembered: run.is_named || run.policy.stall.action == StallAction::Stop,
+        })
+    }
+}

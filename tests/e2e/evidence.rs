@@ -1,0 +1,120 @@
+//! With no adapter, `stall.quiet` is the only patience: what resets it, and what does not.
+
+use crate::support::terminal::Terminal;
+use crate::support::*;
+use std::io::Write;
+
+const IMPATIENT: &str = "--set stall.action=stop --set stall.quiet=2s";
+
+/// Whether the deadline ended the run, and not the stall that would have come long before it.
+fn outlives_quiet(sandbox: &Sandbox, options: &str, agent: &str) -> bool {
+    assert_eq!(sandbox.run(&format!("{IMPATIENT} {options} --set run.deadline=6s"), agent).status.code(), Some(124));
+    sandbox.report()["cause"]["kind"] == "deadline"
+}
+
+#[track_caller]
+fn assert_stalls(options: &str, agent: &str) {
+    let sandbox = Sandbox::with_repository();
+    let mut run = sandbox.supervised(&format!("{IMPATIENT} {options}"), agent);
+    let mut run = run
+        .stdout(std::fs::File::create(sandbox.work.join("run.log")).unwrap())
+        .stderr(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    assert_eq!(finish(&mut run).code(), Some(124));
+    assert_has(&sandbox.report()["cause"]["summary"], "no new evidence and no sign of work");
+}
+
+#[test]
+fn a_spinner_with_a_clock_is_no_evidence() {
+    let spinner = r"while :; do for frame in '|' / - '\'; do i=$((i+1)); printf '\r%s Thinking (%ss)' $frame $i; sleep 0.2; done; done";
+    assert_stalls("", spinner);
+    assert_stalls("--pty", spinner);
+}
+
+#[test]
+fn polling_and_rewriting_a_file_unchanged_are_no_work() {
+    assert_stalls("", "while :; do date; echo same >status.txt; ls >/dev/null; sleep 0.2; done");
+}
+
+#[test]
+fn new_output_is_evidence() {
+    assert!(outlives_quiet(&Sandbox::new(), "", "while :; do i=$((i+1)); echo built part $i; sleep 0.2; done"));
+}
+
+#[test]
+fn changed_files_are_evidence_with_or_without_git() {
+    for sandbox in [Sandbox::new(), Sandbox::with_repository()] {
+        assert!(outlives_quiet(&sandbox, "", "while :; do echo more >>draft.txt; sleep 0.2; done"));
+    }
+}
+
+#[test]
+fn commits_are_evidence() {
+    let sandbox = Sandbox::with_repository();
+    assert!(outlives_quiet(
+        &sandbox,
+        "",
+        "while :; do git -c user.name=a -c user.email=a@example.com commit -qm x --allow-empty; sleep 0.3; done"
+    ));
+    assert_ne!(sandbox.report()["commits"][0], serde_json::Value::Null);
+}
+
+#[test]
+fn a_silent_computation_deep_in_the_tree_is_work() {
+    assert!(outlives_quiet(&Sandbox::new(), "", "(setsid sh -c 'while :; do :; done' &); sleep 600"));
+}
+
+#[test]
+fn silent_writing_elsewhere_is_work() {
+    assert!(outlives_quiet(&Sandbox::new(), "", "while :; do head -c 200000 /dev/zero >../big; sleep 0.1; done"));
+}
+
+#[test]
+fn a_slow_download_is_work() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        let (mut client, _) = listener.accept().unwrap();
+        while client.write_all(&[b'x'; 1000]).is_ok() {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+    });
+    assert!(outlives_quiet(&Sandbox::new(), "", &format!("bash -c 'cat </dev/tcp/127.0.0.1/{port} >/dev/null'")));
+}
+
+#[test]
+fn on_a_screen_that_cannot_be_seen_silence_only_opens_an_incident() {
+    let sandbox = Sandbox::new();
+    let terminal = Terminal::shell(&sandbox);
+    terminal.type_in(&format!("loopwarden run {IMPATIENT} -- sleep 600\n"));
+    let report = sandbox.report_when("the incident", |run| run["incidents"][0]["kind"] == "silence");
+    assert_eq!(report["state"], "unknown");
+    terminal.type_in("\x03");
+    terminal.expect_status(130);
+}
+
+#[test]
+fn a_question_at_the_terminal_needs_a_person_and_is_never_stopped() {
+    let sandbox = Sandbox::new();
+    sandbox.run(
+        &format!("--detach {IMPATIENT} --set stall.patience.person=3s"),
+        "printf 'Overwrite prod? [y/N] '; read answer",
+    );
+    let report = sandbox.report_when("the incident", |run| run["incidents"][0]["kind"] == "needs_human");
+    assert_eq!(report["state"], "needs_human");
+    assert_has(&report["state_reason"], "Overwrite prod? [y/N]");
+}
+
+#[test]
+fn a_frozen_supervisor_does_not_blame_the_agent() {
+    let sandbox = Sandbox::new();
+    let mut run = sandbox.start("--set stall.action=stop --set stall.quiet=3s", "", "exec sleep 600");
+    let keeper = number(&sandbox.report()["pids"]["keeper"]);
+    signal(keeper, nix::sys::signal::Signal::SIGSTOP);
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    signal(keeper, nix::sys::signal::Signal::SIGCONT);
+    finish(&mut run);
+    assert!(sandbox.json("replay last")["stopped_at_ms"].as_u64() > Some(6000));
+    assert_has(&sandbox.report()["cause"]["summary"], "for 3s");
+}
