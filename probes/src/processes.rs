@@ -16,6 +16,7 @@ const INTERPRETERS: [&str; 7] = ["node", "nodejs", "bun", "sh", "bash", "dash", 
 
 /// One process at one moment.
 #[derive(Clone, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts from the kernel")]
 pub struct Entry {
     pub id: ProcessId,
     pub parent: i32,

@@ -109,7 +109,7 @@ fn replay_tries_another_policy_on_a_past_run() {
         "",
         &format!(
             "{STEPS} for i in $(seq 15); do step make '[exit 2] no rule'; done
-        until loopwarden show last | grep -q '15 steps'; do sleep 0.05; done"
+        until loopwarden show last | grep -q '^agents.*15 steps'; do sleep 0.05; done"
         ),
     );
     let actions = |options: &str| column(&sandbox.json(&format!("replay last {options}"))["actions"], "action");
