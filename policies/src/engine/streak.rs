@@ -43,7 +43,7 @@ impl Streak {
             () if !step.failed && novelty.lines <= 1 && novelty.new_call => Yield::Change,
             () if novelty.new_result && !is_mostly_known => Yield::News,
             () if is_slow && !tests_a_change || awaits_work && !step.failed => Yield::Wait,
-            () if novelty.new_result => Yield::Little,
+            () if novelty.new_result && novelty.new_lines > 0 => Yield::Little,
             () => Yield::Nothing,
         };
         match outcome {

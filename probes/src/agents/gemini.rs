@@ -175,7 +175,7 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let content = content_text(&value["content"]);
     match value["type"].as_str().unwrap_or_default() {
         "user" if content.starts_with("<session_context>") => {}
-        "user" if is_sub_agent || value["content"][0].get("functionResponse").is_some() => {
+        "user" if is_sub_agent || content.starts_with("System: ") || value["content"][0].get("functionResponse").is_some() => {
             row.enter(Activity::Thinking);
         }
         "user" => row.prompt(content),
