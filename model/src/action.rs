@@ -1,6 +1,6 @@
 //! What the engine decides.
 
-use crate::{AgentId, Cause, ProcessId, Status};
+use crate::{AgentId, Cause, CheckStatus, ProcessId, Status};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
@@ -23,10 +23,30 @@ pub enum Action {
         process: ProcessId,
         cause: Cause,
     },
+    /// The same, unless the sweep would spare it.
+    StopTool {
+        process: ProcessId,
+        cause: Cause,
+    },
+    /// `check` counts the policy's checks from 0.
+    SetHealth {
+        check: usize,
+        status: CheckStatus,
+    },
     /// What policy asked for in a run that only watches.
     Withhold {
         withheld: Box<Action>,
     },
+}
+
+impl Action {
+    /// Why it stops something, if it does.
+    pub fn cause(&self) -> Option<&Cause> {
+        match self {
+            Self::StopRun { cause } | Self::StopProcess { cause, .. } | Self::StopTool { cause, .. } => Some(cause),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +68,9 @@ pub enum IncidentKind {
     NeedsHuman,
     Deadline,
     Checkpoint,
+    Finding,
+    Health,
+    Limit,
     /// The guard or the keeper died.
     Supervisor,
 }

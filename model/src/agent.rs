@@ -33,6 +33,7 @@ pub enum AgentKind {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
+    Queued,
     Paused,
     NeedsHuman,
     Stalled,

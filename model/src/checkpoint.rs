@@ -17,6 +17,7 @@ pub struct Repository {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub reference: String,
+    pub worktree: StoredPath,
     pub commit: String,
     pub tree: String,
     /// The commit's parent; `None` on a branch with no commit yet.

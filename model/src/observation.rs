@@ -1,8 +1,8 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    Activity, AgentId, AgentKind, Checkpoint, Ending, Evidence, LeftOut, Note, Process, ProcessId, Receipt, Resource,
-    Signal, Spared, Step, Tokens,
+    Activity, AgentId, AgentKind, Checkpoint, Ending, Evidence, Finding, Health, LeftOut, Note, Process, ProcessId,
+    Receipt, Repository, Resource, Resources, Signal, Spared, Step, Tokens, TreeLine,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -19,6 +19,11 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Observation {
+    /// `process` is the one that waits, since there is no keeper yet.
+    RunQueued {
+        reason: String,
+        process: ProcessId,
+    },
     AttemptStarted {
         process: ProcessId,
         guard: i32,
@@ -90,14 +95,21 @@ pub enum Observation {
         agent: Option<AgentId>,
         reason: String,
     },
+    /// `was_barren`: it took steps, and the run had seen every one of them.
     AgentLeft {
         agent: AgentId,
+        was_barren: bool,
     },
 
+    /// `age` is that of the newest change.
     EvidenceSeen {
         evidence: Evidence,
         commit: Option<String>,
+        #[serde(rename = "age_ms", with = "crate::millis")]
+        age: Duration,
     },
+    /// The agent has moved its work here, or made a repository where there was none.
+    WorktreeEntered(Repository),
     /// Without an agent, it may be any agent's. `age` is that of the job which does the work.
     WorkSeen {
         agent: Option<AgentId>,
@@ -121,6 +133,22 @@ pub enum Observation {
         barren_runs: u32,
         #[serde(rename = "spent_ms", with = "crate::millis")]
         spent: Duration,
+    },
+
+    FindingMade(Finding),
+    /// `check` counts the policy's checks from 0. Results that only repeat a settled one are left out.
+    HealthChecked {
+        check: usize,
+        result: Health,
+        reason: String,
+    },
+    ResourcesMeasured(Resources),
+    /// What was running when the run began to end.
+    TreeRecorded {
+        processes: Vec<TreeLine>,
+    },
+    ScreenRecorded {
+        lines: Vec<String>,
     },
 
     CheckpointSaved(Checkpoint),

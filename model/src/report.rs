@@ -1,8 +1,9 @@
 //! A journal folded into what `show` and `ps` tell. Field names here are public interface.
 
 use crate::{
-    Action, AgentId, AgentKind, Cause, Ending, Entry, Incident, LeftOut, Mode, Observation, Opening, Outcome, Process,
-    Receipt, Record, Repository, Round, RoundSource, RunId, Signal, Spared, State, Status, StoredPath, Tokens, Verdict,
+    Action, AgentId, AgentKind, Cause, CheckStatus, Ending, Entry, Finding, Incident, LeftOut, Mode, Observation,
+    Opening, Outcome, Process, ProcessId, Receipt, Record, Repository, Resources, Round, RoundSource, RunId, Signal,
+    Spared, State, Status, StoredPath, Tokens, Verdict,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ pub struct RunReport {
     pub direct_output: Option<String>,
     pub launcher: Option<Process>,
     pub pids: Option<Pids>,
+    /// The process that waited for the host to have room.
+    pub queued_as: Option<ProcessId>,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
     pub attempts: u32,
@@ -38,7 +41,12 @@ pub struct RunReport {
     pub commits: Vec<String>,
     pub usage: Option<Usage>,
     pub incidents: Vec<Incident>,
+    /// Best first.
     pub findings: Vec<Finding>,
+    pub checks: Vec<CheckStatus>,
+    /// The newest reading.
+    pub resources: Option<Resources>,
+    pub peak_memory: Option<u64>,
     /// Why agents or tools inside the run were stopped alone.
     pub stopped: Vec<Cause>,
     pub withheld: Vec<Cause>,
@@ -105,19 +113,11 @@ pub struct Usage {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Finding {
-    pub kind: String,
-    pub summary: String,
-    pub path: Option<String>,
-    pub basis: String,
-    pub fix: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CheckpointReport {
     pub at: Timestamp,
     pub commit: String,
     pub files: usize,
+    pub worktree: StoredPath,
 }
 
 impl DatedStatus {
@@ -169,13 +169,15 @@ impl RunReport {
                 self.attempts += 1;
                 self.pids = Some(Pids { guard, keeper, agent: process.pid });
             }
-            Observation::StartFailed { reason, .. } => self.findings.push(Finding {
-                kind: "start_failed".to_owned(),
-                summary: reason,
-                path: self.command.first().cloned(),
-                basis: "observed".to_owned(),
-                fix: None,
-            }),
+            Observation::WorktreeEntered(repository) => {
+                (self.repository, self.checkpoint_problem) = (Some(repository), None);
+            }
+            Observation::RunQueued { process, .. } => self.queued_as = Some(process),
+            Observation::FindingMade(finding) => drop(finding.rank_among(&mut self.findings)),
+            Observation::ResourcesMeasured(resources) => {
+                self.peak_memory = self.peak_memory.max(Some(resources.memory));
+                self.resources = Some(resources);
+            }
             Observation::SignalReceived { signal, sender } => {
                 keep(&mut self.signals, SignalReport { at, signal, sender });
             }
@@ -213,7 +215,10 @@ impl RunReport {
             }
             Observation::CheckpointSaved(saved) => {
                 (self.checkpoint, self.checkpoint_problem) = (Some(saved.reference), None);
-                keep(&mut self.checkpoints, CheckpointReport { at, commit: saved.commit, files: saved.files });
+                keep(
+                    &mut self.checkpoints,
+                    CheckpointReport { at, commit: saved.commit, files: saved.files, worktree: saved.worktree },
+                );
             }
             Observation::CheckpointFailed { reason } => self.checkpoint_problem = Some(reason),
             Observation::FilesLeftOut { files, total } => (self.left_out, self.left_out_total) = (files, total),
@@ -226,6 +231,10 @@ impl RunReport {
             Observation::AttemptEnded { .. }
             | Observation::SupervisorDied { .. }
             | Observation::RunLost
+            | Observation::StartFailed { .. }
+            | Observation::HealthChecked { .. }
+            | Observation::TreeRecorded { .. }
+            | Observation::ScreenRecorded { .. }
             | Observation::StopRequested { .. }
             | Observation::RunPaused { .. }
             | Observation::RunResumed
@@ -247,11 +256,12 @@ impl RunReport {
             }
             Action::OpenIncident(incident) => keep(&mut self.incidents, incident),
             Action::Withhold { withheld } => {
-                if let Action::StopRun { cause } | Action::StopProcess { cause, .. } = *withheld {
-                    keep(&mut self.withheld, cause);
-                }
+                withheld.cause().into_iter().for_each(|cause| keep(&mut self.withheld, cause.clone()));
             }
-            Action::StopProcess { cause, .. } => keep(&mut self.stopped, cause),
+            Action::SetHealth { check, status } => {
+                self.checks.splice(check.min(self.checks.len())..(check + 1).min(self.checks.len()), [status]);
+            }
+            Action::StopProcess { cause, .. } | Action::StopTool { cause, .. } => keep(&mut self.stopped, cause),
             Action::StopRun { .. } | Action::Look => {}
         }
     }

@@ -15,6 +15,17 @@ pub struct Step {
     pub novelty: Novelty,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    #[default]
+    Ordinary,
+    /// Nothing but an exit status, as from a search with no match.
+    Silent,
+    /// It reads as an error, from a pipeline that hides the exit status.
+    HiddenError,
+}
+
 /// How a step compares with the earlier ones of its conversation, once times, ids, counters and temporary paths are masked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Novelty {
@@ -24,4 +35,5 @@ pub struct Novelty {
     pub new_call: bool,
     /// No step had this result as a whole.
     pub new_result: bool,
+    pub reply: Reply,
 }

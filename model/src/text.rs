@@ -39,6 +39,10 @@ pub fn rounded(duration: Duration) -> String {
     if small == 0 { format!("{large}{unit}") } else { format!("{large}{unit} {small}{small_unit}") }
 }
 
+pub fn bytes(count: u64) -> String {
+    bytesize::ByteSize(count).display().iec().to_string()
+}
+
 /// `1 step`, `2 steps`, `2 processes`.
 pub fn counted<N: std::fmt::Display>(count: N, noun: &str) -> String {
     let count = count.to_string();

@@ -44,6 +44,8 @@ pub enum CauseKind {
     Signalled,
     Stall,
     Deadline,
+    Health,
+    Limit,
     /// By `loopwarden stop`.
     Requested,
     StartFailed,

@@ -4,7 +4,8 @@ mod engine;
 mod settings;
 
 pub use engine::{Engine, replay};
+pub use settings::health::{CheckTarget, HealthCheck};
 pub use settings::layers::{Loaded, PolicyError, Request, load};
 pub use settings::presets::{PRESETS, starter};
-pub use settings::schema::{CheckpointSettings, Policy, StallAction, StallSettings, json_schema};
+pub use settings::schema::{CheckpointSettings, Policy, StallAction, StallSettings, TraceMode, json_schema};
 pub use settings::units::Globs;

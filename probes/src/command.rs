@@ -1,7 +1,6 @@
 //! Runs a helper program, such as git, without ever waiting past a deadline.
 
 use anyhow::{Context, Result, bail};
-use loopwarden_model::text::excerpt;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
@@ -11,6 +10,21 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Instant;
+
+#[derive(Debug)]
+pub enum Unsuccessful {
+    Failed { name: String, code: Option<i32>, complaint: String },
+    OutOfTime { name: String },
+}
+
+impl std::fmt::Display for Unsuccessful {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Failed { name, complaint, .. } => write!(formatter, "{name} failed: {complaint}"),
+            Self::OutOfTime { name } => write!(formatter, "{name} ran out of time"),
+        }
+    }
+}
 
 /// Returns what the helper printed, or fails with what it complained of.
 pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<Vec<u8>> {
@@ -31,7 +45,7 @@ pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<
         if Instant::now() >= deadline {
             kill_process_group(pid, Signal::KILL)?;
             child.wait()?;
-            bail!("{name} ran out of time");
+            bail!(Unsuccessful::OutOfTime { name });
         }
         let mut watched: Vec<_> = exit.iter().map(|exit| PollFd::new(exit.as_fd(), PollFlags::POLLIN)).collect();
         let _ = poll(&mut watched, 20u8);
@@ -41,7 +55,8 @@ pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<
     printed.rewind()?;
     printed.read_to_end(&mut bytes)?;
     if !status.success() {
-        bail!("{name} failed: {}", excerpt(&crate::redact::text(&String::from_utf8_lossy(&bytes)), 300));
+        let complaint = crate::redact::quote(&String::from_utf8_lossy(&bytes), 300);
+        bail!(Unsuccessful::Failed { name, code: status.code(), complaint });
     }
     Ok(bytes)
 }

@@ -78,13 +78,13 @@ impl History {
         }
         stored.digests.drain(..stored.digests.len().saturating_sub(REMEMBERED));
         stored.last_ended = Timestamp::now();
-        let _ = self.store(&stored);
+        let _ = replace_file(&self.file, &stored);
     }
+}
 
-    fn store(&self, stored: &Stored) -> anyhow::Result<()> {
-        let folder = self.file.parent().unwrap_or(&self.file);
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        std::io::Write::write_all(&mut file, &serde_json::to_vec(stored)?)?;
-        Ok(file.persist(&self.file).map(drop)?)
-    }
+/// Readers see the old content or the new, never a mix.
+pub(crate) fn replace_file(path: &std::path::Path, content: &impl Serialize) -> anyhow::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    std::io::Write::write_all(&mut file, &serde_json::to_vec(content)?)?;
+    Ok(file.persist(path).map(drop)?)
 }

@@ -1,7 +1,7 @@
 //! Reads processes from `/proc`. A subtree costs its own size, however many processes the host has.
 
 use loopwarden_model::text::excerpt;
-use loopwarden_model::{Process, ProcessId};
+use loopwarden_model::{Process, ProcessId, TreeLine};
 use procfs::FromRead;
 use procfs::process::{Io, Stat, StatFlags};
 use std::collections::HashSet;
@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+const MOST_LINES: usize = 500;
 const COMMAND_WIDTH: usize = 200;
 const INTERPRETERS: [&str; 7] = ["node", "nodejs", "bun", "sh", "bash", "dash", "python3"];
 
@@ -217,6 +218,14 @@ impl Tree {
             }
         }
         tree
+    }
+
+    pub fn lines(&self) -> Vec<TreeLine> {
+        self.entries
+            .iter()
+            .take(MOST_LINES)
+            .map(|entry| TreeLine { pid: entry.id.pid, parent: entry.parent, command: entry.command() })
+            .collect()
     }
 
     /// The processes that `is_root` picks, with their descendants.

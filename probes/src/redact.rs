@@ -2,6 +2,7 @@
 
 use loopwarden_model::text::excerpt;
 use regex::bytes::{Captures, Regex};
+use serde_json::Value;
 use std::borrow::Cow;
 use std::ffi::OsString;
 use std::fmt::Write;
@@ -50,6 +51,15 @@ pub fn bytes(bytes: &[u8]) -> Cow<'_, [u8]> {
 
 pub fn text(text: &str) -> String {
     String::from_utf8_lossy(&bytes(text.as_bytes())).into_owned()
+}
+
+pub fn json(value: Value) -> Value {
+    match value {
+        Value::String(string) => text(&string).into(),
+        Value::Array(items) => items.into_iter().map(json).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(name, field)| (name, json(field))).collect(),
+        other => other,
+    }
 }
 
 /// The redacted start of a long text. Redaction comes first, since a secret cut short may lose its shape.

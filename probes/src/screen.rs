@@ -17,16 +17,17 @@ const DRAWN: u64 = 32;
 #[derive(Clone, Debug, Default)]
 pub struct Screen {
     pub lines: Vec<String>,
-    /// The cursor's line, up to the cursor.
-    pub before_cursor: String,
+    /// The cursor's line up to the cursor, or the line above where a message ends in a line break.
+    before_cursor: String,
 }
 
 impl Screen {
     pub fn new(lines: Vec<String>, row: usize, column: usize) -> Self {
-        Self {
-            before_cursor: lines.get(row).map(|line| line.chars().take(column).collect()).unwrap_or_default(),
-            lines,
-        }
+        let left: String = lines.get(row).map(|line| line.chars().take(column).collect()).unwrap_or_default();
+        let is_continuation =
+            column > 1 && !left.contains(|character: char| character.is_alphanumeric() || "❯›>".contains(character));
+        let above = row.checked_sub(1).and_then(|row| lines.get(row)).filter(|_| is_continuation);
+        Self { before_cursor: above.cloned().unwrap_or(left), lines }
     }
 
     /// The last lines that hold any words, without the frames drawn around them, top first.
@@ -85,6 +86,10 @@ impl Screens {
         Self { own, panes: HashMap::new(), must_be_fresh: false }
     }
 
+    pub fn own(&self) -> Option<Screen> {
+        self.own.as_ref().map(|(_, read)| read())
+    }
+
     /// The screen of the first process, which the others draw on too.
     pub fn read(&mut self, processes: &[&Entry]) -> Option<Screen> {
         let device = processes.first()?.screen_device()?;
@@ -126,4 +131,19 @@ fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
         row.parse().ok()?,
         column.parse().ok()?,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn typed_text_is_told_from_a_placeholder() {
+        let typed = |text: &str, row, column| {
+            Screen::new(text.lines().map(str::to_owned).collect(), row, column).typed().map(str::to_owned)
+        };
+        assert_eq!(typed("all done\n› Ask anything", 1, 2), None);
+        assert_eq!(typed("────\n❯ fix it", 1, 8).as_deref(), Some("fix it"));
+        assert_eq!(typed("❯ fix it\n\n────", 1, 2).as_deref(), Some("fix it"));
+    }
 }

@@ -53,7 +53,14 @@ pub fn is_pager_or_editor(process: &Entry) -> bool {
             .iter()
             .any(|word| ["--batch", "-batch", "--headless", "--script", "-es"].iter().any(|flag| word == flag))
     };
-    is_named && !only_copies() && !is_scripted()
+    // The name only says how to read its sleep: it must be that program, and have keys to wait for.
+    let is_script = || process.arguments().first().is_none_or(|first| process.program() != *first);
+    let has_keyboard = || {
+        process.descriptors().any(|(_, device)| is_terminal(&device))
+            || process.name.contains("vi")
+            || blocked_reads(process).contains(&0)
+    };
+    is_named && !is_script() && !only_copies() && !is_scripted() && has_keyboard()
 }
 
 /// The youngest of these processes that `is_waiting`.

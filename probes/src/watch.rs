@@ -8,6 +8,7 @@ use crate::evidence::output::Output;
 use crate::evidence::work::Work;
 use crate::history::{Harvest, History};
 use crate::processes::{Entry, Tree};
+use crate::resources::{Meter, Vigilance};
 use crate::screen::{OwnTerminal, Screens};
 use crate::{redact, waiting};
 use jiff::Timestamp;
@@ -59,6 +60,8 @@ pub struct Setup {
     pub started: Timestamp,
     pub place: Place,
     pub steps_file: Option<PathBuf>,
+    /// A parent judges its child's steps, so they are passed up.
+    pub parents_steps_file: Option<PathBuf>,
     pub output: Vec<Source>,
     /// False when some of it goes straight to a terminal.
     pub is_output_whole: bool,
@@ -66,6 +69,7 @@ pub struct Setup {
     pub shortest_patience: Option<Duration>,
     /// Remember this run even if it held no agent.
     pub is_remembered: bool,
+    pub vigilance: Vigilance,
 }
 
 pub struct Watch {
@@ -78,6 +82,8 @@ pub struct Watch {
     is_output_whole: bool,
     printed: Harvest,
     work: Work,
+    meter: Meter,
+    last_screen: Vec<String>,
     window: Duration,
     last_news: Instant,
     command_seen_at: Option<Instant>,
@@ -93,12 +99,14 @@ impl Watch {
             command: setup.command,
             place: setup.place,
             is_remembered: setup.is_remembered,
-            agents: Agents::new(setup.command, setup.started, setup.steps_file),
+            agents: Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file),
             screens: Screens::new(setup.terminal),
             output: Output::new(setup.output),
             is_output_whole: setup.is_output_whole,
             printed: Harvest::default(),
             work: Work::new(setup.command),
+            meter: Meter::new(setup.command, setup.vigilance),
+            last_screen: Vec::new(),
             window: setup
                 .shortest_patience
                 .map_or(LONGEST_WINDOW, |patience| (patience / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)),
@@ -131,11 +139,20 @@ impl Watch {
         }
         if self.unreported.0 && (is_thorough || self.unreported.1.is_none_or(|at| at.elapsed() >= self.window)) {
             self.unreported = (false, Some(Instant::now()));
-            observations.push(Observation::EvidenceSeen { evidence: Evidence::Output, commit: None });
+            observations.push(Observation::EvidenceSeen {
+                evidence: Evidence::Output,
+                commit: None,
+                age: Duration::ZERO,
+            });
         }
         if is_window_over || is_thorough && self.work.since_last_look() >= self.window / 2 {
             observations.extend(self.work.look(&tree, |process| self.agents.owner(process, &tree)));
         }
+        observations.extend(self.meter.look(&tree, &self.agents).map(Observation::ResourcesMeasured));
+        // A script may visit any worktree, but an agent that moves takes its work along.
+        let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
+        let directory = agent.and_then(|agent| std::fs::read_link(agent.link("cwd")).ok());
+        observations.extend(self.place.files.follow(directory.as_deref()).map(Observation::WorktreeEntered));
         let is_files_turn =
             (is_window_over || self.place.files.last.is_none()) && self.place.files.rested_at <= Instant::now();
         if is_thorough || is_files_turn {
@@ -151,6 +168,9 @@ impl Watch {
         for line in self.output.news(screen.as_ref().map_or(&[], |screen| &screen.lines)) {
             self.printed.add(line);
             self.unreported.0 = true;
+        }
+        if let Some(screen) = &screen {
+            self.last_screen.clone_from(&screen.lines);
         }
         let Some(command) = tree.get(self.command.pid) else { return };
         let tools = tree.entries.iter().filter(|process| process.id != self.command);
@@ -183,6 +203,7 @@ impl Watch {
                 Some(Observation::EvidenceSeen {
                     evidence: if commit.is_some() { Evidence::Commit } else { Evidence::Files },
                     commit,
+                    age: self.place.files.last.as_ref()?.age,
                 })
             }
             Err(_) if was_unreadable && !self.screens.must_be_fresh => None,
@@ -197,12 +218,24 @@ impl Watch {
         self.agents.read(&Tree::supervised(), &mut self.screens)
     }
 
+    /// The same when nothing more will be written, so that a last line needs no line end.
+    pub fn read_agents_finally(&mut self) -> Vec<Observation> {
+        self.agents.end_last_line();
+        self.read_agents()
+    }
+
     pub fn is_behind(&self) -> bool {
         self.agents.is_behind()
     }
 
+    /// The last of the output, and the screen as it was last seen.
+    pub fn last_words(&mut self) -> (String, Vec<String>) {
+        let screen = self.screens.own().map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
+        (self.output.last_words(), redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
+    }
+
     /// Adds the run to its task's history.
-    pub fn finish(mut self) -> Vec<Observation> {
+    pub fn finish(&mut self) -> Vec<Observation> {
         let mut observations = Vec::new();
         if self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
             observations.extend(self.look_at_files());
@@ -215,7 +248,7 @@ impl Watch {
             let mut harvest = Some(self.agents.take_harvest()).filter(|steps| !steps.is_empty());
             if harvest.is_none() && self.is_output_whole {
                 self.output.news(&[]).into_iter().for_each(|line| self.printed.add(line));
-                harvest = Some(self.printed);
+                harvest = Some(std::mem::take(&mut self.printed));
             }
             history.record(files.and(harvest), &[files.unwrap_or_default(), self.place.command_digest]);
         }

@@ -1,5 +1,6 @@
 //! `loopwarden`: supervises coding agents that run unattended. `docs/architecture.md` is the map.
 
+mod bundle;
 mod checkpoint;
 mod cli;
 mod console;

@@ -126,3 +126,13 @@ fn with_nothing_to_save_it_says_why() {
         assert_has(text(&sandbox.loopwarden("restore last").stderr), why);
     }
 }
+
+#[test]
+fn restore_names_a_deletion_and_respects_a_later_one() {
+    let sandbox = Sandbox::with_repository();
+    sandbox.sh("echo x >other.txt; git add .; commit other");
+    sandbox.run("", "rm tracked.txt; echo y >other.txt");
+    sandbox.sh("git checkout -q .; git rm -q other.txt; commit removed");
+    let restored = sandbox.json("restore last");
+    assert_eq!((&restored["deleted"], &restored["newer"]), (&json!(["tracked.txt"]), &json!(["other.txt"])));
+}

@@ -38,7 +38,7 @@ fn a_torn_last_line_is_skipped_and_the_ledger_is_rebuilt() {
 fn promise_secrets_stay_put() {
     let mut sandbox = Sandbox::new();
     sandbox.set("DEPLOY_TOKEN", "s3cr3t-of-ours");
-    let agent = r#"echo "$DEPLOY_TOKEN"; sh -c 'sleep 600; :' https://me:s3cr3t@example.com &
+    let agent = r#"printf %.3s "$DEPLOY_TOKEN"; sleep 0.3; echo "${DEPLOY_TOKEN#???}"; sh -c 'sleep 600; :' https://me:s3cr3t@example.com &
         echo '{"tool":"sh","input":"login --password s3cr3t","output":"API_KEY=s3cr3t"}' >>"$LOOPWARDEN_STEPS""#;
     assert_eq!(text(&sandbox.run("", agent).stdout), "s3cr3t-of-ours\n");
     assert_eq!(sandbox.report()["agents"][0]["steps"], 1);

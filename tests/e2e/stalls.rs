@@ -59,7 +59,7 @@ fn one_looping_process_among_healthy_ones_is_stopped_alone() {
 #[test]
 fn a_bad_line_is_named_and_the_rest_is_read() {
     let sandbox = Sandbox::new();
-    let lines = "\u{feff}{\"tool\":\"a\",\"output\":\"1\"}\r\n\n{\"tool\": oops}\n{\"input\":\"x\"}\n{\"tool\":\"b\",\"input\":{\"n\":2}}\n";
+    let lines = "\u{feff}{\"tool\":\"a\",\"output\":\"1\"}\r\n\n{\"tool\": oops}\n{\"input\":\"x\"}\n{\"tool\":\"b\",\"input\":{\"n\":2}}";
     sandbox.write("steps.jsonl", lines);
     assert!(sandbox.run("", "cat steps.jsonl >>$LOOPWARDEN_STEPS").status.success());
     let report = sandbox.report();
@@ -131,4 +131,34 @@ fn replay_reads_whole_runs_a_line() {
     let answers =
         answers.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["stalled_at"].as_u64());
     assert_eq!(answers.collect::<Vec<_>>(), [Some(11), None]);
+}
+
+#[test]
+fn equal_answers_are_work_while_the_files_change() {
+    let sandbox = Sandbox::with_repository();
+    let batch =
+        format!("{STEPS} for i in $(seq 25); do echo $i >>rows.txt; step migrate 'one batch done'; sleep 0.1; done");
+    assert!(sandbox.run("--policy overnight", &batch).status.success());
+    let idle = format!(
+        "{STEPS} echo more >>rows.txt; sleep 0.2; for i in $(seq 15); do step migrate 'nothing to do'; done; sleep 600"
+    );
+    assert_eq!(sandbox.run("--policy overnight", &idle).status.code(), Some(124));
+}
+
+#[test]
+fn a_parent_judges_the_steps_of_its_child() {
+    let sandbox = Sandbox::new();
+    sandbox.write("child.sh", format!("{STEPS} loop"));
+    assert_eq!(
+        sandbox.run("--task parent --policy overnight", "loopwarden run -- sh child.sh").status.code(),
+        Some(124)
+    );
+    assert_has(&sandbox.json("show parent")["cause"]["summary"], "no rule to make target");
+}
+
+#[test]
+fn a_batch_of_runs_that_are_fed_different_input_is_no_loop() {
+    let sandbox = Sandbox::with_repository();
+    let run = "loopwarden run --policy overnight -- sh -c";
+    sandbox.sh(&format!("set -e; for i in $(seq 9); do echo $i | {run} 'cat >>~/a'; N=$i {run} 'echo $N >>~/b'; done"));
 }

@@ -62,11 +62,11 @@ fn promise_only_ours() {
 #[test]
 fn a_process_that_keeps_changing_its_pid_is_caught() {
     let sandbox = Sandbox::new();
-    sandbox.install("hop", "#!/bin/sh\ntrap '' TERM; echo >../hopped; test -d ../work && setsid hop &");
+    sandbox.install("hop", "#!/bin/sh\ntrap '' TERM; echo >>../hopped; test -d ../work && setsid hop &");
     // This pipe stays open for as long as any link of the chain lives.
     let output =
-        sandbox.sh("loopwarden run --set run.grace=100ms -- hop 7>&1 >/dev/null | cat; cat ../hopped; echo over");
-    assert_eq!(output, "\nover");
+        sandbox.sh("loopwarden run --set run.grace=100ms -- hop 7>&1 >/dev/null | cat; test -s ../hopped && echo over");
+    assert_eq!(output, "over");
     sandbox.assert_nothing_left();
 }
 

@@ -97,3 +97,18 @@ fn a_password_prompt_inside_a_tool_is_named_and_ended_alone() {
     assert_eq!(report["outcome"], "done");
     assert_has(&report["stopped"][0]["summary"], "asks-for-a-password");
 }
+
+#[test]
+fn an_agent_that_moves_to_a_linked_worktree_has_its_work_saved_there() {
+    let behaviour = "git init -q; git -c user.name=a -c user.email=a@example.com commit -qm start --allow-empty
+        git worktree add -q ../feature; until_file moved; cd ../feature; echo work >new.txt; until_file ../work/go";
+    let (sandbox, mut run) = start("", behaviour);
+    for (worktree, next) in [("work", "moved"), ("feature", "go")] {
+        sandbox.report_when(worktree, |run| {
+            run["repository"]["worktree"].as_str().is_some_and(|path| path.ends_with(worktree))
+        });
+        sandbox.write(next, "");
+    }
+    finish(&mut run);
+    assert_eq!(sandbox.sh("rm ../feature/new.txt; loopwarden restore last >/dev/null; cat ../feature/new.txt"), "work");
+}

@@ -13,7 +13,7 @@ use std::process::Stdio;
 fn same_as_bare(script: &str) -> String {
     let sandbox = Sandbox::new();
     let [bare, wrapped] =
-        ["", "loopwarden run --"].map(|wrapper| sandbox.script(script).env("W", wrapper).output().unwrap());
+        ["", "loopwarden run --policy overnight --set host.load=off --"].map(|wrapper| sandbox.script(script).env("W", wrapper).output().unwrap());
     assert_eq!(wrapped, bare);
     text(&bare.stdout)
 }

@@ -16,9 +16,13 @@ const KEY: &str = "not-a-real-key-11111111111111111111";
 
 /// A repository in which every CLI starts without a question.
 pub fn sandbox() -> Sandbox {
+    furnished(Sandbox::new())
+}
+
+pub fn furnished(mut sandbox: Sandbox) -> Sandbox {
     let interfaces = std::fs::read_to_string("/proc/net/route").unwrap();
     assert!(interfaces.lines().count() <= 1, "these tests must have no network: start them with tests/outside/run");
-    let mut sandbox = Sandbox::with_repository();
+    sandbox.sh(Sandbox::FIRST_COMMIT);
     let work = sandbox.work.display().to_string();
     let approved = json!({ "approved": [KEY[KEY.len() - 20..]] });
     let claude = json!({ "hasCompletedOnboarding": true, "customApiKeyResponses": approved, "projects": { &work: { "hasTrustDialogAccepted": true } } });

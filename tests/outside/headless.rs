@@ -43,7 +43,7 @@ fn varied_work_is_left_alone_and_metered(cli: Cli) {
     sandbox.sh(&cli.headless(STOPPING, &provider));
     let (report, sent) = (sandbox.report(), provider.ledger.lock().unwrap().tokens);
     assert_eq!((&report["incidents"], &report["blind_spots"]), (&json!([]), &json!([])));
-    assert_eq!(column(&report["agents"], "steps"), [15]);
+    assert_eq!((column(&report["agents"], "steps"), &report["findings"]), (vec![json!(15)], &json!([])));
     assert!(report["agents"][0]["conversation"].is_string());
     assert_eq!(usage(&report), sent);
 }

@@ -17,7 +17,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_loopwarden");
-const PATIENCE: Duration = Duration::from_secs(40);
+const NOBODY: u32 = 65534;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Waits for `look` to find something.
 #[track_caller]
@@ -76,16 +77,28 @@ pub struct Sandbox {
     root: tempfile::TempDir,
     pub work: PathBuf,
     pub variables: Vec<(OsString, OsString)>,
+    /// The user that its commands run as, if not our own.
+    user: Option<u32>,
+    binary: PathBuf,
     _alive: mpsc::Sender<()>,
 }
 
 impl Sandbox {
+    pub const FIRST_COMMIT: &str = "git init -q -b main . && echo one >tracked.txt && git add . && commit start";
+
     pub fn new() -> Self {
         let root = tempfile::Builder::new().prefix("lw").tempdir().unwrap();
         let ((alive, dropped), home) = (mpsc::channel(), root.path().join("home"));
         // A test that hangs on a process fails instead.
         std::thread::spawn(move || dropped.recv_timeout(3 * PATIENCE).inspect_err(|_| kill_all(&home)));
-        let mut sandbox = Self { work: root.path().join("work"), variables: Vec::new(), root, _alive: alive };
+        let mut sandbox = Self {
+            work: root.path().join("work"),
+            variables: Vec::new(),
+            root,
+            user: None,
+            binary: BINARY.into(),
+            _alive: alive,
+        };
         for folder in ["work", "home", "bin", "tmp"] {
             fs::create_dir(sandbox.root().join(folder)).unwrap();
         }
@@ -107,7 +120,25 @@ impl Sandbox {
     /// With one commit that holds `tracked.txt`, and no identity configured.
     pub fn with_repository() -> Self {
         let sandbox = Self::new();
-        sandbox.sh("git init -q -b main . && echo one >tracked.txt && git add . && commit start");
+        sandbox.sh(Self::FIRST_COMMIT);
+        sandbox
+    }
+
+    /// One whose commands can be refused, which root's never are.
+    pub fn unprivileged() -> Self {
+        let mut sandbox = Self::new();
+        if nix::unistd::geteuid().is_root() {
+            // The build may be in a folder that only root can enter.
+            sandbox.sh(&format!("ln '{BINARY}' ../bin 2>/dev/null || cp '{BINARY}' ../bin; chown {NOBODY} .. ../*"));
+            let is_open = |folder: &PathBuf| {
+                folder.ancestors().all(|above| above.metadata().is_ok_and(|found| found.permissions().mode() & 1 != 0))
+            };
+            let inherited = std::env::var_os("PATH").unwrap();
+            let folders =
+                [sandbox.root().join("bin")].into_iter().chain(std::env::split_paths(&inherited).filter(is_open));
+            sandbox.set("PATH", std::env::join_paths(folders).unwrap());
+            (sandbox.user, sandbox.binary) = (Some(NOBODY), sandbox.root().join("bin/loopwarden"));
+        }
         sandbox
     }
 
@@ -120,7 +151,14 @@ impl Sandbox {
     }
 
     pub fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
+        let mut command = self.as_root(program);
+        self.user.map(|user| command.uid(user).gid(user));
+        command
+    }
+
+    /// As the user who runs the tests.
+    pub fn as_root(&self, program: &str) -> Command {
+        let mut command = Command::new(if program == BINARY { &self.binary } else { Path::new(program) });
         command.env_clear().envs(self.variables.clone()).current_dir(&self.work).stdin(Stdio::null());
         command
     }

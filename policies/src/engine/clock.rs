@@ -35,6 +35,10 @@ impl Clock {
         self.now
     }
 
+    pub fn active(&self) -> Duration {
+        self.active
+    }
+
     pub fn lose(&mut self, duration: Duration) {
         if self.paused.is_none() {
             self.lost = self.active.min(self.lost + duration);

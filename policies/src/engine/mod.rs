@@ -4,6 +4,8 @@
 
 mod clock;
 mod ending;
+mod health;
+mod limits;
 pub mod replay;
 #[cfg(test)]
 mod stall_tests;
@@ -18,8 +20,8 @@ use clock::Clock;
 use ending::Circumstances;
 use loopwarden_model::text::rounded;
 use loopwarden_model::{
-    Action, Activity, AgentId, Cause, CauseKind, Evidence, Incident, IncidentKind, Mode, Observation, RunId, State,
-    Status, Verdict,
+    Action, Activity, AgentId, Cause, CauseKind, Confidence, Evidence, Finding, Incident, IncidentKind, Mode,
+    Observation, RunId, State, Status, Verdict,
 };
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,9 +34,17 @@ pub struct Engine {
     clock: Clock,
     agents: BTreeMap<AgentId, Subject>,
     whole: Subject,
+    succession: stalls::Succession,
     /// When a fresh look was asked for, until it comes.
     looking_since: Option<Duration>,
     circumstances: Circumstances,
+    checks: BTreeMap<usize, health::Tally>,
+    usage: limits::Usage,
+    /// The command that last broke a limit.
+    last_breach: Option<String>,
+    findings: Vec<Finding>,
+    /// Why the agent has not been started yet.
+    queued: Option<String>,
     deadline_passed: bool,
     checkpoint_failing: bool,
     incidents: u32,
@@ -51,8 +61,14 @@ impl Engine {
             clock: Clock::default(),
             agents: BTreeMap::new(),
             whole: Subject::default(),
+            succession: stalls::Succession::default(),
             looking_since: None,
             circumstances: Circumstances::default(),
+            checks: BTreeMap::new(),
+            usage: limits::Usage::default(),
+            last_breach: None,
+            findings: Vec::new(),
+            queued: None,
             deadline_passed: false,
             checkpoint_failing: false,
             incidents: 0,
@@ -93,12 +109,30 @@ impl Engine {
         self.circumstances.verdict()
     }
 
+    pub fn best_finding(&self) -> Option<&Finding> {
+        self.findings.first()
+    }
+
     fn follow_run(&mut self, observation: &Observation) {
         match observation {
             Observation::StopRequested { by } => {
                 let by = by.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
                 self.stop_run(Cause::new(CauseKind::Requested, format!("stop was requested{by}")));
             }
+            Observation::RunQueued { reason, .. } => self.clock.pause(self.queued.insert(reason.clone())),
+            Observation::AttemptStarted { process, .. } => {
+                self.whole.process = Some(*process);
+                self.queued.take().inspect(|_| self.clock.resume());
+                self.announce_checks();
+            }
+            Observation::FindingMade(finding) => {
+                let is_new = finding.clone().rank_among(&mut self.findings);
+                if is_new && finding.confidence == Confidence::High {
+                    self.open_incident(IncidentKind::Finding, finding.with_fix());
+                }
+            }
+            Observation::HealthChecked { check, result, reason } => self.judge_check(*check, *result, reason),
+            Observation::ResourcesMeasured(reading) => self.judge_resources(reading),
             Observation::RunPaused { reason } => self.clock.pause(reason),
             Observation::RunResumed => self.clock.resume(),
             Observation::TimeLost { duration } => self.clock.lose(*duration),
@@ -111,6 +145,9 @@ impl Engine {
             Observation::CheckpointSaved(_) => self.checkpoint_failing = false,
             Observation::TaskRecalled { barren_runs, spent } => self.judge_task(*barren_runs, *spent),
             Observation::LookTaken => {
+                for suspect in self.suspects() {
+                    self.treat_loop(&suspect);
+                }
                 if let Some(asked_at) = self.looking_since.take().filter(|_| self.circumstances.is_running()) {
                     self.judge_silence(asked_at.min(self.clock.watched()));
                 }
@@ -124,11 +161,17 @@ impl Engine {
         match observation {
             Observation::AgentFound { agent, kind, process, is_command } => {
                 let mut found = Subject::new(now);
+                found.is_successor = self.follow_succession();
                 (found.kind, found.process, found.is_command) = (Some(*kind), *process, *is_command);
                 self.agents.insert(agent.clone(), found);
             }
-            Observation::AgentLeft { agent } => {
-                self.agents.remove(agent);
+            Observation::AgentLeft { agent, was_barren } => {
+                if self.agents.remove(agent).is_some_and(|agent| agent.is_successor && *was_barren) {
+                    self.succession.barren += 1;
+                } else {
+                    (self.succession.barren, self.succession.since) = (0, now);
+                }
+                self.succession.last_left = Some(now);
                 self.whole.sign_of_life(now, "an agent ended");
                 let status = Status::new(State::Ended, "its process ended");
                 self.actions.push(Action::SetStatus { agent: Some(agent.clone()), status });
@@ -147,16 +190,18 @@ impl Engine {
                     subject.start_afresh(now, "the end of a turn");
                 }
             }),
-            Observation::EvidenceSeen { evidence, .. } => {
+            Observation::EvidenceSeen { evidence, age, .. } => {
                 self.credit_all(&evidence.to_string());
                 if *evidence != Evidence::Output {
-                    self.agents.values_mut().for_each(|agent| agent.streak.files_changed());
+                    self.succession.barren = 0;
+                    // Among several agents, a change would most likely be another's.
+                    self.sole_agent().into_iter().for_each(|agent| agent.files_changed(now.saturating_sub(*age)));
                 }
             }
             Observation::NoteTaken { is_new: true, .. } => {
                 self.credit_all("a note");
                 // A note does not say whose it is, so it speaks for an agent only if there is no other.
-                if let (1, Some(agent)) = (self.agents.len(), self.agents.values_mut().next()) {
+                if let Some(agent) = self.sole_agent() {
                     agent.start_afresh(now, "a note");
                 }
             }
@@ -169,6 +214,11 @@ impl Engine {
             }
             _ => {}
         }
+    }
+
+    fn sole_agent(&mut self) -> Option<&mut Subject> {
+        let is_alone = self.agents.len() == 1;
+        self.agents.values_mut().next().filter(|_| is_alone)
     }
 
     fn update(&mut self, name: Option<&AgentId>, change: impl FnOnce(&mut Subject)) {
@@ -217,7 +267,8 @@ impl Engine {
     fn finish_turn(&mut self) -> Vec<Action> {
         let now = self.clock.watched();
         let is_running = self.circumstances.is_running();
-        if is_running && self.looking_since.is_none() && self.next_silence().is_some_and(|due| due <= now) {
+        let is_in_doubt = self.next_silence().is_some_and(|due| due <= now) || !self.suspects().is_empty();
+        if is_running && is_in_doubt && self.looking_since.is_none() {
             self.looking_since = Some(now);
             self.actions.push(Action::Look);
         }
@@ -237,7 +288,7 @@ impl Engine {
     /// That of the agent which most needs attention.
     fn run_status(&self) -> Status {
         if let Some(reason) = self.clock.paused_because() {
-            return Status::new(State::Paused, reason);
+            return Status::new(if self.queued.is_some() { State::Queued } else { State::Paused }, reason);
         }
         let looping =
             self.agents.iter().filter(|(_, agent)| agent.looping.is_some()).map(|(name, agent)| (Some(name), agent));

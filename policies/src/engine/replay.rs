@@ -45,19 +45,20 @@ impl Rehearsal {
             self.keep(due, actions);
         }
         if let Some(observation) = observation {
-            let actions = self.engine.observe(record.elapsed, observation);
-            self.keep(record.elapsed, actions);
+            self.observe(record.elapsed, observation);
         }
+    }
+
+    fn observe(&mut self, now: Duration, observation: &Observation) {
+        let actions = self.engine.observe(now, observation);
+        self.keep(now, actions);
     }
 
     fn keep(&mut self, now: Duration, actions: Vec<Action>) {
         for action in actions {
             match action {
                 Action::SetStatus { .. } => {}
-                Action::Look => {
-                    let actions = self.engine.observe(now, &Observation::LookTaken);
-                    self.keep(now, actions);
-                }
+                Action::Look => self.observe(now, &Observation::LookTaken),
                 action => self.decided.push((now, action)),
             }
         }
@@ -65,20 +66,23 @@ impl Rehearsal {
 }
 
 /// The first stall in a list of steps, each with its agent: the step's number, from 1, and the verdict.
-pub fn first_stall(mut engine: Engine, steps: impl IntoIterator<Item = (AgentId, Step)>) -> Option<(usize, String)> {
-    let mut now = Duration::ZERO;
+pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Step)>) -> Option<(usize, String)> {
+    let (mut rehearsal, mut now) = (Rehearsal::new(engine), Duration::ZERO);
     (1..).zip(steps).find_map(|(number, (agent, step))| {
-        if !engine.agents.contains_key(&agent) {
-            let found = Observation::AgentFound {
-                agent: agent.clone(),
-                kind: AgentKind::Custom,
-                process: None,
-                is_command: false,
-            };
-            engine.observe(now, &found);
+        if !rehearsal.engine.agents.contains_key(&agent) {
+            rehearsal.observe(
+                now,
+                &Observation::AgentFound {
+                    agent: agent.clone(),
+                    kind: AgentKind::Custom,
+                    process: None,
+                    is_command: false,
+                },
+            );
         }
         now += step.duration;
-        engine.observe(now, &Observation::StepTaken { agent, step }).into_iter().find_map(|action| match action {
+        rehearsal.observe(now, &Observation::StepTaken { agent, step });
+        rehearsal.decided.drain(..).find_map(|(_, action)| match action {
             Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall => Some((number, incident.summary)),
             _ => None,
         })

@@ -1,6 +1,6 @@
 use super::tests::Trial;
 use super::*;
-use loopwarden_model::{AgentKind, Ending, Novelty, Outcome, ProcessId, Resource, Step, Tokens};
+use loopwarden_model::{AgentKind, Ending, Novelty, Outcome, ProcessId, Reply, Resource, Step, Tokens};
 
 const HOUR: u64 = 3600;
 
@@ -31,23 +31,28 @@ fn with_claude() -> Trial {
     trial
 }
 
-/// New, Edit, Repeat, Failure repeated, Try with a known answer, Little that is new, and slow (lower case).
+/// New, Edit, Repeat, Failure repeated, Try with a known answer, Little that is new, Search in vain, Hidden error, and slow (lower case).
 fn step(agent: &str, letter: char) -> Observation {
     let (lines, new_lines, new_call, new_result) = match letter.to_ascii_uppercase() {
         'N' => (20, 20, true, true),
         'E' => (1, 0, true, false),
-        'T' => (3, 0, true, false),
+        'T' | 'S' => (3, 0, true, false),
         'L' => (20, 1, true, true),
         _ => (5, 0, false, false),
     };
+    let reply = match letter {
+        'S' => Reply::Silent,
+        'H' => Reply::HiddenError,
+        _ => Reply::Ordinary,
+    };
     let (novelty, duration) = (
-        Novelty { lines, new_lines, new_call, new_result },
+        Novelty { lines, new_lines, new_call, new_result, reply },
         Duration::from_secs(if letter.is_lowercase() { 300 } else { 1 }),
     );
     let step = Step {
         input: "make".into(),
         output: "no rule".into(),
-        failed: letter.eq_ignore_ascii_case(&'F'),
+        failed: matches!(letter, 'F' | 'f' | 'S'),
         duration,
         novelty,
         ..Step::default()
@@ -66,6 +71,8 @@ fn the_rule_on_steps() {
         ("T", Some(10)),
         ("EF", Some(20)),
         ("Ef", Some(20)),
+        ("EH", Some(20)),
+        ("S", None),
         ("RRL", Some(10)),
         ("RRRRRRRRRN", None),
         ("ER", None),
@@ -170,7 +177,7 @@ fn a_blocked_tool_is_stopped_alone_and_a_finished_agent_keeps_its_result() {
 #[test]
 fn quiet_counts_from_the_last_sign_and_only_while_watched() {
     let mut trial = stopping();
-    trial.at(800, Observation::EvidenceSeen { evidence: Evidence::Files, commit: None });
+    trial.at(800, Observation::EvidenceSeen { evidence: Evidence::Files, commit: None, age: Duration::ZERO });
     trial.at(1600, Observation::WorkSeen { agent: None, resource: Resource::Disk, age: Duration::ZERO });
     trial.at(1700, Observation::RunPaused { reason: String::new() }).at(11_700, Observation::RunResumed);
     trial.is_blind = true;
@@ -224,5 +231,22 @@ fn a_script_that_only_passes_on_its_agents_stop_was_stopped() {
             kind
         );
         assert!(matches!(trial.stops()[..], [(10, Action::StopProcess { .. })]));
+    }
+}
+
+#[test]
+fn a_script_that_starts_agent_after_agent_for_nothing_is_a_stall() {
+    for (gap, overlaps, expected) in [(1, false, Some(66)), (300, false, None), (1, true, None)] {
+        let mut trial = stopping();
+        if overlaps {
+            trial.at(0, found("other", AgentKind::Custom, 2));
+        }
+        for round in 0..12 {
+            let start = round * (10 + gap);
+            trial
+                .at(start, found("a", AgentKind::Claude, 5))
+                .at(start + 10, Observation::AgentLeft { agent: name("a"), was_barren: round > 0 });
+        }
+        assert_eq!(stopped_at(trial), expected);
     }
 }

@@ -7,6 +7,15 @@ use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Action, Activity, AgentId, AgentKind, Cause, CauseKind, IncidentKind, Step};
 use std::time::Duration;
 
+/// The agents that have run one after another in this run.
+#[derive(Clone, Copy, Default)]
+pub struct Succession {
+    /// How many in a row brought the run nothing new, and since when.
+    pub barren: u32,
+    pub since: Duration,
+    pub last_left: Option<Duration>,
+}
+
 impl Engine {
     /// `None` is the run as a whole.
     pub(super) fn subject(&mut self, name: Option<&AgentId>) -> Option<&mut Subject> {
@@ -46,17 +55,53 @@ impl Engine {
     }
 
     pub(super) fn take_step(&mut self, name: &AgentId, step: &Step) {
+        let (now, settings) = (self.clock.watched(), &self.policy.stall);
         let Some(agent) = self.agents.get_mut(name) else { return };
-        let has_begun_to_loop = agent.take_step(self.clock.watched(), step, &self.policy.stall);
-        self.whole.sign_of_life(self.clock.watched(), "a step");
-        let Some(verdict) = &agent.looping else { return self.credit_all("a step") };
-        let summary = format!("{name} stalled: {verdict}");
-        if has_begun_to_loop {
+        agent.take_step(now, step, settings);
+        self.whole.sign_of_life(now, "a step");
+        if agent.streak.length() < settings.steps.0 {
+            self.credit_all("a step");
+        } else if agent.looping.is_some() || agent.streak.is_conclusive(settings) || !self.circumstances.is_running() {
+            self.treat_loop(name);
+        }
+    }
+
+    /// Agents whose repeats may yet be explained by a change to the files.
+    pub(super) fn suspects(&self) -> Vec<AgentId> {
+        self.agents
+            .iter()
+            .filter(|(_, agent)| agent.is_suspect(&self.policy.stall))
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    pub(super) fn treat_loop(&mut self, name: &AgentId) {
+        let Some(agent) = self.agents.get_mut(name) else { return };
+        let is_news = agent.looping.is_none();
+        if is_news {
+            agent.convict(self.clock.watched());
+        }
+        let (summary, is_treated) =
+            (format!("{name} stalled: {}", agent.looping.as_deref().unwrap_or_default()), agent.is_treated);
+        if is_news {
             self.open_incident(IncidentKind::Stall, summary.clone());
         }
-        if !self.agents[name].is_treated && self.stop_alone(name, Cause::new(CauseKind::Stall, summary)) {
+        if !is_treated && self.stop_alone(name, Cause::new(CauseKind::Stall, summary)) {
             self.agents.entry(name.clone()).and_modify(|agent| agent.is_treated = true);
         }
+    }
+
+    /// A script that starts one agent after another is a loop of its own. Returns whether this agent goes on with one.
+    pub(super) fn follow_succession(&mut self) -> bool {
+        let (now, Succession { barren, since, last_left }) = (self.clock.watched(), self.succession);
+        let is_soon = last_left.is_some_and(|left| self.policy.stall.slow_poll.0.is_none_or(|slow| now < left + slow));
+        let follows = is_soon && self.agents.is_empty();
+        if !follows {
+            self.succession = Succession::default();
+        } else if Some(barren) == self.policy.stall.runs.0 {
+            self.judge_task(barren, now.saturating_sub(since));
+        }
+        follows
     }
 
     fn may_stop(&self) -> bool {
@@ -124,7 +169,7 @@ impl Engine {
     }
 
     pub(super) fn judge_task(&mut self, barren_runs: u32, spent: Duration) {
-        if barren_runs < self.policy.stall.runs.0 {
+        if self.policy.stall.runs.0.is_none_or(|runs| barren_runs < runs) {
             return;
         }
         let (runs, spent) = (counted(barren_runs, "run"), rounded(spent));

@@ -1,8 +1,8 @@
 //! The stall rule on steps: how long one agent has gone on without learning anything.
 
 use crate::settings::schema::StallSettings;
-use loopwarden_model::Step;
 use loopwarden_model::text::excerpt;
+use loopwarden_model::{Reply, Step};
 use std::time::Duration;
 
 const QUOTED_STEPS: usize = 3;
@@ -14,7 +14,7 @@ pub enum Yield {
     News,
     /// A new call that was merely acknowledged, such as an edit. It is progress unless the same failure follows.
     Change,
-    /// It waited for something else.
+    /// It waited for something else, or searched somewhere new in vain.
     Wait,
     /// A new call that brought back nine tenths known lines: going in circles, or a batch with a long banner.
     Little,
@@ -24,9 +24,8 @@ pub enum Yield {
 #[derive(Default)]
 pub struct Streak {
     failures: u32,
+    /// Known answers that are no error message. The call may have had an effect that they do not show.
     repeats: u32,
-    /// New calls with a known answer that is no error message. They may have had an effect that it does not show.
-    tries: u32,
     little: u32,
     previous: Option<Yield>,
     quotes: Vec<String>,
@@ -36,24 +35,25 @@ impl Streak {
     /// `pace` is the time that the step took. `awaits_work`: something that began before it is still at work.
     pub fn take(&mut self, step: &Step, pace: Duration, awaits_work: bool, settings: &StallSettings) -> Yield {
         let novelty = step.novelty;
-        let tests_a_change = step.failed && self.previous == Some(Yield::Change);
+        let failed = step.failed || novelty.reply == Reply::HiddenError;
+        let tests_a_change = failed && self.previous == Some(Yield::Change);
         let is_slow = settings.slow_poll.0.is_some_and(|slow| pace >= slow);
         let is_mostly_known = novelty.new_call && u64::from(novelty.new_lines) * 10 <= u64::from(novelty.lines);
         let outcome = match () {
-            () if !step.failed && novelty.lines <= 1 && novelty.new_call => Yield::Change,
+            () if !failed && novelty.lines <= 1 && novelty.new_call => Yield::Change,
             () if novelty.new_result && !is_mostly_known => Yield::News,
-            () if is_slow && !tests_a_change || awaits_work && !step.failed => Yield::Wait,
+            () if novelty.new_call && novelty.reply == Reply::Silent => Yield::Wait,
+            () if is_slow && !tests_a_change || awaits_work && !failed => Yield::Wait,
             () if novelty.new_result && novelty.new_lines > 0 => Yield::Little,
             () => Yield::Nothing,
         };
         match outcome {
             Yield::News => *self = Self::default(),
             Yield::Change if self.failures == 0 => *self = Self::default(),
-            Yield::Change => (self.repeats, self.tries, self.little) = (0, 0, 0),
+            Yield::Change => (self.repeats, self.little) = (0, 0),
             Yield::Wait => {}
             Yield::Little => self.little += 1,
-            Yield::Nothing if novelty.new_call && (!step.failed || novelty.lines <= 1) => self.tries += 1,
-            Yield::Nothing if step.failed => self.failures += 1,
+            Yield::Nothing if failed && novelty.reply != Reply::Silent => self.failures += 1,
             Yield::Nothing => self.repeats += 1,
         }
         if outcome == Yield::Nothing {
@@ -67,8 +67,13 @@ impl Streak {
         outcome
     }
 
-    pub fn files_changed(&mut self) {
-        self.tries = 0;
+    pub fn forgive_repeats(&mut self) {
+        self.repeats = 0;
+    }
+
+    /// Whether it would be a loop even if the files were changing.
+    pub fn is_conclusive(&self, settings: &StallSettings) -> bool {
+        self.failures >= settings.steps.0
     }
 
     fn quote(&mut self, step: &Step) {
@@ -80,7 +85,7 @@ impl Streak {
     }
 
     fn barren(&self) -> u32 {
-        self.failures + self.repeats + self.tries
+        self.failures + self.repeats
     }
 
     /// Steps with little news count only while three in five bring nothing at all.

@@ -15,6 +15,7 @@ const WORK_LASTS: Duration = Duration::from_secs(25);
 
 /// Times are on the watched clock.
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Subject {
     pub kind: Option<AgentKind>,
     pub process: Option<ProcessId>,
@@ -31,6 +32,9 @@ pub struct Subject {
     /// When work that is going on was last seen, and when it began.
     work: Option<(Duration, Duration)>,
     pub streak: Streak,
+    repeating_since: Option<Duration>,
+    /// It began after the last agent had ended, and soon after.
+    pub is_successor: bool,
     /// Why it is looping, while it is.
     pub looping: Option<String>,
     /// Why its patience ran out, until the next sign.
@@ -68,7 +72,7 @@ impl Subject {
     /// What came before no longer counts against it.
     pub fn start_afresh(&mut self, now: Duration, why: &str) {
         self.evidence(now, why);
-        (self.streak, self.looping, self.is_treated) = Default::default();
+        (self.streak, self.repeating_since, self.looping, self.is_treated) = Default::default();
     }
 
     pub fn change_activity(&mut self, now: Duration, activity: &Activity, is_unseen: bool) {
@@ -78,8 +82,7 @@ impl Subject {
         (self.activity, self.is_unseen) = (activity.clone(), is_unseen);
     }
 
-    /// Returns true at the step that makes it a loop.
-    pub fn take_step(&mut self, now: Duration, step: &Step, settings: &StallSettings) -> bool {
+    pub fn take_step(&mut self, now: Duration, step: &Step, settings: &StallSettings) {
         // A framework may sleep between its steps, where no adapter sees it.
         let gap = now.saturating_sub(self.last_step);
         let pace = if self.kind == Some(AgentKind::Custom) { step.duration.max(gap) } else { step.duration };
@@ -92,14 +95,32 @@ impl Subject {
         if length == 0 && outcome != Yield::Wait {
             self.evidence(now, "a step with something new");
         }
+        self.repeating_since = (length > 0).then(|| self.repeating_since.unwrap_or(now));
         if length < settings.steps.0 {
             (self.looping, self.is_treated) = (None, false);
-        } else if self.looping.is_none() {
-            self.looping =
-                Some(format!("{length} steps with nothing new, {}: {}", self.spent(now), self.streak.quotes()));
-            return true;
         }
-        false
+    }
+
+    /// Its count is full, and no verdict has been given.
+    pub fn is_suspect(&self, settings: &StallSettings) -> bool {
+        self.looping.is_none() && self.streak.length() >= settings.steps.0
+    }
+
+    pub fn convict(&mut self, now: Duration) {
+        self.looping = Some(format!(
+            "{} steps with nothing new, {}: {}",
+            self.streak.length(),
+            self.spent(now),
+            self.streak.quotes()
+        ));
+    }
+
+    /// Only a change that came after it began to repeat itself speaks for it.
+    pub fn files_changed(&mut self, at: Duration) {
+        if self.repeating_since.is_some_and(|since| since < at) {
+            self.streak.forgive_repeats();
+            self.repeating_since = None;
+        }
     }
 
     fn spent(&self, now: Duration) -> String {

@@ -140,11 +140,14 @@ impl Loaded {
 
     fn explain_unknown(&self, key: &str) -> String {
         let keys = || self.settings.iter().map(|known| known.key.as_str());
-        let mut sections: Vec<&str> = keys().filter_map(|known| known.split('.').next()).collect();
+        let mut sections: Vec<&str> = keys().filter_map(|known| Some(known.split_once('.')?.0)).collect();
         sections.dedup();
         let typed_section = key.split('.').next().unwrap_or(key);
         if key.rsplit('.').next() == Some("extends") {
             return "`extends` belongs at the top of a file, before the first [section]".to_owned();
+        }
+        if typed_section == "health" {
+            return "a health check is written [[health]], with two brackets".to_owned();
         }
         if sections.contains(&key) {
             return format!("`{key}` is a section, written [{key}], with the keys {}", list(self.keys_in(key)));

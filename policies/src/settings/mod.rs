@@ -1,5 +1,6 @@
 //! The policy: its keys, their units, the presets, and how layers of them become one.
 
+pub mod health;
 pub mod layers;
 pub mod presets;
 pub mod schema;

@@ -1,7 +1,8 @@
 //! Every key of a policy. The doc comments become the JSON Schema; the defaults are `presets/default.toml`.
 
+use super::health::HealthCheck;
 use super::presets;
-use super::units::{Globs, Limit, Period, Repeats, Size};
+use super::units::{Amount, Globs, Limit, Most, Period, Repeats, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,11 +12,85 @@ use std::time::Duration;
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
+    /// Checks on the run, with thresholds as in Kubernetes.
+    pub health: Vec<HealthCheck>,
     pub run: RunSettings,
     pub stall: StallSettings,
     pub checkpoint: CheckpointSettings,
     pub sweep: SweepSettings,
+    pub trace: TraceSettings,
+    pub limits: LimitSettings,
+    pub host: HostSettings,
+    pub job: JobSettings,
     pub codex: CodexSettings,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TraceSettings {
+    /// When to watch for refused system calls. "always" makes a program that makes many calls many times slower.
+    pub mode: TraceMode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TraceMode {
+    Off,
+    Startup,
+    Always,
+}
+
+/// Limits on the run's whole tree. The tool that breaks one is ended before any agent.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LimitSettings {
+    /// Resident plus swapped memory. A share is of the host's or the container's memory.
+    pub memory: Amount,
+    /// Growth of memory within one minute.
+    pub memory_growth: Amount,
+    /// Bytes written to disk within one minute. A share is of the free space.
+    pub disk_growth: Amount,
+    /// Processes in the run.
+    pub processes: Most,
+    /// Tools or servers with the same command line. The oldest are ended.
+    pub copies: Most,
+    /// How long one tool call may run.
+    pub tool_age: Limit,
+    /// How old a process may get that has outlived its tool call or its parent.
+    pub leftover_age: Limit,
+}
+
+impl LimitSettings {
+    /// How often the limits need a reading; `None` when all are off.
+    pub fn reading_interval(&self) -> Option<Duration> {
+        let ages = [self.tool_age, self.leftover_age].into_iter().filter_map(|age| Some(age.0? / 2));
+        let has_size = [self.memory, self.memory_growth, self.disk_growth].iter().any(|size| *size != Amount::Off);
+        let counts = self.processes.0.or(self.copies.0).is_some();
+        ages.chain((has_size || counts).then_some(Duration::MAX))
+            .min()
+            .map(|interval| interval.min(Duration::from_secs(10)))
+    }
+}
+
+/// A new run waits, as `queued`, while the host or the container is saturated.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HostSettings {
+    /// Wait while more memory than this is in use.
+    pub memory: Amount,
+    /// Wait while the load for each core is above this.
+    pub load: Most,
+    /// Start anyway after this long.
+    pub max_wait: Limit,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JobSettings {
+    /// How long `loopwarden job` waits before it returns the job's id.
+    pub foreground: Period,
+    /// A job is stopped after this long.
+    pub limit: Period,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -41,7 +116,7 @@ pub struct StallSettings {
     /// Time with no evidence and no sign of work that makes a stall, where no adapter knows what the agent waits for.
     pub quiet: Limit,
     /// Runs of one task in a row, each soon after the last and with nothing new, that make a stall.
-    pub runs: Repeats,
+    pub runs: Most,
     /// What to do about a stall.
     pub action: StallAction,
     pub patience: Patience,

@@ -45,7 +45,7 @@ impl TryFrom<Value> for Limit {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        if value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("off")) {
+        if is_off(&value) {
             return Ok(Self(None));
         }
         match Period::try_from(value).map_err(|error| format!("{error}; or \"off\""))? {
@@ -124,5 +124,79 @@ impl TryFrom<Value> for Repeats {
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let count = value.as_integer().and_then(|count| u32::try_from(count).ok());
         count.filter(|count| *count >= 2).map(Self).ok_or("expected a whole number, 2 or more, without quotes")
+    }
+}
+
+fn is_off(value: &Value) -> bool {
+    value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("off"))
+}
+
+/// A size such as `"8 GiB"`, a share of what the host has such as `"80%"`, or `"off"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "String", inline)]
+pub enum Amount {
+    Off,
+    Bytes(u64),
+    Percent(u8),
+}
+
+impl Amount {
+    /// `None` when it is off, or a share of something unknown.
+    pub fn bytes(self, whole: Option<u64>) -> Option<u64> {
+        match self {
+            Self::Off => None,
+            Self::Bytes(bytes) => Some(bytes),
+            Self::Percent(percent) => Some(whole? / 100 * u64::from(percent)),
+        }
+    }
+}
+
+impl TryFrom<Value> for Amount {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let expected = "expected a size such as \"8 GiB\", a share from \"1%\" to \"100%\", or \"off\"";
+        match value.as_str().map(str::trim) {
+            _ if is_off(&value) => Ok(Self::Off),
+            Some(text) if text.ends_with('%') => text
+                .trim_end_matches(['%', ' '])
+                .parse()
+                .ok()
+                .filter(|percent| (1..=100).contains(percent))
+                .map(Self::Percent)
+                .ok_or(expected),
+            // A bare number could be bytes, megabytes or percent.
+            Some(text) if text.ends_with(char::is_alphabetic) => {
+                Size::try_from(value).ok().filter(|size| size.0 > 0).map(|size| Self::Bytes(size.0)).ok_or(expected)
+            }
+            _ => Err(expected),
+        }
+    }
+}
+
+/// A whole number above zero, or `"off"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Most(pub Option<u32>);
+
+impl TryFrom<Value> for Most {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let count = value.as_integer().and_then(|count| u32::try_from(count).ok()).filter(|count| *count > 0);
+        (count.is_some() || is_off(&value))
+            .then_some(Self(count))
+            .ok_or("expected a whole number above zero, without quotes, or \"off\"")
+    }
+}
+
+impl JsonSchema for Most {
+    fn schema_name() -> Cow<'static, str> {
+        "Most".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [{ "type": "integer", "minimum": 1 }, { "const": "off" }] })
     }
 }

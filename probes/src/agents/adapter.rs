@@ -1,12 +1,13 @@
 //! What every adapter offers, and the one list of the agents that have one.
 
+use super::accounts::{Billing, Variables};
 use super::{claude, codex, gemini, opencode};
 use crate::processes::Entry;
 use crate::screen::Screen;
 use crate::steps::Call;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, Tokens};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub const PROFILES: [&Profile; 4] = [&claude::PROFILE, &codex::PROFILE, &opencode::PROFILE, &gemini::PROFILE];
 
@@ -21,6 +22,9 @@ pub struct Profile {
     /// Marks at the foot of the screen are the interface's own: what the model or a tool says is above them.
     pub is_busy: fn(&Screen) -> bool,
     pub dialog: fn(&Screen) -> Option<String>,
+    /// Its login and settings, which it cannot work without being able to read.
+    pub known_files: fn(Variables<'_>) -> Vec<PathBuf>,
+    pub billing: fn(Variables<'_>) -> Option<Billing>,
     /// Rows from before the timestamp are the history of a resumed conversation.
     pub open: fn(&Entry, Timestamp) -> Box<dyn Adapter>,
 }

@@ -22,6 +22,8 @@ pub struct Roster {
 
 pub struct Agent {
     pub name: AgentId,
+    /// Whether any of its steps was new to the run; `None` before its first.
+    has_yielded: Option<bool>,
     /// Most recently used last.
     threads: Vec<(String, Memory)>,
 }
@@ -50,7 +52,7 @@ impl Roster {
         }
         let (name, is_command) = (AgentId(wanted.to_owned()), process == Some(self.command));
         self.observations.push(Observation::AgentFound { agent: name.clone(), kind, process, is_command });
-        Agent { name, threads: Vec::new() }
+        Agent { name, has_yielded: None, threads: Vec::new() }
     }
 
     pub fn is_first(&mut self, id: Option<&str>) -> bool {
@@ -64,6 +66,7 @@ impl Roster {
             Reading::Step { thread, call, .. } => {
                 let (step, digest) = from.memory(thread).measure(&call);
                 self.harvest.add(digest);
+                *from.has_yielded.get_or_insert_default() |= self.counted.insert(digest);
                 Observation::StepTaken { agent, step }
             }
             Reading::Usage { tokens, .. } => Observation::TokensUsed { agent, tokens },
@@ -79,6 +82,10 @@ impl Roster {
 }
 
 impl Agent {
+    pub fn left(&self) -> Observation {
+        Observation::AgentLeft { agent: self.name.clone(), was_barren: self.has_yielded == Some(false) }
+    }
+
     fn memory(&mut self, thread: String) -> &mut Memory {
         let known = self.threads.extract_if(.., |(name, _)| *name == thread).next();
         if self.threads.len() == THREADS_REMEMBERED {

@@ -1,5 +1,6 @@
 //! Claude Code. It names its conversation in `sessions/<pid>.json`, so ten that share a directory are told apart.
 
+use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
 use crate::processes::Entry;
@@ -24,12 +25,29 @@ pub const PROFILE: Profile = Profile {
         let question = screen.foot(24).into_iter().rfind(|line| line.ends_with('?'));
         is_open.then(|| screen.passage(question.as_slice()))
     },
+    known_files: |variables| {
+        let home = home(variables);
+        vec![
+            home.join(".credentials.json"),
+            home.join("settings.json"),
+            folder(variables, "CLAUDE_CONFIG_DIR", "").join(".claude.json"),
+        ]
+    },
+    billing: |variables| {
+        let keys = ["CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"];
+        let has_login = json(&home(variables).join(".credentials.json"))["claudeAiOauth"].is_object()
+            || variables("CLAUDE_CODE_OAUTH_TOKEN").is_some();
+        billing(first_set(variables, &keys), has_login.then(|| "your Claude subscription".to_owned()), has_login)
+    },
     open: |process, since| {
-        let default = || PathBuf::from(process.variable("HOME").unwrap_or_default()).join(".claude");
-        let home = process.variable("CLAUDE_CONFIG_DIR").map_or_else(default, PathBuf::from);
+        let home = home(&|name| process.variable(name));
         Box::new(Claude { home, since, session: Value::Null, family: Family::default() })
     },
 };
+
+fn home(variables: Variables<'_>) -> PathBuf {
+    folder(variables, "CLAUDE_CONFIG_DIR", ".claude")
+}
 
 struct Claude {
     home: PathBuf,

@@ -1,5 +1,6 @@
 //! Codex. It holds the rollout file of each of its threads open, which proves whose they are.
 
+use super::accounts::{billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{Row, Transcript, content_text, number, text};
 use crate::command;
@@ -24,6 +25,18 @@ pub(super) const PROFILE: Profile = Profile {
         let is_open =
             ["enter to confirm", "enter to continue", "enter to submit"].iter().any(|mark| foot.contains(mark));
         is_open.then(|| screen.passage(&["Would you like", "Do you "]))
+    },
+    known_files: |variables| {
+        ["auth.json", "config.toml"].map(|name| folder(variables, "CODEX_HOME", ".codex").join(name)).into()
+    },
+    billing: |variables| {
+        let login = json(&folder(variables, "CODEX_HOME", ".codex").join("auth.json"));
+        let has_key = login["OPENAI_API_KEY"].is_string() && login["auth_mode"] != "chatgpt";
+        let is_subscription = !has_key && login["tokens"].is_object();
+        let account = has_key
+            .then_some("the API key in auth.json, by use")
+            .or(is_subscription.then_some("your ChatGPT subscription"));
+        billing(first_set(variables, &["CODEX_API_KEY"]), account.map(str::to_owned), is_subscription)
     },
     open: |_, since| Box::new(Codex { since, rollouts: Vec::new() }),
 };

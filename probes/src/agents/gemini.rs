@@ -1,5 +1,6 @@
 //! Gemini CLI. It holds no file open and writes its pid nowhere, so only its memory says which conversation is its own.
 
+use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
 use crate::processes::Entry;
@@ -13,7 +14,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 pub const PROFILE: Profile = Profile {
@@ -28,10 +29,16 @@ pub const PROFILE: Profile = Profile {
         let is_open = is_framed && screen.foot(10).iter().any(|line| line.starts_with("● "));
         is_open.then(|| screen.passage(&["? "]))
     },
+    known_files: |variables| ["oauth_creds.json", "settings.json"].map(|name| home(variables).join(name)).into(),
+    billing: |variables| match json(&home(variables).join("settings.json"))["security"]["auth"]["selectedType"].as_str()
+    {
+        Some("oauth-personal") => billing(None, Some("your Google account's plan".to_owned()), true),
+        Some("vertex-ai") => billing(None, Some("your Google Cloud project, by use".to_owned()), false),
+        _ => billing(first_set(variables, &["GEMINI_API_KEY"]), None, false),
+    },
     open: |process, since| {
-        let home = process.variable("GEMINI_CLI_HOME").or_else(|| process.variable("HOME")).unwrap_or_default();
         let directory = fs::read_link(process.link("cwd")).unwrap_or_default();
-        let (home, born) = (Path::new(&home).join(".gemini"), SystemTime::now() - process.age());
+        let (home, born) = (home(&|name| process.variable(name)), SystemTime::now() - process.age());
         Box::new(Gemini {
             home,
             directory,
@@ -44,6 +51,10 @@ pub const PROFILE: Profile = Profile {
         })
     },
 };
+
+fn home(variables: Variables<'_>) -> PathBuf {
+    folder(variables, "GEMINI_CLI_HOME", "").join(".gemini")
+}
 
 /// A search of its memory costs a few tenths of a second, so each conversation is tried this often at most.
 const TRIES: u8 = 3;
@@ -66,7 +77,7 @@ struct Gemini {
 impl Gemini {
     /// This project's transcripts that were written since the process began, each with its header.
     fn candidates(&self) -> Option<Vec<(PathBuf, u64, Value)>> {
-        let projects: Value = serde_json::from_slice(&fs::read(self.home.join("projects.json")).ok()?).ok()?;
+        let projects = json(&self.home.join("projects.json"));
         let chats = self.home.join("tmp").join(projects["projects"][self.directory.to_str()?].as_str()?).join("chats");
         let candidate = |file: PathBuf| {
             let found = fs::metadata(&file)
@@ -175,7 +186,11 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let content = content_text(&value["content"]);
     match value["type"].as_str().unwrap_or_default() {
         "user" if content.starts_with("<session_context>") => {}
-        "user" if is_sub_agent || content.starts_with("System: ") || value["content"][0].get("functionResponse").is_some() => {
+        "user"
+            if is_sub_agent
+                || content.starts_with("System: ")
+                || value["content"][0].get("functionResponse").is_some() =>
+        {
             row.enter(Activity::Thinking);
         }
         "user" => row.prompt(content),

@@ -1,5 +1,6 @@
 //! Finds the agents in a process tree and follows what each one does. One agent's quirks live in its adapter.
 
+mod accounts;
 mod adapter;
 mod agent;
 mod claude;
@@ -10,14 +11,17 @@ mod running;
 mod steps_file;
 mod transcript;
 
+pub use accounts::Billing;
+pub use adapter::PROFILES;
+
 use crate::evidence::work::Ownership;
 use crate::history::Harvest;
 use crate::processes::{Entry, Tree};
 use crate::screen::Screens;
-use adapter::{PROFILES, Profile};
-use agent::Roster;
+use adapter::Profile;
+use agent::{Agent, Roster};
 use jiff::Timestamp;
-use loopwarden_model::{Observation, ProcessId};
+use loopwarden_model::{BranchRole, Observation, ProcessId};
 use running::Running;
 use std::path::PathBuf;
 use steps_file::StepsFile;
@@ -31,8 +35,13 @@ pub(crate) struct Agents {
 }
 
 impl Agents {
-    pub fn new(command: ProcessId, since: Timestamp, steps_file: Option<PathBuf>) -> Self {
-        Self { since, running: Vec::new(), steps_file: steps_file.map(StepsFile::new), roster: Roster::new(command) }
+    pub fn new(command: ProcessId, since: Timestamp, steps_file: Option<PathBuf>, parents: Option<PathBuf>) -> Self {
+        Self {
+            since,
+            running: Vec::new(),
+            steps_file: steps_file.map(|file| StepsFile::new(file, parents.map(|parents| (parents, command.pid)))),
+            roster: Roster::new(command),
+        }
     }
 
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
@@ -55,11 +64,7 @@ impl Agents {
             }
             running.read(&own, tree, screens, &mut self.roster);
             let stays = !own.is_empty() || running.is_behind();
-            let left = running
-                .agent
-                .as_ref()
-                .filter(|_| !stays)
-                .map(|agent| Observation::AgentLeft { agent: agent.name.clone() });
+            let left = running.agent.as_ref().filter(|_| !stays).map(Agent::left);
             self.roster.observations.extend(left);
             stays
         });
@@ -67,6 +72,10 @@ impl Agents {
             file.read(tree, &mut self.roster);
         }
         std::mem::take(&mut self.roster.observations)
+    }
+
+    pub fn end_last_line(&self) {
+        self.steps_file.as_ref().inspect(|file| file.end_last_line());
     }
 
     pub fn is_behind(&self) -> bool {
@@ -88,6 +97,16 @@ impl Agents {
     /// The digests of every step and note.
     pub fn take_harvest(&mut self) -> Harvest {
         std::mem::take(&mut self.roster.harvest)
+    }
+
+    pub fn includes(&self, process: &Entry) -> bool {
+        self.running.iter().any(|running| running.processes.contains(&process.id))
+    }
+
+    /// With no adapter to say otherwise, whatever a command starts is a tool of its.
+    pub fn role_of_child(&self, child: &Entry, parent: &Entry) -> BranchRole {
+        let running = self.running.iter().find(|running| running.processes.contains(&parent.id));
+        running.map_or(BranchRole::Tool, |running| running.role_of_child(child, parent))
     }
 
     /// A process belongs to the nearest agent among its ancestors.

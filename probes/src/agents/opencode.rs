@@ -2,6 +2,7 @@
 //!
 //! The offset of a process's handle on the log is the end of the last line that it wrote, and that line names its run.
 
+use super::accounts::{Variables, billing, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{input_text, number, sum, text};
 use crate::processes::Entry;
@@ -13,7 +14,7 @@ use rusqlite::{Connection, OpenFlags, params};
 use serde_json::Value;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub const PROFILE: Profile = Profile {
@@ -28,6 +29,14 @@ pub const PROFILE: Profile = Profile {
         let is_open = screen.foot_has(2, "enter confirm") || screen.foot_has(2, "esc dismiss");
         is_open.then(|| screen.passage(&["△ "]))
     },
+    known_files: |variables| vec![logins(variables)],
+    billing: |variables| {
+        let describe = |(provider, login): (&String, &Value)| {
+            format!("{provider} by {}", if login["type"] == "oauth" { "login" } else { "API key" })
+        };
+        let accounts: Vec<_> = json(&logins(variables)).as_object()?.iter().map(describe).collect();
+        billing(None, Some(format!("the provider of the chosen model: {}", accounts.join(", "))), false)
+    },
     open: |_, since| {
         Box::new(OpenCode {
             since: since.as_millisecond(),
@@ -38,6 +47,10 @@ pub const PROFILE: Profile = Profile {
         })
     },
 };
+
+fn logins(variables: Variables<'_>) -> PathBuf {
+    folder(variables, "XDG_DATA_HOME", ".local/share").join("opencode/auth.json")
+}
 
 /// How far before a process's last line the log is read for its first.
 const LOG_LOOKBACK: u64 = 256 << 10;

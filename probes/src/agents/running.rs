@@ -6,13 +6,16 @@ use crate::processes::{Entry, Tree};
 use crate::screen::{Screen, Screens};
 use crate::{redact, waiting};
 use jiff::Timestamp;
-use loopwarden_model::{Activity, Observation, ProcessId};
+use loopwarden_model::{Activity, BranchRole, Observation, ProcessId};
 use std::time::{Duration, Instant};
 
 /// `codex --version` is over before this, and is no agent.
 const BRIEF: Duration = Duration::from_millis(1500);
 /// An agent at work for this long with no conversation to show has one that we cannot find.
 const CONVERSATION_SHOWS_WITHIN: Duration = Duration::from_secs(30);
+
+/// A call shows in a transcript, and is read from it, within this time.
+const SEEN_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Running {
     pub profile: &'static Profile,
@@ -24,6 +27,8 @@ pub struct Running {
     found_at: Instant,
     /// Since when it has seemed to be at work with no turn to show for it.
     unexplained_since: Option<Instant>,
+    /// Since when it has had a call open, without a break.
+    calls_since: Option<Instant>,
     trust: Trust,
     reported: Option<(Activity, bool)>,
 }
@@ -48,6 +53,7 @@ impl Running {
             is_one_shot: (profile.is_one_shot)(&arguments),
             found_at: Instant::now(),
             unexplained_since: None,
+            calls_since: None,
             trust: Trust::NoTurnYet,
             reported: None,
         }
@@ -63,12 +69,33 @@ impl Running {
         self.adapter.is_behind()
     }
 
+    /// Each CLI gives a tool call a session of its own, and keeps its servers in its own.
+    pub fn role_of_child(&self, child: &Entry, parent: &Entry) -> BranchRole {
+        let home = |process: &Entry| Some(std::fs::read_link(process.link("exe")).ok()?.parent()?.to_owned());
+        let ships_with_it = child.name.starts_with(&self.profile.kind.to_string()) && home(child) == home(parent);
+        match self.calls_since {
+            _ if child.session == parent.session || ships_with_it || self.trust != Trust::Followed => {
+                BranchRole::Helper
+            }
+            Some(since) if child.age() <= since.elapsed() + SEEN_WITHIN => BranchRole::Tool,
+            // The call that started it may not have been read yet.
+            _ if child.age() < SEEN_WITHIN => BranchRole::Tool,
+            _ => BranchRole::Leftover,
+        }
+    }
+
     /// `own` is empty once it has ended.
     pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, roster: &mut Roster) {
         let mut readings = Vec::new();
         self.adapter.read(own, &mut readings);
         let now = own.first().map(|launcher| self.activity(launcher, own, tree, screens.read(own).as_ref()));
         self.review(&mut readings, now.is_none());
+        let has_call = self
+            .adapter
+            .activities()
+            .iter()
+            .any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
+        self.calls_since = has_call.then(|| self.calls_since.unwrap_or_else(Instant::now));
         if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < BRIEF) {
             return;
         }

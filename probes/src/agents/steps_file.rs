@@ -8,7 +8,10 @@ use crate::steps::format::{StepLine, parse_line};
 use crate::tail::Tail;
 use loopwarden_model::{AgentKind, Note, Observation, ProcessId};
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 const MOST_AGENTS: usize = 256;
 const NAME_WIDTH: usize = 40;
@@ -21,15 +24,21 @@ pub struct StepsFile {
     tail: Tail,
     agents: BTreeMap<(String, Option<i32>), (Agent, Option<ProcessId>)>,
     bad_lines: usize,
+    /// The parent run's file, and the pid that stands there for an agent which names none.
+    parents: Option<(PathBuf, i32)>,
 }
 
 impl StepsFile {
-    pub fn new(path: PathBuf) -> Self {
-        Self { tail: Tail::new(path), agents: BTreeMap::new(), bad_lines: 0 }
+    pub fn new(path: PathBuf, parents: Option<(PathBuf, i32)>) -> Self {
+        Self { tail: Tail::new(path), agents: BTreeMap::new(), bad_lines: 0, parents }
     }
 
     pub fn is_behind(&self) -> bool {
         self.tail.is_behind()
+    }
+
+    pub fn end_last_line(&self) {
+        let _ = File::options().append(true).open(&self.tail.path).and_then(|mut file| file.write_all(b"\n"));
     }
 
     pub fn read(&mut self, tree: &Tree, roster: &mut Roster) {
@@ -38,6 +47,7 @@ impl StepsFile {
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
         let mut take = |bytes: Option<&[u8]>, roster: &mut Roster| -> Result<(), String> {
             let mut line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
+            self.parents.as_ref().zip(bytes).map(|((file, pid), line)| pass_up(line, file, *pid));
             if let Some(note) = line.note.take() {
                 take_note(&note, roster);
             }
@@ -76,8 +86,15 @@ impl StepsFile {
         });
         let left =
             self.agents.extract_if(.., |_, (_, process)| process.is_some_and(|process| ended.contains(&process)));
-        roster.observations.extend(left.map(|(_, (agent, _))| Observation::AgentLeft { agent: agent.name }));
+        roster.observations.extend(left.map(|(_, (agent, _))| agent.left()));
     }
+}
+
+fn pass_up(line: &[u8], file: &Path, pid: i32) -> Option<()> {
+    let mut fields: serde_json::Map<_, _> = parse_line(line).ok()?;
+    fields.entry("pid").or_insert(pid.into());
+    let line = format!("{}\n", serde_json::Value::from(fields));
+    File::options().append(true).create(true).mode(0o600).open(file).ok()?.write_all(line.as_bytes()).ok()
 }
 
 fn take_note(note: &Note, roster: &mut Roster) {

@@ -2,6 +2,7 @@
 
 use crate::steps::Seen;
 use crate::worktree;
+use loopwarden_model::Repository;
 use std::collections::HashMap;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -23,11 +24,13 @@ const MOST_WALKED: usize = 10_000;
 pub struct Fingerprint {
     pub head: Option<String>,
     pub digest: u64,
+    /// Of the newest change, where a file tells.
+    pub age: Duration,
 }
 
 pub struct Files {
     root: PathBuf,
-    is_worktree: bool,
+    repository: Option<Repository>,
     /// Our own state, and files that the command's output goes to.
     excluded: Vec<PathBuf>,
     /// Each file's digest, under the digest of its name, size and time.
@@ -39,17 +42,30 @@ pub struct Files {
 
 impl Files {
     pub fn new(directory: &Path, excluded: Vec<PathBuf>) -> Self {
-        let worktree = worktree::discover(directory).map(|repository| repository.worktree.0);
-        let (is_worktree, root) = (worktree.is_some(), worktree.unwrap_or_else(|| directory.to_owned()));
+        let repository = worktree::discover(directory);
+        let root = repository.as_ref().map_or(directory, |repository| &repository.worktree).to_owned();
         Self {
             root,
-            is_worktree,
+            repository,
             excluded,
             known: HashMap::new(),
             seen: Seen::default(),
             last: None,
             rested_at: Instant::now(),
         }
+    }
+
+    /// Follows an agent into another worktree of its repository, or notices the first repository.
+    pub fn follow(&mut self, directory: Option<&Path>) -> Option<Repository> {
+        let found = worktree::discover(if self.repository.is_some() { directory? } else { &self.root })?;
+        let is_sibling = |known: &Repository| {
+            known.common_dir.canonicalize().ok() == found.common_dir.canonicalize().ok()
+                && known.worktree != found.worktree
+        };
+        self.repository.as_ref().is_none_or(is_sibling).then(|| {
+            *self = Self::new(&found.worktree, std::mem::take(&mut self.excluded));
+            found
+        })
     }
 
     /// Returns the fingerprint before this one, if the files are now in a state that they were never in.
@@ -64,7 +80,7 @@ impl Files {
 
     fn fingerprint(&mut self, deadline: Instant) -> anyhow::Result<Fingerprint> {
         let is_included = |path: &Path| !self.excluded.iter().any(|excluded| path.starts_with(excluded));
-        let (head, paths): (_, Vec<_>) = if self.is_worktree {
+        let (head, paths): (_, Vec<_>) = if self.repository.is_some() {
             let status = worktree::status(&self.root, deadline)?;
             (
                 status.head,
@@ -81,11 +97,16 @@ impl Files {
             (None, entries.filter(|entry| !entry.file_type().is_dir()).map(walkdir::DirEntry::into_path).collect())
         };
         let earlier = std::mem::take(&mut self.known);
+        let mut age = None;
         let mut digest = xxh3_64(head.as_deref().unwrap_or_default().as_bytes());
         for (index, path) in paths.iter().enumerate() {
             let (name, found) = (xxh3_64(path.as_os_str().as_bytes()), path.symlink_metadata().ok());
             let stamp = found.as_ref().map(|found| (found.len(), found.mtime(), found.mtime_nsec()));
             let stamp = xxh3_64_with_seed(format!("{stamp:?}").as_bytes(), name);
+            if !earlier.contains_key(&stamp) {
+                age =
+                    age.into_iter().chain(found.as_ref().and_then(|found| found.modified().ok()?.elapsed().ok())).min();
+            }
             let is_small =
                 index < MOST_READ && found.is_some_and(|found| found.is_file() && found.len() <= LARGEST_READ);
             let content = || Some(xxh3_64_with_seed(&fs::read(path).ok()?, name));
@@ -93,6 +114,6 @@ impl Files {
             self.known.insert(stamp, file);
             digest = digest.wrapping_add(file);
         }
-        Ok(Fingerprint { head, digest })
+        Ok(Fingerprint { head, digest, age: age.unwrap_or_default() })
     }
 }

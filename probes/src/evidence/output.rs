@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 /// Of a flood, only the newest bytes are looked at.
 const SAMPLE: usize = 64 << 10;
+const LAST_KEPT: usize = 16 << 10;
 const LONGEST_LINE: usize = 4 << 10;
 
 /// Whatever moves the cursor starts another line.
@@ -62,11 +63,27 @@ pub struct Output {
     /// Each with its unfinished line.
     sources: Vec<(Source, Vec<u8>)>,
     seen: Seen,
+    last_bytes: Vec<u8>,
 }
 
 impl Output {
     pub fn new(sources: Vec<Source>) -> Self {
-        Self { sources: sources.into_iter().map(|source| (source, Vec::new())).collect(), seen: Seen::default() }
+        Self {
+            sources: sources.into_iter().map(|source| (source, Vec::new())).collect(),
+            seen: Seen::default(),
+            last_bytes: Vec::new(),
+        }
+    }
+
+    /// The end of the streams, as plain text.
+    pub fn last_words(&mut self) -> String {
+        for (source, _) in &mut self.sources {
+            self.last_bytes.extend(source.read().map(|(bytes, _)| bytes).unwrap_or_default());
+        }
+        String::from_utf8_lossy(&crate::escapes::strip(
+            &self.last_bytes[self.last_bytes.len().saturating_sub(LAST_KEPT)..],
+        ))
+        .into_owned()
     }
 
     /// The digests of the lines never seen before, in the streams and on the screen.
@@ -74,6 +91,8 @@ impl Output {
         let mut lines: Vec<u64> = screen.iter().filter_map(|line| mask::gist(line.as_bytes())).collect();
         for (source, unfinished) in &mut self.sources {
             let Some((bytes, is_cut)) = source.read().ok().filter(|(bytes, _)| !bytes.is_empty()) else { continue };
+            self.last_bytes.extend(&bytes[bytes.len().saturating_sub(LAST_KEPT)..]);
+            self.last_bytes.drain(..self.last_bytes.len().saturating_sub(LAST_KEPT));
             let text = [std::mem::take(unfinished), bytes].concat();
             let pieces: Vec<_> = BREAK.split(&text).collect();
             let whole = &pieces[usize::from(is_cut && pieces.len() > 1)..];
@@ -113,5 +132,9 @@ mod tests {
     #[test]
     fn progress_is_news_with_or_without_a_line_end() {
         assert_eq!(news(&["\r41%", "\r42%", "\nbuilt a\n", "The answer", " is"]), [1; 5]);
+        assert_eq!(
+            news(&["Iteration 1/9\n", "Iteration 2/9\n", "sent 3f2a9c001b20aa\n", "sent 91d0c2aa47e3b8\n"]),
+            [1; 4]
+        );
     }
 }

@@ -15,18 +15,31 @@ static VOLATILE: LazyLock<Regex> = LazyLock::new(|| {
           \d{4}-\d\d-\d\d [T\x20_] \d\d [:_-] \d\d [\d:_.,]* Z?
         | \b \d\d?:\d\d:\d\d (?: [.,]\d+ )?
         | \b (?: \d+[hm] \x20? )* \d+ (?: \.\d+ )? \x20? (?: [mnu]?s | secs? | seconds? | milliseconds? | minutes? ) \b
-        | \b [[:xdigit:]]{8} (?: -[[:xdigit:]]{4} ){3} -[[:xdigit:]]{12}
-        | \b 0x [[:xdigit:]]{6,} | \b [0-9a-f]{12,} \b | \b 1\d{9} \b (?: \.\d+ )?
+        | \b 0x [[:xdigit:]]{6,} | \b 1\d{9} \b (?: \.\d+ )?
         | \b (?i: pid | pgid | process | (?: request | trace | chunk ) [\x20_-]? id ) ["':=\x20]+ [\w-]* \d [\w-]*
         | \b req_ \w* \d \w*
         | /tmp/ (?: tmp | \.tmp | pytest-of-\w+/pytest- | go-build ) [\w.-]+"#,
     )
 });
 
+static ID: LazyLock<Regex> = LazyLock::new(|| {
+    compile(r"(?x-u) \b [[:xdigit:]]{8} (?: -[[:xdigit:]]{4} ){3} -[[:xdigit:]]{12} | \b [0-9a-f]{12,} \b")
+});
+
+/// How the agent CLIs say that a command printed nothing.
+static NO_OUTPUT: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"(?i-u)^(?:\[exit \d+\]|exit code:? \d+|\(no output\)|\(empty\))$"));
+
+static ERROR: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"(?m-u)^Traceback \(most|^(?:FAILED|FAIL|ERROR)\b|^error(?:\[\w+\])?:|^\w+Error:|\b[1-9]\d* (?:failed|failing)\b",
+    )
+});
+
 static COUNTER: LazyLock<Regex> = LazyLock::new(|| {
     compile(
         r"(?xi-u)
-          \b (?: attempts? | retry | retries | retrying | try | tries | iteration ) [\x20:=(\#]+ \d+
+          \b (?: attempts? | retry | retries | retrying | try | tries ) [\x20:=(\#]+ \d+
         | \b \d+ (?: st | nd | rd | th )? \x20 (?: attempts? | retry | retries | try | tries | times ) \b
         | \b (?: localhost | 127\.0\.0\.1 ) : \d{5} \b",
     )
@@ -38,8 +51,26 @@ static NUMBER: LazyLock<Regex> =
 
 static CLOCK: LazyLock<Regex> = LazyLock::new(|| compile(r"(?-u)\b\d\d?:\d\d\b"));
 
-pub fn volatile(output: &[u8]) -> Vec<u8> {
+fn volatile(output: &[u8]) -> Vec<u8> {
     VOLATILE.replace_all(&escapes::strip(output), b"#").into_owned()
+}
+
+/// Takes the ids out first, since a part of one may look like a time. Returns their digests too.
+pub fn volatile_and_ids(output: &[u8]) -> (Vec<u8>, Vec<u64>) {
+    let mut ids = Vec::new();
+    let masked = ID.replace_all(output, |found: &regex::bytes::Captures<'_>| {
+        ids.push(xxh3_64(&found[0]));
+        b"#"
+    });
+    (volatile(&masked), ids)
+}
+
+pub fn is_silent(output: &str) -> bool {
+    lines(output.as_bytes()).all(|line| NO_OUTPUT.is_match(line))
+}
+
+pub fn reads_as_error(output: &[u8]) -> bool {
+    ERROR.is_match(output)
 }
 
 pub fn counters(error: &[u8]) -> Vec<u8> {

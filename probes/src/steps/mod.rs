@@ -8,7 +8,7 @@ mod seen;
 pub use seen::Seen;
 
 use crate::redact;
-use loopwarden_model::{Novelty, Step};
+use loopwarden_model::{Novelty, Reply, Step};
 use mask::Outline;
 use std::time::Duration;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -46,7 +46,7 @@ pub struct Memory {
 impl Memory {
     /// Also returns a digest of what the step brought, which is equal for steps that bring the same.
     pub fn measure(&mut self, call: &Call) -> (Step, u64) {
-        let mut masked = mask::volatile(call.output.as_bytes());
+        let (mut masked, ids) = mask::volatile_and_ids(call.output.as_bytes());
         if call.failed {
             masked = mask::counters(&masked);
         }
@@ -59,12 +59,23 @@ impl Memory {
         let result = lines.iter().fold(u64::from(call.failed), |all, line| xxh3_64_with_seed(&line.to_le_bytes(), all));
         let asked = xxh3_64_with_seed(call.input.as_bytes(), xxh3_64(call.tool.as_bytes()));
         let count = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
-        let novelty = Novelty {
+        let (new_call, new_ids) = (self.seen.insert(asked), ids.iter().filter(|id| self.seen.insert(**id)).count());
+        let reply = match () {
+            () if mask::is_silent(&call.output) => Reply::Silent,
+            () if !call.failed && call.input.contains('|') && mask::reads_as_error(&masked) => Reply::HiddenError,
+            () => Reply::Ordinary,
+        };
+        let mut novelty = Novelty {
+            reply,
             lines: count(lines.len()),
             new_lines: count(lines.iter().filter(|line| self.seen.insert(**line)).count()),
-            new_call: self.seen.insert(asked),
+            new_call,
             new_result: self.seen.insert(result) && !only_counts,
         };
+        // A new call that succeeds with a new id has made something.
+        if new_call && new_ids > 0 && !call.failed && reply == Reply::Ordinary {
+            (novelty.new_result, novelty.new_lines) = (true, novelty.lines);
+        }
         let step = Step {
             tool: redact::quote(&call.tool, INPUT_QUOTED),
             input: redact::quote(&call.input, INPUT_QUOTED),
@@ -99,6 +110,39 @@ mod tests {
         ] {
             assert!(!is_news(true, first, second), "{second}");
         }
+    }
+
+    #[test]
+    fn a_new_id_is_news_only_from_a_new_call_that_succeeds() {
+        let mut memory = Memory::default();
+        let calls = [("add 1", false), ("add 2", false), ("add 2", false), ("add 3", true), ("add 4", true)];
+        let measure = |(id, (input, failed)): (u64, (&str, bool))| {
+            let call = Call {
+                input: input.into(),
+                output: format!("{{\n\"id\": \"{id:016x}\"\n}}"),
+                failed,
+                ..Call::default()
+            };
+            memory.measure(&call).0.novelty.new_result
+        };
+        assert_eq!((0..).zip(calls).map(measure).collect::<Vec<_>>(), [true, true, false, true, false]);
+    }
+
+    #[test]
+    fn silent_replies_and_piped_errors_are_told_apart() {
+        let reply = |input: &str, output: &str| {
+            Memory::default()
+                .measure(&Call { input: input.into(), output: output.into(), ..Call::default() })
+                .0
+                .novelty
+                .reply
+        };
+        assert_eq!([reply("grep x", "Exit code 1"), reply("grep x", "(empty)\nExit Code: 1")], [Reply::Silent; 2]);
+        assert_eq!(reply("pytest | tail", "...\n2 failed, 9 passed"), Reply::HiddenError);
+        assert_eq!(
+            [reply("cargo test | tail", "ok. 9 passed; 0 failed"), reply("cat log", "2 failed")],
+            [Reply::Ordinary; 2]
+        );
     }
 
     #[test]

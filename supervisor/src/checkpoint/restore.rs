@@ -17,6 +17,7 @@ const SUBMODULE_MODE: &str = "160000";
 #[derive(Default)]
 pub struct Restoration {
     pub restored: Vec<PathBuf>,
+    pub deleted: Vec<PathBuf>,
     pub already_there: Vec<PathBuf>,
     /// Changed since, and left as they are.
     pub newer: Vec<PathBuf>,
@@ -54,14 +55,14 @@ pub fn restore(repository: &Repository, commit: &str, target: &Path) -> Result<R
         let now = current.get(&path).cloned();
         if now == saved {
             restoration.already_there.push(path);
-        } else if now.is_some() && now != before {
+        } else if now != before && (now.is_some() || !is_in_head(target, &path, deadline)) {
             restoration.newer.push(path);
         } else if saved.is_some() {
             to_write.push(path);
         } else {
             fs::remove_file(target.join(&path))?;
             let _ = path.ancestors().skip(1).try_for_each(|folder| fs::remove_dir(target.join(folder)));
-            restoration.restored.push(path);
+            restoration.deleted.push(path);
         }
     }
     // Checked after the deletions, which may have cleared the way.
@@ -73,6 +74,12 @@ pub fn restore(repository: &Repository, commit: &str, target: &Path) -> Result<R
     index.in_worktree(target, &["checkout-index", "--force", "-z", "--stdin"], &path_list(&to_write))?;
     restoration.restored.extend(to_write);
     Ok(restoration)
+}
+
+/// If not, a later commit has removed it.
+fn is_in_head(worktree: &Path, path: &Path, deadline: Instant) -> bool {
+    let name = [OsStr::new("HEAD"), path.as_os_str()].join(OsStr::new(":"));
+    command::output(worktree::git(worktree).args(["cat-file", "-e"]).arg(name), b"", deadline).is_ok()
 }
 
 /// Whether a file or a symbolic link stands where the path needs a folder.

@@ -75,7 +75,14 @@ impl Checkpointer {
         let commit = index.object(&commit_tree)?;
         // The reflog keeps earlier checkpoints, for work that the agent itself threw away later.
         index.in_store(&["update-ref", "--create-reflog", "-m", "checkpoint", &reference, &commit], b"")?;
-        let saved = Checkpoint { reference, commit, tree, head: status.head, files: selection.files() };
+        let saved = Checkpoint {
+            reference,
+            worktree: self.repository.worktree.clone(),
+            commit,
+            tree,
+            head: status.head,
+            files: selection.files(),
+        };
         news.push(Observation::CheckpointSaved(self.last.insert(saved).clone()));
         Ok(())
     }

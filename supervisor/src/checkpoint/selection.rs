@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 /// A ref travels with `git push --mirror`, so these never enter one. Source files such as `secrets.py` do.
 const CREDENTIALS: &str = ".env .env.* *.env .envrc .dev.vars .netrc _netrc .npmrc .pypirc .pgpass .htpasswd .git-credentials
     id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfstate *.tfstate.* *.tfvars
-    auth.json token.json *.token .token credentials secrets kubeconfig *.secret service?account*.json client_secret*.json
+    auth.json token.json *.token .token credentials secrets kubeconfig *.secret *[_-]{password,secret,token} service?account*.json client_secret*.json
     *credentials.{json,toml,yaml,yml,txt,ini,csv} {secret,secrets}.{json,toml,yaml,yml,txt,ini}
     **/.ssh/** **/.aws/** **/.gnupg/** **/.kube/config **/.docker/config.json";
 const HARMLESS: [&str; 4] = ["example", "sample", "template", "pub"];

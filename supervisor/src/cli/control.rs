@@ -21,13 +21,17 @@ pub fn ask(target: &Target, request: &Request) -> Result<(RunId, BufReader<UnixS
 }
 
 /// Returns when the run is closed. Stopping a run that has ended is no mistake.
-pub fn stop(target: &Target) -> Result<()> {
-    let id = Ledger::open()?.find(&target.run)?.id;
-    let asked = ask(&Target { run: id.to_string() }, &Request::Stop);
+pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
+    let RunReport { id, queued_as, attempts, outcome, .. } = Ledger::open()?.find(&target.run)?;
+    let asked = match queued_as.filter(|_| attempts == 0 && outcome.is_none()) {
+        Some(process) => crate::signals::send(process, control::STOP_WHILE_QUEUED).map_err(Into::into),
+        None => ask(&Target { run: id.to_string() }, &Request::Stop).map(drop),
+    };
     if asked.is_err() && Ledger::open()?.find(id.as_str())?.is_live() {
         asked?;
     }
-    print::table([[summary(&ended(&id)?)]])
+    let run = ended(&id)?;
+    if *json { print::json(&run) } else { print::table([[format!("run {id} has ended: {}", run.status.state_reason)]]) }
 }
 
 pub fn wait(options: &Reporting) -> Result<Ending> {
@@ -36,10 +40,6 @@ pub fn wait(options: &Reporting) -> Result<Ending> {
         print::json(&run)?;
     }
     run.exit.context("the run's end could not be recorded")
-}
-
-pub fn summary(run: &RunReport) -> String {
-    format!("run {} has ended: {}", run.id, run.status.state_reason)
 }
 
 pub fn ended(id: &RunId) -> Result<RunReport> {

@@ -37,8 +37,7 @@ pub fn print(options: &Options) -> Result<()> {
     if let Some(place) = &run.direct_output {
         say(format_args!("the output went straight to {place} and is not in the log; --pty would log it"));
     }
-    let [older, newer] = output_log::files(&ledger.home.path(Shelf::Runs, &run.id));
-    let mut reader = Reader { open: File::open(older).ok(), newer };
+    let mut reader = Reader::new(&ledger.home.path(Shelf::Runs, &run.id));
     loop {
         let is_last = !options.follow || !journal::is_held(&ledger.home.journal(&run.id));
         let output = reader.read()?;
@@ -55,13 +54,18 @@ pub fn print(options: &Options) -> Result<()> {
 }
 
 /// Follows the log from one half to the next.
-struct Reader {
+pub struct Reader {
     open: Option<File>,
     newer: PathBuf,
 }
 
 impl Reader {
-    fn read(&mut self) -> Result<Vec<u8>> {
+    pub fn new(run_folder: &std::path::Path) -> Self {
+        let [older, newer] = output_log::files(run_folder);
+        Self { open: File::open(older).ok(), newer }
+    }
+
+    pub fn read(&mut self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         // Looked at first: if the log has moved on by now, the open file has its last bytes.
         let newest = fs::metadata(&self.newer).ok().map(|found| found.ino());

@@ -1,8 +1,12 @@
 //! The command line: what each command takes, and how a failure of ours ends.
 
 mod attach;
+mod bundle;
 mod control;
 mod demo;
+mod doctor;
+mod health;
+mod job;
 mod logs;
 mod note;
 mod policy;
@@ -11,13 +15,14 @@ mod ps;
 mod replay;
 mod restore;
 mod run;
-mod show;
+pub mod show;
 
 use crate::link::control::Request;
 use crate::voice::say;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loopwarden_model::Ending;
+use std::os::unix::process::CommandExt;
 
 const SUCCESS: Ending = Ending::Code(0);
 const FAILURE: Ending = Ending::Code(1);
@@ -43,7 +48,7 @@ enum Command {
     /// Wait for a run to end, and end as it did
     Wait(Reporting),
     /// End a run: checkpoint, TERM, grace, KILL
-    Stop(Target),
+    Stop(Reporting),
     /// Freeze a run's processes and its timers
     Pause(Target),
     /// Let a paused run go on
@@ -52,6 +57,14 @@ enum Command {
     Attach(Target),
     /// Bring back the work in a run's checkpoint, never over newer work
     Restore(restore::Options),
+    /// Write one file with all that is known of a run, for a bug report
+    Bundle(bundle::Options),
+    /// Exit 0 if a run is healthy, 1 if it is not, and 3 if that is unknown
+    Health(health::Options),
+    /// Start a command from inside a run, and return a job's id if it takes long
+    Job(job::Options),
+    /// Check this host, the agents' logins and what earlier runs left; changes nothing
+    Doctor(doctor::Options),
     /// Record a round of work, from inside a run
     Note(note::Options),
     /// Show what a policy would have done in a past run, or with a file of steps
@@ -64,6 +77,9 @@ enum Command {
     /// Discard standard input, for a spared process that still writes to a run's pipe
     #[command(hide = true)]
     Drain,
+    /// Start a command without the keeper's signal mask
+    #[command(hide = true)]
+    Unblocked { command: Vec<std::ffi::OsString> },
 }
 
 #[derive(Args)]
@@ -73,7 +89,7 @@ struct Target {
 }
 
 #[derive(Args)]
-struct Reporting {
+pub struct Reporting {
     #[command(flatten)]
     target: Target,
     /// Print JSON
@@ -83,8 +99,9 @@ struct Reporting {
 
 pub fn main() -> Ending {
     // Where the agent's status passes through, ours must not look like one of its own.
-    let passes_status =
-        std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "wait" || word == "policy");
+    let passes_status = std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| ["run", "wait", "job", "policy"].iter().any(|name| word == *name));
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) => {
@@ -111,6 +128,16 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Run(options) => return run::run(options),
         Command::Wait(options) => return control::wait(&options),
         Command::Restore(options) => return restore::restore(&options),
+        Command::Health(options) => return health::report(&options),
+        Command::Job(options) => return job::execute(&options),
+        Command::Doctor(options) => return doctor::examine(&options),
+        Command::Unblocked { command } => {
+            nix::sys::signal::SigSet::empty().thread_set_mask()?;
+            let (program, arguments) = command.split_first().context("no command")?;
+            say(std::process::Command::new(program).args(arguments).exec());
+            return Ok(Ending::NOT_FOUND);
+        }
+        Command::Bundle(options) => bundle::write(&options)?,
         Command::Ps(options) => ps::list(&options)?,
         Command::Show(options) => show::show(&options)?,
         Command::Logs(options) => logs::print(&options)?,

@@ -25,6 +25,10 @@ impl Choice {
         self.policy.is_some() || !self.sets.is_empty()
     }
 
+    pub fn load_sets_alone(&self) -> Result<Loaded> {
+        Ok(loopwarden_policies::load(&Request { sets: &self.sets, ..Request::default() })?)
+    }
+
     /// `--set` alone changes the policy that a run had.
     pub fn load_in_place_of(&self, opening: &Opening) -> Result<Loaded> {
         if self.policy.is_some() || std::env::var_os("LOOPWARDEN_POLICY").is_some_and(|name| !name.is_empty()) {

@@ -12,11 +12,15 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 }
 
 pub fn table<Row: AsRef<[String]>>(rows: impl IntoIterator<Item = Row>) -> Result<()> {
-    let mut table = TabWriter::new(stdout().lock()).minwidth(0);
+    Ok(stdout().write_all(aligned(rows)?.as_bytes())?)
+}
+
+pub fn aligned<Row: AsRef<[String]>>(rows: impl IntoIterator<Item = Row>) -> Result<String> {
+    let mut table = TabWriter::new(Vec::new()).minwidth(0);
     for row in rows {
         writeln!(table, "{}", row.as_ref().iter().map(|cell| printable(cell)).collect::<Vec<_>>().join("\t"))?;
     }
-    Ok(table.flush()?)
+    Ok(String::from_utf8(table.into_inner()?)?)
 }
 
 /// The time from `start` to `end`, or to now.

@@ -18,13 +18,16 @@ pub struct Options {
 }
 
 pub fn list(options: &Options) -> Result<()> {
-    let runs = Ledger::open()?.runs(options.all)?;
-    if options.json {
+    let if_none = if options.all { "no runs yet" } else { "no live runs; --all adds the ended ones" };
+    print(&Ledger::open()?.runs(options.all)?, options.json, if_none)
+}
+
+pub fn print(runs: &[RunReport], as_json: bool, if_none: &str) -> Result<()> {
+    if as_json {
         return print::json(&runs);
     }
     if runs.is_empty() {
-        let hint = if options.all { "no runs yet" } else { "no live runs; --all adds the ended ones" };
-        return print::table([[hint.to_owned()]]);
+        return print::table([[if_none.to_owned()]]);
     }
     let heading = ["RUN", "TASK", "STATE", "FOR", "STARTED", "WHY"].map(str::to_owned);
     print::table([heading].into_iter().chain(runs.iter().map(row)))

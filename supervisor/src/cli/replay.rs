@@ -107,7 +107,7 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
     match action {
         Action::OpenIncident(incident) => Some(("open_incident", &incident.summary)),
         Action::StopRun { cause } => Some(("stop_run", &cause.summary)),
-        Action::StopProcess { cause, .. } => Some(("stop_process", &cause.summary)),
-        Action::SetStatus { .. } | Action::Look | Action::Withhold { .. } => None,
+        Action::StopProcess { cause, .. } | Action::StopTool { cause, .. } => Some(("stop_process", &cause.summary)),
+        Action::SetStatus { .. } | Action::SetHealth { .. } | Action::Look | Action::Withhold { .. } => None,
     }
 }

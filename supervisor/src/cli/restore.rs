@@ -39,25 +39,25 @@ pub fn restore(options: &Options) -> Result<Ending> {
         })?,
     };
     let repository = run.repository.as_ref().context("the run was not in a git repository")?;
-    let target = options.into.as_deref().unwrap_or(&repository.worktree);
+    let target = options.into.as_deref().unwrap_or(&checkpoint.worktree);
     let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
     let result = restore::restore(repository, &checkpoint.commit, &target)?;
     let names = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>();
-    let (restored, already_there, newer) =
-        (names(&result.restored), names(&result.already_there), names(&result.newer));
+    let [restored, deleted, already_there, newer] =
+        [&result.restored, &result.deleted, &result.already_there, &result.newer].map(|paths| names(paths));
     if options.reporting.json {
         let directory = target.display().to_string();
         print::json(
-            &serde_json::json!({ "directory": directory, "restored": restored, "already_there": already_there, "newer": newer }),
+            &serde_json::json!({ "directory": directory, "restored": restored, "deleted": deleted, "already_there": already_there, "newer": newer }),
         )?;
     } else {
-        let labelled = [("restored", &restored), ("kept, being newer", &newer)];
+        let labelled = [("restored", &restored), ("deleted", &deleted), ("kept, being newer", &newer)];
         print::table(
             labelled
                 .into_iter()
                 .flat_map(|(label, paths)| paths.iter().map(move |path| [label.to_owned(), path.clone()])),
         )?;
-        let (count, place) = (counted(restored.len(), "file"), target.display());
+        let (count, place) = (counted(restored.len() + deleted.len(), "change"), target.display());
         print::table([[format!("{count} restored in {place}; {} already there", already_there.len())]])?;
     }
     if newer.is_empty() {

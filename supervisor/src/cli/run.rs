@@ -34,6 +34,12 @@ pub struct Options {
     /// Give the agent a terminal of its own, so that its output is logged
     #[arg(long)]
     pty: bool,
+    /// Leave the bundle, a summary and the checkpoint as a patch in this folder when the run ends
+    #[arg(long, value_name = "DIR")]
+    artifacts: Option<PathBuf>,
+    /// The id that `loopwarden job` has chosen
+    #[arg(long, hide = true, value_parser = |id: &str| RunId::parse(id).ok_or("not a run's id"))]
+    job: Option<RunId>,
     /// The agent's command line
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -47,13 +53,18 @@ fn task_name(name: &str) -> Result<String> {
 }
 
 pub fn run(options: Options) -> Result<Ending> {
-    let loaded = options.policy.load()?;
+    let loaded = if options.job.is_some() { options.policy.load_sets_alone() } else { options.policy.load() }?;
+    if options.job.is_some() {
+        // An agent may end a tool call's whole session, and the job must outlive the call.
+        nix::unistd::setsid()?;
+    }
+    let artifacts = options.artifacts.as_deref().map(artifacts_folder).transpose()?;
     ensure!(
         processes::proc_is_ours(),
         "/proc is missing or shows another pid namespace, so no process can be proven ours"
     );
     let home = Home::locate();
-    let id = RunId::from_random(fastrand::u64(..));
+    let id = options.job.clone().unwrap_or_else(|| RunId::from_random(fastrand::u64(..)));
     let parent = home.as_ref().ok().and_then(live_parent);
     let mode = match parent {
         _ if options.watch_only => Mode::WatchOnly,
@@ -81,7 +92,7 @@ pub fn run(options: Options) -> Result<Ending> {
         mode,
         detached: options.detach,
         direct_output: relay::direct_output().filter(|_| !wants_pty),
-        policy: loaded.freeze(),
+        policy: redact::json(loaded.freeze()),
         policy_name: loaded.name,
     };
     home.iter().for_each(lost::close_all);
@@ -101,6 +112,7 @@ pub fn run(options: Options) -> Result<Ending> {
         task_lock,
         private_tmux,
         wants_pty,
+        artifacts,
         is_named,
         launcher: None,
     };
@@ -108,7 +120,7 @@ pub fn run(options: Options) -> Result<Ending> {
 }
 
 /// A tmux server that was started inside a run hands its variables to panes long after, so the run must still be live.
-fn live_parent(home: &Home) -> Option<RunId> {
+pub fn live_parent(home: &Home) -> Option<RunId> {
     RunId::parse(&std::env::var("LOOPWARDEN_RUN").ok()?).filter(|id| journal::is_held(&home.journal(id)))
 }
 
@@ -118,6 +130,11 @@ fn automatic_task(arguments: &[OsString], directory: &Path) -> String {
     let whole = [directory.as_os_str(), &arguments.join("\0".as_ref())].join("\0".as_ref());
     let digest = xxhash_rust::xxh3::xxh3_64(whole.as_bytes()) >> 40;
     format!("{}@{}-{digest:06x}", last_part(arguments[0].as_ref()), last_part(directory))
+}
+
+fn artifacts_folder(folder: &Path) -> Result<PathBuf> {
+    let created = std::fs::create_dir_all(folder).and_then(|()| folder.canonicalize());
+    created.with_context(|| format!("cannot create {} for --artifacts", folder.display()))
 }
 
 fn private_tmux_folder() -> Result<PathBuf> {

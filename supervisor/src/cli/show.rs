@@ -3,11 +3,12 @@
 use super::{Reporting, print};
 use crate::ledger::Ledger;
 use anyhow::Result;
-use loopwarden_model::text::{counted, excerpt};
-use loopwarden_model::{AgentReport, Mode, Process, RoundSource, RunReport, State, Tokens};
+use loopwarden_model::text::{bytes, counted, excerpt};
+use loopwarden_model::{AgentReport, BranchRole, IncidentKind, Mode, Process, RoundSource, RunReport, State, Tokens};
 
 /// Longer lists are cut, and `--json` has the rest.
 const LISTED: usize = 20;
+const FINDINGS_SHOWN: usize = 5;
 const ROUNDS_SHOWN: usize = 5;
 
 #[derive(Default)]
@@ -30,6 +31,10 @@ pub fn show(options: &Reporting) -> Result<()> {
     if options.json { print::json(&run) } else { print::table(page(&run).0) }
 }
 
+pub fn text(run: &RunReport) -> Result<String> {
+    print::aligned(page(run).0)
+}
+
 fn page(run: &RunReport) -> Page {
     let mut page = Page::default();
     page.add("run", [format!("{} of task {}", run.id, run.task)]);
@@ -40,10 +45,21 @@ fn page(run: &RunReport) -> Page {
         let since = print::span(run.status.state_since, None);
         page.add("state", [format!("{} for {since}: {}", run.status.state, run.status.state_reason)]);
     }
+    for (rank, finding) in (1..).zip(&run.findings).take(FINDINGS_SHOWN) {
+        let fix = finding.fix.as_ref().map(|fix| format!("fix: {fix}"));
+        page.add(
+            &format!("finding {rank}"),
+            [format!("{} ({})", finding.summary, finding.basis)].into_iter().chain(fix),
+        );
+    }
     let is_the_cause = |summary: &String| run.cause.iter().chain(&run.stopped).any(|cause| cause.summary == *summary);
     page.add(
         "incidents",
-        run.incidents.iter().map(|incident| incident.summary.clone()).filter(|summary| !is_the_cause(summary)),
+        run.incidents
+            .iter()
+            .filter(|incident| incident.kind != IncidentKind::Finding)
+            .map(|incident| incident.summary.clone())
+            .filter(|summary| !is_the_cause(summary)),
     );
     page.add("withheld", run.withheld.iter().map(|cause| format!("policy would have stopped it: {}", cause.summary)));
     page.add("stopped alone", run.stopped.iter().map(|cause| cause.summary.clone()));
@@ -60,6 +76,24 @@ fn page(run: &RunReport) -> Page {
     page.add("policy", [format!("{}{mode}", run.policy)]);
     page.add("agents", run.agents.iter().map(agent));
     page.add("usage", [run.usage.as_ref().map_or_else(|| "unmetered".to_owned(), |usage| tokens(usage.tokens))]);
+    page.add(
+        "health",
+        run.checks
+            .iter()
+            .map(|check| format!("{} check `{}` is {}: {}", check.kind, check.name, check.health, check.reason)),
+    );
+    if let Some((now, peak)) = run.resources.as_ref().zip(run.peak_memory) {
+        let now_used = format!("{} in {}, ", bytes(now.memory), counted(now.processes, "process"));
+        page.add("memory", [format!("{}at most {}", if run.is_live() { &now_used } else { "" }, bytes(peak))]);
+        let leftovers = now.branches.iter().filter(|branch| branch.role == BranchRole::Leftover && run.is_live());
+        page.add(
+            "leftovers",
+            leftovers.map(|left| {
+                let terminal = left.terminal.as_ref().map(|terminal| format!(" on {terminal}")).unwrap_or_default();
+                format!("pid {}{terminal}: {}", left.process.pid, left.command)
+            }),
+        );
+    }
     page.add("not seen", run.blind_spots.iter().cloned());
     page.add(
         "signals",
@@ -128,7 +162,8 @@ fn agent(agent: &AgentReport) -> String {
 
 fn checkpoint(run: &RunReport) -> Vec<String> {
     let Some((reference, newest)) = run.checkpoint.as_ref().zip(run.checkpoints.last()) else {
-        let otherwise = if run.is_live() { "nothing has been saved yet" } else { "there was no uncommitted work" };
+        let otherwise =
+            if run.is_live() { "nothing has been saved yet" } else { "there was no uncommitted work in its worktree" };
         return vec![format!("none: {}", run.checkpoint_problem.as_deref().unwrap_or(otherwise))];
     };
     let mut lines =

@@ -5,11 +5,12 @@ use super::pause::Pause;
 use super::sparing::Sparing;
 use super::sweep::Sweep;
 use super::tie::{Tie, Word};
-use super::{Run, crew::Crew};
+use super::{Run, crew::Crew, workers};
 use crate::checkpoint::Occasion;
 use crate::link::control::{self, Reply, Request};
 use crate::signals::{self, Arrival};
 use loopwarden_model::{Action, Ending, IncidentKind, Mode, Observation, Process, Role};
+use loopwarden_probes::forensics::Refusal;
 use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
 use rustix::process::WaitStatus;
 use std::io::IsTerminal;
@@ -24,6 +25,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(2);
 pub enum Event {
     Signal(Arrival),
     AgentChanged(WaitStatus),
+    Refused(Refusal),
     GuardCaughtUp,
     GuardDied,
     Observed(Observation),
@@ -40,6 +42,7 @@ pub enum Event {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Task {
     Checkpoint,
+    Check,
     Watcher,
     Relay,
     Log,
@@ -53,6 +56,11 @@ impl Events {
     pub fn send(&self, event: Event) {
         // The conductor leaves only when the run is closed.
         let _ = self.0.send(event);
+    }
+
+    /// For what is better lost than waited for.
+    pub fn offer(&self, event: Event) {
+        let _ = self.0.try_send(event);
     }
 }
 
@@ -151,6 +159,7 @@ impl Conductor {
         match event {
             Event::Signal(arrival) => self.take_signal(arrival),
             Event::AgentChanged(status) => self.follow_agent(status),
+            Event::Refused(refusal) => self.crew.ask_watcher(workers::Request::Examine(refusal)),
             Event::GuardCaughtUp => self.crew.finished(Task::GuardsAnswer),
             Event::GuardDied => {
                 self.guard = None;
@@ -167,6 +176,11 @@ impl Conductor {
     }
 
     pub fn observe(&mut self, observation: Observation) {
+        if let Observation::WorktreeEntered(repository) = &observation {
+            self.crew.checkpoint(Occasion::Routine);
+            self.run.opening.repository = Some(repository.clone());
+            self.crew.start_checkpoints(&self.run, None);
+        }
         let actions = self.run.recorder.observe(observation);
         self.carry_out(actions);
     }
@@ -181,14 +195,18 @@ impl Conductor {
                         self.run.recorder.voice.say(incident.summary);
                     }
                 }
-                Action::Look => self.crew.look(),
+                Action::Look => self.crew.ask_watcher(workers::Request::Look),
                 Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
-                Action::StopProcess { process, .. } => {
-                    let sparing = Sparing { agent: Some(process), ..self.sparing.clone() };
+                Action::StopProcess { process, .. } | Action::StopTool { process, .. } => {
+                    let agent = matches!(action, Action::StopProcess { .. }).then_some(process);
+                    let sparing = Sparing { agent, ..self.sparing.clone() };
                     self.crew.checkpoint(Occasion::Routine);
                     self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
                 }
-                Action::OpenIncident(_) | Action::SetStatus { .. } | Action::Withhold { .. } => {}
+                Action::OpenIncident(_)
+                | Action::SetStatus { .. }
+                | Action::SetHealth { .. }
+                | Action::Withhold { .. } => {}
             }
         }
     }
@@ -263,6 +281,7 @@ impl Conductor {
         if let Some(pause) = self.pause.take() {
             pause.end();
             self.observe(Observation::RunResumed);
+            self.crew.restart_checks();
         }
     }
 

@@ -1,14 +1,17 @@
 //! Starts the threads that work beside the conductor, and counts what they still owe it.
 
+use super::checks::Checker;
 use super::conductor::{Event, Events, Task};
 use super::relay::Stream;
 use super::terminal::{Pty, Terminal};
-use super::{Run, commands, workers};
+use super::workers::Request;
+use super::{Run, commands, start, workers};
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::link::control;
 use crate::link::home::Shelf;
 use crate::link::output_log::OutputLog;
-use loopwarden_model::Checkpoint;
+use loopwarden_model::{CheckKind, Checkpoint};
+use loopwarden_probes::forensics::Examiner;
 use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::watch::{Sample, Source, Watch};
 use std::fs::File;
@@ -21,8 +24,9 @@ pub struct Crew {
     events: Events,
     owed: Vec<Task>,
     checkpoints: Option<Sender<Occasion>>,
-    /// Dropping these tells the watcher and the relays to finish.
-    watching: Option<Sender<()>>,
+    watching: Option<Sender<Request>>,
+    /// Dropping these tells the health checks and the relays to finish.
+    checking: Vec<Sender<()>>,
     relaying: Option<(PipeWriter, Option<File>)>,
     log: Option<OutputLog>,
 }
@@ -38,7 +42,15 @@ impl Drop for Receipt {
 
 impl Crew {
     pub fn new(events: Events) -> Self {
-        Self { events, owed: Vec::new(), checkpoints: None, watching: None, relaying: None, log: None }
+        Self {
+            events,
+            owed: Vec::new(),
+            checkpoints: None,
+            watching: None,
+            checking: Vec::new(),
+            relaying: None,
+            log: None,
+        }
     }
 
     pub fn expect(&mut self, task: Task) {
@@ -80,14 +92,35 @@ impl Crew {
         self.is_busy_with(Task::Checkpoint)
     }
 
-    pub fn start_watching(&mut self, watch: Watch) {
+    pub fn start_watching(&mut self, watch: Watch, examiner: Examiner) {
         let (watching, requests) = channel();
         self.watching = Some(watching);
-        self.spawn(Task::Watcher, move |events| workers::watch(watch, &requests, events));
+        self.spawn(Task::Watcher, move |events| workers::watch(watch, examiner, &requests, events));
     }
 
-    pub fn look(&self) {
-        self.watching.as_ref().map(|requests| requests.send(()));
+    pub fn ask_watcher(&self, request: Request) {
+        self.watching.as_ref().map(|requests| requests.send(request));
+    }
+
+    pub fn start_checks(&mut self, run: &Run) {
+        let starting =
+            Arc::new(run.policy.health.iter().filter(|check| check.kind == CheckKind::Startup).count().into());
+        for (index, check) in run.policy.health.iter().cloned().enumerate() {
+            let checker = Checker { index, check, variables: start::variables(run), starting: Arc::clone(&starting) };
+            let (checking, wake) = channel();
+            self.checking.push(checking);
+            self.spawn(Task::Check, move |events| checker.keep_checking(&wake, events));
+        }
+    }
+
+    pub fn restart_checks(&self) {
+        for checking in &self.checking {
+            let _ = checking.send(());
+        }
+    }
+
+    pub fn stop_checks(&mut self) {
+        self.checking.clear();
     }
 
     /// Starts the relays, the log and the run's socket, and returns what the watcher can see through them.
@@ -125,10 +158,6 @@ impl Crew {
             thread::Builder::new().spawn(move || commands::serve(&listener, &events, terminal.as_ref()))?;
         }
         Ok((sources, screen))
-    }
-
-    pub fn stop_watching(&mut self) {
-        self.watching = None;
     }
 
     pub fn stop_relaying(&mut self) {

@@ -8,7 +8,7 @@ use crate::voice::say;
 use anyhow::{Context, Result};
 use loopwarden_model::Ending;
 use std::ffi::CString;
-use std::io::{BufReader, Write};
+use std::io::{BufReader, IsTerminal, Write, stdin};
 use std::os::unix::net::UnixStream;
 
 /// What our processes are called when they are meant to outlive any run around them.
@@ -19,6 +19,9 @@ pub type Start = Result<(), (String, Ending)>;
 
 /// Prints the run's id once the agent has started.
 pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
+    if rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0) && !stdin().is_terminal() {
+        say("standard input does not reach a detached run; redirect it inside, as in: -- sh -c 'CMD <FILE'");
+    }
     let (launchers_end, keepers_end) = UnixStream::pair()?;
     if os::fork()?.is_none() {
         drop(launchers_end);

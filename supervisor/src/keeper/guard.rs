@@ -42,8 +42,12 @@ impl Guard {
         let (mut finished, mut keeper_ended) = (None, None);
         let keeper_ended = loop {
             self.pass_on_signals(&signals, window.as_mut());
-            keeper_ended =
-                keeper_ended.or_else(|| reaper::collect(Some(self.keeper.as_raw())).filter_map(signals::ending).last());
+            keeper_ended = keeper_ended.or_else(|| {
+                reaper::collect()
+                    .filter(|(pid, _)| *pid == self.keeper.as_raw())
+                    .filter_map(|(_, status)| signals::ending(status))
+                    .last()
+            });
             let mut watched = vec![PollFd::new(signals.as_fd(), PollFlags::POLLIN)];
             match (self.tie.listen(), keeper_ended.clone()) {
                 (Heard::Word(word), _) => {
@@ -102,6 +106,7 @@ impl Guard {
                 return Ok(verdict.exit.clone());
             }
             (agent, checkpoint) = (resumed.agent_process(), resumed.last_checkpoint());
+            run.opening.repository = resumed.opening.repository;
             resumed.recorder.keep_time_of(&run.recorder);
             // The old recorder holds the journal's lock, which must last until this process ends.
             std::mem::forget(std::mem::replace(&mut run.recorder, resumed.recorder));
@@ -109,7 +114,7 @@ impl Guard {
         let (events, inbox) = conductor::channel();
         let mut conductor = Conductor::new(run, self.origin, (events.clone(), inbox), None);
         (conductor.sparing.agent, conductor.sparing.strangers) = (agent, self.strangers);
-        reaper::reap_during(signals, None, None, &events, move || {
+        reaper::reap_during(signals, None, (None, super::trace::Tracer::default()), &events, move || {
             conductor.crew.start_checkpoints(&conductor.run, checkpoint);
             conductor.supervisor_died(Role::Keeper, Some(keeper_ended));
             conductor.conduct()

@@ -2,13 +2,15 @@
 
 use super::conductor::{Conductor, End, Task};
 use super::detach::Start;
-use super::outlook::Outlook;
+use super::outlook::{self, Outlook};
 use super::start::{Failure, Started};
 use super::sweep::Sweep;
+use super::workers::Request;
 use crate::checkpoint::Occasion;
 use crate::link::control;
-use loopwarden_model::{Ending, Mode, Observation};
+use loopwarden_model::{Confidence, Ending, Finding, Mode, Observation, Outcome};
 use loopwarden_probes::processes::{Tree, own_pid};
+use loopwarden_probes::worktree;
 use std::time::Duration;
 
 /// Helpers such as `tee` end by themselves once the agent has, and may have bytes left to write.
@@ -21,7 +23,7 @@ const LAST_LOOK_WITHIN: Duration = Duration::from_secs(10);
 impl Conductor {
     pub fn begin(&mut self, started: Result<Started, Failure>, outlook: Outlook) {
         let start: Start = match started {
-            Ok(Started { job, streams, pty, at }) => {
+            Ok(Started { job, streams, pty, at, untraced }) => {
                 let (process, guard) = (job.agent, self.origin.guard.as_raw());
                 (self.sparing.agent, self.job) = (Some(process), Some(job));
                 let (relayed, terminal) = self.crew.start_serving(&self.run, streams, pty).unwrap_or_else(|error| {
@@ -29,12 +31,23 @@ impl Conductor {
                     Default::default()
                 });
                 self.observe(Observation::AttemptStarted { process, guard, keeper: own_pid() });
-                self.crew.start_watching(outlook.watch(&self.run, process, at, relayed, terminal));
+                self.crew.start_watching(
+                    outlook.watch(&self.run, process, at, relayed, terminal),
+                    outlook::examiner(&self.run),
+                );
+                if let Some(errno) = untraced {
+                    let reason = format!("the start could not be traced ({errno}), so findings are only inferred");
+                    self.observe(Observation::ReadingMissed { agent: None, reason });
+                }
+                self.crew.start_checks(&self.run);
                 self.crew.start_checkpoints(&self.run, None);
                 Ok(())
             }
-            Err(Failure { reason, exit }) => {
+            Err(Failure { reason, exit, finding }) => {
                 self.run.recorder.voice.say(reason.clone());
+                if let Some(finding) = finding {
+                    self.observe(Observation::FindingMade(*finding));
+                }
                 self.observe(Observation::StartFailed { reason: reason.clone(), exit: exit.clone() });
                 self.end = Some(End::NeverStarted);
                 Err((reason, exit))
@@ -52,6 +65,7 @@ impl Conductor {
             self.wait_for(Task::GuardsAnswer, Some(ANSWER_WITHIN));
             self.observe(Observation::AttemptEnded { ending });
         }
+        self.crew.stop_checks();
         self.resume();
         self.sweep_and_save();
         self.finish_reading();
@@ -64,6 +78,11 @@ impl Conductor {
 
     fn sweep_and_save(&mut self) {
         let occasion = if self.asked_to_end.is_some() { Occasion::Teardown } else { Occasion::Routine };
+        if let Some(new) =
+            self.run.opening.repository.is_none().then(|| worktree::discover(&self.run.opening.directory)).flatten()
+        {
+            self.observe(Observation::WorktreeEntered(new));
+        }
         let was_stopped = self.end == Some(End::Stopped);
         if self.run.opening.mode == Mode::WatchOnly && !was_stopped {
             let left = Sweep::spare_all(self.sparing.clone(), "the run only watches");
@@ -71,8 +90,10 @@ impl Conductor {
                 self.observe(process);
             }
         } else {
-            // The sweep may take its whole grace period, and the worktree may not last that long.
-            if !Tree::supervised().entries.is_empty() {
+            let processes = Tree::supervised().lines();
+            if !processes.is_empty() {
+                self.observe(Observation::TreeRecorded { processes });
+                // The sweep may take its whole grace period, and the worktree may not last that long.
                 self.crew.checkpoint(occasion);
             }
             let settle = if matches!(self.end, Some(End::AgentEnded(_))) { SETTLE } else { Duration::ZERO };
@@ -92,7 +113,8 @@ impl Conductor {
         self.work_while(None, |run| run.crew.is_busy_with(Task::Relay) && is_unhurried(run));
         self.wait_for(Task::Relay, Some(ANSWER_WITHIN));
         self.crew.stop_logging();
-        self.crew.stop_watching();
+        self.crew.ask_watcher(Request::Conclude(self.run.recorder.verdict()));
+        self.wait_for(Task::Check, Some(ANSWER_WITHIN));
         self.wait_for(Task::Watcher, Some(LAST_LOOK_WITHIN));
         self.wait_for(Task::Log, Some(ANSWER_WITHIN));
     }
@@ -102,9 +124,13 @@ impl Conductor {
         if matches!(self.end, Some(End::Stopped | End::SupervisorDied)) {
             self.origin.mend_terminal();
         }
-        self.run.task_lock.as_ref().inspect(|lock| lock.release());
+        let ending = self.run.close();
         let recorder = &mut self.run.recorder;
-        recorder.close();
+        // One of high confidence was said when it opened its incident.
+        let best = recorder
+            .best_finding()
+            .filter(|best| best.confidence == Confidence::Medium && recorder.verdict().outcome == Outcome::Failed);
+        best.map(Finding::with_fix).into_iter().for_each(|finding| recorder.voice.say(finding));
         if self.end == Some(End::Stopped) {
             let id = &self.run.opening.id;
             let more =
@@ -112,6 +138,6 @@ impl Conductor {
             recorder.voice.say(format!("the run was stopped{more}"));
         }
         recorder.voice.release();
-        recorder.verdict().exit
+        ending
     }
 }

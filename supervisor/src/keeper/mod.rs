@@ -2,6 +2,7 @@
 //!
 //! Whichever of the two is killed, the other ends the run by the same closing routine.
 
+mod checks;
 mod commands;
 mod conductor;
 mod crew;
@@ -11,6 +12,7 @@ mod job;
 mod lifecycle;
 mod outlook;
 mod pause;
+mod queue;
 mod reaper;
 pub mod relay;
 mod sparing;
@@ -18,10 +20,12 @@ mod start;
 mod sweep;
 mod terminal;
 mod tie;
+mod trace;
 mod workers;
 
 pub use job::SCREEN_RESET;
 
+use crate::bundle::Bundle;
 use crate::link::recorder::Recorder;
 use crate::link::task_lock::TaskLock;
 use crate::{os, signals};
@@ -50,10 +54,28 @@ pub struct Run {
     /// The folder for the sockets of the run's own tmux.
     pub private_tmux: Option<PathBuf>,
     pub wants_pty: bool,
+    pub artifacts: Option<PathBuf>,
     /// The user named the task.
     pub is_named: bool,
     /// Where `--detach` waits to hear whether the agent started.
     pub launcher: Option<UnixStream>,
+}
+
+impl Run {
+    /// Frees the task, writes the last record and leaves the artifacts.
+    fn close(&mut self) -> Ending {
+        self.task_lock.as_ref().inspect(|lock| lock.release());
+        // Still there only if nothing used it.
+        self.private_tmux.as_ref().map(std::fs::remove_dir);
+        self.recorder.close();
+        if let Some(folder) = &self.artifacts {
+            let home = self.recorder.home().context("the run has no record");
+            if let Err(error) = home.and_then(|home| Bundle::gather(home, &self.opening.id)?.leave_artifacts(folder)) {
+                self.recorder.voice.say(format!("the artifacts are not complete: {error:#}"));
+            }
+        }
+        self.recorder.verdict().exit
+    }
 }
 
 /// Returns, in the guard, how the launcher should see the run end.
@@ -66,6 +88,9 @@ pub fn launch(mut run: Run) -> Result<Ending> {
 }
 
 fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
+    if let Some(ending) = queue::wait_for_room(&mut run)? {
+        return Ok(ending);
+    }
     set_child_subreaper(true).context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
     let origin = job::Origin::note();
@@ -79,10 +104,11 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     drop(guards_end);
     set_child_subreaper(true)?;
     let (signals, (events, inbox)) = (signals::receiver()?, conductor::channel());
-    let started = start::agent(&run, &origin, pty);
+    let mut tracer = trace::Tracer::default();
+    let started = start::agent(&run, &origin, pty, &mut tracer);
     let mut conductor = Conductor::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));
     let agent = started.as_ref().ok().map(|started| started.job.agent.pid);
-    let ending = reaper::reap_during(&signals, Some(&keepers_end), agent, &events, move || {
+    let ending = reaper::reap_during(&signals, Some(&keepers_end), (agent, tracer), &events, move || {
         conductor.begin(started, outlook);
         conductor.conduct()
     })?;

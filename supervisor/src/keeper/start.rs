@@ -4,13 +4,20 @@ use super::Run;
 use super::job::{Job, Origin, Seat};
 use super::relay::{self, Stream};
 use super::terminal::Pty;
+use super::trace::Tracer;
 use crate::os::{self, Placement};
-use loopwarden_model::Ending;
+use loopwarden_model::{Ending, Finding};
+use loopwarden_probes::forensics::Refusal;
 use loopwarden_probes::processes::Entry;
+use nix::errno::Errno;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, dup2_stdin, dup2_stdout, setpgid};
+use rustix::process::{WaitOptions, waitpid};
+use std::ffi::OsString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 pub struct Started {
@@ -18,41 +25,94 @@ pub struct Started {
     pub streams: Vec<Stream>,
     pub pty: Option<Pty>,
     pub at: jiff::Timestamp,
+    /// Why there is no trace, though policy wants one.
+    pub untraced: Option<Errno>,
 }
 
 pub struct Failure {
     pub reason: String,
     pub exit: Ending,
+    pub finding: Option<Box<Finding>>,
 }
 
-pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>) -> Result<Started, Failure> {
+pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) -> Result<Started, Failure> {
     let program = run.arguments[0].display();
-    let own_failure =
-        |error| Failure { reason: format!("cannot prepare to start {program}: {error}"), exit: Ending::REFUSED };
+    let own_failure = |error| Failure {
+        reason: format!("cannot prepare to start {program}: {error}"),
+        exit: Ending::REFUSED,
+        finding: None,
+    };
     let mut command = command(run);
     let (streams, seat) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
     let at = jiff::Timestamp::now();
-    let child = command.spawn().map_err(|error| {
-        let (why, exit) = match error.kind() {
-            io::ErrorKind::NotFound => ("not found".to_owned(), Ending::NOT_FOUND),
-            _ => (error.to_string(), Ending::NOT_EXECUTABLE),
+    let (child, go, mut failure) = fork_waiting(command).map_err(own_failure)?;
+    let untraced = Tracer::attach(child, run.policy.trace.mode).map(|attached| *tracer = attached).err();
+    drop(go);
+    trace_until_exec(child, tracer);
+    let mut errno = [0; 4];
+    if failure.read_exact(&mut errno).is_ok() {
+        let errno = Errno::from_raw(i32::from_ne_bytes(errno));
+        let (why, exit) = if errno == Errno::ENOENT {
+            ("not found", Ending::NOT_FOUND)
+        } else {
+            (errno.desc(), Ending::NOT_EXECUTABLE)
         };
-        Failure { reason: format!("cannot start {program}: {why}"), exit }
-    })?;
+        let finding = Refusal::of_start(&run.arguments[0], errno).map(Box::new);
+        // Collected here, so that the terminal can be taken back from its group.
+        let _ = nix::sys::wait::waitpid(child, None);
+        return Err(Failure { reason: format!("cannot start {program}: {why}"), exit, finding });
+    }
     let_go_of_descriptors(false);
-    let agent = Entry::read(child.id().cast_signed()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
-    Ok(Started { job: Job::new(agent.id, seat), streams, pty, at })
+    let agent = Entry::read(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
+    Ok(Started { job: Job::new(agent.id, seat), streams, pty, at, untraced })
+}
+
+/// The child starts the command when the first pipe closes, so that the trace misses nothing, and the second says why it could not.
+fn fork_waiting(mut command: Command) -> io::Result<(Pid, io::PipeWriter, io::PipeReader)> {
+    let ((mut wait, go), (failure, mut report)) = (io::pipe()?, io::pipe()?);
+    if let Some(child) = os::fork()? {
+        return Ok((child, go, failure));
+    }
+    drop(go);
+    let _ = wait.read(&mut [0]);
+    let _ = report.write_all(&command.exec().raw_os_error().unwrap_or(nix::libc::EINVAL).to_ne_bytes());
+    os::abandon_child()
+}
+
+/// Any end of the child is left for the reaper to collect.
+fn trace_until_exec(child: Pid, tracer: &mut Tracer) {
+    let peek = || waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
+    while tracer.is_tracing(child)
+        && !matches!(peek(), Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..)) | Err(Errno::ECHILD))
+    {
+        let Ok(Some((_, status))) = waitpid(rustix::process::Pid::from_raw(child.as_raw()), WaitOptions::empty())
+        else {
+            break;
+        };
+        tracer.take(child, status.as_raw());
+        if status.as_raw() >> 16 == nix::libc::PTRACE_EVENT_EXEC {
+            break;
+        }
+    }
+    // The search along PATH was ours.
+    tracer.refusals.clear();
+}
+
+/// What every process of the run is told.
+pub fn variables(run: &Run) -> Vec<(&'static str, OsString)> {
+    let steps = run.recorder.home().map_or_else(|| "/dev/null".into(), |home| home.steps_file(&run.opening.id));
+    vec![
+        ("LOOPWARDEN_RUN", run.opening.id.as_str().into()),
+        ("LOOPWARDEN_TASK", run.opening.task.clone().into()),
+        ("LOOPWARDEN_ATTEMPT", "1".into()),
+        ("LOOPWARDEN_STEPS", steps.into()),
+        ("TRACEPARENT", run.opening.traceparent.clone().into()),
+    ]
 }
 
 fn command(run: &Run) -> Command {
     let mut command = Command::new(&run.arguments[0]);
-    let steps = run.recorder.home().map_or_else(|| "/dev/null".into(), |home| home.steps_file(&run.opening.id));
-    command.args(&run.arguments[1..]).env("LOOPWARDEN_STEPS", steps).envs([
-        ("LOOPWARDEN_RUN", run.opening.id.as_str()),
-        ("LOOPWARDEN_TASK", &run.opening.task),
-        ("LOOPWARDEN_ATTEMPT", "1"),
-        ("TRACEPARENT", &run.opening.traceparent),
-    ]);
+    command.args(&run.arguments[1..]).envs(variables(run));
     if let Some(folder) = &run.private_tmux {
         // Inside a pane, TMUX would lead back to the user's server.
         command.env("TMUX_TMPDIR", folder).env_remove("TMUX").env_remove("TMUX_PANE");

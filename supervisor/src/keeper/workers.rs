@@ -2,7 +2,8 @@
 
 use super::conductor::{Event, Events, Task};
 use crate::checkpoint::{Checkpointer, Occasion};
-use loopwarden_model::Observation;
+use loopwarden_model::{Observation, Outcome, Verdict};
+use loopwarden_probes::forensics::{Examiner, Refusal};
 use loopwarden_probes::watch::Watch;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -11,41 +12,68 @@ use std::time::{Duration, Instant};
 /// A wait that overruns by this much was the host's sleep or a freeze, and not the agent's silence.
 const OVERSLEPT: Duration = Duration::from_secs(2);
 
-/// Looks at the run until `requests` closes, and thoroughly whenever asked.
-pub fn watch(watch: Watch, requests: &Receiver<()>, events: &Events) {
+pub enum Request {
+    Look,
+    Examine(Refusal),
+    /// The run is over.
+    Conclude(Verdict),
+}
+
+/// Looks at the run until it is concluded, and thoroughly whenever asked.
+pub fn watch(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, events: &Events) {
     let report = |observations: Vec<Observation>| {
         for observation in observations {
             events.send(Event::Observed(observation));
         }
     };
-    if catch_unwind(AssertUnwindSafe(|| keep_watch(watch, requests, report))).is_err() {
+    if catch_unwind(AssertUnwindSafe(|| keep_watch(watch, examiner, requests, report))).is_err() {
         let reason = "the probes failed, so nothing later was seen or judged".to_owned();
         report(vec![Observation::ReadingMissed { agent: None, reason }]);
     }
 }
 
-fn keep_watch(mut watch: Watch, requests: &Receiver<()>, report: impl Fn(Vec<Observation>)) {
+fn keep_watch(
+    mut watch: Watch,
+    mut examiner: Examiner,
+    requests: &Receiver<Request>,
+    report: impl Fn(Vec<Observation>),
+) {
+    report(examiner.begin());
     let mut last_look = Instant::now();
-    loop {
+    let verdict = loop {
         let pause = watch.pause();
-        let request = requests.recv_timeout(pause);
-        if request == Err(RecvTimeoutError::Disconnected) {
-            break;
-        }
-        let mut observations = watch.look(request.is_ok());
+        let request = match requests.recv_timeout(pause.saturating_sub(last_look.elapsed())) {
+            Ok(Request::Examine(refusal)) => {
+                report(examiner.examine(&refusal));
+                continue;
+            }
+            Err(RecvTimeoutError::Disconnected) => return,
+            request => request.ok(),
+        };
+        let is_thorough = matches!(request, Some(Request::Look));
+        let mut observations = if matches!(request, Some(Request::Conclude(_))) {
+            watch.read_agents_finally()
+        } else {
+            watch.look(is_thorough)
+        };
         let duration = std::mem::replace(&mut last_look, Instant::now()).elapsed().saturating_sub(pause);
         observations.splice(..0, (duration > OVERSLEPT).then_some(Observation::TimeLost { duration }));
-        report(observations);
-        while watch.is_behind() {
-            report(watch.read_agents());
+        for observations in
+            [observations].into_iter().chain(std::iter::from_fn(|| watch.is_behind().then(|| watch.read_agents())))
+        {
+            let findings = examiner.follow(&observations);
+            report([observations, findings].concat());
         }
-        report(request.map(|()| Observation::LookTaken).into_iter().collect());
-    }
-    report(watch.read_agents());
-    while watch.is_behind() {
-        report(watch.read_agents());
-    }
+        match request {
+            Some(Request::Conclude(verdict)) => break verdict,
+            Some(_) => report(vec![Observation::LookTaken]),
+            None => {}
+        }
+    };
     report(watch.finish());
+    let (output, lines) = if verdict.outcome == Outcome::Done { Default::default() } else { watch.last_words() };
+    report(examiner.conclude(&verdict, &if output.is_empty() { lines.join("\n") } else { output }));
+    report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }).into_iter().collect());
 }
 
 /// Saves when asked, and unasked after each `every`.

@@ -11,6 +11,8 @@ use std::path::Path;
 use std::time::Duration;
 
 pub const SOCKET: &str = "control.sock";
+/// A run that waits for the host has no keeper yet, and takes this signal for `stop`.
+pub const STOP_WHILE_QUEUED: nix::sys::signal::Signal = nix::sys::signal::Signal::SIGUSR2;
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 const LONGEST_MESSAGE: u64 = 1 << 20;
 

@@ -4,7 +4,7 @@
 
 use super::home::open_private;
 use anyhow::{Result, bail};
-use loopwarden_model::{Entry, JOURNAL_FORMAT, Record};
+use loopwarden_model::{Entry, JOURNAL_FORMAT, Opening, Record};
 use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::Path;
@@ -65,6 +65,14 @@ pub fn read(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record)) -> Resu
         line.clear();
     }
     Ok(cursor)
+}
+
+pub fn opening(path: &Path) -> Result<Opening> {
+    let first = BufReader::new(File::open(path)?).lines().next().transpose()?.unwrap_or_default();
+    match serde_json::from_str::<Record>(&first)?.entry {
+        Entry::Opened(opening) => Ok(*opening),
+        _ => bail!("{} has no first record", path.display()),
+    }
 }
 
 /// Whether the run's guard or keeper is alive. In doubt it is, so that a live run is never taken for lost.

@@ -7,14 +7,15 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const MOST_WAITING: usize = 8 << 20;
 const GATHER_FOR: Duration = Duration::from_millis(50);
 /// In a flood most bytes are lost anyway, so the log steps back and leaves the processor to the agent.
 const GATHER_IN_FLOOD_FOR: Duration = Duration::from_millis(500);
-/// An unfinished line waits for its end, so that a secret is not cut in two, unless it is longer than this.
+/// An unfinished line waits for its end, so that a secret is not cut in two, within these bounds.
 const LONGEST_HELD_LINE: usize = 16 << 10;
+const LONGEST_HOLD: Duration = Duration::from_secs(3);
 
 /// The older and the newer half of the log.
 pub fn files(run_folder: &Path) -> [PathBuf; 2] {
@@ -53,7 +54,7 @@ impl OutputLog {
     }
 
     pub fn write_until_closed(&self, run_folder: &Path, size: u64) {
-        let (mut held, mut gather) = (Vec::new(), GATHER_FOR);
+        let (mut held, mut gather, mut last_output) = (Vec::new(), GATHER_FOR, Instant::now());
         loop {
             let idle = |waiting: &mut Waiting| held.is_empty() && waiting.bytes.is_empty() && !waiting.closed;
             let Ok(waiting) = self.0.1.wait_while(self.waiting(), idle) else { return };
@@ -68,7 +69,10 @@ impl OutputLog {
             if dropped > 0 {
                 held.extend(format!("\n[loopwarden: {dropped} bytes came too fast to keep]\n").bytes());
             }
-            let more_may_follow = !closed && !bytes.is_empty();
+            if !bytes.is_empty() {
+                last_output = Instant::now();
+            }
+            let more_may_follow = !closed && last_output.elapsed() < LONGEST_HOLD;
             held.append(&mut bytes.into());
             let unfinished = held.iter().rev().take(LONGEST_HELD_LINE).position(|byte| *byte == b'\n');
             let unfinished = unfinished.or((held.len() < LONGEST_HELD_LINE).then_some(held.len()));

@@ -49,7 +49,7 @@ impl Recorder {
     /// Takes up a journal whose writer died, with the engine as that writer left it.
     pub fn resume(home: &Home, id: &RunId) -> Result<Resumed> {
         let (journal, records) = Writer::resume(&home.journal(id))?;
-        let Some(Entry::Opened(opening)) = records.first().map(|first| first.entry.clone()) else {
+        let Some(Entry::Opened(mut opening)) = records.first().map(|first| first.entry.clone()) else {
             anyhow::bail!("the journal of run {id} has no first record");
         };
         let policy = Loaded::thaw(&opening.policy_name, &opening.policy)?.policy;
@@ -57,9 +57,20 @@ impl Recorder {
             Self { home: Some(home.clone()), journal: Some(journal), ..Self::unrecorded(&opening, &policy) };
         let elapsed = records.last().map(|last| last.elapsed).unwrap_or_default();
         recorder.began = recorder.began.checked_sub(elapsed).unwrap_or(recorder.began);
+        for record in &records {
+            if let Entry::Observed(Observation::WorktreeEntered(repository)) = &record.entry {
+                opening.repository = Some(repository.clone());
+            }
+        }
         let history = records.iter().map(|record| record.entry.clone()).collect();
         loopwarden_policies::replay::exactly(&mut recorder.engine, records);
         Ok(Resumed { recorder, opening: *opening, policy, history })
+    }
+
+    /// The policy that another run was started with.
+    pub fn policy_of(home: &Home, id: &RunId) -> Result<Policy> {
+        let opening = super::journal::opening(&home.journal(id))?;
+        Ok(Loaded::thaw(&opening.policy_name, &opening.policy)?.policy)
     }
 
     /// Goes on with the clock of `earlier`, which belongs to the same run and boot.
@@ -92,6 +103,10 @@ impl Recorder {
         let actions = self.engine.observe(now, &observation);
         self.write(now, Entry::Observed(observation));
         self.write_decisions(now, actions)
+    }
+
+    pub fn best_finding(&self) -> Option<&loopwarden_model::Finding> {
+        self.engine.best_finding()
     }
 
     pub fn verdict(&self) -> Verdict {

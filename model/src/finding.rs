@@ -1,0 +1,102 @@
+//! Why an agent failed, or cannot do its work, and what would cure it.
+
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: FindingKind,
+    pub summary: String,
+    /// The culprit, which may be a folder above the path that was asked for.
+    pub path: Option<String>,
+    pub basis: Basis,
+    pub fix: Option<String>,
+    pub confidence: Confidence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    PermissionDenied,
+    ReadOnlyMount,
+    NoexecMount,
+    Sandbox,
+    OutOfMemory,
+    NoBlocks,
+    NoInodes,
+    NoDescriptors,
+    NoInotify,
+    NoTerminals,
+    PortHeld,
+    StaleLock,
+    MissingInterpreter,
+    MissingLibrary,
+    FatalSignal,
+    LoginExpired,
+    /// Something differs from the task's last good run.
+    Changed,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Basis {
+    Inferred,
+    Observed,
+}
+
+/// How likely it is to be what went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Confidence {
+    /// Healthy programs do this too, so it is mentioned only when the run fails.
+    Low,
+    Medium,
+    /// The agent is of no use while this holds, even if it lives.
+    High,
+}
+
+const MOST_KEPT: usize = 20;
+
+impl Finding {
+    pub fn new(kind: FindingKind, basis: Basis, summary: impl Into<String>) -> Self {
+        Self { kind, summary: summary.into(), path: None, basis, fix: None, confidence: Confidence::Medium }
+    }
+
+    #[must_use]
+    pub fn at(self, path: &std::path::Path) -> Self {
+        Self { path: Some(path.display().to_string()), ..self }
+    }
+
+    #[must_use]
+    pub fn fixed_by(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+
+    #[must_use]
+    pub fn with(self, confidence: Confidence) -> Self {
+        Self { confidence, ..self }
+    }
+
+    /// Puts it in a list that is best first, where the later of two equals is the nearer to the failure.
+    /// Returns false if the list had this culprit already.
+    pub fn rank_among(self, findings: &mut Vec<Self>) -> bool {
+        let rank = |finding: &Self| (finding.confidence, finding.basis);
+        let is_same = |other: &Self| {
+            other.kind == self.kind
+                && other.path == self.path
+                && (self.kind != FindingKind::Changed || other.summary == self.summary)
+        };
+        let earlier = findings.extract_if(.., |other| is_same(other)).next();
+        let is_new = earlier.is_none();
+        let best = earlier.filter(|earlier| rank(earlier) >= rank(&self)).unwrap_or(self);
+        findings.insert(findings.partition_point(|other| rank(other) > rank(&best)), best);
+        findings.truncate(MOST_KEPT);
+        is_new
+    }
+
+    /// One line, for a terminal.
+    pub fn with_fix(&self) -> String {
+        self.fix.as_ref().map_or_else(|| self.summary.clone(), |fix| format!("{}. Fix: {fix}", self.summary))
+    }
+}

@@ -1,0 +1,53 @@
+//! Counts the results of health checks against their thresholds, as Kubernetes does.
+
+use super::Engine;
+use loopwarden_model::{Action, Cause, CauseKind, CheckKind, CheckStatus, Health, IncidentKind};
+
+#[derive(Clone, Default)]
+pub struct Tally {
+    /// The last result that was known, and how often it came in a row.
+    run: Option<(Health, u32)>,
+    settled: Option<Health>,
+    shown: Option<Health>,
+}
+
+impl Engine {
+    pub(super) fn announce_checks(&mut self) {
+        for index in 0..self.policy.health.len() {
+            self.show_check(index, Health::Unknown, "it has not run yet");
+        }
+    }
+
+    fn show_check(&mut self, index: usize, health: Health, reason: &str) {
+        let (check, tally) = (&self.policy.health[index], self.checks.entry(index).or_default());
+        tally.shown = Some(health);
+        let status = CheckStatus { name: check.name.clone(), kind: check.kind, health, reason: reason.to_owned() };
+        self.actions.push(Action::SetHealth { check: index, status });
+    }
+
+    pub(super) fn judge_check(&mut self, index: usize, result: Health, reason: &str) {
+        let is_live = self.clock.paused_because().is_none() && self.circumstances.is_running();
+        let Some(check) = self.policy.health.get(index).filter(|_| is_live).cloned() else { return };
+        if result == Health::Unknown {
+            return self.show_check(index, result, reason);
+        }
+        let tally = self.checks.entry(index).or_default();
+        let count = 1 + tally.run.filter(|(last, _)| *last == result).map_or(0, |(_, count)| count);
+        tally.run = Some((result, count));
+        let threshold = if result == Health::Healthy { check.success_threshold } else { check.failure_threshold };
+        if count < threshold {
+            return;
+        }
+        let is_change = tally.settled.replace(result) != Some(result);
+        if tally.shown != Some(result) {
+            self.show_check(index, result, reason);
+        }
+        if is_change && result == Health::Unhealthy {
+            let summary = format!("the {} check `{}` failed {count} times in a row: {reason}", check.kind, check.name);
+            self.open_incident(IncidentKind::Health, summary.clone());
+            if check.kind != CheckKind::Readiness {
+                self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Health, summary) });
+            }
+        }
+    }
+}

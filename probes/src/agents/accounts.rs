@@ -1,0 +1,37 @@
+//! Where each CLI keeps its login, and which account it would bill. No secret is kept or shown.
+
+use serde_json::Value;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+pub type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+pub enum Billing {
+    /// As the user set it up.
+    Plain(String),
+    /// A variable in the environment overrides a login.
+    Overridden { variable: &'static str },
+}
+
+/// The folder that `variable` names, or else `default` below the home folder.
+pub fn folder(variables: Variables<'_>, variable: &str, default: &str) -> PathBuf {
+    let set = |name| variables(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    set(variable).unwrap_or_else(|| set("HOME").unwrap_or_default().join(default))
+}
+
+pub fn json(file: &Path) -> Value {
+    std::fs::read(file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+}
+
+pub fn first_set(variables: Variables<'_>, names: &[&'static str]) -> Option<&'static str> {
+    names.iter().copied().find(|name| variables(name).is_some_and(|value| !value.is_empty()))
+}
+
+/// `key` is a variable that wins over `login`.
+pub fn billing(key: Option<&'static str>, login: Option<String>, is_subscription: bool) -> Option<Billing> {
+    match key {
+        Some(variable) if is_subscription => Some(Billing::Overridden { variable }),
+        Some(variable) => Some(Billing::Plain(format!("the account behind {variable}, by use"))),
+        None => login.map(Billing::Plain),
+    }
+}

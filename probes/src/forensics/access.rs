@@ -1,0 +1,193 @@
+//! Walks a path as the kernel does, to find the component that refuses us and a cure that would work.
+
+use super::facts::{self, our_uid, quoted};
+use loopwarden_model::{Basis, Finding, FindingKind};
+use nix::errno::Errno;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{AccessFlags, eaccess};
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+const MOST_LINKS: usize = 40;
+const STICKY: u32 = 0o1000;
+
+/// What a call needs of its path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Need {
+    /// Only to get there.
+    Reach,
+    Read,
+    /// To write it, or to create it if it is not there.
+    Write {
+        also_read: bool,
+    },
+    /// To add, remove or replace its name in its folder.
+    Rename,
+    Execute,
+    Enter,
+}
+
+pub struct Barrier {
+    pub culprit: PathBuf,
+    nature: Nature,
+}
+
+enum Nature {
+    /// With the permissions that are missing, as `chmod` spells them.
+    Mode(String),
+    Sticky,
+    Immutable,
+    ReadOnly,
+    Noexec,
+}
+
+/// The path with its links followed as far as it exists, or the folder that cannot be entered.
+fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, Barrier> {
+    let reversed =
+        |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
+    let (mut reached, mut rest, mut links) = (PathBuf::from("/"), reversed(path), 0);
+    while let Some(part) = rest.pop() {
+        if part.components().next() != Some(Component::RootDir)
+            && eaccess(&reached, AccessFlags::X_OK) == Err(Errno::EACCES)
+            && reached.is_dir()
+        {
+            return Err(Barrier { culprit: reached, nature: Nature::Mode("x".to_owned()) });
+        }
+        match fs::read_link(reached.join(&part)) {
+            _ if part == Path::new("..") => drop(reached.pop()),
+            Ok(target) if links < MOST_LINKS && (follows_last || !rest.is_empty()) => {
+                links += 1;
+                rest.extend(reversed(&target));
+            }
+            _ if part == Path::new(".") => {}
+            _ => reached.push(part),
+        }
+    }
+    Ok(reached)
+}
+
+fn lacks(path: &Path, wanted: AccessFlags) -> Option<Barrier> {
+    let has_flag = |flag| statvfs(path).is_ok_and(|filesystem| filesystem.flags().contains(flag));
+    let is_ordinary = path.is_file() || path.is_dir();
+    let nature = match eaccess(path, wanted).err()? {
+        _ if wanted.contains(AccessFlags::W_OK) && is_ordinary && has_flag(FsFlags::ST_RDONLY) => Nature::ReadOnly,
+        Errno::EACCES if wanted == AccessFlags::X_OK && path.is_file() && has_flag(FsFlags::ST_NOEXEC) => {
+            Nature::Noexec
+        }
+        Errno::EACCES => {
+            let letters = [(AccessFlags::R_OK, 'r'), (AccessFlags::W_OK, 'w'), (AccessFlags::X_OK, 'x')];
+            Nature::Mode(letters.iter().filter(|(flag, _)| wanted.contains(*flag)).map(|(_, letter)| letter).collect())
+        }
+        Errno::EPERM => Nature::Immutable,
+        _ => return None,
+    };
+    Some(Barrier { culprit: path.to_owned(), nature })
+}
+
+/// The program that the kernel starts in order to run this one: a script's `#!`, or an ELF file's loader.
+pub fn interpreter(program: &Path) -> Option<PathBuf> {
+    let mut head = Vec::new();
+    program.is_file().then(|| File::open(program).ok())??.take(4096).read_to_end(&mut head).ok()?;
+    let name = match head.strip_prefix(b"#!") {
+        Some(line) => line.split(|byte| b" \t\n".contains(byte)).find(|word| !word.is_empty())?,
+        None => head
+            .strip_prefix(b"\x7fELF")?
+            .split(|byte| *byte == 0)
+            .find(|text| text.starts_with(b"/") && text.windows(3).any(|part| part == b"/ld"))?,
+    };
+    Some(std::ffi::OsStr::from_bytes(name).into())
+}
+
+/// What keeps this process from an absolute path; `None` when nothing that it can see does.
+pub fn barrier(path: &Path, need: Need) -> Option<Barrier> {
+    let path = match walk(path, need != Need::Rename) {
+        Ok(path) => path,
+        Err(barrier) => return Some(barrier),
+    };
+    let folder = path.parent().unwrap_or(&path);
+    match need {
+        Need::Reach => None,
+        Need::Read => lacks(&path, AccessFlags::R_OK),
+        Need::Write { also_read: true } if path.exists() => lacks(&path, AccessFlags::W_OK | AccessFlags::R_OK),
+        Need::Write { .. } if path.exists() => lacks(&path, AccessFlags::W_OK),
+        Need::Write { .. } | Need::Rename => lacks(folder, AccessFlags::W_OK).or_else(|| {
+            let (folder, file) = (folder.metadata().ok()?, path.symlink_metadata().ok()?);
+            let is_guarded = folder.mode() & STICKY != 0 && ![0, folder.uid(), file.uid()].contains(&our_uid());
+            is_guarded.then(|| Barrier { culprit: path.clone(), nature: Nature::Sticky })
+        }),
+        Need::Enter => lacks(&path, AccessFlags::X_OK),
+        Need::Execute => {
+            let programs = std::iter::successors(Some(path), |program| interpreter(program)).take(5);
+            programs
+                .map(|program| walk(&program, true))
+                .find_map(|walked| walked.map_or_else(Some, |program| lacks(&program, AccessFlags::X_OK)))
+        }
+    }
+}
+
+impl Barrier {
+    /// `what` says who could not do what. `is_replaceable`: the agent makes this file again when its user logs in.
+    pub fn finding(&self, basis: Basis, what: &str, is_replaceable: bool) -> Finding {
+        let (culprit, name) = (&self.culprit, quoted(&self.culprit));
+        let subject =
+            if what.ends_with(&*culprit.to_string_lossy()) { "it".to_owned() } else { culprit.display().to_string() };
+        let found = culprit.symlink_metadata().ok();
+        let ownership = found.as_ref().map(|found| facts::ownership(culprit, found)).unwrap_or_default();
+        let mount = facts::mount_point(culprit);
+        let on_mount = |kind, state: &str, option: &str, otherwise: &str| {
+            let summary = format!(
+                "{what}: the filesystem at {} is mounted {state}, so no change of mode would help",
+                mount.display()
+            );
+            Finding::new(kind, basis, summary)
+                .at(mount)
+                .fixed_by(format!("{otherwise}, or `sudo mount -o remount,{option} {}`", quoted(mount)))
+        };
+        let denied = |why: String, fix: String| {
+            Finding::new(FindingKind::PermissionDenied, basis, format!("{what}: {why}")).at(culprit).fixed_by(fix)
+        };
+        match &self.nature {
+            Nature::ReadOnly => on_mount(FindingKind::ReadOnlyMount, "read-only", "rw", "write elsewhere"),
+            Nature::Noexec => {
+                on_mount(FindingKind::NoexecMount, "noexec", "exec", "move the program to another filesystem")
+            }
+            Nature::Immutable => denied(format!("{subject} is marked immutable"), format!("`sudo chattr -i {name}`")),
+            Nature::Sticky => denied(
+                format!("its folder is sticky, and {subject} {ownership}"),
+                format!("`sudo chown {} {name}`", facts::user(our_uid())),
+            ),
+            Nature::Mode(letters) => denied(format!("{subject} {ownership}"), cure(culprit, letters, is_replaceable)),
+        }
+    }
+}
+
+fn cure(culprit: &Path, letters: &str, is_replaceable: bool) -> String {
+    let (name, user) = (quoted(culprit), facts::user(our_uid()));
+    let is_ours = |path: &Path| path.metadata().is_ok_and(|found| found.uid() == our_uid());
+    let chmod = format!("chmod u+{letters} {name}");
+    if is_ours(culprit) {
+        return format!("`{chmod}`");
+    }
+    // Taking over a file of the system's would break more than it mends.
+    if !culprit.ancestors().skip(1).any(is_ours) {
+        return format!(
+            "use a path of your own, or have its owner grant access: `sudo setfacl -m u:{user}:{letters} {name}`"
+        );
+    }
+    let mode = culprit.metadata().map_or(0, |found| found.mode());
+    let owner_may = [('r', 0o400), ('w', 0o200), ('x', 0o100)]
+        .iter()
+        .all(|(letter, bit)| !letters.contains(*letter) || mode & bit != 0);
+    let chown = if owner_may {
+        format!("`sudo chown {user} {name}`")
+    } else {
+        format!("`sudo chown {user} {name} && {chmod}`")
+    };
+    if is_replaceable && culprit.is_file() && barrier(culprit, Need::Rename).is_none() {
+        return format!("{chown}; or without root, since the folder is yours, `mv {name} {name}.old` and log in again");
+    }
+    chown
+}

@@ -1,0 +1,119 @@
+//! Infers why a run failed from its last output and the state that it left, for failures after the trace has ended.
+
+use super::access::{self, Need};
+use super::{exhaustion, holders, refusal};
+use crate::worktree;
+use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
+use regex::Regex;
+use std::path::Path;
+
+/// Older lines are more likely about something that the agent got over.
+const LINES_READ: usize = 40;
+const SAID: &str = "its last output says so";
+
+type Explain = fn(&str, Basis) -> Finding;
+
+fn capture(pattern: &str, text: &str) -> Option<Vec<String>> {
+    let found = Regex::new(&format!("(?-u){pattern}")).ok()?.captures_iter(text).last()?;
+    Some(found.iter().flatten().map(|group| group.as_str().to_owned()).collect())
+}
+
+fn says(text: &str, phrases: &[&str]) -> bool {
+    let text = text.to_lowercase();
+    phrases.iter().any(|phrase| text.contains(phrase))
+}
+
+pub fn lost_login(error: &str, basis: Basis) -> Option<Finding> {
+    let phrases = [
+        "401 unauthorized",
+        "error: 401",
+        "status 401",
+        "authentication_error",
+        "run /login",
+        "token has expired",
+        "invalid api key",
+        "api key not valid",
+        "sign in again",
+        "not logged in",
+        "unauthenticated",
+    ];
+    let line = error.lines().rfind(|line| says(line, &phrases) || line.starts_with("401 "))?;
+    let summary = format!("the provider no longer accepts the agent's login: {}", crate::redact::quote(line, 200));
+    Some(
+        Finding::new(FindingKind::LoginExpired, basis, summary)
+            .fixed_by("log in again with the agent's own command, or renew its API key"),
+    )
+}
+
+/// Least likely first.
+pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
+    let lines: Vec<&str> = output.lines().filter(|line| !line.trim().is_empty()).collect();
+    let output = lines[lines.len().saturating_sub(LINES_READ)..].join("\n");
+    let inferred = Basis::Inferred;
+    let home = std::env::var_os("HOME").map(Into::into);
+    let places = [Some(directory.to_owned()), Some(std::env::temp_dir()), home].into_iter().flatten();
+    let mut findings: Vec<_> =
+        places.filter_map(|place| exhaustion::disk(&place, "the run may have failed to write", None)).collect();
+    findings.extend(
+        worktree::discover(directory)
+            .and_then(|repository| holders::stale_lock(&repository.git_dir.join("index.lock"), inferred)),
+    );
+    findings.extend(lost_login(&output, inferred).map(|finding| finding.with(Confidence::Low)));
+    let by_phrase: [(&[&str], Explain); 4] = [
+        (&["too many open files"], exhaustion::descriptors),
+        (&["number of file watchers", "inotify watch", "inotify instance", "file watch limit"], exhaustion::inotify),
+        (&["out of pty", "forkpty", "openpty failed", "create pseudo-terminal"], exhaustion::terminals),
+        (
+            &[
+                "out of memory",
+                "cannot allocate memory",
+                "memoryerror",
+                "bad_alloc",
+                "memory exhausted",
+                "memory allocation of",
+            ],
+            exhaustion::address_space,
+        ),
+    ];
+    findings.extend(
+        by_phrase.iter().filter(|(phrases, _)| says(&output, phrases)).map(|(_, finding)| finding(SAID, inferred)),
+    );
+    if says(&output, &["eaddrinuse", "address already in use", "is already in use"]) {
+        let port = capture(r"(?i)(?:port[ :=]+|(?:localhost|\d+\.\d+\.\d+\.\d+'?|::\]?)(?::|, ))(\d{2,5})\b", &output);
+        findings.extend(port.and_then(|groups| groups[1].parse().ok()).map(|port| holders::port(port, inferred)));
+    }
+    if says(&output, &["error while loading shared libraries"]) {
+        let named = capture(r"([!-~]+): error while loading shared libraries: ([!-9;-~]+)", &output);
+        findings.extend(named.map(|groups| refusal::missing_library(&groups[1], &groups[2], inferred)));
+    }
+    if says(&output, &["env: "]) {
+        let named = capture(r"env: '?([\w.-]+)'?: No such file", &output.replace(['‘', '’'], "'"));
+        findings.extend(named.map(|groups| {
+            let summary = format!("a script needs the interpreter {}, which is not on PATH", groups[1]);
+            Finding::new(FindingKind::MissingInterpreter, inferred, summary)
+                .at(Path::new(&groups[1]))
+                .fixed_by("install it, or add its folder to PATH")
+        }));
+    }
+    findings.extend(
+        output
+            .lines()
+            .filter(|line| says(line, &["permission denied", "read-only file system"]))
+            .filter_map(|line| denial(directory, line)),
+    );
+    findings
+}
+
+/// The first path on the line that does refuse us.
+fn denial(directory: &Path, line: &str) -> Option<Finding> {
+    let words = line.split([' ', '\'', '"', '`', '‘', '’']).map(|word| word.trim_end_matches([':', ',']));
+    let needs = [Need::Read, Need::Write { also_read: false }];
+    let mut paths = words
+        .filter(|word| word.contains('/') || directory.join(word).is_file())
+        .map(|word| directory.join(word))
+        .rev();
+    paths.find_map(|path| {
+        let barrier = needs.iter().find_map(|need| access::barrier(&path, *need))?;
+        Some(barrier.finding(Basis::Inferred, &format!("its last output complains of {}", path.display()), false))
+    })
+}

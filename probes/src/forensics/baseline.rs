@@ -1,0 +1,70 @@
+//! What a task's last good run was started with, to compare a failed one against.
+
+use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+const NAMES_LISTED: usize = 12;
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Baseline {
+    binary: String,
+    /// Its size and when it was written.
+    stamp: (u64, i64),
+    version: Option<String>,
+    /// Names only.
+    variables: BTreeSet<String>,
+}
+
+impl Baseline {
+    pub fn of(program: &OsStr, version: Option<String>) -> Self {
+        let binary = which::which(program).ok().and_then(|binary| binary.canonicalize().ok()).unwrap_or_default();
+        let stamp = binary.metadata().map(|found| (found.len(), found.mtime())).unwrap_or_default();
+        let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+        Self {
+            binary: binary.display().to_string(),
+            stamp,
+            version,
+            variables: names.filter(|name| !matches!(&**name, "_" | "OLDPWD")).collect(),
+        }
+    }
+
+    fn load(file: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(file).ok()?).ok()
+    }
+
+    pub fn store(&self, file: &Path) -> anyhow::Result<()> {
+        if Self::load(file).as_ref() == Some(self) { Ok(()) } else { crate::history::replace_file(file, self) }
+    }
+
+    pub fn changes_since(&self, file: &Path) -> Vec<Finding> {
+        let Some(good) = Self::load(file) else { return Vec::new() };
+        let list = |these: &Self, others: &Self, verb: &str| {
+            let names: Vec<_> = these.variables.difference(&others.variables).take(NAMES_LISTED).cloned().collect();
+            (!names.is_empty()).then(|| format!("these variables are {verb}: {}", names.join(", ")))
+        };
+        let binary = match () {
+            () if self.binary != good.binary => Some(format!(
+                "the program is {}, and was {}",
+                if self.binary.is_empty() { "missing" } else { &self.binary },
+                good.binary
+            )),
+            () => (self.stamp != good.stamp).then(|| format!("{} was replaced", self.binary)),
+        };
+        let versions = self.version.as_ref().zip(good.version.as_ref()).filter(|(now, before)| now != before);
+        let changes = [
+            binary,
+            versions.map(|(now, before)| format!("the version is {now}, and was {before}")),
+            list(&good, self, "gone"),
+            list(self, &good, "new"),
+        ];
+        let finding = |change| {
+            Finding::new(FindingKind::Changed, Basis::Observed, format!("since the task's last good run, {change}"))
+                .with(Confidence::Low)
+        };
+        changes.into_iter().flatten().map(finding).collect()
+    }
+}

@@ -1,0 +1,171 @@
+//! Explains failures: from a refused system call where one was seen, and from what is left behind where none was.
+
+pub mod access;
+mod aftermath;
+mod baseline;
+mod exhaustion;
+mod facts;
+mod holders;
+pub mod refusal;
+
+pub use access::Need;
+pub use refusal::Refusal;
+
+use crate::agents::PROFILES;
+use crate::processes::Entry;
+use baseline::Baseline;
+use loopwarden_model::{AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, Verdict};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+/// Findings that one run may report, and refusals that it may have examined.
+const MOST_FINDINGS: usize = 100;
+const MOST_EXAMINED: usize = 2000;
+
+/// The files of an agent CLI that it cannot read, and would need to.
+pub fn preflight(kind: AgentKind, variable: &dyn Fn(&str) -> Option<OsString>) -> Vec<Finding> {
+    let files =
+        PROFILES.into_iter().filter(|profile| profile.kind == kind).flat_map(|profile| (profile.known_files)(variable));
+    let examine = |file: PathBuf| {
+        let barrier = access::barrier(&file, Need::Read)?;
+        Some(
+            barrier
+                .finding(Basis::Inferred, &format!("{kind} cannot read {}", file.display()), true)
+                .with(Confidence::High),
+        )
+    };
+    files.filter_map(examine).collect()
+}
+
+/// Gathers the findings of one run.
+pub struct Examiner {
+    directory: PathBuf,
+    program: OsString,
+    /// Where the task's last good run is described.
+    baseline_file: Option<PathBuf>,
+    version: Option<String>,
+    oom_kills: Option<u64>,
+    known_files: Vec<PathBuf>,
+    /// Reported only if the run fails.
+    suspicions: Vec<Finding>,
+    reported: Vec<Finding>,
+    examined: usize,
+}
+
+impl Examiner {
+    pub fn new(directory: PathBuf, program: OsString, baseline_file: Option<PathBuf>) -> Self {
+        let known_files =
+            PROFILES.into_iter().flat_map(|profile| (profile.known_files)(&|name| std::env::var_os(name))).collect();
+        let (suspicions, reported) = Default::default();
+        Self {
+            directory,
+            program,
+            baseline_file,
+            version: None,
+            oom_kills: exhaustion::oom_kills(),
+            known_files,
+            suspicions,
+            reported,
+            examined: 0,
+        }
+    }
+
+    fn keep(&mut self, findings: impl IntoIterator<Item = Finding>) -> Vec<Observation> {
+        let mut news = Vec::new();
+        for finding in findings {
+            if finding.confidence == Confidence::Low {
+                finding.rank_among(&mut self.suspicions);
+            } else if self.reported.len() < MOST_FINDINGS
+                && !self
+                    .reported
+                    .iter()
+                    .any(|known| (known.kind, &known.path, known.basis) == (finding.kind, &finding.path, finding.basis))
+            {
+                self.reported.push(finding.clone());
+                news.push(Observation::FindingMade(redacted(finding)));
+            }
+        }
+        news
+    }
+
+    /// A short-lived agent may be gone before it is found in the tree.
+    pub fn begin(&mut self) -> Vec<Observation> {
+        let profile = PROFILES.into_iter().find(|profile| (profile.is_program)(Path::new(&self.program)));
+        self.keep(profile.map(|profile| preflight(profile.kind, &|name| std::env::var_os(name))).unwrap_or_default())
+    }
+
+    pub fn examine(&mut self, refusal: &Refusal) -> Vec<Observation> {
+        self.examined += 1;
+        let finding = (self.examined <= MOST_EXAMINED).then(|| refusal.explain(&self.known_files)).flatten();
+        self.keep(finding)
+    }
+
+    /// Draws what findings there are from the other probes' observations.
+    pub fn follow(&mut self, observations: &[Observation]) -> Vec<Observation> {
+        let mut findings = Vec::new();
+        for observation in observations {
+            match observation {
+                Observation::AgentFound { kind, process: Some(process), .. } => {
+                    findings.extend(
+                        Entry::find(*process)
+                            .into_iter()
+                            .flat_map(|agent| preflight(*kind, &|name| agent.variable(name))),
+                    );
+                }
+                Observation::ConversationFound { version, .. } => {
+                    self.version = self.version.take().or_else(|| version.clone());
+                }
+                Observation::ApiFailed { error, .. } => {
+                    findings.extend(
+                        aftermath::lost_login(error, Basis::Observed).map(|finding| finding.with(Confidence::High)),
+                    );
+                }
+                _ => {}
+            }
+        }
+        self.keep(findings)
+    }
+
+    /// `output` is the last that the run printed.
+    pub fn conclude(mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
+        let baseline = || Baseline::of(&self.program, self.version.clone());
+        match verdict.outcome {
+            Outcome::Done => {
+                self.baseline_file.as_ref().map(|file| baseline().store(file));
+                return Vec::new();
+            }
+            Outcome::Stopped | Outcome::Lost => return Vec::new(),
+            Outcome::Failed => {}
+        }
+        let mut findings = self.baseline_file.as_ref().map(|file| baseline().changes_since(file)).unwrap_or_default();
+        findings.append(&mut self.suspicions);
+        findings.reverse();
+        findings.extend(aftermath::examine(&self.directory, output));
+        let was_killed = matches!(&verdict.exit, Ending::Code(137))
+            || verdict.exit == Ending::Signal(loopwarden_model::Signal::KILL);
+        findings.extend(exhaustion::oom_since(self.oom_kills).filter(|_| was_killed));
+        if let Ending::Signal(signal) = &verdict.exit
+            && signal.is_crash()
+        {
+            let crash =
+                Finding::new(FindingKind::FatalSignal, Basis::Observed, format!("the agent crashed with {signal}"));
+            // An abort often only follows from another finding.
+            let confidence = if findings.iter().chain(&self.reported).any(|other| other.confidence > Confidence::Low) {
+                Confidence::Low
+            } else {
+                Confidence::Medium
+            };
+            findings.push(
+                crash
+                    .fixed_by("try another version of it; `ulimit -c unlimited` keeps a core dump for its makers")
+                    .with(confidence),
+            );
+        }
+        findings.into_iter().map(|finding| Observation::FindingMade(redacted(finding))).collect()
+    }
+}
+
+pub fn redacted(finding: Finding) -> Finding {
+    let clean = |text: String| crate::redact::text(&text);
+    Finding { summary: clean(finding.summary), path: finding.path.map(clean), fix: finding.fix.map(clean), ..finding }
+}

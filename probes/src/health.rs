@@ -1,0 +1,82 @@
+//! Runs one health check. A check that cannot run is unknown, which is not unhealthy.
+
+use crate::command::{self, Unsuccessful};
+use crate::redact;
+use loopwarden_model::Health;
+use loopwarden_model::text::rounded;
+use std::io::ErrorKind;
+use std::net::{TcpStream, ToSocketAddrs};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub type Checked = (Health, String);
+
+fn passed() -> Checked {
+    (Health::Healthy, "it passed".to_owned())
+}
+
+fn because(health: Health, reason: impl std::fmt::Display) -> Checked {
+    (health, redact::quote(&reason.to_string(), 200))
+}
+
+/// What the other side did is a failure, and what we could not do is not.
+fn of_connection(error: &std::io::Error) -> Checked {
+    use ErrorKind::{ConnectionAborted, ConnectionRefused, ConnectionReset, TimedOut, UnexpectedEof};
+    let is_theirs =
+        matches!(error.kind(), ConnectionRefused | ConnectionReset | ConnectionAborted | TimedOut | UnexpectedEof);
+    because(if is_theirs { Health::Unhealthy } else { Health::Unknown }, error)
+}
+
+pub fn command(shell: &mut Command, timeout: Duration) -> Checked {
+    let Err(error) = command::output(shell, b"", Instant::now() + timeout) else { return passed() };
+    match error.downcast_ref() {
+        // The shell could not find or start it.
+        Some(Unsuccessful::Failed { code: Some(126 | 127), complaint, .. }) => because(Health::Unknown, complaint),
+        Some(Unsuccessful::Failed { code, complaint, .. }) => {
+            because(Health::Unhealthy, format!("exit status {} {complaint}", code.unwrap_or(128)))
+        }
+        Some(Unsuccessful::OutOfTime { .. }) => {
+            because(Health::Unhealthy, format!("no answer within {}", rounded(timeout)))
+        }
+        None => because(Health::Unknown, format!("{error:#}")),
+    }
+}
+
+pub fn http(url: &str, timeout: Duration) -> Checked {
+    let settings = ureq::Agent::config_builder().timeout_global(Some(timeout)).proxy(None).max_redirects(0);
+    match settings.build().new_agent().get(url).call() {
+        Ok(_) => passed(),
+        Err(ureq::Error::Io(error)) => of_connection(&error),
+        Err(
+            error @ (ureq::Error::StatusCode(_)
+            | ureq::Error::Timeout(_)
+            | ureq::Error::ConnectionFailed
+            | ureq::Error::Protocol(_)),
+        ) => because(Health::Unhealthy, error),
+        Err(error) => because(Health::Unknown, error),
+    }
+}
+
+pub fn tcp(address: &str, timeout: Duration) -> Checked {
+    let connect = |address| {
+        TcpStream::connect_timeout(&address, timeout).map_or_else(|error| of_connection(&error), |_| passed())
+    };
+    let results: Vec<Checked> = match address.to_socket_addrs() {
+        Ok(addresses) => addresses.map(connect).collect(),
+        Err(error) => return because(Health::Unknown, error),
+    };
+    // One of a name's addresses is often of a kind that this host cannot reach.
+    let best = results.into_iter().max_by_key(|(health, _)| (*health == Health::Healthy, *health == Health::Unhealthy));
+    best.unwrap_or_else(|| because(Health::Unknown, "the name has no address"))
+}
+
+pub fn file(path: &Path, max_age: Duration) -> Checked {
+    match path.metadata().and_then(|found| found.modified()).map(|at| at.elapsed().unwrap_or_default()) {
+        Ok(age) if age <= max_age => passed(),
+        Ok(age) => because(Health::Unhealthy, format!("it last changed {} ago", rounded(age))),
+        Err(error) => {
+            because(if error.kind() == ErrorKind::NotFound { Health::Unhealthy } else { Health::Unknown }, error)
+        }
+    }
+}

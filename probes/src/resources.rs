@@ -1,0 +1,197 @@
+//! Splits a run's tree into branches, and measures what each holds and writes.
+
+use crate::agents::Agents;
+use crate::host;
+use crate::processes::{Entry, Tree, is_terminal};
+use loopwarden_model::{Branch, BranchRole, ProcessId, Resources};
+use procfs::FromRead;
+use procfs::process::{SmapsRollup, Status};
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+/// How many branches are reported for each measure.
+const LEADERS: usize = 4;
+/// How many are reported of those that are ended one by one.
+const OLDEST: usize = 16;
+const READ_AT_REST_EVERY: Duration = Duration::from_secs(5);
+
+/// What policy needs of the readings.
+#[derive(Clone, Copy, Default)]
+pub struct Vigilance {
+    /// A reading at least this often, changed or not; `None` when no limit is set.
+    pub every: Option<Duration>,
+    /// Above this, shared pages are counted once, which is slower.
+    pub exact_memory_above: Option<u64>,
+}
+
+pub struct Meter {
+    command: ProcessId,
+    vigilance: Vigilance,
+    /// The size of each file that is open for writing, when it was first seen.
+    first_sizes: HashMap<(u64, u64), u64>,
+    read_at: Instant,
+    reported: Option<(Instant, Resources)>,
+}
+
+fn memory(process: &Entry, is_exact: bool) -> u64 {
+    let exact = || {
+        let rollup = SmapsRollup::from_file(process.link("smaps_rollup")).ok()?;
+        let sizes = &rollup.memory_map_rollup.0.first()?.extension.map;
+        Some(sizes.get("Pss")? + sizes.get("SwapPss").unwrap_or(&0))
+    };
+    let rough = || {
+        Status::from_file(process.link("status"))
+            .ok()
+            .map(|status| 1024 * (status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)))
+    };
+    is_exact.then(exact).flatten().or_else(rough).unwrap_or(0)
+}
+
+impl Meter {
+    pub fn new(command: ProcessId, vigilance: Vigilance) -> Self {
+        Self { command, vigilance, first_sizes: HashMap::new(), read_at: Instant::now(), reported: None }
+    }
+
+    /// A reading, if one is due and tells something new.
+    pub(crate) fn look(&mut self, tree: &Tree, agents: &Agents) -> Option<Resources> {
+        let every = self.vigilance.every;
+        if self.read_at.elapsed() < every.map_or(READ_AT_REST_EVERY, |every| every.min(Duration::from_millis(500))) {
+            return None;
+        }
+        self.read_at = Instant::now();
+        let mut now = self.measure(tree, agents, false);
+        if self.vigilance.exact_memory_above.is_some_and(|limit| now.memory > limit) {
+            now = self.measure(tree, agents, true);
+        }
+        let differs = |one: u64, other: u64, least: u64| one.abs_diff(other) > least.max(one.min(other) / 10);
+        let written = |reading: &Resources| reading.branches.iter().map(|branch| branch.written).sum();
+        let leftovers = |reading: &Resources| {
+            reading
+                .branches
+                .iter()
+                .filter(|branch| branch.role == BranchRole::Leftover)
+                .map(|branch| branch.process)
+                .collect::<Vec<_>>()
+        };
+        let is_news = self.reported.as_ref().is_none_or(|(at, last)| {
+            differs(now.memory, last.memory, 16 << 20)
+                || leftovers(&now) != leftovers(last)
+                || every.is_some_and(|every| {
+                    at.elapsed() >= every
+                        || differs(now.processes.into(), last.processes.into(), 4)
+                        || differs(written(&now), written(last), 4 << 20)
+                })
+        });
+        is_news.then(|| {
+            now.memory_capacity = host::memory().map(|memory| memory.total);
+            self.reported.insert((Instant::now(), now)).1.clone()
+        })
+    }
+
+    /// The role of a process that begins a branch.
+    fn role(&self, process: &Entry, parent: Option<&Entry>, spine: &[i32], agents: &Agents) -> Option<BranchRole> {
+        match parent {
+            _ if spine.contains(&process.id.pid) => Some(BranchRole::Agent),
+            // A job or an inner run has limits of its own.
+            None if process.name.starts_with("loopwarden") => Some(BranchRole::Helper),
+            None => Some(BranchRole::Leftover),
+            Some(parent) if parent.id == self.command || spine.contains(&parent.id.pid) => {
+                Some(agents.role_of_child(process, parent))
+            }
+            Some(_) => None,
+        }
+    }
+
+    fn measure(&mut self, tree: &Tree, agents: &Agents, is_exact: bool) -> Resources {
+        let heads = tree.entries.iter().filter(|process| process.id == self.command || agents.includes(process));
+        let spine: Vec<i32> = heads
+            .flat_map(|head| std::iter::successors(Some(head), |entry| tree.get(entry.parent)))
+            .map(|entry| entry.id.pid)
+            .collect();
+        let own_terminal = tree.get(self.command.pid).and_then(|command| command.descriptor(0));
+        let (mut branches, mut branch_of, mut lines) = (Vec::new(), HashMap::new(), Vec::<Vec<OsString>>::new());
+        let earlier_sizes = std::mem::take(&mut self.first_sizes);
+        for process in &tree.entries {
+            if let Some(role) = self.role(process, tree.get(process.parent), &spine, agents) {
+                let terminal =
+                    process.descriptor(0).filter(|device| is_terminal(device) && Some(device) != own_terminal.as_ref());
+                let (command, terminal) = (process.command(), terminal.map(|device| device.display().to_string()));
+                branch_of.insert(process.id.pid, branches.len());
+                lines.push(process.arguments());
+                branches.push(Branch {
+                    process: process.id,
+                    command,
+                    role,
+                    age: process.age(),
+                    memory: 0,
+                    processes: 0,
+                    copies: 1,
+                    written: 0,
+                    file: None,
+                    terminal,
+                });
+            }
+            let Some(index) = branch_of.get(&process.id.pid).or(branch_of.get(&process.parent)).copied() else {
+                continue;
+            };
+            branch_of.insert(process.id.pid, index);
+            let branch = &mut branches[index];
+            branch.memory += memory(process, is_exact);
+            branch.processes += 1;
+            if self.vigilance.every.is_some() {
+                // An agent's counters take in those of every tool that it has collected.
+                let stored = process
+                    .io()
+                    .filter(|_| branch.role != BranchRole::Agent)
+                    .map_or(0, |io| io.write_bytes.saturating_sub(io.cancelled_write_bytes));
+                let grown = self.most_grown(process, &earlier_sizes);
+                branch.written += stored.max(grown.as_ref().map_or(0, |(growth, _)| *growth));
+                let free = |file: &PathBuf| {
+                    rustix::fs::statvfs(file).map_or(0, |filesystem| filesystem.f_bavail * filesystem.f_frsize)
+                };
+                branch.file = grown.map(|(_, file)| (file.display().to_string(), free(&file))).or(branch.file.take());
+            }
+        }
+        for (branch, line) in branches.iter_mut().zip(&lines) {
+            branch.copies = u32::try_from(lines.iter().filter(|other| *other == line).count()).unwrap_or(u32::MAX);
+        }
+        let (memory, processes) =
+            (branches.iter().map(|branch| branch.memory).sum(), branches.iter().map(|branch| branch.processes).sum());
+        Resources { memory, processes, memory_capacity: None, branches: leaders(branches) }
+    }
+
+    /// A process that only holds a file, and has written little itself, is not its writer.
+    fn most_grown(&mut self, process: &Entry, earlier_sizes: &HashMap<(u64, u64), u64>) -> Option<(u64, PathBuf)> {
+        let wrote = process.io()?.wchar;
+        let growth = |(number, file): (i32, PathBuf)| {
+            let link = process.link(&format!("fd/{number}"));
+            let is_writable = link.symlink_metadata().ok()?.mode() & 0o200 != 0;
+            let found = link.metadata().ok().filter(|found| is_writable && found.is_file())?;
+            let key = (found.dev(), found.ino());
+            let first = *self.first_sizes.entry(key).or_insert(*earlier_sizes.get(&key).unwrap_or(&found.len()));
+            Some((found.len().saturating_sub(first).min(wrote), file)).filter(|(growth, _)| *growth > 0)
+        };
+        process.descriptors().filter_map(growth).max()
+    }
+}
+
+/// Oldest first.
+fn leaders(mut branches: Vec<Branch>) -> Vec<Branch> {
+    let mut chosen = Vec::new();
+    let mut take = |count: usize, measure: &dyn Fn(&Branch) -> Option<u128>| {
+        branches.sort_by_key(|branch| std::cmp::Reverse(measure(branch)));
+        let count = branches.iter().take(count).filter_map(measure).count();
+        chosen.extend(branches.drain(..count));
+    };
+    take(LEADERS, &|branch| Some(branch.memory.into()));
+    take(LEADERS, &|branch| Some(branch.processes.into()));
+    take(LEADERS, &|branch| (branch.written > 0).then_some(branch.written.into()));
+    take(LEADERS, &|branch| (branch.role == BranchRole::Tool).then_some(branch.age.as_millis()));
+    take(OLDEST, &|branch| (branch.role == BranchRole::Leftover).then_some(branch.age.as_millis()));
+    take(OLDEST, &|branch| (branch.copies > 1).then_some(branch.age.as_millis()));
+    chosen.sort_by_key(|branch| (branch.process.start, branch.process.pid));
+    chosen
+}

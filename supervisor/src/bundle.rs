@@ -1,0 +1,105 @@
+//! All that is known of a run in one file, and the artifacts for a job whose disk ends with it.
+//!
+//! Both are made from the journal and the log, which were redacted as they were written.
+
+use crate::link::home::{Home, Shelf};
+use crate::link::{journal, output_log};
+use anyhow::{Context, Result};
+use loopwarden_model::text::printable;
+use loopwarden_model::{Entry, Observation, RunId, RunReport};
+use loopwarden_probes::processes::{self, Tree};
+use loopwarden_probes::{command, escapes, host, worktree};
+use serde_json::{Value, json};
+use std::collections::VecDeque;
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+const FORMAT: u32 = 1;
+const RECORDS_KEPT: usize = 2000;
+const OUTPUT_KEPT: usize = 64 << 10;
+const PATCH_WITHIN: Duration = Duration::from_mins(1);
+
+pub struct Bundle {
+    pub report: RunReport,
+    pub json: Value,
+}
+
+impl Bundle {
+    pub fn gather(home: &Home, id: &RunId) -> Result<Self> {
+        let (mut report, mut timeline, mut dropped) = (RunReport::default(), VecDeque::new(), 0);
+        let (mut opening, mut tree, mut screen) = (None, Vec::new(), None);
+        journal::read(&home.journal(id), 0, |record| {
+            report.absorb(record.clone());
+            match record.entry {
+                Entry::Opened(first) => opening = Some(first),
+                Entry::Observed(Observation::TreeRecorded { processes }) => tree = processes,
+                Entry::Observed(Observation::ScreenRecorded { lines }) => screen = Some(lines),
+                _ => timeline.push_back(record),
+            }
+            dropped += timeline.drain(..timeline.len().saturating_sub(RECORDS_KEPT)).count();
+        })?;
+        let (report, opening) =
+            (report.with_observed_round(), opening.context("the run's journal has no first record")?);
+        if let Some(pids) = report.pids.filter(|_| report.is_live() && opening.pid_space == processes::pid_space()) {
+            tree = Tree::below(pids.keeper).lines();
+        }
+        let log =
+            output_log::files(&home.path(Shelf::Runs, id)).map(|half| fs::read(half).unwrap_or_default()).concat();
+        let output =
+            String::from_utf8_lossy(&escapes::strip(&log[log.len().saturating_sub(OUTPUT_KEPT)..])).into_owned();
+        let kernel = nix::sys::utsname::uname()
+            .ok()
+            .map(|name| format!("{} {}", name.release().display(), name.machine().display()));
+        let json = json!({
+            "format": FORMAT,
+            "loopwarden": env!("CARGO_PKG_VERSION"),
+            "host": { "kernel": kernel, "memory": host::memory().map(|memory| memory.total) },
+            "findings": report.findings,
+            "resources": report.resources,
+            "processes": tree,
+            "output": output,
+            "screen": screen,
+            "policy": opening.policy,
+            "report": report,
+            "timeline": timeline,
+            "timeline_dropped": dropped,
+        });
+        Ok(Self { report, json })
+    }
+
+    pub fn write(&self, file: &Path) -> Result<()> {
+        write(file, format!("{:#}\n", self.json))
+    }
+
+    pub fn leave_artifacts(&self, folder: &Path) -> Result<()> {
+        self.write(&folder.join("bundle.json"))?;
+        write(&folder.join("summary.md"), self.summary()?)?;
+        let patch = folder.join("checkpoint.patch");
+        let Some((repository, newest)) = self.report.repository.as_ref().zip(self.report.checkpoints.last()) else {
+            // An earlier run's patch must not pass for this one's.
+            let _ = fs::remove_file(patch);
+            return Ok(());
+        };
+        let mut diff = worktree::git(&repository.common_dir);
+        diff.args(["--git-dir=.", "diff-tree", "--root", "--binary", "--no-commit-id", "-p", &newest.commit]);
+        write(&patch, command::output(&mut diff, b"", Instant::now() + PATCH_WITHIN)?)
+    }
+
+    /// An indented block holds any text without its being read as Markdown.
+    fn summary(&self) -> Result<String> {
+        let indented = |lines: &mut dyn Iterator<Item = &str>| {
+            lines.flat_map(|line| ["    ".to_owned(), printable(line), "\n".to_owned()]).collect::<String>()
+        };
+        let outcome = self.report.outcome.map_or_else(|| "live".to_owned(), |outcome| outcome.to_string());
+        let page = crate::cli::show::text(&self.report)?;
+        let output: Vec<&str> = self.json["output"].as_str().unwrap_or_default().lines().collect();
+        let last_lines = indented(&mut output[output.len().saturating_sub(30)..].iter().copied());
+        let output = if output.is_empty() { String::new() } else { format!("\n## Last output\n\n{last_lines}") };
+        Ok(format!("# loopwarden run {}: {outcome}\n\n{}{output}", self.report.id, indented(&mut page.lines())))
+    }
+}
+
+fn write(file: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    fs::write(file, content).with_context(|| format!("cannot write {}", file.display()))
+}

@@ -1,0 +1,28 @@
+//! `bundle`: writes the file to attach to a bug report.
+
+use super::{Reporting, print};
+use crate::bundle::Bundle;
+use crate::ledger::Ledger;
+use anyhow::Result;
+use clap::Args;
+use std::path::PathBuf;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    reporting: Reporting,
+    /// Where to write it [default: loopwarden-ID.json]
+    #[arg(short, long, value_name = "FILE", conflicts_with = "json")]
+    output: Option<PathBuf>,
+}
+
+pub fn write(options: &Options) -> Result<()> {
+    let ledger = Ledger::open()?;
+    let bundle = Bundle::gather(&ledger.home, &ledger.find(&options.reporting.target.run)?.id)?;
+    if options.reporting.json {
+        return print::json(&bundle.json);
+    }
+    let file = options.output.clone().unwrap_or_else(|| format!("loopwarden-{}.json", bundle.report.id).into());
+    bundle.write(&file)?;
+    print::table([[file.display().to_string()]])
+}

@@ -1,0 +1,187 @@
+//! `doctor`: what this host supports, and what would spoil a night. It only reads.
+
+use super::policy::Choice;
+use super::{FAILURE, SUCCESS, print};
+use crate::link::home::{Home, Shelf};
+use crate::link::journal;
+use crate::os;
+use anyhow::Result;
+use clap::Args;
+use loopwarden_model::text::{counted, excerpt};
+use loopwarden_model::{Basis, Ending, RunId};
+use loopwarden_probes::agents::{Billing, PROFILES};
+use loopwarden_probes::forensics::{self, Need, access};
+use loopwarden_probes::{command, processes};
+use nix::sys::signal::{Signal, kill};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    policy: Choice,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Ok,
+    /// Something works less well.
+    Warning,
+    Problem,
+}
+
+#[derive(Serialize)]
+struct Item {
+    name: String,
+    status: Status,
+    summary: String,
+    fix: Option<String>,
+}
+
+fn fine(name: &str, summary: impl Into<String>) -> Item {
+    Item { name: name.to_owned(), status: Status::Ok, summary: summary.into(), fix: None }
+}
+
+fn amiss(status: Status, name: &str, summary: impl Into<String>, fix: impl Into<String>) -> Item {
+    Item { status, fix: Some(fix.into()), ..fine(name, summary) }
+}
+
+pub fn examine(options: &Options) -> Result<Ending> {
+    let mut items = vec![sweep(), trace()?];
+    items.push(program("git", "--version", "no work can be checkpointed"));
+    items.push(program("tmux", "-V", "a screen is seen only with --pty or --detach"));
+    items.push(match options.policy.load() {
+        Ok(loaded) => fine("policy", format!("{} is valid", loaded.name)),
+        Err(error) => amiss(
+            Status::Problem,
+            "policy",
+            error.to_string(),
+            "correct it; `loopwarden policy check` tells when it is valid",
+        ),
+    });
+    let home = Home::locate()?;
+    items.push(state(&home));
+    items.extend(agents());
+    items.extend(leftovers(&home));
+    if options.json {
+        print::json(&items)?;
+    } else {
+        print::table(items.iter().flat_map(|item| {
+            let status = serde_json::json!(item.status).as_str().unwrap_or_default().to_owned();
+            let fix = item.fix.as_ref().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+            [[status, item.name.clone(), item.summary.clone()]].into_iter().chain(fix)
+        }))?;
+    }
+    Ok(if items.iter().any(|item| item.status == Status::Problem) { FAILURE } else { SUCCESS })
+}
+
+fn sweep() -> Item {
+    if processes::proc_is_ours() && nix::sys::prctl::set_child_subreaper(true).is_ok() {
+        return fine("sweep", "subreapers work, and /proc shows our processes");
+    }
+    amiss(
+        Status::Problem,
+        "sweep",
+        "no process can be proven ours, so no run will start",
+        "mount /proc for this pid namespace",
+    )
+}
+
+/// Tries it, since Yama, seccomp and another tracer can each forbid it.
+fn trace() -> Result<Item> {
+    let Some(child) = os::fork()? else {
+        nix::unistd::pause();
+        os::abandon_child();
+    };
+    let seized = nix::sys::ptrace::seize(child, nix::sys::ptrace::Options::empty());
+    kill(child, Signal::SIGKILL).and_then(|()| nix::sys::wait::waitpid(child, None))?;
+    Ok(match seized {
+        Ok(()) => fine("trace", "an agent's start can be traced"),
+        Err(error) => {
+            let summary = format!("tracing is forbidden ({error}), so findings are only inferred");
+            amiss(
+                Status::Warning,
+                "trace",
+                summary,
+                "allow ptrace in the container, or `sudo sysctl kernel.yama.ptrace_scope=1`",
+            )
+        }
+    })
+}
+
+fn program(name: &str, option: &str, without_it: &str) -> Item {
+    match command::output(Command::new(name).arg(option), b"", Instant::now() + Duration::from_secs(5)) {
+        Ok(version) => fine(name, excerpt(&String::from_utf8_lossy(&version), 60)),
+        Err(_) => amiss(Status::Warning, name, format!("it is missing, so {without_it}"), format!("install {name}")),
+    }
+}
+
+fn state(home: &Home) -> Item {
+    let first_to_write = home.state.ancestors().find(|path| path.parent().is_some_and(std::path::Path::exists));
+    let probe =
+        if home.state.exists() { home.state.join("new") } else { first_to_write.unwrap_or(&home.state).to_owned() };
+    let Some(barrier) = access::barrier(&probe, Need::Rename) else {
+        return fine("state", format!("{} can be written", home.state.display()));
+    };
+    let finding =
+        barrier.finding(Basis::Inferred, &format!("no run can be recorded in {}", home.state.display()), false);
+    amiss(Status::Problem, "state", finding.summary, finding.fix.unwrap_or_default())
+}
+
+fn agents() -> Vec<Item> {
+    let variables = |name: &str| std::env::var_os(name);
+    let mut items = Vec::new();
+    for profile in PROFILES {
+        let name = profile.kind.to_string();
+        let unreadable = forensics::preflight(profile.kind, &variables).into_iter();
+        items.extend(
+            unreadable.map(|finding| amiss(Status::Problem, &name, finding.summary, finding.fix.unwrap_or_default())),
+        );
+        items.extend((profile.billing)(&variables).map(|billing| match billing {
+            Billing::Plain(account) => fine(&name, format!("would bill {account}")),
+            Billing::Overridden { variable } => {
+                let summary = format!("would bill the account behind {variable} by use, and not your subscription");
+                amiss(Status::Warning, &name, summary, format!("`unset {variable}` before you start it"))
+            }
+        }));
+    }
+    items
+}
+
+/// Known by a variable that they inherited. That is no proof of descent, so they are only listed.
+fn leftovers(home: &Home) -> Vec<Item> {
+    let has_ended = |id: &RunId| home.journal(id).exists() && !journal::is_held(&home.journal(id));
+    let mut by_run: BTreeMap<String, Vec<processes::Entry>> = BTreeMap::new();
+    for process in processes::all().filter(|process| !process.name.starts_with("loopwarden")) {
+        if let Some(id) = process.variable("LOOPWARDEN_RUN").and_then(|id| RunId::parse(id.to_str()?)).filter(has_ended)
+        {
+            by_run.entry(id.to_string()).or_default().push(process);
+        }
+    }
+    let left = by_run.iter().map(|(id, processes)| {
+        let commands: Vec<_> = processes
+            .iter()
+            .map(|process| format!("pid {} ({})", process.id.pid, excerpt(&process.command(), 60)))
+            .collect();
+        let pids: Vec<_> = processes.iter().map(|process| process.id.pid.to_string()).collect();
+        let summary =
+            format!("run {id} has ended, and left {}: {}", counted(processes.len(), "process"), commands.join(", "));
+        amiss(Status::Warning, "leftovers", summary, format!("if nobody uses them, `kill {}`", pids.join(" ")))
+    });
+    let lost = home.list(Shelf::Live).into_iter().filter(has_ended).map(|id| {
+        amiss(
+            Status::Warning,
+            "leftovers",
+            format!("run {id} was lost and is not closed"),
+            format!("`loopwarden show {id}` closes and checkpoints it"),
+        )
+    });
+    let items: Vec<_> = left.chain(lost).collect();
+    if items.is_empty() { vec![fine("leftovers", "no earlier run has left anything")] } else { items }
+}

@@ -1,0 +1,43 @@
+//! `health`: a run's health as an exit status, for an exec probe.
+
+use super::{Reporting, print};
+use crate::ledger::Ledger;
+use anyhow::Result;
+use clap::Args;
+use loopwarden_model::{CheckKind, Ending, Health, State};
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    reporting: Reporting,
+    /// Count only the checks of one kind: startup, liveness or readiness
+    #[arg(long)]
+    kind: Option<CheckKind>,
+}
+
+pub fn report(options: &Options) -> Result<Ending> {
+    let run = Ledger::open()?.find(&options.reporting.target.run)?;
+    let checks: Vec<_> = run.checks.iter().filter(|check| options.kind.is_none_or(|kind| kind == check.kind)).collect();
+    let own = match run.status.state {
+        State::Ended | State::Stalled => Health::Unhealthy,
+        State::Queued => Health::Unknown,
+        _ => Health::Healthy,
+    };
+    let health = checks.iter().map(|check| check.health).fold(own, Health::min);
+    let state = format!("the run is {}: {}", run.status.state, run.status.state_reason);
+    if options.reporting.json {
+        print::json(
+            &serde_json::json!({ "id": run.id, "health": health, "state": run.status.state, "checks": checks }),
+        )?;
+    } else {
+        let lines = checks.iter().map(|check| {
+            [format!("  {}", check.health), format!("{} check `{}`: {}", check.kind, check.name, check.reason)]
+        });
+        print::table([[health.to_string(), state]].into_iter().chain(lines))?;
+    }
+    Ok(Ending::Code(match health {
+        Health::Healthy => 0,
+        Health::Unhealthy => 1,
+        Health::Unknown => 3,
+    }))
+}

@@ -1,0 +1,113 @@
+//! `job`: lets an agent start something long without waiting for it or leaking it. A job is a child run with a deadline.
+
+use super::logs::Reader;
+use super::{Reporting, SUCCESS, control, logs, print, ps, run};
+use crate::ledger::Ledger;
+use crate::link::home::{Home, Shelf};
+use crate::link::journal;
+use crate::link::recorder::Recorder;
+use crate::voice::say;
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use loopwarden_model::text::rounded;
+use loopwarden_model::{Ending, RunId};
+use std::ffi::OsString;
+use std::io::{Write, stdout};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(20);
+/// The run around it does all of this for its whole tree.
+const LEFT_TO_THE_PARENT: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// The job's command line
+    #[arg(required = true, last = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List this run's jobs and other children
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Say whether a job is running, or how it ended
+    Status(Reporting),
+    /// Print a job's output
+    Logs(logs::Options),
+    /// End a job
+    Stop(Reporting),
+}
+
+pub fn execute(options: &Options) -> Result<Ending> {
+    let surrounding = || {
+        let home = Home::locate()?;
+        let parent = run::live_parent(&home).context("`job` works only inside a run")?;
+        anyhow::Ok((home, parent))
+    };
+    match &options.action {
+        None => return surrounding().and_then(|(home, parent)| start(&home, &parent, &options.command)),
+        Some(Action::List { json }) => {
+            let (parent, mut runs) = (surrounding()?.1, Ledger::open()?.runs(true)?);
+            runs.retain(|run| run.parent.as_ref() == Some(&parent));
+            ps::print(&runs, *json, "no jobs")?;
+        }
+        Some(Action::Status(options)) => {
+            let job = Ledger::open()?.find(&options.target.run)?;
+            let running = format!("has been running for {}", print::span(job.started_at, None));
+            let line = format!(
+                "job {} {}",
+                job.id,
+                job.cause.as_ref().map_or(running, |cause| format!("has ended: {}", cause.summary))
+            );
+            if options.json { print::json(&job)? } else { print::table([[line]])? }
+        }
+        Some(Action::Logs(options)) => logs::print(options)?,
+        Some(Action::Stop(target)) => control::stop(target)?,
+    }
+    Ok(SUCCESS)
+}
+
+fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
+    let (policy, id) = (Recorder::policy_of(home, parent)?, RunId::from_random(fastrand::u64(..)));
+    let times = [("deadline", policy.job.limit.0.max(FOLLOW_EVERY)), ("grace", policy.run.grace.0)];
+    let sets = times
+        .map(|(key, time)| format!("run.{key}={}ms", time.as_millis()))
+        .into_iter()
+        .chain(LEFT_TO_THE_PARENT.map(str::to_owned));
+    let mut job = Command::new(std::env::current_exe()?);
+    job.args(["run", "--job", id.as_str()]).args(sets.map(|set| format!("--set={set}"))).arg("--").args(command);
+    let mut job = job.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let (began, mut log) = (Instant::now(), Reader::new(&home.path(Shelf::Runs, &id)));
+    loop {
+        let has_ended = job.try_wait()?.is_some();
+        stdout().write_all(&log.read()?).and_then(|()| stdout().flush())?;
+        if has_ended {
+            let job = control::ended(&id)
+                .context("the job could not be recorded; may this process write to the state folder?")?;
+            job.cause
+                .filter(|cause| cause.kind != loopwarden_model::CauseKind::Exited)
+                .inspect(|cause| say(&cause.summary));
+            return job.exit.context("the job's end could not be recorded");
+        }
+        if began.elapsed() >= policy.job.foreground.0
+            && journal::is_held(&home.journal(&id))
+            && home.path(Shelf::Live, &id).exists()
+        {
+            let limit = rounded(policy.job.limit.0);
+            say(format_args!(
+                "still running, for {limit} at most: `loopwarden job status {id}`, and likewise `logs` and `stop`"
+            ));
+            writeln!(stdout(), "{id}")?;
+            return Ok(SUCCESS);
+        }
+        std::thread::sleep(FOLLOW_EVERY);
+    }
+}

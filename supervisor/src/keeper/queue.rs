@@ -1,0 +1,60 @@
+//! Holds a new run while the host is saturated.
+
+use super::Run;
+use super::detach::Start;
+use crate::link::control;
+use crate::signals::{self, Arrival};
+use loopwarden_model::text::{bytes, rounded};
+use loopwarden_model::{Ending, Mode, Observation};
+use loopwarden_policies::Policy;
+use loopwarden_probes::host;
+use loopwarden_probes::processes::{Entry, own_pid};
+use nix::poll::{PollFd, PollFlags, poll};
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+/// In milliseconds. Spread out, so that a crowd of waiting runs does not all start on one good reading.
+const LOOK_EVERY: std::ops::Range<u16> = 1000..5000;
+
+fn saturation(policy: &Policy) -> Option<String> {
+    let memory = || {
+        policy.host.memory.bytes(Some(u64::MAX))?;
+        let memory = host::memory()?;
+        let limit = policy.host.memory.bytes(Some(memory.total)).filter(|limit| memory.used > *limit)?;
+        Some(format!("{} of memory is in use, over host.memory of {}", bytes(memory.used), bytes(limit)))
+    };
+    let load = || {
+        let limit = policy.host.load.0?;
+        let load = host::load_per_core().filter(|load| *load > f64::from(limit))?;
+        Some(format!("the load is {load:.1} for each core, over host.load of {limit}"))
+    };
+    memory().or_else(load)
+}
+
+/// Returns an ending if the run was told to end while it waited. A child never waits for what its parent uses.
+pub fn wait_for_room(run: &mut Run) -> anyhow::Result<Option<Ending>> {
+    let may_wait = run.opening.mode == Mode::Enforce && run.opening.parent.is_none();
+    let Some((reason, own)) = may_wait.then(|| saturation(&run.policy).zip(Entry::read(own_pid()))).flatten() else {
+        return Ok(None);
+    };
+    let (signals, max_wait, began) = (signals::receiver()?, run.policy.host.max_wait.0, Instant::now());
+    let at_most = max_wait.map(|limit| format!(", for {} at most", rounded(limit))).unwrap_or_default();
+    run.recorder.voice.say(format!("waiting to start{at_most}: {reason}"));
+    run.recorder.observe(Observation::RunQueued { reason, process: own.id });
+    run.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
+    while max_wait.is_none_or(|limit| began.elapsed() < limit) && saturation(&run.policy).is_some() {
+        let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], fastrand::u16(LOOK_EVERY));
+        let Some(Arrival { number, sender, .. }) = signals.read_signal()?.map(Arrival::from) else { continue };
+        let signal = signals::name(number);
+        if number == control::STOP_WHILE_QUEUED as i32 {
+            run.recorder.observe(Observation::StopRequested { by: sender });
+        } else if signal.asks_to_end() {
+            run.recorder.observe(Observation::SignalReceived { signal: signal.clone(), sender });
+            run.recorder.observe(Observation::AttemptEnded { ending: Ending::Signal(signal) });
+        } else {
+            continue;
+        }
+        return Ok(Some(run.close()));
+    }
+    Ok(None)
+}
