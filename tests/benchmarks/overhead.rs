@@ -74,8 +74,9 @@ fn cpu_seconds(process: &Entry) -> f64 {
 /// PSS in MiB and the share of a core in percent, for each of twenty idle runs.
 fn at_rest(wrap: Wrap) -> (f64, f64) {
     let sandbox = Sandbox::with_repository();
-    let mut runs: Vec<_> =
-        (0..RUNS).map(|_| wrap(&sandbox, &["sleep", "600"]).stdout(Stdio::null()).spawn().unwrap()).collect();
+    let mut runs: Vec<_> = (0..RUNS)
+        .map(|_| wrap(&sandbox, &["sleep", "600"]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+        .collect();
     eventually("all to start", || {
         (sandbox.processes().iter().filter(|entry| entry.name == "sleep").count() == RUNS).then_some(())
     });
