@@ -11,16 +11,22 @@ use std::sync::LazyLock;
 
 /// In each branch, a captured group is the label that stays. NUL separates arguments.
 const SHAPES: &str = r#"(?x-u)
-      ( (?i: token | secret | passw(?:or)?d | (?:api|access|private|secret)[_-]?key | authorization )
-        \\?["']? \x20* [=:] \x20* \\?["']? (?i: bearer\x20 | basic\x20 | token\x20 )? ) [^\s\x00"'\\&,;]{4,}
-    | ( -(?: token | secret | password | key ) [\x20\x00] ["']? ) [^\s\x00"'-] [^\s\x00"']*
-    | ( (?: -u | --user ) [\x20\x00] ["']? [\w.@-]+ : ) [^\s\x00"'\d] [^\s\x00"']*
-    | ( :// [^/\s\x00:@]* : ) [^/\s\x00@]+ @
+      ( (?: (?i: token | secret | passw(?:or)?d | (?:api|access|private|secret)[_-]?key | authorization ) | _KEY | _PASS )
+        \\?["']? \x20* [=:] \x20* )
+      (?: '[^'\n\x00]{4,}' | ( \\?["']? (?i: bearer\x20 | basic\x20 | token\x20 )? ) [^\s\x00"'\\&,;]{4,} )
+    | ( (?: -(?: token | secret | password | key ) | sshpass [\x20\x00] -p ) [\x20\x00] ["']? ) [^\s\x00"'-] [^\s\x00"']*
+    | ( (?: -u | --user ) [\x20\x00=] ["']? [\w.@-]+ : ) \d* [^\s\x00"'\d] [^\s\x00"']*
+    | ( :// [^/\s\x00:@]* : ) \d* [^/\s\x00\d] [^\s\x00"']* @
+    | ( :// [^/\s\x00:@]* : ) \d+ @
+    | ( :// ) [\w.~%-]{16,} @
+    | ( [?&] (?: key | sig | (?i: [\w-]* signature ) ) = | hooks\.slack\.com/services/ ) [^\s\x00"'&]+
+    | ( Cookie:\x20 ) [^\r\n\x00"']+
     | ( Bearer\x20 ) [\w.~+/=-]{12,}
     | \b (?: sk- | [sr]k_live_ | gh[pousr]_ | github_pat_ | glpat- | xox[abprs]- | AIza | A[KS]IA | eyJ ) [\w.-]{16,}
+    | \b (?: hf | npm ) _ [[:alnum:]]{30,}
     | -----BEGIN [A-Z\x20]* PRIVATE\x20KEY----- [\w\s+/=\\]*"#;
 
-const SECRET_NAMES: [&str; 7] = ["KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PAT"];
+const SECRET_NAMES: [&str; 8] = ["KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASS", "PAT"];
 /// A shorter value would match ordinary words.
 const SECRET_LENGTHS: std::ops::RangeInclusive<usize> = 8..=4096;
 
@@ -29,8 +35,12 @@ static SECRETS: LazyLock<Regex> = LazyLock::new(|| pattern(std::env::vars_os()))
 fn pattern(environment: impl Iterator<Item = (OsString, OsString)>) -> Regex {
     let mut branches = SHAPES.to_owned();
     for (name, value) in environment {
-        let is_secret = name.to_string_lossy().to_uppercase().split('_').any(|word| SECRET_NAMES.contains(&word));
-        if is_secret && SECRET_LENGTHS.contains(&value.len()) && !value.as_bytes().starts_with(b"/") {
+        let is_secret = name
+            .to_string_lossy()
+            .to_uppercase()
+            .split('_')
+            .any(|word| SECRET_NAMES.contains(&word) || word.ends_with("PASSWORD"));
+        if is_secret && SECRET_LENGTHS.contains(&value.len()) && !std::path::Path::new(&value).exists() {
             branches.push('|');
             value.as_bytes().iter().for_each(|byte| write!(branches, r"\x{byte:02x}").unwrap_or_default());
         }
@@ -40,13 +50,22 @@ fn pattern(environment: impl Iterator<Item = (OsString, OsString)>) -> Regex {
 
 fn replace<'a>(secrets: &Regex, bytes: &'a [u8]) -> Cow<'a, [u8]> {
     secrets.replace_all(bytes, |found: &Captures<'_>| {
-        let label = found.iter().skip(1).flatten().next().map_or(&[][..], |label| label.as_bytes());
-        [label, b"[redacted]", if found[0].ends_with(b"@") { b"@" } else { b"" }].concat()
+        let label: Vec<u8> = found.iter().skip(1).flatten().flat_map(|label| label.as_bytes()).copied().collect();
+        [&label[..], b"[redacted]", if found[0].ends_with(b"@") { b"@" } else { b"" }].concat()
     })
 }
 
 pub fn bytes(bytes: &[u8]) -> Cow<'_, [u8]> {
-    replace(&SECRETS, bytes)
+    if !bytes.contains(&0x1b) {
+        return replace(&SECRETS, bytes);
+    }
+    // Colours may stand inside a secret or between it and its label, so such a line loses them.
+    let uncover = |line: &[u8]| match replace(&SECRETS, &crate::escapes::strip(line)) {
+        Cow::Owned(redacted) if !line.starts_with(b"-----BEGIN") => redacted,
+        _ => line.to_vec(),
+    };
+    let lines: Vec<u8> = bytes.split_inclusive(|byte| *byte == b'\n').flat_map(uncover).collect();
+    replace(&SECRETS, &lines).into_owned().into()
 }
 
 pub fn text(text: &str) -> String {
@@ -93,6 +112,13 @@ mod tests {
             ("-H 'Authorization: Bearer abc.def'", "-H 'Authorization: Bearer [redacted]'"),
             ("curl -u me:hunter2 host", "curl -u me:[redacted] host"),
             ("key sk-ant-0123456789abcdefgh.", "key [redacted]"),
+            ("PASSWORD='one two' OPENAI_KEY=abcdef", "PASSWORD=[redacted] OPENAI_KEY=[redacted]"),
+            (
+                "postgres://u:a/b@c@db https://0123456789abcdefgh@host",
+                "postgres://u:[redacted]@db https://[redacted]@host",
+            ),
+            ("https://host/a?key=abc&X-Amz-Signature=f00", "https://host/a?key=[redacted]&X-Amz-Signature=[redacted]"),
+            ("curl --user=me:1abc -H 'Cookie: a=1; b=2'", "curl --user=me:[redacted] -H 'Cookie: [redacted]'"),
             ("echo plain words here", "echo [redacted]"),
         ] {
             assert_eq!(redacted(text), expected);
@@ -100,8 +126,14 @@ mod tests {
     }
 
     #[test]
+    fn colours_hide_no_secret() {
+        let output = "\x1b[1mkept\x1b[m\n\x1b[34m\"api_key\"\x1b[m: \x1b[32m\"abcdef\"\x1b[m\n";
+        assert_eq!(text(output), "\x1b[1mkept\x1b[m\n\"api_key\": \"[redacted]\"\n");
+    }
+
+    #[test]
     fn ordinary_text_is_untouched() {
-        let text = r#"task-0123456789abcdefghij international {"input_tokens":12345} http://host:8080/a -u 1000:1000"#;
+        let text = r#"task-0123456789abcdefghij international {"input_tokens":12345} http://host:8080/@vite/client -u 1000:1000"#;
         assert_eq!(redacted(text), text);
     }
 }

@@ -21,6 +21,7 @@ fn the_component_that_refuses_is_named_and_the_fix_works() {
         ("chmod 600 'a a'", "cd .; cat 'a a/b/../b/file'", "a a"),
         ("chmod 555 'a a/b'", "echo x >'a a/b/new'", "a a/b"),
         ("chmod 555 'a a/b'", "sh -c \"mv script 'a a/b/'\"", "a a/b"),
+        ("chmod 555 'a a/b'", "mv 'a a/b' .", "a a/b"),
         ("chmod 644 script", "./script", "script"),
         ("chmod 644 shell", "./script", "shell"),
     ] {

@@ -89,6 +89,7 @@ fn setuid_programs_debuggers_and_sanitizers_work_inside_a_run() {
         ("root-id -u", "0"),
         ("sudo -n id -u", "0"),
         ("strace -f -e trace=exit_group true 2>&1", "exit_group(0)"),
+        ("sleep 3 & sleep 0.3; strace -p $! 2>&1", "exited with 0"),
         ("gdb -batch -ex run true 2>&1", "exited normally"),
         ("sanitized && echo clean", "clean"),
     ];

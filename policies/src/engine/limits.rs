@@ -22,6 +22,8 @@ pub struct Usage {
     /// What we have told to end. One that is still there has been spared, or cannot be ended.
     ended: VecDeque<ProcessId>,
     resting_until: Duration,
+    /// When each tool began and each leftover became one, on the clock that stops in a pause.
+    since: Vec<(ProcessId, BranchRole, Duration)>,
 }
 
 /// A limit on the whole tree that is broken.
@@ -88,14 +90,13 @@ impl Usage {
 }
 
 /// Why this branch has had its time, if it has.
-fn overstay(branch: &Branch, limits: &LimitSettings) -> Option<String> {
+fn overstay(branch: &Branch, age: Duration, limits: &LimitSettings) -> Option<String> {
     let (key, limit) = match branch.role {
         BranchRole::Tool => ("tool_age", limits.tool_age.0?),
         BranchRole::Leftover => ("leftover_age", limits.leftover_age.0?),
         BranchRole::Agent | BranchRole::Helper => return None,
     };
-    (branch.age >= limit)
-        .then(|| format!("it has run for {}, over limits.{key} of {}", rounded(branch.age), rounded(limit)))
+    (age >= limit).then(|| format!("it has lasted {}, over limits.{key} of {}", rounded(age), rounded(limit)))
 }
 
 impl Engine {
@@ -105,20 +106,35 @@ impl Engine {
         while self.usage.recent.len() > 1 && self.usage.recent[0].0 + MINUTE < now {
             self.usage.recent.pop_front();
         }
+        let earlier = std::mem::take(&mut self.usage.since);
+        let since = |branch: &Branch| {
+            let known = earlier.iter().find(|(process, role, _)| (*process, *role) == (branch.process, branch.role));
+            let began =
+                if branch.role == BranchRole::Tool { now.saturating_sub(branch.age).max(self.resumed_at) } else { now };
+            (branch.process, branch.role, known.map_or(began, |(.., since)| *since))
+        };
+        self.usage.since = reading.branches.iter().map(since).collect();
         if self.clock.paused_because().is_some() || !self.circumstances.is_running() {
             return;
         }
         let mut tools: Vec<&Branch> =
             reading.branches.iter().filter(|branch| branch.role != BranchRole::Agent).collect();
-        tools.sort_by_key(|tool| std::cmp::Reverse(tool.age));
+        tools.sort_by_key(|tool| (tool.process.start, tool.process.pid));
         for (position, tool) in tools.iter().enumerate() {
+            let since = self
+                .usage
+                .since
+                .iter()
+                .find(|(process, ..)| *process == tool.process)
+                .map_or(now, |(.., since)| *since);
             // The newest copies are the ones in use.
             let older = tools[..position].iter().filter(|other| other.command == tool.command).count();
             let surplus = limits.copies.0.filter(|most| tool.copies.saturating_sub(*most) as usize > older);
             let too_many = surplus
                 .map(|most| format!("it is one of the oldest of {} copies, over limits.copies of {most}", tool.copies));
-            if let Some(why) =
-                overstay(tool, &limits).or(too_many).filter(|_| !self.usage.ended.contains(&tool.process))
+            if let Some(why) = overstay(tool, now.saturating_sub(since), &limits)
+                .or(too_many)
+                .filter(|_| !self.usage.ended.contains(&tool.process))
             {
                 self.end_branch(tool, &why);
             }

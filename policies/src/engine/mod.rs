@@ -5,6 +5,8 @@
 mod clock;
 mod ending;
 mod health;
+#[cfg(test)]
+mod limit_tests;
 mod limits;
 pub mod replay;
 #[cfg(test)]
@@ -45,6 +47,7 @@ pub struct Engine {
     findings: Vec<Finding>,
     /// Why the agent has not been started yet.
     queued: Option<String>,
+    resumed_at: Duration,
     deadline_passed: bool,
     checkpoint_failing: bool,
     incidents: u32,
@@ -69,6 +72,7 @@ impl Engine {
             last_breach: None,
             findings: Vec::new(),
             queued: None,
+            resumed_at: Duration::ZERO,
             deadline_passed: false,
             checkpoint_failing: false,
             incidents: 0,
@@ -134,7 +138,10 @@ impl Engine {
             Observation::HealthChecked { check, result, reason } => self.judge_check(*check, *result, reason),
             Observation::ResourcesMeasured(reading) => self.judge_resources(reading),
             Observation::RunPaused { reason } => self.clock.pause(reason),
-            Observation::RunResumed => self.clock.resume(),
+            Observation::RunResumed => {
+                self.clock.resume();
+                self.resumed_at = self.clock.active();
+            }
             Observation::TimeLost { duration } => self.clock.lose(*duration),
             Observation::SupervisorDied { .. } | Observation::RunLost => {
                 self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);

@@ -71,9 +71,7 @@ impl Trial {
     /// Each stop with its second. Also checks that the journal replays to the same actions.
     pub fn stops(mut self) -> Vec<(u64, Action)> {
         assert_eq!(replay::exactly(&mut self.fresh, self.records), self.decided);
-        let is_stop = |action: &Action| {
-            matches!(action, Action::StopRun { .. } | Action::StopProcess { .. } | Action::Withhold { .. })
-        };
+        let is_stop = |action: &Action| action.cause().is_some() || matches!(action, Action::Withhold { .. });
         self.decided
             .into_iter()
             .filter(|(_, action)| is_stop(action))

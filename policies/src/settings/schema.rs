@@ -56,7 +56,7 @@ pub struct LimitSettings {
     pub copies: Most,
     /// How long one tool call may run.
     pub tool_age: Limit,
-    /// How old a process may get that has outlived its tool call or its parent.
+    /// How long a process may outlive its tool call or its parent.
     pub leftover_age: Limit,
 }
 

@@ -30,6 +30,7 @@ use steps_file::StepsFile;
 pub(crate) struct Agents {
     since: Timestamp,
     running: Vec<Running>,
+    has_had_adapter: bool,
     steps_file: Option<StepsFile>,
     roster: Roster,
 }
@@ -39,6 +40,7 @@ impl Agents {
         Self {
             since,
             running: Vec::new(),
+            has_had_adapter: false,
             steps_file: steps_file.map(|file| StepsFile::new(file, parents.map(|parents| (parents, command.pid)))),
             roster: Roster::new(command),
         }
@@ -46,6 +48,7 @@ impl Agents {
 
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
         let groups = launch_groups(tree);
+        self.has_had_adapter |= !groups.is_empty();
         for (profile, processes) in &groups {
             // Known by any of its processes, since its launcher may die before it.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
@@ -106,7 +109,9 @@ impl Agents {
     /// With no adapter to say otherwise, whatever a command starts is a tool of its.
     pub fn role_of_child(&self, child: &Entry, parent: &Entry) -> BranchRole {
         let running = self.running.iter().find(|running| running.processes.contains(&parent.id));
-        running.map_or(BranchRole::Tool, |running| running.role_of_child(child, parent))
+        // Beside an agent CLI, a script's other children, such as `tee`, are no tool calls.
+        let otherwise = if self.has_had_adapter { BranchRole::Helper } else { BranchRole::Tool };
+        running.map_or(otherwise, |running| running.role_of_child(child, parent))
     }
 
     /// A process belongs to the nearest agent among its ancestors.

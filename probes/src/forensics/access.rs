@@ -181,6 +181,7 @@ fn cure(culprit: &Path, letters: &str, is_replaceable: bool) -> String {
     let owner_may = [('r', 0o400), ('w', 0o200), ('x', 0o100)]
         .iter()
         .all(|(letter, bit)| !letters.contains(*letter) || mode & bit != 0);
+    let user = if culprit.is_dir() { format!("-R {user}") } else { user };
     let chown = if owner_may {
         format!("`sudo chown {user} {name}`")
     } else {

@@ -23,6 +23,11 @@ fn says(text: &str, phrases: &[&str]) -> bool {
     phrases.iter().any(|phrase| text.contains(phrase))
 }
 
+/// A test's name may speak of any failure.
+fn is_passing_test(line: &str) -> bool {
+    line.trim_end().ends_with(" ok") || line.contains("PASS") || line.contains(['✓', '✔'])
+}
+
 pub fn lost_login(error: &str, basis: Basis) -> Option<Finding> {
     let phrases = [
         "401 unauthorized",
@@ -47,7 +52,7 @@ pub fn lost_login(error: &str, basis: Basis) -> Option<Finding> {
 
 /// Least likely first.
 pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
-    let lines: Vec<&str> = output.lines().filter(|line| !line.trim().is_empty()).collect();
+    let lines: Vec<&str> = output.lines().filter(|line| !line.trim().is_empty() && !is_passing_test(line)).collect();
     let output = lines[lines.len().saturating_sub(LINES_READ)..].join("\n");
     let inferred = Basis::Inferred;
     let home = std::env::var_os("HOME").map(Into::into);
@@ -87,12 +92,16 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
         findings.extend(named.map(|groups| refusal::missing_library(&groups[1], &groups[2], inferred)));
     }
     if says(&output, &["env: "]) {
-        let named = capture(r"env: '?([\w.-]+)'?: No such file", &output.replace(['‘', '’'], "'"));
+        let named = capture(r"env: '?([\w.\\-]+)'?: No such file", &output.replace(['‘', '’'], "'"));
         findings.extend(named.map(|groups| {
             let summary = format!("a script needs the interpreter {}, which is not on PATH", groups[1]);
-            Finding::new(FindingKind::MissingInterpreter, inferred, summary)
-                .at(Path::new(&groups[1]))
-                .fixed_by("install it, or add its folder to PATH")
+            Finding::new(FindingKind::MissingInterpreter, inferred, summary).at(Path::new(&groups[1])).fixed_by(
+                if groups[1].ends_with("\\r") {
+                    "the script has Windows line ends: convert it, as `dos2unix` does"
+                } else {
+                    "install it, or add its folder to PATH"
+                },
+            )
         }));
     }
     findings.extend(

@@ -73,7 +73,8 @@ impl Examiner {
     fn keep(&mut self, findings: impl IntoIterator<Item = Finding>) -> Vec<Observation> {
         let mut news = Vec::new();
         for finding in findings {
-            if finding.confidence == Confidence::Low {
+            // A server often just tries the next port.
+            if finding.confidence == Confidence::Low || finding.kind == FindingKind::PortHeld {
                 finding.rank_among(&mut self.suspicions);
             } else if self.reported.len() < MOST_FINDINGS
                 && !self

@@ -42,7 +42,7 @@ impl Refusal {
         let who = format!("{} failed in {}", self.program, self.call);
         let observed = Basis::Observed;
         match (self.errno, self.call, path) {
-            (Errno::EADDRINUSE, ..) => Some(holders::port(self.port?, observed).with(Confidence::Low)),
+            (Errno::EADDRINUSE, ..) => Some(holders::port(self.port?, observed)),
             (Errno::ENOSPC, "inotify_add_watch", _) | (Errno::EMFILE, "inotify_init", _) => {
                 Some(exhaustion::inotify(&who, observed))
             }
@@ -64,12 +64,21 @@ impl Refusal {
 
     fn explain_denial(&self, known_files: &[PathBuf]) -> Finding {
         let barrier = self.paths.iter().find_map(|(path, need)| Some((path, *need, access::barrier(path, *need)?)));
+        // Moving a folder rewrites its `..`.
+        let moved = || self.paths.last().filter(|(path, _)| self.call.starts_with("rename") && path.is_dir());
+        let write = Need::Write { also_read: false };
+        let barrier =
+            barrier.or_else(|| moved().and_then(|(path, _)| Some((path, write, access::barrier(path, write)?))));
         let (path, need) =
             barrier.as_ref().map_or_else(|| (&self.paths[0].0, self.paths[0].1), |(path, need, _)| (*path, *need));
         let what = format!("{} got {:?} from {} on {}", self.program, self.errno, self.call, path.display());
         let is_known = known_files.contains(path);
         let finding = match barrier {
             Some((.., barrier)) => barrier.finding(Basis::Observed, &what, is_known),
+            None if self.errno == Errno::EPERM && self.call.starts_with("link") => {
+                let summary = format!("{what}: the filesystem has no hard links, or allows none to another user's file");
+                Finding::new(FindingKind::PermissionDenied, Basis::Observed, summary).at(path).fixed_by("copy the file instead")
+            }
             None if self.errno == Errno::EROFS => Finding::new(FindingKind::ReadOnlyMount, Basis::Observed, format!("{what}: it is mounted read-only inside the agent's sandbox, and not outside, so no change of mode would help"))
                 .at(path)
                 .fixed_by("add it to the sandbox's writable paths"),
@@ -78,7 +87,10 @@ impl Refusal {
                 .fixed_by("allow the path in the agent's sandbox settings; `chmod` would not help"),
         };
         // Looking for a file, or along PATH, meets closed doors all the time.
-        let is_search = need == Need::Reach || self.call == "access" || need == Need::Execute && !path.is_file();
+        let is_search = need == Need::Reach
+            || self.call == "access"
+            || need == Need::Read && path.is_dir()
+            || need == Need::Execute && !path.is_file();
         let is_routine = is_search
             || SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
             || path.components().any(|part| part.as_os_str() == "__pycache__");

@@ -5,8 +5,8 @@ use crate::ledger::Ledger;
 use crate::link::control::{self, Request};
 use crate::link::home::Shelf;
 use crate::link::journal;
-use anyhow::{Context, Result, bail};
-use loopwarden_model::{Ending, RunId, RunReport};
+use anyhow::{Context, Result, bail, ensure};
+use loopwarden_model::{Ending, RunId, RunReport, State};
 use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 
@@ -16,6 +16,7 @@ pub fn ask(target: &Target, request: &Request) -> Result<(RunId, BufReader<UnixS
     if let Some(cause) = run.cause {
         bail!("run {} has ended: {}", run.id, cause.summary);
     }
+    ensure!(run.status.state != State::Queued, "run {} has not started: {}", run.id, run.status.state_reason);
     let stream = control::ask(&ledger.home.path(Shelf::Runs, &run.id), request)?;
     Ok((run.id, stream))
 }

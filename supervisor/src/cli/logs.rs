@@ -56,13 +56,14 @@ pub fn print(options: &Options) -> Result<()> {
 /// Follows the log from one half to the next.
 pub struct Reader {
     open: Option<File>,
+    older: PathBuf,
     newer: PathBuf,
 }
 
 impl Reader {
     pub fn new(run_folder: &std::path::Path) -> Self {
         let [older, newer] = output_log::files(run_folder);
-        Self { open: File::open(older).ok(), newer }
+        Self { open: File::open(&older).ok(), older, newer }
     }
 
     pub fn read(&mut self) -> Result<Vec<u8>> {
@@ -73,6 +74,9 @@ impl Reader {
             open.read_to_end(&mut bytes)?;
             if newest.is_none() || newest == Some(open.metadata()?.ino()) {
                 return Ok(bytes);
+            }
+            if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
+                say("some output is missing here: more than run.log_size came before it was read");
             }
         }
         self.open = File::open(&self.newer).ok();

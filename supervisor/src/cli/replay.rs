@@ -4,7 +4,7 @@ use super::policy::Choice;
 use super::print;
 use crate::ledger::Ledger;
 use crate::link::journal;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Action, Entry, Mode, RunId};
@@ -42,7 +42,10 @@ pub fn replay(options: &Options) -> Result<()> {
 
 fn replay_steps(file: &Path, policy: &Policy, as_json: bool) -> Result<()> {
     let name = file.display().to_string();
-    for recording in recordings(BufReader::new(File::open(file).with_context(|| format!("cannot read {name}"))?)) {
+    let mut recordings =
+        recordings(BufReader::new(File::open(file).with_context(|| format!("cannot read {name}"))?)).peekable();
+    ensure!(recordings.peek().is_some(), "{name} holds no steps");
+    for recording in recordings {
         let Recording { id, steps } = recording.with_context(|| name.clone())?;
         let (id, count) = (id.unwrap_or_else(|| name.clone().into()), steps.len());
         let (stalled_at, verdict) =

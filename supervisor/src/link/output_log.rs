@@ -15,6 +15,8 @@ const GATHER_FOR: Duration = Duration::from_millis(50);
 const GATHER_IN_FLOOD_FOR: Duration = Duration::from_millis(500);
 /// An unfinished line waits for its end, so that a secret is not cut in two, within these bounds.
 const LONGEST_HELD_LINE: usize = 16 << 10;
+/// A private key spans many lines, and waits likewise.
+const KEY_START: &[u8] = b"-----BEGIN ";
 const LONGEST_HOLD: Duration = Duration::from_secs(3);
 
 /// The older and the newer half of the log.
@@ -76,6 +78,9 @@ impl OutputLog {
             held.append(&mut bytes.into());
             let unfinished = held.iter().rev().take(LONGEST_HELD_LINE).position(|byte| *byte == b'\n');
             let unfinished = unfinished.or((held.len() < LONGEST_HELD_LINE).then_some(held.len()));
+            let open_key =
+                held.windows(KEY_START.len()).rev().take(LONGEST_HELD_LINE).position(|part| part == KEY_START);
+            let unfinished = open_key.map(|after| after + KEY_START.len()).or(unfinished);
             let rest = held.split_off(held.len() - unfinished.filter(|_| more_may_follow).unwrap_or(0));
             let _ = append(run_folder, &redact::bytes(&std::mem::replace(&mut held, rest)), size / 2);
             if closed {

@@ -21,9 +21,13 @@ pub struct Call {
 
 pub enum Intent {
     Ordinary,
-    /// A traced program does not get the privileges of its setuid bit.
-    GainPrivileges,
-    Debug(Pid),
+    /// A traced program does not get the privileges of its setuid bit, and cannot ask to be traced by its parent.
+    Leave,
+    /// It is about to trace this process, or its own.
+    Debug {
+        target: Pid,
+        is_own: bool,
+    },
 }
 
 /// Where a call names a file. The numbers count its arguments from 0.
@@ -166,11 +170,18 @@ impl Call {
             program.metadata().is_ok_and(|found| found.mode() & SETUID_OR_SETGID != 0 || has_capabilities())
         };
         match self.number {
-            libc::SYS_execve if self.path(Place::Path(0)).is_none_or(is_privileged) => Intent::GainPrivileges,
-            libc::SYS_execveat if self.path(Place::At(0)).is_none_or(is_privileged) => Intent::GainPrivileges,
-            libc::SYS_ptrace => Intent::Debug(Pid::from_raw(self.int(1))),
+            libc::SYS_execve if self.path(Place::Path(0)).is_none_or(is_privileged) => Intent::Leave,
+            libc::SYS_execveat if self.path(Place::At(0)).is_none_or(is_privileged) => Intent::Leave,
+            libc::SYS_ptrace if self.arguments[0] == u64::from(libc::PTRACE_TRACEME) => Intent::Leave,
+            libc::SYS_ptrace
+                if [libc::PTRACE_ATTACH, libc::PTRACE_SEIZE].map(u64::from).contains(&self.arguments[0]) =>
+            {
+                Intent::Debug { target: Pid::from_raw(self.int(1)), is_own: false }
+            }
             // LeakSanitizer makes such a thread, to trace the others from.
-            libc::SYS_clone if self.int(0) & libc::CLONE_UNTRACED != 0 => Intent::Debug(self.thread),
+            libc::SYS_clone if self.int(0) & libc::CLONE_UNTRACED != 0 => {
+                Intent::Debug { target: self.thread, is_own: true }
+            }
             _ => Intent::Ordinary,
         }
     }

@@ -74,7 +74,8 @@ impl Tracer {
         }
         let are_free = self.waiting.is_empty() || !self.tracees.values().any(|tracee| tracee.must_leave);
         for (debugger, _) in self.waiting.extract_if(.., |(_, until)| are_free || *until <= now) {
-            os::resume_tracee(debugger, Resume::Detach, 0);
+            let stays = self.tracees.contains_key(&debugger);
+            os::resume_tracee(debugger, if stays { Resume::UntilSyscall } else { Resume::Detach }, 0);
         }
     }
 
@@ -96,8 +97,12 @@ impl Tracer {
         match (event, signal) {
             (0, SYSCALL_TRAP) => match self.at_syscall(thread, &mut tracee) {
                 Intent::Ordinary => {}
-                Intent::GainPrivileges => stays = false,
-                Intent::Debug(target) => return self.step_aside(thread, target),
+                Intent::Leave => stays = false,
+                Intent::Debug { target, is_own } => {
+                    // A debugger stays traced, since it may attach to another of ours next.
+                    self.tracees.extend((stays && !is_own).then_some((thread, tracee)));
+                    return self.step_aside(thread, target);
+                }
             },
             // Job control is left to the kernel and the parent.
             (0, libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) => (stays, deliver) = (false, signal),
@@ -139,7 +144,7 @@ impl Tracer {
                 Intent::Ordinary
             }
             // A 32-bit program, or a kernel before 5.3: we cannot tell what it is about to do.
-            None => Intent::GainPrivileges,
+            None => Intent::Leave,
         }
     }
 
