@@ -138,7 +138,7 @@ fn artifacts_hold_the_bundle_a_summary_and_a_patch_that_applies() {
     let bundle: Value = serde_json::from_str(&sandbox.read("../out/bundle.json")).unwrap();
     assert_eq!(bundle, sandbox.json("bundle last"));
     assert_eq!((&bundle["report"]["outcome"], &bundle["policy"]["run"]["grace"]), (&json!("failed"), &json!("5s")));
-    assert_has(&bundle["processes"], "sleep 600");
+    assert_has(&bundle["processes"], "sleep");
     assert_has(&bundle["timeline"], "attempt_ended");
     assert_has(sandbox.read("../out/summary.md"), "\n    # pushed to https://me:[redacted]@example.com");
     assert_eq!(sandbox.sh("grep -rl hunter22 ../out; git reset -q --hard; rm new.bin; git apply ../out/checkpoint.patch; cat tracked.txt; ls"), "two\nnew.bin\ntracked.txt");

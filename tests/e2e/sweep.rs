@@ -1,6 +1,7 @@
 //! However a run ends its processes end, and nobody else's do.
 
 use crate::support::*;
+use loopwarden_probes::processes::Entry;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -21,6 +22,7 @@ fn promise_nothing_left_behind() {
         let sandbox = Sandbox::new();
         let mut run = sandbox.start(QUICK, ESCAPES, "until test -e go; do sleep 0.05; done");
         let leaked = ["plain", "session", "daemon", "deaf", "frozen"].map(|name| sandbox.pid(name));
+        eventually("the exec", || Entry::read(leaked[2]).filter(|daemon| daemon.command() == "sleep 600"));
         let pids = sandbox.report()["pids"].clone();
         match ending {
             "exit" => sandbox.write("go", ""),

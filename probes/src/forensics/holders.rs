@@ -6,7 +6,12 @@ use crate::processes::{self, Entry};
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Basis, Finding, FindingKind, RunId};
 use procfs::net::{TcpState, tcp, tcp6, udp, udp6};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
+
+/// The ages of a file and of a process are both this coarse.
+const TICK: Duration = Duration::from_millis(20);
 
 pub fn port(port: u16, basis: Basis) -> Finding {
     let listeners = [tcp(), tcp6()].into_iter().flatten().flatten().filter(|socket| socket.state == TcpState::Listen);
@@ -31,12 +36,16 @@ pub fn port(port: u16, basis: Basis) -> Finding {
 pub fn stale_lock(lock: &Path, basis: Basis) -> Option<Finding> {
     let age = lock.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
     let git_dir = lock.parent()?.canonicalize().ok()?;
+    let owner = |path: &Path| path.metadata().ok().map(|found| found.uid());
+    let works_here = |process: &Entry| match std::fs::read_link(process.link("cwd")) {
+        Ok(directory) => {
+            crate::worktree::discover(&directory).and_then(|found| found.git_dir.canonicalize().ok()).as_ref()
+                == Some(&git_dir)
+        }
+        Err(_) => owner(&process.link("stat")) == owner(lock) && owner(lock) != Some(super::facts::our_uid()),
+    };
     let may_hold = |process: &Entry| {
-        let repository = || crate::worktree::discover(&std::fs::read_link(process.link("cwd")).ok()?);
-        process.name == "git"
-            && !process.is_zombie
-            && process.age() >= age
-            && repository().is_none_or(|repository| repository.git_dir.canonicalize().is_ok_and(|own| own == git_dir))
+        process.name == "git" && !process.is_zombie && process.age() + TICK >= age && works_here(process)
     };
     let summary = format!("{} is {} old, and no git that could have made it is running", lock.display(), rounded(age));
     let finding =
