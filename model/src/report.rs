@@ -214,8 +214,6 @@ impl RunReport {
                 }
             }
             Observation::CheckpointSaved(saved) => {
-                // A worktree inside the first one was left out of that, and now has a checkpoint of its own.
-                self.left_out.retain(|file| !(file.path.ends_with('/') && saved.worktree.ends_with(&file.path)));
                 (self.checkpoint, self.checkpoint_problem) = (Some(saved.reference), None);
                 keep(
                     &mut self.checkpoints,

@@ -48,6 +48,11 @@ impl Checkpointer {
         news
     }
 
+    /// Later checkpoints are of another worktree.
+    pub fn move_to(&mut self, repository: Repository) {
+        (self.repository, self.last) = (repository, None);
+    }
+
     fn worktree_exists(&self) -> bool {
         self.repository.worktree.join(".git").exists()
     }

@@ -177,9 +177,8 @@ impl Conductor {
 
     pub fn observe(&mut self, observation: Observation) {
         if let Observation::WorktreeEntered(repository) = &observation {
-            self.crew.checkpoint(Occasion::Routine);
             self.run.opening.repository = Some(repository.clone());
-            self.crew.start_checkpoints(&self.run, None);
+            self.crew.move_checkpoints(&self.run);
         }
         let actions = self.run.recorder.observe(observation);
         self.carry_out(actions);

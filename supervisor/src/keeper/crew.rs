@@ -4,7 +4,7 @@ use super::checks::Checker;
 use super::conductor::{Event, Events, Task};
 use super::relay::Stream;
 use super::terminal::{Pty, Terminal};
-use super::workers::Request;
+use super::workers::{Request, Saving};
 use super::{Run, commands, start, workers};
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::link::control;
@@ -20,10 +20,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 
+/// Those that are waiting will see whatever a further request would.
+const MOST_CHECKPOINTS_OWED: usize = 2;
+
 pub struct Crew {
     events: Events,
     owed: Vec<Task>,
-    checkpoints: Option<Sender<Occasion>>,
+    checkpoints: Option<Sender<Saving>>,
     watching: Option<Sender<Request>>,
     /// Dropping these tells the health checks and the relays to finish.
     checking: Vec<Sender<()>>,
@@ -81,11 +84,19 @@ impl Crew {
         self.checkpoints = saver.is_ok().then_some(sender);
     }
 
+    /// Saves the old worktree a last time, and goes on with the one that the run now names.
+    pub fn move_checkpoints(&mut self, run: &Run) {
+        self.checkpoint(Occasion::Routine);
+        match (&self.checkpoints, run.opening.repository.clone()) {
+            (Some(requests), Some(repository)) => drop(requests.send(Saving::MoveTo(repository))),
+            _ => self.start_checkpoints(run, None),
+        }
+    }
+
     /// Asks for a checkpoint, and returns whether one is coming.
     pub fn checkpoint(&mut self, occasion: Occasion) -> bool {
-        // One under way and one waiting cover any number of requests.
-        if self.owed.iter().filter(|owed| **owed == Task::Checkpoint).count() < 2
-            && self.checkpoints.as_ref().is_some_and(|requests| requests.send(occasion).is_ok())
+        if self.owed.iter().filter(|owed| **owed == Task::Checkpoint).count() < MOST_CHECKPOINTS_OWED
+            && self.checkpoints.as_ref().is_some_and(|requests| requests.send(Saving::Now(occasion)).is_ok())
         {
             self.expect(Task::Checkpoint);
         }

@@ -103,8 +103,11 @@ impl Conductor {
             self.run.private_tmux.as_ref().map(std::fs::remove_dir_all);
         }
         self.crew.stop_relaying();
+        let limit = Some(self.run.policy.checkpoint.timeout.0 * 2 + ANSWER_WITHIN);
+        // Earlier ones first, so that this is never dropped as one too many.
+        self.wait_for(Task::Checkpoint, limit);
         self.crew.checkpoint(occasion);
-        self.wait_for(Task::Checkpoint, Some(self.run.policy.checkpoint.timeout.0 * 2 + ANSWER_WITHIN));
+        self.wait_for(Task::Checkpoint, limit);
     }
 
     fn finish_reading(&mut self) {

@@ -2,7 +2,7 @@
 
 use super::conductor::{Event, Events, Task};
 use crate::checkpoint::{Checkpointer, Occasion};
-use loopwarden_model::{Observation, Outcome, Verdict};
+use loopwarden_model::{Observation, Outcome, Repository, Verdict};
 use loopwarden_probes::forensics::{Examiner, Refusal};
 use loopwarden_probes::watch::Watch;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -76,20 +76,30 @@ fn keep_watch(
     report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }).into_iter().collect());
 }
 
+pub enum Saving {
+    Now(Occasion),
+    MoveTo(Repository),
+}
+
 /// Saves when asked, and unasked after each `every`.
-pub fn save(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &Receiver<Occasion>, events: &Events) {
+pub fn save(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &Receiver<Saving>, events: &Events) {
     loop {
-        let request = requests.recv_timeout(every.unwrap_or(Duration::MAX));
-        if request == Err(RecvTimeoutError::Disconnected) {
-            return;
-        }
+        let request = match requests.recv_timeout(every.unwrap_or(Duration::MAX)) {
+            Ok(Saving::Now(occasion)) => Some(occasion),
+            Ok(Saving::MoveTo(repository)) => {
+                checkpointer.move_to(repository);
+                continue;
+            }
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
         let news = catch_unwind(AssertUnwindSafe(|| checkpointer.save(request.unwrap_or(Occasion::Routine))));
         let news =
             news.unwrap_or_else(|_| vec![Observation::CheckpointFailed { reason: "an internal error".to_owned() }]);
         for observation in news {
             events.send(Event::Observed(observation));
         }
-        if request.is_ok() {
+        if request.is_some() {
             events.send(Event::Finished(Task::Checkpoint));
         }
     }
