@@ -72,10 +72,18 @@ struct Codex {
 #[derive(Default)]
 struct Thread {
     lineage: Lineage,
-    /// An item has reported the work of the open call, without the wrapping that differs every time.
-    itemized: bool,
+    items: Items,
     /// This version writes `token_usage_record`, and `token_count` only repeats it.
     has_usage_records: bool,
+}
+
+/// An item reports the work of a call without the wrapping that differs every time.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Items {
+    #[default]
+    NoneSeen,
+    Written,
+    ForOpenCall,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -149,23 +157,27 @@ impl Thread {
             ("event_msg", "item_completed")
                 if payload["item"]["type"] == "UserMessage" && self.lineage == Lineage::Main =>
             {
+                self.items = Items::Written;
                 row.prompt(content_text(&payload["item"]["content"]));
             }
             ("event_msg", "item_completed") => {
                 if let Some(call) = item_call(payload) {
-                    self.itemized = true;
+                    self.items = Items::ForOpenCall;
                     row.step(&payload["item"]["id"], call);
                 }
             }
             ("response_item", "function_call" | "custom_tool_call") => {
-                self.itemized = false;
+                self.items = self.items.min(Items::Written);
                 let input = text(payload.get("arguments").unwrap_or(&payload["input"]));
                 row.open_call(&payload["call_id"], &payload["name"], command_in(&input).unwrap_or(input));
             }
             ("response_item", "function_call_output" | "custom_tool_call_output") => {
                 let output = content_text(&payload["output"]);
+                // A command's item may be written just after its output.
+                let has_item = self.items == Items::ForOpenCall
+                    || self.items == Items::Written && output.contains("\"chunk_id\":");
                 if let Some(call) =
-                    row.close_call(&payload["call_id"]).filter(|_| !self.itemized && !is_still_running(&output))
+                    row.close_call(&payload["call_id"]).filter(|_| !has_item && !is_still_running(&output))
                 {
                     row.step(&payload["call_id"], Call { output, ..call });
                 }
@@ -207,5 +219,28 @@ fn tokens(usage: &Value) -> Tokens {
         input_tokens: number(&usage["input_tokens"]),
         cached_tokens: number(&usage["cached_input_tokens"]),
         output_tokens: number(&usage["output_tokens"]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_command_is_one_step_whether_its_item_comes_before_or_after_its_output() {
+        let item = |item: Value| json!({ "type": "event_msg", "payload": { "type": "item_completed", "item": item } });
+        let response = |kind: &str| json!({ "type": "response_item", "payload": { "type": kind, "call_id": "c", "output": r#"{"chunk_id":"1"}"# } });
+        let (prompt, command) =
+            (item(json!({ "type": "UserMessage" })), item(json!({ "type": "CommandExecution", "command": ["ls"] })));
+        let (call, output) = (response("custom_tool_call"), response("custom_tool_call_output"));
+        for rows in [[&prompt, &call, &command, &output], [&prompt, &call, &output, &command]] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, rows.map(|row| format!("{row}\n")).concat()).unwrap();
+            let rollouts = vec![(Transcript::new(file.path().into()), Thread::default())];
+            let mut readings = Vec::new();
+            Codex { since: Timestamp::UNIX_EPOCH, rollouts }.read(&[], &mut readings);
+            assert_eq!(readings.iter().filter(|reading| matches!(reading, Reading::Step { .. })).count(), 1);
+        }
     }
 }
