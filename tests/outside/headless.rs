@@ -53,12 +53,19 @@ fn each_run_in_one_directory_finds_its_own_conversation(cli: Cli) {
     let sandbox = sandbox();
     // A first start sets up files that several at once would fight over.
     sandbox.sh(&cli.headless("", &Provider::start([])));
-    let meet = |steps| shell(format!("touch {steps}; until test -e 2 -a -e 3 -a -e 4; do sleep 0.1; done"));
-    let providers = [2, 3, 4].map(|steps| (steps, Provider::start([meet(steps)].into_iter().chain(varied(steps)))));
+    let meet = || shell("until test -e go; do sleep 0.1; done");
+    let providers = [2, 3, 4].map(|steps| (steps, Provider::start([meet()].into_iter().chain(varied(steps)))));
     let commands = providers
         .iter()
         .map(|(steps, provider)| cli.headless(&format!("loopwarden run --task t{steps} --"), provider) + " &\n");
-    sandbox.sh(&(commands.collect::<String>() + "wait"));
+    let mut all =
+        sandbox.script(&(commands.collect::<String>() + "wait")).stdout(std::process::Stdio::null()).spawn().unwrap();
+    let has_conversation = |run: &&serde_json::Value| run["agents"][0]["conversation"].is_string();
+    eventually("all three to be found", || {
+        (sandbox.json("ps --all").as_array()?.iter().filter(has_conversation).count() == 3).then_some(())
+    });
+    sandbox.write("go", "");
+    finish(&mut all);
     for (steps, provider) in providers {
         assert_eq!(usage(&sandbox.json(&format!("show t{steps}"))), provider.ledger.lock().unwrap().tokens);
     }
@@ -67,12 +74,10 @@ fn each_run_in_one_directory_finds_its_own_conversation(cli: Cli) {
 for_each_cli!(a_sub_agent_is_followed);
 fn a_sub_agent_is_followed(cli: Cli) {
     let sandbox = sandbox();
-    let provider = Provider::start(
-        [shell("echo first"), cli.delegation()]
-            .into_iter()
-            .chain(varied(6))
-            .chain([Turn::Say("Helped."), shell("sleep 2")]),
-    );
+    let delegated =
+        varied(5).chain([shell("touch helped"), Turn::Say("Helped.")]).map(|turn| Turn::Delegated(turn.into()));
+    let wait = shell("until test -e helped; do sleep 0.1; done; sleep 3");
+    let provider = Provider::start([shell("echo first"), cli.delegation()].into_iter().chain(delegated).chain([wait]));
     sandbox.sh(&cli.headless(STOPPING, &provider));
     let report = sandbox.report();
     assert_eq!((usage(&report), &report["agents"][0]["steps"]), (provider.ledger.lock().unwrap().tokens, &json!(9)));

@@ -16,6 +16,8 @@ pub enum Turn {
     Say(&'static str),
     /// One of the CLI's own tools, with its input.
     Tool(&'static str, Value),
+    /// For a sub-agent, which in Claude Code and Codex runs beside its parent.
+    Delegated(Box<Turn>),
     Fail(u16),
     /// Never answers.
     Hang,
@@ -35,6 +37,23 @@ pub struct Ledger {
 pub struct Provider {
     pub url: String,
     pub ledger: Arc<Mutex<Ledger>>,
+}
+
+impl Ledger {
+    fn next_turn(&mut self, is_sub_agent: Option<bool>) -> Turn {
+        let is_theirs =
+            |turn: &Turn| is_sub_agent.is_none_or(|is_sub_agent| is_sub_agent == matches!(turn, Turn::Delegated(_)));
+        match self.script.iter().position(is_theirs).and_then(|position| self.script.remove(position)) {
+            Some(Turn::Delegated(turn)) => *turn,
+            turn => turn.unwrap_or(Turn::Say("All finished.")),
+        }
+    }
+}
+
+/// `None` for the CLIs that do not say.
+fn is_sub_agent(headers: &HeaderMap) -> Option<bool> {
+    let in_claude = headers.get("x-claude-code-session-id").map(|_| headers.contains_key("x-claude-code-agent-id"));
+    in_claude.or_else(|| headers.get("thread-id").map(|thread| Some(thread) != headers.get("session-id")))
 }
 
 impl Provider {
@@ -82,7 +101,7 @@ async fn respond(
         let tokens =
             Tokens { input_tokens: 900 + 17 * ledger.calls, cached_tokens: 300, output_tokens: 40 + ledger.calls };
         ledger.tokens += tokens;
-        Answer { id: fastrand::u64(..), turn: ledger.script.pop_front().unwrap_or(Turn::Say("All finished.")), tokens }
+        Answer { id: fastrand::u64(..), turn: ledger.next_turn(is_sub_agent(&headers)), tokens }
     };
     match answer.turn {
         Turn::Hang => std::future::pending().await,
