@@ -91,6 +91,10 @@ pub fn describe(pid: i32) -> Process {
     Process { pid, command: Entry::read(pid).map(|entry| entry.command()) }
 }
 
+pub fn is_running(id: ProcessId) -> bool {
+    Entry::find(id).is_some_and(|entry| !entry.is_zombie)
+}
+
 impl Entry {
     pub fn read(pid: i32) -> Option<Self> {
         let stat = Stat::from_file(file(pid, "stat")).ok()?;
@@ -175,6 +179,11 @@ impl Entry {
 }
 
 impl Tree {
+    /// The process itself, then its parent, and so on while they are in the tree.
+    pub fn ancestry<'a>(&'a self, process: &'a Entry) -> impl Iterator<Item = &'a Entry> {
+        std::iter::successors(Some(process), |entry| self.get(entry.parent))
+    }
+
     /// What this process supervises. Orphans are handed to its first thread, which also starts the agent,
     /// while helpers belong to the threads that started them and so stay out.
     pub fn supervised() -> Self {

@@ -107,10 +107,7 @@ impl Meter {
 
     fn measure(&mut self, tree: &Tree, agents: &Agents, is_exact: bool) -> Resources {
         let heads = tree.entries.iter().filter(|process| process.id == self.command || agents.includes(process));
-        let spine: Vec<i32> = heads
-            .flat_map(|head| std::iter::successors(Some(head), |entry| tree.get(entry.parent)))
-            .map(|entry| entry.id.pid)
-            .collect();
+        let spine: Vec<i32> = heads.flat_map(|head| tree.ancestry(head)).map(|entry| entry.id.pid).collect();
         let own_terminal = tree.get(self.command.pid).and_then(|command| command.descriptor(0));
         let (mut branches, mut branch_of, mut lines) = (Vec::new(), HashMap::new(), Vec::<Vec<OsString>>::new());
         let earlier_sizes = std::mem::take(&mut self.first_sizes);

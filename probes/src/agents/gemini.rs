@@ -3,7 +3,7 @@
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
-use crate::processes::Entry;
+use crate::processes::{Entry, is_running};
 use crate::steps::Call;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, Tokens};
@@ -107,9 +107,7 @@ impl Gemini {
         let index = match process.and_then(|process| search_memory(process, &marks)) {
             Some(found) => found,
             // It ended too soon for a search. The only conversation begun in its lifetime is taken for its own.
-            None if self.id.is_empty()
-                && process.is_none_or(|process| Entry::find(process.id).is_none_or(|now| now.is_zombie)) =>
-            {
+            None if self.id.is_empty() && process.is_none_or(|process| !is_running(process.id)) => {
                 let began = |header: &Value| {
                     header["startTime"].as_str()?.parse::<Timestamp>().ok().and_then(|at| SystemTime::try_from(at).ok())
                 };
@@ -157,7 +155,7 @@ fn search_memory(process: &Entry, marks: &RegexSet) -> Option<Option<usize>> {
             }
         }
     }
-    Entry::find(process.id).filter(|entry| !entry.is_zombie).map(|_| None)
+    is_running(process.id).then_some(None)
 }
 
 impl Adapter for Gemini {

@@ -16,7 +16,7 @@ pub use adapter::PROFILES;
 
 use crate::evidence::work::Ownership;
 use crate::history::Harvest;
-use crate::processes::{Entry, Tree};
+use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
 use adapter::Profile;
 use agent::{Agent, Roster};
@@ -60,9 +60,7 @@ impl Agents {
         }
         self.running.retain_mut(|running| {
             let own: Vec<&Entry> = tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
-            if own.is_empty()
-                && running.processes.iter().any(|id| Entry::find(*id).is_some_and(|entry| !entry.is_zombie))
-            {
+            if own.is_empty() && running.processes.iter().any(|id| is_running(*id)) {
                 return true;
             }
             running.read(&own, tree, screens, &mut self.roster);
@@ -116,7 +114,7 @@ impl Agents {
 
     /// A process belongs to the nearest agent among its ancestors.
     pub fn owner(&self, process: &Entry, tree: &Tree) -> Ownership {
-        let mut ancestry = std::iter::successors(Some(process), |entry| tree.get(entry.parent));
+        let mut ancestry = tree.ancestry(process);
         let running =
             ancestry.find_map(|entry| self.running.iter().find(|running| running.processes.contains(&entry.id)));
         let is_agent = running.is_some_and(|running| running.processes.contains(&process.id));

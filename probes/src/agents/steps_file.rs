@@ -2,7 +2,7 @@
 
 use super::adapter::Reading;
 use super::agent::{Agent, Roster};
-use crate::processes::{Entry, Tree};
+use crate::processes::{Tree, is_running};
 use crate::redact;
 use crate::steps::format::{StepLine, parse_line};
 use crate::tail::Tail;
@@ -43,7 +43,7 @@ impl StepsFile {
 
     pub fn read(&mut self, tree: &Tree, roster: &mut Roster) {
         // Found before the file is read, so that no last step comes after its agent has left.
-        let has_ended = |process: &ProcessId| Entry::find(*process).is_none_or(|entry| entry.is_zombie);
+        let has_ended = |process: &ProcessId| !is_running(*process);
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
         let mut take = |bytes: Option<&[u8]>, roster: &mut Roster| -> Result<(), String> {
             let mut line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;

@@ -112,8 +112,7 @@ impl Work {
 
 /// The age of the command that this process is a part of: its oldest ancestor below the agent or the wrapped command.
 fn job_age(process: &Entry, tree: &Tree, command: ProcessId, owner: impl Fn(&Entry) -> Ownership) -> Duration {
-    let ancestry = std::iter::successors(Some(process), |entry| tree.get(entry.parent));
-    ancestry
+    tree.ancestry(process)
         .take_while(|entry| !owner(entry).is_agent && entry.id != command)
         .last()
         .map(Entry::age)
