@@ -33,7 +33,7 @@ class LoopwardenCallback(BaseCallbackHandler):
         self._open: dict[UUID, tuple[float, dict[str, Any]]] = {}
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        self._begin(run_id, kwargs)
+        self._begin(run_id, kwargs, model=(kwargs.get("metadata") or {}).get("ls_model_name"))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         # Each choice of one call repeats the call's usage.

@@ -2,7 +2,7 @@
 
 use crate::{AgentId, Cause, CheckStatus, ProcessId, Status};
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, VariantNames};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
@@ -13,6 +13,10 @@ pub enum Action {
         status: Status,
     },
     OpenIncident(Incident),
+    /// Its cause has passed.
+    ResolveIncident {
+        id: String,
+    },
     /// Read everything afresh, because a patience is running out.
     Look,
     StopRun {
@@ -56,9 +60,11 @@ pub struct Incident {
     /// Who has it: 1 is the agent, 2 a mediator, 3 a person.
     pub tier: u8,
     pub summary: String,
+    #[serde(default)]
+    pub resolved: bool,
 }
 
-#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, VariantNames, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum IncidentKind {
@@ -73,4 +79,5 @@ pub enum IncidentKind {
     Limit,
     /// The guard or the keeper died.
     Supervisor,
+    ErrorBudget,
 }

@@ -1,9 +1,8 @@
-//! The agents inside a run: who they are, what state they are in and what they consume.
+//! The agents inside a run: who they are and what state they are in.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::ops::AddAssign;
-use strum::Display;
+use strum::{Display, EnumString, VariantNames};
 
 /// Names one agent within one run, such as `codex` or `claude-2`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -15,7 +14,22 @@ impl fmt::Display for AgentId {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    Display,
+    EnumString,
+    VariantNames,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum AgentKind {
@@ -29,7 +43,9 @@ pub enum AgentKind {
 }
 
 /// In order of need for attention: a run shows the first that any of its agents is in.
-#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, Display, VariantNames, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
@@ -56,29 +72,5 @@ pub struct Status {
 impl Status {
     pub fn new(state: State, reason: impl Into<String>) -> Self {
         Self { state, reason: reason.into() }
-    }
-}
-
-/// `input_tokens` includes `cached_tokens`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Tokens {
-    pub input_tokens: u64,
-    pub cached_tokens: u64,
-    pub output_tokens: u64,
-}
-
-impl Tokens {
-    /// Uncached input plus output.
-    pub fn spent(self) -> u64 {
-        self.input_tokens.saturating_sub(self.cached_tokens).saturating_add(self.output_tokens)
-    }
-}
-
-impl AddAssign for Tokens {
-    fn add_assign(&mut self, more: Self) {
-        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
-        self.cached_tokens = self.cached_tokens.saturating_add(more.cached_tokens);
-        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
     }
 }

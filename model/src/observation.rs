@@ -1,8 +1,8 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    Activity, AgentId, AgentKind, Checkpoint, Ending, Evidence, Finding, Health, LeftOut, Note, Process, ProcessId,
-    Receipt, Repository, Resource, Resources, Signal, Spared, Step, Tokens, TreeLine,
+    Activity, AgentId, AgentKind, Cause, Checkpoint, Ending, Evidence, Finding, Health, LeftOut, ModelCall, Note,
+    Process, ProcessId, Quota, Receipt, Repository, Resource, Resources, Signal, Spared, Step, TreeLine,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -48,6 +48,9 @@ pub enum Observation {
         launcher: Option<Process>,
     },
     RunLost,
+    /// Policy will not have the agent started.
+    LaunchRefused(Cause),
+
     StopRequested {
         by: Option<Process>,
     },
@@ -62,6 +65,9 @@ pub enum Observation {
         kind: AgentKind,
         process: Option<ProcessId>,
         is_command: bool,
+        /// It is in a detached run of its own, which the fleet's figures take it from.
+        #[serde(default)]
+        is_detached: bool,
     },
     ConversationFound {
         agent: AgentId,
@@ -74,8 +80,10 @@ pub enum Observation {
     },
     TokensUsed {
         agent: AgentId,
-        tokens: Tokens,
+        #[serde(flatten)]
+        call: ModelCall,
     },
+    QuotaRead(Quota),
     PromptReceived {
         agent: AgentId,
         text: String,

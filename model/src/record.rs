@@ -1,6 +1,6 @@
 //! One line of a journal.
 
-use crate::{Action, Observation, Process, Repository, RunId, StoredPath, Verdict};
+use crate::{Action, AgentKind, Observation, Process, Repository, RunId, StoredPath, Verdict};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -29,6 +29,7 @@ pub enum Entry {
 
 /// The first record: all that is fixed before the agent starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Opening {
     pub format: u32,
     pub id: RunId,
@@ -41,14 +42,44 @@ pub struct Opening {
     pub launcher: Option<Process>,
     /// The boot and the pid namespace in which this journal's pids mean something.
     pub pid_space: String,
-    /// The W3C trace context that the agent is given.
+    /// The launcher's W3C trace context, or a new one.
     pub traceparent: String,
+    /// The launcher gave no trace context, so the run's span has no parent.
+    #[serde(default)]
+    pub starts_trace: bool,
+    #[serde(default)]
+    pub export: Option<Export>,
+    /// What the command itself is.
+    #[serde(default)]
+    pub agent: AgentKind,
+    #[serde(default = "default_label")]
+    pub label: String,
+    #[serde(default)]
+    pub is_job: bool,
+    /// The task's last run did not succeed.
+    #[serde(default)]
+    pub follows_failure: bool,
     pub mode: Mode,
     pub detached: bool,
     /// The terminal or file that output goes straight to, and so stays out of the log.
     pub direct_output: Option<String>,
     pub policy_name: String,
     pub policy: serde_json::Value,
+}
+
+pub fn default_label() -> String {
+    "default".to_owned()
+}
+
+/// Who sends a run's telemetry to the collector that it named.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Export {
+    ByItself,
+    /// `target` is a digest, since the settings may hold a secret.
+    ByDaemon {
+        target: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 //! A journal folded into what `show` and `ps` tell. Field names here are public interface.
 
 use crate::{
-    Action, AgentId, AgentKind, Cause, CheckStatus, Ending, Entry, Finding, Incident, LeftOut, Mode, Observation,
-    Opening, Outcome, Process, ProcessId, Receipt, Record, Repository, Resources, Round, RoundSource, RunId, Signal,
-    Spared, State, Status, StoredPath, Tokens, Verdict,
+    Action, AgentId, AgentKind, Cause, CheckStatus, Ending, Entry, Evidence, Finding, Incident, IncidentKind, LeftOut,
+    Mode, ModelCall, Observation, Opening, Outcome, Process, ProcessId, Quota, Receipt, Record, Repository, Resources,
+    Round, RoundSource, RunId, Signal, Spared, State, Status, StoredPath, Usage, Verdict,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -12,10 +12,16 @@ use serde::{Deserialize, Serialize};
 const KEPT: usize = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct RunReport {
     pub id: RunId,
     pub task: String,
+    pub label: String,
+    /// What the command is, or else the first agent CLI found in it.
+    pub agent: AgentKind,
     pub parent: Option<RunId>,
+    pub is_job: bool,
+    pub follows_failure: bool,
     pub command: Vec<String>,
     pub directory: StoredPath,
     pub policy: String,
@@ -29,6 +35,8 @@ pub struct RunReport {
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
     pub attempts: u32,
+    /// Null between attempts.
+    pub attempt_started_at: Option<Timestamp>,
     #[serde(flatten)]
     pub status: DatedStatus,
     pub outcome: Option<Outcome>,
@@ -40,6 +48,13 @@ pub struct RunReport {
     /// What HEAD was seen to move to.
     pub commits: Vec<String>,
     pub usage: Option<Usage>,
+    pub model_calls: u64,
+    pub cache_hit_rate: Option<f64>,
+    /// Their calls are in the tokens and not in the cost.
+    pub unpriced_models: Vec<String>,
+    pub usage_since_evidence: Option<Usage>,
+    /// The newest reading of each of the plan's windows.
+    pub quotas: Vec<Quota>,
     pub incidents: Vec<Incident>,
     /// Best first.
     pub findings: Vec<Finding>,
@@ -86,10 +101,12 @@ pub struct SignalReport {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct AgentReport {
     pub name: AgentId,
     pub kind: AgentKind,
     pub pid: Option<i32>,
+    pub is_detached: bool,
     pub version: Option<String>,
     pub conversation: Option<String>,
     #[serde(flatten)]
@@ -102,14 +119,6 @@ pub struct AgentReport {
     pub api_errors: u64,
     pub last_api_error: Option<String>,
     pub usage: Option<Usage>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
-    #[serde(flatten)]
-    pub tokens: Tokens,
-    /// Null: no model has a price.
-    pub cost: (),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -147,6 +156,10 @@ impl RunReport {
         *self = Self {
             id: opening.id,
             task: opening.task,
+            label: opening.label,
+            agent: opening.agent,
+            is_job: opening.is_job,
+            follows_failure: opening.follows_failure,
             parent: opening.parent,
             command: opening.command,
             directory: opening.directory,
@@ -164,9 +177,18 @@ impl RunReport {
     }
 
     fn observe(&mut self, observation: Observation, at: Timestamp) {
+        let is_evidence = match &observation {
+            Observation::StepTaken { step, .. } => step.novelty.new_result,
+            Observation::EvidenceSeen { evidence, .. } => *evidence != Evidence::Output,
+            Observation::NoteTaken { is_new, .. } => *is_new,
+            _ => false,
+        };
+        if is_evidence && self.usage.is_some() {
+            self.usage_since_evidence = Some(Usage::default());
+        }
         match observation {
             Observation::AttemptStarted { process, guard, keeper } => {
-                self.attempts += 1;
+                (self.attempts, self.attempt_started_at) = (self.attempts + 1, Some(at));
                 self.pids = Some(Pids { guard, keeper, agent: process.pid });
             }
             Observation::WorktreeEntered(repository) => {
@@ -181,10 +203,16 @@ impl RunReport {
             Observation::SignalReceived { signal, sender } => {
                 keep(&mut self.signals, SignalReport { at, signal, sender });
             }
-            Observation::AgentFound { agent, kind, process, .. } => {
+            Observation::AgentFound { agent, kind, process, is_detached, .. } => {
+                if self.agent == AgentKind::Custom {
+                    self.agent = kind;
+                }
                 let status = DatedStatus { state_since: at, ..DatedStatus::default() };
                 let pid = process.map(|process| process.pid);
-                keep(&mut self.agents, AgentReport { name: agent, kind, pid, status, ..AgentReport::default() });
+                keep(
+                    &mut self.agents,
+                    AgentReport { name: agent, kind, pid, is_detached, status, ..AgentReport::default() },
+                );
             }
             Observation::ConversationFound { agent, id, version } => {
                 self.update(&agent, |agent| (agent.conversation, agent.version) = (Some(id), version));
@@ -204,10 +232,12 @@ impl RunReport {
             Observation::NoteTaken { note, .. } => {
                 keep(&mut self.rounds, Round { attempt: self.attempts, at, source: RoundSource::Note, note });
             }
-            Observation::TokensUsed { agent, tokens } => {
-                self.usage.get_or_insert_default().tokens += tokens;
-                self.update(&agent, |agent| agent.usage.get_or_insert_default().tokens += tokens);
+            Observation::TokensUsed { agent, call } => self.spend(&agent, &call),
+            Observation::QuotaRead(quota) => {
+                self.quotas.retain(|earlier| earlier.window != quota.window);
+                self.quotas.push(quota);
             }
+            Observation::AttemptEnded { .. } => self.attempt_started_at = None,
             Observation::ReadingMissed { reason, .. } => {
                 if !self.blind_spots.contains(&reason) {
                     keep(&mut self.blind_spots, reason);
@@ -228,7 +258,7 @@ impl RunReport {
                 self.swept.push(receipt);
             }
             Observation::ProcessSpared(spared) => self.spared.push(spared),
-            Observation::AttemptEnded { .. }
+            Observation::LaunchRefused(_)
             | Observation::SupervisorDied { .. }
             | Observation::RunLost
             | Observation::StartFailed { .. }
@@ -248,6 +278,18 @@ impl RunReport {
         }
     }
 
+    fn spend(&mut self, agent: &AgentId, call: &ModelCall) {
+        self.model_calls += 1;
+        *self.usage.get_or_insert_default() += call;
+        *self.usage_since_evidence.get_or_insert_default() += call;
+        self.update(agent, |agent| *agent.usage.get_or_insert_default() += call);
+        self.cache_hit_rate = self.usage.as_ref().and_then(Usage::cache_hit_rate);
+        let model = call.model.as_deref().unwrap_or("unnamed");
+        if call.cost.is_none() && !self.unpriced_models.iter().any(|known| known == model) {
+            keep(&mut self.unpriced_models, model.to_owned());
+        }
+    }
+
     fn decide(&mut self, action: Action, at: Timestamp) {
         match action {
             Action::SetStatus { agent: None, status } => self.status.set(status, at),
@@ -255,6 +297,9 @@ impl RunReport {
                 self.update(&agent, |agent| agent.status.set(status, at));
             }
             Action::OpenIncident(incident) => keep(&mut self.incidents, incident),
+            Action::ResolveIncident { id } => {
+                self.incidents.iter_mut().for_each(|incident| incident.resolved |= incident.id == id);
+            }
             Action::Withhold { withheld } => {
                 withheld.cause().into_iter().for_each(|cause| keep(&mut self.withheld, cause.clone()));
             }
@@ -270,9 +315,36 @@ impl RunReport {
         for agent in self.agents.iter_mut().filter(|agent| agent.status.state != State::Ended) {
             agent.status.set(Status::new(State::Ended, "the run ended"), at);
         }
+        for incident in &mut self.incidents {
+            incident.resolved |= match incident.kind {
+                // Nothing waits any more.
+                IncidentKind::NeedsHuman | IncidentKind::Silence => true,
+                IncidentKind::Checkpoint => false,
+                _ => verdict.outcome.is_success(),
+            };
+        }
         self.status.set(Status::new(State::Ended, &verdict.cause.summary), at);
         (self.outcome, self.cause, self.exit) = (Some(verdict.outcome), Some(verdict.cause), Some(verdict.exit));
-        self.ended_at = Some(at);
+        (self.ended_at, self.attempt_started_at) = (Some(at), None);
+    }
+
+    pub fn agent_named(&self, name: &AgentId) -> Option<&AgentReport> {
+        self.agents.iter().rfind(|agent| agent.name == *name)
+    }
+
+    /// The agent, unless another run answers for its steps and calls: the run around this one, or a detached one inside.
+    pub fn own_agent(&self, name: &AgentId) -> Option<&AgentReport> {
+        self.agent_named(name).filter(|agent| !agent.is_detached && !self.is_inner())
+    }
+
+    /// Its processes are part of another run's tree.
+    pub fn is_inner(&self) -> bool {
+        self.parent.is_some() && !self.detached
+    }
+
+    /// A child's and a job's troubles are their parent's to raise.
+    pub fn raises_incidents(&self) -> bool {
+        self.mode != Mode::Child && !self.is_job
     }
 
     fn update(&mut self, name: &AgentId, change: impl FnOnce(&mut AgentReport)) {

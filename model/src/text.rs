@@ -43,6 +43,11 @@ pub fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).display().iec().to_string()
 }
 
+/// Small amounts keep more places, so that a cheap call does not read as free.
+pub fn money(amount: f64, currency: &str) -> String {
+    format!("{amount:.*} {currency}", if amount < 1.0 { 4 } else { 2 })
+}
+
 /// `1 step`, `2 steps`, `2 processes`.
 pub fn counted<N: std::fmt::Display>(count: N, noun: &str) -> String {
     let count = count.to_string();

@@ -2,7 +2,7 @@
 
 use crate::Ending;
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, VariantNames};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -12,7 +12,7 @@ pub struct Verdict {
     pub exit: Ending,
 }
 
-#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, VariantNames, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Outcome {
@@ -21,6 +21,12 @@ pub enum Outcome {
     Failed,
     Stopped,
     Lost,
+}
+
+impl Outcome {
+    pub fn is_success(self) -> bool {
+        self == Self::Done
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,5 +55,7 @@ pub enum CauseKind {
     /// By `loopwarden stop`.
     Requested,
     StartFailed,
+    /// An objective has spent its error budget, and policy freezes launches.
+    Frozen,
     Lost,
 }

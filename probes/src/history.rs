@@ -83,7 +83,7 @@ impl History {
 }
 
 /// Readers see the old content or the new, never a mix.
-pub(crate) fn replace_file(path: &std::path::Path, content: &impl Serialize) -> anyhow::Result<()> {
+pub fn replace_file(path: &std::path::Path, content: &impl Serialize) -> anyhow::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     std::io::Write::write_all(&mut file, &serde_json::to_vec(content)?)?;
     Ok(file.persist(path).map(drop)?)

@@ -11,6 +11,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+/// What our processes are called when they are meant to outlive any run around them.
+pub const BACKGROUND_NAME: &str = "loopwarden-bg";
+
 const MOST_LINES: usize = 500;
 const COMMAND_WIDTH: usize = 200;
 const INTERPRETERS: [&str; 7] = ["node", "nodejs", "bun", "sh", "bash", "dash", "python3"];

@@ -1,7 +1,7 @@
 //! The user's terminal while it serves as a window on one of ours.
 
 use nix::poll::{PollFd, PollFlags, poll};
-use rustix::termios::{OptionalActions, Termios, Winsize, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr};
+use rustix::termios::{OptionalActions, Termios, Winsize, tcgetattr, tcgetwinsize, tcsetattr};
 use std::io::{stdin, stdout};
 use std::os::fd::AsFd;
 
@@ -25,7 +25,8 @@ impl Drop for RawMode {
 }
 
 pub fn is_foreground() -> bool {
-    tcgetpgrp(stdin()) == Ok(rustix::process::getpgrp())
+    // A group that lies outside our pid namespace shows as 0.
+    nix::unistd::tcgetpgrp(stdin()).is_ok_and(|group| group.as_raw() != 0 && group == nix::unistd::getpgrp())
 }
 
 /// Rows and columns.

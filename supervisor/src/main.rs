@@ -4,10 +4,13 @@ mod bundle;
 mod checkpoint;
 mod cli;
 mod console;
+mod daemon;
+mod export;
 mod keeper;
 mod ledger;
 mod link;
 mod os;
+mod retention;
 mod signals;
 mod voice;
 

@@ -99,6 +99,7 @@ pub fn take_over_signals() -> io::Result<InheritedSignals> {
 /// The process group that the agent starts in.
 #[derive(Clone, Copy)]
 pub enum Placement<'a> {
+    /// 0 is a group outside our pid namespace, which can only be inherited.
     Join(Pid),
     /// A new group, in the foreground of this terminal.
     Lead(BorrowedFd<'a>),
@@ -107,13 +108,13 @@ pub enum Placement<'a> {
 /// Makes `command` start as it would have without us. `own_stdio`: its standard descriptors are not the launcher's.
 pub fn start_as_inherited(command: &mut Command, signals: InheritedSignals, placement: Placement<'_>, own_stdio: bool) {
     let (group, terminal) = match placement {
-        Placement::Join(group) => (group.as_raw(), None),
-        Placement::Lead(terminal) => (0, Some(terminal.as_raw_fd())),
+        Placement::Join(group) => (Some(group.as_raw()).filter(|group| *group != 0), None),
+        Placement::Lead(terminal) => (Some(0), Some(terminal.as_raw_fd())),
     };
     // SAFETY: between fork and exec this only makes system calls and reads atomics; it neither allocates nor locks.
     unsafe {
         command.pre_exec(move || {
-            libc::setpgid(0, group);
+            group.map(|group| libc::setpgid(0, group));
             if let Some(terminal) = terminal {
                 libc::tcsetpgrp(terminal, libc::getpid());
             }

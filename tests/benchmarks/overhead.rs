@@ -1,13 +1,15 @@
 //! What supervision costs, beside tini and supervisord. Run it with `cargo bench --bench overhead`.
 #![allow(clippy::unwrap_used, clippy::cast_precision_loss, reason = "a benchmark may panic, and prints three digits")]
 
+mod figures;
 #[path = "../support/mod.rs"]
 mod support;
 
+use figures::{first_number, kibibytes, median_seconds};
 use loopwarden_probes::processes::Entry;
 use std::fs;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use support::{Sandbox, eventually};
 
 const RUNS: usize = 20;
@@ -33,17 +35,6 @@ fn supervisord(sandbox: &Sandbox, agent: &[&str]) -> Command {
     prefixed(sandbox, &["supervisord", "-c", &name], &[])
 }
 
-fn median_seconds(repeats: usize, mut work: impl FnMut()) -> f64 {
-    let time = |_| {
-        let start = Instant::now();
-        work();
-        start.elapsed()
-    };
-    let mut times: Vec<_> = (0..repeats).map(time).collect();
-    times.sort();
-    times[repeats / 2].as_secs_f64()
-}
-
 fn start_up(sandbox: &Sandbox, wrap: Wrap) -> f64 {
     1000.0 * median_seconds(301, || assert!(wrap(sandbox, &["true"]).stdout(Stdio::null()).status().unwrap().success()))
 }
@@ -58,12 +49,8 @@ fn start_up_of_supervisord(sandbox: &Sandbox) -> f64 {
         })
 }
 
-fn first_number(text: &str) -> f64 {
-    text.split_whitespace().next().unwrap().parse().unwrap()
-}
-
 fn pss_mib(process: &Entry) -> f64 {
-    first_number(fs::read_to_string(process.link("smaps_rollup")).unwrap().split("Pss:").nth(1).unwrap()) / 1024.0
+    kibibytes(process.link("smaps_rollup"), "Pss:") / 1024.0
 }
 
 fn cpu_seconds(process: &Entry) -> f64 {

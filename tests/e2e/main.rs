@@ -1,7 +1,10 @@
 //! Drives the real binary with real processes. The tests named `promise_…` guard the lines of `docs/promises.md`.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![allow(clippy::float_cmp, reason = "metrics are counts")]
 
 mod checkpoints;
+mod costs;
+mod daemon;
 mod detached;
 mod endings;
 mod evidence;
@@ -10,8 +13,10 @@ mod health;
 mod identity;
 mod jobs;
 mod limits;
+mod otlp;
 mod policy;
 mod record;
+mod retention;
 mod stalls;
 #[path = "../support/mod.rs"]
 mod support;

@@ -46,6 +46,10 @@ fn varied_work_is_left_alone_and_metered(cli: Cli) {
     assert_eq!((column(&report["agents"], "steps"), &report["findings"]), (vec![json!(15)], &json!([])));
     assert!(report["agents"][0]["conversation"].is_string());
     assert_eq!(usage(&report), sent);
+    let served = sandbox.serve("");
+    assert_eq!([served.metric("model_calls_total"), served.metric("model_call_duration_seconds_count")], [16.0; 2]);
+    assert!(!report["unpriced_models"].to_string().contains("unnamed"));
+    assert!(report["usage"]["cost"].is_object() || matches!(cli, Cli::Codex | Cli::OpenCode));
 }
 
 for_each_cli!(each_run_in_one_directory_finds_its_own_conversation);

@@ -1,5 +1,6 @@
 //! Runs the real agent CLIs against a scripted model, and real tmux. Start it with `tests/outside/run`.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![allow(clippy::float_cmp, reason = "metrics are counts")]
 
 mod agents;
 mod faults;
@@ -10,4 +11,5 @@ mod provider;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;
+mod telemetry;
 mod wire;

@@ -2,13 +2,17 @@
 
 use crate::wire::{self, Answer};
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use loopwarden_model::Tokens;
 use serde_json::{Value, json};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
+
+/// How Codex is told the used share of a subscription.
+const PLAN: [(&str, &str); 2] =
+    [("x-codex-secondary-used-percent", "42"), ("x-codex-secondary-window-minutes", "10080")];
 
 #[derive(Clone)]
 pub enum Turn {
@@ -58,15 +62,8 @@ fn is_sub_agent(headers: &HeaderMap) -> Option<bool> {
 
 impl Provider {
     pub fn start(script: impl IntoIterator<Item = Turn>) -> Self {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
         let ledger = Arc::new(Mutex::new(Ledger { script: script.into_iter().collect(), ..Ledger::default() }));
-        let app = axum::Router::new().fallback(respond).layer(DefaultBodyLimit::disable()).with_state(ledger.clone());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        std::thread::spawn(move || {
-            runtime.block_on(async { axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), app).await })
-        });
+        let url = crate::support::web::serve(axum::Router::new().fallback(respond).with_state(ledger.clone()));
         Self { url, ledger }
     }
 
@@ -109,6 +106,6 @@ async fn respond(
             let error = json!({ "type": "error", "error": { "type": "scripted", "code": status, "message": format!("scripted failure {status}") } });
             (StatusCode::from_u16(status).unwrap(), [(header::RETRY_AFTER, "30")], error.to_string()).into_response()
         }
-        _ => ([(header::CONTENT_TYPE, "text/event-stream")], answer.stream(path, &request)).into_response(),
+        _ => ([(header::CONTENT_TYPE, "text/event-stream")], PLAN, answer.stream(path, &request)).into_response(),
     }
 }

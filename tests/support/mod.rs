@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test binary uses a part of it")]
 
 pub mod terminal;
+pub mod web;
 
 use loopwarden_probes::processes::{self, Entry};
 use nix::sys::signal::{Signal, kill};
@@ -17,6 +18,12 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_loopwarden");
+/// Lines for a scripted agent.
+pub const CALL: &str = r#"echo '{"model":"claude-haiku-4-5","seconds":2,"usage":{"input_tokens":1000,"cached_tokens":600,"output_tokens":100}}' >>$LOOPWARDEN_STEPS"#;
+pub const STEP: &str = r#"echo '{"tool":"shell","input":"ls","output":"a.rs","seconds":0.5}' >>$LOOPWARDEN_STEPS"#;
+pub const FAILED_STEP: &str =
+    r#"echo '{"tool":"shell","input":"make","output":"no rule","failed":true}' >>$LOOPWARDEN_STEPS"#;
+pub const UNTIL_GO: &str = "until test -e go; do sleep 0.05; done";
 const NOBODY: u32 = 65534;
 const PATIENCE: Duration = Duration::from_mins(1);
 

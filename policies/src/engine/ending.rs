@@ -66,6 +66,13 @@ impl Circumstances {
         was_running
     }
 
+    /// The stop came before the agent was started.
+    pub fn refuse(&mut self) {
+        if let Some(verdict) = &mut self.verdict {
+            verdict.exit = Ending::REFUSED;
+        }
+    }
+
     pub fn stop_part(&mut self, now: Duration, cause: &Cause) {
         self.part_stopped = Some((now, cause.clone()));
     }

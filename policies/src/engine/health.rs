@@ -1,6 +1,7 @@
 //! Counts the results of health checks against their thresholds, as Kubernetes does.
 
 use super::Engine;
+use super::incidents::Topic;
 use loopwarden_model::{Action, Cause, CauseKind, CheckKind, CheckStatus, Health, IncidentKind};
 
 #[derive(Clone, Default)]
@@ -42,9 +43,11 @@ impl Engine {
         if tally.shown != Some(result) {
             self.show_check(index, result, reason);
         }
-        if is_change && result == Health::Unhealthy {
+        if result == Health::Healthy {
+            self.resolve(&Topic::Check(index));
+        } else if is_change {
             let summary = format!("the {} check `{}` failed {count} times in a row: {reason}", check.kind, check.name);
-            self.open_incident(IncidentKind::Health, summary.clone());
+            self.open_lasting(Topic::Check(index), IncidentKind::Health, summary.clone());
             if check.kind != CheckKind::Readiness {
                 self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Health, summary) });
             }

@@ -5,6 +5,7 @@
 mod clock;
 mod ending;
 mod health;
+mod incidents;
 #[cfg(test)]
 mod limit_tests;
 mod limits;
@@ -20,10 +21,11 @@ mod tests;
 use crate::Policy;
 use clock::Clock;
 use ending::Circumstances;
+use incidents::Topic;
 use loopwarden_model::text::rounded;
 use loopwarden_model::{
-    Action, Activity, AgentId, Cause, CauseKind, Confidence, Evidence, Finding, Incident, IncidentKind, Mode,
-    Observation, RunId, State, Status, Verdict,
+    Action, Activity, AgentId, Cause, CauseKind, Confidence, Evidence, Finding, IncidentKind, Mode, Observation, RunId,
+    State, Status, Verdict,
 };
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -49,8 +51,7 @@ pub struct Engine {
     queued: Option<String>,
     resumed_at: Duration,
     deadline_passed: bool,
-    checkpoint_failing: bool,
-    incidents: u32,
+    incidents: incidents::Register,
     status: Status,
     actions: Vec<Action>,
 }
@@ -74,8 +75,7 @@ impl Engine {
             queued: None,
             resumed_at: Duration::ZERO,
             deadline_passed: false,
-            checkpoint_failing: false,
-            incidents: 0,
+            incidents: incidents::Register::default(),
             status: Status::default(),
             actions: Vec::new(),
         }
@@ -113,6 +113,10 @@ impl Engine {
         self.circumstances.verdict()
     }
 
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
     pub fn best_finding(&self) -> Option<&Finding> {
         self.findings.first()
     }
@@ -146,10 +150,19 @@ impl Engine {
             Observation::SupervisorDied { .. } | Observation::RunLost => {
                 self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);
             }
-            Observation::CheckpointFailed { reason } if !std::mem::replace(&mut self.checkpoint_failing, true) => {
-                self.open_incident(IncidentKind::Checkpoint, format!("no checkpoint was saved: {reason}"));
+            Observation::CheckpointFailed { reason } => {
+                self.open_lasting(
+                    Topic::Checkpoint,
+                    IncidentKind::Checkpoint,
+                    format!("no checkpoint was saved: {reason}"),
+                );
             }
-            Observation::CheckpointSaved(_) => self.checkpoint_failing = false,
+            Observation::LaunchRefused(cause) => {
+                self.enforce(Action::StopRun { cause: cause.clone() });
+                self.circumstances.refuse();
+            }
+
+            Observation::CheckpointSaved(_) => self.resolve(&Topic::Checkpoint),
             Observation::TaskRecalled { barren_runs, spent } => self.judge_task(*barren_runs, *spent),
             Observation::LookTaken => {
                 for suspect in self.suspects() {
@@ -166,7 +179,7 @@ impl Engine {
     fn follow_agents(&mut self, observation: &Observation) {
         let now = self.clock.watched();
         match observation {
-            Observation::AgentFound { agent, kind, process, is_command } => {
+            Observation::AgentFound { agent, kind, process, is_command, .. } => {
                 let mut found = Subject::new(now);
                 found.is_successor = self.follow_succession();
                 (found.kind, found.process, found.is_command) = (Some(*kind), *process, *is_command);
@@ -184,7 +197,7 @@ impl Engine {
                 self.actions.push(Action::SetStatus { agent: Some(agent.clone()), status });
             }
             Observation::StepTaken { agent, step } => self.take_step(agent, step),
-            Observation::TokensUsed { agent, tokens } => self.update(Some(agent), |agent| agent.spend(*tokens)),
+            Observation::TokensUsed { agent, call } => self.update(Some(agent), |agent| agent.spend(call.tokens)),
             Observation::PromptReceived { agent, .. } => {
                 self.update(Some(agent), |agent| agent.start_afresh(now, "a prompt"));
             }
@@ -265,12 +278,6 @@ impl Engine {
         }
     }
 
-    fn open_incident(&mut self, kind: IncidentKind, summary: String) {
-        self.incidents += 1;
-        let id = format!("{}-{}", self.id, self.incidents);
-        self.actions.push(Action::OpenIncident(Incident { id, kind, tier: 3, summary }));
-    }
-
     fn finish_turn(&mut self) -> Vec<Action> {
         let now = self.clock.watched();
         let is_running = self.circumstances.is_running();
@@ -279,6 +286,7 @@ impl Engine {
             self.looking_since = Some(now);
             self.actions.push(Action::Look);
         }
+        self.resolve_recovered();
         for (name, agent) in &mut self.agents {
             let status = agent.assess(now).0;
             if std::mem::replace(&mut agent.status, status.clone()) != status {

@@ -57,7 +57,7 @@ impl Rehearsal {
     fn keep(&mut self, now: Duration, actions: Vec<Action>) {
         for action in actions {
             match action {
-                Action::SetStatus { .. } => {}
+                Action::SetStatus { .. } | Action::ResolveIncident { .. } => {}
                 Action::Look => self.observe(now, &Observation::LookTaken),
                 action => self.decided.push((now, action)),
             }
@@ -77,6 +77,7 @@ pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Ste
                     kind: AgentKind::Custom,
                     process: None,
                     is_command: false,
+                    is_detached: false,
                 },
             );
         }

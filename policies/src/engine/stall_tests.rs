@@ -14,7 +14,13 @@ fn process(pid: i32) -> ProcessId {
 
 /// Pid 1 is the wrapped command.
 fn found(agent: &str, kind: AgentKind, pid: i32) -> Observation {
-    Observation::AgentFound { agent: name(agent), kind, process: Some(process(pid)), is_command: pid == 1 }
+    Observation::AgentFound {
+        agent: name(agent),
+        kind,
+        process: Some(process(pid)),
+        is_detached: false,
+        is_command: pid == 1,
+    }
 }
 
 fn doing(activity: Activity) -> Observation {
@@ -96,7 +102,10 @@ fn the_verdict_quotes_the_steps_and_what_they_cost() {
     let mut trial = with_claude();
     let used = Observation::TokensUsed {
         agent: name("a"),
-        tokens: Tokens { input_tokens: 900, cached_tokens: 500, output_tokens: 100 },
+        call: loopwarden_model::ModelCall {
+            tokens: Tokens { input_tokens: 900, cached_tokens: 500, output_tokens: 100 },
+            ..Default::default()
+        },
     };
     trial.at(5, used.clone()).at(10, step("a", 'N'));
     for second in 1..=10 {

@@ -1,6 +1,7 @@
 //! Routes evidence to the agents that it concerns, and picks the smallest cure for a stall.
 
 use super::Engine;
+use super::incidents::Topic;
 use super::subject::Subject;
 use crate::settings::schema::StallAction;
 use loopwarden_model::text::{counted, rounded};
@@ -84,7 +85,7 @@ impl Engine {
         let (summary, is_treated) =
             (format!("{name} stalled: {}", agent.looping.as_deref().unwrap_or_default()), agent.is_treated);
         if is_news {
-            self.open_incident(IncidentKind::Stall, summary.clone());
+            self.open_lasting(Topic::Loop(name.clone()), IncidentKind::Stall, summary.clone());
         }
         if !is_treated && self.stop_alone(name, Cause::new(CauseKind::Stall, summary)) {
             self.agents.entry(name.clone()).and_modify(|agent| agent.is_treated = true);
@@ -151,13 +152,14 @@ impl Engine {
                 (subject.activity.clone(), subject.is_unseen, subject.waits_for_a_person());
             let who = name.as_ref().map_or("the command", |name| &name.0);
             let cause = Cause::new(CauseKind::Stall, format!("{who} stalled: {why}"));
+            let topic = Topic::Patience(name.clone());
             if needs_person {
-                self.open_incident(IncidentKind::NeedsHuman, format!("{who} needs a person: {why}"));
+                self.open_lasting(topic, IncidentKind::NeedsHuman, format!("{who} needs a person: {why}"));
             } else if is_unseen {
                 let summary = format!("{who} may have stalled, or be waiting on a screen that cannot be seen: {why}");
-                self.open_incident(IncidentKind::Silence, summary);
+                self.open_lasting(topic, IncidentKind::Silence, summary);
             } else {
-                self.open_incident(IncidentKind::Stall, cause.summary.clone());
+                self.open_lasting(topic, IncidentKind::Stall, cause.summary.clone());
                 match (activity, &name) {
                     _ if !self.may_stop() => {}
                     (Activity::Blocked { process, .. }, _) => self.enforce(Action::StopProcess { process, cause }),

@@ -146,8 +146,8 @@ impl Loaded {
         if key.rsplit('.').next() == Some("extends") {
             return "`extends` belongs at the top of a file, before the first [section]".to_owned();
         }
-        if typed_section == "health" {
-            return "a health check is written [[health]], with two brackets".to_owned();
+        if self.settings.iter().any(|known| known.key == typed_section && known.value.is_array()) {
+            return format!("each block is written [[{typed_section}]], with two brackets");
         }
         if sections.contains(&key) {
             return format!("`{key}` is a section, written [{key}], with the keys {}", list(self.keys_in(key)));
@@ -167,14 +167,20 @@ fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.collect::<Vec<_>>().join(", ")
 }
 
-/// Visits each value under its dotted key. An empty table is a value, so that its name is checked too.
+/// Visits each value under its dotted key. An empty table is a value, so that its name is checked too, and so is a secret.
 fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
     for (name, value) in table {
         match value {
-            Value::Table(inner) if !inner.is_empty() => flatten(&format!("{prefix}{name}."), inner, visit),
+            Value::Table(inner) if !inner.is_empty() && !is_secret(inner) => {
+                flatten(&format!("{prefix}{name}."), inner, visit);
+            }
             _ => visit(format!("{prefix}{name}"), value.clone()),
         }
     }
+}
+
+fn is_secret(table: &Table) -> bool {
+    table.keys().all(|key| key == "env" || key == "file")
 }
 
 /// Whichever layer names a preset, the preset lies under all that the user wrote.

@@ -1,10 +1,13 @@
 //! The policy: its keys, their units, the presets, and how layers of them become one.
 
+pub mod cost;
 pub mod health;
 pub mod layers;
+pub mod objective;
 pub mod presets;
 pub mod schema;
 mod suggest;
+pub mod telemetry;
 pub mod units;
 
 #[cfg(test)]

@@ -1,8 +1,11 @@
 //! Every key of a policy. The doc comments become the JSON Schema; the defaults are `presets/default.toml`.
 
+use super::cost::{CostSettings, Price};
 use super::health::HealthCheck;
+use super::objective::Objectives;
 use super::presets;
-use super::units::{Amount, Globs, Limit, Most, Period, Repeats, Size};
+use super::telemetry::{OtlpSettings, RetentionSettings, ServeSettings};
+use super::units::{Amount, Globs, Label, Limit, Most, Period, Repeats, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,6 +17,10 @@ use std::time::Duration;
 pub struct Policy {
     /// Checks on the run, with thresholds as in Kubernetes.
     pub health: Vec<HealthCheck>,
+    /// Objectives for ended runs, each with an error budget.
+    pub slo: Objectives,
+    /// Prices that add to the built-in ones, or replace them.
+    pub price: Vec<Price>,
     pub run: RunSettings,
     pub stall: StallSettings,
     pub checkpoint: CheckpointSettings,
@@ -23,6 +30,10 @@ pub struct Policy {
     pub host: HostSettings,
     pub job: JobSettings,
     pub codex: CodexSettings,
+    pub cost: CostSettings,
+    pub otlp: OtlpSettings,
+    pub serve: ServeSettings,
+    pub retention: RetentionSettings,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -104,6 +115,10 @@ pub struct RunSettings {
     pub private_tmux: bool,
     /// How much of the newest output to keep for `logs`. 0 keeps none.
     pub log_size: Size,
+    /// The group that the run is counted in, such as its project.
+    pub label: Label,
+    /// Send the run's telemetry before exiting, for a host that ends with the run. Always so as PID 1.
+    pub deliver_before_exit: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -4,7 +4,9 @@ use bytesize::ByteSize;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use std::borrow::Cow;
+use std::path::PathBuf;
 use std::time::Duration;
 use toml::Value;
 
@@ -32,6 +34,14 @@ impl TryFrom<Value> for Period {
             Ok(_) => Err("the longest time is one year".to_owned()),
             Err(_) => Err(expected.to_owned()),
         }
+    }
+}
+
+impl std::str::FromStr for Period {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Value::from(text).try_into::<Self>().map_err(|error| error.message().to_owned())
     }
 }
 
@@ -198,5 +208,116 @@ impl JsonSchema for Most {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({ "anyOf": [{ "type": "integer", "minimum": 1 }, { "const": "off" }] })
+    }
+}
+
+/// A value, or `"off"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Value", bound = "T: DeserializeOwned")]
+pub struct OrOff<T>(pub Option<T>);
+
+impl<T: DeserializeOwned> TryFrom<Value> for OrOff<T> {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let written = (!is_off(&value)).then(|| T::deserialize(value));
+        written.transpose().map(Self).map_err(|error| format!("{}; or \"off\"", error.message()))
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for OrOff<T> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("{}OrOff", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [generator.subschema_for::<T>(), { "const": "off" }] })
+    }
+}
+
+/// Where a secret is found. Only this reference is ever stored.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Secret {
+    Variable(String),
+    File(PathBuf),
+}
+
+impl TryFrom<Value> for Secret {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match ["env", "file"].map(|key| value.get(key).map(Value::as_str)) {
+            [Some(Some(name)), None] => Ok(Self::Variable(name.to_owned())),
+            [None, Some(Some(path))] => Ok(Self::File(path.into())),
+            _ => Err("a secret is written { env = \"NAME\" } or { file = \"PATH\" }, and never as itself"),
+        }
+    }
+}
+
+impl JsonSchema for Secret {
+    fn schema_name() -> Cow<'static, str> {
+        "Secret".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let properties = serde_json::json!({ "env": { "type": "string" }, "file": { "type": "string" } });
+        json_schema!({ "type": "object", "properties": properties, "additionalProperties": false, "maxProperties": 1 })
+    }
+}
+
+/// A short name on one line.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "String", inline)]
+pub struct Label(pub String);
+
+impl TryFrom<Value> for Label {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let name = value.as_str().map(str::trim).ok_or("expected a name in quotes")?;
+        let is_fit = (1..=64).contains(&name.chars().count()) && !name.contains(char::is_control);
+        is_fit.then(|| Self(name.to_owned())).ok_or("a name is one line of 1 to 64 characters")
+    }
+}
+
+/// A part of a whole, written `"80%"` or `0.8`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Share(pub f64);
+
+impl TryFrom<Value> for Share {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let percent = || value.as_str()?.trim().strip_suffix('%')?.trim().parse::<f64>().ok();
+        let share = value.as_float().or_else(|| Some(percent()? / 100.0));
+        share.filter(|share| (0.0..=1.0).contains(share)).map(Self).ok_or("expected a share such as \"80%\" or 0.8")
+    }
+}
+
+impl JsonSchema for Share {
+    fn schema_name() -> Cow<'static, str> {
+        "Share".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": ["string", "number"], "minimum": 0, "maximum": 1 })
+    }
+}
+
+/// An amount in `cost.currency`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "f64", inline, extend("minimum" = 0))]
+pub struct Money(pub f64);
+
+impl TryFrom<Value> for Money {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let amount = f64::deserialize(value).ok().filter(|amount| amount.is_finite() && *amount >= 0.0);
+        amount.map(Self).ok_or("expected a number such as 2.50, without quotes or a currency sign")
     }
 }

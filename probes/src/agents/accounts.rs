@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 pub enum Billing {
-    /// As the user set it up.
+    /// By use, as the user set it up.
     Plain(String),
+    Subscription(String),
     /// A variable in the environment overrides a login.
-    Overridden { variable: &'static str },
+    Overridden {
+        variable: &'static str,
+    },
 }
 
 /// The folder that `variable` names, or else `default` below the home folder.
@@ -32,6 +35,6 @@ pub fn billing(key: Option<&'static str>, login: Option<String>, is_subscription
     match key {
         Some(variable) if is_subscription => Some(Billing::Overridden { variable }),
         Some(variable) => Some(Billing::Plain(format!("the account behind {variable}, by use"))),
-        None => login.map(Billing::Plain),
+        None => login.map(if is_subscription { Billing::Subscription } else { Billing::Plain }),
     }
 }

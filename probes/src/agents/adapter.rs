@@ -6,7 +6,7 @@ use crate::processes::Entry;
 use crate::screen::Screen;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Quota};
 use std::path::{Path, PathBuf};
 
 pub const PROFILES: [&Profile; 4] = [&claude::PROFILE, &codex::PROFILE, &opencode::PROFILE, &gemini::PROFILE];
@@ -44,8 +44,9 @@ pub enum Reading {
     },
     Usage {
         id: Option<String>,
-        tokens: Tokens,
+        call: ModelCall,
     },
+    Quota(Quota),
     Prompt(String),
     ApiError(String),
     Missed(String),

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 /// Sub-agents whose memory is kept at once; past this, the one that has been silent longest is forgotten.
 const THREADS_REMEMBERED: usize = 64;
 pub const QUOTED: usize = 300;
+const MODEL_WIDTH: usize = 100;
 
 /// What the agents of one run share.
 pub struct Roster {
@@ -22,6 +23,7 @@ pub struct Roster {
 
 pub struct Agent {
     pub name: AgentId,
+    pub is_subscription: bool,
     /// Whether any of its steps was new to the run; `None` before its first.
     has_yielded: Option<bool>,
     /// Most recently used last.
@@ -43,16 +45,16 @@ impl Roster {
         self.names.is_empty()
     }
 
-    pub fn enrol(&mut self, wanted: &str, kind: AgentKind, process: Option<ProcessId>) -> Agent {
+    pub fn enrol(&mut self, wanted: &str, kind: AgentKind, process: Option<ProcessId>, is_detached: bool) -> Agent {
         let taken = self.names.entry(wanted.to_owned()).or_default();
         *taken += 1;
         if *taken > 1 {
             let numbered = format!("{wanted}-{taken}");
-            return self.enrol(&numbered, kind, process);
+            return self.enrol(&numbered, kind, process, is_detached);
         }
         let (name, is_command) = (AgentId(wanted.to_owned()), process == Some(self.command));
-        self.observations.push(Observation::AgentFound { agent: name.clone(), kind, process, is_command });
-        Agent { name, has_yielded: None, threads: Vec::new() }
+        self.observations.push(Observation::AgentFound { agent: name.clone(), kind, process, is_command, is_detached });
+        Agent { name, is_subscription: false, has_yielded: None, threads: Vec::new() }
     }
 
     pub fn is_first(&mut self, id: Option<&str>) -> bool {
@@ -69,7 +71,12 @@ impl Roster {
                 *from.has_yielded.get_or_insert_default() |= self.counted.insert(digest);
                 Observation::StepTaken { agent, step }
             }
-            Reading::Usage { tokens, .. } => Observation::TokensUsed { agent, tokens },
+            Reading::Usage { mut call, .. } => {
+                call.model = call.model.map(|model| redact::quote(&model, MODEL_WIDTH));
+                call.is_subscription |= from.is_subscription;
+                Observation::TokensUsed { agent, call }
+            }
+            Reading::Quota(quota) => Observation::QuotaRead(quota),
             Reading::Conversation { id, version } => {
                 Observation::ConversationFound { agent, id: quote(id), version: version.map(quote) }
             }

@@ -6,7 +6,7 @@ use super::transcript::{Family, Row, content_text, input_text, items, list, numb
 use crate::processes::Entry;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use serde_json::Value;
 use std::fs;
 use std::path::PathBuf;
@@ -127,10 +127,12 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
                 let (cached_tokens, output_tokens) =
                     (number(&usage["cache_read_input_tokens"]), number(&usage["output_tokens"]));
                 // Each content block has a row of its own that repeats the message's usage.
-                row.readings.push(Reading::Usage {
-                    id: Some(text(&message["id"])),
-                    tokens: Tokens { input_tokens, cached_tokens, output_tokens },
-                });
+                let (tokens, cache_write_tokens) = (
+                    Tokens { input_tokens, cached_tokens, output_tokens },
+                    number(&usage["cache_creation_input_tokens"]),
+                );
+                let call = ModelCall { tokens, cache_write_tokens, ..ModelCall::default() };
+                row.usage(Some(text(&message["id"])), message["model"].as_str(), call);
             }
             let has_ended = matches!(message["stop_reason"].as_str(), Some("end_turn" | "stop_sequence" | "refusal"));
             row.enter(if has_ended { Activity::Idle } else { Activity::Thinking });

@@ -7,7 +7,7 @@ use crate::command;
 use crate::processes::Entry;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, QuotaWindow, Tokens};
 use serde_json::Value;
 use std::ffi::OsString;
 use std::path::Path;
@@ -73,6 +73,7 @@ struct Codex {
 struct Thread {
     lineage: Lineage,
     items: Items,
+    model: Option<String>,
     /// This version writes `token_usage_record`, and `token_count` only repeats it.
     has_usage_records: bool,
 }
@@ -143,12 +144,18 @@ impl Thread {
             ("token_usage_record", _) => {
                 self.has_usage_records = true;
                 let id = payload["response_id"].as_str().map(str::to_owned);
-                row.readings.push(Reading::Usage { id, tokens: tokens(&payload["usage"]) });
+                row.usage(id, self.model.as_deref(), model_call(&payload["usage"]));
             }
-            ("event_msg", "token_count") if !self.has_usage_records && payload["info"].is_object() => {
-                let id = Some(payload["info"]["total_token_usage"].to_string());
-                row.readings.push(Reading::Usage { id, tokens: tokens(&payload["info"]["last_token_usage"]) });
+            ("event_msg", "token_count") => {
+                if !self.has_usage_records && payload["info"].is_object() {
+                    let id = Some(payload["info"]["total_token_usage"].to_string());
+                    row.usage(id, self.model.as_deref(), model_call(&payload["info"]["last_token_usage"]));
+                }
+                let quotas =
+                    ["primary", "secondary"].into_iter().filter_map(|name| quota(&payload["rate_limits"][name]));
+                row.readings.extend(quotas.map(Reading::Quota));
             }
+            ("turn_context", _) => self.model = payload["model"].as_str().map(str::to_owned),
             ("event_msg", "task_started") => row.enter(Activity::Thinking),
             ("event_msg", "task_complete") if payload["error"].is_object() => {
                 row.enter(Activity::IdleAfterError { error: text(&payload["error"]["message"]) });
@@ -168,6 +175,7 @@ impl Thread {
             }
             ("response_item", "function_call" | "custom_tool_call") => {
                 self.items = self.items.min(Items::Written);
+                row.note_answer();
                 let input = text(payload.get("arguments").unwrap_or(&payload["input"]));
                 row.open_call(&payload["call_id"], &payload["name"], command_in(&input).unwrap_or(input));
             }
@@ -214,12 +222,22 @@ fn item_call(payload: &Value) -> Option<Call> {
     Some(Call { tool: tool.to_owned(), input, output, failed, duration: Duration::from_millis(milliseconds) })
 }
 
-fn tokens(usage: &Value) -> Tokens {
-    Tokens {
+fn quota(limit: &Value) -> Option<Quota> {
+    let is_short = limit["window_minutes"].as_u64()? <= 24 * 60;
+    Some(Quota {
+        window: if is_short { QuotaWindow::Session } else { QuotaWindow::Week },
+        used: limit["used_percent"].as_f64()? / 100.0,
+        resets_at: limit["resets_at"].as_i64().and_then(|second| Timestamp::from_second(second).ok()),
+    })
+}
+
+fn model_call(usage: &Value) -> ModelCall {
+    let tokens = Tokens {
         input_tokens: number(&usage["input_tokens"]),
         cached_tokens: number(&usage["cached_input_tokens"]),
         output_tokens: number(&usage["output_tokens"]),
-    }
+    };
+    ModelCall { tokens, cache_write_tokens: number(&usage["cache_write_input_tokens"]), ..ModelCall::default() }
 }
 
 #[cfg(test)]

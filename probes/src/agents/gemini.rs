@@ -6,7 +6,7 @@ use super::transcript::{Family, Row, content_text, input_text, items, list, numb
 use crate::processes::{Entry, is_running};
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use procfs::process::{MMPermissions, MMapPath, Process};
 use regex::bytes::RegexSet;
 use serde_json::Value;
@@ -197,7 +197,11 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
                 let (input_tokens, output_tokens) =
                     (sum([&used["input"], &used["tool"]]), sum([&used["output"], &used["thoughts"]]));
                 let tokens = Tokens { input_tokens, cached_tokens: number(&used["cached"]), output_tokens };
-                row.readings.push(Reading::Usage { id: Some(text(&value["id"])), tokens });
+                row.usage(
+                    Some(text(&value["id"])),
+                    value["model"].as_str(),
+                    ModelCall { tokens, ..ModelCall::default() },
+                );
             }
             let calls = items(&value["toolCalls"]);
             if calls.is_empty() {

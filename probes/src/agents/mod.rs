@@ -21,10 +21,15 @@ use crate::screen::Screens;
 use adapter::Profile;
 use agent::{Agent, Roster};
 use jiff::Timestamp;
-use loopwarden_model::{BranchRole, Observation, ProcessId};
+use loopwarden_model::{AgentKind, BranchRole, Observation, ProcessId};
 use running::Running;
 use std::path::PathBuf;
 use steps_file::StepsFile;
+
+/// What a command is, by its name alone.
+pub fn kind_of(program: &std::path::Path) -> AgentKind {
+    PROFILES.into_iter().find(|profile| (profile.is_program)(program)).map_or(AgentKind::Custom, |profile| profile.kind)
+}
 
 /// Every agent of one run.
 pub(crate) struct Agents {
@@ -53,7 +58,7 @@ impl Agents {
             // Known by any of its processes, since its launcher may die before it.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
             let index = known.unwrap_or_else(|| {
-                self.running.push(Running::new(profile, processes[0], self.since));
+                self.running.push(Running::new(profile, processes[0], tree, self.since));
                 self.running.len() - 1
             });
             self.running[index].processes = processes.iter().map(|process| process.id).collect();

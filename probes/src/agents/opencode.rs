@@ -9,7 +9,7 @@ use crate::processes::Entry;
 use crate::steps::Call;
 use crate::tail::Tail;
 use anyhow::Result;
-use loopwarden_model::{Activity, AgentKind, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use rusqlite::{Connection, OpenFlags, params};
 use serde_json::Value;
 use std::fs::{self, File};
@@ -150,7 +150,9 @@ impl Session {
             readings.extend((!is_sub_agent).then(|| Reading::Conversation { id: self.id.clone(), version }));
         }
         let parts = format!(
-            "SELECT part.id, part.time_updated, json_set(part.data, '$.role', message.data ->> 'role')
+            "SELECT part.id, part.time_updated, json_set(part.data, '$.role', message.data ->> 'role',
+                 '$.model', message.data ->> 'modelID', '$.answered_in', coalesce((SELECT min(time_created) FROM part AS call
+                     WHERE call.message_id = message.id AND call.data ->> 'type' = 'tool'), part.time_created) - message.time_created)
              FROM part JOIN message ON message.id = message_id
              WHERE part.session_id = ? AND part.time_updated >= ? AND part.time_created >= {since} ORDER BY part.id"
         );
@@ -184,7 +186,14 @@ impl Session {
                 cached_tokens: number(&used["cache"]["read"]),
                 output_tokens: sum([&used["output"], &used["reasoning"]]),
             };
-            return Some(Reading::Usage { id: Some(id), tokens });
+            let call = ModelCall {
+                tokens,
+                cache_write_tokens: number(&used["cache"]["write"]),
+                model: part["model"].as_str().map(str::to_owned),
+                duration: part["answered_in"].as_u64().map(Duration::from_millis),
+                ..ModelCall::default()
+            };
+            return Some(Reading::Usage { id: Some(id), call });
         }
         let has_ended = part["type"] == "tool" && matches!(state["status"].as_str(), Some("completed" | "error"));
         let duration =

@@ -1,8 +1,9 @@
 //! One live agent CLI: joins what its adapter reads with its screen and its processes into one activity.
 
+use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
 use super::agent::{Agent, QUOTED, Roster};
-use crate::processes::{Entry, Tree};
+use crate::processes::{BACKGROUND_NAME, Entry, Tree};
 use crate::screen::{Screen, Screens};
 use crate::{redact, waiting};
 use jiff::Timestamp;
@@ -24,6 +25,8 @@ pub struct Running {
     adapter: Box<dyn Adapter>,
     pub agent: Option<Agent>,
     is_one_shot: bool,
+    is_subscription: bool,
+    is_detached: bool,
     found_at: Instant,
     /// Since when it has seemed to be at work with no turn to show for it.
     unexplained_since: Option<Instant>,
@@ -43,7 +46,7 @@ enum Trust {
 }
 
 impl Running {
-    pub fn new(profile: &'static Profile, launcher: &Entry, since: Timestamp) -> Self {
+    pub fn new(profile: &'static Profile, launcher: &Entry, tree: &Tree, since: Timestamp) -> Self {
         let arguments: Vec<_> = launcher.arguments().iter().map(|word| word.to_string_lossy().into_owned()).collect();
         Self {
             profile,
@@ -51,6 +54,11 @@ impl Running {
             adapter: (profile.open)(launcher, since),
             agent: None,
             is_one_shot: (profile.is_one_shot)(&arguments),
+            is_subscription: matches!(
+                (profile.billing)(&|name| launcher.variable(name)),
+                Some(Billing::Subscription(_))
+            ),
+            is_detached: tree.ancestry(launcher).any(|above| above.name == BACKGROUND_NAME),
             found_at: Instant::now(),
             unexplained_since: None,
             calls_since: None,
@@ -100,7 +108,9 @@ impl Running {
             return;
         }
         let (kind, launcher) = (self.profile.kind, self.processes[0]);
-        let agent = self.agent.get_or_insert_with(|| roster.enrol(&kind.to_string(), kind, Some(launcher)));
+        let agent =
+            self.agent.get_or_insert_with(|| roster.enrol(&kind.to_string(), kind, Some(launcher), self.is_detached));
+        agent.is_subscription = self.is_subscription;
         for reading in readings {
             roster.take(agent, reading);
         }

@@ -52,7 +52,7 @@ impl StepsFile {
                 take_note(&note, roster);
             }
             let key = (redact::quote(line.agent.as_deref().unwrap_or("agent"), NAME_WIDTH), line.pid);
-            let usage = line.usage.map(|tokens| Reading::Usage { id: None, tokens });
+            let usage = line.model_call()?.map(|call| Reading::Usage { id: None, call });
             let step = line.call()?.map(|call| Reading::Step { id: None, thread: String::new(), call });
             if usage.is_none() && step.is_none() {
                 return Ok(());
@@ -69,7 +69,7 @@ impl StepsFile {
             let (agent, _) = self
                 .agents
                 .entry(key)
-                .or_insert_with_key(|(name, _)| (roster.enrol(name, AgentKind::Custom, process), process));
+                .or_insert_with_key(|(name, _)| (roster.enrol(name, AgentKind::Custom, process, false), process));
             usage.into_iter().chain(step).for_each(|reading| roster.take(agent, reading));
             Ok(())
         };

@@ -5,10 +5,11 @@ use crate::steps::Call;
 use crate::steps::format::text_of;
 use crate::tail::Tail;
 use jiff::Timestamp;
-use loopwarden_model::Activity;
+use loopwarden_model::{Activity, ModelCall};
 use serde_json::Value;
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// Calls that never get a result are dropped past this many.
 const OPEN_CALLS: usize = 64;
@@ -22,6 +23,10 @@ pub struct Transcript {
 #[derive(Default)]
 pub struct Turn {
     phase: Option<Activity>,
+    /// When the model was last given something to answer.
+    asked_at: Option<Timestamp>,
+    /// How long it took to call a tool, where its usage is written only after that tool has run.
+    answered_in: Option<Duration>,
     open_calls: VecDeque<(String, Option<Timestamp>, Call)>,
 }
 
@@ -86,12 +91,30 @@ impl Row<'_> {
         if matches!(phase, Activity::Idle | Activity::IdleAfterError { .. }) {
             self.turn.open_calls.clear();
         }
+        if !matches!(self.turn.phase, Some(Activity::Thinking)) && phase == Activity::Thinking {
+            self.turn.asked_at = self.at;
+        }
         self.turn.phase = Some(phase);
     }
 
     pub fn prompt(&mut self, text: String) {
-        *self.turn = Turn { phase: Some(Activity::Thinking), ..Turn::default() };
+        *self.turn = Turn { phase: Some(Activity::Thinking), asked_at: self.at, ..Turn::default() };
         self.readings.push(Reading::Prompt(text));
+    }
+
+    fn since(&self, earlier: Option<Timestamp>) -> Option<Duration> {
+        self.at?.duration_since(earlier?).try_into().ok()
+    }
+
+    pub fn usage(&mut self, id: Option<String>, model: Option<&str>, call: ModelCall) {
+        let duration = self.turn.answered_in.take().or_else(|| self.since(self.turn.asked_at));
+        self.readings
+            .push(Reading::Usage { id, call: ModelCall { model: model.map(str::to_owned), duration, ..call } });
+    }
+
+    /// For a transcript whose usage follows the calls that it paid for.
+    pub fn note_answer(&mut self) {
+        self.turn.answered_in = self.since(self.turn.asked_at);
     }
 
     pub fn open_call(&mut self, id: &Value, tool: &Value, input: String) {
@@ -106,11 +129,10 @@ impl Row<'_> {
 
     /// The call that this row answers, with the time that it took.
     pub fn close_call(&mut self, id: &Value) -> Option<Call> {
-        self.turn.phase = Some(Activity::Thinking);
+        (self.turn.phase, self.turn.asked_at) = (Some(Activity::Thinking), self.at);
         let position = self.turn.open_calls.iter().position(|(open, ..)| id == open)?;
         let (_, opened, call) = self.turn.open_calls.remove(position)?;
-        let taken = self.at.zip(opened).and_then(|(at, opened)| at.duration_since(opened).try_into().ok());
-        Some(Call { duration: taken.unwrap_or_default(), ..call })
+        Some(Call { duration: self.since(opened).unwrap_or_default(), ..call })
     }
 
     pub fn step(&mut self, id: &Value, call: Call) {

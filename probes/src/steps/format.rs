@@ -1,7 +1,7 @@
 //! The step format that any program may append to `LOOPWARDEN_STEPS`, one JSON object a line.
 
 use super::Call;
-use loopwarden_model::{Note, Tokens};
+use loopwarden_model::{ModelCall, Note, Tokens};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -14,7 +14,8 @@ const LONGEST_STEP: Duration = Duration::from_hours(24 * 366);
 pub struct StepLine {
     pub agent: Option<String>,
     pub pid: Option<i32>,
-    pub usage: Option<Tokens>,
+    usage: Option<Tokens>,
+    model: Option<String>,
     pub note: Option<Note>,
     tool: Option<String>,
     #[serde(default)]
@@ -44,17 +45,28 @@ pub fn text_of(value: Value) -> String {
 }
 
 impl StepLine {
+    fn duration(&self) -> Result<Option<Duration>, &'static str> {
+        let within_bounds = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|taken| *taken <= LONGEST_STEP);
+        self.seconds
+            .map(|seconds| within_bounds(seconds).ok_or("`seconds` must be between zero and a year"))
+            .transpose()
+    }
+
+    /// On a line that is also a step, the time is the tool's.
+    pub fn model_call(&self) -> Result<Option<ModelCall>, &'static str> {
+        let duration = self.duration()?.filter(|_| self.tool.is_none());
+        Ok(self.usage.map(|tokens| ModelCall { tokens, model: self.model.clone(), duration, ..ModelCall::default() }))
+    }
+
     /// `None` for a line that only reports usage or a note.
     pub fn call(self) -> Result<Option<Call>, &'static str> {
+        let duration = self.duration()?.unwrap_or_default();
         let Some(tool) = self.tool else {
             return if self.usage.is_some() || self.note.is_some() { Ok(None) } else { Err("a step needs `tool`") };
         };
         let output = text_of(self.output);
         let failed = self.failed.unwrap_or(output.starts_with("[exit ") && !output.starts_with("[exit 0]"));
-        let duration = Duration::try_from_secs_f64(self.seconds.unwrap_or(0.0))
-            .ok()
-            .filter(|duration| *duration <= LONGEST_STEP)
-            .ok_or("`seconds` must be between zero and a year")?;
+
         Ok(Some(Call { tool, input: text_of(self.input), output, failed, duration }))
     }
 }

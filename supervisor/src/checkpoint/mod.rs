@@ -1,5 +1,6 @@
 //! Saves uncommitted work to a git ref and brings it back, never touching the user's index or any branch.
 
+pub mod discard;
 pub mod restore;
 mod save;
 mod scratch_index;

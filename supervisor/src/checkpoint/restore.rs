@@ -26,10 +26,10 @@ pub struct Restoration {
 /// A file's mode and object id; `None` where there is no file.
 type Version = Option<(String, String)>;
 
-struct Difference {
-    path: PathBuf,
-    before: Version,
-    saved: Version,
+pub(super) struct Difference {
+    pub path: PathBuf,
+    pub before: Version,
+    pub saved: Version,
 }
 
 /// Restores into `target`, which becomes a new worktree at the checkpoint's parent if it does not exist.
@@ -87,9 +87,9 @@ fn is_obstructed(worktree: &Path, path: &Path) -> bool {
     path.ancestors().skip(1).any(|folder| worktree.join(folder).symlink_metadata().is_ok_and(|found| !found.is_dir()))
 }
 
-fn differences(index: &ScratchIndex<'_>, commit: &str) -> Result<Vec<Difference>> {
+pub(super) fn differences(index: &ScratchIndex<'_>, commit: &str) -> Result<Vec<Difference>> {
     let listing =
-        index.in_store(&["diff-tree", "-r", "-z", "--root", "--no-commit-id", "--no-renames", commit], b"")?;
+        index.in_store(&["diff-tree", "-r", "-z", "--root", "--no-commit-id", "--no-renames", commit, "--"], b"")?;
     let fields: Vec<&[u8]> = listing.split(|byte| *byte == 0).collect();
     let version = |mode: &str, id: &str| (mode != "000000").then(|| (mode.to_owned(), id.to_owned()));
     let difference = |pair: &[&[u8]]| {
@@ -106,7 +106,7 @@ fn differences(index: &ScratchIndex<'_>, commit: &str) -> Result<Vec<Difference>
 }
 
 /// Asks git, so that filters and line endings count as they did when the checkpoint was made.
-fn current_versions(
+pub(super) fn current_versions(
     index: &ScratchIndex<'_>,
     worktree: &Path,
     differences: &[Difference],

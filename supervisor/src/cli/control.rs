@@ -3,31 +3,24 @@
 use super::{Reporting, Target, print};
 use crate::ledger::Ledger;
 use crate::link::control::{self, Request};
-use crate::link::home::Shelf;
 use crate::link::journal;
-use anyhow::{Context, Result, bail, ensure};
-use loopwarden_model::{Ending, RunId, RunReport, State};
+use anyhow::{Context, Result};
+use loopwarden_model::{Ending, RunId, RunReport};
 use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 
 pub fn ask(target: &Target, request: &Request) -> Result<(RunId, BufReader<UnixStream>)> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&target.run)?;
-    if let Some(cause) = run.cause {
-        bail!("run {} has ended: {}", run.id, cause.summary);
-    }
-    ensure!(run.status.state != State::Queued, "run {} has not started: {}", run.id, run.status.state_reason);
-    let stream = control::ask(&ledger.home.path(Shelf::Runs, &run.id), request)?;
+    let stream = control::ask(&ledger.home, &run, request)?;
     Ok((run.id, stream))
 }
 
 /// Returns when the run is closed. Stopping a run that has ended is no mistake.
 pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
-    let RunReport { id, queued_as, attempts, outcome, .. } = Ledger::open()?.find(&target.run)?;
-    let asked = match queued_as.filter(|_| attempts == 0 && outcome.is_none()) {
-        Some(process) => crate::signals::send(process, control::STOP_WHILE_QUEUED).map_err(Into::into),
-        None => ask(&Target { run: id.to_string() }, &Request::Stop).map(drop),
-    };
+    let ledger = Ledger::open()?;
+    let run = ledger.find(&target.run)?;
+    let (asked, id) = (control::ask(&ledger.home, &run, &Request::Stop), run.id);
     if asked.is_err() && Ledger::open()?.find(id.as_str())?.is_live() {
         asked?;
     }

@@ -144,7 +144,7 @@ fn agents() -> Vec<Item> {
             unreadable.map(|finding| amiss(Status::Problem, &name, finding.summary, finding.fix.unwrap_or_default())),
         );
         items.extend((profile.billing)(&variables).map(|billing| match billing {
-            Billing::Plain(account) => fine(&name, format!("would bill {account}")),
+            Billing::Plain(account) | Billing::Subscription(account) => fine(&name, format!("would bill {account}")),
             Billing::Overridden { variable } => {
                 let summary = format!("would bill the account behind {variable} by use, and not your subscription");
                 amiss(Status::Warning, &name, summary, format!("`unset {variable}` before you start it"))

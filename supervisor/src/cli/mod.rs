@@ -6,16 +6,20 @@ mod control;
 mod demo;
 mod doctor;
 mod health;
+mod incidents;
 mod job;
 mod logs;
 mod note;
 mod policy;
 mod print;
+mod prune;
 mod ps;
 mod replay;
 mod restore;
 mod run;
+mod serve;
 pub mod show;
+mod slo;
 
 use crate::link::control::Request;
 use crate::voice::say;
@@ -69,6 +73,20 @@ enum Command {
     Note(note::Options),
     /// Show what a policy would have done in a past run, or with a file of steps
     Replay(replay::Options),
+    /// List the incidents that wait for a person
+    Incidents(incidents::Options),
+    /// Say that an incident has been seen
+    Ack(incidents::Subject),
+    /// Show what is left of each error budget
+    Slo(slo::Options),
+    /// Run the daemon, with metrics and the API on a port
+    Serve(serve::Options),
+    /// Write a systemd user unit or a launchd agent that runs `serve`
+    Service(serve::ServiceOptions),
+    /// Print the API's token
+    Token(policy::Choice),
+    /// Remove old runs and their checkpoints, as retention allows
+    Prune(prune::Options),
     /// Check, show or start a policy
     #[command(subcommand)]
     Policy(policy::Command),
@@ -148,6 +166,13 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Policy(command) => policy::execute(&command)?,
         Command::Note(options) => note::record(options)?,
         Command::Replay(options) => replay::replay(&options)?,
+        Command::Incidents(options) => incidents::list(&options)?,
+        Command::Ack(subject) => incidents::acknowledge(&subject)?,
+        Command::Slo(options) => slo::execute(&options)?,
+        Command::Serve(options) => serve::serve(options)?,
+        Command::Service(options) => serve::write_service(&options)?,
+        Command::Token(choice) => serve::print_token(&choice)?,
+        Command::Prune(options) => prune::prune(&options)?,
         Command::Demo => demo::demo()?,
         Command::Drain => crate::keeper::relay::drain(),
     }

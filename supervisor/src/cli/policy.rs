@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 #[derive(Args, Clone)]
 pub struct Choice {
     /// A policy file, or a preset: default, overnight or ci [env: `LOOPWARDEN_POLICY`]
-    #[arg(long, value_name = "FILE|PRESET")]
+    #[arg(long, global = true, value_name = "FILE|PRESET")]
     policy: Option<PathBuf>,
     /// Set one key, such as stall.action=stop; may be repeated
-    #[arg(long = "set", value_name = "KEY=VALUE")]
+    #[arg(long = "set", global = true, value_name = "KEY=VALUE")]
     sets: Vec<String>,
 }
 
@@ -25,13 +25,34 @@ impl Choice {
         self.policy.is_some() || !self.sets.is_empty()
     }
 
+    /// With a key that an option of its own has set.
+    pub fn with(mut self, key: &str, value: Option<String>) -> Self {
+        self.sets.extend(value.map(|value| format!("{key}={}", serde_json::Value::from(value))));
+        self
+    }
+
+    fn name(&self) -> Option<PathBuf> {
+        self.policy
+            .clone()
+            .or_else(|| std::env::var_os("LOOPWARDEN_POLICY").filter(|name| !name.is_empty()).map(PathBuf::from))
+    }
+
+    /// The options that make the same choice from any directory and environment.
+    pub fn arguments(&self) -> Result<Vec<String>> {
+        let is_preset = |name: &Path| PRESETS.iter().any(|(preset, _)| name == Path::new(preset));
+        let name =
+            self.name().map(|name| if is_preset(&name) { Ok(name) } else { std::path::absolute(name) }).transpose()?;
+        let sets = self.sets.iter().map(|set| format!("--set={set}"));
+        Ok(name.iter().map(|name| format!("--policy={}", name.display())).chain(sets).collect())
+    }
+
     pub fn load_sets_alone(&self) -> Result<Loaded> {
         Ok(loopwarden_policies::load(&Request { sets: &self.sets, ..Request::default() })?)
     }
 
     /// `--set` alone changes the policy that a run had.
     pub fn load_in_place_of(&self, opening: &Opening) -> Result<Loaded> {
-        if self.policy.is_some() || std::env::var_os("LOOPWARDEN_POLICY").is_some_and(|name| !name.is_empty()) {
+        if self.name().is_some() {
             return self.load();
         }
         let mut loaded = Loaded::thaw(&opening.policy_name, &opening.policy)?;
@@ -40,9 +61,11 @@ impl Choice {
     }
 
     pub fn load(&self) -> Result<Loaded> {
-        let inherited = std::env::var_os("LOOPWARDEN_POLICY").filter(|name| !name.is_empty()).map(PathBuf::from);
-        let policy = self.policy.as_deref().or(inherited.as_deref());
-        Ok(loopwarden_policies::load(&Request { user_file: home::user_policy(), policy, sets: &self.sets })?)
+        Ok(loopwarden_policies::load(&Request {
+            user_file: home::user_policy(),
+            policy: self.name().as_deref(),
+            sets: &self.sets,
+        })?)
     }
 }
 

@@ -111,6 +111,10 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         Action::OpenIncident(incident) => Some(("open_incident", &incident.summary)),
         Action::StopRun { cause } => Some(("stop_run", &cause.summary)),
         Action::StopProcess { cause, .. } | Action::StopTool { cause, .. } => Some(("stop_process", &cause.summary)),
-        Action::SetStatus { .. } | Action::SetHealth { .. } | Action::Look | Action::Withhold { .. } => None,
+        Action::ResolveIncident { .. }
+        | Action::SetStatus { .. }
+        | Action::SetHealth { .. }
+        | Action::Look
+        | Action::Withhold { .. } => None,
     }
 }

@@ -6,12 +6,18 @@ use crate::ledger::lost;
 use crate::link::home::Home;
 use crate::link::journal;
 use crate::link::recorder::Recorder;
+use crate::link::secrets;
 use crate::link::task_lock::TaskLock;
-use crate::os;
+use crate::voice::say;
+use crate::{export, os};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use loopwarden_model::{Ending, JOURNAL_FORMAT, Mode, Opening, RunId, StoredPath};
+use loopwarden_model::{Ending, Export, JOURNAL_FORMAT, Mode, Opening, RunId, StoredPath, default_label};
+use loopwarden_policies::Policy;
 use loopwarden_probes::{agents, processes, redact, worktree};
+use loopwarden_telemetry::otlp::{self, Target};
+use loopwarden_telemetry::trace_context;
+use opentelemetry::trace::SpanContext;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -25,6 +31,9 @@ pub struct Options {
     task: Option<String>,
     #[command(flatten)]
     policy: Choice,
+    /// The group to count it in, such as its project; the same as --set run.label=NAME
+    #[arg(long, value_name = "NAME")]
+    label: Option<String>,
     /// Record what the policy would do, and signal nothing
     #[arg(long)]
     watch_only: bool,
@@ -53,7 +62,8 @@ fn task_name(name: &str) -> Result<String> {
 }
 
 pub fn run(options: Options) -> Result<Ending> {
-    let loaded = if options.job.is_some() { options.policy.load_sets_alone() } else { options.policy.load() }?;
+    let choice = options.policy.clone().with("run.label", options.label);
+    let loaded = if options.job.is_some() { choice.load_sets_alone() } else { choice.load() }?;
     if options.job.is_some() {
         // An agent may end a tool call's whole session, and the job must outlive the call.
         nix::unistd::setsid()?;
@@ -77,9 +87,24 @@ pub fn run(options: Options) -> Result<Ending> {
     let arguments = own_codex.flatten().unwrap_or(options.command);
     let directory = std::env::current_dir().unwrap_or_default();
     let wants_pty = options.pty || options.detach;
+    let task = options.task.clone().unwrap_or_else(|| automatic_task(&arguments, &directory));
+    let around =
+        home.as_ref().ok().zip(parent.as_ref()).and_then(|(home, parent)| journal::opening(&home.journal(parent)).ok());
+    let (otlp, export) = options
+        .job
+        .is_none()
+        .then(|| choose_export(&loaded.policy, home.as_ref().ok(), around.as_ref()))
+        .flatten()
+        .unzip();
+    let (traceparent, starts_trace) = trace();
+    let own_label = Some(loaded.policy.run.label.0.clone()).filter(|label| *label != default_label());
     let opening = Opening {
         format: JOURNAL_FORMAT,
-        task: options.task.clone().unwrap_or_else(|| automatic_task(&arguments, &directory)),
+        follows_failure: home.as_ref().is_ok_and(|home| home.failure_mark(&task).exists()),
+        task,
+        label: own_label.or(around.map(|around| around.label)).unwrap_or_else(default_label),
+        agent: agents::kind_of(arguments[0].as_ref()),
+        is_job: options.job.is_some(),
         id,
         parent,
         command: redact::arguments(&arguments),
@@ -87,8 +112,9 @@ pub fn run(options: Options) -> Result<Ending> {
         directory: StoredPath(directory),
         launcher: Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid != 0).map(processes::describe),
         pid_space: processes::pid_space(),
-        traceparent: std::env::var("TRACEPARENT")
-            .unwrap_or_else(|_| format!("00-{:032x}-{:016x}-01", fastrand::u128(1..), fastrand::u64(1..))),
+        traceparent,
+        starts_trace,
+        export,
         mode,
         detached: options.detach,
         direct_output: relay::direct_output().filter(|_| !wants_pty),
@@ -115,8 +141,36 @@ pub fn run(options: Options) -> Result<Ending> {
         artifacts,
         is_named,
         launcher: None,
+        otlp,
+        courier: None,
+        listener: None,
     };
     keeper::launch(run)
+}
+
+/// The trace that the run belongs to, and whether the run starts it.
+fn trace() -> (String, bool) {
+    let given = secrets::variable("TRACEPARENT").and_then(|header| trace_context::parse(&header));
+    let is_sampled = otlp::is_sampled(given.as_ref().map(SpanContext::is_sampled), fastrand::f64(), &secrets::variable);
+    let ids = |given: &SpanContext| {
+        (u128::from_be_bytes(given.trace_id().to_bytes()), u64::from_be_bytes(given.span_id().to_bytes()))
+    };
+    let (trace, span) = given.as_ref().map_or_else(|| (fastrand::u128(1..), fastrand::u64(1..)), ids);
+    (trace_context::header(trace, span, is_sampled), given.is_none())
+}
+
+/// A mistake here costs the telemetry, and never the run.
+fn choose_export(policy: &Policy, home: Option<&Home>, around: Option<&Opening>) -> Option<(Target, Export)> {
+    let target = secrets::otlp_target(&policy.otlp)
+        .inspect_err(|error| say(format_args!("nothing is exported: {error:#}")))
+        .ok()??;
+    let is_inherited = around.is_some_and(|around| around.export == Some(Export::ByItself));
+    if policy.run.deliver_before_exit || is_inherited || std::process::id() == 1 {
+        return Some((target, Export::ByItself));
+    }
+    home.map(|home| export::targets::keep(home, &target));
+    let export = Export::ByDaemon { target: target.digest() };
+    Some((target, export))
 }
 
 /// A tmux server that was started inside a run hands its variables to panes long after, so the run must still be live.

@@ -75,7 +75,7 @@ fn page(run: &RunReport) -> Page {
     };
     page.add("policy", [format!("{}{mode}", run.policy)]);
     page.add("agents", run.agents.iter().map(agent));
-    page.add("usage", [run.usage.as_ref().map_or_else(|| "unmetered".to_owned(), |usage| tokens(usage.tokens))]);
+    page.add("usage", usage(run));
     page.add(
         "health",
         run.checks
@@ -128,6 +128,21 @@ fn page(run: &RunReport) -> Page {
         );
     }
     page
+}
+
+fn usage(run: &RunReport) -> Vec<String> {
+    let Some(usage) = &run.usage else { return vec!["unmetered".to_owned()] };
+    let hits = run.cache_hit_rate.map(|rate| format!("; {:.0}% cache hits", rate * 100.0)).unwrap_or_default();
+    let unpriced = (!run.unpriced_models.is_empty()).then(|| format!("unpriced: {}", run.unpriced_models.join(", ")));
+    let at_least = if unpriced.is_some() { "at least " } else { "" };
+    let barren = run.usage_since_evidence.as_ref().filter(|barren| barren.tokens.spent() > 0).map(|barren| {
+        let cost = barren.cost.as_ref().map(|cost| format!(" and {cost}")).unwrap_or_default();
+        format!("{}{cost} since the last evidence", counted(barren.tokens.spent(), "token"))
+    });
+    let quotas =
+        run.quotas.iter().map(|quota| format!("{:.0}% of the plan's {} is used", quota.used * 100.0, quota.window));
+    let cost = usage.cost.as_ref().map(|cost| format!("{at_least}{cost}"));
+    [Some(tokens(usage.tokens) + &hits), cost, unpriced, barren].into_iter().flatten().chain(quotas).collect()
 }
 
 fn tokens(tokens: Tokens) -> String {

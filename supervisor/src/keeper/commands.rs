@@ -22,6 +22,10 @@ pub fn serve(listener: &UnixListener, events: &Events, terminal: Option<&Arc<Ter
     }
 }
 
+pub fn sender(client: &UnixStream) -> Option<loopwarden_model::Process> {
+    getsockopt(client, PeerCredentials).ok().map(|peer| processes::describe(peer.pid()))
+}
+
 fn serve_one(client: UnixStream, events: &Events, terminal: Option<&Terminal>) -> io::Result<()> {
     client.set_read_timeout(Some(ANSWER_WITHIN))?;
     let mut stream = BufReader::new(client.try_clone()?);
@@ -31,7 +35,7 @@ fn serve_one(client: UnixStream, events: &Events, terminal: Option<&Terminal>) -
             terminal.attach(stream)
         }
         (Some(request), _) => {
-            let by = getsockopt(&client, PeerCredentials).ok().map(|peer| processes::describe(peer.pid()));
+            let by = sender(&client);
             events.send(Event::Command { request, by, client });
             Ok(())
         }

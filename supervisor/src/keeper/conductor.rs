@@ -203,6 +203,7 @@ impl Conductor {
                     self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
                 }
                 Action::OpenIncident(_)
+                | Action::ResolveIncident { .. }
                 | Action::SetStatus { .. }
                 | Action::SetHealth { .. }
                 | Action::Withhold { .. } => {}

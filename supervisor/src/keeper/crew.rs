@@ -7,7 +7,6 @@ use super::terminal::{Pty, Terminal};
 use super::workers::{Request, Saving};
 use super::{Run, commands, start, workers};
 use crate::checkpoint::{Checkpointer, Occasion};
-use crate::link::control;
 use crate::link::home::Shelf;
 use crate::link::output_log::OutputLog;
 use loopwarden_model::{CheckKind, Checkpoint};
@@ -137,13 +136,13 @@ impl Crew {
     /// Starts the relays, the log and the run's socket, and returns what the watcher can see through them.
     pub fn start_serving(
         &mut self,
-        run: &Run,
+        run: &mut Run,
         streams: Vec<Stream>,
         pty: Option<Pty>,
     ) -> io::Result<(Vec<Source>, Option<OwnTerminal>)> {
         let folder = run.recorder.home().map(|home| home.path(Shelf::Runs, &run.opening.id));
         let size = run.policy.run.log_size.0;
-        if let Some(folder) = folder.clone().filter(|_| size > 0 && !streams.is_empty()) {
+        if let Some(folder) = folder.filter(|_| size > 0 && !streams.is_empty()) {
             let log = self.log.insert(OutputLog::default()).clone();
             self.spawn(Task::Log, move |_| log.write_until_closed(&folder, size));
         }
@@ -164,7 +163,7 @@ impl Crew {
                 relay(stream, &run_ended, &Audience { log, terminal, sample }, events);
             });
         }
-        if let Some(listener) = folder.and_then(|folder| control::listen(&folder).ok()) {
+        if let Some(listener) = run.listener.take() {
             let events = self.events.clone();
             thread::Builder::new().spawn(move || commands::serve(&listener, &events, terminal.as_ref()))?;
         }

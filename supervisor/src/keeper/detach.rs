@@ -7,12 +7,10 @@ use crate::os;
 use crate::voice::say;
 use anyhow::{Context, Result};
 use loopwarden_model::Ending;
+use loopwarden_probes::processes::BACKGROUND_NAME;
 use std::ffi::CString;
 use std::io::{BufReader, IsTerminal, Write, stdin};
 use std::os::unix::net::UnixStream;
-
-/// What our processes are called when they are meant to outlive any run around them.
-pub const BACKGROUND_NAME: &str = "loopwarden-bg";
 
 /// What the launcher is told: that the agent started, or why not.
 pub type Start = Result<(), (String, Ending)>;

@@ -26,10 +26,14 @@ impl Conductor {
             Ok(Started { job, streams, pty, at, untraced }) => {
                 let (process, guard) = (job.agent, self.origin.guard.as_raw());
                 (self.sparing.agent, self.job) = (Some(process), Some(job));
-                let (relayed, terminal) = self.crew.start_serving(&self.run, streams, pty).unwrap_or_else(|error| {
-                    self.run.recorder.voice.say(format!("the agent's output or the run's socket is cut off: {error}"));
-                    Default::default()
-                });
+                let (relayed, terminal) =
+                    self.crew.start_serving(&mut self.run, streams, pty).unwrap_or_else(|error| {
+                        self.run
+                            .recorder
+                            .voice
+                            .say(format!("the agent's output or the run's socket is cut off: {error}"));
+                        Default::default()
+                    });
                 self.observe(Observation::AttemptStarted { process, guard, keeper: own_pid() });
                 self.crew.start_watching(
                     outlook.watch(&self.run, process, at, relayed, terminal),
@@ -39,6 +43,7 @@ impl Conductor {
                     let reason = format!("the start could not be traced ({errno}), so findings are only inferred");
                     self.observe(Observation::ReadingMissed { agent: None, reason });
                 }
+                self.run.start_courier();
                 self.crew.start_checks(&self.run);
                 self.crew.start_checkpoints(&self.run, None);
                 Ok(())

@@ -1,8 +1,8 @@
 //! Holds a new run while the host is saturated.
 
-use super::Run;
 use super::detach::Start;
-use crate::link::control;
+use super::{Run, commands};
+use crate::link::control::{self, Request};
 use crate::signals::{self, Arrival};
 use loopwarden_model::text::{bytes, rounded};
 use loopwarden_model::{Ending, Mode, Observation};
@@ -10,6 +10,8 @@ use loopwarden_policies::Policy;
 use loopwarden_probes::host;
 use loopwarden_probes::processes::{Entry, own_pid};
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signalfd::SignalFd;
+use std::io::BufReader;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
@@ -43,18 +45,32 @@ pub fn wait_for_room(run: &mut Run) -> anyhow::Result<Option<Ending>> {
     run.recorder.observe(Observation::RunQueued { reason, process: own.id });
     run.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
     while max_wait.is_none_or(|limit| began.elapsed() < limit) && saturation(&run.policy).is_some() {
-        let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], fastrand::u16(LOOK_EVERY));
-        let Some(Arrival { number, sender, .. }) = signals.read_signal()?.map(Arrival::from) else { continue };
-        let signal = signals::name(number);
-        if number == control::STOP_WHILE_QUEUED as i32 {
-            run.recorder.observe(Observation::StopRequested { by: sender });
-        } else if signal.asks_to_end() {
-            run.recorder.observe(Observation::SignalReceived { signal: signal.clone(), sender });
-            run.recorder.observe(Observation::AttemptEnded { ending: Ending::Signal(signal) });
-        } else {
-            continue;
+        let sources = [signals.as_fd()].into_iter().chain(run.listener.as_ref().map(AsFd::as_fd));
+        let mut watched: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+        let _ = poll(&mut watched, fastrand::u16(LOOK_EVERY));
+        let has_client = watched.get(1).is_some_and(|listener| listener.any() == Some(true));
+        if has_client && obey(run).is_some() || take_signal(run, &signals).is_some() {
+            return Ok(Some(run.close()));
         }
-        return Ok(Some(run.close()));
     }
     Ok(None)
+}
+
+/// `None` unless it ends the run.
+fn obey(run: &mut Run) -> Option<()> {
+    let (client, _) = run.listener.as_ref()?.accept().ok()?;
+    client.set_read_timeout(Some(control::ANSWER_WITHIN)).ok()?;
+    let is_stop = matches!(control::receive(&mut BufReader::new(&client))?, Request::Stop);
+    let by = commands::sender(&client);
+    let _ = control::send(&client, &if is_stop { Ok(()) } else { Err("the run is queued, and has not started") });
+    is_stop.then(|| drop(run.recorder.observe(Observation::StopRequested { by })))
+}
+
+/// `None` unless it ends the run.
+fn take_signal(run: &mut Run, signals: &SignalFd) -> Option<()> {
+    let Arrival { number, sender, .. } = signals.read_signal().ok()??.into();
+    let signal = Some(signals::name(number)).filter(loopwarden_model::Signal::asks_to_end)?;
+    run.recorder.observe(Observation::SignalReceived { signal: signal.clone(), sender });
+    run.recorder.observe(Observation::AttemptEnded { ending: Ending::Signal(signal) });
+    Some(())
 }

@@ -46,6 +46,8 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
     let (streams, seat) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
     let at = jiff::Timestamp::now();
     let (child, go, mut failure) = fork_waiting(command).map_err(own_failure)?;
+    // Out of the launcher's group, so that a KILL to that group leaves the keeper to sweep.
+    let _leads_a_session = setpgid(Pid::from_raw(0), Pid::from_raw(0));
     let untraced = Tracer::attach(child, run.policy.trace.mode).map(|attached| *tracer = attached).err();
     drop(go);
     trace_until_exec(child, tracer);
@@ -106,7 +108,7 @@ pub fn variables(run: &Run) -> Vec<(&'static str, OsString)> {
         ("LOOPWARDEN_TASK", run.opening.task.clone().into()),
         ("LOOPWARDEN_ATTEMPT", "1".into()),
         ("LOOPWARDEN_STEPS", steps.into()),
-        ("TRACEPARENT", run.opening.traceparent.clone().into()),
+        ("TRACEPARENT", loopwarden_telemetry::trace_context::for_agent(&run.opening, 1).into()),
     ]
 }
 
@@ -123,7 +125,6 @@ fn command(run: &Run) -> Command {
     command
 }
 
-/// Also moves the keeper out of the launcher's group, so that a KILL to that group leaves it to sweep.
 fn connect(command: &mut Command, run: &Run, origin: &Origin, pty: Option<&Pty>) -> io::Result<(Vec<Stream>, Seat)> {
     if let Some(pty) = pty {
         nix::unistd::setsid()?;
@@ -136,7 +137,6 @@ fn connect(command: &mut Command, run: &Run, origin: &Origin, pty: Option<&Pty>)
             Seat::OwnTerminal,
         ));
     }
-    setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     let (placement, seat) = match origin.terminal() {
         Some(terminal) => (Placement::Lead(terminal.as_fd()), Seat::Foreground),
         None => (Placement::Join(origin.group), Seat::WithLauncher),

@@ -1,99 +1,120 @@
 //! The index of all runs: SQLite, filled from the journals by whichever command needs it, and rebuilt if deleted.
 
+mod figures;
+pub mod incidents;
+mod intake;
 pub mod lost;
+pub mod overrides;
+mod progress;
 
-use crate::link::home::{Home, Shelf, open_private};
-use crate::link::journal;
+use crate::link::home::{Home, Shelf, create_private_folder, open_private};
 use crate::voice::say;
-use anyhow::{Context, Result, bail};
-use loopwarden_model::{RunId, RunReport};
-use rusqlite::{Connection, OptionalExtension, Params, TransactionBehavior, params};
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use loopwarden_model::{Export, RunId, RunReport};
+use rusqlite::{Connection, Params, Row};
 use std::time::Duration;
-
-const FORMAT: u32 = 1;
-const SCHEMA: &str = "
-    CREATE TABLE runs (
-        id TEXT PRIMARY KEY, task TEXT NOT NULL, started INTEGER NOT NULL, live INTEGER NOT NULL,
-        cursor INTEGER NOT NULL, report TEXT NOT NULL
-    );
-    CREATE INDEX runs_by_task ON runs (task, started);
-    CREATE INDEX runs_by_start ON runs (started);
-    CREATE INDEX live_runs ON runs (started) WHERE live;";
 
 pub struct Ledger {
     pub home: Home,
     database: Connection,
 }
 
+/// Who a run's telemetry is for.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Audience(String);
+
+impl Audience {
+    /// The sum of all the others.
+    pub fn everyone() -> Self {
+        Self("*".to_owned())
+    }
+
+    /// Runs that named no collector go to the daemon's own, if it has one.
+    pub fn of(export: Option<&Export>) -> Self {
+        Self(match export {
+            None => String::new(),
+            Some(Export::ByItself) => "itself".to_owned(),
+            Some(Export::ByDaemon { target }) => target.clone(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+/// A name that leads to no run or incident, or to several.
+#[derive(Debug)]
+pub struct Unknown(String);
+
+impl std::fmt::Display for Unknown {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+fn time(row: &Row<'_>, column: &str) -> Result<Timestamp> {
+    Ok(Timestamp::from_microsecond(row.get(column)?)?)
+}
+
+fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: &str) -> Result<T> {
+    Ok(serde_json::from_str(row.get_ref(column)?.as_str()?)?)
+}
+
 impl Ledger {
-    /// Closes lost runs and reads what the journals have gained.
+    /// Closes lost runs and reads what the journals have gained. A ledger that cannot be used is made in memory.
     pub fn open() -> Result<Self> {
         let home = Home::locate()?;
-        lost::close_all(&home);
-        let path = home.state.join("ledger.sqlite");
-        let on_disk = || {
-            // Made here, since SQLite would let everyone read it.
-            open_private(&path)?;
-            let mut ledger = Self { home: home.clone(), database: Connection::open(&path)? };
-            for id in ledger.catch_up()? {
-                let _ = std::fs::remove_file(home.path(Shelf::Ended, &id));
-            }
-            anyhow::Ok(ledger)
-        };
-        on_disk().or_else(|error| {
+        // A command that only reads leaves no folder behind.
+        let on_disk = if home.state.exists() { Self::open_on_disk(&home) } else { Err(anyhow::anyhow!("no state")) };
+        on_disk.or_else(|error| {
             if home.state.exists() {
-                say(format_args!("{} cannot be used ({error:#}); reading the journals instead", path.display()));
+                say(format_args!("{error:#}; reading the journals instead"));
             }
             let mut ledger = Self { home, database: Connection::open_in_memory()? };
-            ledger.catch_up()?;
+            ledger.read_journals()?;
             Ok(ledger)
         })
     }
 
-    /// Returns the ended runs that are now stored whole.
-    fn catch_up(&mut self) -> Result<Vec<RunId>> {
-        self.database.busy_timeout(Duration::from_secs(30))?;
-        let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        // Live before ended, so that a run which ends in between is on one list at least.
-        let mut unread = self.home.list(Shelf::Live);
-        let mut ended = self.home.list(Shelf::Ended);
-        match transaction.pragma_query_value(None, "user_version", |row| row.get(0))? {
-            0 => {
-                transaction.execute_batch(SCHEMA)?;
-                transaction.pragma_update(None, "user_version", FORMAT)?;
-                unread = self.home.list(Shelf::Runs);
+    /// For whoever has something to store.
+    pub fn open_on_disk(home: &Home) -> Result<Self> {
+        lost::close_all(home);
+        let path = home.state.join("ledger.sqlite");
+        let open = || {
+            // Made here, since SQLite would let everyone read it. Closing any handle on it would drop SQLite's locks.
+            if !path.exists() {
+                create_private_folder(&home.state)?;
+                open_private(&path)?;
             }
-            FORMAT => unread.extend(ended.iter().cloned()),
-            newer => bail!("it has ledger format {newer}, which needs a newer loopwarden"),
+            let mut ledger = Self { home: home.clone(), database: Connection::open(&path)? };
+            ledger.database.busy_timeout(Duration::from_secs(30))?;
+            ledger.catch_up()?;
+            anyhow::Ok(ledger)
+        };
+        open().map_err(|error| anyhow::anyhow!("{} cannot be used ({error:#})", path.display()))
+    }
+
+    pub fn catch_up(&mut self) -> Result<()> {
+        for id in self.read_journals()? {
+            let _ = std::fs::remove_file(self.home.path(Shelf::Ended, &id));
         }
-        for id in unread {
-            let stored = transaction
-                .prepare_cached("SELECT cursor, report FROM runs WHERE id = ?")?
-                .query_row([id.as_str()], |row| Ok((row.get::<_, i64>(0)?.cast_unsigned(), row.get::<_, String>(1)?)))
-                .optional()?;
-            let stored = stored.and_then(|(cursor, report)| Some((cursor, serde_json::from_str(&report).ok()?)));
-            let (cursor, mut report): (u64, RunReport) = stored.unwrap_or_default();
-            match journal::read(&self.home.journal(&id), cursor, |record| report.absorb(record)) {
-                Ok(end) if end > cursor && report.id == id => {
-                    let (started, json) = (report.started_at.as_microsecond(), serde_json::to_string(&report)?);
-                    let row = params![id.as_str(), report.task, started, report.is_live(), end.cast_signed(), json];
-                    transaction.prepare_cached("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)")?.execute(row)?;
-                }
-                Err(error) if self.home.journal(&id).exists() => {
-                    say(format_args!("run {id} is left out: {error:#}"));
-                    ended.retain(|other| *other != id);
-                }
-                Ok(_) | Err(_) => {}
-            }
-        }
-        transaction.commit()?;
-        Ok(ended)
+        Ok(())
+    }
+
+    /// Differs after any change, by this process or another.
+    pub fn revision(&self) -> Result<(i64, u64)> {
+        Ok((self.database.pragma_query_value(None, "data_version", |row| row.get(0))?, self.database.total_changes()))
+    }
+
+    fn rows<T>(&self, query: &str, parameters: impl Params, read: impl Fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {
+        self.database.prepare_cached(query)?.query_and_then(parameters, read)?.collect()
     }
 
     fn select(&self, clauses: &str, parameters: impl Params) -> Result<Vec<RunReport>> {
-        let mut statement = self.database.prepare(&format!("SELECT report FROM runs {clauses}"))?;
-        let rows = statement.query_map(parameters, |row| row.get::<_, String>(0))?;
-        rows.map(|report| Ok(serde_json::from_str::<RunReport>(&report?)?.with_observed_round())).collect()
+        let report = |row: &Row<'_>| Ok(json::<RunReport>(row, "report")?.with_observed_round());
+        self.rows(&format!("SELECT report FROM runs {clauses}"), parameters, report)
     }
 
     /// Newest first.
@@ -101,18 +122,40 @@ impl Ledger {
         self.select(if with_ended { "ORDER BY started DESC" } else { "WHERE live ORDER BY started DESC" }, [])
     }
 
+    /// Newest first.
+    pub fn runs_before(&self, moment: Timestamp, limit: u32) -> Result<Vec<RunReport>> {
+        self.select("WHERE started < ? ORDER BY started DESC LIMIT ?", (moment.as_microsecond(), limit))
+    }
+
     /// `last`, a task's name, a run's id or a unique prefix of one, in that order.
     pub fn find(&self, name: &str) -> Result<RunReport> {
-        if name == "last" {
-            return self.select("ORDER BY started DESC LIMIT 1", [])?.pop().context("there are no runs yet");
-        }
-        if let Some(run) = self.select("WHERE task = ? ORDER BY started DESC LIMIT 1", [name])?.pop() {
-            return Ok(run);
-        }
-        let mut runs = self.select("WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", [name])?;
+        let (by_task, none) = if name == "last" {
+            (self.select("ORDER BY started DESC LIMIT 1", [])?, "there are no runs yet".to_owned())
+        } else {
+            let none = format!("no task or run is called `{name}`; `loopwarden ps --all` lists them");
+            (self.select("WHERE task = ? ORDER BY started DESC LIMIT 1", [name])?, none)
+        };
+        let by_id = || self.select("WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", [name]);
+        let mut runs = if by_task.is_empty() { by_id()? } else { by_task };
         if let [one, other] = &runs[..] {
-            bail!("`{name}` could be {} or {}; type more of the id", one.id, other.id);
+            bail!(Unknown(format!("`{name}` could be {} or {}; type more of the id", one.id, other.id)));
         }
-        runs.pop().with_context(|| format!("no task or run is called `{name}`; `loopwarden ps --all` lists them"))
+        runs.pop().ok_or_else(|| anyhow::Error::msg(Unknown(none)))
+    }
+
+    pub fn run(&self, id: &RunId) -> Result<Option<RunReport>> {
+        Ok(self.select("WHERE id = ?", [id.as_str()])?.pop())
+    }
+
+    /// Each with the time of its last record, oldest first.
+    pub fn ended_runs(&self) -> Result<Vec<(String, Timestamp)>> {
+        let query = "SELECT id, touched FROM runs WHERE NOT live ORDER BY touched";
+        self.rows(query, [], |row| Ok((row.get("id")?, time(row, "touched")?)))
+    }
+
+    /// Counters and objectives keep what the run gave them.
+    pub fn forget(&self, id: &RunId) -> Result<()> {
+        self.database.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
+        Ok(self.database.execute("DELETE FROM runs WHERE id = ?", [id.as_str()]).map(drop)?)
     }
 }

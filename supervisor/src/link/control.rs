@@ -1,6 +1,8 @@
 //! The socket on which a keeper takes commands. Only the run's user can reach its folder.
 
-use anyhow::{Context, Result, anyhow};
+use super::home::{Home, Shelf};
+use anyhow::{Context, Result, anyhow, bail};
+use loopwarden_model::RunReport;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -11,10 +13,8 @@ use std::path::Path;
 use std::time::Duration;
 
 pub const SOCKET: &str = "control.sock";
-/// A run that waits for the host has no keeper yet, and takes this signal for `stop`.
-pub const STOP_WHILE_QUEUED: nix::sys::signal::Signal = nix::sys::signal::Signal::SIGUSR2;
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-const LONGEST_MESSAGE: u64 = 1 << 20;
+pub const LONGEST_MESSAGE: u64 = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,13 +36,13 @@ pub enum Typing {
 }
 
 /// A socket's path may be only about a hundred bytes long, so it is reached through a handle on its folder.
-fn by_short_path<T>(folder: &Path, open: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+pub fn by_short_path<T>(folder: &Path, name: &str, open: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
     let folder = File::open(folder)?;
-    open(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+    open(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
 }
 
 pub fn listen(folder: &Path) -> io::Result<UnixListener> {
-    by_short_path(folder, UnixListener::bind)
+    by_short_path(folder, SOCKET, UnixListener::bind)
 }
 
 pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -58,8 +58,12 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> Option<T> {
     serde_json::from_slice(&line).ok()
 }
 
-pub fn ask(folder: &Path, request: &Request) -> Result<BufReader<UnixStream>> {
-    let stream = by_short_path(folder, UnixStream::connect).context("the run's keeper cannot be reached")?;
+pub fn ask(home: &Home, run: &RunReport, request: &Request) -> Result<BufReader<UnixStream>> {
+    if let Some(cause) = &run.cause {
+        bail!("run {} has ended: {}", run.id, cause.summary);
+    }
+    let stream = by_short_path(&home.path(Shelf::Runs, &run.id), SOCKET, UnixStream::connect)
+        .context("the run's keeper cannot be reached")?;
     stream.set_read_timeout(Some(ANSWER_WITHIN))?;
     send(&stream, request)?;
     let mut stream = BufReader::new(stream);

@@ -32,8 +32,11 @@ fn folder(xdg_variable: &str, below_home: &str) -> Option<PathBuf> {
     if let Some(home) = variable("LOOPWARDEN_HOME") {
         return std::path::absolute(home).ok();
     }
-    let xdg = variable(xdg_variable).filter(|path| path.is_absolute());
-    Some(xdg.or_else(|| Some(variable("HOME")?.join(below_home)))?.join("loopwarden"))
+    Some(xdg_folder(xdg_variable, below_home)?.join("loopwarden"))
+}
+
+pub fn xdg_folder(xdg_variable: &str, below_home: &str) -> Option<PathBuf> {
+    variable(xdg_variable).filter(|path| path.is_absolute()).or_else(|| Some(variable("HOME")?.join(below_home)))
 }
 
 pub fn user_policy() -> Option<PathBuf> {
@@ -84,6 +87,23 @@ impl Home {
 
     pub fn steps_file(&self, id: &RunId) -> PathBuf {
         self.path(Shelf::Runs, id).join("steps.jsonl")
+    }
+
+    pub fn daemon_lock(&self) -> PathBuf {
+        self.state.join("daemon.lock")
+    }
+
+    pub fn daemon_address(&self) -> PathBuf {
+        self.state.join("daemon.json")
+    }
+
+    pub fn token(&self) -> PathBuf {
+        self.state.join("token")
+    }
+
+    /// It exists while the task's last run has failed.
+    pub fn failure_mark(&self, task: &str) -> PathBuf {
+        self.task_file(task, "failed")
     }
 
     pub fn tasks(&self) -> PathBuf {

@@ -47,7 +47,15 @@ impl Writer {
 }
 
 /// Visits the records from byte `cursor` on, skipping torn lines, and returns where the last whole line ends.
-pub fn read(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record)) -> Result<u64> {
+pub fn read(path: &Path, cursor: u64, mut visit: impl FnMut(Record)) -> Result<u64> {
+    read_while(path, cursor, |record| {
+        visit(record);
+        true
+    })
+}
+
+/// The same, as far as the first record for which `visit` says no more.
+pub fn read_while(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record) -> bool) -> Result<u64> {
     let mut file = BufReader::new(File::open(path)?);
     file.seek(SeekFrom::Start(cursor))?;
     let mut line = Vec::new();
@@ -60,8 +68,10 @@ pub fn read(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record)) -> Resu
                 bail!("{} has journal format {format}, which needs a newer loopwarden", path.display());
             }
         }
-        serde_json::from_slice(&line).into_iter().for_each(&mut visit);
         cursor += line.len() as u64;
+        if serde_json::from_slice(&line).is_ok_and(|record| !visit(record)) {
+            break;
+        }
         line.clear();
     }
     Ok(cursor)

@@ -1,8 +1,10 @@
 //! What connects a run to the commands around it: its folder, its journal and its socket.
 
 pub mod control;
+pub mod daemon;
 pub mod home;
 pub mod journal;
 pub mod output_log;
 pub mod recorder;
+pub mod secrets;
 pub mod task_lock;

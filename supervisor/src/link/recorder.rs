@@ -6,12 +6,13 @@ use super::home::Home;
 use super::journal::Writer;
 use crate::voice::Voice;
 use anyhow::Result;
-use loopwarden_model::{Action, Checkpoint, Entry, Observation, Opening, ProcessId, RunId, Verdict};
+use loopwarden_model::{Action, Checkpoint, Entry, Observation, Opening, Outcome, ProcessId, RunId, Verdict};
 use loopwarden_policies::{Engine, Loaded, Policy};
 use std::time::{Duration, Instant};
 
 pub struct Recorder {
     id: RunId,
+    task: String,
     /// `None` when the run has no record.
     home: Option<Home>,
     journal: Option<Writer>,
@@ -43,7 +44,16 @@ impl Recorder {
     fn unrecorded(opening: &Opening, policy: &Policy) -> Self {
         let engine = Engine::new(opening.id.clone(), policy.clone(), opening.mode);
         let (began, voice) = (Instant::now(), Voice::default());
-        Self { id: opening.id.clone(), home: None, journal: None, warned: false, engine, began, voice }
+        Self {
+            id: opening.id.clone(),
+            task: opening.task.clone(),
+            home: None,
+            journal: None,
+            warned: false,
+            engine,
+            began,
+            voice,
+        }
     }
 
     /// Takes up a journal whose writer died, with the engine as that writer left it.
@@ -98,7 +108,10 @@ impl Recorder {
         self.write_decisions(now, actions)
     }
 
-    pub fn observe(&mut self, observation: Observation) -> Vec<Action> {
+    pub fn observe(&mut self, mut observation: Observation) -> Vec<Action> {
+        if let Observation::TokensUsed { call, .. } = &mut observation {
+            call.cost = self.engine.policy().cost_of(call);
+        }
         let now = self.now();
         let actions = self.engine.observe(now, &observation);
         self.write(now, Entry::Observed(observation));
@@ -119,6 +132,11 @@ impl Recorder {
             && let Some(home) = &self.home
         {
             let _ = home.mark_ended(&self.id);
+            let _ = match self.verdict().outcome {
+                Outcome::Done => std::fs::remove_file(home.failure_mark(&self.task)),
+                Outcome::Stopped if !self.engine.has_raised_an_incident() => Ok(()),
+                _ => std::fs::write(home.failure_mark(&self.task), ""),
+            };
         }
     }
 

@@ -1,0 +1,40 @@
+//! One ended run as an objective sees it.
+
+use crate::{AgentKind, CauseKind, Ending, Outcome, RunReport, Signal};
+use jiff::Timestamp;
+use std::time::Duration;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Delivery {
+    pub ended_at: Timestamp,
+    pub agent: AgentKind,
+    pub label: String,
+    pub has_succeeded: bool,
+    pub is_rework: bool,
+    pub needed_a_person: bool,
+    /// From its launch, the time in a queue included.
+    pub took: Duration,
+}
+
+impl RunReport {
+    /// `None` for what says nothing of the service: a job, a run that policy never started, or one that its user ended.
+    pub fn delivery(&self) -> Option<Delivery> {
+        let (ended_at, outcome, cause) = (self.ended_at?, self.outcome?, self.cause.as_ref()?.kind);
+        // TERM is how a launcher's timeout ends a run. Ctrl-C and a closed terminal are a person's wish.
+        let was_terminated = self.exit == Some(Ending::Signal(Signal::TERM))
+            || self.signals.iter().any(|received| received.signal == Signal::TERM);
+        let was_wished = cause == CauseKind::Requested || cause == CauseKind::Signalled && !was_terminated;
+        if self.is_job || outcome == Outcome::Stopped && (was_wished || self.attempts == 0) {
+            return None;
+        }
+        Some(Delivery {
+            ended_at,
+            agent: self.agent,
+            label: self.label.clone(),
+            has_succeeded: outcome.is_success(),
+            is_rework: self.follows_failure,
+            needed_a_person: self.incidents.iter().any(|incident| incident.tier == 3),
+            took: ended_at.duration_since(self.started_at).try_into().unwrap_or_default(),
+        })
+    }
+}

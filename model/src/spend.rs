@@ -1,0 +1,109 @@
+//! What model calls consume: tokens, money and a share of a plan.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::ops::AddAssign;
+use std::time::Duration;
+
+/// `input_tokens` includes `cached_tokens`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tokens {
+    pub input_tokens: u64,
+    pub cached_tokens: u64,
+    pub output_tokens: u64,
+}
+
+impl Tokens {
+    pub fn uncached(self) -> u64 {
+        self.input_tokens.saturating_sub(self.cached_tokens)
+    }
+
+    /// Uncached input plus output.
+    pub fn spent(self) -> u64 {
+        self.uncached().saturating_add(self.output_tokens)
+    }
+}
+
+impl AddAssign for Tokens {
+    fn add_assign(&mut self, more: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
+        self.cached_tokens = self.cached_tokens.saturating_add(more.cached_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelCall {
+    pub tokens: Tokens,
+    /// The part of the uncached input that was written to the cache, which may cost more.
+    pub cache_write_tokens: u64,
+    pub model: Option<String>,
+    #[serde(rename = "duration_ms", with = "crate::millis::optional")]
+    pub duration: Option<Duration>,
+    pub is_subscription: bool,
+    /// By the run's price table. `None` is unpriced, not free.
+    pub cost: Option<Cost>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cost {
+    pub amount: f64,
+    pub currency: String,
+    /// Some of it is what a subscription's use would have cost by the token.
+    pub notional: bool,
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&crate::text::money(self.amount, &self.currency))?;
+        formatter.write_str(if self.notional { " (notional)" } else { "" })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    #[serde(flatten)]
+    pub tokens: Tokens,
+    /// Of the calls that have a price.
+    pub cost: Option<Cost>,
+}
+
+impl AddAssign<&ModelCall> for Usage {
+    fn add_assign(&mut self, call: &ModelCall) {
+        self.tokens += call.tokens;
+        if let Some(more) = &call.cost {
+            let cost = self.cost.get_or_insert_with(|| Cost { amount: 0.0, ..more.clone() });
+            cost.amount += more.amount;
+            cost.notional |= more.notional;
+        }
+    }
+}
+
+impl Usage {
+    #[expect(clippy::cast_precision_loss, reason = "a ratio")]
+    pub fn cache_hit_rate(&self) -> Option<f64> {
+        let Tokens { input_tokens, cached_tokens, .. } = self.tokens;
+        (input_tokens > 0).then(|| cached_tokens.min(input_tokens) as f64 / input_tokens as f64)
+    }
+}
+
+/// How much of one of a plan's allowances has been used.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Quota {
+    pub window: QuotaWindow,
+    /// From 0 to 1.
+    pub used: f64,
+    pub resets_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, strum::Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum QuotaWindow {
+    /// A day or less, usually five hours.
+    Session,
+    Week,
+}

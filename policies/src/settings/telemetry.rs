@@ -1,0 +1,92 @@
+//! The keys that say where the fleet can be seen from, and how long its record is kept.
+
+use super::units::{Limit, OrOff, Secret, Size};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use std::net::SocketAddr;
+
+/// Export over OTLP. What is "off" here is read from the standard `OTEL_*` variables.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OtlpSettings {
+    /// With false nothing is exported, whatever the variables say.
+    pub enabled: bool,
+    /// The collector's base URL.
+    pub endpoint: OrOff<Url>,
+    /// How to speak to it.
+    pub protocol: OrOff<Protocol>,
+    /// A secret that holds KEY=VALUE pairs, with commas between.
+    pub headers: OrOff<Secret>,
+    /// Also send commands, summaries and excerpts of steps.
+    pub content: bool,
+}
+
+#[derive(Clone, Copy, Debug, strum::Display, Deserialize, JsonSchema)]
+pub enum Protocol {
+    #[serde(rename = "http/protobuf")]
+    #[strum(to_string = "http/protobuf")]
+    Protobuf,
+    #[serde(rename = "http/json")]
+    #[strum(to_string = "http/json")]
+    Json,
+    #[serde(rename = "grpc")]
+    #[strum(to_string = "grpc")]
+    Grpc,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct Url(pub String);
+
+impl TryFrom<String> for Url {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let rest = text.trim().strip_prefix("http://").or_else(|| text.trim().strip_prefix("https://"));
+        let is_fit = rest.is_some_and(|rest| !rest.is_empty() && !rest.contains(char::is_whitespace));
+        is_fit.then(|| Self(text.trim().to_owned())).ok_or("expected a URL that starts with http:// or https://")
+    }
+}
+
+/// The daemon's port.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ServeSettings {
+    /// The address for metrics and the API. A run whose policy has one starts the daemon.
+    pub listen: OrOff<Address>,
+    /// What the API asks for. Without one a token is made, and only loopback is served.
+    pub token: OrOff<Secret>,
+    /// Names by which it may be reached, besides localhost and addresses.
+    pub hosts: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct Address(pub SocketAddr);
+
+impl TryFrom<String> for Address {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let address = text.trim().replace("localhost:", "127.0.0.1:").parse();
+        address.map(Self).map_err(|_| "expected an address and a port, such as \"127.0.0.1:9464\"")
+    }
+}
+
+/// What is removed. A live run, an open incident and the only copy of someone's work never are.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RetentionSettings {
+    /// Remove runs that ended this long ago.
+    pub age: Limit,
+    /// Remove the oldest runs while all together are larger than this.
+    pub size: OrOff<Size>,
+}
+
+impl RetentionSettings {
+    pub fn is_set(&self) -> bool {
+        self.age.0.is_some() || self.size.0.is_some()
+    }
+}

@@ -1,0 +1,60 @@
+//! `incidents` and `ack`.
+
+use super::print;
+use crate::ledger::Ledger;
+use crate::ledger::incidents::IncidentReport;
+use crate::link::home::Home;
+use anyhow::Result;
+use clap::Args;
+use loopwarden_model::text::excerpt;
+
+#[derive(Args)]
+pub struct Options {
+    /// Add those that are acknowledged or resolved
+    #[arg(short, long)]
+    all: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct Subject {
+    /// An incident's id, or a run for all of its incidents
+    pub incident: String,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn list(options: &Options) -> Result<()> {
+    show(&Ledger::open()?.incidents(options.all)?, options.json)
+}
+
+pub fn acknowledge(subject: &Subject) -> Result<()> {
+    show(&Ledger::open_on_disk(&Home::locate()?)?.acknowledge(&subject.incident)?, subject.json)
+}
+
+fn show(incidents: &[IncidentReport], as_json: bool) -> Result<()> {
+    if as_json {
+        return print::json(&incidents);
+    }
+    if incidents.is_empty() {
+        return print::table([["no incidents".to_owned()]]);
+    }
+    let row = |incident: &IncidentReport| {
+        let task = excerpt(incident.task.as_deref().unwrap_or("-"), 30);
+        let (opened, summary) = (print::local_time(incident.opened_at), excerpt(&incident.summary, 100));
+        [
+            incident.id.clone(),
+            task,
+            incident.kind.clone(),
+            incident.tier.to_string(),
+            incident.state.clone(),
+            opened,
+            summary,
+        ]
+    };
+    let heading = ["INCIDENT", "TASK", "KIND", "TIER", "STATE", "OPENED", "SUMMARY"].map(str::to_owned);
+    print::table([heading].into_iter().chain(incidents.iter().map(row)))
+}

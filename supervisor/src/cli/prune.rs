@@ -1,0 +1,40 @@
+//! `prune`: applies retention now, and says what it kept and why.
+
+use super::policy::Choice;
+use super::print;
+use crate::ledger::Ledger;
+use crate::retention;
+use anyhow::{Result, ensure};
+use clap::Args;
+use loopwarden_model::text::{bytes, counted};
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    policy: Choice,
+    /// Say what would be removed, and remove nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn prune(options: &Options) -> Result<()> {
+    let settings = options.policy.load()?.policy.retention;
+    ensure!(
+        settings.is_set(),
+        "this policy keeps everything; try --set retention.age=30d or --set retention.size=2GiB"
+    );
+    let pruned = retention::prune(&Ledger::open()?, &settings, options.dry_run)?;
+    if options.json {
+        return print::json(&pruned);
+    }
+    print::table(pruned.kept.iter().map(|kept| [format!("kept {}: {}", kept.id, kept.reason)]))?;
+    let (verb, runs) = (if options.dry_run { "would remove" } else { "removed" }, counted(pruned.removed.len(), "run"));
+    print::table([[format!(
+        "{verb} {runs} with {}, leaving {}",
+        bytes(pruned.freed_bytes),
+        bytes(pruned.remaining_bytes)
+    )]])
+}

@@ -1,0 +1,134 @@
+//! `serve`, `token` and `service`: running the daemon, by hand or under the system's manager.
+
+use super::policy::Choice;
+use super::print;
+use crate::daemon;
+use crate::link::home::{self, Home};
+use crate::link::secrets;
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+#[derive(Args)]
+pub struct Options {
+    /// The same as --set serve.listen=ADDRESS [default: 127.0.0.1:9464]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    #[command(flatten)]
+    policy: Choice,
+    /// A run has started it
+    #[arg(long, hide = true)]
+    on_demand: bool,
+}
+
+pub fn serve(options: Options) -> Result<()> {
+    let choice = options.policy.with("serve.listen", options.listen);
+    daemon::serve(Arc::new(move || Ok(choice.load()?.policy)), options.on_demand)
+}
+
+pub fn print_token(choice: &Choice) -> Result<()> {
+    let token = match &choice.load()?.policy.serve.token.0 {
+        Some(secret) => secrets::reveal("serve.token", secret),
+        None => daemon::made_token(&Home::locate()?),
+    };
+    print::table([[token?]])
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Manager {
+    Systemd,
+    Launchd,
+}
+
+#[derive(Args)]
+pub struct ServiceOptions {
+    /// What will run it
+    #[arg(value_enum, default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
+    manager: Manager,
+    #[command(flatten)]
+    policy: Choice,
+    /// Print the file, and write nothing
+    #[arg(long)]
+    print: bool,
+    /// Replace a file that differs
+    #[arg(long)]
+    force: bool,
+}
+
+const LAUNCHD_NAME: &str = "loopwarden.serve";
+
+pub fn write_service(options: &ServiceOptions) -> Result<()> {
+    options.policy.load()?;
+    let text = |path: PathBuf| path.into_os_string().into_string().ok().context("a service's paths must be UTF-8");
+    let command: Vec<_> =
+        [text(std::env::current_exe()?)?, "serve".to_owned()].into_iter().chain(options.policy.arguments()?).collect();
+    let variable = |name: &'static str| Some((name, text(std::path::absolute(secrets::variable(name)?).ok()?).ok()?));
+    let variables: Vec<_> =
+        ["LOOPWARDEN_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"].into_iter().filter_map(variable).collect();
+    let (content, path) = match options.manager {
+        Manager::Systemd => (
+            unit(&command, &variables),
+            home::xdg_folder("XDG_CONFIG_HOME", ".config").map(|config| config.join("systemd/user/loopwarden.service")),
+        ),
+        Manager::Launchd => (
+            agent(&command, &variables),
+            std::env::home_dir().map(|home| home.join(format!("Library/LaunchAgents/{LAUNCHD_NAME}.plist"))),
+        ),
+    };
+    if options.print {
+        return Ok(std::io::stdout().write_all(content.as_bytes())?);
+    }
+    let path = path.context("HOME is not set")?;
+    let differs = std::fs::read(&path).is_ok_and(|present| present != content.as_bytes());
+    ensure!(
+        options.force || !differs,
+        "{} exists and differs; --force replaces it, and --print shows with what",
+        path.display()
+    );
+    let write = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, &content));
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    let start = match options.manager {
+        Manager::Systemd => "systemctl --user daemon-reload && systemctl --user enable --now loopwarden".to_owned(),
+        Manager::Launchd => format!("launchctl bootstrap gui/$(id -u) ~/Library/LaunchAgents/{LAUNCHD_NAME}.plist"),
+    };
+    print::table([[format!("wrote {}; start it with:", path.display())], [start]])
+}
+
+fn unit(command: &[String], variables: &[(&str, String)]) -> String {
+    // JSON's escapes are among systemd's.
+    let quoted = |word: &str| serde_json::Value::from(word.replace('%', "%%")).to_string();
+    let words =
+        command.iter().enumerate().map(|(place, word)| quoted(&word.replace('$', if place == 0 { "$" } else { "$$" })));
+    let variables =
+        variables.iter().map(|(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}"))));
+    format!(
+        "[Unit]\nDescription=loopwarden daemon\n\n[Service]\nExecStart={}\n{}Restart=always\nRestartSec=2\n\n[Install]\nWantedBy=default.target\n",
+        words.collect::<Vec<_>>().join(" "),
+        variables.collect::<Vec<_>>().concat(),
+    )
+}
+
+fn agent(command: &[String], variables: &[(&str, String)]) -> String {
+    let string = |text: &str| {
+        format!("<string>{}</string>", text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"))
+    };
+    let words: Vec<_> = command.iter().map(|word| string(word)).collect();
+    let variables: Vec<_> =
+        variables.iter().map(|(name, value)| format!("<key>{name}</key>{}", string(value))).collect();
+    format!(
+        r#"<?xml version="1.0" encoding="UTF-8"?>
+<plist version="1.0">
+<dict>
+  <key>Label</key><string>{LAUNCHD_NAME}</string>
+  <key>ProgramArguments</key><array>{}</array>
+  <key>EnvironmentVariables</key><dict>{}</dict>
+  <key>KeepAlive</key><true/>
+</dict>
+</plist>
+"#,
+        words.concat(),
+        variables.concat(),
+    )
+}

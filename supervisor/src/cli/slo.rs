@@ -1,0 +1,92 @@
+//! `slo`: what is left of each error budget, and the override that lets launches go on without one.
+
+use super::policy::Choice;
+use super::print;
+use crate::ledger::Ledger;
+use crate::ledger::overrides::{Override, SloReport};
+use crate::link::home::Home;
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use jiff::Timestamp;
+use loopwarden_model::text::rounded;
+use loopwarden_policies::Period;
+use loopwarden_probes::redact;
+use std::time::Duration;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    policy: Choice,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Let launches go on for a while although a budget is spent; who and why are recorded
+    Override {
+        /// The SLO's name
+        name: String,
+        /// Why
+        #[arg(long)]
+        reason: String,
+        /// For how long; 0s ends an override
+        #[arg(long = "for", value_name = "TIME", default_value = "1h")]
+        length: Period,
+    },
+}
+
+pub fn execute(options: &Options) -> Result<()> {
+    let objectives = options.policy.load()?.policy.slo.0;
+    if let Some(Action::Override { name, reason, length }) = &options.action {
+        let is_known = objectives.iter().any(|objective| objective.name == *name);
+        ensure!(is_known, "this policy has no SLO called `{name}`; give the --policy that has it");
+        ensure!(!reason.trim().is_empty(), "an override needs a reason");
+        let (at, user) = (Timestamp::now(), nix::unistd::getuid());
+        let by =
+            nix::unistd::User::from_uid(user).ok().flatten().map_or_else(|| format!("uid {user}"), |user| user.name);
+        let record = Override { at, until: at + length.0, by, reason: redact::quote(reason, 500) };
+        Ledger::open_on_disk(&Home::locate()?)?.record_override(name, &record)?;
+    }
+    let reports = Ledger::open()?.standings(&objectives)?;
+    if options.json {
+        return print::json(&reports);
+    }
+    if reports.is_empty() {
+        return print::table([["this policy has no [[slo]] block; the least is `objective = \"90%\"`".to_owned()]]);
+    }
+    let heading = ["SLO", "OBJECTIVE", "WINDOW", "RUNS", "BAD", "BUDGET LEFT", "BURN 1H", "6H", "3D", "STATE"];
+    print::table(
+        [heading.map(str::to_owned).into()]
+            .into_iter()
+            .chain(reports.iter().zip(&objectives).map(|(report, objective)| row(report, objective.min_runs))),
+    )
+}
+
+fn row(SloReport { standing, overridden, overrides }: &SloReport, min_runs: u32) -> Vec<String> {
+    let percent = |share: f64| format!("{}%", (share * 1e4).round() / 100.0);
+    let alarm = standing.burn.iter().find(|burn| burn.firing).map(|burn| format!("burning: {}", burn.severity));
+    let state = match overrides.first().filter(|_| *overridden) {
+        Some(Override { until, by, reason, .. }) => {
+            format!("overridden by {by} until {}: {reason}", print::local_time(*until))
+        }
+        None if standing.spent => format!("spent: {}", standing.when_spent),
+        None if standing.runs < min_runs => "too few runs".to_owned(),
+        None => alarm.unwrap_or_else(|| "ok".to_owned()),
+    };
+    let window = rounded(Duration::from_secs(standing.window_seconds));
+    let left = standing.budget_left.map_or_else(|| "-".to_owned(), percent);
+    let burn = standing.burn.iter().map(|burn| burn.rate.map_or_else(|| "-".to_owned(), |rate| format!("{rate:.1}")));
+    let figures = [
+        standing.name.clone(),
+        percent(standing.objective),
+        window,
+        standing.runs.to_string(),
+        standing.bad.to_string(),
+        left,
+    ];
+    figures.into_iter().chain(burn).chain([state]).collect()
+}

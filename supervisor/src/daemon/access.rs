@@ -1,0 +1,70 @@
+//! Who may use the port. Loopback is no protection from another user of the host, or from a page in a browser.
+
+use crate::link::home::{Home, create_private_folder};
+use anyhow::{Context, Result, ensure};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr};
+use subtle::ConstantTimeEq;
+
+pub type Denial = (StatusCode, &'static str);
+
+pub struct Access {
+    token: String,
+    hosts: Vec<String>,
+}
+
+impl Access {
+    pub fn new(home: &Home, address: SocketAddr, token: Option<String>, hosts: &[String]) -> Result<Self> {
+        ensure!(
+            token.is_some() || address.ip().is_loopback(),
+            "{address} can be reached from other hosts, so it needs a token: set serve.token = {{ env = \"NAME\" }} or {{ file = \"PATH\" }}"
+        );
+        let made = || made_token(home).with_context(|| format!("cannot keep a token in {}", home.token().display()));
+        Ok(Self { token: token.map_or_else(made, Ok)?, hosts: hosts.to_vec() })
+    }
+
+    /// A name that someone else controls can be pointed at this host, and an address cannot.
+    pub fn check_place(&self, headers: &HeaderMap) -> Result<(), Denial> {
+        let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        let authority = text(header::HOST).unwrap_or_default();
+        let is_known = authority.parse::<Authority>().is_ok_and(|authority| {
+            let (host, mut names) = (authority.host(), self.hosts.iter().map(String::as_str).chain(["localhost"]));
+            host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || names.any(|name| name.eq_ignore_ascii_case(host))
+        });
+        if !is_known {
+            return Err((StatusCode::FORBIDDEN, "this Host is not an address, localhost or one of serve.hosts"));
+        }
+        let is_own =
+            |origin: &str| origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(authority));
+        if text(header::ORIGIN).is_none_or(is_own) {
+            Ok(())
+        } else {
+            Err((StatusCode::FORBIDDEN, "requests from another origin are refused"))
+        }
+    }
+
+    pub fn check_token(&self, headers: &HeaderMap) -> Result<(), Denial> {
+        let shown = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let is_right = shown.is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && bool::from(token.trim().as_bytes().ct_eq(self.token.as_bytes()))
+        });
+        if is_right {
+            Ok(())
+        } else {
+            Err((StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`; `loopwarden token` prints it"))
+        }
+    }
+}
+
+/// The token of a daemon whose policy names none. It is made once, for this user alone.
+pub fn made_token(home: &Home) -> Result<String> {
+    if !home.token().exists() {
+        create_private_folder(&home.state)?;
+        let mut file = tempfile::NamedTempFile::new_in(&home.state)?;
+        writeln!(file, "{}", crate::link::secrets::unguessable()?)?;
+        let _made_by_another = file.persist_noclobber(home.token());
+    }
+    crate::link::secrets::reveal("the daemon", &loopwarden_policies::Secret::File(home.token()))
+}

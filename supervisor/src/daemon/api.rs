@@ -1,0 +1,208 @@
+//! The daemon's port: metrics, health and the JSON API. `docs/daemon.md` lists the routes.
+
+use super::access::{Access, Denial};
+use super::{Daemon, aside};
+use crate::ledger::{Audience, Unknown};
+use crate::link::control::{self, Request as Command};
+use anyhow::{Context, Result};
+use axum::extract::{MatchedPath, Path, Query, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use loopwarden_telemetry::metrics::{Snapshot, catalog};
+use serde::Deserialize;
+use serde_json::json;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use tracing::Instrument;
+
+const OPEN_ROUTES: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
+const MOST_LISTED: u32 = 1000;
+
+pub struct Port {
+    pub address: SocketAddr,
+}
+
+type Shared = State<Arc<Daemon>>;
+
+struct Failure(StatusCode, String);
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self(
+            if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE },
+            format!("{error:#}"),
+        )
+    }
+}
+
+impl From<Denial> for Failure {
+    fn from((status, why): Denial) -> Self {
+        Self(status, why.to_owned())
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (self.0, challenge, Json(json!({ "error": self.1 }))).into_response()
+    }
+}
+
+type Answer = Result<Response, Failure>;
+
+/// Returns the address that it got, which differs from the one asked for if that had port 0.
+pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result<SocketAddr> {
+    let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    let routes = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/api/v1/runs", get(runs))
+        .route("/api/v1/runs/{run}", get(run))
+        .route("/api/v1/runs/{run}/{command}", post(command))
+        .route("/api/v1/incidents", get(incidents))
+        .route("/api/v1/incidents/{incident}/ack", post(acknowledge))
+        .route("/api/v1/slos", get(slos))
+        .route("/api/v1/events", get(events))
+        .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
+        .layer(from_fn_with_state(Arc::new(access), gate));
+    tokio::spawn(
+        axum::serve(tokio::net::TcpListener::from_std(listener)?, routes.with_state(daemon.clone())).into_future(),
+    );
+    daemon.state().port = Some(Port { address });
+    let _ = loopwarden_probes::history::replace_file(
+        &daemon.home.daemon_address(),
+        &json!({ "pid": std::process::id(), "address": address }),
+    );
+    Ok(address)
+}
+
+async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Answer {
+    access.check_place(request.headers())?;
+    if OPEN_ROUTES.contains(&request.uri().path()) {
+        return Ok(next.run(request).await);
+    }
+    access.check_token(request.headers())?;
+    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let name = format!("{} {route}", request.method());
+    let span = tracing::info_span!("request", otel.name = name, otel.kind = "server", http.route = route);
+    Ok(next.run(request).instrument(span).await)
+}
+
+/// A collector gets the series of its own runs, and a scrape those of all with the daemon's own.
+pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
+    let (objectives, is_whole) = (daemon.objectives(), audience == Audience::everyone());
+    let mut snapshot = daemon
+        .with_fresh_ledger(move |ledger| {
+            let mut snapshot = ledger.snapshot(&audience)?;
+            let results = if objectives.is_empty() { Vec::new() } else { ledger.results(&audience)? };
+            for objective in &objectives {
+                snapshot.add_objective(objective, &results);
+                is_whole.then(|| snapshot.add_standing(objective, &results, Timestamp::now()));
+            }
+            Ok(snapshot)
+        })
+        .await?;
+    if is_whole {
+        let exports = &daemon.state().exports;
+        snapshot.set(
+            &catalog::DAEMON_STARTED,
+            &[],
+            daemon.started_at.duration_since(Timestamp::UNIX_EPOCH).as_secs_f64(),
+        );
+        snapshot.set(&catalog::POLICY_VALID, &[], daemon.is_policy_valid.load(Relaxed).into());
+        snapshot.set(&catalog::EXPORT_FAILURES, &["retried"], exports.retried.into());
+        snapshot.set(&catalog::EXPORT_FAILURES, &["dropped"], exports.dropped.into());
+    }
+    Ok(snapshot)
+}
+
+async fn metrics(State(daemon): Shared) -> Answer {
+    // No token guards this route, so the reason stays in the daemon's log.
+    let unready = |_| Failure(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
+    let text = snapshot(&daemon, Audience::everyone())
+        .await
+        .map_err(unready)?
+        .into_text()
+        .context("cannot encode the metrics")?;
+    Ok(([(header::CONTENT_TYPE, Snapshot::CONTENT_TYPE)], text).into_response())
+}
+
+async fn readiness(State(daemon): Shared) -> (StatusCode, &'static str) {
+    match *daemon.revision.borrow() {
+        Some(_) => (StatusCode::OK, "ok\n"),
+        None => (StatusCode::SERVICE_UNAVAILABLE, "the journals have not been read\n"),
+    }
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    #[serde(default)]
+    all: bool,
+    limit: Option<u32>,
+    before: Option<Timestamp>,
+}
+
+async fn runs(State(daemon): Shared, Query(Listing { all, limit, before }): Query<Listing>) -> Answer {
+    let (before, limit) = (before.unwrap_or(Timestamp::MAX), limit.unwrap_or(100).min(MOST_LISTED));
+    let runs = daemon
+        .with_fresh_ledger(move |ledger| if all { ledger.runs_before(before, limit) } else { ledger.runs(false) });
+    Ok(Json(runs.await?).into_response())
+}
+
+async fn run(State(daemon): Shared, Path(name): Path<String>) -> Answer {
+    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?).into_response())
+}
+
+async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>) -> Answer {
+    let command = match command.as_str() {
+        "stop" => Command::Stop,
+        "pause" => Command::Pause,
+        "resume" => Command::Resume,
+        _ => return Err(Failure(StatusCode::NOT_FOUND, "a run takes stop, pause and resume".to_owned())),
+    };
+    let (run, home) = (daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?, daemon.home.clone());
+    let id = run.id.clone();
+    let asked = aside(move || control::ask(&home, &run, &command)).await;
+    asked.map_err(|error| Failure(StatusCode::CONFLICT, format!("{error:#}")))?;
+    Ok((StatusCode::ACCEPTED, Json(json!({ "id": id }))).into_response())
+}
+
+async fn incidents(State(daemon): Shared, Query(Listing { all, .. }): Query<Listing>) -> Answer {
+    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.incidents(all)).await?).into_response())
+}
+
+async fn acknowledge(State(daemon): Shared, Path(name): Path<String>) -> Answer {
+    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.acknowledge(&name)).await?).into_response())
+}
+
+async fn slos(State(daemon): Shared) -> Answer {
+    let objectives = daemon.objectives();
+    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.standings(&objectives)).await?).into_response())
+}
+
+async fn events(State(daemon): Shared, headers: HeaderMap) -> Answer {
+    let newest = daemon.with_fresh_ledger(|ledger| ledger.last_event()).await?;
+    let seen = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok()).unwrap_or(newest).min(newest);
+    let batches = stream::unfold((daemon.revision.subscribe(), daemon, seen), async |(mut changes, daemon, seen)| {
+        let batch = daemon.with_ledger(move |ledger| ledger.events_after(seen)).await.ok()?;
+        if batch.is_empty() {
+            changes.changed().await.ok()?;
+        }
+        let seen = batch.last().map_or(seen, |(id, _)| *id);
+        Some((stream::iter(batch), (changes, daemon, seen)))
+    });
+    let frame = |(id, event): (i64, serde_json::Value)| {
+        Event::default().id(id.to_string()).event(event["event"].as_str().unwrap_or_default()).json_data(&event)
+    };
+    Ok(Sse::new(batches.flatten().map(frame)).keep_alive(KeepAlive::default()).into_response())
+}

@@ -1,0 +1,167 @@
+//! Sends runs' telemetry to their collectors. Each signal of each collector goes at its own pace, so none holds up another.
+
+use super::own_spans::OwnSpans;
+use super::upkeep::Complaint;
+use super::{Daemon, aside};
+use crate::export::Feed;
+use crate::ledger::Audience;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::Export;
+use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::time::{sleep, timeout};
+
+const GATHER_FOR: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
+/// A collector that has had no run for this long gets no more metrics, and one that fails this long keeps no daemon up.
+const GIVE_UP_AFTER: Duration = Duration::from_mins(10);
+const DRAIN_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Exports {
+    /// Each sender, and since when it has had something to send.
+    senders: BTreeMap<(Audience, Signal), Option<Instant>>,
+    pub retried: u32,
+    pub dropped: u32,
+}
+
+impl Exports {
+    pub fn is_busy(&self) -> bool {
+        self.senders.values().flatten().any(|since| since.elapsed() < GIVE_UP_AFTER)
+    }
+}
+
+/// Takes on the runs that named this collector.
+pub fn adopt(daemon: &Arc<Daemon>, target: &Target) {
+    begin(daemon, target, &Audience::of(Some(&Export::ByDaemon { target: target.digest() })), None);
+}
+
+pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spans: Option<&OwnSpans>) {
+    let host = nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default();
+    let identity = format!("{} {} {}", daemon.home.state.display(), audience.name(), target.digest());
+    let instance = format!("{host}-{:08x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()) >> 32);
+    for signal in [Signal::Traces, Signal::Metrics, Signal::Logs] {
+        let key = (audience.clone(), signal);
+        let Some(client) = Client::new(target, signal, "daemon", &instance)
+            .filter(|_| !daemon.state().exports.senders.contains_key(&key))
+        else {
+            continue;
+        };
+        daemon.state().exports.senders.insert(key.clone(), Some(Instant::now()));
+        let mut sender = Sender { daemon: daemon.clone(), key, client, complaint: Complaint::default() };
+        let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
+        tokio::spawn(async move {
+            // A ledger that cannot be used is complained of elsewhere.
+            while match signal {
+                Signal::Metrics => sender.push_metrics(&memo, target.metrics_every).await.is_err(),
+                _ => sender
+                    .follow(target.with_content, own_spans.as_ref().filter(|_| signal == Signal::Traces))
+                    .await
+                    .is_err(),
+            } {
+                sleep(LONGEST_BACKOFF).await;
+            }
+        });
+    }
+}
+
+/// Gives what the journals hold by now a moment to be sent.
+pub async fn drain(daemon: &Arc<Daemon>) {
+    let drained = async {
+        let _ = daemon.with_fresh_ledger(|_| Ok(())).await;
+        daemon.state().exports.senders.values_mut().for_each(|since| *since = Some(Instant::now()));
+        daemon.revision.send_modify(|_| {});
+        while daemon.state().exports.is_busy() {
+            sleep(GATHER_FOR / 10).await;
+        }
+    };
+    let _ = timeout(DRAIN_WITHIN, drained).await;
+}
+
+struct Sender {
+    daemon: Arc<Daemon>,
+    key: (Audience, Signal),
+    client: Client,
+    complaint: Complaint,
+}
+
+impl Sender {
+    fn set_busy(&self, is_busy: bool) {
+        self.daemon.state().exports.senders.insert(self.key.clone(), is_busy.then(Instant::now));
+    }
+
+    /// Tries until it has arrived or never can, and returns which.
+    async fn send(&mut self, payload: Payload) -> bool {
+        let mut backoff = GATHER_FOR;
+        loop {
+            let failure = self.client.send(payload.clone()).await.err();
+            self.complaint.set(
+                failure.as_ref().map(|failure| format!("OTLP {} are not arriving: {}", self.key.1, failure.reason)),
+            );
+            let Some(failure) = failure else { return true };
+            if failure.is_final {
+                self.daemon.state().exports.dropped += 1;
+                return false;
+            }
+            self.daemon.state().exports.retried += 1;
+            sleep(backoff).await;
+            backoff = LONGEST_BACKOFF.min(backoff * 2);
+        }
+    }
+
+    async fn follow(&mut self, with_content: bool, own_spans: Option<&OwnSpans>) -> Result<()> {
+        let (daemon, signal) = (self.daemon.clone(), self.key.1);
+        let (mut feed, mut changes) =
+            (Feed::new(daemon.home.clone(), signal, with_content), daemon.revision.subscribe());
+        loop {
+            let audience = self.key.0.clone();
+            let unsent = daemon.with_ledger(move |ledger| ledger.unsent(&audience, signal)).await?;
+            let mut is_idle = unsent.is_empty();
+            if !is_idle {
+                self.set_busy(true);
+                let (payload, reached);
+                let wanted = unsent.clone();
+                ((payload, reached), feed) = aside(move || Ok((feed.gather(&wanted), feed))).await?;
+                is_idle = reached == unsent;
+                self.send(payload).await;
+                daemon.with_ledger(move |ledger| ledger.mark_sent(signal, &reached)).await?;
+            }
+            if let Some(own_spans) = own_spans {
+                self.send(own_spans.take()).await;
+            }
+            if is_idle {
+                self.set_busy(false);
+                let _ = timeout(GATHER_FOR * 10, changes.changed()).await;
+                sleep(GATHER_FOR).await;
+            }
+        }
+    }
+
+    /// Pushes at each interval, and soon after any run begins or ends.
+    async fn push_metrics(&mut self, memo: &str, every: Duration) -> Result<()> {
+        let (daemon, audience, name) = (self.daemon.clone(), self.key.0.clone(), memo.to_owned());
+        let mut pushed: Pushed = daemon.with_ledger(move |ledger| ledger.memo(&name)).await?;
+        let (mut changes, mut last): (_, Option<(Instant, _)>) = (daemon.revision.subscribe(), None);
+        loop {
+            let asked = audience.clone();
+            let (turnover, quiet_for) = daemon.with_ledger(move |ledger| ledger.turnover(&asked)).await?;
+            let is_wanted = quiet_for < GIVE_UP_AFTER || audience == Audience::of(None);
+            let is_news = last.is_none_or(|(_, before)| before != turnover);
+            if is_news || is_wanted && last.is_some_and(|(at, _)| at.elapsed() >= every) {
+                self.set_busy(is_news);
+                let snapshot = super::api::snapshot(&daemon, audience.clone()).await?;
+                if self.send(Payload::Metrics(pushed.points(snapshot, Timestamp::now()))).await && pushed.confirm() {
+                    let (name, pushed) = (memo.to_owned(), pushed.clone());
+                    daemon.with_ledger(move |ledger| ledger.store_memo(&name, &pushed)).await?;
+                }
+                last = Some((Instant::now(), turnover));
+            }
+            self.set_busy(false);
+            let _ = timeout(every.saturating_sub(GATHER_FOR), changes.changed()).await;
+            sleep(GATHER_FOR).await;
+        }
+    }
+}

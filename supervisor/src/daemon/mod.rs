@@ -1,0 +1,166 @@
+//! Holds what runs share. It may be killed at any line: what it needs is on disk, or is said again by the live runs.
+//!
+//! It never signals an agent, and no run needs it to go on.
+
+mod access;
+mod api;
+mod exports;
+mod guests;
+mod own_spans;
+mod seat;
+mod upkeep;
+
+pub use access::made_token;
+
+use crate::ledger::{Audience, Ledger};
+use crate::link::home::Home;
+use crate::link::secrets;
+use crate::voice::say;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_policies::{Objective, Policy};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, watch};
+
+const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9464);
+
+pub type PolicySource = Arc<dyn Fn() -> Result<Policy> + Send + Sync>;
+
+struct Daemon {
+    home: Home,
+    /// A run started it, and it leaves when none needs it.
+    is_on_demand: bool,
+    started_at: Timestamp,
+    /// Opened on first use, and again after a failure.
+    ledger: Mutex<Option<Ledger>>,
+    /// The ledger's revision; `None` while it cannot be read.
+    revision: watch::Sender<Option<(i64, u64)>>,
+    is_policy_valid: AtomicBool,
+    state: Mutex<State>,
+    leave: Notify,
+}
+
+struct State {
+    policy: Policy,
+    /// Those that runs have brought, by name. The daemon's own come first.
+    objectives: BTreeMap<String, Objective>,
+    guests: usize,
+    port: Option<api::Port>,
+    exports: exports::Exports,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs something that waits on the disk or on git.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let span = tracing::Span::current();
+    tokio::task::spawn_blocking(move || span.in_scope(work)).await?
+}
+
+impl Daemon {
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    async fn with_ledger<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Ledger) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let daemon = self.clone();
+        aside(move || {
+            let mut slot = lock(&daemon.ledger);
+            let open = slot.take().map_or_else(|| Ledger::open_on_disk(&daemon.home), Ok)?;
+            work(slot.insert(open))
+        })
+        .await
+    }
+
+    /// The same, with all that the journals hold by now.
+    async fn with_fresh_ledger<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Ledger) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let daemon = self.clone();
+        let caught_up = self.with_ledger(|ledger| ledger.catch_up().and_then(|()| ledger.revision())).await;
+        let revision = caught_up.as_ref().ok().copied();
+        self.revision.send_if_modified(|known| std::mem::replace(known, revision) != revision);
+        if caught_up.is_err() {
+            // It may have been deleted, to be made anew.
+            aside(move || Ok(lock(&daemon.ledger).take())).await?;
+        }
+        self.with_ledger(work).await
+    }
+
+    fn objectives(&self) -> Vec<Objective> {
+        let state = self.state();
+        let mut all = state.objectives.clone();
+        all.extend(state.policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
+        all.into_values().collect()
+    }
+}
+
+/// Returns when it is told to end, or is no longer needed.
+pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
+    let home = Home::locate()?;
+    if is_on_demand {
+        seat::leave_the_run(&home)?;
+    }
+    // A mistake in the user's file is the next run's to report, and must not take the daemon from the live ones.
+    let policy = source().or_else(|error| {
+        if is_on_demand {
+            Ok(loopwarden_policies::load(&loopwarden_policies::Request::default())?.policy)
+        } else {
+            Err(error)
+        }
+    })?;
+    let (address, token) =
+        (policy.serve.listen.0.map_or(DEFAULT_ADDRESS, |address| address.0), policy.serve.token.0.as_ref());
+    let own = || {
+        let token = token.map(|secret| secrets::reveal("serve.token", secret)).transpose()?;
+        anyhow::Ok((
+            access::Access::new(&home, address, token, &policy.serve.hosts)?,
+            secrets::otlp_target(&policy.otlp)?,
+        ))
+    };
+    let own = (!is_on_demand).then(own).transpose()?;
+    let Some((_seat, socket)) = seat::take(&home, is_on_demand)? else { return Ok(()) };
+    let state =
+        State { policy, objectives: BTreeMap::new(), guests: 0, port: None, exports: exports::Exports::default() };
+    let daemon = Arc::new(Daemon {
+        home,
+        is_on_demand,
+        started_at: Timestamp::now(),
+        ledger: Mutex::default(),
+        revision: watch::Sender::new(None),
+        is_policy_valid: true.into(),
+        state: Mutex::new(state),
+        leave: Notify::new(),
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(8).enable_all().build()?;
+    let served = runtime.block_on(async {
+        let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        if let Some((access, target)) = own {
+            say(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
+            if let Some(target) = target {
+                exports::begin(&daemon, &target, &Audience::of(None), Some(&own_spans::collect()));
+                exports::adopt(&daemon, &target);
+            }
+        }
+        tokio::spawn(guests::welcome(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
+        upkeep::begin(&daemon, source);
+        tokio::select! {
+            _ = terminated.recv() => exports::drain(&daemon).await,
+            _ = interrupted.recv() => exports::drain(&daemon).await,
+            () = daemon.leave.notified() => {}
+        }
+        Ok(())
+    });
+    runtime.shutdown_background();
+    served
+}

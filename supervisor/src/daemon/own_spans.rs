@@ -1,0 +1,50 @@
+//! Collects the spans of the daemon's own work, for the collector that `serve` was given.
+
+use super::lock;
+use loopwarden_telemetry::otlp::Payload;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::trace::{SdkTracerProvider, Span, SpanData, SpanProcessor};
+use std::sync::{Arc, Mutex};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+
+const MOST_WAITING: usize = 512;
+
+#[derive(Clone, Debug, Default)]
+pub struct OwnSpans(Arc<Mutex<Vec<SpanData>>>);
+
+impl OwnSpans {
+    pub fn take(&self) -> Payload {
+        Payload::Spans(lock(&self.0).drain(..).map(Into::into).collect())
+    }
+}
+
+impl SpanProcessor for OwnSpans {
+    fn on_start(&self, _: &mut Span, _: &opentelemetry::Context) {}
+
+    fn on_end(&self, span: SpanData) {
+        let mut waiting = lock(&self.0);
+        if waiting.len() < MOST_WAITING {
+            waiting.push(span);
+        }
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        Ok(())
+    }
+
+    fn shutdown_with_timeout(&self, _: std::time::Duration) -> OTelSdkResult {
+        Ok(())
+    }
+}
+
+pub fn collect() -> OwnSpans {
+    let spans = OwnSpans::default();
+    let tracer = SdkTracerProvider::builder().with_span_processor(spans.clone()).build().tracer("loopwarden");
+    // The libraries' spans would tell of the export itself, without end.
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), tracing::Level::INFO);
+    let layer = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer));
+    spans
+}

@@ -1,0 +1,107 @@
+//! What the daemon does unasked: follows the journals and its policy, closes lost runs, prunes, and leaves when idle.
+
+use super::{Daemon, PolicySource, aside, exports};
+use crate::ledger::{Ledger, lost};
+use crate::retention;
+use crate::voice::say;
+use loopwarden_model::text::counted;
+use loopwarden_policies::RetentionSettings;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use tokio::time::sleep;
+use tracing::Instrument;
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
+const PRUNE_EVERY: Duration = Duration::from_hours(1);
+/// Longer than a live run takes to find a new daemon, and than the gap in a shell loop.
+const IDLE_FOR: Duration = Duration::from_secs(10);
+
+pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
+    for target in crate::export::targets::kept(&daemon.home) {
+        exports::adopt(daemon, &target);
+    }
+    tokio::spawn(follow(daemon.clone()));
+    tokio::spawn(review_objectives(daemon.clone()));
+    tokio::spawn(review(daemon.clone(), source));
+}
+
+/// Says a lasting trouble once.
+#[derive(Default)]
+pub struct Complaint(Option<String>);
+
+impl Complaint {
+    pub fn set(&mut self, trouble: Option<String>) {
+        trouble.as_ref().filter(|_| trouble != self.0).inspect(|trouble| say(trouble));
+        self.0 = trouble;
+    }
+}
+
+async fn follow(daemon: Arc<Daemon>) {
+    let mut complaint = Complaint::default();
+    loop {
+        complaint.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
+        sleep(FOLLOW_EVERY).await;
+    }
+}
+
+async fn review_objectives(daemon: Arc<Daemon>) {
+    loop {
+        let objectives = daemon.objectives();
+        if !objectives.is_empty() {
+            let _ = daemon.with_ledger(move |ledger| ledger.review_standings(&objectives)).await;
+        }
+        sleep(OBJECTIVES_EVERY).await;
+    }
+}
+
+async fn review(daemon: Arc<Daemon>, source: PolicySource) {
+    let (mut complaint, mut needed_at) = (Complaint::default(), Instant::now());
+    loop {
+        let (home, source) = (daemon.home.clone(), source.clone());
+        let policy = aside(move || {
+            lost::close_all(&home);
+            source()
+        });
+        let policy = policy.await.map(|policy| daemon.state().policy = policy);
+        daemon.is_policy_valid.store(policy.is_ok(), Relaxed);
+        complaint.set(policy.err().map(|error| format!("{error:#}; the last good policy stays in force")));
+        let (retention, is_needed) = {
+            let state = daemon.state();
+            (state.policy.retention.clone(), state.guests > 0 || state.port.is_some() || state.exports.is_busy())
+        };
+        prune_soon(&daemon, retention);
+        if is_needed {
+            needed_at = Instant::now();
+        }
+        // With its lock gone, a second daemon could start beside it.
+        if !daemon.home.daemon_lock().exists() || daemon.is_on_demand && needed_at.elapsed() > IDLE_FOR {
+            daemon.leave.notify_one();
+        }
+        sleep(REVIEW_EVERY).await;
+    }
+}
+
+/// Unless that was done within the hour.
+pub fn prune_soon(daemon: &Arc<Daemon>, settings: RetentionSettings) {
+    let (home, stamp) = (daemon.home.clone(), daemon.home.state.join("pruned"));
+    let is_recent = || {
+        stamp
+            .metadata()
+            .and_then(|found| found.modified())
+            .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < PRUNE_EVERY))
+    };
+    if !settings.is_set() || is_recent() || std::fs::write(&stamp, "\n").is_err() {
+        return;
+    }
+    let prune = async move {
+        match aside(move || retention::prune(&Ledger::open_on_disk(&home)?, &settings, false)).await {
+            Ok(pruned) if pruned.removed.is_empty() => {}
+            Ok(pruned) => say(format_args!("retention removed {}", counted(pruned.removed.len(), "run"))),
+            Err(error) => say(format_args!("retention failed: {error:#}")),
+        }
+    };
+    tokio::spawn(prune.instrument(tracing::info_span!("prune")));
+}

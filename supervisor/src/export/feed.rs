@@ -1,0 +1,55 @@
+//! Turns what journals have gained into batches of spans or of log lines.
+
+use crate::link::home::Home;
+use crate::link::journal;
+use loopwarden_model::RunId;
+use loopwarden_telemetry::otlp::{Narrator, Payload, Signal};
+use std::collections::BTreeMap;
+
+const BATCH: usize = 512;
+
+pub struct Feed {
+    home: Home,
+    signal: Signal,
+    with_content: bool,
+    /// Each with its place in the journal.
+    readers: BTreeMap<RunId, (Narrator, u64)>,
+}
+
+impl Feed {
+    pub fn new(home: Home, signal: Signal, with_content: bool) -> Self {
+        Self { home, signal, with_content, readers: BTreeMap::new() }
+    }
+
+    /// Takes runs with the number of the last record sent, and returns a batch and the numbers that it reaches.
+    pub fn gather(&mut self, unsent: &[(RunId, u64)]) -> (Payload, Vec<(RunId, u64)>) {
+        let (mut spans, mut lines, mut reached) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, sent) in unsent {
+            let path = self.home.journal(id);
+            let begin = || Some((Narrator::new(&journal::opening(&path).ok()?, self.with_content), 0));
+            let Some((mut narrator, cursor)) = self.readers.remove(id).or_else(begin) else {
+                reached.push((id.clone(), u64::MAX));
+                continue;
+            };
+            let mut last = *sent;
+            let read = journal::read_while(&path, cursor, |record| {
+                match self.signal {
+                    _ if record.seq <= *sent || narrator.report.is_job => {}
+                    Signal::Logs => lines.extend(narrator.log(&record)),
+                    Signal::Traces | Signal::Metrics => spans.extend(narrator.spans(&record)),
+                }
+                last = last.max(record.seq);
+                narrator.report.absorb(record);
+                spans.len() + lines.len() < BATCH
+            });
+            reached.push((id.clone(), last));
+            if let Some(cursor) = read.ok().filter(|_| narrator.report.is_live()) {
+                self.readers.insert(id.clone(), (narrator, cursor));
+            }
+            if spans.len() + lines.len() >= BATCH {
+                break;
+            }
+        }
+        (if self.signal == Signal::Logs { Payload::Logs(lines) } else { Payload::Spans(spans) }, reached)
+    }
+}

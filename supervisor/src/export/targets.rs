@@ -1,0 +1,33 @@
+//! The collectors that runs have named, kept so that a later daemon can finish an earlier one's work.
+//!
+//! One with a secret is not kept. It waits until a run with the same settings, or `serve`, brings it again.
+
+use crate::link::home::{Home, create_private_folder};
+use anyhow::Result;
+use loopwarden_telemetry::otlp::Target;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const KEPT_FOR: Duration = Duration::from_hours(7 * 24);
+
+fn folder(home: &Home) -> PathBuf {
+    home.state.join("collectors")
+}
+
+pub fn keep(home: &Home, target: &Target) -> Result<()> {
+    if !target.may_hold_a_secret() {
+        create_private_folder(&folder(home))?;
+        loopwarden_probes::history::replace_file(&folder(home).join(target.digest()), target)?;
+    }
+    Ok(())
+}
+
+pub fn kept(home: &Home) -> Vec<Target> {
+    let read = |file: std::fs::DirEntry| {
+        if file.metadata().ok()?.modified().ok()?.elapsed().is_ok_and(|age| age > KEPT_FOR) {
+            std::fs::remove_file(file.path()).ok()?;
+        }
+        serde_json::from_slice(&std::fs::read(file.path()).ok()?).ok()
+    };
+    std::fs::read_dir(folder(home)).into_iter().flatten().flatten().filter_map(read).collect()
+}

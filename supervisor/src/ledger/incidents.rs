@@ -1,0 +1,128 @@
+//! Every incident, and what has become of it.
+
+use super::{Audience, Ledger, Unknown, progress, time};
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::{IncidentKind, RunId, RunReport};
+use loopwarden_telemetry::metrics::Group;
+use loopwarden_telemetry::notice::Notice;
+use rusqlite::{Connection, Params, params};
+use serde::Serialize;
+use serde_json::json;
+
+/// Field names here are public interface.
+#[derive(Serialize)]
+pub struct IncidentReport {
+    pub id: String,
+    pub run: Option<String>,
+    pub task: Option<String>,
+    pub kind: String,
+    pub tier: u8,
+    /// `open`, `acknowledged` or `resolved`.
+    pub state: String,
+    pub opened_at: Timestamp,
+    pub summary: String,
+}
+
+/// Brings a run's incidents up to date.
+pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport, at: Timestamp) -> Result<()> {
+    let store =
+        "INSERT INTO incidents VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, iif(?11, 'resolved', 'open'), NULL)
+        ON CONFLICT (id) DO UPDATE SET tier = ?8, state = iif(?11, 'resolved', state)";
+    for incident in run.incidents.iter().filter(|_| run.raises_incidents()) {
+        database.prepare_cached(store)?.execute(params![
+            incident.id,
+            run.id.as_str(),
+            run.task,
+            audience.0,
+            run.agent.to_string(),
+            run.label,
+            incident.kind.to_string(),
+            incident.tier,
+            incident.summary,
+            at.as_microsecond(),
+            incident.resolved,
+        ])?;
+    }
+    if run.outcome.is_some_and(loopwarden_model::Outcome::is_success) {
+        let mended = "UPDATE incidents SET state = 'resolved' WHERE state != 'resolved' AND task = ? AND opened < ?
+            AND NOT (SELECT live FROM runs WHERE runs.id = run)";
+        database.prepare_cached(mended)?.execute((&run.task, run.started_at.as_microsecond()))?;
+    }
+    Ok(())
+}
+
+impl Ledger {
+    fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
+        self.rows(&format!("SELECT * FROM incidents WHERE {condition} ORDER BY opened DESC"), parameters, |row| {
+            Ok(IncidentReport {
+                id: row.get("id")?,
+                run: row.get("run")?,
+                task: row.get("task")?,
+                kind: row.get("kind")?,
+                tier: row.get("tier")?,
+                state: row.get("state")?,
+                opened_at: time(row, "opened")?,
+                summary: row.get("summary")?,
+            })
+        })
+    }
+
+    /// Newest first.
+    pub fn incidents(&self, with_settled: bool) -> Result<Vec<IncidentReport>> {
+        self.select_incidents(if with_settled { "1" } else { "state != 'resolved' AND state = 'open'" }, [])
+    }
+
+    /// One incident by its id, or all of a run's.
+    pub fn find_incidents(&self, name: &str) -> Result<Vec<IncidentReport>> {
+        let mut found = self.select_incidents("id = ?", [name])?;
+        if found.is_empty()
+            && let Ok(run) = self.find(name)
+        {
+            found = self.select_incidents("run = ?", [run.id.as_str()])?;
+        }
+        let none =
+            || Unknown(format!("`{name}` is no incident, and no run with one; `loopwarden incidents` lists them"));
+        if found.is_empty() { Err(anyhow::Error::msg(none())) } else { Ok(found) }
+    }
+
+    /// Opens an incident of the whole fleet, unless its topic has one.
+    pub fn raise(&self, topic: &str, kind: IncidentKind, (agent, label): Group, summary: &str) -> Result<()> {
+        let (id, at) = (format!("fleet-{}", &RunId::from_random(fastrand::u64(..)).as_str()[..8]), Timestamp::now());
+        let store = "INSERT OR IGNORE INTO incidents VALUES (?, NULL, NULL, '', ?, ?, ?, 3, ?, ?, 'open', ?)";
+        let row = (&id, agent.to_string(), label, kind.to_string(), summary, at.as_microsecond(), topic);
+        if self.database.execute(store, row)? == 0 {
+            return Ok(());
+        }
+        let facts = json!({ "incident": id, "kind": kind, "tier": 3 });
+        let notice = Notice { event: "incident_opened", is_trouble: true, facts, summary: Some(summary.to_owned()) };
+        progress::announce(&self.database, None, notice, at)
+    }
+
+    pub fn clear(&self, topic: &str) -> Result<()> {
+        let open = self.select_incidents("state != 'resolved' AND topic = ?", [topic])?;
+        open.iter().try_for_each(|incident| self.settle(incident, "resolved", "incident_resolved"))
+    }
+
+    fn settle(&self, incident: &IncidentReport, state: &str, event: &'static str) -> Result<()> {
+        let change = "UPDATE incidents SET state = ?1 WHERE id = ?2 AND state NOT IN (?1, 'resolved')";
+        if self.database.execute(change, [state, &incident.id])? == 0 {
+            return Ok(());
+        }
+        let facts = json!({ "incident": incident.id, "run": incident.run, "task": incident.task });
+        progress::announce(
+            &self.database,
+            None,
+            Notice { event, is_trouble: false, facts, summary: None },
+            Timestamp::now(),
+        )
+    }
+
+    /// Doing it again changes nothing.
+    pub fn acknowledge(&self, name: &str) -> Result<Vec<IncidentReport>> {
+        for incident in self.find_incidents(name)? {
+            self.settle(&incident, "acknowledged", "incident_acknowledged")?;
+        }
+        self.find_incidents(name)
+    }
+}

@@ -1,0 +1,69 @@
+//! Each objective's standing, with the record of who let launches go on in spite of it.
+
+use super::{Audience, Ledger, time};
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::{IncidentKind, default_label};
+use loopwarden_policies::Objective;
+use loopwarden_policies::error_budget::Standing;
+use serde::Serialize;
+
+/// Field names here are public interface.
+#[derive(Serialize)]
+pub struct SloReport {
+    #[serde(flatten)]
+    pub standing: Standing,
+    /// The newest override is in force.
+    pub overridden: bool,
+    /// Newest first.
+    pub overrides: Vec<Override>,
+}
+
+#[derive(Serialize)]
+pub struct Override {
+    pub at: Timestamp,
+    pub until: Timestamp,
+    pub by: String,
+    pub reason: String,
+}
+
+impl Ledger {
+    pub fn standings(&self, objectives: &[Objective]) -> Result<Vec<SloReport>> {
+        let (now, results) = (Timestamp::now(), self.results(&Audience::everyone())?);
+        let report = |objective: &Objective| {
+            let query = "SELECT * FROM overrides WHERE slo = ? ORDER BY at DESC LIMIT 100";
+            let overrides = self.rows(query, [&objective.name], |row| {
+                Ok(Override {
+                    at: time(row, "at")?,
+                    until: time(row, "until")?,
+                    by: row.get("by")?,
+                    reason: row.get("reason")?,
+                })
+            })?;
+            let overridden = overrides.first().is_some_and(|newest| now < newest.until);
+            Ok(SloReport { standing: objective.standing(now, &results), overridden, overrides })
+        };
+        objectives.iter().map(report).collect()
+    }
+
+    /// The same, with one incident open for each budget that is spent.
+    pub fn review_standings(&self, objectives: &[Objective]) -> Result<Vec<SloReport>> {
+        let reports = self.standings(objectives)?;
+        for (objective, SloReport { standing, .. }) in objectives.iter().zip(&reports) {
+            let topic = format!("slo {}", objective.name);
+            if standing.spent {
+                let group =
+                    (objective.agent.unwrap_or_default(), objective.label.clone().unwrap_or_else(default_label));
+                self.raise(&topic, IncidentKind::ErrorBudget, group, &standing.why_spent())?;
+            } else {
+                self.clear(&topic)?;
+            }
+        }
+        Ok(reports)
+    }
+
+    pub fn record_override(&self, slo: &str, Override { at, until, by, reason }: &Override) -> Result<()> {
+        let row = (slo, at.as_microsecond(), until.as_microsecond(), by, reason);
+        Ok(self.database.execute("INSERT INTO overrides VALUES (?, ?, ?, ?, ?)", row).map(drop)?)
+    }
+}

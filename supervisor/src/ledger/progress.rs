@@ -1,0 +1,83 @@
+//! How far each reader outside has got: the event stream, the collectors, and the daemon itself.
+
+use super::{Audience, Ledger, json};
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use loopwarden_model::{RunId, RunReport};
+use loopwarden_telemetry::notice::Notice;
+use loopwarden_telemetry::otlp::Signal;
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use std::time::Duration;
+
+const EVENTS_KEPT: i64 = 10_000;
+/// Telemetry of a run that has been silent this long is not sent any more.
+const WORTH_SENDING: SignedDuration = SignedDuration::from_hours(24);
+
+pub(super) fn announce(database: &Connection, run: Option<&RunReport>, notice: Notice, at: Timestamp) -> Result<()> {
+    let mut event = notice.facts;
+    (event["event"], event["at"], event["summary"]) = (json!(notice.event), json!(at), json!(notice.summary));
+    if let Some(run) = run {
+        (event["run"], event["task"]) = (json!(run.id), json!(run.task));
+    }
+    let id = database.prepare_cached("INSERT INTO events (event) VALUES (?)")?.insert([event.to_string()])?;
+    Ok(database.prepare_cached("DELETE FROM events WHERE id <= ?")?.execute([id - EVENTS_KEPT]).map(drop)?)
+}
+
+impl Ledger {
+    pub fn last_event(&self) -> Result<i64> {
+        Ok(self.database.query_row("SELECT coalesce(max(id), 0) FROM events", [], |row| row.get(0))?)
+    }
+
+    pub fn events_after(&self, id: i64) -> Result<Vec<(i64, serde_json::Value)>> {
+        self.rows("SELECT * FROM events WHERE id > ? ORDER BY id LIMIT 500", [id], |row| {
+            Ok((row.get("id")?, json(row, "event")?))
+        })
+    }
+
+    /// Runs with records that have not been sent as `signal`, each with the number of the last that has.
+    pub fn unsent(&self, audience: &Audience, signal: Signal) -> Result<Vec<(RunId, u64)>> {
+        let query = format!(
+            "SELECT id, {signal} FROM runs WHERE {signal} < seq AND audience = ? AND touched > ? ORDER BY touched LIMIT 100"
+        );
+        self.rows(&query, (&audience.0, (Timestamp::now() - WORTH_SENDING).as_microsecond()), |row| {
+            Ok((
+                RunId::parse(row.get_ref(0)?.as_str()?).context("not a run's id")?,
+                row.get::<_, i64>(1)?.cast_unsigned(),
+            ))
+        })
+    }
+
+    pub fn mark_sent(&mut self, signal: Signal, reached: &[(RunId, u64)]) -> Result<()> {
+        let transaction = self.database.transaction()?;
+        for (id, seq) in reached {
+            let seq = i64::try_from(*seq).unwrap_or(i64::MAX);
+            transaction
+                .prepare_cached(&format!("UPDATE runs SET {signal} = ? WHERE id = ?"))?
+                .execute((seq, id.as_str()))?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// A figure that changes when one of the audience's runs begins or ends, and how long it has had no live run.
+    pub fn turnover(&self, audience: &Audience) -> Result<((i64, i64), Duration)> {
+        let query = "SELECT (SELECT count(*) FROM runs WHERE live AND audience = ?1), coalesce(max(touched), 0)
+            FROM runs WHERE audience = ?1 AND NOT live";
+        let (live, ended) = self.database.prepare_cached(query)?.query_row([&audience.0], |row| row.try_into())?;
+        let quiet_for = Timestamp::now().duration_since(Timestamp::from_microsecond(ended)?).unsigned_abs();
+        Ok(((live, ended), if live > 0 { Duration::ZERO } else { quiet_for }))
+    }
+
+    pub fn memo<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        Ok(self
+            .rows("SELECT memo FROM memos WHERE name = ?", [name], |row| json(row, "memo"))?
+            .pop()
+            .unwrap_or_default())
+    }
+
+    pub fn store_memo(&self, name: &str, memo: &impl Serialize) -> Result<()> {
+        Ok(self.database.execute("REPLACE INTO memos VALUES (?, ?)", (name, serde_json::to_string(memo)?)).map(drop)?)
+    }
+}

@@ -1,0 +1,40 @@
+-- Times are microseconds since 1970. `audience` is who a run's telemetry is for: see `Audience`.
+
+-- `cursor` is a byte offset in the journal. `seq`, `traces` and `logs` are the last record counted, and sent as each.
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY, task TEXT NOT NULL, started INTEGER NOT NULL, touched INTEGER NOT NULL, live INTEGER NOT NULL,
+    audience TEXT NOT NULL, cursor INTEGER NOT NULL, seq INTEGER NOT NULL,
+    traces INTEGER NOT NULL DEFAULT 0, logs INTEGER NOT NULL DEFAULT 0, report TEXT NOT NULL
+);
+CREATE INDEX runs_by_task ON runs (task, started);
+CREATE INDEX runs_by_start ON runs (started);
+CREATE INDEX live_runs ON runs (started) WHERE live;
+CREATE INDEX ended_runs ON runs (audience, touched) WHERE NOT live;
+CREATE INDEX unsent_traces ON runs (audience, touched) WHERE traces < seq;
+CREATE INDEX unsent_logs ON runs (audience, touched) WHERE logs < seq;
+
+-- These two outlive the runs that retention removes.
+CREATE TABLE totals (
+    audience TEXT, agent TEXT, label TEXT, totals TEXT NOT NULL, PRIMARY KEY (audience, agent, label)
+);
+CREATE TABLE results (
+    run TEXT PRIMARY KEY, audience TEXT NOT NULL, ended INTEGER NOT NULL, agent TEXT NOT NULL, label TEXT NOT NULL,
+    succeeded INTEGER NOT NULL, rework INTEGER NOT NULL, needed_a_person INTEGER NOT NULL, took REAL NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE incidents (
+    id TEXT PRIMARY KEY, run TEXT, task TEXT, audience TEXT NOT NULL, agent TEXT NOT NULL, label TEXT NOT NULL,
+    kind TEXT NOT NULL, tier INTEGER NOT NULL, summary TEXT NOT NULL, opened INTEGER NOT NULL,
+    state TEXT NOT NULL DEFAULT 'open', topic TEXT
+);
+-- An incident of the whole fleet has a topic in place of a run, and one cause is one incident.
+CREATE UNIQUE INDEX incidents_by_topic ON incidents (topic) WHERE state != 'resolved';
+CREATE INDEX incidents_by_run ON incidents (run);
+CREATE INDEX open_incidents ON incidents (task) WHERE state != 'resolved';
+
+CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, event TEXT NOT NULL);
+
+CREATE TABLE overrides (slo TEXT NOT NULL, at INTEGER NOT NULL, until INTEGER NOT NULL, by TEXT NOT NULL, reason TEXT NOT NULL);
+
+-- What the daemon must remember across its own restarts, as JSON.
+CREATE TABLE memos (name TEXT PRIMARY KEY, memo TEXT NOT NULL);

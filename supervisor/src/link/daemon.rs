@@ -1,0 +1,92 @@
+//! The socket between runs and the daemon, and how a run starts the daemon. Only their user can reach its folder.
+
+use super::control;
+use super::home::{Home, open_private};
+use anyhow::{Context, Result, bail};
+use loopwarden_model::RunId;
+use loopwarden_telemetry::otlp::Target;
+use serde::{Deserialize, Serialize};
+use std::io::BufReader;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub const SOCKET: &str = "daemon.sock";
+pub const LOG: &str = "daemon.log";
+const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+const TRY_EVERY: Duration = Duration::from_millis(5);
+/// All that a daemon started by a run sees of that run's environment.
+const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR \
+    HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy";
+
+/// What a run says first, and again to each daemon that follows. Its secrets stay in the daemon's memory.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hello {
+    pub run: RunId,
+    pub policy: serde_json::Value,
+    pub otlp: Option<Target>,
+    pub token: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToDaemon {
+    Hello(Box<Hello>),
+    /// From `serve`, to a daemon that a run started.
+    MakeWay,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromDaemon {
+    /// With what it could not do for the run.
+    Welcome {
+        complaint: Option<String>,
+    },
+    Refused(String),
+}
+
+pub type Line = BufReader<UnixStream>;
+
+/// Speaks to a daemon that is there.
+pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Line, FromDaemon)> {
+    let stream = control::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
+    stream.set_read_timeout(Some(ANSWERS_WITHIN))?;
+    stream.set_write_timeout(Some(ANSWERS_WITHIN))?;
+    control::send(&stream, message)?;
+    let mut line = BufReader::new(stream);
+    let answer = control::receive(&mut line).context("it does not answer")?;
+    line.get_ref().set_read_timeout(None)?;
+    Ok((line, answer))
+}
+
+/// Starts a daemon if there is none, and leaves it in `started` to be collected.
+pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Result<(Line, FromDaemon)> {
+    let began = Instant::now();
+    for tries in 0u32.. {
+        match ask(home, message) {
+            Ok(answered) => return Ok(answered),
+            Err(error) if began.elapsed() > ANSWERS_WITHIN => {
+                bail!("the daemon cannot be reached ({error:#}); {} may say why", home.state.join(LOG).display())
+            }
+            Err(_) => started.take_if(|daemon| !matches!(daemon.try_wait(), Ok(None))),
+        };
+        // One that finds another at work leaves at once, and that other may be about to leave too.
+        if started.is_none() && tries % 100 == 0 {
+            *started = Some(start(home).context("the daemon cannot be started")?);
+        }
+        std::thread::sleep(TRY_EVERY);
+    }
+    unreachable!("the time runs out first")
+}
+
+fn start(home: &Home) -> std::io::Result<Child> {
+    let mut daemon = Command::new("/proc/self/exe");
+    daemon.arg0(env!("CARGO_BIN_NAME")).args(["serve", "--on-demand"]).current_dir("/").env_clear();
+    daemon.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
+    if std::env::var_os("LOOPWARDEN_HOME").is_some_and(|folder| !folder.is_empty()) {
+        daemon.env("LOOPWARDEN_HOME", &home.state);
+    }
+    daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open_private(&home.state.join(LOG))?).spawn()
+}

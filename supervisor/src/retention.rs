@@ -1,0 +1,87 @@
+//! Removes old runs with their checkpoints, and never a live run, an open incident or the only copy of someone's work.
+
+use crate::checkpoint::discard;
+use crate::ledger::Ledger;
+use crate::link::home::Shelf;
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use loopwarden_model::RunId;
+use loopwarden_policies::RetentionSettings;
+use serde::Serialize;
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+/// Field names here are public interface.
+#[derive(Default, Serialize)]
+pub struct Pruned {
+    pub removed: Vec<RunId>,
+    pub freed_bytes: u64,
+    pub remaining_bytes: u64,
+    /// Those that policy would have removed.
+    pub kept: Vec<Kept>,
+}
+
+#[derive(Serialize)]
+pub struct Kept {
+    pub id: RunId,
+    pub reason: String,
+}
+
+pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) -> Result<Pruned> {
+    let size = |id: RunId| {
+        let files = fs::read_dir(ledger.home.path(Shelf::Runs, &id)).into_iter().flatten().flatten();
+        (id.to_string(), files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum())
+    };
+    let sizes: HashMap<String, u64> = ledger.home.list(Shelf::Runs).into_iter().map(size).collect();
+    let in_trouble: HashSet<String> =
+        ledger.incidents(false)?.into_iter().filter_map(|incident| incident.run).collect();
+    let (mut pruned, now) = (Pruned { remaining_bytes: sizes.values().sum(), ..Pruned::default() }, Timestamp::now());
+    for (name, ended_at) in ledger.ended_runs()? {
+        let is_old = settings.age.0.is_some_and(|age| ended_at + age < now);
+        if !is_old && settings.size.0.is_none_or(|most| pruned.remaining_bytes <= most.0) {
+            break;
+        }
+        let Some(run) = RunId::parse(&name).and_then(|id| ledger.run(&id).transpose()).transpose()? else { continue };
+        let remove = || {
+            ensure!(!in_trouble.contains(&name), "it has an open incident; `loopwarden ack {name}` settles that");
+            // It may still be sending its telemetry, or be waited for.
+            ensure!(!crate::link::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
+            discard::ensure_copied(&run)?;
+            if !is_dry_run {
+                // In this order, so that whoever is killed in between leaves the next one something to find.
+                discard::remove_ref(&run)?;
+                let folder = ledger.home.path(Shelf::Runs, &run.id);
+                folder
+                    .exists()
+                    .then(|| fs::remove_dir_all(&folder))
+                    .transpose()
+                    .context("its folder cannot be removed")?;
+                ledger.forget(&run.id)?;
+            }
+            Ok(())
+        };
+        match remove() {
+            Ok(()) => {
+                let size = sizes.get(&name).copied().unwrap_or_default();
+                (pruned.freed_bytes, pruned.remaining_bytes) =
+                    (pruned.freed_bytes + size, pruned.remaining_bytes - size);
+                pruned.removed.push(run.id);
+            }
+            Err(error) => pruned.kept.push(Kept { id: run.id, reason: format!("{error:#}") }),
+        }
+    }
+    if let Some(age) = settings.age.0.filter(|_| !is_dry_run) {
+        for file in fs::read_dir(ledger.home.tasks()).into_iter().flatten().flatten().map(|entry| entry.path()) {
+            let is_old = file
+                .metadata()
+                .and_then(|found| found.modified())
+                .is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age));
+            // Removing a lock that someone is about to take would let two runs have one task.
+            if is_old && file.extension() != Some("lock".as_ref()) {
+                let _ = fs::remove_file(file);
+            }
+        }
+    }
+    Ok(pruned)
+}

@@ -1,0 +1,10 @@
+//! The fleet's metrics: what they are, how a journal adds to them, and their values at one moment.
+
+pub mod catalog;
+mod snapshot;
+mod text;
+mod totals;
+
+pub use snapshot::Snapshot;
+pub(crate) use snapshot::{Series, buckets};
+pub use totals::{Group, Groups, Totals};

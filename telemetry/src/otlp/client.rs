@@ -1,0 +1,207 @@
+//! Sends one request to a collector, and says whether it arrived.
+
+use super::attributes::pair;
+use super::target::{Endpoint, Protocol, Signal, Target};
+use crate::web;
+use anyhow::{Context, Result};
+use opentelemetry_proto::tonic::collector::logs::v1::{
+    ExportLogsServiceRequest, logs_service_client::LogsServiceClient,
+};
+use opentelemetry_proto::tonic::collector::metrics::v1::{
+    ExportMetricsServiceRequest, metrics_service_client::MetricsServiceClient,
+};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, trace_service_client::TraceServiceClient,
+};
+use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
+use opentelemetry_proto::tonic::logs::v1::{LogRecord, ResourceLogs, ScopeLogs};
+use opentelemetry_proto::tonic::metrics::v1::{Metric, ResourceMetrics, ScopeMetrics};
+use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span};
+use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap};
+use std::io::Write;
+use tonic::Code;
+use tonic::transport::{self, Channel, ClientTlsConfig};
+
+#[derive(Clone)]
+pub enum Payload {
+    Spans(Vec<Span>),
+    Metrics(Vec<Metric>),
+    Logs(Vec<LogRecord>),
+}
+
+impl Payload {
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Spans(spans) => spans.is_empty(),
+            Self::Metrics(metrics) => metrics.is_empty(),
+            Self::Logs(lines) => lines.is_empty(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Failure {
+    pub reason: String,
+    /// The collector will never take this, so it is not tried again.
+    pub is_final: bool,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { reason: format!("{error:#}"), is_final: true }
+    }
+}
+
+/// For one signal, so that a collector which takes only another holds nothing up.
+pub struct Client {
+    endpoint: Endpoint,
+    resource: Resource,
+    transport: Option<Transport>,
+}
+
+#[derive(Clone)]
+enum Transport {
+    Http(reqwest::Client),
+    Grpc(Channel),
+}
+
+impl Client {
+    /// `sender` is `daemon` or `run`, and `instance` tells this sender's series from any other's.
+    pub fn new(target: &Target, signal: Signal, sender: &str, instance: &str) -> Option<Self> {
+        let mut resource = target.resource.clone();
+        let shared = resource.remove("service.instance.id").map(|name| format!("{name}-")).unwrap_or_default();
+        resource.insert("service.instance.id".to_owned(), shared + instance);
+        resource.insert("loopwarden.sender".to_owned(), sender.to_owned());
+        let attributes = resource.into_iter().filter_map(|(key, value)| pair(key, value)).collect();
+        let (endpoint, resource) =
+            (target.endpoints.get(&signal)?.clone(), Resource { attributes, ..Resource::default() });
+        Some(Self { endpoint, resource, transport: None })
+    }
+
+    pub async fn send(&mut self, payload: Payload) -> Result<(), Failure> {
+        if payload.is_empty() {
+            return Ok(());
+        }
+        let transport = self.transport.clone().map_or_else(|| connect(&self.endpoint), Ok)?;
+        self.transport = Some(transport.clone());
+        let (resource, schema_url) = (Some(self.resource.clone()), String::new);
+        let (name, version) = ("loopwarden".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        let scope = Some(InstrumentationScope { name, version, ..Default::default() });
+        // The three generated clients share no trait.
+        macro_rules! deliver {
+            ($grpc:ident, $request:expr) => {
+                match (transport, $request) {
+                    (Transport::Http(client), request) => self.post(&client, &request).await,
+                    (Transport::Grpc(channel), request) => {
+                        let mut client = $grpc::new(channel);
+                        if self.endpoint.gzip {
+                            client = client.send_compressed(tonic::codec::CompressionEncoding::Gzip);
+                        }
+                        let metadata = tonic::metadata::MetadataMap::from_headers(self.headers()?);
+                        let request = tonic::Request::from_parts(metadata, tonic::Extensions::new(), request);
+                        client.export(request).await.map(drop).map_err(|status| refusal(&status))
+                    }
+                }
+            };
+        }
+        let sent = async {
+            match payload {
+                Payload::Spans(spans) => {
+                    let scope_spans = vec![ScopeSpans { scope, spans, schema_url: schema_url() }];
+                    let resource_spans = vec![ResourceSpans { resource, scope_spans, schema_url: schema_url() }];
+                    deliver!(TraceServiceClient, ExportTraceServiceRequest { resource_spans })
+                }
+                Payload::Metrics(metrics) => {
+                    let scope_metrics = vec![ScopeMetrics { scope, metrics, schema_url: schema_url() }];
+                    let resource_metrics = vec![ResourceMetrics { resource, scope_metrics, schema_url: schema_url() }];
+                    deliver!(MetricsServiceClient, ExportMetricsServiceRequest { resource_metrics })
+                }
+                Payload::Logs(log_records) => {
+                    let scope_logs = vec![ScopeLogs { scope, log_records, schema_url: schema_url() }];
+                    let resource_logs = vec![ResourceLogs { resource, scope_logs, schema_url: schema_url() }];
+                    deliver!(LogsServiceClient, ExportLogsServiceRequest { resource_logs })
+                }
+            }
+        };
+        let late = |_| Failure { reason: "no answer in time".to_owned(), is_final: false };
+        tokio::time::timeout(self.endpoint.timeout, sent).await.map_err(late)?
+    }
+
+    fn headers(&self) -> Result<HeaderMap> {
+        let header = |(name, value): (&String, &String)| Some((name.parse().ok()?, value.parse().ok()?));
+        self.endpoint.headers.iter().map(header).collect::<Option<_>>().context("an OTLP header is not valid in HTTP")
+    }
+
+    fn encode(&self, request: &(impl prost::Message + serde::Serialize)) -> Result<(HeaderMap, Vec<u8>)> {
+        let (kind, body) = match self.endpoint.protocol {
+            Protocol::Json => ("application/json", serde_json::to_vec(request)?),
+            Protocol::Protobuf | Protocol::Grpc => ("application/x-protobuf", request.encode_to_vec()),
+        };
+        let mut headers = self.headers()?;
+        headers.insert(CONTENT_TYPE, kind.parse()?);
+        if !self.endpoint.gzip {
+            return Ok((headers, body));
+        }
+        headers.insert(CONTENT_ENCODING, "gzip".parse()?);
+        let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        packed.write_all(&body)?;
+        Ok((headers, packed.finish()?))
+    }
+
+    async fn post(
+        &self,
+        client: &reqwest::Client,
+        request: &(impl prost::Message + serde::Serialize),
+    ) -> Result<(), Failure> {
+        let (headers, body) = self.encode(request)?;
+        let sent = client.post(&self.endpoint.url).headers(headers).body(body).send().await;
+        let status = sent.map_err(|error| Failure { reason: web::explain(error), is_final: false })?.status();
+        let is_final = !matches!(status.as_u16(), 408 | 429 | 502..=504);
+        if status.is_success() { Ok(()) } else { Err(Failure { reason: format!("it answered {status}"), is_final }) }
+    }
+}
+
+fn refusal(status: &tonic::Status) -> Failure {
+    use Code::{Aborted, Cancelled, DataLoss, DeadlineExceeded, OutOfRange, ResourceExhausted, Unavailable, Unknown};
+    let may_pass = matches!(
+        status.code(),
+        Aborted | Cancelled | DataLoss | DeadlineExceeded | OutOfRange | ResourceExhausted | Unavailable | Unknown
+    );
+    Failure { reason: status.code().description().to_lowercase(), is_final: !may_pass }
+}
+
+fn connect(endpoint: &Endpoint) -> Result<Transport> {
+    let read =
+        |path: &std::path::PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+    let roots = endpoint.certificate.as_ref().map(read).transpose()?;
+    let identity = endpoint
+        .identity
+        .as_ref()
+        .map(|(certificate, key)| anyhow::Ok([read(certificate)?, read(key)?]))
+        .transpose()?;
+    if endpoint.protocol != Protocol::Grpc {
+        let mut client = web::client_for(&endpoint.url.parse()?);
+        if let Some(roots) = roots {
+            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&roots)?);
+        }
+        if let Some(identity) = identity {
+            client = client.identity(reqwest::Identity::from_pem(&identity.join(&b'\n'))?);
+        }
+        return Ok(Transport::Http(client.build()?));
+    }
+    web::choose_cryptography();
+    let mut channel = Channel::from_shared(endpoint.url.clone())?;
+    if endpoint.url.starts_with("https") {
+        let tls = ClientTlsConfig::new();
+        let mut tls = match roots {
+            Some(roots) => tls.ca_certificate(transport::Certificate::from_pem(roots)),
+            None => tls.with_native_roots(),
+        };
+        if let Some([certificate, key]) = identity {
+            tls = tls.identity(transport::Identity::from_pem(certificate, key));
+        }
+        channel = channel.tls_config(tls)?;
+    }
+    Ok(Transport::Grpc(channel.connect_lazy()))
+}

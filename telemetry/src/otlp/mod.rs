@@ -1,0 +1,13 @@
+//! Export over OTLP. Spans and log lines are made from the journal after the fact, so they are built as protocol
+//! messages: the SDK would mint ids of its own, and read the daemon's variables in place of the run's.
+
+mod attributes;
+mod client;
+mod points;
+mod spans;
+mod target;
+
+pub use client::{Client, Failure, Payload};
+pub use points::Pushed;
+pub use spans::Narrator;
+pub use target::{Signal, Target, is_sampled};

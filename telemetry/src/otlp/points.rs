@@ -1,0 +1,77 @@
+//! A snapshot as OTLP metrics, under the names that a scrape gives, so that one query serves both.
+
+use super::attributes::{nanoseconds, pair};
+use crate::metrics::catalog::{Kind, Metric, PREFIX};
+use crate::metrics::{Series, Snapshot, buckets};
+use jiff::{SignedDuration, Timestamp};
+use opentelemetry_proto::tonic::metrics::v1 as wire;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// What a store has been told. It takes a series' first sample for its baseline, so a zero must go ahead of that.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Pushed(BTreeMap<u64, Start>);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Start {
+    at: Timestamp,
+    has_arrived: bool,
+}
+
+impl Pushed {
+    /// The last points have arrived. Returns whether any series was new.
+    pub fn confirm(&mut self) -> bool {
+        self.0.values_mut().filter(|start| !start.has_arrived).map(|start| start.has_arrived = true).count() > 0
+    }
+
+    pub fn points(&mut self, snapshot: Snapshot, now: Timestamp) -> Vec<wire::Metric> {
+        snapshot.0.into_values().map(|(metric, series)| self.metric(&metric, &series, now)).collect()
+    }
+
+    fn metric(&mut self, metric: &Metric, all: &[Series], now: Timestamp) -> wire::Metric {
+        let mut samples = Vec::new();
+        for series in all {
+            let key = xxhash_rust::xxh3::xxh3_64(format!("{}{:?}", metric.name, series.labels).as_bytes());
+            let start =
+                *self.0.entry(key).or_insert(Start { at: now - SignedDuration::from_secs(1), has_arrived: false });
+            let zero = (metric.kind != Kind::Gauge && !start.has_arrived).then(|| (start.at, metric.zero()));
+            for (at, cells) in zero.into_iter().chain([(now, series.cells.clone())]) {
+                let attributes = series.labels.iter().filter_map(|(name, value)| pair(*name, value.as_str())).collect();
+                samples.push((attributes, nanoseconds(start.at), nanoseconds(at), cells));
+            }
+        }
+        let number = |(attributes, start_time_unix_nano, time_unix_nano, cells): (_, _, _, Vec<f64>)| {
+            let value = Some(wire::number_data_point::Value::AsDouble(cells[0]));
+            wire::NumberDataPoint { attributes, start_time_unix_nano, time_unix_nano, value, ..Default::default() }
+        };
+        let (samples, aggregation_temporality) = (samples.into_iter(), wire::AggregationTemporality::Cumulative.into());
+        let data = match metric.kind {
+            Kind::Gauge => wire::metric::Data::Gauge(wire::Gauge { data_points: samples.map(number).collect() }),
+            Kind::Counter => {
+                let data_points = samples.map(number).collect();
+                wire::metric::Data::Sum(wire::Sum { data_points, aggregation_temporality, is_monotonic: true })
+            }
+            Kind::Histogram(bounds) => {
+                let point = |(attributes, start_time_unix_nano, time_unix_nano, cells): (_, _, _, Vec<f64>)| {
+                    let (bucket_counts, sum) = buckets(&cells);
+                    wire::HistogramDataPoint {
+                        attributes,
+                        start_time_unix_nano,
+                        time_unix_nano,
+                        count: bucket_counts.iter().sum(),
+                        sum: Some(sum),
+                        bucket_counts,
+                        explicit_bounds: bounds.to_vec(),
+                        ..Default::default()
+                    }
+                };
+                wire::metric::Data::Histogram(wire::Histogram {
+                    data_points: samples.map(point).collect(),
+                    aggregation_temporality,
+                })
+            }
+        };
+        let (name, description) = (format!("{PREFIX}{}", metric.name), metric.help.to_owned());
+        wire::Metric { name, description, data: Some(data), ..Default::default() }
+    }
+}

@@ -1,0 +1,190 @@
+//! Tells a journal as spans and log lines. A span is sent only once it has ended, so a run's start, steps and calls go
+//! ahead of it and show that it is there.
+
+use super::attributes::{self, any, nanoseconds, pair, pairs};
+use crate::notice::Notice;
+use crate::trace_context::{self, Part, span_id};
+use jiff::Timestamp;
+use loopwarden_model::{AgentId, Cost, Ending, Entry, Observation, Opening, Record, RunReport, Verdict};
+use opentelemetry::trace::SpanContext;
+use opentelemetry_proto::tonic::logs::v1::{LogRecord, SeverityNumber};
+use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
+use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
+use opentelemetry_proto::tonic::trace::v1::{Span, Status};
+use serde_json::{Value, json};
+use std::time::Duration;
+
+pub struct Narrator {
+    pub report: RunReport,
+    launcher: SpanContext,
+    starts_trace: bool,
+    with_content: bool,
+}
+
+/// A span in the making.
+struct Draft {
+    part: Part,
+    kind: SpanKind,
+    start: Timestamp,
+    name: String,
+    facts: Vec<Value>,
+    /// Sent only if policy asks.
+    content: Value,
+    error: Option<String>,
+}
+
+impl Draft {
+    fn new(part: Part, start: Timestamp, (name, facts): (String, Value)) -> Self {
+        Self { part, kind: SpanKind::Internal, start, name, facts: vec![facts], content: Value::Null, error: None }
+    }
+}
+
+fn priced(cost: Option<&Cost>) -> Value {
+    let facts = |cost: &Cost| json!({ "loopwarden.cost.amount": cost.amount, "loopwarden.cost.currency": cost.currency, "loopwarden.cost.notional": cost.notional });
+    cost.map(facts).unwrap_or_default()
+}
+
+impl Narrator {
+    pub fn new(opening: &Opening, with_content: bool) -> Self {
+        let (id, task, label) = (opening.id.clone(), opening.task.clone(), opening.label.clone());
+        Self {
+            report: RunReport { id, task, label, ..RunReport::default() },
+            launcher: trace_context::parse(&opening.traceparent).unwrap_or(SpanContext::NONE),
+            starts_trace: opening.starts_trace,
+            with_content,
+        }
+    }
+
+    fn identity(&self) -> Value {
+        let run = &self.report;
+        json!({ "loopwarden.run": run.id, "loopwarden.task": run.task, "loopwarden.label": run.label })
+    }
+
+    fn id(&self, part: Part) -> Vec<u8> {
+        span_id(&self.report.id, part).to_be_bytes().into()
+    }
+
+    /// The spans that end with this record, which the report has yet to absorb.
+    pub fn spans(&self, record: &Record) -> Vec<Span> {
+        let drafts = match &record.entry {
+            _ if !self.launcher.is_sampled() => [None, None],
+            Entry::Opened(opening) => {
+                let named = (format!("start {}", opening.agent), Value::Null);
+                [Some(Draft::new(Part::Record(record.seq), record.at, named)), None]
+            }
+            Entry::Observed(Observation::AttemptEnded { ending }) => [self.attempt(Some(ending)), None],
+            Entry::Observed(observation) => [self.act(observation, record), None],
+            Entry::Closed(verdict) => [self.attempt(None), Some(self.run(verdict))],
+            Entry::Decided(_) => [None, None],
+        };
+        drafts.into_iter().flatten().map(|draft| self.finish(draft, record.at)).collect()
+    }
+
+    fn run(&self, verdict: &Verdict) -> Draft {
+        let (run, usage) = (&self.report, self.report.usage.as_ref());
+        // Under names of ours, or a receiver would add them to the calls' own.
+        let facts = json!({
+            "loopwarden.outcome": verdict.outcome,
+            "loopwarden.cause": verdict.cause.kind,
+            "loopwarden.usage.input_tokens": usage.map(|usage| usage.tokens.input_tokens),
+            "loopwarden.usage.output_tokens": usage.map(|usage| usage.tokens.output_tokens),
+        });
+        let mut draft = Draft::new(Part::Run, run.started_at, (format!("run {}", run.agent), facts));
+        draft.facts.push(priced(usage.and_then(|usage| usage.cost.as_ref())));
+        draft.content =
+            json!({ "loopwarden.command": run.command.join(" "), "loopwarden.summary": verdict.cause.summary });
+        draft.error = (!verdict.outcome.is_success()).then(|| verdict.cause.kind.to_string());
+        draft
+    }
+
+    /// With no ending, nobody saw it end.
+    fn attempt(&self, ending: Option<&Ending>) -> Option<Draft> {
+        let run = &self.report;
+        let mut draft =
+            Draft::new(Part::Attempt(run.attempts), run.attempt_started_at?, attributes::invocation(run.agent));
+        draft.facts.push(json!({ "loopwarden.attempt": run.attempts }));
+        draft.content = json!({ "loopwarden.prompt": run.agents.iter().rev().find_map(|agent| agent.prompt.as_ref()) });
+        draft.error = match ending {
+            Some(Ending::Code(0)) => None,
+            Some(Ending::Code(code)) => Some(format!("exit_{code}")),
+            Some(Ending::Signal(signal)) => Some(signal.to_string()),
+            None => Some("unknown".to_owned()),
+        };
+        Some(draft)
+    }
+
+    fn act(&self, observation: &Observation, record: &Record) -> Option<Draft> {
+        let draft = |agent: &AgentId, taken: Duration, named| {
+            let start = (record.at - taken).max(self.report.attempt_started_at.unwrap_or(self.report.started_at));
+            let mut draft = Draft::new(Part::Record(record.seq), start, named);
+            draft.facts.push(attributes::speaker(self.report.own_agent(agent)?));
+            Some(draft)
+        };
+        match observation {
+            Observation::StepTaken { agent, step } => Some(Draft {
+                content: attributes::tool_content(&step.input, &step.output),
+                error: step.failed.then(|| "tool_error".to_owned()),
+                ..draft(agent, step.duration, attributes::tool_call(&step.tool))?
+            }),
+            Observation::TokensUsed { agent, call } => {
+                let mut draft = draft(agent, call.duration.unwrap_or_default(), attributes::chat(Some(call)))?;
+                draft.facts.push(priced(call.cost.as_ref()));
+                Some(Draft { kind: SpanKind::Client, ..draft })
+            }
+            Observation::ApiFailed { agent, error } => Some(Draft {
+                kind: SpanKind::Client,
+                content: json!({ "loopwarden.summary": error }),
+                error: Some("api_error".to_owned()),
+                ..draft(agent, Duration::ZERO, attributes::chat(None))?
+            }),
+            _ => None,
+        }
+    }
+
+    fn finish(&self, draft: Draft, end: Timestamp) -> Span {
+        let parent_span_id = match draft.part {
+            Part::Run if self.starts_trace => Vec::new(),
+            Part::Run => self.launcher.span_id().to_bytes().into(),
+            Part::Record(_) if self.report.attempts > 0 => self.id(Part::Attempt(self.report.attempts)),
+            Part::Record(_) | Part::Attempt(_) => self.id(Part::Run),
+        };
+        let facts = draft.facts.into_iter().chain([self.identity(), json!({ "error.type": draft.error })]);
+        Span {
+            trace_id: self.launcher.trace_id().to_bytes().into(),
+            span_id: self.id(draft.part),
+            parent_span_id,
+            flags: self.launcher.trace_flags().to_u8().into(),
+            name: draft.name,
+            kind: draft.kind.into(),
+            start_time_unix_nano: nanoseconds(draft.start.min(end)),
+            end_time_unix_nano: nanoseconds(end),
+            attributes: pairs(facts.chain(self.with_content.then_some(draft.content))),
+            status: draft.error.map(|message| Status { message, code: StatusCode::Error.into() }),
+            ..Span::default()
+        }
+    }
+
+    pub fn log(&self, record: &Record) -> Option<LogRecord> {
+        let notice = Notice::if_news(&self.report, record)?;
+        let (severity, severity_text) =
+            if notice.is_trouble { (SeverityNumber::Warn, "WARN") } else { (SeverityNumber::Info, "INFO") };
+        let facts = notice
+            .facts
+            .as_object()?
+            .iter()
+            .filter_map(|(key, value)| pair(format!("loopwarden.{key}"), value.clone()));
+        let summary = notice.summary.filter(|_| self.with_content).map(|summary| format!(": {summary}"));
+        Some(LogRecord {
+            time_unix_nano: nanoseconds(record.at),
+            observed_time_unix_nano: nanoseconds(record.at),
+            severity_number: severity.into(),
+            severity_text: severity_text.to_owned(),
+            event_name: format!("loopwarden.{}", notice.event),
+            body: any((notice.event.replace('_', " ") + &summary.unwrap_or_default()).into()),
+            attributes: facts.chain(pairs([self.identity()])).collect(),
+            trace_id: self.launcher.trace_id().to_bytes().into(),
+            span_id: self.id(Part::Run),
+            ..LogRecord::default()
+        })
+    }
+}

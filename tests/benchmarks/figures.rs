@@ -1,0 +1,27 @@
+//! How the benchmarks take their figures.
+#![allow(dead_code, reason = "each benchmark uses a part of it")]
+
+use std::time::Instant;
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+pub fn median_seconds(repeats: usize, mut work: impl FnMut()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_secs_f64()
+    };
+    median((0..repeats).map(time).collect())
+}
+
+pub fn first_number(text: &str) -> f64 {
+    text.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// One line of a file in `/proc`.
+pub fn kibibytes(file: impl AsRef<std::path::Path>, label: &str) -> f64 {
+    first_number(std::fs::read_to_string(file).unwrap().split(label).nth(1).unwrap())
+}

@@ -1,0 +1,53 @@
+//! What a long history costs the daemon and the commands. Run it with `cargo bench --bench stored`.
+#![allow(clippy::unwrap_used, reason = "a benchmark may panic")]
+
+mod figures;
+#[path = "../support/mod.rs"]
+mod support;
+
+use figures::{kibibytes, median_seconds};
+use loopwarden_model::RunId;
+use std::fs;
+use support::{CALL, FAILED_STEP, STEP, Sandbox};
+
+const LIVE: usize = 20;
+
+fn main() {
+    let sandbox = Sandbox::new();
+    let kinds = ["'success'", "'rework'", "'handover'", "'latency'\nwithin = '1h'"];
+    sandbox
+        .write("../state/policy.toml", kinds.map(|kind| format!("[[slo]]\nobjective = 0.8\nkind = {kind}\n")).concat());
+    let work = [CALL, STEP, CALL, FAILED_STEP].repeat(10).join("\n");
+    let journals = ["exit 0", "exit 0", "exit 1"].map(|ending| {
+        sandbox.run("--task TASK --label LABEL --set stall.steps=99", &format!("{work}\n{ending}"));
+        let report = sandbox.report();
+        fs::read_to_string(sandbox.journal(&report)).unwrap().replace(report["id"].as_str().unwrap(), "RUN_ID")
+    });
+    for _ in 0..LIVE {
+        sandbox.run("--detach", &format!("{CALL}; {STEP}; sleep 600"));
+    }
+    println!(
+        "{:>6} {:>12} {:>7} {:>8} {:>7} {:>9}",
+        "runs", "/metrics, ms", "ps, ms", "slo, ms", "series", "peak, MiB"
+    );
+    for stored in [0..100, 100..10_000] {
+        // Copies of real journals, each with a task and a label of its own.
+        for number in stored.clone() {
+            let id = RunId::from_random(fastrand::u64(..));
+            let own = |mark: &str| format!("{}-{number}", mark.to_lowercase());
+            let journal = journals[number % 3]
+                .replace("RUN_ID", id.as_str())
+                .replace("TASK", &own("TASK"))
+                .replace("LABEL", &own("LABEL"));
+            sandbox.write(&format!("../state/runs/{id}/journal.jsonl"), journal);
+            sandbox.write(&format!("../state/ended/{id}"), "");
+        }
+        let served = sandbox.serve("");
+        let series = served.metrics().lines().filter(|line| !line.starts_with('#')).count();
+        let scrape = 1000.0 * median_seconds(101, || drop(served.metrics()));
+        let [ps, slo] = ["ps", "slo"]
+            .map(|command| 1000.0 * median_seconds(101, || assert!(sandbox.loopwarden(command).status.success())));
+        let peak = kibibytes(format!("/proc/{}/status", served.process.id()), "VmHWM:") / 1024.0;
+        println!("{:>6} {scrape:>12.1} {ps:>7.1} {slo:>8.1} {series:>7} {peak:>9.1}", stored.end);
+    }
+}

@@ -1,0 +1,117 @@
+//! Export over OTLP, to a receiver that keeps the JSON form.
+
+use crate::support::web::*;
+use crate::support::*;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
+const LAUNCHER: &str = "b7ad6b7169203331";
+
+fn exporting() -> (Sandbox, Receiver) {
+    let (mut sandbox, collector) = (Sandbox::new(), Receiver::start());
+    sandbox.set("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
+    sandbox.set("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json");
+    (sandbox, collector)
+}
+
+fn items(collector: &Receiver, pointer: &str) -> Vec<Value> {
+    let lists =
+        collector.accepted().into_iter().filter_map(|request| request.json().pointer(pointer)?.as_array().cloned());
+    lists.flatten().collect()
+}
+
+fn spans(collector: &Receiver) -> Vec<Value> {
+    items(collector, "/resourceSpans/0/scopeSpans/0/spans")
+}
+
+fn span(collector: &Receiver, name: &str) -> Value {
+    eventually(name, || spans(collector).into_iter().find(|span| span["name"] == name))
+}
+
+fn everything(collector: &Receiver) -> String {
+    collector.requests().iter().map(|request| text(&request.body)).collect()
+}
+
+#[test]
+fn a_run_shows_while_it_lives_under_its_launchers_span_and_passes_its_own_on() {
+    for options in ["", "--policy ci"] {
+        let (mut sandbox, collector) = exporting();
+        sandbox.set("TRACEPARENT", format!("00-{TRACE}-{LAUNCHER}-01"));
+        sandbox.set("HTTP_PROXY", format!("http://127.0.0.1:{}", free_port()));
+        let mut run = sandbox.start(options, &format!("echo $TRACEPARENT >given; {CALL}; {STEP}"), UNTIL_GO);
+        let (call, step) = (span(&collector, "chat claude-haiku-4-5"), span(&collector, "execute_tool shell"));
+        sandbox.write("go", "");
+        finish(&mut run);
+        let (whole, attempt) = (span(&collector, "run custom"), span(&collector, "invoke_agent custom"));
+        assert_eq!((&whole["traceId"], &whole["parentSpanId"]), (&TRACE.into(), &LAUNCHER.into()));
+        let parents = [&attempt, &step, &call].map(|span| &span["parentSpanId"]);
+        assert_eq!(parents, [&whole["spanId"], &attempt["spanId"], &attempt["spanId"]]);
+        assert_eq!(sandbox.read("given"), format!("00-{TRACE}-{}-01", attempt["spanId"].as_str().unwrap()));
+        eventually("the last log line", || everything(&collector).contains("loopwarden.run_ended").then_some(()));
+        assert_eq!((spans(&collector).len(), sandbox.daemons_on_demand().is_empty()), (5, !options.is_empty()));
+    }
+}
+
+#[test]
+fn content_and_credentials_stay_out_unless_policy_asks_for_content() {
+    let (mut sandbox, collector) = exporting();
+    sandbox.set("OTEL_EXPORTER_OTLP_HEADERS", "x-team=quiet%20words");
+    sandbox.run("--set stall.steps=2", &[FAILED_STEP; 3].join("\n"));
+    span(&collector, "run custom");
+    eventually("the last log line", || everything(&collector).contains("loopwarden.run_ended").then_some(()));
+    assert!(!everything(&collector).contains("no rule"));
+    assert!(collector.requests().iter().all(|request| request.headers["x-team"] == "quiet words"));
+    assert_eq!(sandbox.sh("grep -rl quiet.*words ../state --exclude='*.sock' || echo nowhere"), "nowhere");
+    sandbox.run("--policy ci --set otlp.content=true", FAILED_STEP);
+    assert_has(everything(&collector), "no rule");
+}
+
+#[test]
+fn what_a_failing_collector_and_a_killed_daemon_missed_arrives_once() {
+    let (sandbox, collector) = exporting();
+    collector.answer(|_| Some(503));
+    assert_eq!(text(&sandbox.run("", STEP).stderr), "");
+    eventually("a first try", || collector.requests().pop());
+    signal(sandbox.daemons_on_demand()[0], Signal::SIGKILL);
+    eventually("its death", || sandbox.processes().is_empty().then_some(()));
+    collector.answer(|_| Some(200));
+    sandbox.sh("env -u OTEL_EXPORTER_OTLP_ENDPOINT loopwarden run --set retention.age=9d -- true");
+    span(&collector, "run custom");
+    eventually("the daemon to finish", || sandbox.processes().is_empty().then_some(()));
+    assert_eq!(spans(&collector).len(), 4);
+}
+
+#[test]
+fn a_hung_dead_or_refusing_collector_fails_no_run_and_is_named() {
+    for (status, reason) in [(None, "traces (no answer in time)"), (Some(503), "503"), (Some(401), "401")] {
+        let (sandbox, collector) = exporting();
+        collector.answer(move |_| status);
+        let output = sandbox.run("--policy ci", "echo worked; exit 7");
+        assert_eq!((output.status.code(), text(&output.stdout)), (Some(7), "worked\n".to_owned()));
+        assert_has(text(&output.stderr), reason);
+    }
+    let output = Sandbox::new().script("OTEL_EXPORTER_OTLP_ENDPOINT=nowhere loopwarden run -- true").output().unwrap();
+    assert!(output.status.success() && text(&output.stderr).contains("nothing is exported"));
+}
+
+#[test]
+fn an_unsampled_trace_has_no_spans_and_a_garbled_one_is_replaced() {
+    let (mut sandbox, collector) = exporting();
+    sandbox.set("TRACEPARENT", format!("00-{TRACE}-{LAUNCHER}-00"));
+    assert!(text(&sandbox.run("--policy ci", "echo $TRACEPARENT").stdout).ends_with("-00\n"));
+    assert!(spans(&collector).is_empty() && everything(&collector).contains("loopwarden_runs_ended_total"));
+    sandbox.set("TRACEPARENT", "00-xyz");
+    sandbox.run("--policy ci", "true");
+    assert_eq!(span(&collector, "run custom")["parentSpanId"], "");
+}
+
+#[test]
+fn serve_exports_the_runs_that_name_no_collector_and_its_own_work() {
+    let (sandbox, collector) = exporting();
+    let served = sandbox.serve("");
+    sandbox.sh("env -u OTEL_EXPORTER_OTLP_ENDPOINT loopwarden run -- true");
+    served.call("GET", "/api/v1/runs/last");
+    span(&collector, "run custom");
+    span(&collector, "GET /api/v1/runs/{run}");
+}

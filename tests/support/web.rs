@@ -1,0 +1,158 @@
+//! A server on loopback that keeps what it is sent, a client, and the daemon as a user starts it.
+
+use super::{BINARY, Sandbox, eventually};
+use axum::body::Bytes;
+use axum::extract::DefaultBodyLimit;
+use axum::http::{HeaderMap, StatusCode, Uri};
+use serde_json::Value;
+use std::process::{Child, Stdio};
+use std::sync::{Arc, Mutex};
+
+/// Serves until the test's process ends, and returns the URL.
+pub fn serve(routes: axum::Router) -> String {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::spawn(move || {
+        let routes = routes.layer(DefaultBodyLimit::disable());
+        runtime.block_on(async {
+            let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+            axum::serve(axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap()), routes)
+                .await
+        })
+    });
+    url
+}
+
+#[derive(Clone)]
+pub struct Received {
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// `None` if it got no answer.
+    pub status: Option<u16>,
+}
+
+impl Received {
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap()
+    }
+}
+
+type Manner = Box<dyn FnMut(&Received) -> Option<u16> + Send>;
+
+pub struct Receiver {
+    pub url: String,
+    state: Arc<Mutex<(Vec<Received>, Manner)>>,
+}
+
+impl Receiver {
+    pub fn start() -> Self {
+        let state: Arc<Mutex<(Vec<Received>, Manner)>> = Arc::new(Mutex::new((Vec::new(), Box::new(|_| Some(200)))));
+        let shared = state.clone();
+        let take = async move |uri: Uri, headers: HeaderMap, body: Bytes| {
+            let mut request = Received { path: uri.to_string(), headers, body, status: None };
+            let status = (shared.lock().unwrap().1)(&request);
+            request.status = status;
+            shared.lock().unwrap().0.push(request);
+            match status {
+                Some(status) => (StatusCode::from_u16(status).unwrap(), [("retry-after", "1")], "{}"),
+                None => std::future::pending().await,
+            }
+        };
+        Self { url: serve(axum::Router::new().fallback(take)), state }
+    }
+
+    /// With this status, or never.
+    pub fn answer(&self, manner: impl FnMut(&Received) -> Option<u16> + Send + 'static) {
+        self.state.lock().unwrap().1 = Box::new(manner);
+    }
+
+    pub fn requests(&self) -> Vec<Received> {
+        self.state.lock().unwrap().0.clone()
+    }
+
+    pub fn accepted(&self) -> Vec<Received> {
+        self.requests().into_iter().filter(|request| request.status == Some(200)).collect()
+    }
+}
+
+pub fn client() -> ureq::Agent {
+    ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent()
+}
+
+/// `None` if nothing answers.
+pub fn request(method: &str, url: &str, headers: &[(&str, &str)], body: &[u8]) -> Option<(u16, String)> {
+    let builder = ureq::http::Request::builder().method(method).uri(url);
+    let request = headers.iter().fold(builder, |request, (name, value)| request.header(*name, *value));
+    let mut response = client().run(request.body(body).unwrap()).ok()?;
+    Some((response.status().as_u16(), response.body_mut().read_to_string().ok()?))
+}
+
+pub fn get(url: &str) -> Option<String> {
+    request("GET", url, &[], b"").filter(|(status, _)| *status == 200).map(|(_, body)| body)
+}
+
+/// A port that was free a moment ago.
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub struct Served {
+    pub url: String,
+    pub token: String,
+    pub process: Child,
+}
+
+impl Sandbox {
+    pub fn serve(&self, options: &str) -> Served {
+        let mut command = self.command(BINARY);
+        command.args(["serve", "--listen", "127.0.0.1:0"]).args(options.split_whitespace());
+        let process = command.stderr(Stdio::null()).spawn().unwrap();
+        let url = eventually("the daemon", || self.daemon().filter(|(pid, _)| pid.cast_unsigned() == process.id())).1;
+        Served { url, token: format!("Bearer {}", self.sh(&format!("loopwarden token {options}"))), process }
+    }
+
+    /// The pid and the URL of the last daemon that opened a port.
+    pub fn daemon(&self) -> Option<(i32, String)> {
+        let place: Value = serde_json::from_slice(&std::fs::read(self.root().join("state/daemon.json")).ok()?).ok()?;
+        Some((super::number(&place["pid"]), format!("http://{}", place["address"].as_str()?)))
+    }
+
+    /// The pids of the daemons that runs have started.
+    pub fn daemons_on_demand(&self) -> Vec<i32> {
+        let daemons = self.processes().into_iter().filter(|entry| entry.command().contains("--on-demand"));
+        daemons.map(|entry| entry.id.pid).collect()
+    }
+}
+
+impl Served {
+    pub fn call(&self, method: &str, path: &str) -> (u16, Value) {
+        let (status, body) =
+            request(method, &format!("{}{path}", self.url), &[("authorization", &self.token)], b"").unwrap();
+        (status, serde_json::from_str(&body).unwrap_or_default())
+    }
+
+    pub fn metrics(&self) -> String {
+        get(&format!("{}/metrics", self.url)).unwrap()
+    }
+
+    /// The sum of the series whose lines hold all these words.
+    pub fn metric(&self, words: &str) -> f64 {
+        let (text, name) = (self.metrics(), format!("loopwarden_{}", words.split(' ').next().unwrap()));
+        let is_wanted = |line: &&str| {
+            line.split(['{', ' ']).next() == Some(&name) && words.split(' ').all(|word| line.contains(word))
+        };
+        let values: Vec<f64> =
+            text.lines().filter(is_wanted).map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        assert!(!values.is_empty(), "no {words} in:\n{text}");
+        values.iter().sum()
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
