@@ -1,8 +1,10 @@
 //! What the engine decides.
 
 use crate::{AgentId, Cause, CheckStatus, ProcessId, Status};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use strum::{Display, VariantNames};
+use std::time::Duration;
+use strum::{Display, EnumString, VariantNames};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
@@ -17,6 +19,37 @@ pub enum Action {
     ResolveIncident {
         id: String,
     },
+    /// The same trouble has gone to another tier, or has come back in another form.
+    MoveIncident {
+        id: String,
+        tier: u8,
+        kind: IncidentKind,
+        summary: String,
+    },
+    /// Wait this long, counted from a time on the wall clock if there is one, and then for the fleet's leave.
+    AwaitTurn {
+        from: Option<Timestamp>,
+        #[serde(rename = "wait_ms", with = "crate::millis")]
+        wait: Duration,
+    },
+    /// Start the agent again, with this message. Going on after a usage limit is no retry.
+    StartAttempt {
+        message: String,
+        is_retry: bool,
+    },
+    /// Type this at the agent's idle prompt. With no text, submit what is typed there.
+    Send {
+        agent: Option<AgentId>,
+        text: String,
+    },
+    Verify,
+    AskMediator {
+        incident: String,
+    },
+    Freeze {
+        reason: String,
+    },
+    Thaw,
     /// Read everything afresh, because a patience is running out.
     Look,
     StopRun {
@@ -62,9 +95,12 @@ pub struct Incident {
     pub summary: String,
     #[serde(default)]
     pub resolved: bool,
+    /// Incidents of different runs that have this in common are one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub common_cause: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Display, VariantNames, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, EnumString, VariantNames, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum IncidentKind {
@@ -80,4 +116,41 @@ pub enum IncidentKind {
     /// The guard or the keeper died.
     Supervisor,
     ErrorBudget,
+    Budget,
+    BudgetWarning,
+    /// A budget that nothing counts toward.
+    Unmetered,
+    /// A task's or a command's.
+    Breaker,
+    Throttled,
+    Overloaded,
+    Quota,
+    Login,
+    /// The agent crashed, was killed or exited with an error.
+    Failure,
+    Verification,
+    Scope,
+    Approval,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Severity {
+    Warning,
+    /// Work has stopped, and will not go on without a person.
+    Critical,
+}
+
+impl IncidentKind {
+    pub fn severity(self) -> Severity {
+        use IncidentKind::{
+            Approval, BudgetWarning, Checkpoint, ErrorBudget, Limit, Overloaded, Quota, Silence, Throttled, Unmetered,
+        };
+        match self {
+            Approval | BudgetWarning | Checkpoint | ErrorBudget | Limit | Overloaded | Quota | Silence | Throttled
+            | Unmetered => Severity::Warning,
+            _ => Severity::Critical,
+        }
+    }
 }

@@ -50,10 +50,12 @@ pub enum AgentKind {
 #[strum(serialize_all = "snake_case")]
 pub enum State {
     Queued,
+    Parked,
     Paused,
     NeedsHuman,
     Stalled,
     Throttled,
+    Verifying,
     Working,
     WaitingOnTool,
     WaitingOnModel,

@@ -1,6 +1,6 @@
 //! One ended run as an objective sees it.
 
-use crate::{AgentKind, CauseKind, Ending, Outcome, RunReport, Signal};
+use crate::{AgentKind, CauseKind, Ending, Outcome, Review, RunReport, Severity, Signal};
 use jiff::Timestamp;
 use std::time::Duration;
 
@@ -17,23 +17,29 @@ pub struct Delivery {
 }
 
 impl RunReport {
-    /// `None` for what says nothing of the service: a job, a run that policy never started, or one that its user ended.
+    /// `None` for what says nothing of the service: a job, a draft not yet judged, or a run that policy never started or its user ended.
     pub fn delivery(&self) -> Option<Delivery> {
         let (ended_at, outcome, cause) = (self.ended_at?, self.outcome?, self.cause.as_ref()?.kind);
         // TERM is how a launcher's timeout ends a run. Ctrl-C and a closed terminal are a person's wish.
         let was_terminated = self.exit == Some(Ending::Signal(Signal::TERM))
             || self.signals.iter().any(|received| received.signal == Signal::TERM);
         let was_wished = cause == CauseKind::Requested || cause == CauseKind::Signalled && !was_terminated;
-        if self.is_job || outcome == Outcome::Stopped && (was_wished || self.attempts == 0) {
+        let is_undecided = cause == CauseKind::Approval && self.review.is_none();
+        if self.is_job || is_undecided || outcome == Outcome::Stopped && (was_wished || self.attempts == 0) {
             return None;
         }
         Some(Delivery {
             ended_at,
             agent: self.agent,
             label: self.label.clone(),
-            has_succeeded: outcome.is_success(),
-            is_rework: self.follows_failure,
-            needed_a_person: self.incidents.iter().any(|incident| incident.tier == 3),
+            has_succeeded: self
+                .review
+                .map_or(outcome.is_success() && !self.failed_outside, |review| review == Review::Approved),
+            is_rework: self.follows_failure || self.retries > 0 || self.review == Some(Review::Rejected),
+            needed_a_person: self
+                .incidents
+                .iter()
+                .any(|incident| incident.tier == 3 && incident.kind.severity() == Severity::Critical),
             took: ended_at.duration_since(self.started_at).try_into().unwrap_or_default(),
         })
     }

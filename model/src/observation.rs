@@ -1,8 +1,9 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    Activity, AgentId, AgentKind, Cause, Checkpoint, Ending, Evidence, Finding, Health, LeftOut, ModelCall, Note,
-    Process, ProcessId, Quota, Receipt, Repository, Resource, Resources, Signal, Spared, Step, TreeLine,
+    Activity, Aftermath, AgentId, AgentKind, Answer, Baseline, Cause, Checkpoint, Ending, Evidence, Finding, Health,
+    LeftOut, Mediation, ModelCall, Note, Process, ProcessId, Quota, Receipt, Repository, Resource, Resources, Signal,
+    Spared, Step, TreeLine, Trouble, Verification,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -68,6 +69,9 @@ pub enum Observation {
         /// It is in a detached run of its own, which the fleet's figures take it from.
         #[serde(default)]
         is_detached: bool,
+        /// It has an interface, and waits for prompts.
+        #[serde(default)]
+        is_interactive: bool,
     },
     ConversationFound {
         agent: AgentId,
@@ -91,6 +95,52 @@ pub enum Observation {
     ApiFailed {
         agent: AgentId,
         error: String,
+        #[serde(default)]
+        trouble: Option<Trouble>,
+    },
+    /// A call went through the gateway, and its usage could not be read.
+    CallUnmetered {
+        reason: String,
+    },
+    /// The gateway is holding a call; with no reason, it has let the last one go.
+    CallsHeld {
+        reason: Option<String>,
+    },
+    BudgetReached {
+        summary: String,
+        is_spent: bool,
+        is_shared: bool,
+    },
+    /// What [`crate::Action::AwaitTurn`] waited for.
+    TurnCame,
+    AttemptSettled(Aftermath),
+    Verified {
+        results: Vec<Verification>,
+    },
+    BaselineTaken(Baseline),
+    /// What HEAD was when the attempt had ended.
+    HeadRead {
+        commit: String,
+    },
+    /// `is_whole`: these are all the paths that are out of bounds now. Otherwise they are commands.
+    ScopeChecked {
+        breaches: Vec<String>,
+        is_whole: bool,
+    },
+    /// With no problem, it was typed and submitted.
+    MessageSent {
+        text: String,
+        problem: Option<String>,
+    },
+    MediatorAnswered(Mediation),
+    Answered {
+        incident: String,
+        answer: Answer,
+        by: String,
+    },
+    /// By `loopwarden fail`: the end of a log.
+    FailureReported {
+        log: String,
     },
     /// Without an agent, it is the command's. `is_unseen`: it has a screen that could show otherwise.
     ActivityChanged {

@@ -57,6 +57,8 @@ pub enum Ending {
 }
 
 impl Ending {
+    /// Verification failed, or a person has the run.
+    pub const HANDED_OVER: Self = Self::Code(123);
     pub const STOPPED: Self = Self::Code(124);
     pub const REFUSED: Self = Self::Code(125);
     pub const NOT_EXECUTABLE: Self = Self::Code(126);

@@ -56,6 +56,9 @@ pub struct Opening {
     pub label: String,
     #[serde(default)]
     pub is_job: bool,
+    /// Its host ends with it, so it sends its own messages and telemetry.
+    #[serde(default)]
+    pub delivers_itself: bool,
     /// The task's last run did not succeed.
     #[serde(default)]
     pub follows_failure: bool,

@@ -1,9 +1,10 @@
 //! A journal folded into what `show` and `ps` tell. Field names here are public interface.
 
 use crate::{
-    Action, AgentId, AgentKind, Cause, CheckStatus, Ending, Entry, Evidence, Finding, Incident, IncidentKind, LeftOut,
-    Mode, ModelCall, Observation, Opening, Outcome, Process, ProcessId, Quota, Receipt, Record, Repository, Resources,
-    Round, RoundSource, RunId, Signal, Spared, State, Status, StoredPath, Usage, Verdict,
+    Action, AgentId, AgentKind, Answer, Baseline, Cause, CheckStatus, Ending, Entry, Evidence, Finding, Incident,
+    IncidentKind, LeftOut, Mode, ModelCall, Observation, Opening, Outcome, Process, ProcessId, Quota, Receipt, Record,
+    Repository, Resources, Review, Round, RoundSource, RunId, Signal, Spared, State, Status, StoredPath, Usage,
+    Verdict, Verification,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -49,6 +50,8 @@ pub struct RunReport {
     pub commits: Vec<String>,
     pub usage: Option<Usage>,
     pub model_calls: u64,
+    /// Calls through the gateway that are in no usage.
+    pub unmetered_calls: u64,
     pub cache_hit_rate: Option<f64>,
     /// Their calls are in the tokens and not in the cost.
     pub unpriced_models: Vec<String>,
@@ -56,6 +59,19 @@ pub struct RunReport {
     /// The newest reading of each of the plan's windows.
     pub quotas: Vec<Quota>,
     pub incidents: Vec<Incident>,
+    /// The newest round's, up to the first that failed.
+    pub verifications: Vec<Verification>,
+    /// What was done about its failures, oldest first.
+    pub tried: Vec<String>,
+    pub retries: u32,
+    /// The incidents that a person has answered.
+    pub answered: Vec<String>,
+    pub review: Option<Review>,
+    /// A check outside the run found its work wanting.
+    pub failed_outside: bool,
+    pub baseline: Option<Baseline>,
+    /// What HEAD was at its end, if there is a baseline.
+    pub head: Option<String>,
     /// Best first.
     pub findings: Vec<Finding>,
     pub checks: Vec<CheckStatus>,
@@ -107,12 +123,15 @@ pub struct AgentReport {
     pub kind: AgentKind,
     pub pid: Option<i32>,
     pub is_detached: bool,
+    /// It is the command that was wrapped.
+    pub is_command: bool,
     pub version: Option<String>,
     pub conversation: Option<String>,
     #[serde(flatten)]
     pub status: DatedStatus,
     /// The start of the newest one.
     pub prompt: Option<String>,
+    pub prompts: u64,
     pub steps: u64,
     pub failed_steps: u64,
     pub last_step: Option<String>,
@@ -152,7 +171,7 @@ impl RunReport {
         self.outcome.is_none()
     }
 
-    fn open(&mut self, opening: Opening, at: Timestamp) {
+    pub fn open(&mut self, opening: Opening, at: Timestamp) {
         *self = Self {
             id: opening.id,
             task: opening.task,
@@ -183,6 +202,7 @@ impl RunReport {
             Observation::NoteTaken { is_new, .. } => *is_new,
             _ => false,
         };
+        self.unmetered_calls += u64::from(matches!(observation, Observation::CallUnmetered { .. }));
         if is_evidence && self.usage.is_some() {
             self.usage_since_evidence = Some(Usage::default());
         }
@@ -203,7 +223,7 @@ impl RunReport {
             Observation::SignalReceived { signal, sender } => {
                 keep(&mut self.signals, SignalReport { at, signal, sender });
             }
-            Observation::AgentFound { agent, kind, process, is_detached, .. } => {
+            Observation::AgentFound { agent, kind, process, is_detached, is_command, .. } => {
                 if self.agent == AgentKind::Custom {
                     self.agent = kind;
                 }
@@ -211,7 +231,7 @@ impl RunReport {
                 let pid = process.map(|process| process.pid);
                 keep(
                     &mut self.agents,
-                    AgentReport { name: agent, kind, pid, is_detached, status, ..AgentReport::default() },
+                    AgentReport { name: agent, kind, pid, is_detached, is_command, status, ..AgentReport::default() },
                 );
             }
             Observation::ConversationFound { agent, id, version } => {
@@ -222,8 +242,10 @@ impl RunReport {
                 agent.failed_steps += u64::from(step.failed);
                 agent.last_step = Some(if step.input.is_empty() { step.tool } else { step.input });
             }),
-            Observation::PromptReceived { agent, text } => self.update(&agent, |agent| agent.prompt = Some(text)),
-            Observation::ApiFailed { agent, error } => {
+            Observation::PromptReceived { agent, text } => {
+                self.update(&agent, |agent| (agent.prompt, agent.prompts) = (Some(text), agent.prompts + 1))
+            }
+            Observation::ApiFailed { agent, error, .. } => {
                 self.update(&agent, |agent| {
                     (agent.api_errors, agent.last_api_error) = (agent.api_errors + 1, Some(error));
                 });
@@ -238,7 +260,7 @@ impl RunReport {
                 self.quotas.push(quota);
             }
             Observation::AttemptEnded { .. } => self.attempt_started_at = None,
-            Observation::ReadingMissed { reason, .. } => {
+            Observation::ReadingMissed { reason, .. } | Observation::CallUnmetered { reason } => {
                 if !self.blind_spots.contains(&reason) {
                     keep(&mut self.blind_spots, reason);
                 }
@@ -258,7 +280,19 @@ impl RunReport {
                 self.swept.push(receipt);
             }
             Observation::ProcessSpared(spared) => self.spared.push(spared),
-            Observation::LaunchRefused(_)
+            Observation::Verified { results } => self.verifications = results,
+            Observation::BaselineTaken(baseline) => self.baseline = Some(baseline),
+            Observation::HeadRead { commit } => self.head = Some(commit),
+            Observation::FailureReported { .. } => self.failed_outside = true,
+            Observation::MediatorAnswered(mediation) => keep(&mut self.tried, mediation.to_string()),
+            Observation::Answered { incident, answer, by } => self.answer(&incident, &answer, &by),
+            Observation::CallsHeld { .. }
+            | Observation::BudgetReached { .. }
+            | Observation::TurnCame
+            | Observation::AttemptSettled(_)
+            | Observation::ScopeChecked { .. }
+            | Observation::MessageSent { .. }
+            | Observation::LaunchRefused(_)
             | Observation::SupervisorDied { .. }
             | Observation::RunLost
             | Observation::StartFailed { .. }
@@ -290,6 +324,28 @@ impl RunReport {
         }
     }
 
+    fn retry(&mut self, how: &str) {
+        self.retries += 1;
+        let after = self.incidents.last().map(|incident| format!(" after its {}", incident.kind)).unwrap_or_default();
+        keep(&mut self.tried, format!("retry {}: the agent was {how}{after}", self.retries));
+    }
+
+    fn answer(&mut self, id: &str, answer: &Answer, by: &str) {
+        // To approve of one change while the run goes on says nothing of its result.
+        let is_interim = self.is_live()
+            && self.incidents.iter().any(|incident| incident.id == id && incident.kind != IncidentKind::Approval);
+        let (verb, review) = match answer {
+            Answer::Reply(_) => ("replied", None),
+            Answer::Approve => ("approved", (!is_interim).then_some(Review::Approved)),
+            Answer::Reject => ("rejected", Some(Review::Rejected)),
+        };
+        keep(&mut self.answered, id.to_owned());
+        self.review = review.or(self.review);
+        keep(&mut self.tried, format!("{by} {verb}"));
+        let has_ended = !self.is_live();
+        self.incidents.iter_mut().for_each(|incident| incident.resolved |= incident.id == id || has_ended);
+    }
+
     fn decide(&mut self, action: Action, at: Timestamp) {
         match action {
             Action::SetStatus { agent: None, status } => self.status.set(status, at),
@@ -307,7 +363,22 @@ impl RunReport {
                 self.checks.splice(check.min(self.checks.len())..(check + 1).min(self.checks.len()), [status]);
             }
             Action::StopProcess { cause, .. } | Action::StopTool { cause, .. } => keep(&mut self.stopped, cause),
-            Action::StopRun { .. } | Action::Look => {}
+            Action::MoveIncident { id, tier, kind, summary } => {
+                if let Some(incident) = self.incidents.iter_mut().find(|incident| incident.id == id) {
+                    (incident.tier, incident.kind, incident.summary) = (tier, kind, summary);
+                }
+            }
+            Action::StartAttempt { is_retry: true, .. } => self.retry("started again"),
+            Action::Send { agent: None, .. } => self.retry("told at its prompt"),
+            Action::StopRun { .. }
+            | Action::Look
+            | Action::AwaitTurn { .. }
+            | Action::StartAttempt { .. }
+            | Action::Send { .. }
+            | Action::Verify
+            | Action::AskMediator { .. }
+            | Action::Freeze { .. }
+            | Action::Thaw => {}
         }
     }
 
@@ -318,8 +389,9 @@ impl RunReport {
         for incident in &mut self.incidents {
             incident.resolved |= match incident.kind {
                 // Nothing waits any more.
-                IncidentKind::NeedsHuman | IncidentKind::Silence => true,
-                IncidentKind::Checkpoint => false,
+                IncidentKind::NeedsHuman | IncidentKind::Silence | IncidentKind::BudgetWarning => true,
+                IncidentKind::Checkpoint | IncidentKind::Unmetered => false,
+                _ if incident.tier < 3 => true,
                 _ => verdict.outcome.is_success(),
             };
         }
@@ -335,6 +407,11 @@ impl RunReport {
     /// The agent, unless another run answers for its steps and calls: the run around this one, or a detached one inside.
     pub fn own_agent(&self, name: &AgentId) -> Option<&AgentReport> {
         self.agent_named(name).filter(|agent| !agent.is_detached && !self.is_inner())
+    }
+
+    /// That of the wrapped command, if it is an agent CLI.
+    pub fn conversation(&self) -> Option<&str> {
+        self.agents.iter().rev().filter(|agent| agent.is_command).find_map(|agent| agent.conversation.as_deref())
     }
 
     /// Its processes are part of another run's tree.

@@ -50,12 +50,13 @@ impl RunReport {
             .iter()
             .filter_map(|agent| Some(format!("{} conversation {}", agent.kind, agent.conversation.as_ref()?)));
         let commits = self.commits.iter().map(|commit| format!("commit {commit}"));
+        let checks = self.verifications.iter().map(|check| format!("`{}` {}", check.command, check.ending));
         let claim = (self.outcome == Some(Outcome::Done))
             .then(|| "success is the agent's claim, and nothing verified it".to_owned());
         Note {
             input: Some(prompt.unwrap_or_else(|| excerpt(&self.command.join(" "), 200))),
             action: Some(if action.is_empty() { "no step was seen yet".to_owned() } else { action.join("; ") }),
-            evidence: commits.chain(self.checkpoint.clone()).chain(conversations).collect(),
+            evidence: commits.chain(checks).chain(self.checkpoint.clone()).chain(conversations).collect(),
             unconfirmed: claim.into_iter().chain(self.blind_spots.iter().cloned()).collect(),
             should_continue: Some(self.is_live()),
         }

@@ -44,6 +44,8 @@ pub struct ModelCall {
     #[serde(rename = "duration_ms", with = "crate::millis::optional")]
     pub duration: Option<Duration>,
     pub is_subscription: bool,
+    /// It went through the gateway.
+    pub is_relayed: bool,
     /// By the run's price table. `None` is unpriced, not free.
     pub cost: Option<Cost>,
 }
@@ -106,4 +108,50 @@ pub enum QuotaWindow {
     /// A day or less, usually five hours.
     Session,
     Week,
+}
+
+impl QuotaWindow {
+    pub fn lasting(minutes: f64) -> Self {
+        if minutes <= 24.0 * 60.0 { Self::Session } else { Self::Week }
+    }
+}
+
+impl Quota {
+    /// When all the allowances that are used up have been reset.
+    pub fn last_reset(quotas: &[Self]) -> Option<Timestamp> {
+        quotas.iter().filter(|quota| quota.used >= 1.0).filter_map(|quota| quota.resets_at).max()
+    }
+}
+
+/// What budgets count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spend {
+    /// Uncached input plus output.
+    pub tokens: u64,
+    pub cost: f64,
+    pub calls: u64,
+}
+
+impl From<&ModelCall> for Spend {
+    fn from(call: &ModelCall) -> Self {
+        Self { tokens: call.tokens.spent(), cost: call.cost.as_ref().map_or(0.0, |cost| cost.amount), calls: 1 }
+    }
+}
+
+impl std::iter::Sum for Spend {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, more| Self {
+            tokens: all.tokens.saturating_add(more.tokens),
+            cost: all.cost + more.cost,
+            calls: all.calls + more.calls,
+        })
+    }
+}
+
+impl std::ops::Add for Spend {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        [self, more].into_iter().sum()
+    }
 }

@@ -16,16 +16,18 @@ pub struct Verdict {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Outcome {
+    Verified,
     /// The agent claimed success, and nothing verified it.
     Done,
     Failed,
     Stopped,
+    HandedOver,
     Lost,
 }
 
 impl Outcome {
     pub fn is_success(self) -> bool {
-        self == Self::Done
+        matches!(self, Self::Done | Self::Verified)
     }
 }
 
@@ -57,5 +59,13 @@ pub enum CauseKind {
     StartFailed,
     /// An objective has spent its error budget, and policy freezes launches.
     Frozen,
+    /// It waited for its turn for `admission.max_wait`.
+    NotAdmitted,
+    Budget,
+    Verification,
+    Scope,
+    /// A draft that waits for a person.
+    Approval,
+    Rejected,
     Lost,
 }

@@ -1,12 +1,16 @@
-//! What users ask for (the policy) and what follows from it (the pure run engine).
+//! What users ask for (the policy) and what follows from it (the pure engines).
 
 mod engine;
 pub mod error_budget;
+pub mod fleet;
 mod settings;
 
 pub use engine::{Engine, replay};
+pub use settings::budget::Allowance;
+pub use settings::escalation::{Autonomy, MediatorSettings, Verify};
 pub use settings::health::{CheckTarget, HealthCheck};
 pub use settings::layers::{Loaded, PolicyError, Request, load};
+pub use settings::notify::{Address, Notifier, Service};
 pub use settings::objective::{Objective, WhenSpent};
 pub use settings::presets::{PRESETS, starter};
 pub use settings::schema::{CheckpointSettings, Policy, StallAction, StallSettings, TraceMode, json_schema};

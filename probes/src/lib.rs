@@ -3,6 +3,7 @@
 //! Probes report readings and leave verdicts to the engine. What cannot be read is unknown, never zero.
 
 pub mod agents;
+pub mod changes;
 pub mod command;
 pub mod escapes;
 mod evidence;
@@ -17,6 +18,8 @@ pub mod screen;
 pub mod servers;
 pub mod steps;
 pub mod tail;
+pub mod trouble;
 mod waiting;
 pub mod watch;
+pub mod wire;
 pub mod worktree;

@@ -28,7 +28,7 @@ pub struct Vigilance {
 }
 
 pub struct Meter {
-    command: ProcessId,
+    pub command: ProcessId,
     vigilance: Vigilance,
     /// The size of each file that is open for writing, when it was first seen.
     first_sizes: HashMap<(u64, u64), u64>,

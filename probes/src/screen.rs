@@ -2,12 +2,15 @@
 
 use crate::command;
 use crate::processes::Entry;
+use anyhow::{Context, Result};
 use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-const TMUX_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+pub(crate) const TMUX_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 /// Asking tmux starts a process, so it is asked only after something was drawn, and not often.
 const SOONEST_AGAIN: Duration = Duration::from_millis(1500);
 const LATEST_AGAIN: Duration = Duration::from_secs(30);
@@ -56,6 +59,18 @@ impl Screen {
         foot[start.unwrap_or(foot.len().saturating_sub(6))..].join(" / ")
     }
 
+    /// Whether the cursor follows one of these signs, and not as the mark on a numbered choice.
+    pub fn is_at_prompt(&self, signs: &[&str]) -> bool {
+        let is_choice = |line: &&str| {
+            signs
+                .iter()
+                .any(|sign| line.strip_prefix(sign).is_some_and(|rest| rest.trim_start().get(1..3) == Some(". ")))
+        };
+        signs
+            .contains(&self.before_cursor.trim_matches(|character: char| character.is_whitespace() || character == '│'))
+            && !self.foot(8).iter().any(is_choice)
+    }
+
     /// What stands between an input box's prompt sign and the cursor. A placeholder has the cursor before it.
     pub fn typed(&self) -> Option<&str> {
         Some(self.before_cursor.trim_start_matches(|character: char| !character.is_alphanumeric()).trim_end())
@@ -63,8 +78,12 @@ impl Screen {
     }
 }
 
-/// A terminal that we hold, and how to read it.
-pub type OwnTerminal = (PathBuf, Box<dyn Fn() -> Screen + Send>);
+/// A terminal that we hold, and how to read it and type into it.
+pub struct OwnTerminal {
+    pub device: PathBuf,
+    pub read: Box<dyn Fn() -> Screen + Send>,
+    pub keyboard: std::fs::File,
+}
 
 pub struct Screens {
     own: Option<OwnTerminal>,
@@ -87,14 +106,39 @@ impl Screens {
     }
 
     pub fn own(&self) -> Option<Screen> {
-        self.own.as_ref().map(|(_, read)| read())
+        self.own.as_ref().map(|own| (own.read)())
+    }
+
+    fn own_of(&self, process: &Entry) -> Option<&OwnTerminal> {
+        self.own.as_ref().filter(|own| Some(&own.device) == process.screen_device().as_ref())
+    }
+
+    pub fn read_afresh(&mut self, processes: &[&Entry]) -> Option<Screen> {
+        self.panes.clear();
+        self.read(processes)
+    }
+
+    /// As a bracketed paste, which no program takes for keys.
+    pub fn paste(&self, process: &Entry, text: &str) -> Result<()> {
+        match self.own_of(process) {
+            Some(own) => Ok((&own.keyboard).write_all(format!("\x1b[200~{text}\x1b[201~").as_bytes())?),
+            None => paste_in_pane(process, "-dpr", text),
+        }
+    }
+
+    pub fn press_enter(&self, process: &Entry) -> Result<()> {
+        match self.own_of(process) {
+            Some(own) => Ok((&own.keyboard).write_all(b"\r")?),
+            // `send-keys` would go to tmux itself while someone scrolls the pane.
+            None => paste_in_pane(process, "-d", "\n"),
+        }
     }
 
     /// The screen of the first process, which the others draw on too.
     pub fn read(&mut self, processes: &[&Entry]) -> Option<Screen> {
         let device = processes.first()?.screen_device()?;
-        if let Some((_, read)) = self.own.as_ref().filter(|(own, _)| *own == device) {
-            return Some(read());
+        if let Some(own) = self.own_of(processes[0]) {
+            return Some((own.read)());
         }
         self.panes.retain(|_, capture| !self.must_be_fresh && capture.at.elapsed() < LATEST_AGAIN);
         let earlier = self.panes.get(&device);
@@ -113,13 +157,27 @@ impl Screens {
     }
 }
 
-fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
+/// A tmux command for the server that holds the process, and its pane.
+fn tmux_of(process: &Entry) -> Option<(Command, OsString)> {
     let (server, pane) = (
         process.variable("TMUX").or_else(|| std::env::var_os("TMUX"))?,
         process.variable("TMUX_PANE").or_else(|| std::env::var_os("TMUX_PANE"))?,
     );
     let mut tmux = Command::new("tmux");
-    tmux.args(["-u", "-S", server.to_str()?.rsplitn(3, ',').last()?, "display-message", "-p", "-t"]).arg(&pane);
+    tmux.args(["-u", "-S", server.to_str()?.rsplitn(3, ',').last()?]);
+    Some((tmux, pane))
+}
+
+fn paste_in_pane(process: &Entry, flags: &str, text: &str) -> Result<()> {
+    let ((mut tmux, pane), buffer) =
+        (tmux_of(process).context("it is in no tmux pane")?, format!("loopwarden-{}", process.id.pid));
+    tmux.args(["load-buffer", "-b", &buffer, "-", ";", "paste-buffer", flags, "-b", &buffer, "-t"]).arg(pane);
+    command::output(&mut tmux, text.as_bytes(), Instant::now() + TMUX_ANSWERS_WITHIN).map(drop)
+}
+
+fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
+    let (mut tmux, pane) = tmux_of(process)?;
+    tmux.args(["display-message", "-p", "-t"]).arg(&pane);
     tmux.args(["#{cursor_y} #{cursor_x} #{pane_tty}", ";", "capture-pane", "-p", "-t"]).arg(&pane);
     let answer = command::output(&mut tmux, b"", Instant::now() + TMUX_ANSWERS_WITHIN).ok()?;
     let answer = String::from_utf8_lossy(&answer);

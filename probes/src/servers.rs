@@ -2,15 +2,14 @@
 
 use crate::command;
 use crate::processes::Entry;
+use crate::screen::TMUX_ANSWERS_WITHIN;
 use anyhow::{Context, Result};
 use procfs::net::{TcpState, UnixState};
 use procfs::process::{FDTarget, Process};
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::{Duration, Instant};
-
-const TMUX_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+use std::time::Instant;
 
 pub struct Pane {
     pub pid: i32,

@@ -2,7 +2,7 @@
 
 pub use crate::evidence::output::{Sample, Source};
 
-use crate::agents::Agents;
+use crate::agents::{Agents, IsRisky, Obstacle};
 use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::Work;
@@ -10,10 +10,12 @@ use crate::history::{Harvest, History};
 use crate::processes::{Entry, Tree};
 use crate::resources::{Meter, Vigilance};
 use crate::screen::{OwnTerminal, Screens};
+use crate::wire::{Exchange, Relayed};
 use crate::{redact, waiting};
 use jiff::Timestamp;
-use loopwarden_model::{Activity, Evidence, Observation, ProcessId};
+use loopwarden_model::{Activity, AgentId, Evidence, Observation, ProcessId};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const FASTEST_LOOK: Duration = Duration::from_millis(50);
@@ -70,6 +72,8 @@ pub struct Setup {
     /// Remember this run even if it held no agent.
     pub is_remembered: bool,
     pub vigilance: Vigilance,
+    pub relayed: Option<Arc<Relayed>>,
+    pub is_risky: Option<IsRisky>,
 }
 
 pub struct Watch {
@@ -95,11 +99,13 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(setup: Setup) -> Self {
+        let mut agents = Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file);
+        agents.equip(setup.relayed, setup.is_risky);
         Self {
             command: setup.command,
             place: setup.place,
             is_remembered: setup.is_remembered,
-            agents: Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file),
+            agents,
             screens: Screens::new(setup.terminal),
             output: Output::new(setup.output),
             is_output_whole: setup.is_output_whole,
@@ -116,6 +122,26 @@ impl Watch {
             unreported: (false, None),
             files_unreadable: false,
         }
+    }
+
+    /// Goes on with another attempt.
+    pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
+        (self.command, self.meter.command, self.work) = (command, command, Work::new(command));
+        (self.last_news, self.activity) = (Instant::now(), Default::default());
+        self.agents.follow(command, started);
+    }
+
+    pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
+        // Its caller may be an agent that has not been found yet.
+        let mut observations = if self.agents.has_found_any() { Vec::new() } else { self.read_agents() };
+        observations.extend(self.agents.take_exchange(exchange));
+        self.last_news = Instant::now();
+        observations
+    }
+
+    pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), Obstacle> {
+        self.last_news = Instant::now();
+        self.agents.send(agent, text, &Tree::supervised(), &mut self.screens)
     }
 
     /// Short while agents act, and long while they rest.
@@ -234,12 +260,14 @@ impl Watch {
         (self.output.last_words(), redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
     }
 
+    /// At an attempt's end. A short run that nothing will be compared with is spared the cost.
+    pub fn look_at_files_finally(&mut self, is_needed: bool) -> Option<Observation> {
+        (is_needed || self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any())
+            .then(|| self.look_at_files())?
+    }
+
     /// Adds the run to its task's history.
-    pub fn finish(&mut self) -> Vec<Observation> {
-        let mut observations = Vec::new();
-        if self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
-            observations.extend(self.look_at_files());
-        }
+    pub fn finish(&mut self) {
         if let Some(history) = self.place.history.as_ref().filter(|_| self.is_remembered || self.agents.has_found_any())
         {
             let files =
@@ -252,6 +280,5 @@ impl Watch {
             }
             history.record(files.and(harvest), &[files.unwrap_or_default(), self.place.command_digest]);
         }
-        observations
     }
 }

@@ -36,6 +36,22 @@ impl Notice {
                 let facts = json!({ "incident": incident.id, "kind": incident.kind, "tier": incident.tier });
                 ("incident_opened", true, facts, Some(incident.summary.clone()))
             }
+            Entry::Decided(Action::MoveIncident { id, tier, kind, summary }) => {
+                ("incident_moved", true, json!({ "incident": id, "kind": kind, "tier": tier }), Some(summary.clone()))
+            }
+            Entry::Observed(Observation::Answered { incident, .. }) => {
+                ("incident_answered", false, json!({ "incident": incident }), None)
+            }
+            Entry::Observed(Observation::FailureReported { .. }) => ("failure_reported", true, json!({}), None),
+            Entry::Observed(Observation::Verified { results }) => {
+                let passed = results.iter().all(|result| result.passed);
+                (
+                    "verification_ended",
+                    !passed,
+                    json!({ "passed": passed }),
+                    results.last().map(|last| last.command.clone()),
+                )
+            }
             Entry::Decided(Action::ResolveIncident { id }) => {
                 ("incident_resolved", false, json!({ "incident": id }), None)
             }

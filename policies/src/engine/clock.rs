@@ -9,14 +9,24 @@ pub struct Clock {
     /// Active time in which nobody was watching, as when the host was frozen.
     lost: Duration,
     paused: Option<String>,
+    /// No agent runs, and the run waits for a reset or a person.
+    is_resting: bool,
 }
 
 impl Clock {
     pub fn advance(&mut self, now: Duration) {
-        if self.paused.is_none() {
+        if self.is_running() {
             self.active += now.saturating_sub(self.now);
         }
         self.now = self.now.max(now);
+    }
+
+    fn is_running(&self) -> bool {
+        self.paused.is_none() && !self.is_resting
+    }
+
+    pub fn rest(&mut self, is_resting: bool) {
+        self.is_resting = is_resting;
     }
 
     pub fn pause(&mut self, reason: &str) {
@@ -40,7 +50,7 @@ impl Clock {
     }
 
     pub fn lose(&mut self, duration: Duration) {
-        if self.paused.is_none() {
+        if self.is_running() {
             self.lost = self.active.min(self.lost + duration);
         }
     }
@@ -56,6 +66,6 @@ impl Clock {
 
     /// The elapsed time at which the active time will be `target`; never, while paused.
     pub fn when_active_reaches(&self, target: Duration) -> Option<Duration> {
-        self.paused.is_none().then(|| self.now + target.saturating_sub(self.active))
+        self.is_running().then(|| self.now + target.saturating_sub(self.active))
     }
 }

@@ -14,6 +14,8 @@ pub struct Circumstances {
     signals: Vec<Received>,
     /// The last time that we stopped an agent or a tool inside the run, and why.
     part_stopped: Option<(Duration, Cause)>,
+    /// Something has ended the run that no further attempt may undo.
+    is_sealed: bool,
 }
 
 struct Received {
@@ -39,6 +41,7 @@ impl Circumstances {
     }
 
     pub fn note(&mut self, now: Duration, observation: &Observation) {
+        self.is_sealed |= matches!(observation, Observation::StartFailed { .. } | Observation::SupervisorDied { .. });
         let reached = match observation {
             Observation::SignalReceived { signal, sender } => {
                 self.signals.retain(|earlier| earlier.signal != *signal);
@@ -62,6 +65,8 @@ impl Circumstances {
     /// False when the run was ending already.
     pub fn stop(&mut self, cause: &Cause) -> bool {
         let was_running = self.is_running();
+        self.is_sealed |=
+            !matches!(cause.kind, CauseKind::Stall | CauseKind::Health | CauseKind::Limit | CauseKind::Scope);
         self.verdict.get_or_insert(Verdict { outcome: Outcome::Stopped, cause: cause.clone(), exit: Ending::STOPPED });
         was_running
     }
@@ -71,6 +76,48 @@ impl Circumstances {
         if let Some(verdict) = &mut self.verdict {
             verdict.exit = Ending::REFUSED;
         }
+    }
+
+    /// A signal from the launcher or the terminal ends a run, and so does an exit that only passes one on.
+    pub fn is_final(&self, now: Duration) -> bool {
+        let was_interrupted = |verdict: &Verdict| match &verdict.exit {
+            Ending::Code(code) => matches!(code, 129..=131 | 141 | 143),
+            Ending::Signal(signal) => signal.asks_to_end() || signal.0 == "SIGPIPE",
+        };
+        self.is_sealed
+            || self.recent_request_to_end(now).is_some()
+            || self.verdict.as_ref().is_some_and(was_interrupted)
+    }
+
+    pub fn was_terminated(&self) -> bool {
+        self.terminator().is_some()
+    }
+
+    /// Who sent TERM.
+    pub fn terminator(&self) -> Option<i32> {
+        let received = self.signals.iter().find(|received| received.signal == Signal::TERM)?;
+        Some(received.sender.as_ref().map_or(0, |sender| sender.pid))
+    }
+
+    /// The run goes on after its attempt, whose verdict this returns.
+    pub fn reopen(&mut self) -> Option<Verdict> {
+        self.part_stopped = None;
+        self.verdict.take()
+    }
+
+    pub fn conclude(&mut self, verdict: Verdict) {
+        self.verdict = Some(verdict);
+    }
+
+    /// For a signal that came while no agent ran.
+    pub fn interruption(&self, now: Duration) -> Option<Verdict> {
+        let received = self.recent_request_to_end(now)?;
+        Some(verdict(
+            Outcome::Stopped,
+            CauseKind::Signalled,
+            received.describe(),
+            Ending::Signal(received.signal.clone()),
+        ))
     }
 
     pub fn stop_part(&mut self, now: Duration, cause: &Cause) {

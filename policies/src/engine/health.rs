@@ -27,7 +27,8 @@ impl Engine {
     }
 
     pub(super) fn judge_check(&mut self, index: usize, result: Health, reason: &str) {
-        let is_live = self.clock.paused_because().is_none() && self.circumstances.is_running();
+        let is_live =
+            self.clock.paused_because().is_none() && self.circumstances.is_running() && self.ladder.is_agent_live();
         let Some(check) = self.policy.health.get(index).filter(|_| is_live).cloned() else { return };
         if result == Health::Unknown {
             return self.show_check(index, result, reason);

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::subject::Subject;
-use loopwarden_model::{Action, AgentId, Incident, IncidentKind};
+use loopwarden_model::{Action, AgentId, Confidence, Incident, IncidentKind};
 
 /// A cause that can pass while the run lives.
 #[derive(Clone, PartialEq)]
@@ -11,6 +11,11 @@ pub enum Topic {
     Patience(Option<AgentId>),
     Check(usize),
     Checkpoint,
+    BudgetWarning,
+    Unmetered,
+    Unpriced,
+    /// The agent was to go on, and has not.
+    Restart,
 }
 
 #[derive(Default)]
@@ -29,9 +34,60 @@ impl Engine {
     }
 
     pub(super) fn open_incident(&mut self, kind: IncidentKind, summary: String) {
+        self.open_at_tier(kind, summary, 3);
+    }
+
+    /// Five runs that one launcher ended, or that one file bars, have one cause.
+    fn common_cause(&self, kind: IncidentKind, summary: &str) -> Option<String> {
+        match kind {
+            IncidentKind::Finding => Some(summary.to_owned()),
+            IncidentKind::Supervisor => Some(format!("killed under {}", self.launcher?)),
+            IncidentKind::Failure => {
+                self.circumstances.terminator().map(|sender| format!("terminated by {sender}")).or_else(|| {
+                    let finding = self
+                        .findings
+                        .first()
+                        .filter(|finding| finding.confidence > Confidence::Low && finding.path.is_some())?;
+                    Some(format!("{:?} {:?}", finding.kind, finding.path))
+                })
+            }
+            _ => None,
+        }
+    }
+
+    /// The incident that explains a stop goes to the agent first, if policy has it tried again.
+    pub(super) fn adopt_the_newest(&mut self) {
+        let tier = if self.has_lower_tiers() { 1 } else { 3 };
+        let Some(Action::OpenIncident(incident)) = self.actions.last_mut() else { return };
+        self.incidents.lasting.retain(|(_, id)| *id != incident.id);
+        if self.ladder.incident.as_ref().is_some_and(|(_, tier)| *tier < 3) {
+            // The one that is climbing stands for it.
+            self.actions.pop();
+            self.incidents.opened -= 1;
+        } else {
+            incident.tier = tier;
+            self.ladder.incident = Some((incident.id.clone(), tier));
+        }
+    }
+
+    pub(super) fn forget_the_attempts_topics(&mut self) {
+        self.incidents
+            .lasting
+            .retain(|(topic, _)| !matches!(topic, Topic::Loop(_) | Topic::Patience(_) | Topic::Check(_)));
+    }
+
+    pub(super) fn open_at_tier(&mut self, kind: IncidentKind, summary: String, tier: u8) -> String {
         self.incidents.opened += 1;
-        let id = self.newest_incident();
-        self.actions.push(Action::OpenIncident(Incident { id, kind, tier: 3, summary, resolved: false }));
+        let (id, common_cause) = (self.newest_incident(), self.common_cause(kind, &summary));
+        self.actions.push(Action::OpenIncident(Incident {
+            id: id.clone(),
+            kind,
+            tier,
+            summary,
+            resolved: false,
+            common_cause,
+        }));
+        id
     }
 
     /// Does nothing while this topic has an open incident.
@@ -54,7 +110,7 @@ impl Engine {
             Topic::Loop(name) => self.agents.get(name).is_some_and(|agent| agent.looping.is_none()),
             Topic::Patience(Some(name)) => self.agents.get(name).is_some_and(is_patient),
             Topic::Patience(None) => is_patient(&self.whole),
-            Topic::Check(_) | Topic::Checkpoint => false,
+            _ => false,
         };
         let topics = self.incidents.lasting.iter().map(|(topic, _)| topic);
         for topic in topics.filter(has_passed).filter(|_| self.circumstances.is_running()).cloned().collect::<Vec<_>>()

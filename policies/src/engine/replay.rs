@@ -78,6 +78,7 @@ pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Ste
                     process: None,
                     is_command: false,
                     is_detached: false,
+                    is_interactive: false,
                 },
             );
         }

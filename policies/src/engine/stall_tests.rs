@@ -19,6 +19,7 @@ fn found(agent: &str, kind: AgentKind, pid: i32) -> Observation {
         kind,
         process: Some(process(pid)),
         is_detached: false,
+        is_interactive: false,
         is_command: pid == 1,
     }
 }

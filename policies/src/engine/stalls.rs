@@ -29,7 +29,8 @@ impl Engine {
     /// Those with a patience and a state of their own. An adapter knows more than the generic evidence does.
     pub(super) fn judged(&self) -> impl Iterator<Item = (Option<&AgentId>, &Subject)> {
         let has_adapter = |agent: &Subject| agent.kind != Some(AgentKind::Custom);
-        let whole = (!self.agents.values().any(has_adapter)).then_some((None, &self.whole));
+        let whole =
+            (!self.agents.values().any(has_adapter) && self.ladder.is_agent_live()).then_some((None, &self.whole));
         self.agents
             .iter()
             .filter(move |(_, agent)| has_adapter(agent))
@@ -87,6 +88,9 @@ impl Engine {
         if is_news {
             self.open_lasting(Topic::Loop(name.clone()), IncidentKind::Stall, summary.clone());
         }
+        if is_news && self.nudge(name, &summary) {
+            return;
+        }
         if !is_treated && self.stop_alone(name, Cause::new(CauseKind::Stall, summary)) {
             self.agents.entry(name.clone()).and_modify(|agent| agent.is_treated = true);
         }
@@ -103,6 +107,14 @@ impl Engine {
             self.judge_task(barren, now.saturating_sub(since));
         }
         follows
+    }
+
+    /// Tells a stalled agent so by resuming its conversation, since nothing may be typed while it is busy.
+    fn nudge(&mut self, name: &AgentId, summary: &str) -> bool {
+        let can_resume = self.agents.get(name).is_some_and(|agent| agent.is_command && agent.has_conversation)
+            && self.agents.len() == 1;
+        let is_wanted = self.policy.stall.action == StallAction::Nudge && self.circumstances.is_running() && can_resume;
+        is_wanted.then(|| self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Stall, summary) })).is_some()
     }
 
     fn may_stop(&self) -> bool {
@@ -153,6 +165,9 @@ impl Engine {
             let who = name.as_ref().map_or("the command", |name| &name.0);
             let cause = Cause::new(CauseKind::Stall, format!("{who} stalled: {why}"));
             let topic = Topic::Patience(name.clone());
+            if matches!(activity, Activity::Unsent { .. }) && self.policy.stall.submit_unsent {
+                self.enforce(Action::Send { agent: name.clone(), text: String::new() });
+            }
             if needs_person {
                 self.open_lasting(topic, IncidentKind::NeedsHuman, format!("{who} needs a person: {why}"));
             } else if is_unseen {
@@ -161,6 +176,8 @@ impl Engine {
             } else {
                 self.open_lasting(topic, IncidentKind::Stall, cause.summary.clone());
                 match (activity, &name) {
+                    (activity, Some(name))
+                        if !matches!(activity, Activity::Blocked { .. }) && self.nudge(name, &cause.summary) => {}
                     _ if !self.may_stop() => {}
                     (Activity::Blocked { process, .. }, _) => self.enforce(Action::StopProcess { process, cause }),
                     (_, Some(name)) => drop(self.stop_alone(name, cause)),

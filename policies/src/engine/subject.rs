@@ -40,6 +40,14 @@ pub struct Subject {
     /// Why its patience ran out, until the next sign.
     pub overdue: Option<String>,
     pub is_treated: bool,
+    /// It waits for its usage limit to reset.
+    pub is_parked: bool,
+    /// Its last API error has an incident elsewhere.
+    pub is_excused: bool,
+    pub is_interactive: bool,
+    pub has_conversation: bool,
+    /// It has had a prompt, and has not been idle since.
+    pub is_in_turn: bool,
     pub status: Status,
 }
 
@@ -142,6 +150,7 @@ impl Subject {
         let (since, limit) = match self.activity {
             _ if self.overdue.is_some() => return None,
             Activity::Idle | Activity::Retrying { .. } => return None,
+            Activity::IdleAfterError { .. } if self.is_parked || self.is_excused => return None,
             Activity::Unknown => (self.last_sign, settings.quiet),
             Activity::Blocked { .. } if self.kind.is_none() => (self.last_sign, settings.quiet),
             Activity::Blocked { .. } => (self.activity_since, patience.prompt),
@@ -200,6 +209,7 @@ impl Subject {
             _ => Duration::ZERO,
         };
         let state = match (&self.activity, self.looping.as_ref().or(self.overdue.as_ref())) {
+            _ if self.is_parked => State::Parked,
             (Activity::Unsent { .. }, _) if self.overdue.is_none() => State::Idle,
             (
                 Activity::Dialog { .. }

@@ -9,7 +9,7 @@ pub struct Trial {
     pub is_blind: bool,
     fresh: Engine,
     records: Vec<Record>,
-    decided: Vec<(Duration, Action)>,
+    pub decided: Vec<(Duration, Action)>,
 }
 
 impl Trial {

@@ -72,7 +72,14 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
     }
     let name = request.policy.or(user_file).map_or_else(|| "default".to_owned(), |name| name.display().to_string());
     let mut loaded = Loaded::defaults(name);
-    for setting in stack.preset.into_iter().chain(stack.changes) {
+    // A preset retries only what can be resumed, and a count that the user wrote is meant for the command at hand.
+    let retries = stack.changes.iter().find(|setting| setting.key == "restart.retries");
+    let implied = retries.map(|retries| Setting {
+        key: "restart.any_command".to_owned(),
+        value: true.into(),
+        source: retries.source.clone(),
+    });
+    for setting in stack.preset.into_iter().chain(implied).chain(stack.changes) {
         loaded.apply(&setting)?;
     }
     Ok(loaded)

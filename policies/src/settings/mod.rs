@@ -1,8 +1,12 @@
 //! The policy: its keys, their units, the presets, and how layers of them become one.
 
+pub mod budget;
 pub mod cost;
+pub mod escalation;
+pub mod fleet;
 pub mod health;
 pub mod layers;
+pub mod notify;
 pub mod objective;
 pub mod presets;
 pub mod schema;

@@ -1,7 +1,13 @@
 //! Every key of a policy. The doc comments become the JSON Schema; the defaults are `presets/default.toml`.
 
+use super::budget::BudgetSettings;
 use super::cost::{CostSettings, Price};
+use super::escalation::{
+    Autonomy, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings, Verify,
+};
+use super::fleet::{AdmissionSettings, BreakerSettings, GatewaySettings, ProviderSettings, QuotaSettings};
 use super::health::HealthCheck;
+use super::notify::Notifiers;
 use super::objective::Objectives;
 use super::presets;
 use super::telemetry::{OtlpSettings, RetentionSettings, ServeSettings};
@@ -21,6 +27,10 @@ pub struct Policy {
     pub slo: Objectives,
     /// Prices that add to the built-in ones, or replace them.
     pub price: Vec<Price>,
+    /// Commands that must pass when the agent claims to be done.
+    pub verify: Vec<Verify>,
+    /// Ways to reach a person.
+    pub notify: Notifiers,
     pub run: RunSettings,
     pub stall: StallSettings,
     pub checkpoint: CheckpointSettings,
@@ -34,6 +44,50 @@ pub struct Policy {
     pub otlp: OtlpSettings,
     pub serve: ServeSettings,
     pub retention: RetentionSettings,
+    pub admission: AdmissionSettings,
+    pub breaker: BreakerSettings,
+    pub quota: QuotaSettings,
+    pub budget: BudgetSettings,
+    pub gateway: GatewaySettings,
+    pub provider: ProviderSettings,
+    pub scope: ScopeSettings,
+    pub risk: RiskSettings,
+    pub restart: RestartSettings,
+    pub mediator: MediatorSettings,
+    pub escalate: EscalateSettings,
+}
+
+impl Policy {
+    /// Whether the fleet may have to hold or refuse its launch.
+    pub fn needs_admission(&self) -> bool {
+        let (admission, quota) = (&self.admission, &self.quota);
+        let counts = [
+            admission.runs,
+            admission.per_agent,
+            admission.per_account,
+            admission.per_label,
+            self.breaker.failures,
+            self.breaker.provider_errors,
+        ];
+        counts.iter().any(|most| most.0.is_some())
+            || admission.launches.0.is_some()
+            || [quota.warn_at, quota.hold_at, quota.park_at].iter().any(|share| share.0.is_some())
+            || self.budget.of_task().is_set()
+            || self.budget.of_fleet().is_set()
+            || self.slo.0.iter().any(|objective| matches!(objective.when_spent, crate::WhenSpent::Slow(_)))
+    }
+
+    pub fn limits_paths(&self) -> bool {
+        self.scope.autonomy == Autonomy::Advise
+            || !self.scope.allow.is_empty()
+            || !self.risk.paths.is_empty()
+            || self.risk.deleted_tests
+    }
+
+    /// Whether a run may go on after its first attempt.
+    pub fn may_start_again(&self) -> bool {
+        self.restart.retries > 0 || self.quota.park || self.mediator.is_set() || self.stall.action == StallAction::Nudge
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -134,6 +188,8 @@ pub struct StallSettings {
     pub runs: Most,
     /// What to do about a stall.
     pub action: StallAction,
+    /// Press Enter on a message that has sat unsent for `patience.person`.
+    pub submit_unsent: bool,
     pub patience: Patience,
 }
 
@@ -167,6 +223,7 @@ impl StallSettings {
 #[serde(rename_all = "snake_case")]
 pub enum StallAction {
     Warn,
+    Nudge,
     Stop,
 }
 

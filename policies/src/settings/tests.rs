@@ -30,8 +30,17 @@ fn a_mistake_names_the_line_and_what_was_meant() {
         ("[run]\ndeadline = \"0s\"", "p.toml:2: `run.deadline`: zero could mean"),
         ("[run]\ndeadline = \"9999 years\"", "p.toml:2: `run.deadline`: the longest time is one year"),
         ("[stall]\nsteps = 0", "p.toml:2: `stall.steps`: expected a whole number"),
-        ("[stall]\naction = \"kill\"", "p.toml:2: `stall.action`: unknown variant `kill`, expected `warn` or `stop`"),
+        (
+            "[stall]\naction = \"kill\"",
+            "p.toml:2: `stall.action`: unknown variant `kill`, expected one of `warn`, `nudge`, `stop`",
+        ),
         ("[sweep]\nspare = [\"a[\"]", "p.toml:2: `sweep.spare`: error parsing glob 'a['"),
+        ("[slo]\nobjective = 0.9", "p.toml:2: each block is written [[slo]]"),
+        ("[[slo]]\nobjective = 90", "p.toml:1: `slo`: expected a share"),
+        ("[serve]\ntoken = 'abc'", "p.toml:2: `serve.token`: a secret is written"),
+        ("[provider]\nrequests = 50", "p.toml:2: `provider.requests`: expected a rate"),
+        ("[budget]\ncost = '$5'", "p.toml:2: `budget.cost`: expected a number"),
+        ("[[notify]]\nkind = 'slack'", "p.toml:1: `notify`: a notifier of kind \"slack\" needs `url`"),
         ("[run]\ngrace = 5s", "p.toml:2: "),
     ] {
         let error = from_file(text).err().unwrap_or_else(|| panic!("accepted: {text}"));
@@ -84,5 +93,5 @@ fn the_schema_describes_every_key_and_requires_none() {
         let described = setting.key.split('.').fold(&schema, |schema, name| &schema["properties"][name]);
         assert!(described["description"].is_string() && !described["default"].is_null(), "{}", setting.key);
     }
-    assert!(!schema.to_string().contains("\"required\""));
+    assert!(schema["required"].is_null() && schema["properties"]["budget"]["properties"]["task"]["required"].is_null());
 }

@@ -6,6 +6,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use std::borrow::Cow;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 use toml::Value;
@@ -106,6 +107,14 @@ impl Globs {
             set.add(GlobBuilder::new(pattern.as_ref()).case_insensitive(true).build()?);
         }
         set.build().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn matches_text(&self, text: &str) -> bool {
+        self.0.is_match(text)
     }
 
     /// Whether a pattern matches the whole path or its last component.
@@ -319,5 +328,34 @@ impl TryFrom<Value> for Money {
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let amount = f64::deserialize(value).ok().filter(|amount| amount.is_finite() && *amount >= 0.0);
         amount.map(Self).ok_or("expected a number such as 2.50, without quotes or a currency sign")
+    }
+}
+
+/// So many within a period, written `"50/min"` or `"200_000/10m"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "String", inline)]
+pub struct Rate {
+    pub count: NonZeroU32,
+    pub period: Duration,
+}
+
+impl TryFrom<Value> for Rate {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let read = || {
+            let (count, period) = value.as_str()?.split_once('/')?;
+            let one = if period.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
+            let period = format!("{one}{period}").parse::<Period>().ok()?.0;
+            Some(Self { count: count.trim().replace('_', "").parse().ok()?, period }).filter(|_| !period.is_zero())
+        };
+        read().ok_or("expected a rate such as \"50/min\" or \"200_000/10m\"")
+    }
+}
+
+impl Rate {
+    pub fn slowest(rates: impl Iterator<Item = Self>) -> Option<Self> {
+        rates.max_by_key(|rate| rate.period / rate.count.get())
     }
 }

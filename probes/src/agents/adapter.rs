@@ -1,12 +1,14 @@
 //! What every adapter offers, and the one list of the agents that have one.
 
 use super::accounts::{Billing, Variables};
+use super::routing::Router;
 use super::{claude, codex, gemini, opencode};
 use crate::processes::Entry;
 use crate::screen::Screen;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, Quota};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, Trouble};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 pub const PROFILES: [&Profile; 4] = [&claude::PROFILE, &codex::PROFILE, &opencode::PROFILE, &gemini::PROFILE];
@@ -22,6 +24,11 @@ pub struct Profile {
     /// Marks at the foot of the screen are the interface's own: what the model or a tool says is above them.
     pub is_busy: fn(&Screen) -> bool,
     pub dialog: fn(&Screen) -> Option<String>,
+    /// What stands before the cursor in its empty input box.
+    pub prompt_signs: &'static [&'static str],
+    /// Makes a command line go on with a conversation, given its id and a message. `None` if it cannot.
+    pub resume: fn(&mut Vec<OsString>, &str, &str) -> Option<()>,
+    pub route: fn(&mut Router<'_>),
     /// Its login and settings, which it cannot work without being able to read.
     pub known_files: fn(Variables<'_>) -> Vec<PathBuf>,
     pub billing: fn(Variables<'_>) -> Option<Billing>,
@@ -48,7 +55,7 @@ pub enum Reading {
     },
     Quota(Quota),
     Prompt(String),
-    ApiError(String),
+    ApiError(String, Option<Trouble>),
     Missed(String),
 }
 
@@ -61,6 +68,10 @@ pub trait Adapter: Send {
 
     /// There is more to read than one `read` takes.
     fn is_behind(&self) -> bool;
+}
+
+pub fn profile_of(program: &Path) -> Option<&'static Profile> {
+    PROFILES.into_iter().find(|profile| (profile.is_program)(program))
 }
 
 pub fn is_named(program: &Path, name: &str) -> bool {

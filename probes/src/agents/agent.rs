@@ -4,17 +4,33 @@ use super::adapter::Reading;
 use crate::history::Harvest;
 use crate::redact;
 use crate::steps::{Memory, Seen};
+use crate::wire::Relayed;
 use loopwarden_model::{AgentId, AgentKind, Observation, ProcessId};
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Sub-agents whose memory is kept at once; past this, the one that has been silent longest is forgotten.
 const THREADS_REMEMBERED: usize = 64;
 pub const QUOTED: usize = 300;
 const MODEL_WIDTH: usize = 100;
 
+pub type IsRisky = Box<dyn Fn(&str) -> bool + Send>;
+
+#[derive(Clone, Copy, Default)]
+pub struct Traits {
+    pub is_detached: bool,
+    pub is_interactive: bool,
+}
+
 /// What the agents of one run share.
 pub struct Roster {
-    command: ProcessId,
+    pub command: ProcessId,
+    /// What the gateway has counted already, if there is one.
+    pub relayed: Option<Arc<Relayed>>,
+    has_seen_bypass: bool,
+    /// Whether a shell command is one that policy forbids.
+    pub is_risky: Option<IsRisky>,
     names: HashMap<String, u32>,
     counted: Seen,
     pub harvest: Harvest,
@@ -34,6 +50,9 @@ impl Roster {
     pub fn new(command: ProcessId) -> Self {
         Self {
             command,
+            relayed: None,
+            has_seen_bypass: false,
+            is_risky: None,
             names: HashMap::new(),
             counted: Seen::default(),
             harvest: Harvest::default(),
@@ -45,15 +64,23 @@ impl Roster {
         self.names.is_empty()
     }
 
-    pub fn enrol(&mut self, wanted: &str, kind: AgentKind, process: Option<ProcessId>, is_detached: bool) -> Agent {
+    pub fn enrol(&mut self, wanted: &str, kind: AgentKind, process: Option<ProcessId>, traits: Traits) -> Agent {
         let taken = self.names.entry(wanted.to_owned()).or_default();
         *taken += 1;
         if *taken > 1 {
             let numbered = format!("{wanted}-{taken}");
-            return self.enrol(&numbered, kind, process, is_detached);
+            return self.enrol(&numbered, kind, process, traits);
         }
         let (name, is_command) = (AgentId(wanted.to_owned()), process == Some(self.command));
-        self.observations.push(Observation::AgentFound { agent: name.clone(), kind, process, is_command, is_detached });
+        let Traits { is_detached, is_interactive } = traits;
+        self.observations.push(Observation::AgentFound {
+            agent: name.clone(),
+            kind,
+            process,
+            is_command,
+            is_detached,
+            is_interactive,
+        });
         Agent { name, is_subscription: false, has_yielded: None, threads: Vec::new() }
     }
 
@@ -61,11 +88,59 @@ impl Roster {
         id.is_none_or(|id| self.counted.insert_text(id))
     }
 
+    /// Each part of a command line counts, from its start.
+    pub fn check_command(&mut self, line: &str) {
+        let Some(is_risky) = &self.is_risky else { return };
+        let parts = line
+            .split(['\n', ';', '&', '|', '(', ')', '`'])
+            .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
+        let hits: Vec<_> = parts
+            .filter(|part| is_risky(part))
+            .map(|part| format!("`{}` is in risk.commands", redact::quote(&part, 100)))
+            .collect();
+        let breaches: Vec<_> = hits.into_iter().filter(|hit| self.counted.insert_text(hit)).collect();
+        self.observations
+            .extend((!breaches.is_empty()).then_some(Observation::ScopeChecked { breaches, is_whole: false }));
+    }
+
+    /// What an adapter or a steps file tells, less the calls that the gateway has told of.
     pub fn take(&mut self, from: &mut Agent, reading: Reading) {
+        let is_known = |count: fn(&Relayed) -> &AtomicU64, relayed: &Option<Arc<Relayed>>| {
+            relayed
+                .as_ref()
+                .map(|relayed| count(relayed).fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok())
+        };
+        match &reading {
+            Reading::Step { id, .. } | Reading::Usage { id, .. } if !self.is_first(id.as_deref()) => return,
+            Reading::Usage { .. } => match is_known(|relayed| &relayed.answered, &self.relayed) {
+                Some(true) => return,
+                Some(false) if !std::mem::replace(&mut self.has_seen_bypass, true) => {
+                    let reason = format!(
+                        "{} makes calls that bypass the gateway: they are unmetered there, and no limit holds them",
+                        from.name
+                    );
+                    self.observations.push(Observation::ReadingMissed { agent: None, reason });
+                }
+                _ => {}
+            },
+            Reading::ApiError(_, trouble)
+                if trouble.is_none_or(|trouble| trouble.kind.is_passing())
+                    && is_known(|relayed| &relayed.failed, &self.relayed) == Some(true) =>
+            {
+                return;
+            }
+            _ => {}
+        }
+        self.record(from, reading);
+    }
+
+    pub fn record(&mut self, from: &mut Agent, reading: Reading) {
         let (agent, quote) = (from.name.clone(), |text: String| redact::quote(&text, QUOTED));
         let observation = match reading {
-            Reading::Step { id, .. } | Reading::Usage { id, .. } if !self.is_first(id.as_deref()) => return,
             Reading::Step { thread, call, .. } => {
+                if !call.input.starts_with('{') {
+                    self.check_command(&call.input);
+                }
                 let (step, digest) = from.memory(thread).measure(&call);
                 self.harvest.add(digest);
                 *from.has_yielded.get_or_insert_default() |= self.counted.insert(digest);
@@ -81,7 +156,7 @@ impl Roster {
                 Observation::ConversationFound { agent, id: quote(id), version: version.map(quote) }
             }
             Reading::Prompt(text) => Observation::PromptReceived { agent, text: quote(text) },
-            Reading::ApiError(error) => Observation::ApiFailed { agent, error: quote(error) },
+            Reading::ApiError(error, trouble) => Observation::ApiFailed { agent, error: quote(error), trouble },
             Reading::Missed(reason) => Observation::ReadingMissed { agent: Some(agent), reason },
         };
         self.observations.push(observation);
@@ -89,6 +164,11 @@ impl Roster {
 }
 
 impl Agent {
+    /// Stands in for one that may have left, where no step is measured.
+    pub fn namesake(&self) -> Self {
+        Self { name: self.name.clone(), is_subscription: self.is_subscription, has_yielded: None, threads: Vec::new() }
+    }
+
     pub fn left(&self) -> Observation {
         Observation::AgentLeft { agent: self.name.clone(), was_barren: self.has_yielded == Some(false) }
     }

@@ -2,12 +2,16 @@
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::arguments::{drop_flags, insert, position, take_options};
+use super::routing::{ANTHROPIC, Router};
 use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
 use crate::processes::Entry;
 use crate::steps::Call;
+use crate::trouble::classify;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens, Trouble, TroubleKind};
 use serde_json::Value;
+use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 
@@ -25,6 +29,9 @@ pub const PROFILE: Profile = Profile {
         let question = screen.foot(24).into_iter().rfind(|line| line.ends_with('?'));
         is_open.then(|| screen.passage(question.as_slice()))
     },
+    prompt_signs: &["❯", ">"],
+    resume,
+    route,
     known_files: |variables| {
         let home = home(variables);
         vec![
@@ -116,7 +123,8 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let blocks = |kind: &'static str| items(&message["content"]).iter().filter(move |block| block["type"] == kind);
     match value["type"].as_str().unwrap_or_default() {
         "assistant" if value["isApiErrorMessage"] == true => {
-            row.enter(Activity::IdleAfterError { error: content_text(&message["content"]) });
+            let error = content_text(&message["content"]);
+            row.fail(error.clone(), trouble(value, &error), true);
         }
         "assistant" => {
             let usage = &message["usage"];
@@ -155,10 +163,60 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
         }
         "user" => row.prompt(content_text(&message["content"])),
         "system" if value["subtype"] == "api_error" => {
-            let error = &value["error"];
-            let is_throttled = matches!(error["status"].as_u64(), Some(429 | 529));
-            row.enter(Activity::Retrying { error: text(error.get("formatted").unwrap_or(error)), is_throttled });
+            let error = text(value["error"].get("formatted").unwrap_or(&value["error"]));
+            row.fail(error.clone(), trouble(value, &error), false);
         }
         _ => {}
+    }
+}
+
+fn trouble(row: &Value, error: &str) -> Option<Trouble> {
+    if row["quotaLimits"]["status"] == "rejected" {
+        let until = row["quotaLimits"]["resetsAt"].as_i64().and_then(|second| Timestamp::from_second(second).ok());
+        return Some(Trouble { kind: TroubleKind::QuotaSpent, until });
+    }
+    classify(row["apiErrorStatus"].as_u64().or(row["error"]["status"].as_u64()), error, Timestamp::now())
+}
+
+/// Of two prompts it takes the first, so the old one may stay where it is.
+fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
+    position(arguments, &["--no-session-persistence", "--input-format"]).is_none().then_some(())?;
+    take_options(arguments, &["-r", "--resume", "--session-id", "--from-pr", "-w", "--worktree"]);
+    drop_flags(arguments, &["-c", "--continue", "--fork-session"]);
+    insert(arguments, 1, &[message, "--resume", conversation]);
+    Some(())
+}
+
+/// A base URL in any settings file beats the variable, and `--settings` beats them all.
+fn route(router: &mut Router<'_>) {
+    const VARIABLE: &str = "ANTHROPIC_BASE_URL";
+    router.by_variable(ANTHROPIC, VARIABLE);
+    let mut arguments = router.arguments.clone();
+    let given = take_options(&mut arguments, &["--settings"]).pop();
+    let mut given = given.map_or_else(
+        || serde_json::json!({}),
+        |given| serde_json::from_str(&given).unwrap_or_else(|_| json(given.as_ref())),
+    );
+    let files = [
+        ".claude/settings.local.json".into(),
+        ".claude/settings.json".into(),
+        home(router.variables).join("settings.json"),
+    ];
+    let own = [given.clone()]
+        .into_iter()
+        .chain(files.iter().map(|file: &PathBuf| json(file)))
+        .find_map(|layer| Some(layer["env"][VARIABLE].as_str()?.to_owned()));
+    let is_editable = given.is_object() && (given["env"].is_object() || given["env"].is_null());
+    if own.is_some() && is_editable {
+        given["env"][VARIABLE] = router.route(ANTHROPIC.name, ANTHROPIC, own).into();
+        if let Some(file) = router
+            .folder
+            .as_ref()
+            .map(|folder| folder.join("settings.json"))
+            .filter(|file| fs::write(file, given.to_string()).is_ok())
+        {
+            arguments.splice(1..1, ["--settings".into(), file.into()]);
+            router.arguments = arguments;
+        }
     }
 }

@@ -3,16 +3,13 @@
 use super::accounts::{billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::transcript::{Row, Transcript, content_text, number, text};
-use crate::command;
 use crate::processes::Entry;
 use crate::steps::Call;
+use crate::trouble::classify;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, QuotaWindow, Tokens};
+use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, QuotaWindow, Tokens, Trouble, TroubleKind};
 use serde_json::Value;
-use std::ffi::OsString;
-use std::path::Path;
-use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(super) const PROFILE: Profile = Profile {
     kind: AgentKind::Codex,
@@ -26,13 +23,15 @@ pub(super) const PROFILE: Profile = Profile {
             ["enter to confirm", "enter to continue", "enter to submit"].iter().any(|mark| foot.contains(mark));
         is_open.then(|| screen.passage(&["Would you like", "Do you "]))
     },
+    prompt_signs: &["›", "»"],
+    resume: super::codex_launch::resume,
+    route: super::codex_launch::route,
     known_files: |variables| {
         ["auth.json", "config.toml"].map(|name| folder(variables, "CODEX_HOME", ".codex").join(name)).into()
     },
     billing: |variables| {
         let login = json(&folder(variables, "CODEX_HOME", ".codex").join("auth.json"));
-        let has_key = login["OPENAI_API_KEY"].is_string() && login["auth_mode"] != "chatgpt";
-        let is_subscription = !has_key && login["tokens"].is_object();
+        let (has_key, is_subscription) = (has_key(&login), is_subscription(&login));
         let account = has_key
             .then_some("the API key in auth.json, by use")
             .or(is_subscription.then_some("your ChatGPT subscription"));
@@ -41,27 +40,12 @@ pub(super) const PROFILE: Profile = Profile {
     open: |_, since| Box::new(Codex { since, rollouts: Vec::new() }),
 };
 
-const NO_DAEMON: &str = "--no-daemon";
-const HELP_ARRIVES_WITHIN: Duration = Duration::from_secs(5);
+fn has_key(login: &Value) -> bool {
+    login["OPENAI_API_KEY"].is_string() && login["auth_mode"] != "chatgpt"
+}
 
-/// The arguments with `--no-daemon` added, if they start a Codex TUI that knows the flag.
-///
-/// With the shared daemon, the tools of every later TUI would run in the first one's tree.
-pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
-    let (program, rest) = arguments.split_first().filter(|(program, _)| Path::new(program).ends_with("codex"))?;
-    let options: Vec<_> = rest.iter().map(|word| word.to_string_lossy()).take_while(|word| word != "--").collect();
-    let settled = [NO_DAEMON, "--remote", "--cloud", "--help", "-h", "--version", "-V"];
-    let is_settled = options.iter().any(|word| settled.contains(&word.split('=').next().unwrap_or_default()));
-    if is_settled || options.first().is_some_and(|word| word == "exec") {
-        return None;
-    }
-    let help = command::output(Command::new(program).arg("--help"), b"", Instant::now() + HELP_ARRIVES_WITHIN).ok()?;
-    let help = String::from_utf8_lossy(&help);
-    let subcommands = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let names = subcommands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).chain(["e"]);
-    let mut headless = names.filter(|name| !matches!(*name, "" | "resume" | "fork"));
-    let is_tui = !headless.any(|name| options.iter().any(|word| word == name));
-    (is_tui && help.contains(NO_DAEMON)).then(|| [&[program.clone(), NO_DAEMON.into()], rest].concat())
+pub(super) fn is_subscription(login: &Value) -> bool {
+    !has_key(login) && login["tokens"].is_object()
 }
 
 struct Codex {
@@ -74,6 +58,7 @@ struct Thread {
     lineage: Lineage,
     items: Items,
     model: Option<String>,
+    quotas: Vec<Quota>,
     /// This version writes `token_usage_record`, and `token_count` only repeats it.
     has_usage_records: bool,
 }
@@ -151,14 +136,20 @@ impl Thread {
                     let id = Some(payload["info"]["total_token_usage"].to_string());
                     row.usage(id, self.model.as_deref(), model_call(&payload["info"]["last_token_usage"]));
                 }
-                let quotas =
-                    ["primary", "secondary"].into_iter().filter_map(|name| quota(&payload["rate_limits"][name]));
-                row.readings.extend(quotas.map(Reading::Quota));
+                self.quotas = ["primary", "secondary"]
+                    .into_iter()
+                    .filter_map(|name| quota(&payload["rate_limits"][name]))
+                    .collect();
+                row.readings.extend(self.quotas.iter().cloned().map(Reading::Quota));
             }
             ("turn_context", _) => self.model = payload["model"].as_str().map(str::to_owned),
             ("event_msg", "task_started") => row.enter(Activity::Thinking),
             ("event_msg", "task_complete") if payload["error"].is_object() => {
-                row.enter(Activity::IdleAfterError { error: text(&payload["error"]["message"]) });
+                let error = text(&payload["error"]["message"]);
+                let reset = |kind| Quota::last_reset(&self.quotas).filter(|_| kind == TroubleKind::QuotaSpent);
+                let trouble = classify(None, &error, Timestamp::now())
+                    .map(|Trouble { kind, until }| Trouble { kind, until: reset(kind).or(until) });
+                row.fail(error, trouble, true);
             }
             ("event_msg", "task_complete" | "turn_aborted") => row.enter(Activity::Idle),
             ("event_msg", "item_completed")
@@ -223,9 +214,8 @@ fn item_call(payload: &Value) -> Option<Call> {
 }
 
 fn quota(limit: &Value) -> Option<Quota> {
-    let is_short = limit["window_minutes"].as_u64()? <= 24 * 60;
     Some(Quota {
-        window: if is_short { QuotaWindow::Session } else { QuotaWindow::Week },
+        window: QuotaWindow::lasting(limit["window_minutes"].as_f64()?),
         used: limit["used_percent"].as_f64()? / 100.0,
         resets_at: limit["resets_at"].as_i64().and_then(|second| Timestamp::from_second(second).ok()),
     })

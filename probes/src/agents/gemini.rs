@@ -2,15 +2,19 @@
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::arguments::{insert, position, take_options};
+use super::routing::{Router, Service};
 use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
 use crate::processes::{Entry, is_running};
 use crate::steps::Call;
+use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use procfs::process::{MMPermissions, MMapPath, Process};
 use regex::bytes::RegexSet;
 use serde_json::Value;
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
@@ -29,9 +33,14 @@ pub const PROFILE: Profile = Profile {
         let is_open = is_framed && screen.foot(10).iter().any(|line| line.starts_with("● "));
         is_open.then(|| screen.passage(&["? "]))
     },
+    prompt_signs: &[">", "*"],
+    resume: |arguments, conversation, message| {
+        resume(arguments, conversation, message);
+        Some(())
+    },
+    route,
     known_files: |variables| ["oauth_creds.json", "settings.json"].map(|name| home(variables).join(name)).into(),
-    billing: |variables| match json(&home(variables).join("settings.json"))["security"]["auth"]["selectedType"].as_str()
-    {
+    billing: |variables| match login_kind(variables).as_deref() {
         Some("oauth-personal") => billing(None, Some("your Google account's plan".to_owned()), true),
         Some("vertex-ai") => billing(None, Some("your Google Cloud project, by use".to_owned()), false),
         _ => billing(first_set(variables, &["GEMINI_API_KEY"]), None, false),
@@ -211,7 +220,7 @@ fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
                 read_call(call, &mut row);
             }
         }
-        "error" => row.enter(Activity::IdleAfterError { error: content }),
+        "error" => row.fail(content.clone(), classify(None, &content, Timestamp::now()), true),
         "info" if content.starts_with("Request cancelled") => row.enter(Activity::Idle),
         _ => {}
     }
@@ -233,4 +242,33 @@ fn read_call(call: &Value, row: &mut Row<'_>) {
     if let Some(asked) = row.close_call(&call["id"]) {
         row.step(&call["id"], Call { output, failed, ..asked });
     }
+}
+
+fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) {
+    let option = if position(arguments, &["-p", "--prompt"]).is_some() { "--prompt" } else { "--prompt-interactive" };
+    take_options(
+        arguments,
+        &["-p", "--prompt", "-i", "--prompt-interactive", "-r", "--resume", "--session-id", "-w", "--worktree"],
+    );
+    insert(arguments, 1, &["--resume", conversation, option, message]);
+}
+
+fn route(router: &mut Router<'_>) {
+    let service = |name, default| Service { name, default, credentials: &["GEMINI_API_KEY", "GEMINI_CLI_HOME"] };
+    match login_kind(router.variables).as_deref() {
+        Some("oauth-personal") => {
+            router.by_variable(service("gemini", "https://cloudcode-pa.googleapis.com"), "CODE_ASSIST_ENDPOINT")
+        }
+        // With no kind of login chosen, it takes a base URL for one, and then refuses that.
+        Some("vertex-ai") | None => router
+            .gaps
+            .push("Gemini is routed only with an API key or a Google login chosen in its settings".to_owned()),
+        Some(_) => {
+            router.by_variable(service("gemini", "https://generativelanguage.googleapis.com"), "GOOGLE_GEMINI_BASE_URL")
+        }
+    }
+}
+
+fn login_kind(variables: Variables<'_>) -> Option<String> {
+    json(&home(variables).join("settings.json"))["security"]["auth"]["selectedType"].as_str().map(str::to_owned)
 }

@@ -3,32 +3,50 @@
 mod accounts;
 mod adapter;
 mod agent;
+mod arguments;
 mod claude;
-pub mod codex;
+mod codex;
+mod codex_launch;
 mod gemini;
 mod opencode;
+mod routing;
 mod running;
 mod steps_file;
-mod transcript;
+pub(crate) mod transcript;
+mod typing;
 
 pub use accounts::Billing;
 pub use adapter::PROFILES;
+pub use agent::IsRisky;
+pub use codex_launch::without_shared_daemon;
+pub use routing::{Route, Router};
+pub use typing::Obstacle;
 
 use crate::evidence::work::Ownership;
 use crate::history::Harvest;
 use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
-use adapter::Profile;
-use agent::{Agent, Roster};
+use crate::wire::{Exchange, Relayed};
+use adapter::{Profile, Reading, profile_of};
+use agent::{Agent, Roster, Traits};
 use jiff::Timestamp;
-use loopwarden_model::{AgentKind, BranchRole, Observation, ProcessId};
+use loopwarden_model::{AgentId, AgentKind, BranchRole, Observation, ProcessId};
 use running::Running;
+use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use steps_file::StepsFile;
 
 /// What a command is, by its name alone.
 pub fn kind_of(program: &std::path::Path) -> AgentKind {
-    PROFILES.into_iter().find(|profile| (profile.is_program)(program)).map_or(AgentKind::Custom, |profile| profile.kind)
+    profile_of(program).map_or(AgentKind::Custom, |profile| profile.kind)
+}
+
+/// The command line that gives an agent CLI's conversation a message, if it can be resumed.
+pub fn resumed(arguments: &[OsString], conversation: &str, message: &str) -> Option<Vec<OsString>> {
+    let mut arguments = arguments.to_vec();
+    (profile_of(arguments[0].as_ref())?.resume)(&mut arguments, conversation, &message.replace('\0', ""))
+        .map(|()| arguments)
 }
 
 /// Every agent of one run.
@@ -37,6 +55,8 @@ pub(crate) struct Agents {
     running: Vec<Running>,
     has_had_adapter: bool,
     steps_file: Option<StepsFile>,
+    /// Who the gateway's calls are put down to when no CLI is running: the last one, or else an agent known only by them.
+    caller: Option<Agent>,
     roster: Roster,
 }
 
@@ -47,8 +67,65 @@ impl Agents {
             running: Vec::new(),
             has_had_adapter: false,
             steps_file: steps_file.map(|file| StepsFile::new(file, parents.map(|parents| (parents, command.pid)))),
+            caller: None,
             roster: Roster::new(command),
         }
+    }
+
+    pub fn equip(&mut self, relayed: Option<Arc<Relayed>>, is_risky: Option<IsRisky>) {
+        (self.roster.relayed, self.roster.is_risky) = (relayed, is_risky);
+    }
+
+    pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
+        (self.roster.command, self.since, self.caller) = (command, since, None);
+        self.steps_file.as_mut().map(StepsFile::forget_agents);
+    }
+
+    pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
+        let is_theirs =
+            |running: &Running| exchange.conversation.is_some() && running.conversation == exchange.conversation;
+        let has_steps = self.has_had_adapter || self.steps_file.as_ref().is_some_and(StepsFile::has_agents);
+        if let Some(place) = self.running.iter().position(is_theirs).or((!self.running.is_empty()).then_some(0)) {
+            self.caller = Some(self.running[place].enrol(&mut self.roster).namesake());
+        }
+        let caller =
+            self.caller.get_or_insert_with(|| self.roster.enrol("gateway", AgentKind::Custom, None, Traits::default()));
+        let steps = exchange.steps.into_iter().filter(|_| !has_steps).map(|call| Reading::Step {
+            id: None,
+            thread: exchange.thread.clone(),
+            call,
+        });
+        let mut readings: Vec<_> = steps.chain(exchange.quotas.into_iter().map(Reading::Quota)).collect();
+        match exchange.usage {
+            Some(Ok(call)) => readings.push(Reading::Usage { id: None, call }),
+            Some(Err(reason)) => self.roster.observations.push(Observation::CallUnmetered { reason }),
+            None => {}
+        }
+        readings.extend(exchange.failure.map(|(trouble, error)| Reading::ApiError(error, trouble)));
+        readings.into_iter().for_each(|reading| self.roster.record(caller, reading));
+        std::mem::take(&mut self.roster.observations)
+    }
+
+    /// With no name, the run must have just one agent with an interface.
+    pub fn send(
+        &mut self,
+        name: Option<&AgentId>,
+        text: &str,
+        tree: &Tree,
+        screens: &mut Screens,
+    ) -> Result<(), Obstacle> {
+        let is_meant = |running: &&Running| {
+            running.is_interactive()
+                && name.is_none_or(|name| running.agent.as_ref().is_some_and(|agent| agent.name == *name))
+        };
+        let running = match self.running.iter().filter(is_meant).collect::<Vec<_>>()[..] {
+            [running] => running,
+            [] => return Err("no agent there has a prompt that we know; only the four CLIs' interfaces do, in tmux or with --pty or --detach".into()),
+            _ => return Err("it has several agents; name one with --agent".into()),
+        };
+        running.is_at_rest()?;
+        let own: Vec<&Entry> = tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
+        typing::send(running.profile, &own, screens, text)
     }
 
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
@@ -74,6 +151,11 @@ impl Agents {
             self.roster.observations.extend(left);
             stays
         });
+        // An adapter sees each command, and a script's are seen only while they run.
+        if self.roster.is_risky.is_some() && !self.has_had_adapter {
+            let tools = tree.entries.iter().filter(|entry| entry.id != self.roster.command && !entry.is_fork);
+            tools.map(Entry::command).collect::<Vec<_>>().iter().for_each(|line| self.roster.check_command(line));
+        }
         if let Some(file) = &mut self.steps_file {
             file.read(tree, &mut self.roster);
         }
@@ -132,7 +214,7 @@ fn launch_groups(tree: &Tree) -> Vec<(&'static Profile, Vec<&Entry>)> {
     let mut groups: Vec<(&Profile, Vec<&Entry>)> = Vec::new();
     for entry in tree.entries.iter().filter(|entry| !entry.is_fork) {
         let program = entry.program();
-        let Some(profile) = PROFILES.into_iter().find(|profile| (profile.is_program)(&program)) else { continue };
+        let Some(profile) = profile_of(&program) else { continue };
         let launched = |launcher: &&Entry| launcher.id.pid == entry.parent && launcher.session == entry.session;
         match groups.iter_mut().find(|(other, processes)| other.kind == profile.kind && processes.iter().any(launched))
         {

@@ -4,14 +4,18 @@
 
 use super::accounts::{Variables, billing, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::arguments::{drop_flags, insert, position, take_options};
+use super::routing::{ANTHROPIC, OPENAI, Router, Service};
 use super::transcript::{input_text, number, sum, text};
 use crate::processes::Entry;
 use crate::steps::Call;
 use crate::tail::Tail;
+use crate::trouble::classify;
 use anyhow::Result;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use rusqlite::{Connection, OpenFlags, params};
 use serde_json::Value;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -29,6 +33,12 @@ pub const PROFILE: Profile = Profile {
         let is_open = screen.foot_has(2, "enter confirm") || screen.foot_has(2, "esc dismiss");
         is_open.then(|| screen.passage(&["△ "]))
     },
+    prompt_signs: &["┃"],
+    resume: |arguments, conversation, message| {
+        resume(arguments, conversation, message);
+        Some(())
+    },
+    route,
     known_files: |variables| vec![logins(variables)],
     billing: |variables| {
         let describe = |(provider, login): (&String, &Value)| {
@@ -56,6 +66,7 @@ fn logins(variables: Variables<'_>) -> PathBuf {
 const LOG_LOOKBACK: u64 = 256 << 10;
 /// A row may be committed this many milliseconds after the time that it bears.
 const COMMIT_LAG: i64 = 2000;
+const CONFIG_ARRIVES_WITHIN: Duration = Duration::from_secs(30);
 
 struct OpenCode {
     since: i64,
@@ -115,7 +126,10 @@ impl OpenCode {
             let Some(session) = self.sessions.iter_mut().find(|session| session.id == id) else { return };
             if line.contains(" message=\"stream error\" ") && field(&line, "small") == Some("false") {
                 let error = line.split_once("error.error=").map_or("", |(_, error)| error.trim_matches('"'));
-                readings.push(Reading::ApiError(session.retrying.insert(error.to_owned()).clone()));
+                readings.push(Reading::ApiError(
+                    session.retrying.insert(error.to_owned()).clone(),
+                    classify(None, error, jiff::Timestamp::now()),
+                ));
             } else if matches!(field(&line, "message"), Some("stream" | "loop")) {
                 session.retrying = None;
             }
@@ -239,9 +253,8 @@ impl Adapter for OpenCode {
     fn activities(&self) -> Vec<Activity> {
         let activity = |session: &Session| match (session.activity.clone()?, session.retrying.clone()) {
             (Activity::Thinking, Some(error)) => {
-                let is_throttled = ["429", "529", "rate limit", "too many", "overloaded"]
-                    .iter()
-                    .any(|mark| error.to_lowercase().contains(mark));
+                let is_throttled =
+                    classify(None, &error, jiff::Timestamp::now()).is_some_and(|trouble| trouble.kind.is_passing());
                 Some(Activity::Retrying { error, is_throttled })
             }
             (activity, _) => Some(activity),
@@ -253,5 +266,45 @@ impl Adapter for OpenCode {
 
     fn is_behind(&self) -> bool {
         self.log.as_ref().is_some_and(|(log, _)| log.is_behind())
+    }
+}
+
+/// The words of the old prompt cannot be told from options' values, so they follow the message again.
+fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) {
+    take_options(arguments, &["-s", "--session", "--prompt", "--command"]);
+    drop_flags(arguments, &["-c", "--continue", "--fork"]);
+    match position(arguments, &["run"]) {
+        Some(run) => insert(arguments, run + 1, &[message, "--session", conversation]),
+        None => insert(arguments, 1, &["--session", conversation, "--prompt", message]),
+    }
+}
+
+/// Its config has many layers, so it is asked for the result. A provider with no base URL there reads the usual variables.
+fn route(router: &mut Router<'_>) {
+    const CONTENT: &str = "OPENCODE_CONFIG_CONTENT";
+    router.by_variable(Service { default: "https://api.anthropic.com/v1", ..ANTHROPIC }, "ANTHROPIC_BASE_URL");
+    let ask = || {
+        let mut debug = std::process::Command::new(&router.arguments[0]);
+        let answer = crate::command::output(
+            debug.args(["debug", "config"]),
+            b"",
+            std::time::Instant::now() + CONFIG_ARRIVES_WITHIN,
+        )
+        .ok()?;
+        let content = router
+            .variable(CONTENT)
+            .map_or(Some(Value::Null), |text| serde_json::from_str(&text).ok().filter(Value::is_object))?;
+        Some((serde_json::from_slice::<Value>(&answer).ok()?, content))
+    };
+    let Some((config, mut content)) = (!router.is_dry()).then(ask).flatten() else { return };
+    let chosen = config["model"].as_str().and_then(|model| model.split('/').next());
+    let mut providers: Vec<_> = config["provider"].as_object().into_iter().flatten().enumerate().collect();
+    providers.sort_by_key(|(_, (name, _))| Some(name.as_str()) == chosen);
+    for (number, (name, provider)) in providers {
+        if let Some(own) = provider["options"]["baseURL"].as_str() {
+            content["provider"][name]["options"]["baseURL"] =
+                router.route(&format!("opencode-{number}"), OPENAI, Some(own.to_owned())).into();
+            router.set(CONTENT, content.to_string());
+        }
     }
 }

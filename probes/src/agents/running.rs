@@ -2,7 +2,8 @@
 
 use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
-use super::agent::{Agent, QUOTED, Roster};
+use super::agent::{Agent, QUOTED, Roster, Traits};
+use super::typing::Obstacle;
 use crate::processes::{BACKGROUND_NAME, Entry, Tree};
 use crate::screen::{Screen, Screens};
 use crate::{redact, waiting};
@@ -26,7 +27,8 @@ pub struct Running {
     pub agent: Option<Agent>,
     is_one_shot: bool,
     is_subscription: bool,
-    is_detached: bool,
+    traits: Traits,
+    pub conversation: Option<String>,
     found_at: Instant,
     /// Since when it has seemed to be at work with no turn to show for it.
     unexplained_since: Option<Instant>,
@@ -58,7 +60,11 @@ impl Running {
                 (profile.billing)(&|name| launcher.variable(name)),
                 Some(Billing::Subscription(_))
             ),
-            is_detached: tree.ancestry(launcher).any(|above| above.name == BACKGROUND_NAME),
+            traits: Traits {
+                is_detached: tree.ancestry(launcher).any(|above| above.name == BACKGROUND_NAME),
+                is_interactive: !(profile.is_one_shot)(&arguments) && launcher.screen_device().is_some(),
+            },
+            conversation: None,
             found_at: Instant::now(),
             unexplained_since: None,
             calls_since: None,
@@ -107,17 +113,49 @@ impl Running {
         if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < BRIEF) {
             return;
         }
-        let (kind, launcher) = (self.profile.kind, self.processes[0]);
-        let agent =
-            self.agent.get_or_insert_with(|| roster.enrol(&kind.to_string(), kind, Some(launcher), self.is_detached));
-        agent.is_subscription = self.is_subscription;
+        let mut conversations = readings
+            .iter()
+            .filter_map(|reading| if let Reading::Conversation { id, .. } = reading { Some(id.clone()) } else { None });
+        self.conversation = conversations.next_back().or(self.conversation.take());
+        let agent = self.enrol(roster);
         for reading in readings {
             roster.take(agent, reading);
         }
+        let agent = Some(agent.name.clone());
         if let Some((activity, is_unseen)) = now.filter(|now| self.reported.as_ref() != Some(now)) {
-            let agent = Some(agent.name.clone());
+            if let Activity::RunningTool { call } = &activity {
+                roster.check_command(call);
+            }
             self.reported = Some((activity.clone(), is_unseen));
             roster.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });
+        }
+    }
+
+    pub fn enrol(&mut self, roster: &mut Roster) -> &mut Agent {
+        let (kind, launcher) = (self.profile.kind, self.processes[0]);
+        let agent =
+            self.agent.get_or_insert_with(|| roster.enrol(&kind.to_string(), kind, Some(launcher), self.traits));
+        agent.is_subscription = self.is_subscription;
+        agent
+    }
+
+    pub fn is_interactive(&self) -> bool {
+        self.traits.is_interactive
+    }
+
+    /// Whether its conversation waits for a prompt, as far as that can be told without its screen.
+    pub fn is_at_rest(&self) -> Result<(), Obstacle> {
+        match self.adapter.activities().first() {
+            _ if self.trust == Trust::UnknownVersion => Err("this version's screens are not known".into()),
+            None | Some(Activity::Idle | Activity::IdleAfterError { .. })
+                if !matches!(self.reported, Some((Activity::Dialog { .. }, _))) =>
+            {
+                Ok(())
+            }
+            _ if matches!(self.reported, Some((Activity::Dialog { .. }, _))) => {
+                Err("a dialog is open, and only a person answers one".into())
+            }
+            _ => Err(Obstacle::Busy),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The agents that report their own steps, and the notes, that come through `LOOPWARDEN_STEPS`.
 
 use super::adapter::Reading;
-use super::agent::{Agent, Roster};
+use super::agent::{Agent, Roster, Traits};
 use crate::processes::{Tree, is_running};
 use crate::redact;
 use crate::steps::format::{StepLine, parse_line};
@@ -31,6 +31,14 @@ pub struct StepsFile {
 impl StepsFile {
     pub fn new(path: PathBuf, parents: Option<(PathBuf, i32)>) -> Self {
         Self { tail: Tail::new(path), agents: BTreeMap::new(), bad_lines: 0, parents }
+    }
+
+    pub fn has_agents(&self) -> bool {
+        !self.agents.is_empty()
+    }
+
+    pub fn forget_agents(&mut self) {
+        self.agents.clear();
     }
 
     pub fn is_behind(&self) -> bool {
@@ -66,10 +74,9 @@ impl StepsFile {
             if self.agents.len() == MOST_AGENTS && !self.agents.contains_key(&key) {
                 return Err(format!("a run may have {MOST_AGENTS} agents at once"));
             }
-            let (agent, _) = self
-                .agents
-                .entry(key)
-                .or_insert_with_key(|(name, _)| (roster.enrol(name, AgentKind::Custom, process, false), process));
+            let (agent, _) = self.agents.entry(key).or_insert_with_key(|(name, _)| {
+                (roster.enrol(name, AgentKind::Custom, process, Traits::default()), process)
+            });
             usage.into_iter().chain(step).for_each(|reading| roster.take(agent, reading));
             Ok(())
         };

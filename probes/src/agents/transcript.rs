@@ -5,7 +5,7 @@ use crate::steps::Call;
 use crate::steps::format::text_of;
 use crate::tail::Tail;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, ModelCall};
+use loopwarden_model::{Activity, ModelCall, Trouble};
 use serde_json::Value;
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -84,10 +84,18 @@ impl Row<'_> {
         self.at.is_some_and(|at| at < moment)
     }
 
+    /// `is_last`: it will not try again.
+    pub fn fail(&mut self, error: String, trouble: Option<Trouble>, is_last: bool) {
+        self.readings.push(Reading::ApiError(error.clone(), trouble));
+        let is_throttled = trouble.is_some_and(|trouble| trouble.kind.is_passing());
+        self.enter(if is_last {
+            Activity::IdleAfterError { error }
+        } else {
+            Activity::Retrying { error, is_throttled }
+        });
+    }
+
     pub fn enter(&mut self, phase: Activity) {
-        if let Activity::Retrying { error, .. } | Activity::IdleAfterError { error } = &phase {
-            self.readings.push(Reading::ApiError(error.clone()));
-        }
         if matches!(phase, Activity::Idle | Activity::IdleAfterError { .. }) {
             self.turn.open_calls.clear();
         }

@@ -80,10 +80,8 @@ impl Output {
         for (source, _) in &mut self.sources {
             self.last_bytes.extend(source.read().map(|(bytes, _)| bytes).unwrap_or_default());
         }
-        String::from_utf8_lossy(&crate::escapes::strip(
-            &self.last_bytes[self.last_bytes.len().saturating_sub(LAST_KEPT)..],
-        ))
-        .into_owned()
+        let bytes = std::mem::take(&mut self.last_bytes);
+        String::from_utf8_lossy(&crate::escapes::strip(&bytes[bytes.len().saturating_sub(LAST_KEPT)..])).into_owned()
     }
 
     /// The digests of the lines never seen before, in the streams and on the screen.

@@ -128,14 +128,14 @@ impl Examiner {
     }
 
     /// `output` is the last that the run printed.
-    pub fn conclude(mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
+    pub fn conclude(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
         let baseline = || Baseline::of(&self.program, self.version.clone());
         match verdict.outcome {
-            Outcome::Done => {
+            Outcome::Done | Outcome::Verified => {
                 self.baseline_file.as_ref().map(|file| baseline().store(file));
                 return Vec::new();
             }
-            Outcome::Stopped | Outcome::Lost => return Vec::new(),
+            Outcome::Stopped | Outcome::HandedOver | Outcome::Lost => return Vec::new(),
             Outcome::Failed => {}
         }
         let mut findings = self.baseline_file.as_ref().map(|file| baseline().changes_since(file)).unwrap_or_default();

@@ -16,6 +16,11 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 const INPUT_QUOTED: usize = 100;
 const OUTPUT_QUOTED: usize = 120;
 
+/// Equal for outputs that differ only in times, ids and the order of their lines.
+pub fn digest(output: &str) -> u64 {
+    mask::lines(&mask::volatile_and_ids(output.as_bytes()).0).map(xxh3_64).fold(0, u64::wrapping_add)
+}
+
 /// A tool call and its result, in full.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {

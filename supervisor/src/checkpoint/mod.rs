@@ -2,6 +2,7 @@
 
 pub mod discard;
 pub mod restore;
+pub mod revert;
 mod save;
 mod scratch_index;
 mod selection;

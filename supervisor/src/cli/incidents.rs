@@ -28,7 +28,8 @@ pub struct Subject {
 }
 
 pub fn list(options: &Options) -> Result<()> {
-    show(&Ledger::open()?.incidents(options.all)?, options.json)
+    let ledger = Ledger::open()?;
+    show(&if options.all { ledger.incidents(true) } else { ledger.open_causes() }?, options.json)
 }
 
 pub fn acknowledge(subject: &Subject) -> Result<()> {
@@ -43,12 +44,13 @@ fn show(incidents: &[IncidentReport], as_json: bool) -> Result<()> {
         return print::table([["no incidents".to_owned()]]);
     }
     let row = |incident: &IncidentReport| {
-        let task = excerpt(incident.task.as_deref().unwrap_or("-"), 30);
+        let more = if incident.runs > 1 { format!(" +{}", incident.runs - 1) } else { String::new() };
+        let task = excerpt(incident.task.as_deref().unwrap_or("-"), 30) + &more;
         let (opened, summary) = (print::local_time(incident.opened_at), excerpt(&incident.summary, 100));
         [
             incident.id.clone(),
             task,
-            incident.kind.clone(),
+            incident.kind.to_string(),
             incident.tier.to_string(),
             incident.state.clone(),
             opened,

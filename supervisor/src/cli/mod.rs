@@ -1,6 +1,8 @@
 //! The command line: what each command takes, and how a failure of ours ends.
 
+mod answer;
 mod attach;
+mod breakers;
 mod bundle;
 mod control;
 mod demo;
@@ -10,6 +12,7 @@ mod incidents;
 mod job;
 mod logs;
 mod note;
+mod notify;
 mod policy;
 mod print;
 mod prune;
@@ -77,6 +80,22 @@ enum Command {
     Incidents(incidents::Options),
     /// Say that an incident has been seen
     Ack(incidents::Subject),
+    /// Tell the agent something about an incident; an ended run is started again
+    Reply(answer::ReplyOptions),
+    /// Accept a draft, or a change that was out of scope
+    Approve(incidents::Subject),
+    /// Turn down a run's work
+    Reject(answer::RejectOptions),
+    /// Start an ended run again, in the same directory and conversation
+    Retry(answer::RetryOptions),
+    /// Give a run a failure from outside, such as the log of its pull request's CI
+    Fail(answer::FailOptions),
+    /// Type a message at an agent's idle prompt
+    Send(answer::SendOptions),
+    /// Test the notifiers, or list what has not arrived
+    Notify(notify::Options),
+    /// List the circuit breakers, or trip or reset one
+    Breakers(breakers::Options),
     /// Show what is left of each error budget
     Slo(slo::Options),
     /// Run the daemon, with metrics and the API on a port
@@ -115,6 +134,12 @@ pub struct Reporting {
     json: bool,
 }
 
+/// Who gives a command, for the record.
+fn user() -> String {
+    let user = nix::unistd::getuid();
+    nix::unistd::User::from_uid(user).ok().flatten().map_or_else(|| format!("uid {user}"), |user| user.name)
+}
+
 pub fn main() -> Ending {
     // Where the agent's status passes through, ours must not look like one of its own.
     let passes_status = std::env::args_os()
@@ -149,6 +174,7 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Health(options) => return health::report(&options),
         Command::Job(options) => return job::execute(&options),
         Command::Doctor(options) => return doctor::examine(&options),
+        Command::Notify(options) => return notify::execute(&options),
         Command::Unblocked { command } => {
             nix::sys::signal::SigSet::empty().thread_set_mask()?;
             let (program, arguments) = command.split_first().context("no command")?;
@@ -168,6 +194,13 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Replay(options) => replay::replay(&options)?,
         Command::Incidents(options) => incidents::list(&options)?,
         Command::Ack(subject) => incidents::acknowledge(&subject)?,
+        Command::Reply(options) => answer::reply(options)?,
+        Command::Approve(subject) => answer::approve(&subject)?,
+        Command::Reject(options) => answer::reject(&options)?,
+        Command::Retry(options) => answer::retry(options)?,
+        Command::Fail(options) => answer::fail(&options)?,
+        Command::Send(options) => answer::send(options)?,
+        Command::Breakers(options) => breakers::execute(options)?,
         Command::Slo(options) => slo::execute(&options)?,
         Command::Serve(options) => serve::serve(options)?,
         Command::Service(options) => serve::write_service(&options)?,

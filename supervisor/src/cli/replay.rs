@@ -7,7 +7,7 @@ use crate::link::journal;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Action, Entry, Mode, RunId};
+use loopwarden_model::{Action, Entry, Mode, Opening, RunId};
 use loopwarden_policies::replay::{Rehearsal, first_stall};
 use loopwarden_policies::{Engine, Policy};
 use loopwarden_probes::steps::recording::{Recording, recordings};
@@ -72,7 +72,13 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
     journal::read(&ledger.home.journal(&run.id), 0, |record| match (&record.entry, &mut rehearsal) {
         (Entry::Opened(opening), None) => {
             let begin = |loaded: loopwarden_policies::Loaded| {
-                (loaded.name, Rehearsal::new(Engine::new(run.id.clone(), loaded.policy, Mode::Enforce)))
+                (
+                    loaded.name,
+                    Rehearsal::new(Engine::for_run(
+                        &Opening { mode: Mode::Enforce, ..*opening.clone() },
+                        loaded.policy,
+                    )),
+                )
             };
             rehearsal = Some(options.policy.load_in_place_of(opening).map(begin));
         }
@@ -111,7 +117,15 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         Action::OpenIncident(incident) => Some(("open_incident", &incident.summary)),
         Action::StopRun { cause } => Some(("stop_run", &cause.summary)),
         Action::StopProcess { cause, .. } | Action::StopTool { cause, .. } => Some(("stop_process", &cause.summary)),
+        Action::MoveIncident { summary, .. } => Some(("escalate", summary)),
+        Action::Freeze { reason } => Some(("freeze", reason)),
+        Action::StartAttempt { .. } => Some(("start_again", "the agent is given the failure")),
+        Action::Send { .. } => Some(("send", "the agent is told at its prompt")),
+        Action::Verify => Some(("verify", "the agent claims to be done")),
+        Action::AskMediator { .. } => Some(("ask_mediator", "retries have not cured it")),
         Action::ResolveIncident { .. }
+        | Action::AwaitTurn { .. }
+        | Action::Thaw
         | Action::SetStatus { .. }
         | Action::SetHealth { .. }
         | Action::Look

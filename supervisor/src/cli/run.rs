@@ -1,6 +1,7 @@
 //! `run`: settles the policy and the run's identity, opens its record and hands it to the guard.
 
 use super::policy::Choice;
+use crate::answers::Again;
 use crate::keeper::{self, Run, relay};
 use crate::ledger::lost;
 use crate::link::home::Home;
@@ -13,7 +14,7 @@ use crate::{export, os};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use loopwarden_model::{Ending, Export, JOURNAL_FORMAT, Mode, Opening, RunId, StoredPath, default_label};
-use loopwarden_policies::Policy;
+use loopwarden_policies::{Loaded, Policy};
 use loopwarden_probes::{agents, processes, redact, worktree};
 use loopwarden_telemetry::otlp::{self, Target};
 use loopwarden_telemetry::trace_context;
@@ -49,6 +50,12 @@ pub struct Options {
     /// The id that `loopwarden job` has chosen
     #[arg(long, hide = true, value_parser = |id: &str| RunId::parse(id).ok_or("not a run's id"))]
     job: Option<RunId>,
+    /// A verification or a mediator, which leaves no record of its own
+    #[arg(long, hide = true)]
+    errand: bool,
+    /// The file in which `retry` or `reply` names the run to go on from
+    #[arg(long, hide = true, value_parser = again)]
+    again: Option<Again>,
     /// The agent's command line
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -61,9 +68,32 @@ fn task_name(name: &str) -> Result<String> {
     Ok(name.to_owned())
 }
 
+fn again(file: &str) -> Result<Again> {
+    Ok(serde_json::from_slice(&std::fs::read(file)?)?)
+}
+
+impl Options {
+    fn policy(&self) -> Result<Loaded> {
+        let choice = self.policy.clone().with("run.label", self.label.clone());
+        if let Some(again) = &self.again {
+            let opening = journal::opening(&Home::locate()?.journal(&again.run))?;
+            return Ok(Loaded::thaw(&opening.policy_name, &opening.policy)?);
+        }
+        if self.is_ours() { choice.load_sets_alone() } else { choice.load() }
+    }
+
+    /// It does a piece of another run's work.
+    fn is_ours(&self) -> bool {
+        self.job.is_some() || self.errand
+    }
+}
+
 pub fn run(options: Options) -> Result<Ending> {
-    let choice = options.policy.clone().with("run.label", options.label);
-    let loaded = if options.job.is_some() { choice.load_sets_alone() } else { choice.load() }?;
+    let (loaded, is_ours) = (options.policy()?, options.is_ours());
+    if options.errand {
+        // The keeper that started us had every signal blocked.
+        nix::sys::signal::SigSet::empty().thread_set_mask()?;
+    }
     if options.job.is_some() {
         // An agent may end a tool call's whole session, and the job must outlive the call.
         nix::unistd::setsid()?;
@@ -73,7 +103,7 @@ pub fn run(options: Options) -> Result<Ending> {
         processes::proc_is_ours(),
         "/proc is missing or shows another pid namespace, so no process can be proven ours"
     );
-    let home = Home::locate();
+    let home = if options.errand { Err(anyhow::anyhow!("an errand has no record")) } else { Home::locate() };
     let id = options.job.clone().unwrap_or_else(|| RunId::from_random(fastrand::u64(..)));
     let parent = home.as_ref().ok().and_then(live_parent);
     let mode = match parent {
@@ -82,20 +112,19 @@ pub fn run(options: Options) -> Result<Ending> {
         _ => Mode::Enforce,
     };
     let may_adjust = mode != Mode::WatchOnly;
-    let own_codex = (may_adjust && !loaded.policy.codex.shared_daemon)
-        .then(|| agents::codex::without_shared_daemon(&options.command));
+    let own_codex =
+        (may_adjust && !loaded.policy.codex.shared_daemon).then(|| agents::without_shared_daemon(&options.command));
     let arguments = own_codex.flatten().unwrap_or(options.command);
     let directory = std::env::current_dir().unwrap_or_default();
     let wants_pty = options.pty || options.detach;
     let task = options.task.clone().unwrap_or_else(|| automatic_task(&arguments, &directory));
     let around =
         home.as_ref().ok().zip(parent.as_ref()).and_then(|(home, parent)| journal::opening(&home.journal(parent)).ok());
-    let (otlp, export) = options
-        .job
-        .is_none()
-        .then(|| choose_export(&loaded.policy, home.as_ref().ok(), around.as_ref()))
-        .flatten()
-        .unzip();
+    let delivers_itself = loaded.policy.run.deliver_before_exit
+        || std::process::id() == 1
+        || around.as_ref().is_some_and(|around| around.delivers_itself);
+    let (otlp, export) =
+        (!is_ours).then(|| choose_export(&loaded.policy, home.as_ref().ok(), delivers_itself)).flatten().unzip();
     let (traceparent, starts_trace) = trace();
     let own_label = Some(loaded.policy.run.label.0.clone()).filter(|label| *label != default_label());
     let opening = Opening {
@@ -115,6 +144,7 @@ pub fn run(options: Options) -> Result<Ending> {
         traceparent,
         starts_trace,
         export,
+        delivers_itself,
         mode,
         detached: options.detach,
         direct_output: relay::direct_output().filter(|_| !wants_pty),
@@ -128,7 +158,13 @@ pub fn run(options: Options) -> Result<Ending> {
     let claim = home.as_ref().ok().zip(options.task).map(|(home, task)| TaskLock::acquire(home, &task, &opening.id));
     let task_lock = claim.transpose()?.flatten();
     let private_tmux = (may_adjust && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
-    let recorder = Recorder::open(home, &opening, &loaded.policy);
+    let recorder = if options.errand {
+        Recorder::unrecorded(&opening, &loaded.policy)
+    } else {
+        Recorder::open(home, &opening, &loaded.policy)
+    };
+    let (conversation, briefing) =
+        options.again.map(|again| (again.conversation, Some(again.message))).unwrap_or_default();
     let run = Run {
         opening,
         policy: loaded.policy,
@@ -140,10 +176,11 @@ pub fn run(options: Options) -> Result<Ending> {
         wants_pty,
         artifacts,
         is_named,
-        launcher: None,
+        is_errand: options.errand,
+        conversation,
+        briefing,
         otlp,
-        courier: None,
-        listener: None,
+        links: keeper::Links::default(),
     };
     keeper::launch(run)
 }
@@ -160,12 +197,11 @@ fn trace() -> (String, bool) {
 }
 
 /// A mistake here costs the telemetry, and never the run.
-fn choose_export(policy: &Policy, home: Option<&Home>, around: Option<&Opening>) -> Option<(Target, Export)> {
+fn choose_export(policy: &Policy, home: Option<&Home>, delivers_itself: bool) -> Option<(Target, Export)> {
     let target = secrets::otlp_target(&policy.otlp)
         .inspect_err(|error| say(format_args!("nothing is exported: {error:#}")))
         .ok()??;
-    let is_inherited = around.is_some_and(|around| around.export == Some(Export::ByItself));
-    if policy.run.deliver_before_exit || is_inherited || std::process::id() == 1 {
+    if delivers_itself {
         return Some((target, Export::ByItself));
     }
     home.map(|home| export::targets::keep(home, &target));

@@ -10,6 +10,7 @@ use loopwarden_model::{AgentReport, BranchRole, IncidentKind, Mode, Process, Rou
 const LISTED: usize = 20;
 const FINDINGS_SHOWN: usize = 5;
 const ROUNDS_SHOWN: usize = 5;
+const OUTPUT_SHOWN: usize = 10;
 
 #[derive(Default)]
 struct Page(Vec<[String; 2]>);
@@ -61,6 +62,16 @@ fn page(run: &RunReport) -> Page {
             .map(|incident| incident.summary.clone())
             .filter(|summary| !is_the_cause(summary)),
     );
+    for check in &run.verifications {
+        let lines: Vec<_> = check.output.lines().filter(|_| !check.passed).map(|line| excerpt(line, 200)).collect();
+        let end = lines[lines.len().saturating_sub(OUTPUT_SHOWN)..].iter().map(|line| format!("| {line}"));
+        page.add(
+            "verification",
+            [format!("`{}` {}", excerpt(&check.command, 100), check.ending)].into_iter().chain(end),
+        );
+    }
+    page.add("tried", run.tried.iter().cloned());
+    page.add("review", run.review.map(|review| review.to_string()));
     page.add("withheld", run.withheld.iter().map(|cause| format!("policy would have stopped it: {}", cause.summary)));
     page.add("stopped alone", run.stopped.iter().map(|cause| cause.summary.clone()));
     page.add("command", [excerpt(&run.command.join(" "), 400)]);

@@ -45,9 +45,7 @@ pub fn execute(options: &Options) -> Result<()> {
         let is_known = objectives.iter().any(|objective| objective.name == *name);
         ensure!(is_known, "this policy has no SLO called `{name}`; give the --policy that has it");
         ensure!(!reason.trim().is_empty(), "an override needs a reason");
-        let (at, user) = (Timestamp::now(), nix::unistd::getuid());
-        let by =
-            nix::unistd::User::from_uid(user).ok().flatten().map_or_else(|| format!("uid {user}"), |user| user.name);
+        let (at, by) = (Timestamp::now(), super::user());
         let record = Override { at, until: at + length.0, by, reason: redact::quote(reason, 500) };
         Ledger::open_on_disk(&Home::locate()?)?.record_override(name, &record)?;
     }

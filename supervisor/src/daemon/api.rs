@@ -2,9 +2,11 @@
 
 use super::access::{Access, Denial};
 use super::{Daemon, aside};
-use crate::ledger::{Audience, Unknown};
+use crate::answers::{self, Deed};
+use crate::ledger::{Audience, Ledger, Unknown};
 use crate::link::control::{self, Request as Command};
 use anyhow::{Context, Result};
+use axum::body::Bytes;
 use axum::extract::{MatchedPath, Path, Query, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
@@ -71,6 +73,8 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
         .route("/api/v1/runs/{run}/{command}", post(command))
         .route("/api/v1/incidents", get(incidents))
         .route("/api/v1/incidents/{incident}/ack", post(acknowledge))
+        .route("/api/v1/incidents/{incident}/{command}", post(answer))
+        .route("/api/v1/breakers", get(breakers))
         .route("/api/v1/slos", get(slos))
         .route("/api/v1/events", get(events))
         .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
@@ -109,11 +113,24 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
                 snapshot.add_objective(objective, &results);
                 is_whole.then(|| snapshot.add_standing(objective, &results, Timestamp::now()));
             }
+            let owed = if is_whole { ledger.undelivered()? } else { return Ok(snapshot) };
+            for state in ["waiting", "dead"] {
+                snapshot.set(
+                    &catalog::UNDELIVERED,
+                    &[state],
+                    owed.iter().filter(|row| row.state == state).fold(0.0, |count, _| count + 1.0),
+                );
+            }
             Ok(snapshot)
         })
         .await?;
     if is_whole {
-        let exports = &daemon.state().exports;
+        let state = daemon.state();
+        let (exports, breakers) = (&state.exports, state.hub.fleet.memory.breakers.report(Timestamp::now()));
+        for scope in ["task", "command", "provider"] {
+            let open = breakers.iter().filter(|breaker| breaker.state != "closed" && breaker.name.starts_with(scope));
+            snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));
+        }
         snapshot.set(
             &catalog::DAEMON_STARTED,
             &[],
@@ -163,12 +180,45 @@ async fn run(State(daemon): Shared, Path(name): Path<String>) -> Answer {
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?).into_response())
 }
 
-async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>) -> Answer {
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Words {
+    text: Option<String>,
+    /// Who answers, for the record.
+    by: Option<String>,
+    revert: bool,
+}
+
+async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Answer {
+    let words = if body.is_empty() { Ok(Words::default()) } else { serde_json::from_slice(&body) };
+    let Words { text, by, revert } = words.map_err(|error| Failure(StatusCode::BAD_REQUEST, error.to_string()))?;
+    let deed = match (Deed::named(&command, text.as_deref()), command.as_str()) {
+        (_, "reject") if revert => Deed::RejectAndRevert,
+        (Some(deed), _) => deed,
+        (None, "reply" | "fail") => return Err(Failure(StatusCode::BAD_REQUEST, format!("{command} needs a `text`"))),
+        (None, _) => return Err(Failure(StatusCode::NOT_FOUND, "there is no such command".to_owned())),
+    };
+    let by = by.map_or_else(
+        || "the API".to_owned(),
+        |by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)),
+    );
+    // With a ledger of its own, since it may wait for a run to close.
+    let done = aside(move || answers::apply(&mut Ledger::open_on_disk(&daemon.home)?, &name, &deed, &by)).await;
+    let status =
+        |error: &anyhow::Error| if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };
+    Ok(Json(json!({ "result": done.map_err(|error| Failure(status(&error), format!("{error:#}")))? })).into_response())
+}
+
+async fn breakers(State(daemon): Shared) -> Response {
+    Json(daemon.state().hub.fleet.memory.breakers.report(Timestamp::now())).into_response()
+}
+
+async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Answer {
     let command = match command.as_str() {
         "stop" => Command::Stop,
         "pause" => Command::Pause,
         "resume" => Command::Resume,
-        _ => return Err(Failure(StatusCode::NOT_FOUND, "a run takes stop, pause and resume".to_owned())),
+        _ => return answer(State(daemon), Path((name, command)), body).await,
     };
     let (run, home) = (daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?, daemon.home.clone());
     let id = run.id.clone();
@@ -178,7 +228,10 @@ async fn command(State(daemon): Shared, Path((name, command)): Path<(String, Str
 }
 
 async fn incidents(State(daemon): Shared, Query(Listing { all, .. }): Query<Listing>) -> Answer {
-    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.incidents(all)).await?).into_response())
+    Ok(Json(
+        daemon.with_fresh_ledger(move |ledger| if all { ledger.incidents(true) } else { ledger.open_causes() }).await?,
+    )
+    .into_response())
 }
 
 async fn acknowledge(State(daemon): Shared, Path(name): Path<String>) -> Answer {

@@ -6,23 +6,28 @@ mod access;
 mod api;
 mod exports;
 mod guests;
+mod hub;
 mod own_spans;
+mod post;
 mod seat;
 mod upkeep;
 
 pub use access::made_token;
+pub use hub::remembered;
 
 use crate::ledger::{Audience, Ledger};
 use crate::link::home::Home;
 use crate::link::secrets;
+use crate::lock;
+use crate::notify::{Book, Channel};
 use crate::voice::say;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_policies::{Objective, Policy};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 
@@ -40,6 +45,9 @@ struct Daemon {
     /// The ledger's revision; `None` while it cannot be read.
     revision: watch::Sender<Option<(i64, u64)>>,
     is_policy_valid: AtomicBool,
+    book: Arc<Mutex<Book>>,
+    /// A message is owed, now or later.
+    has_post: AtomicBool,
     state: Mutex<State>,
     leave: Notify,
 }
@@ -48,13 +56,12 @@ struct State {
     policy: Policy,
     /// Those that runs have brought, by name. The daemon's own come first.
     objectives: BTreeMap<String, Objective>,
+    /// The live runs that need a daemon.
     guests: usize,
+    hub: hub::Hub,
+    heartbeats: BTreeSet<String>,
     port: Option<api::Port>,
     exports: exports::Exports,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs something that waits on the disk or on git.
@@ -97,6 +104,19 @@ impl Daemon {
         self.with_ledger(work).await
     }
 
+    /// Only that of `serve` binds every run. A daemon that a run started goes by what each run brings.
+    fn adopt_policy(self: &Arc<Self>, policy: Policy) -> Result<()> {
+        self.state().policy = policy.clone();
+        if self.is_on_demand {
+            return Ok(());
+        }
+        lock(&self.book).own = Channel::all(&policy, "serve", None);
+        let (heartbeat, every) = (policy.escalate.heartbeat.0.clone(), policy.escalate.heartbeat_every.0);
+        self.state().hub.fleet.own_policy = Some(policy);
+        heartbeat
+            .map_or(Ok(()), |url| secrets::address("escalate.heartbeat", &url).map(|url| post::beat(self, url, every)))
+    }
+
     fn objectives(&self) -> Vec<Objective> {
         let state = self.state();
         let mut all = state.objectives.clone();
@@ -130,8 +150,15 @@ pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
     };
     let own = (!is_on_demand).then(own).transpose()?;
     let Some((_seat, socket)) = seat::take(&home, is_on_demand)? else { return Ok(()) };
-    let state =
-        State { policy, objectives: BTreeMap::new(), guests: 0, port: None, exports: exports::Exports::default() };
+    let state = State {
+        policy: policy.clone(),
+        objectives: BTreeMap::new(),
+        guests: 0,
+        hub: hub::Hub::new(&home),
+        heartbeats: BTreeSet::new(),
+        port: None,
+        exports: exports::Exports::default(),
+    };
     let daemon = Arc::new(Daemon {
         home,
         is_on_demand,
@@ -139,12 +166,15 @@ pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
         ledger: Mutex::default(),
         revision: watch::Sender::new(None),
         is_policy_valid: true.into(),
+        book: Arc::default(),
+        has_post: true.into(),
         state: Mutex::new(state),
         leave: Notify::new(),
     });
     let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(8).enable_all().build()?;
     let served = runtime.block_on(async {
         let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        daemon.adopt_policy(policy)?;
         if let Some((access, target)) = own {
             say(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
             if let Some(target) = target {
@@ -154,6 +184,9 @@ pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
         }
         tokio::spawn(guests::welcome(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
         upkeep::begin(&daemon, source);
+        tokio::spawn(hub::keep_time(daemon.clone()));
+        tokio::spawn(hub::keep_books(daemon.clone()));
+        post::begin(daemon.clone());
         tokio::select! {
             _ = terminated.recv() => exports::drain(&daemon).await,
             _ = interrupted.recv() => exports::drain(&daemon).await,

@@ -1,6 +1,6 @@
 //! Collects the spans of the daemon's own work, for the collector that `serve` was given.
 
-use super::lock;
+use crate::lock;
 use loopwarden_telemetry::otlp::Payload;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::error::OTelSdkResult;

@@ -51,7 +51,7 @@ async fn review_objectives(daemon: Arc<Daemon>) {
     loop {
         let objectives = daemon.objectives();
         if !objectives.is_empty() {
-            let _ = daemon.with_ledger(move |ledger| ledger.review_standings(&objectives)).await;
+            let _ = daemon.with_ledger(move |ledger| ledger.review_standings(&objectives, None)).await;
         }
         sleep(OBJECTIVES_EVERY).await;
     }
@@ -65,15 +65,12 @@ async fn review(daemon: Arc<Daemon>, source: PolicySource) {
             lost::close_all(&home);
             source()
         });
-        let policy = policy.await.map(|policy| daemon.state().policy = policy);
+        let policy = policy.await.and_then(|policy| daemon.adopt_policy(policy));
         daemon.is_policy_valid.store(policy.is_ok(), Relaxed);
         complaint.set(policy.err().map(|error| format!("{error:#}; the last good policy stays in force")));
-        let (retention, is_needed) = {
-            let state = daemon.state();
-            (state.policy.retention.clone(), state.guests > 0 || state.port.is_some() || state.exports.is_busy())
-        };
+        let retention = daemon.state().policy.retention.clone();
         prune_soon(&daemon, retention);
-        if is_needed {
+        if is_needed(&daemon).await {
             needed_at = Instant::now();
         }
         // With its lock gone, a second daemon could start beside it.
@@ -82,6 +79,18 @@ async fn review(daemon: Arc<Daemon>, source: PolicySource) {
         }
         sleep(REVIEW_EVERY).await;
     }
+}
+
+async fn is_needed(daemon: &Arc<Daemon>) -> bool {
+    let is_busy = {
+        let state = daemon.state();
+        let is_watched = state.port.is_some() || !state.heartbeats.is_empty();
+        is_watched || state.guests > 0 || state.exports.is_busy() || state.hub.fleet.has_business()
+    };
+    let takes_answers = crate::lock(&daemon.book).known().any(|channel| !channel.notifier.answers_from.is_empty());
+    is_busy
+        || daemon.has_post.load(Relaxed)
+        || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
 }
 
 /// Unless that was done within the hour.

@@ -10,12 +10,12 @@ use loopwarden_policies::Objective;
 use loopwarden_telemetry::metrics::{Groups, Snapshot};
 use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use tokio::sync::watch;
 
 /// The promise is five seconds, and the rest of the closing takes a little.
-const LONGEST_WAIT: Duration = Duration::from_secs(4);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(4);
 const SEND_EVERY: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// A collector that is plainly down should not cost every run the whole wait.
@@ -62,7 +62,7 @@ impl Courier {
     pub fn finish(self) -> Option<String> {
         self.closed.send_replace(true);
         let _ = self.done.recv_timeout(LONGEST_WAIT);
-        let problems = self.problems.lock().unwrap_or_else(PoisonError::into_inner);
+        let problems = crate::lock(&self.problems);
         let problems: Vec<_> = problems.iter().map(|(signal, why)| format!("{signal} ({why})")).collect();
         (!problems.is_empty())
             .then(|| format!("the OTLP collector did not get all of this run's {}", problems.join(", ")))
@@ -118,7 +118,7 @@ impl Errand {
     }
 
     fn note(&self, signal: Signal, problem: Option<String>) {
-        let mut problems = self.problems.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut problems = crate::lock(&self.problems);
         problems.remove(&signal);
         problems.extend(problem.map(|why| (signal, why)));
     }

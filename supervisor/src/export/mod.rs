@@ -2,6 +2,7 @@
 
 pub mod courier;
 mod feed;
+pub mod own_post;
 pub mod targets;
 
 pub use feed::Feed;

@@ -14,7 +14,7 @@ pub struct Checker {
     pub index: usize,
     pub check: HealthCheck,
     /// The variables that the agent has from us.
-    pub variables: Vec<(&'static str, std::ffi::OsString)>,
+    pub variables: super::start::Environment,
     /// Startup checks that have yet to pass. The other kinds wait for them.
     pub starting: Arc<AtomicUsize>,
 }
@@ -25,10 +25,8 @@ impl Checker {
         match &self.check.target {
             CheckTarget::Command(script) => {
                 let mut shell = Command::new("/proc/self/exe");
-                health::command(
-                    shell.args(["unblocked", "--", "sh", "-c", script]).envs(self.variables.clone()),
-                    timeout,
-                )
+                super::start::apply(shell.args(["unblocked", "--", "sh", "-c", script]), self.variables.clone());
+                health::command(&mut shell, timeout)
             }
             CheckTarget::Http(url) => health::http(url, timeout),
             CheckTarget::Tcp(address) => health::tcp(address, timeout),

@@ -1,20 +1,27 @@
 //! The one loop that owns a run's state. Other threads send it events; it tells the engine and does as that decides.
 
-use super::job::{Job, Origin};
+use super::errand::Errand;
+use super::job::{Job, Origin, Seat};
 use super::pause::Pause;
+use super::requests::Turn;
+use super::restart::Streams;
 use super::sparing::Sparing;
 use super::sweep::Sweep;
 use super::tie::{Tie, Word};
 use super::{Run, crew::Crew, workers};
 use crate::checkpoint::Occasion;
-use crate::link::control::{self, Reply, Request};
+use crate::gateway::Gateway;
+use crate::link::control::Request;
 use crate::signals::{self, Arrival};
-use loopwarden_model::{Action, Ending, IncidentKind, Mode, Observation, Process, Role};
+use loopwarden_model::{
+    Action, Aftermath, Directive, Ending, Incident, IncidentKind, Mode, Observation, Process, ProcessId, Role, State,
+};
 use loopwarden_probes::forensics::Refusal;
 use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
 use rustix::process::WaitStatus;
 use std::io::IsTerminal;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
@@ -29,6 +36,9 @@ pub enum Event {
     GuardCaughtUp,
     GuardDied,
     Observed(Observation),
+    Directed(Directive),
+    StartedAgain(std::io::Result<(ProcessId, jiff::Timestamp)>),
+    Reviewed(Aftermath),
     Command {
         request: Request,
         by: Option<Process>,
@@ -47,6 +57,9 @@ pub enum Task {
     Relay,
     Log,
     GuardsAnswer,
+    Scope,
+    Errand,
+    Start,
 }
 
 #[derive(Clone)]
@@ -56,6 +69,12 @@ impl Events {
     pub fn send(&self, event: Event) {
         // The conductor leaves only when the run is closed.
         let _ = self.0.send(event);
+    }
+
+    pub fn report(&self, observations: impl IntoIterator<Item = Observation>) {
+        for observation in observations {
+            self.send(Event::Observed(observation));
+        }
     }
 
     /// For what is better lost than waited for.
@@ -69,7 +88,7 @@ pub fn channel() -> (Events, Receiver<Event>) {
     (Events(sender), inbox)
 }
 
-/// What first brought the run to its end.
+/// What first brought the attempt to its end.
 #[derive(Clone, PartialEq)]
 pub enum End {
     NeverStarted,
@@ -90,8 +109,19 @@ pub struct Conductor {
     pub end: Option<End>,
     /// When someone outside last asked the run to end.
     pub asked_to_end: Option<Instant>,
-    pause: Option<Pause>,
-    /// Signals that wait for a checkpoint, and when they stop waiting.
+    pub pause: Option<Pause>,
+    pub gateway: Option<Arc<Gateway>>,
+    pub streams: Option<Streams>,
+    /// Where the attempt that is being started sits.
+    pub seat: Seat,
+    pub turn: Option<Turn>,
+    pub errand: Option<Errand>,
+    pub aftermath: Option<Aftermath>,
+    /// What the next attempt is told, once the engine wants one.
+    pub next_message: Option<String>,
+    /// An agent has taken a step or had an answer.
+    pub has_progressed: bool,
+    /// Signals that wait for a checkpoint or a start, and when they stop waiting.
     held: Option<(Vec<Arrival>, Instant)>,
 }
 
@@ -112,6 +142,14 @@ impl Conductor {
             end: None,
             asked_to_end: None,
             pause: None,
+            gateway: None,
+            streams: None,
+            seat: Seat::WithLauncher,
+            turn: None,
+            errand: None,
+            aftermath: None,
+            next_message: None,
+            has_progressed: false,
             held: None,
         }
     }
@@ -125,7 +163,12 @@ impl Conductor {
             if !condition(self) || give_up_at.is_some_and(|at| at <= now) {
                 return;
             }
-            let timers = [give_up_at, self.run.recorder.next_deadline(), self.held.as_ref().map(|(_, until)| *until)];
+            let timers = [
+                give_up_at,
+                self.turn_is_due(),
+                self.run.recorder.next_deadline(),
+                self.held.as_ref().map(|(_, until)| *until),
+            ];
             let next = timers.into_iter().chain(self.sweeps.iter().map(|sweep| sweep.due)).flatten().min();
             if let Ok(event) =
                 self.inbox.recv_timeout(next.map_or(Duration::MAX, |next| next.saturating_duration_since(now)))
@@ -141,8 +184,9 @@ impl Conductor {
             let actions = self.run.recorder.advance();
             self.carry_out(actions);
         }
-        let is_saved = !self.crew.is_busy_with(Task::Checkpoint);
-        if let Some((arrivals, _)) = self.held.take_if(|(_, until)| is_saved || *until <= now) {
+        self.ask_for_turn_if_due();
+        let is_ready = !self.crew.is_busy_with(Task::Checkpoint) && !self.crew.is_busy_with(Task::Start);
+        if let Some((arrivals, _)) = self.held.take_if(|(_, until)| is_ready || *until <= now) {
             for arrival in &arrivals {
                 self.pass_on(arrival);
             }
@@ -167,9 +211,10 @@ impl Conductor {
                 self.supervisor_died(Role::Guard, None);
             }
             Event::Observed(observation) => self.observe(observation),
-            Event::Command { request, by, client } => {
-                let _ = control::send(&client, &self.obey(&request, by));
-            }
+            Event::Directed(directive) => self.follow(directive),
+            Event::StartedAgain(started) => self.started_again(started),
+            Event::Reviewed(aftermath) => self.aftermath = Some(aftermath),
+            Event::Command { request, by, client } => self.obey(request, by, client),
             Event::ConsoleLost => self.pass_on(&Arrival { number: SIGHUP, sender: None, from_kernel: true }),
             Event::Finished(task) => self.crew.finished(task),
         }
@@ -180,6 +225,7 @@ impl Conductor {
             self.run.opening.repository = Some(repository.clone());
             self.crew.move_checkpoints(&self.run);
         }
+        self.tell_the_fleet(&observation);
         let actions = self.run.recorder.observe(observation);
         self.carry_out(actions);
     }
@@ -187,13 +233,28 @@ impl Conductor {
     fn carry_out(&mut self, actions: Vec<Action>) {
         for action in actions {
             match action {
-                Action::OpenIncident(incident) if self.run.opening.mode != Mode::Child => {
+                Action::OpenIncident(Incident { kind, summary, .. })
+                | Action::MoveIncident { kind, summary, tier: 1, .. }
+                    if self.run.opening.mode != Mode::Child =>
+                {
                     // Whoever is at the terminal can see for themselves what waits for them there.
-                    let is_on_screen = matches!(incident.kind, IncidentKind::NeedsHuman | IncidentKind::Silence);
+                    let is_on_screen = matches!(kind, IncidentKind::NeedsHuman | IncidentKind::Silence);
                     if !is_on_screen || !std::io::stderr().is_terminal() {
-                        self.run.recorder.voice.say(incident.summary);
+                        self.run.recorder.voice.say(summary);
                     }
                 }
+                Action::SetStatus { agent: None, status } if status.state == State::Parked => {
+                    self.run.recorder.voice.say(format!("the run is parked: {}", status.reason))
+                }
+                Action::AwaitTurn { from, wait } => {
+                    self.turn = Some(Turn::NotBefore(from.unwrap_or_else(jiff::Timestamp::now) + wait))
+                }
+                Action::StartAttempt { message, .. } => self.next_message = Some(message),
+                Action::Send { agent, text } => self.send(agent, text),
+                Action::Verify => self.verify(),
+                Action::AskMediator { incident } => self.ask_mediator(&incident),
+                Action::Freeze { reason } => self.freeze(reason),
+                Action::Thaw => self.resume(),
                 Action::Look => self.crew.ask_watcher(workers::Request::Look),
                 Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
                 Action::StopProcess { process, .. } | Action::StopTool { process, .. } => {
@@ -203,6 +264,7 @@ impl Conductor {
                     self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
                 }
                 Action::OpenIncident(_)
+                | Action::MoveIncident { .. }
                 | Action::ResolveIncident { .. }
                 | Action::SetStatus { .. }
                 | Action::SetHealth { .. }
@@ -229,7 +291,7 @@ impl Conductor {
         }
         if matches!(arrival.number, SIGTERM | SIGHUP) && self.held.is_none() && self.crew.checkpoint(Occasion::Teardown)
         {
-            self.held = Some((Vec::new(), Instant::now() + LONGEST_HOLD));
+            self.hold_signals();
         }
         match &mut self.held {
             Some((arrivals, _)) => arrivals.push(arrival),
@@ -237,7 +299,11 @@ impl Conductor {
         }
     }
 
-    fn pass_on(&mut self, arrival: &Arrival) {
+    pub fn hold_signals(&mut self) {
+        self.held.get_or_insert((Vec::new(), Instant::now() + LONGEST_HOLD));
+    }
+
+    pub fn pass_on(&mut self, arrival: &Arrival) {
         if let Some(job) = &mut self.job {
             job.pass_on(arrival, &self.origin);
         }
@@ -283,27 +349,5 @@ impl Conductor {
             self.observe(Observation::RunResumed);
             self.crew.restart_checks();
         }
-    }
-
-    fn obey(&mut self, request: &Request, by: Option<Process>) -> Reply {
-        match request {
-            Request::Stop => self.observe(Observation::StopRequested { by }),
-            Request::Attach => {
-                return Err("only a run started with --detach or --pty has a terminal to attach to".to_owned());
-            }
-            Request::Pause | Request::Resume if self.end.is_some() => return Err("the run is ending".to_owned()),
-            Request::Pause if self.pause.is_some() => {}
-            Request::Pause => {
-                self.pause = Some(Pause::begin(self.sparing.clone()));
-                let by = by.map(|process| format!(" by {process}")).unwrap_or_default();
-                self.observe(Observation::RunPaused { reason: format!("paused{by}") });
-            }
-            Request::Resume => {
-                self.resume();
-                // After Ctrl-Z it was the terminal that stopped it, and not we.
-                self.pass_on(&Arrival { number: SIGCONT, sender: None, from_kernel: false });
-            }
-        }
-        Ok(())
     }
 }

@@ -2,31 +2,37 @@
 
 use super::checks::Checker;
 use super::conductor::{Event, Events, Task};
+use super::reaper::Orders;
 use super::relay::Stream;
 use super::terminal::{Pty, Terminal};
 use super::workers::{Request, Saving};
-use super::{Run, commands, start, workers};
+use super::{Run, commands, scope, start, workers};
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::link::home::Shelf;
 use crate::link::output_log::OutputLog;
 use loopwarden_model::{CheckKind, Checkpoint};
+use loopwarden_probes::changes::Changes;
 use loopwarden_probes::forensics::Examiner;
 use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::watch::{Sample, Source, Watch};
 use std::fs::File;
 use std::io::{self, IsTerminal, PipeWriter};
 use std::sync::Arc;
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
 /// Those that are waiting will see whatever a further request would.
 const MOST_CHECKPOINTS_OWED: usize = 2;
 
 pub struct Crew {
-    events: Events,
+    pub events: Events,
+    pub orders: Option<Orders>,
+    pub scope: Option<Sender<scope::Request>>,
     owed: Vec<Task>,
     checkpoints: Option<Sender<Saving>>,
-    watching: Option<Sender<Request>>,
+    pub watching: Sender<Request>,
+    /// Until the watcher starts.
+    for_watcher: Option<Receiver<Request>>,
     /// Dropping these tells the health checks and the relays to finish.
     checking: Vec<Sender<()>>,
     relaying: Option<(PipeWriter, Option<File>)>,
@@ -44,11 +50,15 @@ impl Drop for Receipt {
 
 impl Crew {
     pub fn new(events: Events) -> Self {
+        let (watching, for_watcher) = channel();
         Self {
             events,
+            orders: None,
+            scope: None,
             owed: Vec::new(),
             checkpoints: None,
-            watching: None,
+            watching,
+            for_watcher: Some(for_watcher),
             checking: Vec::new(),
             relaying: None,
             log: None,
@@ -67,7 +77,7 @@ impl Crew {
         self.owed.contains(&task)
     }
 
-    fn spawn(&mut self, task: Task, work: impl FnOnce(&Events) + Send + 'static) {
+    pub fn spawn(&mut self, task: Task, work: impl FnOnce(&Events) + Send + 'static) {
         self.expect(task);
         let receipt = Receipt(self.events.clone(), task);
         let _ = thread::Builder::new().spawn(move || {
@@ -86,6 +96,10 @@ impl Crew {
     /// Saves the old worktree a last time, and goes on with the one that the run now names.
     pub fn move_checkpoints(&mut self, run: &Run) {
         self.checkpoint(Occasion::Routine);
+        self.scope
+            .as_ref()
+            .zip(run.opening.repository.as_ref())
+            .map(|(scope, now)| scope.send(scope::Request::MoveTo(now.worktree.0.clone())));
         match (&self.checkpoints, run.opening.repository.clone()) {
             (Some(requests), Some(repository)) => drop(requests.send(Saving::MoveTo(repository))),
             _ => self.start_checkpoints(run, None),
@@ -103,20 +117,36 @@ impl Crew {
     }
 
     pub fn start_watching(&mut self, watch: Watch, examiner: Examiner) {
-        let (watching, requests) = channel();
-        self.watching = Some(watching);
+        let Some(requests) = self.for_watcher.take() else { return };
         self.spawn(Task::Watcher, move |events| workers::watch(watch, examiner, &requests, events));
     }
 
     pub fn ask_watcher(&self, request: Request) {
-        self.watching.as_ref().map(|requests| requests.send(request));
+        let _ = self.watching.send(request);
+    }
+
+    pub fn start_scope(&mut self, run: &Run, changes: Changes) {
+        let ((sender, requests), events, policy) = (channel(), self.events.clone(), run.policy.clone());
+        let watcher = thread::Builder::new().spawn(move || scope::watch(changes, &policy, &requests, &events));
+        self.scope = watcher.is_ok().then_some(sender);
+    }
+
+    pub fn conclude_scope(&mut self) {
+        if self.scope.as_ref().is_some_and(|scope| scope.send(scope::Request::Conclude).is_ok()) {
+            self.expect(Task::Scope);
+        }
     }
 
     pub fn start_checks(&mut self, run: &Run) {
         let starting =
             Arc::new(run.policy.health.iter().filter(|check| check.kind == CheckKind::Startup).count().into());
         for (index, check) in run.policy.health.iter().cloned().enumerate() {
-            let checker = Checker { index, check, variables: start::variables(run), starting: Arc::clone(&starting) };
+            let checker = Checker {
+                index,
+                check,
+                variables: start::environment(run, run.recorder.report.attempts),
+                starting: Arc::clone(&starting),
+            };
             let (checking, wake) = channel();
             self.checking.push(checking);
             self.spawn(Task::Check, move |events| checker.keep_checking(&wake, events));
@@ -151,8 +181,14 @@ impl Crew {
         let (terminal, slave) = pty.map(|pty| (Arc::new(Terminal::new(pty.master, has_console)), pty.slave)).unzip();
         let (run_ended, relaying) = io::pipe()?;
         let device = slave.as_ref().map(nix::unistd::ttyname).transpose()?;
-        let screen =
-            device.zip(terminal.clone()).map(|(device, terminal)| (device, Box::new(move || terminal.screen()) as _));
+        let own = |(device, terminal): (_, Arc<Terminal>)| {
+            io::Result::Ok(OwnTerminal {
+                device,
+                keyboard: terminal.keyboard()?,
+                read: Box::new(move || terminal.screen()),
+            })
+        };
+        let screen = device.zip(terminal.clone()).map(own).transpose()?;
         self.relaying = Some((relaying, slave));
         let mut sources = Vec::new();
         for stream in streams {
@@ -163,7 +199,7 @@ impl Crew {
                 relay(stream, &run_ended, &Audience { log, terminal, sample }, events);
             });
         }
-        if let Some(listener) = run.listener.take() {
+        if let Some(listener) = run.links.listener.take() {
             let events = self.events.clone();
             thread::Builder::new().spawn(move || commands::serve(&listener, &events, terminal.as_ref()))?;
         }

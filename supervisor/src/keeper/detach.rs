@@ -27,7 +27,7 @@ pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
         nix::sys::prctl::set_name(&CString::new(BACKGROUND_NAME)?)?;
         start::let_go_of_descriptors(false);
         nix::unistd::dup2_stderr(std::io::stdout())?;
-        run.launcher = Some(keepers_end);
+        run.links.launcher = Some(keepers_end);
         return supervise(run, outlook);
     }
     drop(keepers_end);

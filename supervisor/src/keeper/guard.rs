@@ -114,7 +114,7 @@ impl Guard {
         let (events, inbox) = conductor::channel();
         let mut conductor = Conductor::new(run, self.origin, (events.clone(), inbox), None);
         (conductor.sparing.agent, conductor.sparing.strangers) = (agent, self.strangers);
-        reaper::reap_during(signals, None, (None, super::trace::Tracer::default()), &events, move || {
+        reaper::reap_during(signals, None, (None, super::trace::Tracer::default(), None), &events, move || {
             conductor.crew.start_checkpoints(&conductor.run, checkpoint);
             conductor.supervisor_died(Role::Keeper, Some(keeper_ended));
             conductor.conduct()

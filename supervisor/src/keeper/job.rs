@@ -37,6 +37,11 @@ impl Origin {
         self.terminal.as_ref().map(|(terminal, _)| terminal)
     }
 
+    /// The terminal, unless we have been put in the background.
+    pub fn held_terminal(&self) -> Option<&File> {
+        self.terminal().filter(|_| self.is_foreground(self.group))
+    }
+
     fn is_foreground(&self, group: Pid) -> bool {
         self.terminal().is_some_and(|terminal| tcgetpgrp(terminal) == Ok(group))
     }

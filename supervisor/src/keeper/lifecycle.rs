@@ -2,16 +2,22 @@
 
 use super::conductor::{Conductor, End, Task};
 use super::detach::Start;
+use super::job::Job;
+use super::membership;
 use super::outlook::{self, Outlook};
+use super::restart::Streams;
 use super::start::{Failure, Started};
 use super::sweep::Sweep;
 use super::workers::Request;
 use crate::checkpoint::Occasion;
+use crate::gateway::{Ears, Gateway};
 use crate::link::control;
-use loopwarden_model::{Confidence, Ending, Finding, Mode, Observation, Outcome};
+use crate::link::home::create_private_folder;
+use loopwarden_model::{Aftermath, Checkpoint, Confidence, Ending, Finding, Mode, Observation, Outcome, Verdict, Word};
+use loopwarden_probes::changes::Changes;
 use loopwarden_probes::processes::{Tree, own_pid};
 use loopwarden_probes::worktree;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Helpers such as `tee` end by themselves once the agent has, and may have bytes left to write.
 const SETTLE: Duration = Duration::from_millis(200);
@@ -21,11 +27,14 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 const LAST_LOOK_WITHIN: Duration = Duration::from_secs(10);
 
 impl Conductor {
-    pub fn begin(&mut self, started: Result<Started, Failure>, outlook: Outlook) {
+    pub fn begin(
+        &mut self,
+        started: Result<Started, Failure>,
+        outlook: Outlook,
+        scope: Option<(Changes, Option<Checkpoint>)>,
+    ) {
         let start: Start = match started {
-            Ok(Started { job, streams, pty, at, untraced }) => {
-                let (process, guard) = (job.agent, self.origin.guard.as_raw());
-                (self.sparing.agent, self.job) = (Some(process), Some(job));
+            Ok(Started { job, streams, pty, kept, at, untraced }) => {
                 let (relayed, terminal) =
                     self.crew.start_serving(&mut self.run, streams, pty).unwrap_or_else(|error| {
                         self.run
@@ -34,9 +43,13 @@ impl Conductor {
                             .say(format!("the agent's output or the run's socket is cut off: {error}"));
                         Default::default()
                     });
-                self.observe(Observation::AttemptStarted { process, guard, keeper: own_pid() });
+                let (process, (changes, saved)) = (job.agent, scope.unzip());
+                self.streams = kept;
+                self.attempt_started(job);
+                self.start_gateway();
+                let counted = self.gateway.as_ref().map(|gateway| gateway.relayed.clone());
                 self.crew.start_watching(
-                    outlook.watch(&self.run, process, at, relayed, terminal),
+                    outlook.watch(&self.run, process, at, relayed, terminal, counted),
                     outlook::examiner(&self.run),
                 );
                 if let Some(errno) = untraced {
@@ -44,8 +57,8 @@ impl Conductor {
                     self.observe(Observation::ReadingMissed { agent: None, reason });
                 }
                 self.run.start_courier();
-                self.crew.start_checks(&self.run);
-                self.crew.start_checkpoints(&self.run, None);
+                self.crew.start_checkpoints(&self.run, saved.flatten());
+                changes.into_iter().for_each(|changes| self.crew.start_scope(&self.run, changes));
                 Ok(())
             }
             Err(Failure { reason, exit, finding }) => {
@@ -58,23 +71,92 @@ impl Conductor {
                 Err((reason, exit))
             }
         };
-        if let Some(launcher) = self.run.launcher.take() {
+        if let Some(launcher) = self.run.links.launcher.take() {
             let _ = control::send(&launcher, &start);
         }
     }
 
+    pub fn attempt_started(&mut self, job: Job) {
+        let (process, guard) = (job.agent, self.origin.guard.as_raw());
+        (self.sparing.agent, self.job) = (Some(process), Some(job));
+        self.observe(Observation::AttemptStarted { process, guard, keeper: own_pid() });
+        self.crew.start_checks(&self.run);
+    }
+
+    fn start_gateway(&mut self) {
+        let Some((member, plan)) =
+            self.run.links.gateway.is_some().then(|| membership::member(&self.run)).zip(self.run.links.gateway.take())
+        else {
+            return;
+        };
+        let (events, watcher, is_enforcing) =
+            (self.crew.events.clone(), self.crew.watching.clone(), self.run.opening.mode == Mode::Enforce);
+        let ears = Ears {
+            observe: Box::new(move |observation| events.report([observation])),
+            metered: Box::new(move |exchange| drop(watcher.send(Request::Metered(Box::new(exchange))))),
+        };
+        let started =
+            Gateway::start(plan, self.run.policy.clone(), member, is_enforcing, self.run.links.liaison.clone(), ears);
+        self.gateway = started
+            .inspect_err(|error| self.run.recorder.voice.say(format!("the gateway cannot serve: {error:#}")))
+            .ok();
+    }
+
     /// Returns how the launcher should see the run end.
     pub fn conduct(mut self) -> Ending {
-        self.work_while(None, |run| run.end.is_none());
+        loop {
+            self.work_while(None, |run| run.end.is_none());
+            self.settle_attempt();
+            self.work_while(None, |run| run.next_message.is_none() && run.run.recorder.engine.is_running());
+            match self.next_message.take().filter(|_| self.run.recorder.engine.is_running()) {
+                Some(message) => self.start_again(&message),
+                None => return self.close(),
+            }
+        }
+    }
+
+    /// Leaves nothing of the attempt running, unsaved or unread, and has the engine say what follows.
+    fn settle_attempt(&mut self) {
         if let Some(End::AgentEnded(ending)) = self.end.clone() {
             self.wait_for(Task::GuardsAnswer, Some(ANSWER_WITHIN));
             self.observe(Observation::AttemptEnded { ending });
         }
+        self.turn = None;
         self.crew.stop_checks();
+        self.end_errand();
         self.resume();
         self.sweep_and_save();
-        self.finish_reading();
-        self.close()
+        self.origin.reclaim_terminal();
+        if matches!(self.end, Some(End::Stopped | End::SupervisorDied)) {
+            self.origin.mend_terminal();
+        }
+        self.crew.conclude_scope();
+        self.streams.is_none().then(|| self.finish_relaying());
+        let (is_read, began) = (
+            |run: &Self| {
+                run.streams.as_ref().is_none_or(Streams::are_drained)
+                    && run.gateway.as_ref().is_none_or(|gateway| gateway.is_settled())
+            },
+            Instant::now(),
+        );
+        while !is_read(self) && began.elapsed() < ANSWER_WITHIN {
+            self.work_while(Some(SETTLE / 40), |_| true);
+        }
+        let needs_files = self.streams.is_some() || !self.run.policy.verify.is_empty();
+        self.crew.ask_watcher(Request::Review(self.run.recorder.verdict(), needs_files));
+        self.wait_for(Task::Check, Some(ANSWER_WITHIN));
+        self.work_while(Some(LAST_LOOK_WITHIN), |run| run.aftermath.is_none() && run.crew.is_busy_with(Task::Watcher));
+        self.wait_for(Task::Scope, Some(self.run.policy.checkpoint.timeout.0 * 2));
+        if matches!(self.end, Some(End::AgentEnded(_) | End::Stopped)) {
+            let aftermath =
+                Aftermath { is_resumable: self.review_conversation(), ..self.aftermath.take().unwrap_or_default() };
+            self.observe(Observation::AttemptSettled(aftermath));
+        }
+    }
+
+    fn end_errand(&mut self) {
+        self.cancel_errand();
+        self.wait_for(Task::Errand, Some(self.run.policy.run.grace.0 + ANSWER_WITHIN));
     }
 
     fn wait_for(&mut self, task: Task, limit: Option<Duration>) {
@@ -105,9 +187,12 @@ impl Conductor {
             self.sweeps = vec![Sweep::new(self.sparing.clone(), None, settle, self.run.policy.run.grace.0)];
             self.work_while(None, |run| !run.sweeps.is_empty());
             self.work_while(Some(ANSWER_WITHIN), |run| run.job.is_some());
-            self.run.private_tmux.as_ref().map(std::fs::remove_dir_all);
+            self.run
+                .private_tmux
+                .as_ref()
+                .map(|folder| std::fs::remove_dir_all(folder).and_then(|()| create_private_folder(folder)));
         }
-        self.crew.stop_relaying();
+        self.streams.is_none().then(|| self.crew.stop_relaying());
         let limit = Some(self.run.policy.checkpoint.timeout.0 * 2 + ANSWER_WITHIN);
         // Earlier ones first, so that this is never dropped as one too many.
         self.wait_for(Task::Checkpoint, limit);
@@ -115,22 +200,26 @@ impl Conductor {
         self.wait_for(Task::Checkpoint, limit);
     }
 
-    fn finish_reading(&mut self) {
+    fn finish_relaying(&mut self) {
+        self.streams = None;
+        self.crew.stop_relaying();
         // A slow reader gets every byte, unless someone wants the run over.
         let is_unhurried = |run: &Self| run.asked_to_end.is_none() && run.end != Some(End::Stopped);
         self.work_while(None, |run| run.crew.is_busy_with(Task::Relay) && is_unhurried(run));
         self.wait_for(Task::Relay, Some(ANSWER_WITHIN));
         self.crew.stop_logging();
-        self.crew.ask_watcher(Request::Conclude(self.run.recorder.verdict()));
-        self.wait_for(Task::Check, Some(ANSWER_WITHIN));
-        self.wait_for(Task::Watcher, Some(LAST_LOOK_WITHIN));
-        self.wait_for(Task::Log, Some(ANSWER_WITHIN));
     }
 
     fn close(mut self) -> Ending {
-        self.origin.reclaim_terminal();
-        if matches!(self.end, Some(End::Stopped | End::SupervisorDied)) {
-            self.origin.mend_terminal();
+        self.end_errand();
+        self.streams.is_some().then(|| self.finish_relaying());
+        self.crew.ask_watcher(Request::Finish);
+        self.wait_for(Task::Watcher, Some(ANSWER_WITHIN));
+        self.wait_for(Task::Log, Some(ANSWER_WITHIN));
+        if let Some((liaison, finish)) =
+            self.run.links.liaison.as_ref().zip(membership::finish(&self.run, self.has_progressed))
+        {
+            liaison.say(Word::Finished(finish));
         }
         let ending = self.run.close();
         let recorder = &mut self.run.recorder;
@@ -139,11 +228,15 @@ impl Conductor {
             .best_finding()
             .filter(|best| best.confidence == Confidence::Medium && recorder.verdict().outcome == Outcome::Failed);
         best.map(Finding::with_fix).into_iter().for_each(|finding| recorder.voice.say(finding));
-        if self.end == Some(End::Stopped) {
+        let fate = match recorder.verdict() {
+            Verdict { outcome: Outcome::HandedOver, .. } => Some("handed over"),
+            Verdict { exit, .. } => (self.end == Some(End::Stopped) && exit == Ending::STOPPED).then_some("stopped"),
+        };
+        if let Some(fate) = fate {
             let id = &self.run.opening.id;
             let more =
                 if recorder.home().is_some() { format!("; `loopwarden show {id}` tells why") } else { String::new() };
-            recorder.voice.say(format!("the run was stopped{more}"));
+            recorder.voice.say(format!("the run was {fate}{more}"));
         }
         recorder.voice.release();
         ending

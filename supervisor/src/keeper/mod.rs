@@ -7,16 +7,21 @@ mod commands;
 mod conductor;
 mod crew;
 mod detach;
+mod errand;
 mod guard;
 mod job;
-mod liaison;
 mod lifecycle;
+mod mediator;
+mod membership;
 mod objectives;
 mod outlook;
 mod pause;
 mod queue;
 mod reaper;
 pub mod relay;
+mod requests;
+mod restart;
+mod scope;
 mod sparing;
 mod start;
 mod sweep;
@@ -25,26 +30,31 @@ mod tie;
 mod trace;
 mod workers;
 
+pub use errand::{ends_of, shortened};
 pub use job::SCREEN_RESET;
 
 use crate::bundle::Bundle;
 use crate::export::courier::Courier;
+use crate::export::own_post::OwnPost;
+use crate::gateway;
 use crate::link::control;
 use crate::link::home::Shelf;
+use crate::link::liaison::Liaison;
 use crate::link::recorder::Recorder;
 use crate::link::task_lock::TaskLock;
 use crate::{os, signals};
 use anyhow::{Context, Result};
 use conductor::Conductor;
-use loopwarden_model::{Ending, Export, Opening};
+use loopwarden_model::{Ending, Export, Mode, Observation, Opening, ProcessId, Slowdown};
 use loopwarden_policies::Policy;
-use loopwarden_probes::processes::{BACKGROUND_NAME, Tree};
+use loopwarden_probes::processes::{BACKGROUND_NAME, Entry, Tree, own_pid};
 use loopwarden_telemetry::otlp::Target;
 use nix::sys::prctl::set_child_subreaper;
 use outlook::Outlook;
 use std::ffi::OsString;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
+use std::sync::Arc;
 use terminal::Pty;
 use tie::Tie;
 
@@ -62,11 +72,33 @@ pub struct Run {
     pub artifacts: Option<PathBuf>,
     /// The user named the task.
     pub is_named: bool,
-    /// Where `--detach` waits to hear whether the agent started.
-    pub launcher: Option<UnixStream>,
-    pub listener: Option<UnixListener>,
+    /// It is another run's verification or mediator.
+    pub is_errand: bool,
+    /// The conversation that the next attempt goes on with.
+    pub conversation: Option<String>,
+    /// What the first attempt is told, if this run follows another.
+    pub briefing: Option<String>,
     pub otlp: Option<Target>,
-    pub courier: Option<Courier>,
+    pub links: Links,
+}
+
+/// What a run gains on its way to the start.
+#[derive(Default)]
+pub struct Links {
+    /// Where `--detach` waits to hear whether the agent started.
+    launcher: Option<UnixStream>,
+    listener: Option<UnixListener>,
+    liaison: Option<Arc<Liaison>>,
+    gateway: Option<gateway::Plan>,
+    /// The variables that lead to the gateway.
+    routing: Vec<(String, String)>,
+    slowdowns: Vec<Slowdown>,
+    courier: Option<Courier>,
+    post: Option<OwnPost>,
+}
+
+fn own_process() -> ProcessId {
+    Entry::read(own_pid()).map_or(ProcessId { pid: own_pid(), start: 0 }, |own| own.id)
 }
 
 impl Run {
@@ -74,9 +106,39 @@ impl Run {
         if let Some(home) = self.recorder.home().filter(|_| self.opening.export == Some(Export::ByItself))
             && let Some(target) = self.otlp.take()
         {
-            self.courier =
+            self.links.courier =
                 Some(Courier::start(home.clone(), self.opening.id.clone(), target, self.policy.slo.0.clone()));
         }
+        let pages =
+            self.opening.delivers_itself && self.opening.mode != Mode::Child && !self.policy.notify.0.is_empty();
+        if let Some(home) = self.recorder.home().filter(|_| pages && self.links.post.is_none()) {
+            self.links.post = Some(OwnPost::start(home.clone(), self.opening.id.clone(), &self.policy));
+        }
+    }
+
+    /// A gateway that cannot be opened costs the metering, and not the run.
+    fn route(&mut self) {
+        let folder = self.recorder.home().map(|home| home.path(Shelf::Runs, &self.opening.id));
+        match gateway::Plan::new(&self.arguments, &self.policy, self.opening.detached, folder) {
+            Ok(plan) => {
+                for gap in &plan.gaps {
+                    self.recorder.voice.say(gap.clone());
+                    self.recorder.observe(Observation::ReadingMissed { agent: None, reason: gap.clone() });
+                }
+                (self.arguments, self.links.routing) = (plan.arguments.clone(), plan.variables.clone());
+                self.links.gateway = Some(plan);
+            }
+            Err(error) => self.recorder.voice.say(format!("{error:#}; the run goes on without the gateway")),
+        }
+    }
+
+    /// Tells whoever waits why the agent was never started, and closes the run.
+    fn close_unstarted(&mut self) -> Ending {
+        let verdict = self.recorder.verdict();
+        let refusal = detach::Start::Err((verdict.cause.summary, verdict.exit));
+        let ending = self.close();
+        self.links.launcher.take().map(|launcher| control::send(&launcher, &refusal));
+        ending
     }
 
     /// Frees the task, writes the last record, leaves the artifacts and delivers the telemetry.
@@ -92,7 +154,10 @@ impl Run {
             }
         }
         self.start_courier();
-        self.courier.take().and_then(Courier::finish).into_iter().for_each(|problem| self.recorder.voice.say(problem));
+        let post = self.links.post.take().map(|post| (post.hurry(), post));
+        let problems =
+            [self.links.courier.take().and_then(Courier::finish), post.and_then(|(since, post)| post.finish(since))];
+        problems.into_iter().flatten().for_each(|problem| self.recorder.voice.say(problem));
         self.recorder.verdict().exit
     }
 }
@@ -107,11 +172,21 @@ pub fn launch(mut run: Run) -> Result<Ending> {
 }
 
 fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
-    run.listener = run.recorder.home().and_then(|home| control::listen(&home.path(Shelf::Runs, &run.opening.id)).ok());
-    let liaison = liaison::Liaison::open(&mut run);
-    if let Some(ending) = queue::wait_for_room(&mut run)? {
+    run.links.listener =
+        run.recorder.home().and_then(|home| control::listen(&home.path(Shelf::Runs, &run.opening.id)).ok());
+    run.policy.gateway.enabled.then(|| run.route());
+    let mut line = membership::join(&mut run);
+    if let Some(ending) = queue::wait_for_turn(&mut run, &mut line)? {
         return Ok(ending);
     }
+    let scope = match scope::begin(&mut run, outlook.excluded.clone()) {
+        Ok(scope) => scope,
+        Err(error) => {
+            run.recorder.voice.say(format!("{error:#}"));
+            run.recorder.observe(Observation::StartFailed { reason: format!("{error:#}"), exit: Ending::REFUSED });
+            return Ok(run.close_unstarted());
+        }
+    };
     set_child_subreaper(true).context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
     let origin = job::Origin::note();
@@ -119,19 +194,20 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     let strangers = Tree::supervised().entries.into_iter().map(|entry| entry.id).collect();
     let (guards_end, keepers_end) = Tie::pair()?;
     if let Some(keeper) = os::fork().context("cannot start the keeper")? {
-        drop((keepers_end, run.launcher.take(), run.listener.take(), liaison));
+        drop((keepers_end, std::mem::take(&mut run.links), line, scope));
         return guard::Guard { keeper, tie: guards_end, strangers, origin }.watch(run, pty);
     }
     drop(guards_end);
     set_child_subreaper(true)?;
-    let (signals, (events, inbox)) = (signals::receiver()?, conductor::channel());
+    let (signals, (events, inbox), (orders, desk)) = (signals::receiver()?, conductor::channel(), reaper::orders()?);
     let mut tracer = trace::Tracer::default();
     let started = start::agent(&run, &origin, pty, &mut tracer);
     let mut conductor = Conductor::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));
     let agent = started.as_ref().ok().map(|started| started.job.agent.pid);
-    let ending = reaper::reap_during(&signals, Some(&keepers_end), (agent, tracer), &events, move || {
-        liaison.map(|liaison| std::thread::Builder::new().spawn(move || liaison.keep()));
-        conductor.begin(started, outlook);
+    let ending = reaper::reap_during(&signals, Some(&keepers_end), (agent, tracer, Some(desk)), &events, move || {
+        conductor.crew.orders = Some(orders);
+        conductor.keep_in_touch(line);
+        conductor.begin(started, outlook, scope);
         conductor.conduct()
     })?;
     keepers_end.send(&tie::Word::Finished(ending));

@@ -1,7 +1,7 @@
 //! Tells the probes where to look, and what the task's earlier runs have to say before this one starts.
 
 use super::Run;
-use loopwarden_model::{Action, Ending, ProcessId};
+use loopwarden_model::{Action, Ending, Mode, ProcessId};
 use loopwarden_policies::StallAction;
 use loopwarden_probes::forensics::Examiner;
 use loopwarden_probes::history::History;
@@ -9,17 +9,21 @@ use loopwarden_probes::host;
 use loopwarden_probes::resources::Vigilance;
 use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::watch::{Place, Setup, Source, Watch};
+use loopwarden_probes::wire::Relayed;
 use std::io::{IsTerminal, stdout};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A shell loop that ignores our status would otherwise fill the disk with refusals.
-const REFUSAL_TAKES: Duration = Duration::from_secs(1);
+pub const REFUSAL_TAKES: Duration = Duration::from_secs(1);
 
 pub struct Outlook {
     place: Place,
+    /// Files that change without being the agent's work.
+    pub excluded: Vec<PathBuf>,
     /// The files that output goes straight to, each with its length before the run.
     output_files: Vec<(PathBuf, u64)>,
     is_output_whole: bool,
@@ -41,7 +45,7 @@ impl Outlook {
         output_files.dedup();
         let home = run.recorder.home();
         let state = home.and_then(|home| home.state.canonicalize().ok());
-        let excluded =
+        let excluded: Vec<_> =
             output_files.iter().map(|(path, _)| path.clone()).chain(state).chain(run.artifacts.clone()).collect();
         let history =
             home.map(|home| History::new(home.task_file(&run.opening.task, "json"), run.policy.stall.slow_poll.0));
@@ -49,14 +53,14 @@ impl Outlook {
         let values = std::env::vars_os().filter(|_| !run.is_named).map(|(_, value)| value);
         let words: Vec<_> = run.arguments.iter().cloned().chain(values).collect();
         let command_digest = xxhash_rust::xxh3::xxh3_64(words.join("\0".as_ref()).as_bytes());
-        let place = Place::new(&run.opening.directory, excluded, history, command_digest);
+        let place = Place::new(&run.opening.directory, excluded.clone(), history, command_digest);
         let is_output_whole =
             run.opening.direct_output.is_none() || !output_files.is_empty() && !stdout().is_terminal();
         // Repeating a plain command is the user's own business if policy only warns, or if each run is fed something.
         let is_fed =
             std::fs::metadata("/proc/self/fd/0").is_ok_and(|input| input.is_file() || input.file_type().is_fifo());
         let is_remembered = run.is_named || run.policy.stall.action == StallAction::Stop && !is_fed;
-        Self { place, output_files, is_output_whole, is_remembered }
+        Self { place, excluded, output_files, is_output_whole, is_remembered }
     }
 
     /// Closes the run unstarted if that is what the engine makes of the task's history.
@@ -88,11 +92,16 @@ impl Outlook {
         started: jiff::Timestamp,
         mut output: Vec<Source>,
         terminal: Option<OwnTerminal>,
+        relayed: Option<Arc<Relayed>>,
     ) -> Watch {
         output.extend(
             self.output_files.into_iter().filter(|_| !run.wants_pty).map(|(path, length)| Source::File(path, length)),
         );
+        let risky =
+            Some(run.policy.risk.commands.clone()).filter(|globs| !globs.is_empty() && run.opening.mode != Mode::Child);
         Watch::new(Setup {
+            relayed,
+            is_risky: risky.map(|globs| Box::new(move |line: &str| globs.matches_text(line)) as _),
             command,
             started,
             place: self.place,

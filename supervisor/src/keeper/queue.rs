@@ -1,19 +1,20 @@
-//! Holds a new run while the host is saturated.
+//! Holds a new run while the host is saturated, and then until the fleet lets it start.
 
 use super::detach::Start;
+use super::outlook::REFUSAL_TAKES;
 use super::{Run, commands};
 use crate::link::control::{self, Request};
+use crate::link::daemon::{Line, PULSE};
 use crate::signals::{self, Arrival};
 use loopwarden_model::text::{bytes, rounded};
-use loopwarden_model::{Ending, Mode, Observation};
+use loopwarden_model::{Directive, Ending, Mode, Observation};
 use loopwarden_policies::Policy;
 use loopwarden_probes::host;
-use loopwarden_probes::processes::{Entry, own_pid};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signalfd::SignalFd;
 use std::io::BufReader;
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// In milliseconds. Spread out, so that a crowd of waiting runs does not all start on one good reading.
 const LOOK_EVERY: std::ops::Range<u16> = 1000..5000;
@@ -33,32 +34,82 @@ fn saturation(policy: &Policy) -> Option<String> {
     memory().or_else(load)
 }
 
-/// Returns an ending if the run was told to end while it waited. A child never waits for what its parent uses.
-pub fn wait_for_room(run: &mut Run) -> anyhow::Result<Option<Ending>> {
-    let may_wait = run.opening.mode == Mode::Enforce && run.opening.parent.is_none();
-    let Some((reason, own)) = may_wait.then(|| saturation(&run.policy).zip(Entry::read(own_pid()))).flatten() else {
-        return Ok(None);
+/// Returns an ending if the run was refused, or told to end while it waited.
+pub fn wait_for_turn(run: &mut Run, line: &mut Option<Line>) -> anyhow::Result<Option<Ending>> {
+    let is_over = run.opening.mode == Mode::Enforce && {
+        let signals = signals::receiver()?;
+        wait_for_room(run, &signals).and_then(|()| wait_for_leave(run, &signals, line)).is_none()
     };
-    let (signals, max_wait, began) = (signals::receiver()?, run.policy.host.max_wait.0, Instant::now());
-    let at_most = max_wait.map(|limit| format!(", for {} at most", rounded(limit))).unwrap_or_default();
-    run.recorder.voice.say(format!("waiting to start{at_most}: {reason}"));
-    run.recorder.observe(Observation::RunQueued { reason, process: own.id });
-    run.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
+    if is_over {
+        let ending = run.close_unstarted();
+        (ending == Ending::REFUSED).then(|| std::thread::sleep(REFUSAL_TAKES));
+        return Ok(Some(ending));
+    }
+    run.links.liaison.as_ref().inspect(|liaison| liaison.take_place());
+    Ok(None)
+}
+
+/// `None` if the run has ended. A child never waits for what its parent uses.
+fn wait_for_room(run: &mut Run, signals: &SignalFd) -> Option<()> {
+    let Some(reason) = saturation(&run.policy).filter(|_| run.opening.parent.is_none()) else { return Some(()) };
+    let (max_wait, began) = (run.policy.host.max_wait.0, Instant::now());
+    announce(run, reason, max_wait);
     while max_wait.is_none_or(|limit| began.elapsed() < limit) && saturation(&run.policy).is_some() {
-        let sources = [signals.as_fd()].into_iter().chain(run.listener.as_ref().map(AsFd::as_fd));
-        let mut watched: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
-        let _ = poll(&mut watched, fastrand::u16(LOOK_EVERY));
-        let has_client = watched.get(1).is_some_and(|listener| listener.any() == Some(true));
-        if has_client && obey(run).is_some() || take_signal(run, &signals).is_some() {
-            return Ok(Some(run.close()));
+        rest(run, signals, None, fastrand::u16(LOOK_EVERY))?;
+    }
+    Some(())
+}
+
+/// `None` if the run has ended. With no daemon to be had, or one that has hung, it goes on.
+fn wait_for_leave(run: &mut Run, signals: &SignalFd, line: &mut Option<Line>) -> Option<()> {
+    let Some(liaison) = run.links.liaison.clone() else { return Some(()) };
+    liaison.ask_for_turn();
+    let mut give_up_at = Instant::now() + PULSE;
+    while let Some(open) = line.as_mut().filter(|_| Instant::now() < give_up_at) {
+        if open.buffer().is_empty() && !rest(run, signals, Some(open), LOOK_EVERY.start)? {
+            continue;
+        }
+        give_up_at = Instant::now() + PULSE * 3;
+        match liaison.listen(open) {
+            None => *line = liaison.connect(&mut None).ok().map(|(line, _)| line),
+            Some(Some(Directive::Go)) => return Some(()),
+            Some(Some(Directive::Wait(reason))) => announce(run, reason, run.policy.admission.max_wait.0),
+            Some(Some(Directive::Refuse(cause))) => {
+                run.recorder.voice.say(format!("the run was not started: {}", cause.summary));
+                run.recorder.observe(Observation::LaunchRefused(cause));
+                return None;
+            }
+            Some(_) => {}
         }
     }
-    Ok(None)
+    line.is_some().then(|| run.recorder.voice.say("the daemon does not answer; the run goes on".to_owned()));
+    Some(())
+}
+
+fn announce(run: &mut Run, reason: String, max_wait: Option<Duration>) {
+    if run.recorder.report.queued_as.is_none() {
+        let at_most = max_wait.map(|limit| format!(", for {} at most", rounded(limit))).unwrap_or_default();
+        run.recorder.voice.say(format!("waiting to start{at_most}: {reason}"));
+    }
+    run.recorder.observe(Observation::RunQueued { reason, process: super::own_process() });
+    run.links.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
+}
+
+/// Takes commands and signals for a while. Returns whether the daemon has spoken, or `None` if the run has ended.
+fn rest(run: &mut Run, signals: &SignalFd, line: Option<&Line>, milliseconds: u16) -> Option<bool> {
+    let [listener, line] = [run.links.listener.as_ref().map(AsFd::as_fd), line.map(|line| line.get_ref().as_fd())];
+    let mut watched =
+        [listener, line, None].map(|source| PollFd::new(source.unwrap_or(signals.as_fd()), PollFlags::POLLIN));
+    let _ = poll(&mut watched, milliseconds);
+    let [has_client, has_word] =
+        [(0, listener), (1, line)].map(|(at, source)| source.is_some() && watched[at].any() == Some(true));
+    let has_ended = take_signal(run, signals).is_some() || has_client && obey(run).is_some();
+    (!has_ended).then_some(has_word)
 }
 
 /// `None` unless it ends the run.
 fn obey(run: &mut Run) -> Option<()> {
-    let (client, _) = run.listener.as_ref()?.accept().ok()?;
+    let (client, _) = run.links.listener.as_ref()?.accept().ok()?;
     client.set_read_timeout(Some(control::ANSWER_WITHIN)).ok()?;
     let is_stop = matches!(control::receive(&mut BufReader::new(&client))?, Request::Stop);
     let by = commands::sender(&client);

@@ -5,17 +5,54 @@ use super::tie::{Heard, Tie, Word};
 use super::trace::Tracer;
 use crate::signals::Arrival;
 use anyhow::{Result, anyhow};
-use loopwarden_probes::processes::own_pid;
+use loopwarden_policies::TraceMode;
+use loopwarden_probes::processes::{Entry, own_pid};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 use rustix::process::{WaitOptions, WaitStatus, wait};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
+use std::process::Command;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
 /// A traced tree can stop without end, and signals must get their turn.
 const MOST_AT_ONCE: usize = 256;
+
+/// How the conductor has a later attempt started by the first thread, whose children are the run's tree.
+pub struct Orders(Sender<(Command, TraceMode)>, PipeWriter);
+pub struct Desk(Receiver<(Command, TraceMode)>, PipeReader);
+
+pub fn orders() -> io::Result<(Orders, Desk)> {
+    let ((sender, receiver), (bell, rope)) = (channel(), io::pipe()?);
+    Ok((Orders(sender, rope), Desk(receiver, bell)))
+}
+
+impl Orders {
+    pub fn start(&self, command: Command, mode: TraceMode) {
+        let _ = self.0.send((command, mode)).map(|()| (&self.1).write_all(&[0]));
+    }
+}
+
+impl Desk {
+    /// Returns the new agent's pid, if one was ordered and has started.
+    fn fill(&self, tracer: &mut Tracer, events: &Events) -> Option<i32> {
+        let (mut command, mode) = self.0.try_recv().ok()?;
+        let (_, at) = ((&self.1).read(&mut [0]), jiff::Timestamp::now());
+        let started = command
+            .spawn()
+            .and_then(|child| Entry::read(child.id().cast_signed()).ok_or_else(|| io::Error::other("/proc hides it")));
+        let pid = started
+            .as_ref()
+            .ok()
+            .map(|agent| agent.id.pid)
+            .inspect(|pid| tracer.attach_another(Pid::from_raw(*pid), mode));
+        events.send(Event::StartedAgain(started.map(|agent| (agent.id, at))));
+        pid
+    }
+}
 
 /// Collects the children and tracees that have changed.
 pub fn collect() -> impl Iterator<Item = (i32, WaitStatus)> {
@@ -29,11 +66,11 @@ pub fn collect() -> impl Iterator<Item = (i32, WaitStatus)> {
 pub fn reap_during<T: Send + 'static>(
     signals: &SignalFd,
     mut guard: Option<&Tie>,
-    (agent, mut tracer): (Option<i32>, Tracer),
+    (mut agent, mut tracer, desk): (Option<i32>, Tracer, Option<Desk>),
     events: &Events,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
-    let (done, working) = std::io::pipe()?;
+    let (done, working) = io::pipe()?;
     let worker = std::thread::Builder::new().spawn(move || {
         let _closed_even_by_a_panic = working;
         work()
@@ -44,6 +81,7 @@ pub fn reap_during<T: Send + 'static>(
                 events.send(Event::Signal(Arrival { from_kernel: false, ..info.into() }));
             }
         }
+        agent = desk.as_ref().and_then(|desk| desk.fill(&mut tracer, events)).or(agent);
         let mut collected = 0;
         for (pid, status) in collect().take(MOST_AT_ONCE) {
             collected += 1;
@@ -65,7 +103,10 @@ pub fn reap_during<T: Send + 'static>(
                 Heard::Nothing => break,
             }
         }
-        let sources = [done.as_fd(), signals.as_fd()].into_iter().chain(guard.map(Tie::as_fd));
+        let sources = [done.as_fd(), signals.as_fd()]
+            .into_iter()
+            .chain(guard.map(Tie::as_fd))
+            .chain(desk.as_ref().map(|desk| desk.1.as_fd()));
         let mut watched: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
         let due = if collected == MOST_AT_ONCE { Some(Instant::now()) } else { tracer.next_deadline() };
         let milliseconds = due.map(|due| due.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000));

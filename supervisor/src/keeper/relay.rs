@@ -34,8 +34,8 @@ fn needs_relay(destination: &File) -> bool {
     })
 }
 
-/// Puts pipes of ours between the command and its output.
-pub fn interpose(command: &mut Command) -> io::Result<Vec<Stream>> {
+/// Puts pipes of ours before the launcher's output and errors, and returns the two that the agent is to write to.
+pub fn interpose() -> io::Result<(Vec<Stream>, [File; 2])> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let errors = File::from(io::stderr().as_fd().try_clone_to_owned()?);
     let identity = |file: &File| file.metadata().map(|found| (found.dev(), found.ino()));
@@ -49,19 +49,16 @@ pub fn interpose(command: &mut Command) -> io::Result<Vec<Stream>> {
             crate::os::redirect_inherited(destination.as_fd(), entry.as_fd());
         }
         streams.push(Stream { source: OwnedFd::from(source).into(), destination: Some(destination) });
-        io::Result::Ok(entry)
+        io::Result::Ok(File::from(OwnedFd::from(entry)))
     };
-    if needs_relay(&output) {
-        let entry = pipe_to(output)?;
-        if is_shared {
-            command.stderr(entry.try_clone()?);
-        }
-        command.stdout(entry);
-    }
-    if !is_shared && needs_relay(&errors) {
-        command.stderr(pipe_to(errors)?);
-    }
-    Ok(streams)
+    let is_relayed = needs_relay(&output);
+    let output = if is_relayed { pipe_to(output)? } else { output };
+    let errors = match (is_shared && is_relayed, needs_relay(&errors)) {
+        (true, _) => output.try_clone()?,
+        (false, true) => pipe_to(errors)?,
+        (false, false) => errors,
+    };
+    Ok((streams, [output, errors]))
 }
 
 impl Stream {

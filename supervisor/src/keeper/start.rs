@@ -3,10 +3,11 @@
 use super::Run;
 use super::job::{Job, Origin, Seat};
 use super::relay::{self, Stream};
+use super::restart::Streams;
 use super::terminal::Pty;
 use super::trace::Tracer;
 use crate::os::{self, Placement};
-use loopwarden_model::{Ending, Finding};
+use loopwarden_model::{AgentKind, Ending, Finding, Mode};
 use loopwarden_probes::forensics::Refusal;
 use loopwarden_probes::processes::Entry;
 use nix::errno::Errno;
@@ -24,6 +25,7 @@ pub struct Started {
     pub job: Job,
     pub streams: Vec<Stream>,
     pub pty: Option<Pty>,
+    pub kept: Option<Streams>,
     pub at: jiff::Timestamp,
     /// Why there is no trace, though policy wants one.
     pub untraced: Option<Errno>,
@@ -42,8 +44,15 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
         exit: Ending::REFUSED,
         finding: None,
     };
-    let mut command = command(run);
-    let (streams, seat) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
+    let resumed = run.briefing.as_ref().and_then(|message| run.resumed(message));
+    let mut command = command(run, resumed.as_ref().unwrap_or(&run.arguments), 1);
+    command.envs(run.briefing.iter().flat_map(|message| run.leave_feedback(message)));
+    let (streams, mut standard, seat) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
+    standard.connect(&mut command, false).map_err(own_failure)?;
+    // While we hold them, their other ends cannot see the agent close them.
+    let can_be_told = run.policy.restart.any_command || run.opening.agent != AgentKind::Custom;
+    let may_return = run.opening.mode == Mode::Enforce && can_be_told && run.policy.may_start_again();
+    let kept = Some(standard).filter(|_| may_return || run.opening.detached);
     let at = jiff::Timestamp::now();
     let (child, go, mut failure) = fork_waiting(command).map_err(own_failure)?;
     // Out of the launcher's group, so that a KILL to that group leaves the keeper to sweep.
@@ -66,7 +75,7 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
     }
     let_go_of_descriptors(false);
     let agent = Entry::read(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
-    Ok(Started { job: Job::new(agent.id, seat), streams, pty, at, untraced })
+    Ok(Started { job: Job::new(agent.id, seat), streams, pty, kept, at, untraced })
 }
 
 /// The child starts the command when the first pipe closes, so that the trace misses nothing, and the second says why it could not.
@@ -100,21 +109,40 @@ fn trace_until_exec(child: Pid, tracer: &mut Tracer) {
     tracer.refusals.clear();
 }
 
-/// What every process of the run is told.
-pub fn variables(run: &Run) -> Vec<(&'static str, OsString)> {
+/// Variables to set, and with no value to remove.
+pub type Environment = Vec<(OsString, Option<OsString>)>;
+
+/// What every process of the run is told. An errand's are told of the run that sent it.
+pub fn environment(run: &Run, attempt: u32) -> Environment {
     let steps = run.recorder.home().map_or_else(|| "/dev/null".into(), |home| home.steps_file(&run.opening.id));
-    vec![
-        ("LOOPWARDEN_RUN", run.opening.id.as_str().into()),
-        ("LOOPWARDEN_TASK", run.opening.task.clone().into()),
-        ("LOOPWARDEN_ATTEMPT", "1".into()),
-        ("LOOPWARDEN_STEPS", steps.into()),
-        ("TRACEPARENT", loopwarden_telemetry::trace_context::for_agent(&run.opening, 1).into()),
-    ]
+    let own = [
+        ("LOOPWARDEN_RUN", Some(run.opening.id.as_str().into())),
+        ("LOOPWARDEN_TASK", Some(run.opening.task.clone().into())),
+        ("LOOPWARDEN_ATTEMPT", Some(attempt.to_string().into())),
+        ("LOOPWARDEN_STEPS", Some(steps.into())),
+        ("LOOPWARDEN_FEEDBACK", None),
+        ("LOOPWARDEN_MESSAGE", None),
+        ("TRACEPARENT", Some(loopwarden_telemetry::trace_context::for_agent(&run.opening, attempt).into())),
+    ];
+    // A detached run outlives the gateway of the run around it.
+    let restored = crate::gateway::restored_variables().into_iter().filter(|_| run.opening.detached);
+    let own = own.into_iter().filter(|_| !run.is_errand).map(|(name, value)| (name.into(), value));
+    own.chain(restored.map(|(name, value)| (name.into(), value.map(Into::into)))).collect()
 }
 
-fn command(run: &Run) -> Command {
-    let mut command = Command::new(&run.arguments[0]);
-    command.args(&run.arguments[1..]).envs(variables(run));
+pub fn apply(command: &mut Command, environment: Environment) {
+    for (name, value) in environment {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+}
+
+pub fn command(run: &Run, arguments: &[OsString], attempt: u32) -> Command {
+    let mut command = Command::new(&arguments[0]);
+    apply(command.args(&arguments[1..]), environment(run, attempt));
+    command.envs(run.links.routing.clone());
     if let Some(folder) = &run.private_tmux {
         // Inside a pane, TMUX would lead back to the user's server.
         command.env("TMUX_TMPDIR", folder).env_remove("TMUX").env_remove("TMUX_PANE");
@@ -125,15 +153,21 @@ fn command(run: &Run) -> Command {
     command
 }
 
-fn connect(command: &mut Command, run: &Run, origin: &Origin, pty: Option<&Pty>) -> io::Result<(Vec<Stream>, Seat)> {
+fn connect(
+    command: &mut Command,
+    run: &Run,
+    origin: &Origin,
+    pty: Option<&Pty>,
+) -> io::Result<(Vec<Stream>, Streams, Seat)> {
     if let Some(pty) = pty {
         nix::unistd::setsid()?;
         rustix::process::ioctl_tiocsctty(&pty.slave)?;
-        command.stdin(pty.slave.try_clone()?).stdout(pty.slave.try_clone()?).stderr(pty.slave.try_clone()?);
+        let standard = Streams::keep([pty.slave.try_clone()?, pty.slave.try_clone()?, pty.slave.try_clone()?]);
         os::start_as_inherited(command, run.inherited, Placement::Lead(pty.slave.as_fd()), true);
         let destination = (!run.opening.detached).then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
         return Ok((
             vec![Stream { source: pty.master.try_clone()?, destination: destination.map(File::from) }],
+            standard,
             Seat::OwnTerminal,
         ));
     }
@@ -142,7 +176,8 @@ fn connect(command: &mut Command, run: &Run, origin: &Origin, pty: Option<&Pty>)
         None => (Placement::Join(origin.group), Seat::WithLauncher),
     };
     os::start_as_inherited(command, run.inherited, placement, false);
-    Ok((relay::interpose(command)?, seat))
+    let (streams, [output, errors]) = relay::interpose()?;
+    Ok((streams, Streams::keep([io::stdin().as_fd().try_clone_to_owned()?.into(), output, errors]), seat))
 }
 
 /// Leaves the launcher's descriptors to the agent, so that their other ends see it close them.

@@ -10,7 +10,7 @@ use std::io::{self, BufReader, IsTerminal, Read, Write};
 use std::num::NonZeroU16;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -110,11 +110,15 @@ impl Terminal {
     }
 
     fn display(&self) -> MutexGuard<'_, Display> {
-        let mut display = self.display.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut display = crate::lock(&self.display);
         if let Ok(size) = tcgetwinsize(&self.master) {
             display.parser.screen_mut().set_size(side(size.ws_row), side(size.ws_col));
         }
         display
+    }
+
+    pub fn keyboard(&self) -> io::Result<File> {
+        self.master.try_clone()
     }
 
     pub fn screen(&self) -> Screen {

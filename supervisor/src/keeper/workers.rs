@@ -2,9 +2,14 @@
 
 use super::conductor::{Event, Events, Task};
 use crate::checkpoint::{Checkpointer, Occasion};
-use loopwarden_model::{Observation, Outcome, Repository, Verdict};
+use crate::link::control::Reply;
+use loopwarden_model::{Aftermath, AgentId, Observation, Outcome, ProcessId, Repository, Verdict};
+use loopwarden_probes::agents::Obstacle;
 use loopwarden_probes::forensics::{Examiner, Refusal};
+use loopwarden_probes::steps;
 use loopwarden_probes::watch::Watch;
+use loopwarden_probes::wire::Exchange;
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -15,65 +20,117 @@ const OVERSLEPT: Duration = Duration::from_secs(2);
 pub enum Request {
     Look,
     Examine(Refusal),
-    /// The run is over.
-    Conclude(Verdict),
+    Metered(Box<Exchange>),
+    Send(Letter),
+    /// The attempt is over, with this verdict so far. The flag: what follows depends on whether it changed any file.
+    Review(Verdict, bool),
+    /// Another attempt has started.
+    Follow(ProcessId, jiff::Timestamp),
+    Finish,
 }
 
-/// Looks at the run until it is concluded, and thoroughly whenever asked.
+/// A message that waits for an agent's prompt.
+pub struct Letter {
+    pub agent: Option<AgentId>,
+    pub text: String,
+    pub until: Instant,
+    pub done: Box<dyn FnOnce(Reply) + Send>,
+}
+
+/// Looks at the run until it is finished, and thoroughly whenever asked.
 pub fn watch(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, events: &Events) {
-    let report = |observations: Vec<Observation>| {
-        for observation in observations {
-            events.send(Event::Observed(observation));
-        }
-    };
-    if catch_unwind(AssertUnwindSafe(|| keep_watch(watch, examiner, requests, report))).is_err() {
+    let watcher = Watcher { watch, examiner, events, letters: VecDeque::new(), last_look: Instant::now() };
+    if catch_unwind(AssertUnwindSafe(|| watcher.keep(requests))).is_err() {
         let reason = "the probes failed, so nothing later was seen or judged".to_owned();
-        report(vec![Observation::ReadingMissed { agent: None, reason }]);
+        events.report([Observation::ReadingMissed { agent: None, reason }]);
     }
 }
 
-fn keep_watch(
-    mut watch: Watch,
-    mut examiner: Examiner,
-    requests: &Receiver<Request>,
-    report: impl Fn(Vec<Observation>),
-) {
-    report(examiner.begin());
-    let mut last_look = Instant::now();
-    let verdict = loop {
-        let pause = watch.pause();
-        let request = match requests.recv_timeout(pause.saturating_sub(last_look.elapsed())) {
-            Ok(Request::Examine(refusal)) => {
-                report(examiner.examine(&refusal));
-                continue;
+struct Watcher<'a> {
+    watch: Watch,
+    examiner: Examiner,
+    events: &'a Events,
+    letters: VecDeque<Letter>,
+    last_look: Instant,
+}
+
+impl Watcher<'_> {
+    fn keep(mut self, requests: &Receiver<Request>) {
+        self.events.report(self.examiner.begin());
+        loop {
+            let pause = self.watch.pause();
+            match requests.recv_timeout(pause.saturating_sub(self.last_look.elapsed())) {
+                Ok(Request::Examine(refusal)) => self.events.report(self.examiner.examine(&refusal)),
+                Ok(Request::Metered(exchange)) => {
+                    let observations = self.watch.take_exchange(*exchange);
+                    self.report(observations);
+                }
+                Ok(Request::Send(letter)) => self.letters.push_back(letter),
+                Ok(Request::Follow(command, started)) => self.watch.follow(command, started),
+                Ok(Request::Look) => {
+                    self.look(pause, |watch| watch.look(true));
+                    self.events.report([Observation::LookTaken]);
+                }
+                Ok(Request::Review(verdict, needs_files)) => {
+                    self.look(pause, Watch::read_agents_finally);
+                    self.review(&verdict, needs_files);
+                    continue;
+                }
+                Ok(Request::Finish) => return self.watch.finish(),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
             }
-            Err(RecvTimeoutError::Disconnected) => return,
-            request => request.ok(),
-        };
-        let is_thorough = matches!(request, Some(Request::Look));
-        let mut observations = if matches!(request, Some(Request::Conclude(_))) {
-            watch.read_agents_finally()
-        } else {
-            watch.look(is_thorough)
-        };
-        let duration = std::mem::replace(&mut last_look, Instant::now()).elapsed().saturating_sub(pause);
-        observations.splice(..0, (duration > OVERSLEPT).then_some(Observation::TimeLost { duration }));
-        for observations in
-            [observations].into_iter().chain(std::iter::from_fn(|| watch.is_behind().then(|| watch.read_agents())))
-        {
-            let findings = examiner.follow(&observations);
-            report([observations, findings].concat());
+            // Also between requests, of which a busy gateway brings an endless line.
+            if self.last_look.elapsed() >= pause {
+                self.look(pause, |watch| watch.look(false));
+                self.deliver();
+            }
         }
-        match request {
-            Some(Request::Conclude(verdict)) => break verdict,
-            Some(_) => report(vec![Observation::LookTaken]),
-            None => {}
+    }
+
+    fn report(&mut self, observations: Vec<Observation>) {
+        let findings = self.examiner.follow(&observations);
+        self.events.report(observations.into_iter().chain(findings));
+    }
+
+    fn look(&mut self, pause: Duration, read: impl FnOnce(&mut Watch) -> Vec<Observation>) {
+        let observations = read(&mut self.watch);
+        let duration = std::mem::replace(&mut self.last_look, Instant::now()).elapsed().saturating_sub(pause);
+        self.events.report((duration > OVERSLEPT).then_some(Observation::TimeLost { duration }));
+        self.report(observations);
+        while self.watch.is_behind() {
+            let observations = self.watch.read_agents();
+            self.report(observations);
         }
-    };
-    report(watch.finish());
-    let (output, lines) = if verdict.outcome == Outcome::Done { Default::default() } else { watch.last_words() };
-    report(examiner.conclude(&verdict, &if output.is_empty() { lines.join("\n") } else { output }));
-    report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }).into_iter().collect());
+    }
+
+    /// Only just after a look, so that what is known of the agent is fresh.
+    fn deliver(&mut self) {
+        let Some(letter) = self.letters.pop_front() else { return };
+        let sent = match self.watch.send(letter.agent.as_ref(), &letter.text) {
+            Err(Obstacle::Busy) if Instant::now() < letter.until => return self.letters.push_front(letter),
+            Err(Obstacle::Busy) => Err("the agent did not come to its prompt in time".to_owned()),
+            Err(Obstacle::Other(why)) => Err(why),
+            Ok(()) => Ok(()),
+        };
+        (letter.done)(sent);
+    }
+
+    fn review(&mut self, verdict: &Verdict, needs_files: bool) {
+        self.letters.drain(..).for_each(|letter| (letter.done)(Err("the agent has ended".to_owned())));
+        self.events.report(self.watch.look_at_files_finally(needs_files));
+        let (output, lines) =
+            if verdict.outcome == Outcome::Done { Default::default() } else { self.watch.last_words() };
+        let output = if output.is_empty() { lines.join("\n") } else { output };
+        self.events.report(self.examiner.conclude(verdict, &output));
+        self.events.report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }));
+        let last_words = super::shortened(output.as_bytes());
+        self.events.send(Event::Reviewed(Aftermath {
+            is_resumable: false,
+            digest: steps::digest(&last_words),
+            last_words,
+        }));
+    }
 }
 
 pub enum Saving {
@@ -96,9 +153,7 @@ pub fn save(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &
         let news = catch_unwind(AssertUnwindSafe(|| checkpointer.save(request.unwrap_or(Occasion::Routine))));
         let news =
             news.unwrap_or_else(|_| vec![Observation::CheckpointFailed { reason: "an internal error".to_owned() }]);
-        for observation in news {
-            events.send(Event::Observed(observation));
-        }
+        events.report(news);
         if request.is_some() {
             events.send(Event::Finished(Task::Checkpoint));
         }

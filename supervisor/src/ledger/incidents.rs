@@ -1,6 +1,6 @@
 //! Every incident, and what has become of it.
 
-use super::{Audience, Ledger, Unknown, progress, time};
+use super::{Audience, Ledger, Unknown, progress, run_id, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, RunReport};
@@ -11,24 +11,45 @@ use serde::Serialize;
 use serde_json::json;
 
 /// Field names here are public interface.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct IncidentReport {
     pub id: String,
-    pub run: Option<String>,
+    pub run: Option<RunId>,
     pub task: Option<String>,
-    pub kind: String,
+    pub kind: IncidentKind,
     pub tier: u8,
     /// `open`, `acknowledged` or `resolved`.
     pub state: String,
     pub opened_at: Timestamp,
     pub summary: String,
+    /// How many runs its cause has struck.
+    pub runs: u32,
+    /// An earlier incident with the same cause, which stands for this one.
+    pub same_as: Option<String>,
+    /// When it got to its tier.
+    #[serde(skip)]
+    pub reached_at: Timestamp,
+    /// The run whose notifiers hear of it.
+    #[serde(skip)]
+    pub origin: Option<RunId>,
+    #[serde(skip)]
+    pub may_be_shared: bool,
 }
+
+/// In microseconds. One cause that strikes again within this time is the same incident.
+const ALIKE_WITHIN: i64 = 600_000_000;
 
 /// Brings a run's incidents up to date.
 pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport, at: Timestamp) -> Result<()> {
-    let store =
-        "INSERT INTO incidents VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, iif(?11, 'resolved', 'open'), NULL)
-        ON CONFLICT (id) DO UPDATE SET tier = ?8, state = iif(?11, 'resolved', state)";
+    let store = "INSERT INTO incidents
+        (id, run, origin, task, audience, agent, label, kind, tier, summary, opened, reached, state, cause)
+        VALUES (?1, ?2, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?10, iif(?11, 'resolved', 'open'), ?12)
+        ON CONFLICT (id) DO UPDATE SET
+            reached = iif(tier = ?8, reached, ?10), kind = ?7, tier = ?8, summary = ?9, state = iif(?11, 'resolved', state)";
+    let group = "UPDATE incidents AS own SET same_as = (
+            SELECT id FROM incidents WHERE cause = own.cause AND run != own.run AND same_as IS NULL AND tier = 3
+                AND state != 'resolved' AND abs(reached - own.reached) < ?3 ORDER BY reached LIMIT 1)
+        WHERE id = ?1 AND tier = 3 AND reached = ?2 AND cause IS NOT NULL";
     for incident in run.incidents.iter().filter(|_| run.raises_incidents()) {
         database.prepare_cached(store)?.execute(params![
             incident.id,
@@ -42,7 +63,9 @@ pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport
             incident.summary,
             at.as_microsecond(),
             incident.resolved,
+            incident.common_cause,
         ])?;
+        database.prepare_cached(group)?.execute((&incident.id, at.as_microsecond(), ALIKE_WITHIN))?;
     }
     if run.outcome.is_some_and(loopwarden_model::Outcome::is_success) {
         let mended = "UPDATE incidents SET state = 'resolved' WHERE state != 'resolved' AND task = ? AND opened < ?
@@ -53,19 +76,29 @@ pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport
 }
 
 impl Ledger {
-    fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
-        self.rows(&format!("SELECT * FROM incidents WHERE {condition} ORDER BY opened DESC"), parameters, |row| {
-            Ok(IncidentReport {
-                id: row.get("id")?,
-                run: row.get("run")?,
-                task: row.get("task")?,
-                kind: row.get("kind")?,
-                tier: row.get("tier")?,
-                state: row.get("state")?,
-                opened_at: time(row, "opened")?,
-                summary: row.get("summary")?,
-            })
-        })
+    pub(super) fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
+        let runs = "1 + (SELECT count(*) FROM incidents WHERE same_as = own.id) AS runs";
+        self.rows(
+            &format!("SELECT *, {runs} FROM incidents AS own WHERE {condition} ORDER BY opened DESC"),
+            parameters,
+            |row| {
+                Ok(IncidentReport {
+                    id: row.get("id")?,
+                    run: run_id(row, "run")?,
+                    task: row.get("task")?,
+                    kind: row.get_ref("kind")?.as_str()?.parse()?,
+                    tier: row.get("tier")?,
+                    state: row.get("state")?,
+                    opened_at: time(row, "opened")?,
+                    summary: row.get("summary")?,
+                    runs: row.get("runs")?,
+                    same_as: row.get("same_as")?,
+                    reached_at: time(row, "reached")?,
+                    origin: run_id(row, "origin")?,
+                    may_be_shared: row.get_ref("cause")?.as_str_or_null()?.is_some(),
+                })
+            },
+        )
     }
 
     /// Newest first.
@@ -73,9 +106,15 @@ impl Ledger {
         self.select_incidents(if with_settled { "1" } else { "state != 'resolved' AND state = 'open'" }, [])
     }
 
-    /// One incident by its id, or all of a run's.
+    /// The open ones, less those that another stands for.
+    pub fn open_causes(&self) -> Result<Vec<IncidentReport>> {
+        let is_covered = "EXISTS (SELECT 1 FROM incidents WHERE id = own.same_as AND state = 'open')";
+        self.select_incidents(&format!("state != 'resolved' AND state = 'open' AND NOT {is_covered}"), [])
+    }
+
+    /// One incident by its id with those that it stands for, or all of a run's.
     pub fn find_incidents(&self, name: &str) -> Result<Vec<IncidentReport>> {
-        let mut found = self.select_incidents("id = ?", [name])?;
+        let mut found = self.select_incidents("id = ?1 OR same_as = ?1", [name])?;
         if found.is_empty()
             && let Ok(run) = self.find(name)
         {
@@ -87,10 +126,28 @@ impl Ledger {
     }
 
     /// Opens an incident of the whole fleet, unless its topic has one.
-    pub fn raise(&self, topic: &str, kind: IncidentKind, (agent, label): Group, summary: &str) -> Result<()> {
+    pub fn raise(
+        &self,
+        topic: &str,
+        kind: IncidentKind,
+        origin: Option<&RunId>,
+        (agent, label): Group,
+        summary: &str,
+    ) -> Result<()> {
         let (id, at) = (format!("fleet-{}", &RunId::from_random(fastrand::u64(..)).as_str()[..8]), Timestamp::now());
-        let store = "INSERT OR IGNORE INTO incidents VALUES (?, NULL, NULL, '', ?, ?, ?, 3, ?, ?, 'open', ?)";
-        let row = (&id, agent.to_string(), label, kind.to_string(), summary, at.as_microsecond(), topic);
+        let store =
+            "INSERT OR IGNORE INTO incidents (id, agent, label, kind, summary, opened, reached, topic, origin, tier)
+            VALUES (?, ?, ?, ?, ?, ?6, ?6, ?, ?, 3)";
+        let row = (
+            &id,
+            agent.to_string(),
+            label,
+            kind.to_string(),
+            summary,
+            at.as_microsecond(),
+            topic,
+            origin.map(RunId::as_str),
+        );
         if self.database.execute(store, row)? == 0 {
             return Ok(());
         }

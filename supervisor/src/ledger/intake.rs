@@ -104,11 +104,12 @@ impl Intake<'_> {
             }
             self.totals.entry(audience).or_default().count(report, &record);
         }
+        figures::add_spend(self.database, report, &record)?;
         let notice = loopwarden_telemetry::notice::Notice::if_news(report, &record);
         let at = record.at;
         report.absorb(record);
         let Some(notice) = notice else { return Ok(()) };
-        if matches!(notice.event, "incident_opened" | "incident_resolved" | "run_ended") {
+        if notice.event.starts_with("incident_") || matches!(notice.event, "run_ended" | "failure_reported") {
             incidents::follow(self.database, audience, report, at)?;
             report
                 .delivery()

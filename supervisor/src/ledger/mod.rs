@@ -4,6 +4,7 @@ mod figures;
 pub mod incidents;
 mod intake;
 pub mod lost;
+pub mod outbox;
 pub mod overrides;
 mod progress;
 
@@ -56,6 +57,10 @@ impl std::fmt::Display for Unknown {
 
 fn time(row: &Row<'_>, column: &str) -> Result<Timestamp> {
     Ok(Timestamp::from_microsecond(row.get(column)?)?)
+}
+
+fn run_id(row: &Row<'_>, column: &str) -> Result<Option<RunId>> {
+    Ok(row.get_ref(column)?.as_str_or_null()?.and_then(RunId::parse))
 }
 
 fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: &str) -> Result<T> {

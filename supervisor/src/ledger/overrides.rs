@@ -3,7 +3,7 @@
 use super::{Audience, Ledger, time};
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_model::{IncidentKind, default_label};
+use loopwarden_model::{IncidentKind, RunId, default_label};
 use loopwarden_policies::Objective;
 use loopwarden_policies::error_budget::Standing;
 use serde::Serialize;
@@ -47,14 +47,14 @@ impl Ledger {
     }
 
     /// The same, with one incident open for each budget that is spent.
-    pub fn review_standings(&self, objectives: &[Objective]) -> Result<Vec<SloReport>> {
+    pub fn review_standings(&self, objectives: &[Objective], origin: Option<&RunId>) -> Result<Vec<SloReport>> {
         let reports = self.standings(objectives)?;
         for (objective, SloReport { standing, .. }) in objectives.iter().zip(&reports) {
             let topic = format!("slo {}", objective.name);
             if standing.spent {
                 let group =
                     (objective.agent.unwrap_or_default(), objective.label.clone().unwrap_or_else(default_label));
-                self.raise(&topic, IncidentKind::ErrorBudget, group, &standing.why_spent())?;
+                self.raise(&topic, IncidentKind::ErrorBudget, origin, group, &standing.why_spent())?;
             } else {
                 self.clear(&topic)?;
             }

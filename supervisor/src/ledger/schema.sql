@@ -22,13 +22,18 @@ CREATE TABLE results (
     succeeded INTEGER NOT NULL, rework INTEGER NOT NULL, needed_a_person INTEGER NOT NULL, took REAL NOT NULL
 ) WITHOUT ROWID;
 
+-- An incident of the whole fleet has a `topic` and no run. `origin` is the run whose notifiers hear of it.
+-- `reached` is when it got to its tier. `same_as` is an earlier one with the same `cause`. `told`: no notifier is owed more.
 CREATE TABLE incidents (
-    id TEXT PRIMARY KEY, run TEXT, task TEXT, audience TEXT NOT NULL, agent TEXT NOT NULL, label TEXT NOT NULL,
-    kind TEXT NOT NULL, tier INTEGER NOT NULL, summary TEXT NOT NULL, opened INTEGER NOT NULL,
-    state TEXT NOT NULL DEFAULT 'open', topic TEXT
+    id TEXT PRIMARY KEY, run TEXT, topic TEXT, origin TEXT, task TEXT, audience TEXT NOT NULL DEFAULT '',
+    agent TEXT NOT NULL, label TEXT NOT NULL, kind TEXT NOT NULL, tier INTEGER NOT NULL, summary TEXT NOT NULL,
+    opened INTEGER NOT NULL, reached INTEGER NOT NULL, state TEXT NOT NULL DEFAULT 'open',
+    cause TEXT, same_as TEXT, told INTEGER NOT NULL DEFAULT 0
 );
--- An incident of the whole fleet has a topic in place of a run, and one cause is one incident.
 CREATE UNIQUE INDEX incidents_by_topic ON incidents (topic) WHERE state != 'resolved';
+CREATE INDEX incidents_by_cause ON incidents (cause) WHERE cause IS NOT NULL;
+CREATE INDEX incidents_alike ON incidents (same_as) WHERE same_as IS NOT NULL;
+CREATE INDEX untold_incidents ON incidents (reached) WHERE NOT told;
 CREATE INDEX incidents_by_run ON incidents (run);
 CREATE INDEX open_incidents ON incidents (task) WHERE state != 'resolved';
 
@@ -38,3 +43,16 @@ CREATE TABLE overrides (slo TEXT NOT NULL, at INTEGER NOT NULL, until INTEGER NO
 
 -- What the daemon must remember across its own restarts, as JSON.
 CREATE TABLE memos (name TEXT PRIMARY KEY, memo TEXT NOT NULL);
+
+CREATE TABLE outbox (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL, incident TEXT NOT NULL, origin TEXT, channel TEXT NOT NULL,
+    event TEXT NOT NULL, message TEXT NOT NULL, at INTEGER NOT NULL, due INTEGER NOT NULL,
+    state TEXT NOT NULL DEFAULT 'waiting', tries INTEGER NOT NULL DEFAULT 0, failing_since INTEGER, problem TEXT,
+    UNIQUE (incident, channel, key)
+);
+CREATE INDEX waiting_messages ON outbox (origin, channel) WHERE state = 'waiting';
+
+-- For shared budgets, in steps of ten seconds.
+CREATE TABLE spend (
+    at INTEGER, task TEXT, tokens INTEGER NOT NULL, cost REAL NOT NULL, calls INTEGER NOT NULL, PRIMARY KEY (at, task)
+) WITHOUT ROWID;

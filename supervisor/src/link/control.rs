@@ -2,7 +2,7 @@
 
 use super::home::{Home, Shelf};
 use anyhow::{Context, Result, anyhow, bail};
-use loopwarden_model::RunReport;
+use loopwarden_model::{AgentId, Answer, RunReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -24,6 +24,20 @@ pub enum Request {
     Resume,
     /// After the reply, the keeper sends the terminal's bytes and the client sends [`Typing`].
     Attach,
+    /// `wait` is for a busy agent's prompt.
+    Send {
+        agent: Option<AgentId>,
+        text: String,
+        wait: Duration,
+    },
+    Answer {
+        incident: String,
+        answer: Answer,
+        by: String,
+    },
+    Fail {
+        log: String,
+    },
 }
 
 pub type Reply = Result<(), String>;
@@ -64,7 +78,8 @@ pub fn ask(home: &Home, run: &RunReport, request: &Request) -> Result<BufReader<
     }
     let stream = by_short_path(&home.path(Shelf::Runs, &run.id), SOCKET, UnixStream::connect)
         .context("the run's keeper cannot be reached")?;
-    stream.set_read_timeout(Some(ANSWER_WITHIN))?;
+    let more = if let Request::Send { wait, .. } = request { *wait + ANSWER_WITHIN } else { Duration::ZERO };
+    stream.set_read_timeout(Some(ANSWER_WITHIN + more))?;
     send(&stream, request)?;
     let mut stream = BufReader::new(stream);
     receive::<Reply>(&mut stream).context("the run's keeper did not answer")?.map_err(|refusal| anyhow!(refusal))?;

@@ -2,8 +2,9 @@
 
 use super::control;
 use super::home::{Home, open_private};
+use crate::notify::Credentials;
 use anyhow::{Context, Result, bail};
-use loopwarden_model::RunId;
+use loopwarden_model::{Directive, Member, Word};
 use loopwarden_telemetry::otlp::Target;
 use serde::{Deserialize, Serialize};
 use std::io::BufReader;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub const SOCKET: &str = "daemon.sock";
 pub const LOG: &str = "daemon.log";
 const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+pub const PULSE: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(5);
 /// All that a daemon started by a run sees of that run's environment.
 const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR \
@@ -23,10 +25,16 @@ const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CE
 /// What a run says first, and again to each daemon that follows. Its secrets stay in the daemon's memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
-    pub run: RunId,
+    pub member: Member,
+    /// Otherwise it joins a daemon that is there, and keeps none from leaving.
+    pub is_needed: bool,
+    pub has_place: bool,
     pub policy: serde_json::Value,
     pub otlp: Option<Target>,
     pub token: Option<String>,
+    pub heartbeat: Option<String>,
+    /// One for each of the policy's notifiers.
+    pub notifiers: Vec<Option<Credentials>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,6 +43,13 @@ pub enum ToDaemon {
     Hello(Box<Hello>),
     /// From `serve`, to a daemon that a run started.
     MakeWay,
+    Word(Word),
+    Trip {
+        name: String,
+        why: String,
+        until: jiff::Timestamp,
+    },
+    Reset(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,6 +60,9 @@ pub enum FromDaemon {
         complaint: Option<String>,
     },
     Refused(String),
+    Directive(Directive),
+    /// It is alive, or has done as it was told.
+    Pulse,
 }
 
 pub type Line = BufReader<UnixStream>;

@@ -97,6 +97,15 @@ impl Home {
         self.state.join("daemon.json")
     }
 
+    pub fn fleet_memory(&self) -> PathBuf {
+        self.state.join("fleet.json")
+    }
+
+    /// It exists for a run that a daemon has known, which the next daemon then waits for.
+    pub fn guest_mark(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("guest")
+    }
+
     pub fn token(&self) -> PathBuf {
         self.state.join("token")
     }
@@ -121,8 +130,13 @@ impl Home {
 
     pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
         // Steps are stored as the agent wrote them, so only the journal's redacted excerpts outlive the run.
-        let _ = fs::remove_file(self.steps_file(id));
-        let _ = fs::remove_file(self.path(Shelf::Runs, id).join(super::control::SOCKET));
+        // The agent's settings may hold its keys.
+        for file in [self.steps_file(id), self.guest_mark(id)]
+            .into_iter()
+            .chain([super::control::SOCKET, "settings.json"].map(|name| self.path(Shelf::Runs, id).join(name)))
+        {
+            let _ = fs::remove_file(file);
+        }
         fs::rename(self.path(Shelf::Live, id), self.path(Shelf::Ended, id))
     }
 }

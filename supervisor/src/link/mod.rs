@@ -4,6 +4,7 @@ pub mod control;
 pub mod daemon;
 pub mod home;
 pub mod journal;
+pub mod liaison;
 pub mod output_log;
 pub mod recorder;
 pub mod secrets;

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 const MOST_WAITING: usize = 8 << 20;
@@ -36,7 +36,7 @@ pub struct OutputLog(Arc<(Mutex<Waiting>, Condvar)>);
 
 impl OutputLog {
     fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0.0)
     }
 
     pub fn push(&self, bytes: &[u8]) {

@@ -6,18 +6,20 @@ use super::home::Home;
 use super::journal::Writer;
 use crate::voice::Voice;
 use anyhow::Result;
-use loopwarden_model::{Action, Checkpoint, Entry, Observation, Opening, Outcome, ProcessId, RunId, Verdict};
+use loopwarden_model::{
+    Action, Checkpoint, Entry, Observation, Opening, Outcome, ProcessId, Record, RunId, RunReport, Verdict,
+};
 use loopwarden_policies::{Engine, Loaded, Policy};
 use std::time::{Duration, Instant};
 
 pub struct Recorder {
-    id: RunId,
-    task: String,
     /// `None` when the run has no record.
     home: Option<Home>,
     journal: Option<Writer>,
     warned: bool,
-    engine: Engine,
+    pub engine: Engine,
+    /// All that has been recorded so far.
+    pub report: RunReport,
     began: Instant,
     pub voice: Voice,
 }
@@ -41,19 +43,12 @@ impl Recorder {
         recorder
     }
 
-    fn unrecorded(opening: &Opening, policy: &Policy) -> Self {
-        let engine = Engine::new(opening.id.clone(), policy.clone(), opening.mode);
+    pub fn unrecorded(opening: &Opening, policy: &Policy) -> Self {
+        let engine = Engine::for_run(opening, policy.clone());
+        let mut report = RunReport::default();
+        report.open(opening.clone(), jiff::Timestamp::now());
         let (began, voice) = (Instant::now(), Voice::default());
-        Self {
-            id: opening.id.clone(),
-            task: opening.task.clone(),
-            home: None,
-            journal: None,
-            warned: false,
-            engine,
-            began,
-            voice,
-        }
+        Self { home: None, journal: None, warned: false, engine, report, began, voice }
     }
 
     /// Takes up a journal whose writer died, with the engine as that writer left it.
@@ -72,6 +67,7 @@ impl Recorder {
                 opening.repository = Some(repository.clone());
             }
         }
+        records.iter().cloned().for_each(|record| recorder.report.absorb(record));
         let history = records.iter().map(|record| record.entry.clone()).collect();
         loopwarden_policies::replay::exactly(&mut recorder.engine, records);
         Ok(Resumed { recorder, opening: *opening, policy, history })
@@ -131,11 +127,11 @@ impl Recorder {
         if self.write(self.now(), Entry::Closed(self.verdict()))
             && let Some(home) = &self.home
         {
-            let _ = home.mark_ended(&self.id);
+            let _ = home.mark_ended(&self.report.id);
             let _ = match self.verdict().outcome {
-                Outcome::Done => std::fs::remove_file(home.failure_mark(&self.task)),
+                Outcome::Done | Outcome::Verified => std::fs::remove_file(home.failure_mark(&self.report.task)),
                 Outcome::Stopped if !self.engine.has_raised_an_incident() => Ok(()),
-                _ => std::fs::write(home.failure_mark(&self.task), ""),
+                _ => std::fs::write(home.failure_mark(&self.report.task), ""),
             };
         }
     }
@@ -148,6 +144,7 @@ impl Recorder {
     }
 
     fn write(&mut self, now: Duration, entry: Entry) -> bool {
+        self.report.absorb(Record { seq: 0, at: jiff::Timestamp::now(), elapsed: now, entry: entry.clone() });
         let Some(journal) = &mut self.journal else { return false };
         journal.append(now, entry).inspect_err(|error| self.warn_unrecorded(error)).is_ok()
     }

@@ -1,7 +1,7 @@
 //! Reads what a policy only refers to.
 
 use anyhow::{Context, Result, ensure};
-use loopwarden_policies::{OtlpSettings, Secret};
+use loopwarden_policies::{Address, OtlpSettings, Secret};
 use loopwarden_telemetry::otlp::Target;
 
 /// An empty variable is as good as none.
@@ -23,6 +23,13 @@ pub fn reveal(key: &str, secret: &Secret) -> Result<String> {
             ensure!(!text.is_empty(), "{}, which is empty", place());
             Ok(text.to_owned())
         }
+    }
+}
+
+pub fn address(key: &str, address: &Address) -> Result<String> {
+    match address {
+        Address::Plain(url) => Ok(url.clone()),
+        Address::Hidden(secret) => reveal(key, secret),
     }
 }
 

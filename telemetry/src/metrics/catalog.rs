@@ -61,11 +61,13 @@ pub const RUNS_STARTED: Metric = counter("runs_started_total", "Runs launched.")
 pub const RUNS_ENDED: Metric = counter("runs_ended_total", "Runs ended.").by(&["outcome"], Outcome::VARIANTS);
 pub const STEPS: Metric = counter("steps_total", "Tool calls that got a result.");
 pub const CALLS: Metric = counter("model_calls_total", "Model calls that were answered.");
-pub const ERRORS: Metric =
-    counter("errors_total", "Things that went wrong inside runs.").by(&["kind"], &["tool", "model", "stall"]);
+pub const ERRORS: Metric = counter("errors_total", "Things that went wrong inside runs.")
+    .by(&["kind"], &["tool", "model", "stall", "verification", "rejection"]);
 pub const INCIDENTS: Metric = counter("incidents_total", "Incidents opened.").by(&["kind"], IncidentKind::VARIANTS);
 pub const SWEPT: Metric = counter("sweep_signals_total", "Signals sent to end processes.");
 pub const TOKENS: Metric = counter("tokens_total", "Tokens used.").by(&["type"], &["uncached", "cached", "output"]);
+pub const UNMETERED: Metric =
+    counter("unmetered_calls_total", "Calls through a gateway whose usage could not be read.");
 pub const UNPRICED: Metric = counter("unpriced_tokens_total", "Tokens of models that have no price.");
 pub const COST: Metric =
     counter("cost_total", "Cost of the calls that have a price.").by(&["currency", "billing"], &[]);
@@ -81,7 +83,7 @@ pub const BARREN_COST: Metric =
 pub const QUOTA: Metric = gauge("quota_used_ratio", "Used share of a plan, as live runs read it.").by(&["window"], &[]);
 
 /// Those that have `agent` and `label`.
-pub const BY_GROUP: [Metric; 21] = [
+pub const BY_GROUP: [Metric; 22] = [
     STEP_SECONDS,
     CALL_SECONDS,
     ATTEMPT_SECONDS,
@@ -94,6 +96,7 @@ pub const BY_GROUP: [Metric; 21] = [
     INCIDENTS,
     SWEPT,
     TOKENS,
+    UNMETERED,
     UNPRICED,
     COST,
     RUNS_LIVE,
@@ -114,6 +117,9 @@ pub const SLO_THRESHOLD: Metric =
 pub const SLO_LEFT: Metric =
     gauge("slo_budget_left_ratio", "Share of the error budget that is left.").by(&["slo"], &[]);
 pub const SLO_SPENT: Metric = gauge("slo_budget_spent", "1 while the error budget is spent.").by(&["slo"], &[]);
+
+pub const BREAKERS: Metric = gauge("breakers_open", "Circuit breakers that are open or half-open.").by(&["scope"], &[]);
+pub const UNDELIVERED: Metric = gauge("messages_undelivered", "Messages in the outbox.").by(&["state"], &[]);
 
 pub const DAEMON_STARTED: Metric = gauge("daemon_start_time_seconds", "When the daemon started.");
 pub const POLICY_VALID: Metric =

@@ -2,7 +2,9 @@
 
 use super::catalog::{self, Kind, Metric};
 use jiff::Timestamp;
-use loopwarden_model::{Action, AgentId, AgentKind, Entry, IncidentKind, ModelCall, Observation, Record, RunReport};
+use loopwarden_model::{
+    Action, AgentId, AgentKind, Answer, Entry, IncidentKind, ModelCall, Observation, Record, RunReport,
+};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -103,6 +105,18 @@ impl Groups {
             Entry::Observed(Observation::TokensUsed { agent, call }) => self.of_agent(run, agent)?.add_call(call),
             Entry::Observed(Observation::ApiFailed { agent, .. }) => {
                 self.of_agent(run, agent)?.add(&catalog::ERRORS, &["model"], 1.0);
+            }
+            Entry::Observed(Observation::CallUnmetered { .. }) => {
+                self.of(run.agent, &run.label).add(&catalog::UNMETERED, &[], 1.0)
+            }
+            Entry::Observed(Observation::Verified { results }) if results.iter().any(|result| !result.passed) => {
+                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["verification"], 1.0);
+            }
+            Entry::Observed(Observation::FailureReported { .. }) => {
+                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["verification"], 1.0)
+            }
+            Entry::Observed(Observation::Answered { answer: Answer::Reject, .. }) => {
+                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["rejection"], 1.0)
             }
             Entry::Observed(Observation::ProcessSwept(_)) => {
                 self.of(run.agent, &run.label).add(&catalog::SWEPT, &[], 1.0);

@@ -131,7 +131,7 @@ impl Narrator {
                 draft.facts.push(priced(call.cost.as_ref()));
                 Some(Draft { kind: SpanKind::Client, ..draft })
             }
-            Observation::ApiFailed { agent, error } => Some(Draft {
+            Observation::ApiFailed { agent, error, .. } => Some(Draft {
                 kind: SpanKind::Client,
                 content: json!({ "loopwarden.summary": error }),
                 error: Some("api_error".to_owned()),

@@ -53,6 +53,14 @@ impl Tracer {
         Ok(Self { tracees: HashMap::from([(process, Tracee::default())]), window, ..Self::default() })
     }
 
+    /// For a later attempt, which has begun its program already.
+    pub fn attach_another(&mut self, process: Pid, mode: TraceMode) {
+        if let Ok(new) = Self::attach(process, mode) {
+            self.tracees.extend(new.tracees);
+            (self.window, self.is_over) = (new.window, false);
+        }
+    }
+
     pub fn is_tracing(&self, process: Pid) -> bool {
         self.tracees.contains_key(&process)
     }

@@ -1,0 +1,198 @@
+use super::tests::Trial;
+use super::*;
+use loopwarden_model::{
+    Aftermath, AgentKind, Answer, Ending, Mediation, ModelCall, Outcome, ProcessId, Signal, Tokens, Trouble,
+    TroubleKind, Verification,
+};
+
+fn started() -> Observation {
+    Observation::AttemptStarted { process: ProcessId { pid: 1, start: 1 }, guard: 2, keeper: 3 }
+}
+
+fn agent() -> AgentId {
+    AgentId("a".to_owned())
+}
+
+fn changed() -> Observation {
+    Observation::EvidenceSeen { evidence: Evidence::Files, commit: None, age: Duration::ZERO }
+}
+
+fn checked(passed: bool) -> Observation {
+    Observation::Verified {
+        results: vec![Verification { passed, output: "1 failed".to_owned(), ..Verification::default() }],
+    }
+}
+
+fn at_the_limit() -> Observation {
+    Observation::ApiFailed {
+        agent: agent(),
+        error: String::new(),
+        trouble: Some(Trouble { kind: TroubleKind::QuotaSpent, until: None }),
+    }
+}
+
+fn doing(activity: Activity) -> Observation {
+    Observation::ActivityChanged { agent: Some(agent()), activity, is_unseen: false }
+}
+
+fn used(output_tokens: u64) -> Observation {
+    Observation::TokensUsed {
+        agent: agent(),
+        call: ModelCall { tokens: Tokens { output_tokens, ..Tokens::default() }, ..ModelCall::default() },
+    }
+}
+
+impl Trial {
+    fn running(sets: &[&str]) -> Self {
+        let mut trial = Self::new(Mode::Enforce, sets);
+        trial.at(0, started());
+        trial
+    }
+
+    fn interface(sets: &[&str]) -> Self {
+        let mut trial = Self::running(sets);
+        trial.at(
+            0,
+            Observation::AgentFound {
+                agent: agent(),
+                kind: AgentKind::Claude,
+                process: None,
+                is_command: true,
+                is_detached: false,
+                is_interactive: true,
+            },
+        );
+        trial
+    }
+
+    fn turn(&mut self, second: u64, work: Observation) -> &mut Self {
+        self.at(second, Observation::PromptReceived { agent: agent(), text: String::new() })
+            .at(second, work)
+            .at(second, doing(Activity::Idle))
+    }
+
+    fn exits(&mut self, second: u64, code: u8) -> &mut Self {
+        self.at(second, Observation::AttemptEnded { ending: Ending::Code(code) });
+        self.at(second, Observation::AttemptSettled(Aftermath { is_resumable: true, ..Aftermath::default() }))
+    }
+
+    fn again(&mut self, second: u64) -> &mut Self {
+        self.at(second, Observation::TurnCame).at(second, started())
+    }
+
+    /// Waits in seconds, tiers, and the things done.
+    fn story(&self) -> String {
+        let word = |(_, action): &(Duration, Action)| match action {
+            Action::AwaitTurn { wait, .. } => Some(format!("{}s", wait.as_secs())),
+            Action::OpenIncident(incident) => Some(format!("{}:{}", incident.kind, incident.tier)),
+            Action::MoveIncident { tier: tier @ 2.., .. } => Some(format!("tier{tier}")),
+            Action::StartAttempt { .. } => Some("start".to_owned()),
+            Action::Send { .. } => Some("send".to_owned()),
+            Action::Verify => Some("verify".to_owned()),
+            Action::StopRun { .. } => Some("stop".to_owned()),
+            _ => None,
+        };
+        self.decided.iter().filter_map(word).collect::<Vec<_>>().join(" ")
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        (!self.engine.is_running()).then(|| self.engine.verdict().outcome)
+    }
+}
+
+#[test]
+fn retries_back_off_and_run_out_as_one_incident() {
+    let mut trial = Trial::running(&["restart.retries=3"]);
+    for second in 1..=3 {
+        trial.at(second, changed()).exits(second, 1).again(second);
+    }
+    trial.at(9, changed()).exits(9, 1);
+    assert_eq!(
+        (&*trial.story(), trial.outcome()),
+        ("failure:1 2s start 4s start 8s start tier3", Some(Outcome::HandedOver))
+    );
+}
+
+#[test]
+fn the_same_failure_with_nothing_new_goes_to_the_mediator_whose_rounds_are_bounded() {
+    let mut trial = Trial::running(&["restart.retries=5", "mediator.command=x", "mediator.rounds=1"]);
+    trial
+        .exits(1, 1)
+        .again(3)
+        .exits(4, 1)
+        .at(5, Observation::MediatorAnswered(Mediation::Retry { advice: String::new() }));
+    assert_eq!(trial.again(5).exits(6, 1).story(), "failure:1 2s start tier2 0s start tier3");
+}
+
+#[test]
+fn a_signal_or_a_budget_ends_the_run_whenever_it_comes() {
+    let term = Observation::SignalReceived { signal: Signal::TERM, sender: None };
+    assert_eq!(Trial::running(&["restart.retries=5"]).at(1, term.clone()).exits(2, 1).story(), "");
+    assert_eq!(Trial::running(&["restart.retries=5"]).exits(1, 1).at(2, term).outcome(), Some(Outcome::Stopped));
+    let mut trial = Trial::running(&["restart.retries=5", "budget.tokens=100"]);
+    assert_eq!(trial.at(1, used(80)).at(2, used(20)).exits(3, 1).story(), "budget_warning:3 budget:3 stop");
+}
+
+#[test]
+fn a_burn_rate_forgets_what_is_older_than_its_period() {
+    let mut trial = Trial::running(&["budget.burn=100/min", "budget.warn_at=100%"]);
+    assert_eq!(trial.at(1, used(60)).at(62, used(60)).story(), "");
+    assert_eq!(trial.at(70, used(60)).story(), "budget:3 stop");
+}
+
+#[test]
+fn a_budget_with_no_meter_or_no_price_is_an_incident() {
+    assert_eq!(Trial::running(&["budget.tokens=9"]).wait_until(600).story(), "unmetered:3");
+    assert_eq!(Trial::running(&["budget.cost=9"]).at(1, used(1)).at(2, used(1)).wait_until(600).story(), "unmetered:3");
+}
+
+#[test]
+fn parking_spends_no_retry_and_no_deadline_and_a_silent_restart_is_told() {
+    let mut trial = Trial::running(&["quota.park=true", "run.deadline=10m"]);
+    trial.at(0, used(1)).at(1, at_the_limit()).exits(1, 1).wait_until(9000);
+    assert_eq!(trial.state(), State::Parked);
+    assert_eq!(trial.again(9000).wait_until(9400).story(), "900s start needs_human:3");
+}
+
+#[test]
+fn a_parked_interface_needs_nobody_and_is_not_typed_into_if_it_went_on_by_itself() {
+    for (goes_on, expected) in [(false, "900s send"), (true, "900s")] {
+        let mut trial = Trial::interface(&["quota.park=true"]);
+        trial.at(1, at_the_limit()).at(1, doing(Activity::IdleAfterError { error: String::new() })).wait_until(800);
+        assert_eq!(trial.state(), State::Parked);
+        goes_on.then(|| trial.at(850, doing(Activity::Thinking)));
+        assert_eq!(trial.at(901, Observation::TurnCame).story(), expected);
+    }
+}
+
+#[test]
+fn an_interfaces_last_verdict_is_its_outcome_however_its_terminal_closes() {
+    let hang_up = Observation::SignalReceived { signal: Signal("SIGHUP".into()), sender: None };
+    for (passes, outcome) in [(true, Outcome::Verified), (false, Outcome::HandedOver)] {
+        let mut trial = Trial::interface(&["verify=[{command='x'}]", "restart.retries=5"]);
+        trial
+            .turn(1, used(1))
+            .turn(2, changed())
+            .at(3, checked(false))
+            .at(5, Observation::TurnCame)
+            .turn(6, used(1))
+            .at(7, checked(passes));
+        assert!(trial.story().starts_with("verify verification:1 2s send verify"), "{}", trial.story());
+        assert_eq!(trial.at(9, hang_up.clone()).exits(9, 0).outcome(), Some(outcome));
+    }
+}
+
+#[test]
+fn a_breach_is_never_retried_and_counts_again_at_the_end_unless_it_was_approved() {
+    let breach = || Observation::ScopeChecked { breaches: vec!["x is outside".to_owned()], is_whole: true };
+    for (answer, outcome) in
+        [(Answer::Approve, Outcome::Done), (Answer::Reply("undo it".to_owned()), Outcome::HandedOver)]
+    {
+        let mut trial = Trial::interface(&["restart.retries=5"]);
+        assert_eq!(trial.at(1, breach()).state(), State::NeedsHuman);
+        trial
+            .at(2, Observation::Answered { incident: String::new(), answer, by: String::new() })
+            .at(2, Observation::TurnCame);
+        assert_eq!(trial.at(3, breach()).exits(4, 0).outcome(), Some(outcome));
+    }
+}

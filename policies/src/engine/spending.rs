@@ -1,0 +1,112 @@
+//! Holds a run to its budgets, and says when nothing is counting.
+
+use super::Engine;
+use super::incidents::Topic;
+use crate::settings::budget::Allowance;
+use loopwarden_model::{Action, Cause, CauseKind, IncidentKind, ModelCall, Spend};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// A command that has worked this long with no call counted, and no adapter that would count one, is unmetered.
+const METERED_WITHIN: Duration = Duration::from_mins(2);
+
+#[derive(Default)]
+pub struct Spending {
+    spent: Spend,
+    /// The tokens of the calls within the burn rate's period.
+    recent: VecDeque<(Duration, u64)>,
+    /// An adapter follows a conversation, or a call was counted.
+    pub has_meter: bool,
+    is_unmetered: bool,
+    is_stopped: bool,
+}
+
+impl Engine {
+    fn has_budget(&self) -> bool {
+        self.policy.budget.all().iter().any(Allowance::is_set)
+    }
+
+    pub(super) fn count_call(&mut self, call: &ModelCall) {
+        let (now, budget, spending) = (self.clock.now(), &self.policy.budget, &mut self.spending);
+        (spending.spent, spending.has_meter) = (spending.spent + call.into(), true);
+        let (allowance, currency) = (budget.of_run(), &self.policy.cost.currency.0);
+        if let Some(burn) = allowance.burn {
+            spending.recent.push_back((now, call.tokens.spent()));
+            spending.recent.retain(|(at, _)| now < *at + burn.period);
+        }
+        let burned = allowance.burned(spending.recent.iter().map(|(_, tokens)| tokens).sum(), budget.warn_at.0);
+        // With the daemon gone, this run alone may still be seen to have spent what several share.
+        let shared = [(budget.of_task(), &budget.task), (budget.of_fleet(), &budget.fleet)]
+            .into_iter()
+            .filter(|(_, shared)| now < shared.window.0);
+        let alone = shared
+            .filter_map(|(allowance, _)| allowance.used(spending.spent, 1.0, currency))
+            .map(|level| (level, true));
+        // The gateway refuses the next call itself, so that a last answer within reach is not thrown away.
+        let own = allowance
+            .used(spending.spent, budget.warn_at.0, currency)
+            .map(|(share, summary)| (if call.is_relayed { 0.0 } else { share }, summary));
+        let levels: Vec<_> = own.into_iter().chain(burned).map(|level| (level, false)).chain(alone).collect();
+        let lacks_price =
+            call.cost.is_none() && call.tokens.spent() > 0 && budget.all().iter().any(Allowance::counts_money);
+        for ((share, summary), is_shared) in levels {
+            self.reach_budget(summary, share >= 1.0, is_shared);
+        }
+        if lacks_price {
+            let model = call.model.as_deref().unwrap_or("an unnamed model");
+            self.open_lasting(
+                Topic::Unpriced,
+                IncidentKind::Unmetered,
+                format!("no budget of money counts {model}: it has no [[price]]"),
+            );
+        }
+        self.resolve(&Topic::Unmetered);
+    }
+
+    pub(super) fn count_blindly(&mut self, reason: &str) {
+        (self.spending.spent.calls, self.spending.has_meter) = (self.spending.spent.calls + 1, true);
+        if self.policy.budget.all().iter().any(Allowance::counts_tokens) {
+            self.open_lasting(
+                Topic::Unpriced,
+                IncidentKind::Unmetered,
+                format!("no budget counts the tokens of some calls: {reason}"),
+            );
+        }
+    }
+
+    /// A shared budget's incident is the fleet's, so that it is one for all runs.
+    pub(super) fn reach_budget(&mut self, summary: String, is_spent: bool, is_shared: bool) {
+        if !is_spent && !is_shared && !self.spending.is_stopped {
+            self.open_lasting(Topic::BudgetWarning, IncidentKind::BudgetWarning, summary);
+        } else if is_spent && !std::mem::replace(&mut self.spending.is_stopped, true) {
+            self.resolve(&Topic::BudgetWarning);
+            (!is_shared).then(|| self.open_incident(IncidentKind::Budget, summary.clone()));
+            self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Budget, summary) });
+        }
+    }
+
+    /// On the watched clock.
+    pub(super) fn unmetered_at(&self) -> Option<Duration> {
+        (!self.spending.has_meter && !self.spending.is_unmetered && self.has_budget()).then_some(METERED_WITHIN)
+    }
+
+    pub(super) fn judge_metering(&mut self) {
+        // An interface that waits for its first prompt has spent nothing.
+        let is_idle = |agent: &super::Subject| agent.activity == loopwarden_model::Activity::Idle;
+        if self.unmetered_at().is_some() {
+            self.spending.is_unmetered = true;
+            if !self.agents.values().any(is_idle) {
+                let cure = if self.policy.gateway.enabled {
+                    "no call has come through the gateway"
+                } else {
+                    "turn on the gateway, or report `usage` in LOOPWARDEN_STEPS"
+                };
+                self.open_lasting(
+                    Topic::Unmetered,
+                    IncidentKind::Unmetered,
+                    format!("a budget is set and nothing meters this run: {cure}"),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Circuit breakers: closed, open until a time, and then half-open for one probe at a time. Every probe expires.
+
+use super::{Fleet, Guest};
+use crate::settings::fleet::BreakerSettings;
+use jiff::Timestamp;
+use loopwarden_model::text::{counted, moment};
+use loopwarden_model::{IncidentKind, Member, RunId, Trouble, TroubleKind};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A breaker that opens again within this time does so for the same cause.
+const SETTLES_IN: Duration = Duration::from_mins(1);
+/// One that nobody has come to probe is forgotten.
+const ABANDONED_AFTER: Duration = Duration::from_hours(24);
+/// A provider's word that a passing trouble lasts longer than this is checked by a probe.
+const LONGEST_PASSING: Duration = Duration::from_hours(1);
+const MOST_DOUBLINGS: u32 = 5;
+
+pub fn of_task(member: &Member) -> String {
+    format!("task:{}", member.task)
+}
+
+pub fn of_command(member: &Member) -> String {
+    format!("command:{}", member.command)
+}
+
+pub fn of_account(account: &str) -> String {
+    format!("provider:{account}")
+}
+
+pub fn around(member: &Member) -> [String; 3] {
+    [of_account(&member.account), of_command(member), of_task(member)]
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reason {
+    CrashLoop,
+    StartsFail,
+    ByHand,
+    #[serde(untagged)]
+    Provider(TroubleKind),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Opening {
+    reason: Reason,
+    why: String,
+    until: Timestamp,
+    /// The time was the provider's or a person's, so no success cuts it short.
+    is_firm: bool,
+    probe: Option<(RunId, Timestamp)>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Breaker {
+    /// What has failed in a row: runs, tasks or calls.
+    failed: Vec<String>,
+    forget_at: Timestamp,
+    trips: u32,
+    open: Option<Opening>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Breakers(BTreeMap<String, Breaker>);
+
+/// Field names here are public interface.
+#[derive(Serialize)]
+pub struct BreakerReport {
+    pub name: String,
+    /// `closed`, `open` or `half_open`.
+    pub state: &'static str,
+    pub failures: usize,
+    cause: Option<Reason>,
+    pub summary: Option<String>,
+    /// Null for one that stays open until it is reset.
+    pub until: Option<Timestamp>,
+}
+
+impl Breakers {
+    pub fn report(&self, now: Timestamp) -> Vec<BreakerReport> {
+        let report = |(name, breaker): (&String, &Breaker)| {
+            let open = breaker.open.as_ref();
+            BreakerReport {
+                name: name.clone(),
+                state: open.map_or("closed", |open| if now < open.until { "open" } else { "half_open" }),
+                failures: breaker.failed.len(),
+                cause: open.map(|open| open.reason),
+                summary: open.map(|open| open.why.clone()),
+                until: open.map(|open| open.until).filter(|until| *until != Timestamp::MAX),
+            }
+        };
+        self.0.iter().map(report).collect()
+    }
+
+    pub fn has_one_tripped_by_hand(&self) -> bool {
+        self.0.values().any(|breaker| breaker.open.as_ref().is_some_and(|open| open.reason == Reason::ByHand))
+    }
+
+    pub fn trip(&mut self, name: &str, why: String, until: Timestamp) {
+        self.0.entry(name.to_owned()).or_default().open =
+            Some(Opening { reason: Reason::ByHand, why, until, is_firm: true, probe: None });
+    }
+
+    pub(super) fn close(&mut self, name: &str, now: Timestamp) {
+        if let Some(breaker) = self.0.get_mut(name)
+            && breaker.open.as_ref().is_none_or(|open| !open.is_firm || now >= open.until)
+        {
+            (breaker.open, breaker.failed, breaker.trips) = Default::default();
+        }
+    }
+
+    fn opening(&self, name: &str) -> Option<&Opening> {
+        self.0.get(name)?.open.as_ref()
+    }
+
+    pub(super) fn is_closed(&self, name: &str) -> bool {
+        self.opening(name).is_none()
+    }
+
+    /// A spent quota or a lost login holds no call, so that the agent sees the provider's own answer.
+    pub(super) fn holds_calls(&self, name: &str, now: Timestamp) -> Option<String> {
+        let open = self.opening(name).filter(|open| now < open.until)?;
+        (!matches!(open.reason, Reason::Provider(kind) if !kind.is_passing())).then(|| open.describe(name, now))
+    }
+
+    pub(super) fn send_probe(&mut self, name: &str, run: &RunId, now: Timestamp, expires: Timestamp) {
+        if let Some(open) =
+            self.0.get_mut(name).and_then(|breaker| breaker.open.as_mut()).filter(|open| now >= open.until)
+        {
+            open.probe.get_or_insert((run.clone(), expires));
+        }
+    }
+
+    pub(super) fn forget_probe(&mut self, run: &RunId) {
+        for open in self.0.values_mut().filter_map(|breaker| breaker.open.as_mut()) {
+            open.probe.take_if(|(probe, _)| probe == run);
+        }
+    }
+
+    /// Returns how many have failed in a row, or `None` if it is open and this is only an echo of why.
+    fn count(&mut self, name: &str, what: String, now: Timestamp, settings: &BreakerSettings) -> Option<usize> {
+        let breaker = self.0.entry(name.to_owned()).or_default();
+        breaker.forget_at = now + settings.window.0;
+        match &breaker.open {
+            Some(open) if now < open.until => return None,
+            Some(_) => {}
+            None if breaker.failed.contains(&what) => {}
+            None => breaker.failed.push(what),
+        }
+        Some(breaker.failed.len())
+    }
+}
+
+impl Opening {
+    fn describe(&self, name: &str, now: Timestamp) -> String {
+        let state = match self.until {
+            until if until == Timestamp::MAX => "open until it is reset".to_owned(),
+            until if now < until => format!("open until {}", moment(until)),
+            _ => "half-open, and waits for its probe".to_owned(),
+        };
+        format!("the breaker {name} is {state}: {}", self.why)
+    }
+}
+
+impl Fleet {
+    /// Returns whether there was such a breaker.
+    pub fn reset_breaker(&mut self, name: &str) -> bool {
+        self.memory.raised.entry(name.to_owned()).and_modify(|until| *until = self.now);
+        self.memory.breakers.0.remove(name).is_some()
+    }
+
+    pub(super) fn tripped(&self, guest: &Guest) -> Option<String> {
+        around(&guest.member).into_iter().find_map(|name| {
+            let open = self.memory.breakers.opening(&name)?;
+            let applies = self.policies(guest).any(|policy| match open.reason {
+                Reason::ByHand => true,
+                Reason::CrashLoop | Reason::StartsFail => policy.breaker.failures.0.is_some(),
+                Reason::Provider(_) => policy.breaker.provider_errors.0.is_some(),
+            });
+            let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != guest.member.run);
+            (applies && (self.now < open.until || is_taken)).then(|| open.describe(&name, self.now))
+        })
+    }
+
+    fn open_breaker(&mut self, run: &RunId, name: &str, (reason, why): (Reason, String), told: Option<Timestamp>) {
+        let (breaker, cooldown) =
+            (self.memory.breakers.0.entry(name.to_owned()).or_default(), self.guests[run].policy.breaker.cooldown.0);
+        let until = told.unwrap_or(self.now + cooldown * (1 << breaker.trips.min(MOST_DOUBLINGS)));
+        breaker.trips += 1;
+        let summary = breaker
+            .open
+            .insert(Opening { reason, why, until, is_firm: told.is_some(), probe: None })
+            .describe(name, self.now);
+        let kind = match reason {
+            Reason::Provider(TroubleKind::Throttled) => IncidentKind::Throttled,
+            Reason::Provider(TroubleKind::Overloaded) => IncidentKind::Overloaded,
+            Reason::Provider(TroubleKind::QuotaSpent) => IncidentKind::Quota,
+            Reason::Provider(TroubleKind::LoginLost) => IncidentKind::Login,
+            Reason::CrashLoop | Reason::StartsFail | Reason::ByHand => IncidentKind::Breaker,
+        };
+        // A graver trouble is another cause.
+        let topic = if matches!(reason, Reason::Provider(trouble) if !trouble.is_passing()) {
+            format!("{name}\n{kind}")
+        } else {
+            name.to_owned()
+        };
+        self.raise(run, &topic, kind, &summary, Timestamp::MAX);
+    }
+
+    pub(super) fn judge_failure(&mut self, run: &RunId, why: &str, at_start: bool) {
+        let guest = &self.guests[run];
+        let Some(most) = self.policies(guest).filter_map(|policy| policy.breaker.failures.0).min() else { return };
+        let (member, settings) = (guest.member.clone(), guest.policy.breaker.clone());
+        let of_command = at_start
+            .then(|| (of_command(&member), member.task.clone(), Reason::StartsFail, "task", "could not start it"));
+        for (name, what, reason, noun, verb) in
+            of_command.into_iter().chain([(of_task(&member), run.to_string(), Reason::CrashLoop, "run", "failed")])
+        {
+            let count = self.memory.breakers.count(&name, what, self.now, &settings);
+            if let Some(count) = count.filter(|count| *count >= most as usize || !self.memory.breakers.is_closed(&name))
+            {
+                return self.open_breaker(
+                    run,
+                    &name,
+                    (reason, format!("{} in a row {verb}; the last time, {why}", counted(count, noun))),
+                    None,
+                );
+            }
+        }
+    }
+
+    pub(super) fn judge_provider(&mut self, run: &RunId, account: &str, said: Option<(Trouble, String)>) {
+        let (name, now, guest) = (of_account(account), self.now, &self.guests[run]);
+        let Some((Trouble { kind, until }, error)) = said else { return self.memory.breakers.close(&name, now) };
+        let most = self.policies(guest).filter_map(|policy| policy.breaker.provider_errors.0).min();
+        let until = until
+            .filter(|until| *until > now)
+            .map(|until| if kind.is_passing() { until.min(now + LONGEST_PASSING) } else { until });
+        if most.is_none() && (until.is_none() || !guest.policy.gateway.enabled) {
+            return;
+        }
+        let breakers = &mut self.memory.breakers;
+        let is_graver = breakers.opening(&name).is_some_and(|open| {
+            matches!(open.reason, Reason::Provider(known) if known.is_passing() && (!kind.is_passing() || until > Some(open.until)))
+        });
+        let what = breakers.0.get(&name).map_or(0, |breaker| breaker.failed.len()).to_string();
+        let count = breakers.count(&name, what, now, &guest.policy.breaker);
+        let is_enough = |count| most.is_some_and(|most| count >= most as usize) || !breakers.is_closed(&name);
+        if is_graver || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_passing()) {
+            let why = format!("{}: {error}", kind.to_string().replace('_', " "));
+            self.open_breaker(run, &name, (Reason::Provider(kind), why), until);
+        }
+    }
+
+    pub(super) fn review_breakers(&mut self) {
+        let (now, memory) = (self.now, &mut self.memory);
+        memory.breakers.0.retain(|_, breaker| {
+            let is_over = |open: &mut Opening| {
+                let has_survived = open.probe.as_ref().is_some_and(|(_, expires)| now >= *expires);
+                now >= open.until
+                    && (open.reason == Reason::ByHand || has_survived || now >= open.until + ABANDONED_AFTER)
+            };
+            if breaker.open.take_if(is_over).is_some() {
+                breaker.failed.clear();
+            }
+            breaker.open.is_some() || now < breaker.forget_at
+        });
+        for (topic, until) in memory.raised.iter_mut().filter(|(_, until)| **until == Timestamp::MAX) {
+            if memory.breakers.is_closed(topic.split('\n').next().unwrap_or_default()) {
+                *until = now + SETTLES_IN;
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Lets gateways' calls through to a provider, in the order in which they came.
+
+use super::pace::Pace;
+use super::{Effect, Fleet, Guest, breakers};
+use crate::settings::units::Rate;
+use jiff::Timestamp;
+use loopwarden_model::{Directive, Member, RunId, Spend, Trouble};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// A call that has had no answer for this long is only slow, and the next need not wait to hear how it went.
+const NEWS_COMES_WITHIN: Duration = Duration::from_secs(1);
+const PROBE_EXPIRES: Duration = Duration::from_secs(10);
+/// After this long without an answer, nothing is known of the provider again.
+const TRUST_LASTS: Duration = Duration::from_mins(1);
+const LEASE: Duration = Duration::from_hours(1);
+/// What a call used is in the ledger's figures by then.
+const IN_LEDGER_WITHIN: Duration = Duration::from_secs(2);
+
+struct Call {
+    run: RunId,
+    id: u64,
+    estimate: Spend,
+    /// The last reason that it was given for waiting.
+    told: Option<String>,
+    sent_at: Option<Timestamp>,
+    /// Whether its answer was a good one, once it has one.
+    went_well: Option<bool>,
+}
+
+#[derive(Default)]
+pub struct Provider {
+    calls: Vec<Call>,
+    requests: Pace,
+    /// How many may be on their way with no answer yet, beyond one. Each answer adds one, so that a crowd meets a 429 only once.
+    trust: usize,
+    answered_at: Timestamp,
+    settled: VecDeque<(Timestamp, RunId, Spend)>,
+}
+
+impl Provider {
+    pub fn enqueue(&mut self, run: RunId, id: u64, estimate: Spend) {
+        self.calls.push(Call { run, id, estimate, told: None, sent_at: None, went_well: None });
+    }
+
+    pub fn forget(&mut self, run: &RunId) {
+        self.calls.retain(|call| call.run != *run);
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        self.calls.iter().any(|call| call.sent_at.is_none())
+    }
+
+    fn in_flight(&self) -> impl Iterator<Item = &Call> {
+        self.calls.iter().filter(|call| call.sent_at.is_some())
+    }
+
+    /// The estimates of calls in flight, and what those that ended after `since` used.
+    fn pending(&self, since: Timestamp) -> impl Iterator<Item = (&RunId, Spend)> {
+        let settled =
+            self.settled.iter().rev().take_while(move |(at, ..)| *at > since).map(|(_, run, used)| (run, *used));
+        self.in_flight().map(|call| (&call.run, call.estimate)).chain(settled)
+    }
+}
+
+impl Fleet {
+    pub(super) fn note_answer(&mut self, run: &RunId, id: u64, trouble: Option<(Trouble, String)>) {
+        let now = self.now;
+        let account = self.providers.iter_mut().find_map(|(account, provider)| {
+            provider.calls.iter_mut().find(|call| call.run == *run && call.id == id)?.went_well =
+                Some(trouble.is_none());
+            (provider.trust, provider.answered_at) =
+                (if trouble.is_some() { 0 } else { provider.trust.saturating_add(1) }, now);
+            Some(account.clone())
+        });
+        account.filter(|_| trouble.is_some()).inspect(|account| self.judge_provider(run, account, trouble));
+    }
+
+    /// Only now is a success known, since an overload may come inside a stream.
+    pub(super) fn settle(&mut self, run: &RunId, id: u64, used: Spend) {
+        let ended = self.providers.iter_mut().find_map(|(account, provider)| {
+            let call = provider.calls.extract_if(.., |call| call.run == *run && call.id == id).next()?;
+            provider.settled.extend((used.calls > 0).then(|| (self.now, run.clone(), used)));
+            Some((account.clone(), call.went_well))
+        });
+        if let Some((account, Some(true))) = ended.filter(|_| used.calls > 0) {
+            self.judge_provider(run, &account, None);
+        }
+    }
+
+    /// What the ledger may not show yet of these runs' spend.
+    pub(super) fn unsettled(&self, in_group: impl Fn(&RunId) -> bool) -> Spend {
+        let pending = self.providers.values().flat_map(|provider| provider.pending(self.now - IN_LEDGER_WITHIN));
+        pending.filter(|(run, _)| in_group(run)).map(|(_, spend)| spend).sum()
+    }
+
+    pub(super) fn grant_calls(&mut self) {
+        let now = self.now;
+        let periods = self
+            .guests
+            .values()
+            .map(|guest| &guest.policy)
+            .chain(&self.own_policy)
+            .filter_map(|policy| policy.provider.tokens.0);
+        let remembered = periods.map(|rate| rate.period).fold(IN_LEDGER_WITHIN, Duration::max);
+        let mut waiting = Vec::new();
+        for (account, provider) in &mut self.providers {
+            while provider.settled.pop_front_if(|(at, ..)| *at + remembered < now).is_some() {}
+            provider.calls.retain(|call| call.sent_at.is_none_or(|at| now < at + LEASE));
+            if provider.answered_at + TRUST_LASTS < now {
+                provider.trust = 0;
+            }
+            let places = provider.calls.iter().enumerate().filter(|(_, call)| call.sent_at.is_none());
+            waiting.extend(places.map(|(place, _)| (account.clone(), place)));
+        }
+        for (account, place) in waiting {
+            let call = &self.providers[&account].calls[place];
+            let Some(guest) = self.guests.get(&call.run) else { continue };
+            let on_account = |peer: &Member| peer.account == account || peer.run == guest.member.run;
+            let rate = Rate::slowest(self.asked(guest, on_account, |policy| policy.provider.requests.0));
+            let obstacle = self.hinders(guest, &account, call.estimate, on_account);
+            let Some(provider) = self.providers.get_mut(&account) else { continue };
+            let held = obstacle.or_else(|| {
+                (!provider.requests.take(rate, now)).then(|| "provider.requests allows no call yet".to_owned())
+            });
+            let call = &mut provider.calls[place];
+            call.sent_at = held.is_none().then_some(now);
+            if held.is_none() || call.told != held {
+                call.told.clone_from(&held);
+                self.effects.push(Effect::Tell(call.run.clone(), Directive::Call { call: call.id, held }));
+            }
+        }
+    }
+
+    fn hinders(
+        &self,
+        guest: &Guest,
+        account: &str,
+        estimate: Spend,
+        on_account: impl Fn(&Member) -> bool + Copy,
+    ) -> Option<String> {
+        let (provider, now, name) = (&self.providers[account], self.now, breakers::of_account(account));
+        let patience = if self.memory.breakers.is_closed(&name) { NEWS_COMES_WITHIN } else { PROBE_EXPIRES };
+        let unanswered = provider
+            .calls
+            .iter()
+            .filter(|call| call.went_well.is_none() && call.sent_at.is_some_and(|at| now < at + patience));
+        let most = self.asked(guest, on_account, |policy| policy.provider.concurrent_calls.0).min();
+        let tokens = Rate::slowest(self.asked(guest, on_account, |policy| policy.provider.tokens.0));
+        let is_too_many = |rate: Rate| {
+            let used: Spend = provider.pending(now - rate.period).map(|(_, spend)| spend).sum();
+            // With none in flight the estimate is left out, or one large request would never go.
+            let wanted = if provider.in_flight().next().is_some() { estimate.tokens } else { 1 };
+            used.tokens.saturating_add(wanted) > rate.count.get().into()
+        };
+        let reason = match () {
+            () if let Some(open) = self.memory.breakers.holds_calls(&name, now) => return Some(open),
+            () if most.is_some_and(|most| provider.in_flight().count() >= most as usize) => {
+                "provider.concurrent_calls are in flight"
+            }
+            () if tokens.is_some_and(is_too_many) => "provider.tokens allows no call yet",
+            () if self.must_settle(guest, estimate) => "a shared budget is nearly spent, so calls go one at a time",
+            () if unanswered.count() > provider.trust => "an earlier call has yet to show that the provider answers",
+            () => return None,
+        };
+        Some(reason.to_owned())
+    }
+}

@@ -1,0 +1,184 @@
+//! The fleet engine: who may start and who may call, given what all the runs have said. It is as pure as the run engine.
+
+mod admission;
+mod breakers;
+mod budgets;
+mod calls;
+mod pace;
+#[cfg(test)]
+mod tests;
+
+pub use breakers::{BreakerReport, Breakers};
+pub use budgets::Question;
+
+use crate::Policy;
+use jiff::Timestamp;
+use loopwarden_model::{AgentKind, Directive, Finish, IncidentKind, Member, Quota, RunId, Spend, Word};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// How often it looks again while anything waits for time to pass.
+const RECHECK_EVERY: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Tell(RunId, Directive),
+    /// Open an incident for this topic.
+    Raise {
+        topic: String,
+        kind: IncidentKind,
+        run: RunId,
+        group: (AgentKind, String),
+        summary: String,
+    },
+    Clear(String),
+}
+
+/// What must outlive the daemon.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub breakers: Breakers,
+    /// By account, each with the time at which it is forgotten.
+    quotas: BTreeMap<String, Vec<(Quota, Timestamp)>>,
+    /// Topics with an open incident, and when each is cleared unless it is raised again.
+    raised: BTreeMap<String, Timestamp>,
+}
+
+struct Guest {
+    member: Member,
+    policy: Policy,
+    has_place: bool,
+    /// Since when it has wanted a turn, and the last reason that it was given.
+    waiting: Option<(Timestamp, Option<String>)>,
+    budget: budgets::Standing,
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    /// The daemon's, which holds for every run.
+    pub own_policy: Option<Policy>,
+    pub memory: Memory,
+    /// Runs that an earlier daemon had let in have yet to come back, so no place is given out.
+    pub is_incomplete: bool,
+    now: Timestamp,
+    guests: BTreeMap<RunId, Guest>,
+    launches: pace::Pace,
+    next_release: Timestamp,
+    providers: BTreeMap<String, calls::Provider>,
+    spent: BTreeMap<Question, Spend>,
+    effects: Vec<Effect>,
+}
+
+impl Fleet {
+    /// `has_place`: its agent has been started, under an earlier daemon or none.
+    pub fn arrive(&mut self, member: Member, policy: Policy, has_place: bool) {
+        self.leave(&member.run);
+        let budget = budgets::Standing::default();
+        self.guests.insert(member.run.clone(), Guest { member, policy, has_place, waiting: None, budget });
+    }
+
+    /// Frees all that it held.
+    pub fn leave(&mut self, run: &RunId) {
+        self.guests.remove(run);
+        self.providers.values_mut().for_each(|provider| provider.forget(run));
+        self.memory.breakers.forget_probe(run);
+    }
+
+    pub fn hear(&mut self, now: Timestamp, run: &RunId, word: Word) -> Vec<Effect> {
+        self.now = now;
+        let Some(guest) = self.guests.get_mut(run) else { return Vec::new() };
+        match word {
+            Word::WantsTurn => {
+                guest.waiting = Some((if guest.has_place { now } else { guest.member.launched_at }, None));
+            }
+            Word::Progressed => self.memory.breakers.close(&breakers::of_command(&guest.member), now),
+            Word::ProviderSaid(said) => {
+                let account = guest.member.account.clone();
+                self.judge_provider(run, &account, said);
+            }
+            Word::QuotaRead(quota) => self.note_quota(run, quota),
+            Word::Finished(Finish::Succeeded) => {
+                for name in [breakers::of_task(&guest.member), breakers::of_command(&guest.member)] {
+                    self.memory.breakers.close(&name, now);
+                }
+            }
+            Word::Finished(Finish::Failed { why, at_start }) => self.judge_failure(run, &why, at_start),
+            Word::WantsCall { call, account, estimate } => {
+                self.providers.entry(account).or_default().enqueue(run.clone(), call, estimate);
+                return self.finish_calls();
+            }
+            Word::CallAnswered { call, trouble } => {
+                self.note_answer(run, call, trouble);
+                return self.finish_calls();
+            }
+            Word::CallEnded { call, used } => {
+                self.settle(run, call, used);
+                return self.finish_calls();
+            }
+        }
+        self.advance(now)
+    }
+
+    pub fn advance(&mut self, now: Timestamp) -> Vec<Effect> {
+        self.now = now;
+        self.review_breakers();
+        self.review_quotas();
+        let passed = self.memory.raised.extract_if(.., |_, until| *until <= now);
+        self.effects.extend(passed.map(|(topic, _)| Effect::Clear(topic)));
+        self.admit();
+        self.finish_calls()
+    }
+
+    fn finish_calls(&mut self) -> Vec<Effect> {
+        self.grant_calls();
+        std::mem::take(&mut self.effects)
+    }
+
+    /// `None` when nothing waits, and a look each second is enough.
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        let is_waiting = self.guests.values().any(|guest| guest.waiting.is_some())
+            || self.providers.values().any(calls::Provider::has_waiting);
+        is_waiting.then(|| self.now + RECHECK_EVERY)
+    }
+
+    /// Whether it has work with no run to bring it: an incident to clear soon, or a breaker that holds even plain runs.
+    pub fn has_business(&self) -> bool {
+        self.memory.raised.values().any(|until| *until < self.now + Duration::from_mins(15))
+            || self.memory.breakers.has_one_tripped_by_hand()
+    }
+
+    /// The run's own and the daemon's.
+    fn policies<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = &'a Policy> {
+        [&guest.policy].into_iter().chain(&self.own_policy)
+    }
+
+    /// What the runs of a group ask for. A run that asks for nothing of the kind, under a daemon that does not, is not held to it.
+    fn asked<T>(
+        &self,
+        guest: &Guest,
+        in_group: impl Fn(&Member) -> bool,
+        pick: impl Fn(&Policy) -> Option<T>,
+    ) -> impl Iterator<Item = T> {
+        let is_bound = self.policies(guest).any(|policy| pick(policy).is_some());
+        let peers =
+            self.guests.values().filter(move |peer| is_bound && in_group(&peer.member)).map(|peer| &peer.policy);
+        peers.chain(&self.own_policy).filter_map(pick)
+    }
+
+    /// Keeps the topic's incident open until `until`.
+    fn raise(&mut self, run: &RunId, topic: &str, kind: IncidentKind, summary: &str, until: Timestamp) {
+        if self.memory.raised.insert(topic.to_owned(), until).is_none() {
+            let group =
+                self.guests.get(run).map(|guest| (guest.member.agent, guest.member.label.clone())).unwrap_or_default();
+            self.effects.push(Effect::Raise {
+                topic: topic.to_owned(),
+                kind,
+                run: run.clone(),
+                group,
+                summary: summary.to_owned(),
+            });
+        }
+    }
+}

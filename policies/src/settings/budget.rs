@@ -1,0 +1,136 @@
+//! Budgets, and how much of one a spend has used.
+
+use super::units::{Money, OrOff, Period, Rate, Share};
+use loopwarden_model::Spend;
+use loopwarden_model::text::{money, rounded};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use std::num::NonZeroU64;
+
+/// For one run. It warns first, and then stops the run with a checkpoint.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BudgetSettings {
+    /// Uncached input plus output.
+    pub tokens: OrOff<NonZeroU64>,
+    /// In `cost.currency`, notional cost included.
+    pub cost: OrOff<Money>,
+    /// Model calls.
+    pub calls: OrOff<NonZeroU64>,
+    /// Tokens within a period, such as "200000/10m".
+    pub burn: OrOff<Rate>,
+    /// Warn at this share of any budget.
+    pub warn_at: Share,
+    /// For all the runs of one task.
+    pub task: SharedBudget,
+    /// For all runs.
+    pub fleet: SharedBudget,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SharedBudget {
+    /// Uncached input plus output.
+    pub tokens: OrOff<NonZeroU64>,
+    /// In `cost.currency`, notional cost included.
+    pub cost: OrOff<Money>,
+    /// Model calls.
+    pub calls: OrOff<NonZeroU64>,
+    /// Tokens within a period, such as "200000/10m".
+    pub burn: OrOff<Rate>,
+    /// How far back the spend is counted. It rolls, so that midnight does not double a night's budget.
+    pub window: Period,
+}
+
+/// The limits of one budget.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    /// Its section in a policy.
+    key: &'static str,
+    tokens: Option<NonZeroU64>,
+    cost: Option<Money>,
+    calls: Option<NonZeroU64>,
+    pub burn: Option<Rate>,
+}
+
+impl BudgetSettings {
+    pub fn of_run(&self) -> Allowance {
+        Allowance { key: "budget", tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
+    }
+
+    pub fn of_task(&self) -> Allowance {
+        self.task.allowance("budget.task")
+    }
+
+    pub fn of_fleet(&self) -> Allowance {
+        self.fleet.allowance("budget.fleet")
+    }
+
+    pub fn all(&self) -> [Allowance; 3] {
+        [self.of_run(), self.of_task(), self.of_fleet()]
+    }
+}
+
+impl SharedBudget {
+    fn allowance(&self, key: &'static str) -> Allowance {
+        Allowance { key, tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
+    }
+}
+
+#[expect(clippy::cast_precision_loss, reason = "a share")]
+fn share(used: u64, limit: impl Into<u64>) -> f64 {
+    used as f64 / limit.into() as f64
+}
+
+impl Allowance {
+    pub fn is_set(&self) -> bool {
+        self.counts_tokens() || self.calls.is_some()
+    }
+
+    pub fn counts_tokens(&self) -> bool {
+        self.tokens.is_some() || self.cost.is_some() || self.burn.is_some()
+    }
+
+    pub fn counts_money(&self) -> bool {
+        self.cost.is_some()
+    }
+
+    /// Of tokens, money and calls.
+    fn shares(&self, used: Spend) -> [Option<f64>; 3] {
+        let of_money = |limit: Money| if limit.0 > 0.0 { used.cost / limit.0 } else { 1.0 };
+        [
+            self.tokens.map(|limit| share(used.tokens, limit)),
+            self.cost.map(of_money),
+            self.calls.map(|limit| share(used.calls, limit)),
+        ]
+    }
+
+    /// The largest used share of a limit, in words too, if it is at least `from`.
+    pub fn used(&self, used: Spend, from: f64, currency: &str) -> Option<(f64, String)> {
+        let shares = self.shares(used).into_iter().enumerate().filter_map(|(place, share)| Some((place, share?)));
+        let (place, share) =
+            shares.max_by(|one, other| one.1.total_cmp(&other.1)).filter(|(_, share)| *share >= from)?;
+        let (name, used, limit) = match place {
+            0 => ("tokens", used.tokens.to_string(), self.tokens?.to_string()),
+            1 => ("cost", money(used.cost, currency), money(self.cost?.0, currency)),
+            _ => ("calls", used.calls.to_string(), self.calls?.to_string()),
+        };
+        Some((
+            share,
+            format!("{}.{name} is {}: {used} of {limit}", self.key, if share < 1.0 { "nearly spent" } else { "spent" }),
+        ))
+    }
+
+    /// The same for the tokens used within the burn rate's period.
+    pub fn burned(&self, tokens: u64, from: f64) -> Option<(f64, String)> {
+        let Rate { count, period } = self.burn?;
+        let share = Some(share(tokens, count.get())).filter(|share| *share >= from)?;
+        let state = if share < 1.0 { "nearly reached" } else { "reached" };
+        Some((share, format!("{}.burn is {state}: {tokens} tokens of {count} within {}", self.key, rounded(period))))
+    }
+
+    /// Whether a call must wait for those in flight to settle. With none in flight it never does.
+    pub fn must_wait(&self, spent: Spend, reserved: Spend, estimate: Spend) -> bool {
+        reserved.calls > 0 && self.shares(spent + reserved + estimate).into_iter().flatten().any(|share| share > 1.0)
+    }
+}

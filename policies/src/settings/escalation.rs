@@ -1,0 +1,136 @@
+//! The keys for checking an agent's work, and for who is asked when it fails: the agent, a mediator, a person.
+
+use super::notify::Address;
+use super::units::{Globs, Limit, OrOff, Period, Secret};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use std::time::Duration;
+
+/// A shell command that must exit 0 when the agent claims to be done.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Verify {
+    pub command: String,
+    /// It has failed after this long. The default is 30 minutes.
+    timeout: Option<Limit>,
+}
+
+impl Verify {
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout.map_or(Some(Duration::from_mins(30)), |limit| limit.0)
+    }
+}
+
+/// What the run may change. A hit hands it over at once.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ScopeSettings {
+    /// "auto", "draft" (a person approves or rejects the result) or "advise" (any change is out of scope).
+    pub autonomy: Autonomy,
+    /// Paths that may change, as globs from the top of the worktree. With none, any may.
+    pub allow: Paths,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Autonomy {
+    Auto,
+    Draft,
+    Advise,
+}
+
+/// What hands the run over even within its scope.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RiskSettings {
+    /// Paths that must not change, as globs on the path or the name.
+    pub paths: Globs,
+    /// Whether deleting a test file is a hit.
+    pub deleted_tests: bool,
+    /// What a test file is, as globs on the path or the name.
+    pub tests: Globs,
+    /// Commands that must not be run, as globs such as "git push*".
+    pub commands: Globs,
+}
+
+/// Globs that allow, and so match no more than they say: `*` stays within a folder, and case counts.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "Vec<String>")]
+#[schemars(with = "Vec<String>", inline)]
+pub struct Paths(globset::GlobSet);
+
+impl TryFrom<Vec<String>> for Paths {
+    type Error = globset::Error;
+
+    fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
+        let mut set = globset::GlobSetBuilder::new();
+        for pattern in &patterns {
+            let pattern = pattern.trim_start_matches("./").trim_matches('/');
+            set.add(globset::GlobBuilder::new(pattern).literal_separator(true).build()?);
+            if !pattern.contains('*') {
+                set.add(globset::Glob::new(&format!("{pattern}/**"))?);
+            }
+        }
+        set.build().map(Self)
+    }
+}
+
+impl Paths {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn allows(&self, path: &std::path::Path) -> bool {
+        self.is_empty() || self.0.is_match(path)
+    }
+}
+
+/// Tier 1: the failure goes back to the agent.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RestartSettings {
+    /// How many times.
+    pub retries: u32,
+    /// The wait before the first. It doubles each time, up to 32 times.
+    pub backoff: Period,
+    /// Also run a command again whose conversation cannot be resumed. Setting `retries` yourself turns this on.
+    pub any_command: bool,
+}
+
+/// Tier 2: a command or a webhook that is given the incident, and answers retry, stop or escalate.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MediatorSettings {
+    /// A shell command, with the message on its standard input.
+    pub command: OrOff<String>,
+    /// A URL to post the message to, where there is no command.
+    pub url: OrOff<Address>,
+    /// The key with which what is posted is signed.
+    pub secret: OrOff<Secret>,
+    /// With no answer by then, a person is asked.
+    pub timeout: Period,
+    /// How many times one run may ask it.
+    pub rounds: u32,
+    /// Let a URL have the agent's text too. A command always does.
+    pub content: bool,
+}
+
+impl MediatorSettings {
+    pub fn is_set(&self) -> bool {
+        self.command.0.is_some() || self.url.0.is_some()
+    }
+}
+
+/// Tier 3: a person.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EscalateSettings {
+    /// How long a detached run that was handed over stays for its answer.
+    pub wait: Limit,
+    /// The fallback notifiers are used once another has failed for this long.
+    pub fallback_after: Period,
+    /// A URL that the daemon calls while it is well, so that something outside notices when it is not.
+    pub heartbeat: OrOff<Address>,
+    /// How often.
+    pub heartbeat_every: Period,
+}

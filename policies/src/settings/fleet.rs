@@ -1,0 +1,113 @@
+//! The keys for what runs share: places, providers and money. Where live runs disagree, the strictest wins.
+
+use super::telemetry::Url;
+use super::units::{Label, Limit, Most, OrOff, Period, Rate, Share};
+use loopwarden_model::{Quota, QuotaWindow};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// A run that would pass one of these waits, as `queued`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AdmissionSettings {
+    /// How fast agents may be started, such as "10/min".
+    pub launches: OrOff<Rate>,
+    /// Runs at once.
+    pub runs: Most,
+    /// Runs at once of one kind of agent.
+    pub per_agent: Most,
+    /// Runs at once on one account.
+    pub per_account: Most,
+    /// Runs at once with one label.
+    pub per_label: Most,
+    /// The gap between runs that are let go after waiting.
+    pub release_every: Period,
+    /// Refuse a run that has waited this long.
+    pub max_wait: Limit,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BreakerSettings {
+    /// Failed runs of a task in a row, or tasks in a row whose command failed at its start, that hold launches.
+    pub failures: Most,
+    /// Throttled or overloaded calls in a row that hold launches. A spent quota or a lost login then does at once.
+    pub provider_errors: Most,
+    /// The wait before a probe. It doubles each time, up to 32 times.
+    pub cooldown: Period,
+    /// A probe that has lived this long without failing closes the breaker.
+    pub trial: Period,
+    /// A failure is forgotten after this long.
+    pub window: Period,
+}
+
+/// Shared by every run on the same upstream and account. The limits need the gateway.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ProviderSettings {
+    /// A name for the account. Otherwise it is told from the upstream and the credentials' source.
+    pub account: OrOff<Label>,
+    /// Such as "50/min".
+    pub requests: OrOff<Rate>,
+    /// Uncached input plus output, such as "400000/min".
+    pub tokens: OrOff<Rate>,
+    /// Calls in flight at once.
+    pub concurrent_calls: Most,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GatewaySettings {
+    /// Send the agent's model calls through the keeper.
+    pub enabled: bool,
+    /// Where they go on to. Otherwise, where the agent would have sent them.
+    pub upstream: OrOff<Url>,
+    /// The longest that a call is held before it is answered 429. Clients give up at five minutes.
+    pub hold: Period,
+    /// Fail a stream that sends no byte for this long, so that the agent tries again.
+    pub silence: Limit,
+    /// Fail a call that has brought no headers, or only keep-alives, for this long.
+    pub patience: Limit,
+}
+
+/// What happens at a plan's usage limit, and at a share of it.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct QuotaSettings {
+    /// At the limit, wait for the reset and then go on with the same conversation.
+    pub park: bool,
+    /// Open an incident at this used share.
+    pub warn_at: OrOff<Share>,
+    /// Hold launches at this used share.
+    pub hold_at: OrOff<Share>,
+    /// Freeze the run at this used share, until the reset.
+    pub park_at: OrOff<Share>,
+    /// The allowance that the shares are of: "session", "week" or "any".
+    pub window: Allowed,
+    /// The wait beyond the reset, for clocks that differ.
+    pub margin: Period,
+    /// The wait when no reset time is told.
+    pub retry: Period,
+    /// Open an incident if work has not restarted this long after a wait or a message.
+    pub confirm: Period,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Allowed {
+    Any,
+    Session,
+    Week,
+}
+
+impl QuotaSettings {
+    /// Why, if the reading has reached this one of its shares.
+    pub fn reached(&self, share: OrOff<Share>, quota: &Quota) -> Option<String> {
+        let counts =
+            self.window == Allowed::Any || (self.window == Allowed::Week) == (quota.window == QuotaWindow::Week);
+        share.0.filter(|share| counts && quota.used >= share.0)?;
+        let reset =
+            quota.resets_at.map(|at| format!(", until {}", loopwarden_model::text::moment(at))).unwrap_or_default();
+        Some(format!("{:.0}% of the plan's {} is used{reset}", quota.used * 100.0, quota.window))
+    }
+}

@@ -1,0 +1,108 @@
+//! Codex's command line: keeping it from its shared daemon, resuming it, and routing it.
+
+use super::accounts::{folder, json};
+use super::arguments::{drop_flags, insert, position, take_options};
+use super::routing::{Router, Service};
+use crate::command;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use toml::Table;
+
+const NO_DAEMON: &str = "--no-daemon";
+const HELP_ARRIVES_WITHIN: Duration = Duration::from_secs(5);
+
+/// The arguments with `--no-daemon` added, if they start a Codex TUI that knows the flag.
+///
+/// With the shared daemon, the tools of every later TUI would run in the first one's tree.
+pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
+    let (program, rest) = arguments.split_first().filter(|(program, _)| Path::new(program).ends_with("codex"))?;
+    let options: Vec<_> = rest.iter().map(|word| word.to_string_lossy()).take_while(|word| word != "--").collect();
+    let settled = [NO_DAEMON, "--remote", "--cloud", "--help", "-h", "--version", "-V"];
+    let is_settled = position(&rest[..options.len()], &settled).is_some();
+    if is_settled || options.first().is_some_and(|word| word == "exec") {
+        return None;
+    }
+    let help = command::output(Command::new(program).arg("--help"), b"", Instant::now() + HELP_ARRIVES_WITHIN).ok()?;
+    let help = String::from_utf8_lossy(&help);
+    let subcommands = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let names = subcommands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).chain(["e"]);
+    let mut headless = names.filter(|name| !matches!(*name, "" | "resume" | "fork"));
+    let is_tui = !headless.any(|name| options.iter().any(|word| word == name));
+    (is_tui && help.contains(NO_DAEMON)).then(|| [&[program.clone(), NO_DAEMON.into()], rest].concat())
+}
+
+/// A prompt before `resume` is ignored, so the old one may stay there.
+pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
+    position(arguments, &["--ephemeral", "review", "--cloud"]).is_none().then_some(())?;
+    drop_flags(arguments, &["--worktree", "--last", "--all"]);
+    take_options(arguments, &["-i", "--image"]);
+    let mut rest = arguments.split_off(position(arguments, &["resume", "fork", "--"]).unwrap_or(arguments.len()));
+    // What followed an earlier `resume`, less its id and its prompt.
+    for name in [
+        "-c",
+        "--config",
+        "--enable",
+        "--disable",
+        "-m",
+        "--model",
+        "-s",
+        "--sandbox",
+        "-a",
+        "--ask-for-approval",
+        "--output-schema",
+        "-o",
+        "--output-last-message",
+    ] {
+        arguments.extend(take_options(&mut rest, &[name]).into_iter().flat_map(|value| [name.into(), value.into()]));
+    }
+    arguments.extend(
+        rest.into_iter().take_while(|word| word != "--").filter(|word| word.as_encoded_bytes().starts_with(b"--")),
+    );
+    arguments.extend(["resume", conversation, message].map(OsString::from));
+    Some(())
+}
+
+/// It ignores `OPENAI_BASE_URL`.
+pub(super) fn route(router: &mut Router<'_>) {
+    let (home, mut rest) = (folder(router.variables, "CODEX_HOME", ".codex"), router.arguments.clone());
+    let read = |name: String| std::fs::read_to_string(home.join(name)).ok()?.parse::<Table>().ok();
+    let overrides = take_options(&mut rest, &["-c", "--config"]);
+    let given = overrides.iter().rev().filter_map(|pair| {
+        let (key, value) = pair.split_once('=')?;
+        pair.parse::<Table>().or_else(|_| format!("{key} = {}", toml::Value::from(value)).parse()).ok()
+    });
+    let profile = take_options(&mut rest.clone(), &["-p", "--profile"])
+        .pop()
+        .and_then(|name| read(format!("{name}.config.toml")));
+    let user = read("config.toml".to_owned()).filter(|_| position(&rest, &["--ignore-user-config"]).is_none());
+    let layers: Vec<toml::Value> = given.chain(profile).chain(user).map(Into::into).collect();
+    let setting = |key: &str| {
+        layers
+            .iter()
+            .find_map(|layer| Some(key.split('.').try_fold(layer, |value, name| value.get(name))?.as_str()?.to_owned()))
+    };
+    let key = match setting("model_provider").filter(|provider| provider != "openai") {
+        Some(provider) => format!("model_providers.{provider}.base_url"),
+        None => "openai_base_url".to_owned(),
+    };
+    let own = setting(&key);
+    if position(&rest, &["--oss"]).is_some() || own.is_none() && key != "openai_base_url" {
+        return router
+            .gaps
+            .push("Codex's provider has no base URL to replace, so its calls bypass the gateway".to_owned());
+    }
+    let is_subscription =
+        router.variable("CODEX_API_KEY").is_none() && super::codex::is_subscription(&json(&home.join("auth.json")));
+    let default = if is_subscription { "https://chatgpt.com/backend-api/codex" } else { "https://api.openai.com/v1" };
+    let url =
+        router.route("codex", Service { name: "codex", default, credentials: &["CODEX_API_KEY", "CODEX_HOME"] }, own);
+    // Beside the user's last one, since those of a subcommand replace those before it.
+    let last = router
+        .arguments
+        .iter()
+        .rposition(|word| word == "-c" || word == "--config")
+        .map_or(1, |place| (place + 2).min(router.arguments.len()));
+    insert(&mut router.arguments, last, &["-c", &format!("{key}=\"{url}\"")]);
+}

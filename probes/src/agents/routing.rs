@@ -1,0 +1,125 @@
+//! Points an agent at the gateway through its variables and arguments, and keeps each upstream that the user had set.
+
+use super::accounts::Variables;
+use super::adapter::profile_of;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+#[derive(Clone)]
+pub struct Route {
+    pub name: String,
+    pub upstream: String,
+    /// The upstream's host, with a short digest of where the credentials come from.
+    pub account: String,
+}
+
+pub struct Router<'a> {
+    pub variables: Variables<'a>,
+    /// `None` when only the account is wanted.
+    gateway: Option<&'a str>,
+    chosen: Option<&'a str>,
+    /// A private folder for files that the agent is given.
+    pub folder: Option<PathBuf>,
+    pub arguments: Vec<OsString>,
+    /// The command's own comes last.
+    pub routes: Vec<Route>,
+    pub settings: Vec<(String, String)>,
+    /// What is not routed, and why.
+    pub gaps: Vec<String>,
+}
+
+pub const ANTHROPIC: Service = Service {
+    name: "anthropic",
+    default: "https://api.anthropic.com",
+    credentials: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CONFIG_DIR"],
+};
+pub const OPENAI: Service =
+    Service { name: "openai", default: "https://api.openai.com/v1", credentials: &["OPENAI_API_KEY"] };
+
+#[derive(Clone, Copy)]
+pub struct Service {
+    pub name: &'static str,
+    pub default: &'static str,
+    /// The variables that tell one of its accounts from another.
+    pub credentials: &'static [&'static str],
+}
+
+impl<'a> Router<'a> {
+    /// `chosen` is the upstream that policy names.
+    pub fn plan(
+        arguments: &[OsString],
+        variables: Variables<'a>,
+        gateway: Option<&'a str>,
+        chosen: Option<&'a str>,
+        folder: Option<PathBuf>,
+    ) -> Self {
+        let (routes, settings, gaps) = Default::default();
+        let mut router =
+            Self { variables, gateway, chosen, folder, arguments: arguments.to_vec(), routes, settings, gaps };
+        router.by_variable(ANTHROPIC, "ANTHROPIC_BASE_URL");
+        router.by_variable(OPENAI, "OPENAI_BASE_URL");
+        // The one that the user has pointed somewhere is most likely the one in use.
+        if router.variable("OPENAI_BASE_URL").is_none()
+            && ["ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"].iter().any(|name| router.variable(name).is_some())
+        {
+            router.routes.reverse();
+        }
+        profile_of(arguments[0].as_ref()).inspect(|profile| (profile.route)(&mut router));
+        router
+    }
+
+    pub fn is_dry(&self) -> bool {
+        self.gateway.is_none()
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        (self.variables)(name)?.into_string().ok().filter(|value| !value.trim().is_empty())
+    }
+
+    /// Returns the URL that stands for `own`, or for the service's default.
+    pub fn route(&mut self, name: &str, service: Service, own: Option<String>) -> String {
+        // Some clients add the version to their base URL, and some expect it there.
+        let has_version = |url: &str| url.trim_end_matches('/').matches('/').count() > 2;
+        let fitted = |chosen: &str| match (chosen.trim_end_matches('/'), has_version(service.default)) {
+            (bare, true) if !has_version(bare) => format!("{bare}/v1"),
+            (chosen, true) => chosen.to_owned(),
+            (chosen, false) => chosen.trim_end_matches("/v1").to_owned(),
+        };
+        let upstream = self.chosen.map(fitted).or(own).unwrap_or_else(|| service.default.to_owned());
+        let upstream = upstream.trim().trim_end_matches('/').to_owned();
+        let host = upstream.split(['/', '?']).nth(2).unwrap_or_default().rsplit('@').next().unwrap_or_default();
+        let sources: Vec<_> = service.credentials.iter().filter_map(|name| self.variable(name)).collect();
+        let account = format!("{host}-{:06x}", xxhash_rust::xxh3::xxh3_64(sources.join("\0").as_bytes()) >> 40);
+        self.routes.retain(|route| route.name != name);
+        self.routes.push(Route { name: name.to_owned(), upstream, account });
+        format!("{}/{name}", self.gateway.unwrap_or_default())
+    }
+
+    pub fn set(&mut self, variable: &str, value: String) {
+        self.settings.retain(|(name, _)| name != variable);
+        self.settings.push((variable.to_owned(), value));
+    }
+
+    pub fn by_variable(&mut self, service: Service, variable: &str) {
+        // A program that loads such a file lets our variable win, and its key would go to the wrong provider.
+        let names_it = |file: &&str| {
+            std::fs::read_to_string(file).is_ok_and(|text| {
+                text.lines().any(|line| line.trim_start().trim_start_matches("export ").starts_with(variable))
+            })
+        };
+        let own = self.variable(variable);
+        if let Some(file) = [".env", ".env.local", ".gemini/.env"]
+            .iter()
+            .copied()
+            .find(names_it)
+            .filter(|_| own.is_none() && self.chosen.is_none())
+        {
+            let gap = format!(
+                "{file} sets {variable}, so those calls bypass the gateway; export it, or set gateway.upstream"
+            );
+            return self.gaps.extend((!self.gaps.contains(&gap)).then_some(gap));
+        }
+        let url = self.route(service.name, service, own);
+        self.set(variable, url);
+    }
+}

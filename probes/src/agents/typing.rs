@@ -1,0 +1,55 @@
+//! Types a message at an agent's prompt, and nowhere else.
+
+use super::adapter::Profile;
+use crate::processes::Entry;
+use crate::screen::{Screen, Screens};
+use std::time::{Duration, Instant};
+
+/// Text and Enter in one write often stays unsent.
+const BEFORE_ENTER: Duration = Duration::from_millis(300);
+const SHOWS_WITHIN: Duration = Duration::from_secs(5);
+
+pub enum Obstacle {
+    /// It may be at its prompt later.
+    Busy,
+    Other(String),
+}
+
+impl<T: Into<String>> From<T> for Obstacle {
+    fn from(why: T) -> Self {
+        Self::Other(why.into())
+    }
+}
+
+/// With no text, it submits what is typed there. The caller has seen that the conversation is at rest.
+pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text: &str) -> Result<(), Obstacle> {
+    let look = |screens: &mut Screens| -> Result<Screen, Obstacle> {
+        let screen = screens
+            .read_afresh(processes)
+            .ok_or("its screen cannot be seen; start it in tmux, or with --pty or --detach")?;
+        (profile.dialog)(&screen).map_or(Ok(screen), |_| Err("a dialog is open, and only a person answers one".into()))
+    };
+    let screen = look(screens)?;
+    match (screen.typed(), text.is_empty()) {
+        _ if (profile.is_busy)(&screen) => return Err(Obstacle::Busy),
+        (Some(_), false) => return Err("someone has typed at its prompt, and has not sent it".into()),
+        (None, true) => return Ok(()),
+        (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(Obstacle::Busy),
+        (None, false) => {
+            // An escape would end the paste, and what followed would be keys.
+            let plain: String =
+                text.chars().filter(|character| !character.is_control() || matches!(character, '\n' | '\t')).collect();
+            screens.paste(processes[0], plain.trim()).map_err(|error| format!("{error:#}"))?;
+        }
+        (Some(_), true) => {}
+    }
+    let began = Instant::now();
+    loop {
+        std::thread::sleep(BEFORE_ENTER);
+        if look(screens)?.typed().is_some() {
+            return screens.press_enter(processes[0]).map_err(|error| format!("{error:#}").into());
+        } else if began.elapsed() > SHOWS_WITHIN {
+            return Err("the text did not show at its prompt, so Enter was not pressed".into());
+        }
+    }
+}

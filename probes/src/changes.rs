@@ -1,0 +1,102 @@
+//! Every path that has changed since a run began, committed or not. What was there already is not the run's.
+
+use crate::{command, worktree};
+use anyhow::Result;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
+
+/// A larger file is known by its size and time.
+const LARGEST_READ: u64 = 4 << 20;
+
+pub struct Changes {
+    worktree: PathBuf,
+    pub base: Option<String>,
+    /// Paths whose uncommitted state is none of the agent's doing, each with a digest of it.
+    given: BTreeMap<PathBuf, Option<u64>>,
+    excluded: Vec<PathBuf>,
+}
+
+pub struct Changed {
+    pub head: Option<String>,
+    pub paths: BTreeSet<PathBuf>,
+}
+
+impl Changes {
+    /// `excluded` are files and folders that we or the launcher write to.
+    pub fn begin(worktree: &Path, excluded: Vec<PathBuf>, deadline: Instant) -> Result<Self> {
+        let status = worktree::status(worktree, deadline)?;
+        let mut changes = Self { worktree: worktree.to_owned(), base: status.head, given: BTreeMap::new(), excluded };
+        changes.excuse(status.changes.into_iter().map(|change| change.path));
+        Ok(changes)
+    }
+
+    /// A linked worktree that the agent has just made has no changes of anyone else's.
+    pub fn move_to(&mut self, worktree: &Path, deadline: Instant) -> Result<()> {
+        self.base = worktree::status(worktree, deadline)?.head;
+        (self.worktree, self.given) = (worktree.to_owned(), BTreeMap::new());
+        Ok(())
+    }
+
+    pub fn is_there(&self) -> bool {
+        self.worktree.join(".git").exists()
+    }
+
+    pub fn excuse(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
+        for path in paths {
+            self.given.insert(path.clone(), self.digest(&path));
+        }
+    }
+
+    /// `None` where there is nothing.
+    fn digest(&self, path: &Path) -> Option<u64> {
+        let path = self.worktree.join(path);
+        let found = path.symlink_metadata().ok()?;
+        let content = (found.is_file() && found.len() <= LARGEST_READ).then(|| std::fs::read(&path).ok()).flatten();
+        Some(xxh3_64(&content.unwrap_or_else(|| format!("{} {:?}", found.len(), found.modified().ok()).into_bytes())))
+    }
+
+    /// Whether it was there at the start, and is gone.
+    pub fn is_deleted(&self, path: &Path, deadline: Instant) -> bool {
+        let was_committed = |base: &String| {
+            let name = [OsStr::new(base), path.as_os_str()].join(OsStr::new(":"));
+            command::output(worktree::git(&self.worktree).args(["cat-file", "-e"]).arg(name), b"", deadline).is_ok()
+        };
+        self.worktree.join(path).symlink_metadata().is_err()
+            && self.given.get(path).map_or_else(|| self.base.as_ref().is_some_and(was_committed), Option::is_some)
+    }
+
+    pub fn read(&self, deadline: Instant) -> Result<Changed> {
+        let status = worktree::status(&self.worktree, deadline)?;
+        let uncommitted =
+            status.changes.into_iter().map(|change| change.path).filter(|path| !self.given.contains_key(path));
+        let altered =
+            self.given.iter().filter(|(path, digest)| self.digest(path) != **digest).map(|(path, _)| path.clone());
+        let mut paths: BTreeSet<_> = uncommitted.chain(altered).collect();
+        if let Some(head) = status.head.as_ref().filter(|_| status.head != self.base) {
+            // Each commit, since one that was reverted is still in the history; and the sum, since a reset has none.
+            let range = self.base.as_ref().map_or_else(|| head.clone(), |base| format!("{base}..{head}"));
+            let mut questions = vec![vec!["log", "--format=", "--no-show-signature", &range]];
+            questions.extend(self.base.as_ref().map(|base| vec!["diff-tree", "-r", base, head]));
+            for question in questions {
+                let mut git = worktree::git(&self.worktree);
+                let listing = command::output(
+                    git.args(question).args(["--name-only", "--no-renames", "-z", "--"]),
+                    b"",
+                    deadline,
+                )?;
+                paths.extend(
+                    listing
+                        .split(|byte| *byte == 0)
+                        .filter(|name| !name.is_empty())
+                        .map(|name| OsStr::from_bytes(name).into()),
+                );
+            }
+        }
+        paths.retain(|path| !self.excluded.iter().any(|excluded| self.worktree.join(path).starts_with(excluded)));
+        Ok(Changed { head: status.head, paths })
+    }
+}

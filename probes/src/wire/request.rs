@@ -1,0 +1,176 @@
+//! A request to a model. It repeats the whole conversation, and only its end is new.
+
+use crate::agents::transcript::{content_text, input_text, items, text};
+use crate::steps::Call;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::xxh3_64;
+
+const TURNS_READ: usize = 64;
+const PROMPT_READ: usize = 2000;
+
+#[derive(Deserialize)]
+pub struct Request<'a> {
+    pub model: Option<String>,
+    #[serde(alias = "max_output_tokens", alias = "max_completion_tokens")]
+    pub max_tokens: Option<u64>,
+    #[serde(borrow, default, alias = "contents")]
+    messages: Vec<&'a RawValue>,
+    /// A list of items, or one prompt.
+    #[serde(borrow)]
+    input: Option<&'a RawValue>,
+}
+
+/// The tool calls and results in one message or item, each under what ties the two together.
+#[derive(Default)]
+struct Turn {
+    calls: Vec<(String, Call)>,
+    results: Vec<(String, Call)>,
+    is_the_models: bool,
+}
+
+impl Turn {
+    fn read(turn: &Value) -> Self {
+        let mut found =
+            Self { is_the_models: matches!(turn["role"].as_str(), Some("assistant" | "model")), ..Self::default() };
+        let mut call = |id: &Value, tool: &Value, input: &Value| {
+            let parsed = input.as_str().and_then(|text| serde_json::from_str(text).ok());
+            found.calls.push((
+                text(id),
+                Call { tool: text(tool), input: input_text(parsed.as_ref().unwrap_or(input)), ..Call::default() },
+            ));
+        };
+        let mut result = |id: &Value, output: &Value, failed| {
+            found.results.push((text(id), Call { output: content_text(output), failed, ..Call::default() }))
+        };
+        for part in
+            [turn].into_iter().chain(["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&turn[list])))
+        {
+            let (asked, answered) = (&part["functionCall"], &part["functionResponse"]);
+            match part["type"].as_str().unwrap_or_default() {
+                "tool_use" => call(&part["id"], &part["name"], &part["input"]),
+                "tool_result" => result(&part["tool_use_id"], &part["content"], part["is_error"] == true),
+                "function_call" | "custom_tool_call" => {
+                    call(&part["call_id"], &part["name"], part.get("arguments").unwrap_or(&part["input"]))
+                }
+                "function_call_output" | "custom_tool_call_output" => result(&part["call_id"], &part["output"], false),
+                _ if part["function"].is_object() => {
+                    call(&part["id"], &part["function"]["name"], &part["function"]["arguments"])
+                }
+                _ if part["role"] == "tool" => result(&part["tool_call_id"], &part["content"], false),
+                _ if asked.is_object() => call(&asked["name"], &asked["name"], &asked["args"]),
+                _ if answered.is_object() => {
+                    result(&answered["name"], &answered["response"], answered["response"].get("error").is_some())
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+}
+
+impl<'a> Request<'a> {
+    pub fn read(body: &'a [u8]) -> Option<Self> {
+        let mut request: Self = serde_json::from_slice(body).ok()?;
+        if let Some(input) = request.input {
+            request.messages = serde_json::from_str(input.get()).unwrap_or_else(|_| vec![input]);
+        }
+        Some(request)
+    }
+
+    /// Equal for the requests of one conversation.
+    pub fn thread(&self) -> String {
+        let opening = self
+            .messages
+            .iter()
+            .take(2)
+            .map(|turn| turn.get())
+            .find(|turn| !turn[..turn.floor_char_boundary(40)].contains("system"));
+        xxh3_64(opening.unwrap_or_default().as_bytes()).to_string()
+    }
+
+    /// The tool calls that it answers. With none, the exchange itself is a step: new if the prompt or the `answer` is.
+    pub fn steps(&self, answer: &str) -> Vec<Call> {
+        let (mut calls, mut results) = (Vec::new(), Vec::new());
+        let has_tools =
+            |raw: &str| ["tool_", "function", "\"assistant\"", "\"model\""].iter().any(|mark| raw.contains(mark));
+        for raw in self.messages.iter().rev().take(TURNS_READ).map(|turn| turn.get()).filter(|raw| has_tools(raw)) {
+            let turn = Turn::read(&serde_json::from_str(raw).unwrap_or_default());
+            if !calls.is_empty() && !turn.results.is_empty() {
+                break;
+            }
+            calls.splice(..0, turn.calls);
+            results.splice(..0, turn.results);
+            if turn.is_the_models {
+                break;
+            }
+        }
+        let pair = |(id, result): (String, Call)| {
+            // Where the provider keeps the conversation the call is not repeated, and is taken to be a new one.
+            let call = calls.extract_if(.., |(own, _)| *own == id).next();
+            let (tool, input) = call.map_or_else(|| ("tool".to_owned(), id), |(_, call)| (call.tool, call.input));
+            Call { tool, input, ..result }
+        };
+        let steps: Vec<_> = results.into_iter().map(pair).collect();
+        let Some(last) = self.messages.last().map(|turn| turn.get()).filter(|_| steps.is_empty() && !answer.is_empty())
+        else {
+            return steps;
+        };
+        let digest =
+            if last.len() > PROMPT_READ { format!("\n{}", letters(xxh3_64(last.as_bytes()))) } else { String::new() };
+        let output = format!("{answer}\n{}{digest}", &last[..last.floor_char_boundary(PROMPT_READ)]);
+        vec![Call { tool: "model".to_owned(), output, ..Call::default() }]
+    }
+}
+
+/// Digits would be masked as an id.
+fn letters(number: u64) -> String {
+    number.to_string().bytes().map(|digit| char::from(digit - b'0' + b'k')).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_newest_results_are_steps_in_each_format() {
+        let formats = [
+            (
+                "messages",
+                r#"{"role":"assistant","content":[{"type":"tool_use","id":"N","name":"sh","input":{"command":"ls N"}}]},{"role":"user","content":[{"type":"tool_result","tool_use_id":"N","content":"out N"}]}"#,
+            ),
+            (
+                "messages",
+                r#"{"role":"assistant","tool_calls":[{"id":"N","type":"function","function":{"name":"sh","arguments":"{\"command\":\"ls N\"}"}}]},{"role":"tool","tool_call_id":"N","content":"out N"}"#,
+            ),
+            (
+                "input",
+                r#"{"type":"function_call","call_id":"N","name":"sh","arguments":"ls N"},{"type":"function_call_output","call_id":"N","output":"out N"}"#,
+            ),
+            (
+                "contents",
+                r#"{"role":"model","parts":[{"functionCall":{"name":"sh","args":{"command":"ls N"}}}]},{"role":"user","parts":[{"functionResponse":{"name":"sh","response":"out N"}}]}"#,
+            ),
+        ];
+        for (list, step) in formats {
+            let body = format!(
+                r#"{{"{list}":[{{"role":"user","content":"go"}},{},{}]}}"#,
+                step.replace('N', "1"),
+                step.replace('N', "2")
+            );
+            let expected = Call { tool: "sh".into(), input: "ls 2".into(), output: "out 2".into(), ..Call::default() };
+            assert_eq!(Request::read(body.as_bytes()).unwrap().steps("fine"), [expected], "{body}");
+        }
+    }
+
+    #[test]
+    fn a_batch_of_long_prompts_with_one_answer_is_no_loop() {
+        let mut memory = crate::steps::Memory::default();
+        let news = [1, 2, 2].map(|item| {
+            let body = format!(r#"{{"input":"{} item {item}"}}"#, "rules ".repeat(999));
+            memory.measure(&Request::read(body.as_bytes()).unwrap().steps("yes")[0]).0.novelty.new_result
+        });
+        assert_eq!(news, [true, true, false]);
+    }
+}

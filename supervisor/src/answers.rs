@@ -1,0 +1,191 @@
+//! Carries a person's answer to its run, once, whether it came by a command, the API or a chat.
+//!
+//! A live run takes it on its socket. An ended one gets it as a last record, and is started again for a reply.
+
+use crate::checkpoint::revert;
+use crate::ledger::Ledger;
+use crate::link::control::{self, Request};
+use crate::link::home::{Home, Shelf, open_private};
+use crate::link::journal;
+use anyhow::{Context, Result, bail, ensure};
+use loopwarden_model::{Answer, Entry, Observation, Review, RunReport};
+use loopwarden_probes::redact;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+pub enum Deed {
+    Acknowledge,
+    Answer(Answer),
+    RejectAndRevert,
+    /// With the end of a log.
+    Fail(String),
+    /// With a message for the agent.
+    Retry(Option<String>),
+}
+
+impl Deed {
+    pub fn named(verb: &str, text: Option<&str>) -> Option<Self> {
+        let text = text.map(str::trim).filter(|text| !text.is_empty());
+        Some(match verb {
+            "ack" => Self::Acknowledge,
+            "approve" => Self::Answer(Answer::Approve),
+            "reject" => Self::Answer(Answer::Reject),
+            "reply" => Self::Answer(Answer::Reply(text?.to_owned())),
+            "retry" => Self::Retry(text.map(str::to_owned)),
+            "fail" => Self::Fail(crate::keeper::shortened(text?.as_bytes())),
+            _ => return None,
+        })
+    }
+}
+
+/// `name` is an incident, or a run for its newest. Returns what was done, in words.
+pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<String> {
+    if matches!(deed, Deed::Acknowledge) {
+        return Ok(format!(
+            "acknowledged {}",
+            ledger.acknowledge(name)?.iter().map(|incident| &*incident.id).collect::<Vec<_>>().join(", ")
+        ));
+    }
+    let named = ledger.find_incidents(name).unwrap_or_default().into_iter().find(|incident| incident.id == name);
+    let id = match &named {
+        Some(incident) => incident.run.clone().context("an incident of the whole fleet can only be acknowledged")?,
+        None => ledger.find(name)?.id,
+    };
+    // Of two answers at once, the second finds the first in the journal.
+    let turn = open_private(&ledger.home.path(Shelf::Runs, &id).join("answer.lock"))?;
+    turn.lock()?;
+    ledger.catch_up()?;
+    let (run, home) = (ledger.find(id.as_str())?, ledger.home.clone());
+    let newest = || {
+        run.incidents
+            .iter()
+            .max_by_key(|incident| (!incident.resolved, incident.tier))
+            .map(|incident| incident.id.clone())
+    };
+    let incident = named.map(|incident| incident.id).or_else(newest).unwrap_or_default();
+    let done = match deed {
+        Deed::Acknowledge => unreachable!("it needs no run"),
+        Deed::Answer(answer) => self::answer(&home, &run, incident, answer, by)?,
+        Deed::RejectAndRevert => {
+            revert::ensure_possible(&run)?;
+            if run.review != Some(Review::Rejected) {
+                self::answer(&home, &run, incident, &Answer::Reject, by)?;
+            }
+            journal::wait_until_released(&home.journal(&id))?;
+            ledger.catch_up()?;
+            revert::revert(&ledger.find(id.as_str())?)?
+        }
+        Deed::Fail(log) if run.is_live() => control::ask(&home, &run, &Request::Fail { log: log.clone() })
+            .map(|_| format!("run {id} has the failure"))?,
+        Deed::Fail(log) => {
+            let again = start_again(
+                &home,
+                &run,
+                &format!(
+                    "The work is not done: a check outside the run failed.\n\nIts log ended with:\n{log}\n\nFind the cause, mend it, and finish the task."
+                ),
+            )?;
+            append(&home, &run, Observation::FailureReported { log: log.clone() }).map(|()| again)?
+        }
+        Deed::Retry(_) if run.is_live() && run.attempt_started_at.is_some() => bail!("run {id} is still at work"),
+        Deed::Retry(text) => {
+            let text = text.clone().unwrap_or_else(|| "Go on with the task.".to_owned());
+            if run.is_live() {
+                self::answer(&home, &run, incident, &Answer::Reply(text), by)?
+            } else {
+                start_again(&home, &run, &briefing(&run, &text))?
+            }
+        }
+    };
+    ledger.catch_up().map(|()| done)
+}
+
+fn briefing(run: &RunReport, text: &str) -> String {
+    let cause = run
+        .cause
+        .as_ref()
+        .map(|cause| format!("The last run ended because {}.\n\n", cause.summary))
+        .unwrap_or_default();
+    let output = run
+        .verifications
+        .iter()
+        .find(|check| !check.passed)
+        .map(|check| format!("Its output ended with:\n{}\n\n", check.output));
+    format!("{cause}{}A person says: {text}", output.unwrap_or_default())
+}
+
+fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &str) -> Result<String> {
+    let is_reply = matches!(answer, Answer::Reply(_));
+    if let Some(review) = run.review.filter(|_| !is_reply) {
+        bail!("run {} has been {review} already", run.id);
+    }
+    // An answer that let the run go on does not keep its result from being judged.
+    let is_repeat =
+        run.answered.contains(&incident) && (is_reply || run.is_live()) && !(incident.is_empty() && run.is_live());
+    ensure!(
+        !is_repeat,
+        "{} has been answered already; `loopwarden retry {}` starts an ended run again",
+        if incident.is_empty() { run.id.as_str() } else { &incident },
+        run.id
+    );
+    let (by, id) = (by.to_owned(), &run.id);
+    if run.is_live() {
+        return control::ask(home, run, &Request::Answer { incident, answer: answer.clone(), by })
+            .map(|_| format!("run {id} has the answer"));
+    }
+    let (done, answer) = match answer {
+        Answer::Reply(text) => (start_again(home, run, &briefing(run, text))?, Answer::Reply(redact::text(text))),
+        Answer::Approve => (format!("run {id} is approved"), Answer::Approve),
+        Answer::Reject => (format!("run {id} is rejected"), Answer::Reject),
+    };
+    append(home, run, Observation::Answered { incident, answer, by }).map(|()| done)
+}
+
+fn append(home: &Home, run: &RunReport, observation: Observation) -> Result<()> {
+    let (mut writer, records) = journal::Writer::resume(&home.journal(&run.id))?;
+    writer.append(records.last().map(|last| last.elapsed).unwrap_or_default(), Entry::Observed(observation))?;
+    Ok(open_private(&home.path(Shelf::Ended, &run.id)).map(drop)?)
+}
+
+/// As a new, detached run of the same task, policy, directory and conversation, with our own environment.
+fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
+    ensure!(
+        !run.command.iter().any(|word| word.contains("[redacted]")),
+        "its command line held a secret, which was not stored; start it again yourself"
+    );
+    ensure!(
+        run.directory.is_dir(),
+        "{} is gone; `loopwarden restore {}` brings its work back",
+        run.directory.display(),
+        run.id
+    );
+    let mut file = tempfile::NamedTempFile::new_in(home.path(Shelf::Runs, &run.id))?;
+    file.write_all(&serde_json::to_vec(&Again {
+        run: run.id.clone(),
+        conversation: run.conversation().map(str::to_owned),
+        message: message.to_owned(),
+    })?)?;
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .arg0(env!("CARGO_BIN_NAME"))
+        .args(["run", "--detach", &format!("--task={}", run.task), "--again"])
+        .arg(file.path())
+        .arg("--")
+        .args(&run.command);
+    let output = command.current_dir(&*run.directory).stdin(Stdio::null()).output()?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("loopwarden: ")
+    );
+    Ok(format!("run {} goes on as {}", run.id, String::from_utf8_lossy(&output.stdout).trim()))
+}
+
+/// What a run that follows another is given.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Again {
+    pub run: loopwarden_model::RunId,
+    pub conversation: Option<String>,
+    pub message: String,
+}

@@ -1,0 +1,69 @@
+//! Undoes what a run changed, and keeps it in a ref. What was there before the run, or has changed since, stays.
+
+use super::restore::restore;
+use super::scratch_index::{ScratchIndex, path_list};
+use anyhow::{Context, Result, ensure};
+use loopwarden_model::text::counted;
+use loopwarden_model::{Baseline, Repository, RunReport};
+use loopwarden_probes::{command, worktree};
+use std::time::{Duration, Instant};
+
+const TIME_LIMIT: Duration = Duration::from_mins(10);
+
+pub fn ensure_possible(run: &RunReport) -> Result<(&Repository, &Baseline)> {
+    let why = "its changes cannot be told from earlier ones: a baseline is taken only in git, under [scope], [risk], [[verify]] or retries";
+    run.repository.as_ref().zip(run.baseline.as_ref()).context(why)
+}
+
+/// Returns what was done, in words.
+pub fn revert(run: &RunReport) -> Result<String> {
+    let ((repository, baseline), deadline) = (ensure_possible(run)?, Instant::now() + TIME_LIMIT);
+    ensure!(run.checkpoint_problem.is_none(), "its last checkpoint failed, so its work could not be kept");
+    let index = ScratchIndex::new(repository, deadline)?;
+    let result = run
+        .checkpoints
+        .last()
+        .map(|last| &last.commit)
+        .or(run.head.as_ref())
+        .context("what it left behind was not recorded")?;
+    let reference = format!("refs/loopwarden-rejected/{}", run.id);
+    index.in_store(&["update-ref", &reference, result], b"")?;
+    let before = match baseline.uncommitted.as_ref().or(baseline.head.as_ref()) {
+        Some(commit) => format!("{commit}^{{tree}}"),
+        None => index.object(&["mktree"])?,
+    };
+    // Bringing back a commit that leads from the result to the start is the undoing.
+    let undoing = index.object(&["commit-tree", "--no-gpg-sign", "-m", "Undo", "-p", result, &before])?;
+    let done = restore(repository, &undoing, &repository.worktree)?;
+    let git = |arguments: &[&str], input: &[u8]| {
+        command::output(worktree::git(&repository.worktree).args(arguments), input, deadline)
+    };
+    let mut commits = "";
+    if let Some((base, head)) = baseline.head.as_ref().zip(run.head.as_ref()).filter(|(base, head)| base != head) {
+        let count =
+            |more: &[&str]| git(&[&["rev-list", "--count", &format!("{base}..{head}")], more, &["--"]].concat(), b"");
+        let is_private = git(&["merge-base", "--is-ancestor", base, head], b"").is_ok()
+            && count(&[])? == count(&["--not", "--remotes"])?;
+        // It moves only if it is still where the run left it.
+        let has_moved = is_private && git(&["update-ref", "-m", "loopwarden reject", "HEAD", base, head], b"").is_ok();
+        commits = if has_moved {
+            ", and its commits are off the branch"
+        } else {
+            "; its commits stay, being pushed or built on, so the undoing is uncommitted"
+        };
+    }
+    let paths = path_list(done.restored.iter().chain(&done.deleted).chain(&done.already_there));
+    if !paths.is_empty() {
+        git(&["--literal-pathspecs", "reset", "-q", "--pathspec-from-file=-", "--pathspec-file-nul"], &paths)?;
+    }
+    let kept: Vec<_> = done.newer.iter().map(|path| path.display().to_string()).collect();
+    let kept = if kept.is_empty() {
+        String::new()
+    } else {
+        format!("; left as they are, having changed since: {}", kept.join(", "))
+    };
+    Ok(format!(
+        "{} undone{commits}; {reference} keeps the work{kept}",
+        counted(done.restored.len() + done.deleted.len(), "change")
+    ))
+}

@@ -1,0 +1,126 @@
+//! `reply`, `approve`, `reject`, `retry`, `fail` and `send`: a person's word to a run.
+
+use super::incidents::Subject;
+use super::{Reporting, Target, print};
+use crate::answers::{self, Deed};
+use crate::ledger::Ledger;
+use crate::link::control::{self, Request};
+use crate::link::home::Home;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use loopwarden_model::{AgentId, Answer, RunReport};
+use loopwarden_policies::Period;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+const LONGEST_TEXT: usize = 100_000;
+const CONFIRMS_WITHIN: Duration = Duration::from_secs(30);
+
+fn text(text: &str) -> Result<String> {
+    ensure!(!text.trim().is_empty() && text.len() <= LONGEST_TEXT, "a message has 1 to {LONGEST_TEXT} bytes of text");
+    Ok(text.to_owned())
+}
+
+#[derive(Args)]
+pub struct ReplyOptions {
+    #[command(flatten)]
+    subject: Subject,
+    /// What to tell the agent
+    #[arg(value_parser = text, allow_hyphen_values = true)]
+    text: String,
+}
+
+#[derive(Args)]
+pub struct RejectOptions {
+    #[command(flatten)]
+    subject: Subject,
+    /// Also undo the run's changes, and keep them in a ref
+    #[arg(long)]
+    revert: bool,
+}
+
+#[derive(Args)]
+pub struct RetryOptions {
+    #[command(flatten)]
+    reporting: Reporting,
+    /// What to tell the agent
+    #[arg(value_parser = text)]
+    text: Option<String>,
+}
+
+#[derive(Args)]
+pub struct FailOptions {
+    #[command(flatten)]
+    reporting: Reporting,
+    /// The failure's log, or - for standard input
+    #[arg(long, value_name = "LOG")]
+    file: PathBuf,
+}
+
+#[derive(Args)]
+pub struct SendOptions {
+    #[command(flatten)]
+    target: Target,
+    /// What to type
+    #[arg(value_parser = text, allow_hyphen_values = true)]
+    text: String,
+    /// Which agent, if the run has several
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// How long to wait for a busy agent's prompt
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    wait: Period,
+}
+
+fn apply(name: &str, deed: &Deed, as_json: bool) -> Result<()> {
+    let done = answers::apply(&mut Ledger::open_on_disk(&Home::locate()?)?, name, deed, &super::user())?;
+    if as_json { print::json(&serde_json::json!({ "result": done })) } else { print::table([[done]]) }
+}
+
+pub fn reply(ReplyOptions { subject, text }: ReplyOptions) -> Result<()> {
+    apply(&subject.incident, &Deed::Answer(Answer::Reply(text)), subject.json)
+}
+
+pub fn approve(subject: &Subject) -> Result<()> {
+    apply(&subject.incident, &Deed::Answer(Answer::Approve), subject.json)
+}
+
+pub fn reject(RejectOptions { subject, revert }: &RejectOptions) -> Result<()> {
+    apply(&subject.incident, &if *revert { Deed::RejectAndRevert } else { Deed::Answer(Answer::Reject) }, subject.json)
+}
+
+pub fn retry(RetryOptions { reporting, text }: RetryOptions) -> Result<()> {
+    apply(&reporting.target.run, &Deed::Retry(text), reporting.json)
+}
+
+pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
+    let source: Box<dyn std::io::Read> = match file.to_str() {
+        Some("-") => Box::new(std::io::stdin()),
+        _ => Box::new(std::fs::File::open(file).with_context(|| format!("cannot read {}", file.display()))?),
+    };
+    let log = crate::keeper::shortened(&crate::keeper::ends_of(source));
+    ensure!(!log.is_empty(), "{} holds no text", file.display());
+    apply(&reporting.target.run, &Deed::Fail(log), reporting.json)
+}
+
+/// Returns once the agent's own transcript shows the message.
+pub fn send(options: SendOptions) -> Result<()> {
+    let mut ledger = Ledger::open()?;
+    let run = ledger.find(&options.target.run)?;
+    let (is_command, prompts) =
+        (options.text.starts_with('/'), |run: &RunReport| run.agents.iter().map(|agent| agent.prompts).sum::<u64>());
+    control::ask(
+        &ledger.home,
+        &run,
+        &Request::Send { agent: options.agent.map(AgentId), text: options.text, wait: options.wait.0 },
+    )?;
+    let began = Instant::now();
+    // A CLI's own command, such as /clear, may leave no prompt in its transcript.
+    while !is_command
+        && ledger.catch_up().and_then(|()| ledger.find(run.id.as_str())).map(|now| prompts(&now))? == prompts(&run)
+    {
+        ensure!(began.elapsed() < CONFIRMS_WITHIN, "the message was typed, and the agent has not taken it up");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    Ok(())
+}

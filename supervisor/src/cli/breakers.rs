@@ -1,0 +1,86 @@
+//! `breakers`: listing them, and tripping or resetting one by hand.
+
+use super::print;
+use crate::daemon;
+use crate::link::daemon::{FromDaemon, ToDaemon, reach};
+use crate::link::home::{Home, create_private_folder};
+use anyhow::{Result, bail, ensure};
+use clap::{Args, Subcommand};
+use jiff::Timestamp;
+use loopwarden_model::text::excerpt;
+use loopwarden_policies::Period;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+fn name(name: &str) -> Result<String> {
+    let is_fit = name
+        .split_once(':')
+        .is_some_and(|(scope, rest)| ["task", "command", "provider"].contains(&scope) && !rest.is_empty());
+    ensure!(is_fit, "a breaker is called task:NAME, command:PROGRAM or provider:ACCOUNT");
+    Ok(name.to_owned())
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Hold launches, and a provider's calls through the gateway
+    Trip {
+        /// task:NAME, command:PROGRAM or provider:ACCOUNT
+        #[arg(value_parser = name)]
+        name: String,
+        /// For how long [default: until it is reset]
+        #[arg(long = "for", value_name = "TIME")]
+        length: Option<Period>,
+        /// Why, for whoever waits
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Close a breaker, and forget its failures
+    Reset {
+        #[arg(value_parser = name)]
+        name: String,
+    },
+}
+
+pub fn execute(options: Options) -> Result<()> {
+    let (home, now) = (Home::locate()?, Timestamp::now());
+    let order = options.action.map(|action| match action {
+        Action::Reset { name } => ToDaemon::Reset(name),
+        Action::Trip { name, length, reason } => {
+            let why = format!(
+                "tripped by {}{}",
+                super::user(),
+                reason.map(|reason| format!(": {}", excerpt(&reason, 200))).unwrap_or_default()
+            );
+            ToDaemon::Trip { name, why, until: length.map_or(Timestamp::MAX, |length| now + length.0) }
+        }
+    });
+    if let Some(order) = order {
+        create_private_folder(&home.state)?;
+        if let (_, FromDaemon::Refused(why)) = reach(&home, &order, &mut None)? {
+            bail!(why);
+        }
+    }
+    let breakers = daemon::remembered(&home).breakers.report(now);
+    if options.json {
+        return print::json(&breakers);
+    }
+    print::table(breakers.is_empty().then(|| ["every breaker is closed".to_owned()]))?;
+    let heading = (!breakers.is_empty()).then(|| ["BREAKER", "STATE", "FAILURES", "UNTIL", "WHY"].map(str::to_owned));
+    print::table(heading.into_iter().chain(breakers.into_iter().map(|breaker| {
+        let until = breaker.until.filter(|until| *until > now).map_or_else(|| "-".to_owned(), print::local_time);
+        [
+            breaker.name,
+            breaker.state.to_owned(),
+            breaker.failures.to_string(),
+            until,
+            excerpt(&breaker.summary.unwrap_or_default(), 100),
+        ]
+    })))
+}

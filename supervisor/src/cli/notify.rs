@@ -1,0 +1,69 @@
+//! `notify`: trying each notifier, seeing what has not arrived, and the format of a message.
+
+use super::policy::Choice;
+use super::{FAILURE, SUCCESS, print};
+use crate::ledger::Ledger;
+use crate::notify::{self, Channel, Message};
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use loopwarden_model::Ending;
+use serde_json::json;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Action,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Send a test message to each notifier of a policy
+    Test(Choice),
+    /// List the messages that have not arrived
+    Outbox,
+    /// Print the JSON Schema of a message
+    Schema,
+}
+
+pub fn execute(options: &Options) -> Result<Ending> {
+    match &options.action {
+        Action::Test(choice) => return test(choice, options.json),
+        Action::Schema => print::json(&schemars::schema_for!(Message))?,
+        Action::Outbox if options.json => print::json(&Ledger::open()?.undelivered()?)?,
+        Action::Outbox => {
+            let rows = Ledger::open()?.undelivered()?;
+            print::table(rows.is_empty().then(|| ["every message has arrived".to_owned()]))?;
+            print::table(
+                rows.into_iter().map(|row| [row.key, row.notifier, row.state, row.problem.unwrap_or_default()]),
+            )?;
+        }
+    }
+    Ok(SUCCESS)
+}
+
+fn test(choice: &Choice, as_json: bool) -> Result<Ending> {
+    let (channels, message) = (Channel::all(&choice.load()?.policy, "test", None), Message::test());
+    ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
+    let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));
+    let sent = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(sent);
+    let results: Vec<_> = channels
+        .iter()
+        .zip(sent)
+        .map(|(channel, sent)| (channel.notifier.name(), sent.err().map(|failure| failure.reason)))
+        .collect();
+    if as_json {
+        print::json(
+            &results.iter().map(|(name, problem)| json!({ "notifier": name, "problem": problem })).collect::<Vec<_>>(),
+        )?;
+    } else {
+        print::table(
+            results
+                .iter()
+                .map(|(name, problem)| [name.clone(), problem.clone().unwrap_or_else(|| "delivered".to_owned())]),
+        )?;
+    }
+    Ok(if results.iter().all(|(_, problem)| problem.is_none()) { SUCCESS } else { FAILURE })
+}

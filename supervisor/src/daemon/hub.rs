@@ -1,0 +1,161 @@
+//! Joins the fleet engine to the runs' lines, the clock and the ledger.
+
+use super::Daemon;
+use crate::link::daemon::{FromDaemon, PULSE};
+use crate::link::home::{Home, Shelf};
+use crate::link::journal;
+use jiff::Timestamp;
+use loopwarden_model::{Member, RunId, Word};
+use loopwarden_policies::Policy;
+use loopwarden_policies::fleet::{Effect, Fleet, Memory};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::timeout;
+
+/// Longer than a live run takes to find a new daemon.
+const ALL_RETURN_WITHIN: Duration = Duration::from_secs(4);
+const READ_SPEND_EVERY: Duration = Duration::from_millis(250);
+
+pub struct Hub {
+    pub fleet: Fleet,
+    lines: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
+    /// An earlier daemon's guests, which may hold places.
+    expected: BTreeSet<RunId>,
+    /// Incidents to raise and clear, which wait for the ledger.
+    chores: Vec<Effect>,
+    wake_timer: Arc<Notify>,
+    wake_clerk: Arc<Notify>,
+}
+
+pub fn remembered(home: &Home) -> Memory {
+    std::fs::read(home.fleet_memory()).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+}
+
+impl Hub {
+    pub fn new(home: &Home) -> Self {
+        let was_guest = |run: &RunId| home.guest_mark(run).exists() && journal::is_held(&home.journal(run));
+        let expected: BTreeSet<_> = home.list(Shelf::Live).into_iter().filter(was_guest).collect();
+        let mut fleet = Fleet::default();
+        (fleet.memory, fleet.is_incomplete) = (remembered(home), !expected.is_empty());
+        Self {
+            fleet,
+            lines: BTreeMap::new(),
+            expected,
+            chores: Vec::new(),
+            wake_timer: Arc::default(),
+            wake_clerk: Arc::default(),
+        }
+    }
+
+    pub fn arrive(&mut self, member: Member, policy: Policy, has_place: bool, line: UnboundedSender<FromDaemon>) {
+        self.expected.remove(&member.run);
+        self.lines.insert(member.run.clone(), line);
+        self.fleet.arrive(member, policy, has_place);
+        self.wake_clerk.notify_one();
+        self.advance();
+    }
+
+    /// Unless the run has come back on another line.
+    pub fn leave(&mut self, run: &RunId, line: &UnboundedSender<FromDaemon>) {
+        if self.lines.get(run).is_some_and(|newest| newest.same_channel(line)) {
+            self.lines.remove(run);
+            self.fleet.leave(run);
+            self.advance();
+        }
+    }
+
+    pub fn hear(&mut self, run: &RunId, word: Word) {
+        let effects = self.fleet.hear(Timestamp::now(), run, word);
+        self.carry_out(effects);
+        self.fleet.next_deadline().inspect(|_| self.wake_timer.notify_one());
+    }
+
+    pub fn store(&mut self, home: &Home) -> anyhow::Result<()> {
+        self.advance();
+        loopwarden_probes::history::replace_file(&home.fleet_memory(), &self.fleet.memory)
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>) {
+        for effect in effects {
+            match effect {
+                Effect::Tell(run, directive) => {
+                    drop(self.lines.get(&run).map(|line| line.send(FromDaemon::Directive(directive))))
+                }
+                chore => {
+                    self.chores.push(chore);
+                    self.wake_clerk.notify_one();
+                }
+            }
+        }
+    }
+
+    fn advance(&mut self) {
+        self.fleet.is_incomplete = !self.expected.is_empty();
+        let effects = self.fleet.advance(Timestamp::now());
+        self.carry_out(effects);
+    }
+}
+
+pub async fn keep_time(daemon: Arc<Daemon>) {
+    let (began, wake, mut pulsed) = (Instant::now(), daemon.state().hub.wake_timer.clone(), Instant::now());
+    loop {
+        let due = {
+            let hub = &mut daemon.state().hub;
+            hub.expected.retain(|_| began.elapsed() < ALL_RETURN_WITHIN);
+            hub.advance();
+            if pulsed.elapsed() >= PULSE {
+                pulsed = Instant::now();
+                hub.lines.values().for_each(|line| drop(line.send(FromDaemon::Pulse)));
+            }
+            hub.fleet.next_deadline()
+        };
+        let wait = due
+            .map_or(Duration::from_secs(1), |due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        let _ = timeout(wait, wake.notified()).await;
+    }
+}
+
+/// Does what needs the disk, so that no call waits for it.
+pub async fn keep_books(daemon: Arc<Daemon>) {
+    let (wake, mut stored) = (daemon.state().hub.wake_clerk.clone(), remembered(&daemon.home));
+    loop {
+        let (questions, runs) = daemon.state().hub.fleet.questions();
+        if !questions.is_empty() {
+            let ask = move |ledger: &mut crate::ledger::Ledger| {
+                questions.into_iter().map(|question| Ok((question.clone(), ledger.spend(&question)?))).collect()
+            };
+            // A ledger that cannot be read holds no launch.
+            let spent = daemon.with_fresh_ledger(ask).await.unwrap_or_default();
+            let hub = &mut daemon.state().hub;
+            let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
+            hub.carry_out(effects);
+        }
+        let (chores, memory) = {
+            let hub = &mut daemon.state().hub;
+            (std::mem::take(&mut hub.chores), hub.fleet.memory.clone())
+        };
+        if !chores.is_empty() || memory != stored {
+            stored = memory;
+            let storing = daemon.clone();
+            let do_chores = move |ledger: &mut crate::ledger::Ledger| {
+                for chore in chores {
+                    match chore {
+                        Effect::Raise { topic, kind, run, group, summary } => {
+                            ledger.raise(&topic, kind, Some(&run), group, &summary)?
+                        }
+                        Effect::Clear(topic) => ledger.clear(&topic)?,
+                        Effect::Tell(..) => {}
+                    }
+                }
+                storing.state().hub.store(&ledger.home)
+            };
+            if let Err(error) = daemon.with_ledger(do_chores).await {
+                crate::voice::say(format_args!("breakers and their incidents could not be stored: {error:#}"));
+            }
+        }
+        let _ = timeout(READ_SPEND_EVERY, wake.notified()).await;
+    }
+}

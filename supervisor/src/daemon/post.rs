@@ -1,0 +1,90 @@
+//! The daemon's side of telling people: the outbox, the heartbeat, and answers from Telegram.
+
+use super::Daemon;
+use super::upkeep::Complaint;
+use crate::ledger::Ledger;
+use crate::lock;
+use crate::notify::telegram::Bot;
+use crate::notify::{Channel, Credentials, Left, Postman};
+use anyhow::Result;
+use loopwarden_telemetry::web;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use tokio::time::sleep;
+
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// On a thread of its own, where it may wait for the disk without holding up a call.
+fn apart<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
+    std::thread::spawn(move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| runtime.block_on(work()))
+    });
+}
+
+pub fn begin(daemon: Arc<Daemon>) {
+    apart(async move || {
+        let (mut complaint, mut bots) = (Complaint::default(), BTreeSet::new());
+        loop {
+            let failure = keep_posting(&daemon, &mut complaint, &mut bots).await.err();
+            complaint.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));
+            daemon.has_post.store(false, Relaxed);
+            sleep(TRY_AGAIN_AFTER).await;
+        }
+    });
+}
+
+async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mut BTreeSet<Credentials>) -> Result<()> {
+    let mut postman = Postman::new(Ledger::open_on_disk(&daemon.home)?, daemon.book.clone(), None);
+    loop {
+        daemon.has_post.store(postman.round()? > Left::Nothing, Relaxed);
+        let polled: Vec<_> = lock(&daemon.book)
+            .known()
+            .filter(|channel| !channel.notifier.answers_from.is_empty())
+            .filter_map(|channel| channel.credentials.clone().ok())
+            .collect();
+        for credentials in polled.into_iter().filter(|credentials| bots.insert(credentials.clone())) {
+            let daemon = daemon.clone();
+            apart(async move || poll(&daemon, &credentials).await);
+        }
+        postman.rest().await?;
+        complaint.set(postman.trouble.as_ref().map(|trouble| format!("a message has not arrived at {trouble}")));
+    }
+}
+
+async fn poll(daemon: &Daemon, credentials: &Credentials) {
+    let channels = || {
+        lock(&daemon.book)
+            .known()
+            .filter(|channel| channel.credentials.as_ref() == Ok(credentials))
+            .cloned()
+            .collect::<Vec<Channel>>()
+    };
+    let mut complaint = Complaint::default();
+    loop {
+        let polled = async { Bot::new(credentials)?.poll(&daemon.home, channels).await }.await;
+        sleep(if polled.is_ok() { TRY_AGAIN_AFTER / 10 } else { TRY_AGAIN_AFTER * 3 }).await;
+        complaint.set(polled.err().map(|error| format!("Telegram cannot be polled: {error:#}")));
+    }
+}
+
+/// Calls the URL for as long as the daemon lives and can read its ledger.
+pub fn beat(daemon: &Arc<Daemon>, url: String, every: Duration) {
+    if !daemon.state().heartbeats.insert(url.clone()) {
+        return;
+    }
+    let daemon = daemon.clone();
+    tokio::spawn(async move {
+        let mut complaint = Complaint::default();
+        while daemon.revision.subscribe().wait_for(Option::is_some).await.is_ok() {
+            let call = async {
+                let sent =
+                    web::client_for(&url.parse()?).timeout(Duration::from_secs(10)).build()?.get(&url).send().await;
+                sent.and_then(reqwest::Response::error_for_status).map_err(|error| anyhow::anyhow!(web::explain(error)))
+            };
+            complaint.set(call.await.err().map(|error| format!("the heartbeat does not arrive: {error:#}")));
+            sleep(every.max(TRY_AGAIN_AFTER / 10)).await;
+        }
+    });
+}

@@ -1,0 +1,84 @@
+//! The run's own proxy for model calls. It forwards bytes unchanged, and meters copies of them off the calls' path.
+//!
+//! It lives in the keeper, so that no credential reaches the daemon and no daemon's death cuts a stream.
+
+mod leave;
+mod meter;
+mod purse;
+mod relay;
+mod routes;
+
+pub use routes::{Plan, account, restored_variables};
+
+use crate::link::liaison::Liaison;
+use anyhow::Result;
+use loopwarden_model::{Member, Observation};
+use loopwarden_policies::Policy;
+use loopwarden_probes::wire::{Exchange, Relayed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// Where the gateway reports.
+pub struct Ears {
+    /// Before the agent hears of a hold or a refusal.
+    pub observe: Box<dyn Fn(Observation) + Send + Sync>,
+    pub metered: Box<dyn Fn(Exchange) + Send + Sync>,
+}
+
+pub struct Gateway {
+    token: String,
+    routes: Vec<routes::Upstream>,
+    policy: Policy,
+    /// A run that only records holds and refuses nothing.
+    is_enforcing: bool,
+    purse: purse::Purse,
+    leave: leave::Leave,
+    ears: Ears,
+    pub relayed: Arc<Relayed>,
+    /// Calls that have begun and have not been metered.
+    unsettled: AtomicUsize,
+    held: AtomicUsize,
+    meter: std::sync::mpsc::Sender<meter::Ended>,
+}
+
+impl Gateway {
+    pub fn start(
+        plan: Plan,
+        policy: Policy,
+        member: Member,
+        is_enforcing: bool,
+        liaison: Option<Arc<Liaison>>,
+        ears: Ears,
+    ) -> Result<Arc<Self>> {
+        let (meter, ended) = std::sync::mpsc::channel();
+        let gateway = Arc::new(Self {
+            token: plan.token,
+            routes: plan.routes.into_iter().map(routes::Upstream::new).collect(),
+            purse: purse::Purse::default(),
+            leave: leave::Leave::new(member, policy.clone(), liaison),
+            policy,
+            is_enforcing,
+            ears,
+            meter,
+            relayed: Arc::default(),
+            held: AtomicUsize::new(0),
+            unsettled: AtomicUsize::new(0),
+        });
+        let (metering, serving) = (gateway.clone(), gateway.clone());
+        std::thread::Builder::new().spawn(move || ended.into_iter().for_each(|call| metering.settle(&call)))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        plan.listener.set_nonblocking(true)?;
+        std::thread::Builder::new().spawn(move || {
+            runtime.block_on(async {
+                let listener = tokio::net::TcpListener::from_std(plan.listener)?;
+                let listener = axum::serve::ListenerExt::tap_io(listener, |stream| drop(stream.set_nodelay(true)));
+                axum::serve(listener, axum::handler::Handler::with_state(relay::handle, serving)).await
+            })
+        })?;
+        Ok(gateway)
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.unsettled.load(Relaxed) == 0
+    }
+}

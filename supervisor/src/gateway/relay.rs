@@ -1,0 +1,230 @@
+//! Carries one request and its answer. It refuses only in the two ways that real clients handle well: 402 for good, and
+//! 429 with a Retry-After of a minute at most.
+
+use super::meter::{Ticket, text_of};
+use super::{Gateway, routes};
+use axum::body::{Body, Bytes};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use jiff::Timestamp;
+use loopwarden_model::text::rounded;
+use loopwarden_model::{Observation, Trouble, Word};
+use loopwarden_probes::trouble::OWN_MARK;
+use loopwarden_probes::{redact, wire};
+use loopwarden_telemetry::web;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use subtle::ConstantTimeEq;
+use tokio::time::{Instant, timeout, timeout_at};
+
+const LARGEST_REQUEST: usize = 256 << 20;
+/// A shorter hold is no news.
+const HOLD_SHOWS_AFTER: Duration = Duration::from_secs(1);
+/// The request comes back to be held again, so its client need not wait long.
+const RETRY_AFTER: &str = "5";
+const NEVER: Duration = Duration::from_hours(24 * 366);
+const HOP_BY_HOP: [&str; 10] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+    "host",
+    "expect",
+];
+
+/// In a shape that every provider's client can read.
+fn refusal(status: StatusCode, kind: &str, why: &str) -> Response {
+    let error = serde_json::json!({ "type": kind, "code": status.as_u16(), "message": format!("{OWN_MARK} {why}") });
+    let advice = match status {
+        StatusCode::TOO_MANY_REQUESTS => Some([("retry-after", RETRY_AFTER)]),
+        StatusCode::PAYMENT_REQUIRED => Some([("x-should-retry", "false")]),
+        _ => None,
+    };
+    (status, advice, axum::Json(serde_json::json!({ "type": "error", "error": error }))).into_response()
+}
+
+fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
+    let named = text_of(&headers, header::CONNECTION.as_str()).unwrap_or_default();
+    for name in named.split(',').map(str::trim).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+    headers
+}
+
+pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let (token, rest) =
+        head.uri.path().get(1..).and_then(|path| path.split_at_checked(gateway.token.len())).unwrap_or_default();
+    let is_ours = bool::from(token.as_bytes().ct_eq(gateway.token.as_bytes())) && rest.starts_with('/');
+    let Some((upstream, url)) = is_ours.then(|| routes::resolve(&gateway.routes, rest, head.uri.query())).flatten()
+    else {
+        return refusal(
+            StatusCode::FORBIDDEN,
+            "permission_error",
+            "this gateway serves one run, and only its own upstreams",
+        );
+    };
+    if text_of(&head.headers, "upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) {
+        // Only this status makes Codex fall back on HTTP at once.
+        return refusal(StatusCode::UPGRADE_REQUIRED, "invalid_request_error", "the gateway takes no WebSocket");
+    }
+    let Ok(body) = axum::body::to_bytes(body, LARGEST_REQUEST).await else {
+        return refusal(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "request_too_large",
+            "a request must arrive whole, and be 256 MiB at most",
+        );
+    };
+    let mut ticket = (head.method == Method::POST && wire::is_model_call(rest))
+        .then(|| Ticket::new(&gateway, &head.headers, body.clone()));
+    if let Some(ticket) = ticket.as_mut().filter(|_| gateway.is_enforcing) {
+        let account = gateway.policy.provider.account.0.as_ref().map_or(&upstream.route.account, |name| &name.0);
+        if let Some(refusal) = gateway.admit(ticket, account).await {
+            return refusal;
+        }
+        ticket.began = std::time::Instant::now();
+    }
+    let patience = gateway.policy.gateway.patience.0.unwrap_or(NEVER);
+    let sent = async {
+        let request = upstream.client()?.request(head.method, url).headers(end_to_end(head.headers));
+        let request = if body.is_empty() { request } else { request.body(body) };
+        let answer =
+            timeout(patience, request.send()).await.map_err(|_| format!("no answer within {}", rounded(patience)))?;
+        answer.map_err(web::explain)
+    };
+    match sent.await {
+        Ok(answer) => gateway.pass_back(answer, ticket).await,
+        Err(why) => {
+            let why: String = format!("the upstream failed: {why}");
+            ticket.as_mut().map(|ticket| gateway.note_failure(ticket, None, &why));
+            refusal(StatusCode::BAD_GATEWAY, "api_error", &why)
+        }
+    }
+}
+
+/// Says that calls are held for as long as it lives.
+struct Holding<'a>(&'a Gateway);
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        if self.0.held.fetch_sub(1, Relaxed) == 1 {
+            (self.0.ears.observe)(Observation::CallsHeld { reason: None });
+        }
+    }
+}
+
+impl Gateway {
+    /// Returns the refusal, if the call may not go.
+    async fn admit(&self, ticket: &Ticket, account: &str) -> Option<Response> {
+        let (call, estimate) = (ticket.so_far.call, ticket.estimate());
+        let reason = Mutex::new("the budget is nearly spent, so calls go one at a time".to_owned());
+        let mut leave = std::pin::pin!(async {
+            self.purse.reserve(call, estimate, &self.policy).await?;
+            self.leave.ask(call, account, estimate, |why| *crate::lock(&reason) = why).await;
+            Ok::<_, String>(())
+        });
+        let (hold, began) = (self.policy.gateway.hold.0, Instant::now());
+        let mut given = timeout(HOLD_SHOWS_AFTER.min(hold), &mut leave).await;
+        if given.is_err() {
+            self.held.fetch_add(1, Relaxed);
+            let _holding = Holding(self);
+            (self.ears.observe)(Observation::CallsHeld {
+                reason: Some(format!("a call is held: {}", crate::lock(&reason))),
+            });
+            given = timeout_at(began + hold, &mut leave).await;
+        }
+        match given {
+            Ok(Ok(())) => None,
+            Ok(Err(summary)) => {
+                (self.ears.observe)(Observation::BudgetReached {
+                    summary: summary.clone(),
+                    is_spent: true,
+                    is_shared: false,
+                });
+                Some(refusal(StatusCode::PAYMENT_REQUIRED, "billing_error", &summary))
+            }
+            Err(_) => Some(refusal(StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", &crate::lock(&reason))),
+        }
+    }
+
+    fn note_failure(&self, ticket: &mut Ticket, trouble: Option<Trouble>, error: &str) {
+        self.relayed.failed.fetch_add(1, Relaxed);
+        ticket.so_far.failure = Some((trouble, redact::quote(error, 300)));
+    }
+
+    async fn pass_back(self: Arc<Self>, mut answer: reqwest::Response, mut ticket: Option<Ticket>) -> Response {
+        let (status, headers) = (answer.status(), end_to_end(std::mem::take(answer.headers_mut())));
+        let mut first = None;
+        if let Some(ticket) = &mut ticket {
+            if status.is_success() {
+                self.relayed.answered.fetch_add(1, Relaxed);
+            } else {
+                // The fleet must hear why before this agent can try again.
+                first = timeout(HOLD_SHOWS_AFTER, answer.chunk()).await.ok().and_then(|chunk| chunk.ok().flatten());
+                let start = wire::unpack(
+                    text_of(&headers, "content-encoding").as_deref(),
+                    first.as_deref().unwrap_or_default(),
+                );
+                let error = String::from_utf8_lossy(&start);
+                let trouble =
+                    wire::headers::trouble(status.as_u16(), &|name| text_of(&headers, name), &error, Timestamp::now());
+                self.note_failure(ticket, trouble, &format!("{} {error}", status.as_u16()));
+            }
+            let trouble = ticket.so_far.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));
+            self.leave.tell(Word::CallAnswered { call: ticket.so_far.call, trouble });
+            ticket.so_far.head = Some((status, headers.clone()));
+        }
+        let flow = Flow { gateway: self, answer, ticket, first, last_progress: Instant::now() };
+        let chunks =
+            stream::try_unfold(flow, async |mut flow| Ok::<_, String>(flow.next().await?.map(|chunk| (chunk, flow))));
+        let mut response = Response::new(Body::from_stream(chunks));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}
+
+/// An answer on its way. Dropping it cancels the upstream call.
+struct Flow {
+    gateway: Arc<Gateway>,
+    answer: reqwest::Response,
+    ticket: Option<Ticket>,
+    first: Option<Bytes>,
+    last_progress: Instant,
+}
+
+impl Flow {
+    /// An error cuts the client's connection, which every client takes for a reason to try again.
+    async fn next(&mut self) -> Result<Option<Bytes>, String> {
+        if let Some(first) = self.first.take() {
+            return Ok(Some(first));
+        }
+        let settings = &self.gateway.policy.gateway;
+        let limit = |limit: Option<Duration>| {
+            limit.filter(|_| self.ticket.is_some() && self.gateway.is_enforcing).unwrap_or(NEVER)
+        };
+        let due = (Instant::now() + limit(settings.silence.0)).min(self.last_progress + limit(settings.patience.0));
+        let chunk = match timeout_at(due, self.answer.chunk()).await {
+            Ok(chunk) => chunk.map_err(|error| format!("the upstream cut its stream: {}", web::explain(error))),
+            Err(_) => {
+                Err(format!("the stream brought nothing for {}, and was failed", rounded(self.last_progress.elapsed())))
+            }
+        };
+        match (&chunk, &mut self.ticket) {
+            (Ok(Some(chunk)), Some(ticket)) if chunk.len() > 200 || !wire::is_keep_alive(chunk) => {
+                self.last_progress = Instant::now();
+                ticket.copy(chunk);
+            }
+            (Ok(Some(chunk)), Some(ticket)) => ticket.copy(chunk),
+            (Err(why), Some(ticket)) => self.gateway.note_failure(ticket, None, why),
+            _ => {}
+        }
+        chunk
+    }
+}

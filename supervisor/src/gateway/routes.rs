@@ -1,0 +1,125 @@
+//! Which upstream a request goes to. Only those that were fixed before the agent started can be reached.
+
+use crate::link::secrets;
+use anyhow::{Context, Result};
+use loopwarden_model::AgentKind;
+use loopwarden_policies::Policy;
+use loopwarden_probes::agents::{self, Route, Router};
+use loopwarden_telemetry::web;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+/// What the gateway's variables replaced, as JSON, for a run that will outlive this one's gateway.
+const REPLACED: &str = "LOOPWARDEN_REPLACED";
+const URL: &str = "LOOPWARDEN_GATEWAY_URL";
+
+/// A gateway whose port is open and which does not serve yet.
+pub struct Plan {
+    pub(super) listener: TcpListener,
+    pub(super) token: String,
+    pub(super) routes: Vec<Route>,
+    pub arguments: Vec<OsString>,
+    pub variables: Vec<(String, String)>,
+    pub gaps: Vec<String>,
+}
+
+/// The variables of a surrounding run's gateway, each with what it was before.
+pub fn restored_variables() -> BTreeMap<String, Option<String>> {
+    secrets::variable(REPLACED).and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
+}
+
+/// As a detached run has it, or any other.
+fn own_variable(name: &str, is_detached: bool) -> Option<OsString> {
+    restored_variables()
+        .remove(name)
+        .filter(|_| is_detached)
+        .map_or_else(|| std::env::var_os(name), |value| value.map(Into::into))
+}
+
+impl Plan {
+    pub fn new(arguments: &[OsString], policy: &Policy, is_detached: bool, folder: Option<PathBuf>) -> Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").context("cannot open a port for the gateway")?;
+        let token = secrets::unguessable()?;
+        let (url, variable) =
+            (format!("http://{}/{token}", listener.local_addr()?), |name: &str| own_variable(name, is_detached));
+        let chosen = policy.gateway.upstream.0.as_ref().map(|url| url.0.as_str());
+        let mut router = Router::plan(arguments, &variable, Some(&url), chosen, folder);
+        router.set(URL, url.clone());
+        if ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"]
+            .iter()
+            .any(|name| variable(name).is_some())
+        {
+            let exempt = router
+                .variable("NO_PROXY")
+                .or_else(|| router.variable("no_proxy"))
+                .map(|hosts| hosts + ",")
+                .unwrap_or_default();
+            ["NO_PROXY", "no_proxy"].into_iter().for_each(|name| router.set(name, format!("{exempt}127.0.0.1")));
+        }
+        let mut replaced = restored_variables();
+        for name in router.settings.iter().map(|(name, _)| name.as_str()).chain([REPLACED]) {
+            replaced.entry(name.to_owned()).or_insert_with(|| router.variable(name));
+        }
+        router.set(REPLACED, serde_json::to_string(&replaced)?);
+        let Router { routes, arguments, settings: variables, gaps, .. } = router;
+        Ok(Self { listener, token, routes, arguments, variables, gaps })
+    }
+
+    pub fn account(&self) -> Option<String> {
+        self.routes.last().map(|route| route.account.clone())
+    }
+}
+
+/// Whose limits a run without a gateway shares. Of a script or of OpenCode that cannot be told.
+pub fn account(arguments: &[OsString], is_detached: bool) -> Option<String> {
+    let variable = |name: &str| own_variable(name, is_detached);
+    let kind = agents::kind_of(arguments[0].as_ref());
+    let route = Router::plan(arguments, &variable, None, None, None).routes.pop();
+    route.filter(|route| kind == AgentKind::Claude || route.name == kind.to_string()).map(|route| route.account)
+}
+
+pub struct Upstream {
+    pub route: Route,
+    /// Made on first use, since loading root certificates takes a while.
+    client: OnceLock<Result<reqwest::Client, String>>,
+}
+
+impl Upstream {
+    pub fn new(route: Route) -> Self {
+        Self { route, client: OnceLock::new() }
+    }
+
+    pub fn client(&self) -> Result<&reqwest::Client, &String> {
+        let make = || {
+            anyhow::Ok(
+                web::client_for(&self.route.upstream.parse()?)
+                    .connect_timeout(std::time::Duration::from_secs(30))
+                    .build()?,
+            )
+        };
+        self.client.get_or_init(|| make().map_err(|error| format!("{error:#}"))).as_ref()
+    }
+}
+
+/// `rest` is the path after the token. It starts with a route's name, or else is an API's own and says which.
+pub fn resolve<'a>(routes: &'a [Upstream], rest: &str, query: Option<&str>) -> Option<(&'a Upstream, String)> {
+    let named = |name: &str| routes.iter().find(|upstream| upstream.route.name == name);
+    let first = rest.split('/').nth(1)?;
+    let (upstream, rest) = match named(first) {
+        Some(upstream) => (upstream, &rest[first.len() + 1..]),
+        None if rest.starts_with("/v1/messages") => (named("anthropic")?, rest),
+        None if first == "v1beta" => (named("gemini")?, rest),
+        None => (named("openai")?, rest.strip_prefix("/v1").filter(|_| first == "v1").unwrap_or(rest)),
+    };
+    let climbs = rest.to_lowercase().replace("%2e", ".").split(['/', '\\']).any(|part| part == "..");
+    let (base, own_query) = upstream
+        .route
+        .upstream
+        .split_once('?')
+        .map_or((&*upstream.route.upstream, None), |(base, query)| (base, Some(query)));
+    let query = own_query.into_iter().chain(query).collect::<Vec<_>>().join("&");
+    (!climbs).then(|| (upstream, format!("{base}{rest}{}{query}", if query.is_empty() { "" } else { "?" })))
+}

@@ -1,0 +1,149 @@
+//! Runs a policy's command under a guard and keeper of its own, so that it is bounded and leaves nothing behind.
+
+use super::conductor::Conductor;
+use super::start;
+use crate::{lock, signals};
+use anyhow::Result;
+use loopwarden_model::text::rounded;
+use loopwarden_model::{Ending, ProcessId, Verification};
+use loopwarden_policies::Verify;
+use loopwarden_probes::processes::Entry;
+use loopwarden_probes::{escapes, redact, steps};
+use std::collections::VecDeque;
+use std::io::{Read, Seek, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// The run around it does these.
+const LEFT_OUT: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
+const OUTPUT_READ: usize = 64 << 10;
+/// A compiler's first error and a test runner's summary.
+const OUTPUT_KEPT: (usize, usize) = (2000, 6000);
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Idle,
+    Running(ProcessId),
+    Cancelled,
+}
+
+#[derive(Clone)]
+pub struct Errand {
+    state: Arc<Mutex<State>>,
+    directory: PathBuf,
+    variables: start::Environment,
+    grace: Duration,
+}
+
+impl Conductor {
+    /// There is one at a time.
+    pub fn new_errand(&mut self) -> Errand {
+        self.cancel_errand();
+        let (opening, attempt) = (&self.run.opening, self.run.recorder.report.attempts);
+        let moved = opening.repository.as_ref().filter(|now| !opening.directory.starts_with(&*now.worktree));
+        let directory = moved.map_or(&opening.directory, |now| &now.worktree).0.clone();
+        let variables = start::environment(&self.run, attempt);
+        self.errand
+            .insert(Errand { state: Arc::default(), directory, variables, grace: self.run.policy.run.grace.0 })
+            .clone()
+    }
+
+    pub fn cancel_errand(&mut self) {
+        if let Some(errand) = self.errand.take()
+            && let State::Running(guard) = std::mem::replace(&mut *lock(&errand.state), State::Cancelled)
+        {
+            // Its own command may ignore TERM, and its keeper answers its guard's death with a whole sweep.
+            let _ = signals::send(guard, nix::sys::signal::Signal::SIGKILL);
+        }
+    }
+}
+
+/// The start and the end of a stream of any length.
+pub fn ends_of(mut stream: impl Read) -> Vec<u8> {
+    let (mut start, mut end, mut chunk) = (Vec::new(), VecDeque::<u8>::new(), vec![0; OUTPUT_READ]);
+    let _ = stream.by_ref().take(OUTPUT_READ as u64).read_to_end(&mut start);
+    while let Ok(length @ 1..) = stream.read(&mut chunk) {
+        end.extend(&chunk[..length]);
+        end.drain(..end.len().saturating_sub(OUTPUT_READ));
+    }
+    start.extend(end);
+    start
+}
+
+/// Redacted, without terminal control, and short enough for a prompt.
+pub fn shortened(output: &[u8]) -> String {
+    let text = redact::text(&String::from_utf8_lossy(&escapes::strip(output))).replace("\r\n", "\n");
+    let (text, (start, end)) = (text.trim(), OUTPUT_KEPT);
+    if text.len() <= start + end {
+        return text.to_owned();
+    }
+    format!("{}\n[…]\n{}", &text[..text.floor_char_boundary(start)], &text[text.ceil_char_boundary(text.len() - end)..])
+}
+
+impl Errand {
+    pub fn is_wanted(&self) -> bool {
+        !matches!(*lock(&self.state), State::Cancelled)
+    }
+
+    /// Returns how it failed, if it did, and its output, with its errors too if it has no input.
+    pub fn run(
+        &self,
+        script: &str,
+        input: Option<&[u8]>,
+        timeout: Option<Duration>,
+    ) -> Result<(Option<String>, Vec<u8>)> {
+        let times = timeout.map(|timeout| ("deadline", timeout)).into_iter().chain([("grace", self.grace)]);
+        let sets = times
+            .map(|(key, time)| format!("run.{key}={}ms", time.as_millis().max(1)))
+            .chain(LEFT_OUT.map(str::to_owned));
+        let (reader, writer) = std::io::pipe()?;
+        let mut stdin =
+            std::fs::File::from(nix::sys::memfd::memfd_create("input", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?);
+        stdin.write_all(input.unwrap_or_default()).and_then(|()| stdin.rewind())?;
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(env!("CARGO_BIN_NAME"))
+            .args(["run", "--errand"])
+            .args(sets.map(|set| format!("--set={set}")))
+            .args(["--", "sh", "-c", script]);
+        start::apply(&mut command, self.variables.clone());
+        let errors = if input.is_some() { Stdio::null() } else { writer.try_clone()?.into() };
+        command.current_dir(&self.directory).process_group(0).stdin(stdin).stderr(errors).stdout(writer);
+        let (began, mut state) = (Instant::now(), lock(&self.state));
+        anyhow::ensure!(!matches!(*state, State::Cancelled), "the run has ended");
+        let mut child = command.spawn()?;
+        *state = Entry::read(child.id().cast_signed()).map_or(State::Idle, |guard| State::Running(guard.id));
+        drop((state, command));
+        let (output, status) = (ends_of(reader), child.wait()?);
+        let failure = match (status.code(), timeout.filter(|timeout| began.elapsed() >= *timeout)) {
+            (Some(0), _) => None,
+            (_, Some(timeout)) => Some(format!("did not end within {}", rounded(timeout))),
+            (Some(code), None) => Some(format!("exited with status {code}")),
+            (None, None) => Some(Ending::Signal(signals::name(status.signal().unwrap_or_default())).to_string()),
+        };
+        Ok((failure, output))
+    }
+
+    /// In order, as far as the first that fails.
+    pub fn verify(&self, checks: &[Verify]) -> Vec<Verification> {
+        let mut results: Vec<Verification> = Vec::new();
+        for check in checks {
+            let began = Instant::now();
+            let (failure, output) = self
+                .run(&check.command, None, check.timeout())
+                .unwrap_or_else(|error| (Some(format!("could not be run: {error:#}")), Vec::new()));
+            let (command, output, passed) = (redact::text(&check.command), shortened(&output), failure.is_none());
+            let (digest, ending) =
+                (steps::digest(&format!("{command}\n{output}")), failure.unwrap_or_else(|| "passed".to_owned()));
+            results.push(Verification { command, passed, ending, output, digest, duration: began.elapsed() });
+            if !passed {
+                break;
+            }
+        }
+        results
+    }
+}

@@ -1,0 +1,133 @@
+//! The messages that are owed, and those that have arrived.
+
+use super::incidents::IncidentReport;
+use super::{Ledger, json, run_id, time};
+use crate::notify::Message;
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use loopwarden_model::RunId;
+use serde::Serialize;
+
+/// An incident that nobody could be told of for this long is no news to a notifier that comes later.
+const WORTH_TELLING: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+#[derive(Serialize)]
+pub struct Posted {
+    pub channel: String,
+    pub event: String,
+    /// `waiting`, `sent` or `dead`.
+    pub state: String,
+    pub at: Timestamp,
+    pub failing_since: Option<Timestamp>,
+}
+
+pub struct Waiting {
+    pub id: i64,
+    pub origin: Option<RunId>,
+    pub channel: String,
+    pub message: Message,
+    pub at: Timestamp,
+    pub due: Timestamp,
+    pub tries: u32,
+}
+
+/// Field names here are public interface.
+#[derive(Serialize)]
+pub struct Undelivered {
+    pub key: String,
+    pub notifier: String,
+    pub state: String,
+    pub tries: u32,
+    pub problem: Option<String>,
+}
+
+impl Ledger {
+    /// Those that a person has, and about which a notifier may still be owed something. Oldest first.
+    pub fn untold(&self) -> Result<Vec<IncidentReport>> {
+        let mut untold = self.select_incidents(
+            "NOT told AND tier = 3 AND reached > ?",
+            [(Timestamp::now() - WORTH_TELLING).as_microsecond()],
+        )?;
+        untold.reverse();
+        Ok(untold)
+    }
+
+    pub fn mark_told(&self, incident: &str) -> Result<()> {
+        Ok(self.database.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident]).map(drop)?)
+    }
+
+    pub fn posted(&self, incident: &str) -> Result<Vec<Posted>> {
+        self.rows(
+            "SELECT channel, event, state, at, failing_since FROM outbox WHERE incident = ? ORDER BY id",
+            [incident],
+            |row| {
+                let failing_since =
+                    row.get::<_, Option<i64>>("failing_since")?.map(Timestamp::from_microsecond).transpose()?;
+                Ok(Posted {
+                    channel: row.get("channel")?,
+                    event: row.get("event")?,
+                    state: row.get("state")?,
+                    at: time(row, "at")?,
+                    failing_since,
+                })
+            },
+        )
+    }
+
+    pub fn post(&self, incident: &IncidentReport, channel: &str, message: &Message) -> Result<()> {
+        let (now, origin) = (Timestamp::now(), incident.origin.as_ref().map(RunId::as_str));
+        self.database.execute("DELETE FROM outbox WHERE at < ?", [(now - WORTH_TELLING * 2).as_microsecond()])?;
+        let store = "INSERT OR IGNORE INTO outbox (key, incident, origin, channel, event, message, at, due) VALUES (?, ?, ?, ?, ?, ?, ?7, ?7)";
+        let row = (
+            &message.id,
+            &incident.id,
+            origin,
+            channel,
+            &message.event,
+            serde_json::to_string(message)?,
+            now.as_microsecond(),
+        );
+        Ok(self.database.execute(store, row).map(drop)?)
+    }
+
+    /// The oldest waiting message of each run for each notifier, since the later ones may not pass it.
+    pub fn next_in_line(&self) -> Result<Vec<Waiting>> {
+        let query = "SELECT * FROM outbox WHERE id IN (SELECT min(id) FROM outbox WHERE state = 'waiting' GROUP BY origin, channel) ORDER BY id";
+        self.rows(query, [], |row| {
+            Ok(Waiting {
+                id: row.get("id")?,
+                origin: run_id(row, "origin")?,
+                channel: row.get("channel")?,
+                message: json(row, "message")?,
+                at: time(row, "at")?,
+                due: time(row, "due")?,
+                tries: row.get("tries")?,
+            })
+        })
+    }
+
+    pub fn mark_posted(&self, id: i64, state: &str, problem: Option<&str>, due: Timestamp) -> Result<()> {
+        let change = "UPDATE outbox SET state = ?, problem = ?, due = ?, tries = tries + 1, failing_since = coalesce(failing_since, ?) WHERE id = ?";
+        Ok(self
+            .database
+            .execute(change, (state, problem, due.as_microsecond(), Timestamp::now().as_microsecond(), id))
+            .map(drop)?)
+    }
+
+    pub fn undelivered(&self) -> Result<Vec<Undelivered>> {
+        self.rows(
+            "SELECT key, channel, state, tries, problem FROM outbox WHERE state != 'sent' ORDER BY id",
+            [],
+            |row| {
+                let notifier = row.get::<_, String>("channel")?.splitn(3, ' ').last().unwrap_or_default().to_owned();
+                Ok(Undelivered {
+                    key: row.get("key")?,
+                    notifier,
+                    state: row.get("state")?,
+                    tries: row.get("tries")?,
+                    problem: row.get("problem")?,
+                })
+            },
+        )
+    }
+}

@@ -1,0 +1,240 @@
+//! The one message that every tier gets. Its fields are public interface, and the doc comments become its JSON Schema.
+
+use crate::ledger::incidents::IncidentReport;
+use jiff::Timestamp;
+use loopwarden_model::text::{counted, excerpt, printable};
+use loopwarden_model::{Incident, IncidentKind, RunReport, Severity};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+const TRIED_SHOWN: usize = 3;
+
+/// What loopwarden says of an incident, to an agent, a mediator or a person. Later versions may add fields.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Message {
+    /// 1, until a field changes its meaning.
+    pub version: u32,
+    /// The idempotency key: a message that is sent again has the same.
+    pub id: String,
+    /// `retry` (tier 1), `mediate` (tier 2), `opened`, `reminder`, `resolved` or `test`.
+    pub event: String,
+    pub host: String,
+    pub incident: About,
+    /// Null for an incident of the whole fleet.
+    pub run: Option<Brief>,
+    /// What has been done about it, oldest first.
+    pub tried: Vec<String>,
+    /// The likeliest cause with its cure.
+    pub finding: Option<String>,
+    /// The output of the verification that failed, if content may be sent.
+    pub evidence: Option<String>,
+    pub choices: Vec<Choice>,
+    /// For a mediator: the other live runs.
+    pub others: Vec<Brief>,
+    /// All this as a few plain lines; at tier 1, what the agent is told.
+    pub text: String,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct About {
+    pub id: String,
+    #[schemars(with = "String")]
+    pub kind: IncidentKind,
+    /// 1 is the agent, 2 a mediator, 3 a person.
+    pub tier: u8,
+    /// `warning` or `critical`.
+    #[schemars(with = "String")]
+    pub severity: Severity,
+    pub summary: String,
+    #[schemars(with = "String")]
+    pub at: Timestamp,
+    /// How many runs this one cause has struck so far.
+    pub runs: u32,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Brief {
+    pub id: String,
+    pub task: String,
+    pub label: String,
+    pub agent: String,
+    pub directory: String,
+    pub state: String,
+    pub outcome: Option<String>,
+    pub attempts: u32,
+    /// The git ref that holds its uncommitted work.
+    pub checkpoint: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Choice {
+    /// `ack`, `reply`, `approve` or `reject`; for a mediator `retry`, `stop` or `escalate`.
+    pub action: String,
+    /// The command line that makes it, or a mediator's answer.
+    pub how: String,
+}
+
+impl From<&RunReport> for Brief {
+    fn from(run: &RunReport) -> Self {
+        Self {
+            id: run.id.to_string(),
+            task: run.task.clone(),
+            label: run.label.clone(),
+            agent: run.agent.to_string(),
+            directory: run.directory.display().to_string(),
+            state: run.status.state.to_string(),
+            outcome: run.outcome.map(|outcome| outcome.to_string()),
+            attempts: run.attempts,
+            checkpoint: run.checkpoint.clone(),
+        }
+    }
+}
+
+/// For the kinds whose summaries quote a screen, a command or its output.
+fn without_content(kind: IncidentKind, summary: &str) -> &str {
+    match kind {
+        IncidentKind::Stall => "the agent has stalled: it brings nothing new",
+        IncidentKind::Silence => "the agent may have stalled, or be waiting on a screen that cannot be seen",
+        IncidentKind::NeedsHuman => "the agent waits for a person at its terminal",
+        IncidentKind::Limit => "one of its processes broke a limit",
+        IncidentKind::Health => summary.split(": ").next().unwrap_or_default(),
+        IncidentKind::Scope if summary.contains('`') => "it ran a command that is in risk.commands",
+        // The rest names the sender of a signal by its command line.
+        IncidentKind::Failure | IncidentKind::Supervisor => summary.split(" (").next().unwrap_or_default(),
+        _ => summary,
+    }
+}
+
+fn choices(about: &About, has_run: bool) -> Vec<Choice> {
+    let id = &about.id;
+    let all = match about.tier {
+        1 => Vec::new(),
+        2 => vec![
+            ("retry", r#"{"decision":"retry","advice":"TEXT"}"#.to_owned()),
+            ("stop", r#"{"decision":"stop"}"#.to_owned()),
+            ("escalate", r#"{"decision":"escalate"}"#.to_owned()),
+        ],
+        _ => {
+            let is_judged = matches!(about.kind, IncidentKind::Approval | IncidentKind::Scope);
+            let offered =
+                [("approve", "", is_judged), ("reject", "", is_judged), ("reply", " TEXT", has_run), ("ack", "", true)];
+            offered
+                .into_iter()
+                .filter(|(.., is_offered)| *is_offered)
+                .map(|(action, rest, _)| (action, format!("loopwarden {action} {id}{rest}")))
+                .collect()
+        }
+    };
+    all.into_iter().map(|(action, how)| Choice { action: action.to_owned(), how }).collect()
+}
+
+impl Message {
+    fn new(mut incident: About, run: Option<&RunReport>, (event, number): (&str, usize), has_content: bool) -> Self {
+        if !has_content {
+            incident.summary = without_content(incident.kind, &incident.summary).to_owned();
+        }
+        let failed = run.and_then(|run| run.verifications.iter().find(|check| !check.passed)).filter(|_| has_content);
+        let tried = run.into_iter().flat_map(|run| &run.tried);
+        let finding = run
+            .and_then(|run| run.findings.first())
+            .filter(|finding| finding.confidence > loopwarden_model::Confidence::Low);
+        let mut message = Self {
+            version: VERSION,
+            id: format!("{}-{event}-{number}", incident.id),
+            event: event.to_owned(),
+            host: nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default(),
+            choices: choices(&incident, run.is_some()),
+            incident,
+            run: run.map(Brief::from),
+            // A mediator is often a model that has read the agent's output.
+            tried: tried
+                .map(|tried| {
+                    tried
+                        .split(": ")
+                        .next()
+                        .filter(|start| !has_content && start.starts_with("the mediator"))
+                        .unwrap_or(tried)
+                        .to_owned()
+                })
+                .collect(),
+            finding: finding.map(loopwarden_model::Finding::with_fix),
+            evidence: failed.map(|check| check.output.clone()),
+            others: Vec::new(),
+            text: String::new(),
+        };
+        message.text = [message.account(), message.offer()].concat();
+        message
+    }
+
+    pub fn of_run(run: &RunReport, incident: &Incident, event: &str, has_content: bool) -> Self {
+        let Incident { id, kind, tier, summary, .. } = incident.clone();
+        let about = About { id, kind, tier, severity: kind.severity(), summary, at: Timestamp::now(), runs: 1 };
+        Self::new(about, Some(run), (event, run.tried.len() + 1), has_content)
+    }
+
+    /// `event` comes with how many messages about this incident the notifier has had, this one included.
+    pub fn of_incident(
+        incident: &IncidentReport,
+        run: Option<&RunReport>,
+        event: (&str, usize),
+        has_content: bool,
+    ) -> Self {
+        let IncidentReport { id, kind, tier, summary, opened_at: at, runs, .. } = incident.clone();
+        Self::new(About { id, kind, tier, severity: kind.severity(), summary, at, runs }, run, event, has_content)
+    }
+
+    pub fn test() -> Self {
+        let (id, summary) =
+            (format!("test-{:08x}", fastrand::u32(..)), "this is a test, and needs no answer".to_owned());
+        let about = About {
+            id,
+            kind: IncidentKind::NeedsHuman,
+            tier: 3,
+            severity: Severity::Warning,
+            summary,
+            at: Timestamp::now(),
+            runs: 0,
+        };
+        let mut message = Self { choices: Vec::new(), ..Self::new(about, None, ("test", 1), true) };
+        message.text = message.account();
+        message
+    }
+
+    #[must_use]
+    pub fn beside(self, live: &[RunReport]) -> Self {
+        let others = live
+            .iter()
+            .filter(|other| self.run.as_ref().is_none_or(|own| own.id != other.id.as_str()))
+            .map(Brief::from)
+            .collect();
+        Self { others, ..self }
+    }
+
+    /// What happened, in lines that may hold anyone's text.
+    pub fn account(&self) -> String {
+        let (incident, line) =
+            (&self.incident, |label: &str, text: &str, width| format!("{label}{}\n", printable(&excerpt(text, width))));
+        let owner = self.run.as_ref().map_or("the fleet", |run| &run.task);
+        let event = if self.event == "opened" { incident.severity.to_string() } else { self.event.clone() };
+        let mut text = line("", &format!("[{event}] {} on {}: {}", excerpt(owner, 80), self.host, incident.kind), 200)
+            + &line("", &incident.summary, 500);
+        text.extend((incident.runs > 1).then(|| format!("One cause has struck {}.\n", counted(incident.runs, "run"))));
+        text.extend(self.finding.iter().map(|finding| line("Finding: ", finding, 400)));
+        text.extend(
+            self.tried[self.tried.len().saturating_sub(TRIED_SHOWN)..].iter().map(|tried| line("Tried: ", tried, 120)),
+        );
+        text.extend(self.evidence.iter().map(|output| {
+            line("Output: ", &output[output.floor_char_boundary(output.len().saturating_sub(300))..], 300)
+        }));
+        text.extend(
+            self.run.as_ref().and_then(|run| Some(format!("Its work is saved in {}\n", run.checkpoint.as_ref()?))),
+        );
+        text
+    }
+
+    /// What can be done, in lines that hold only our own words.
+    pub fn offer(&self) -> String {
+        self.choices.iter().flat_map(|choice| [&choice.how, "\n"]).collect()
+    }
+}

@@ -1,0 +1,123 @@
+//! Decides which notifier is owed which message about an incident, from what it has been given so far.
+
+use super::Channel;
+use crate::ledger::incidents::IncidentReport;
+use crate::ledger::outbox::Posted;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use loopwarden_model::Severity;
+use loopwarden_policies::Service;
+use std::time::Duration;
+
+/// Alertmanager resolves an alert that it has not heard of for five minutes.
+const ALERT_LASTS: Duration = Duration::from_mins(2);
+
+#[derive(Debug, PartialEq)]
+pub enum Owed {
+    Now(&'static str),
+    Later,
+    Nothing,
+}
+
+/// `posted` is all that the outbox has for the incident, oldest first.
+pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now: Timestamp, zone: &TimeZone) -> Owed {
+    let (notifier, is_open) = (&channel.notifier, incident.state == "open");
+    let (severity, is_alert) = (incident.kind.severity(), notifier.kind == Service::Alertmanager);
+    let is_quiet = severity < Severity::Critical
+        && notifier.quiet_hours.is_some_and(|hours| hours.hold(zone.to_datetime(now).time()));
+    let when = |due: Timestamp, event| if now >= due && !is_quiet { Owed::Now(event) } else { Owed::Later };
+    match posted.iter().rfind(|row| row.channel == channel.key) {
+        _ if notifier.severity.is_some_and(|least| severity < least) => Owed::Nothing,
+        None if notifier.fallback => {
+            let has_failed = |row: &Posted| {
+                row.state == "dead"
+                    || row.state == "waiting"
+                        && row.failing_since.is_some_and(|since| now >= since + channel.fallback_after)
+            };
+            match (posted.iter().any(has_failed), posted.iter().any(|row| row.state == "waiting")) {
+                (true, _) => when(now, "opened"),
+                (false, true) => Owed::Later,
+                (false, false) => Owed::Nothing,
+            }
+        }
+        // One that passed while it was held back is no longer worth a person's time. One that we were only late for is.
+        None if !is_open && (notifier.after.is_some() || is_quiet) => Owed::Nothing,
+        None => when(incident.reached_at + notifier.after.map_or(Duration::ZERO, |after| after.0), "opened"),
+        Some(last) if last.event == "resolved" => Owed::Nothing,
+        Some(_) if is_alert && !is_open => Owed::Now("resolved"),
+        Some(last) => match if is_alert { Some(ALERT_LASTS) } else { notifier.remind.and_then(|remind| remind.0) } {
+            Some(_) if is_open && last.state == "waiting" => Owed::Later,
+            Some(every) if is_open && is_alert => {
+                if now >= last.at + every {
+                    Owed::Now("reminder")
+                } else {
+                    Owed::Later
+                }
+            }
+            Some(every) if is_open => when(last.at + every, "reminder"),
+            _ => Owed::Nothing,
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use loopwarden_model::IncidentKind;
+
+    fn at(time: &str) -> Timestamp {
+        format!("2026-03-01T{time}:00Z").parse().unwrap()
+    }
+
+    fn owed_at(time: &str, settings: &str, kind: IncidentKind, state: &str, sent: Option<&str>) -> Owed {
+        let sets = [format!("notify=[{{ kind = 'command', command = 'x', {settings} }}]")];
+        let policy = loopwarden_policies::load(&loopwarden_policies::Request { sets: &sets, ..Default::default() })
+            .unwrap()
+            .policy;
+        let channel = Channel::all(&policy, "", None).remove(0);
+        let (id, summary, opened_at) = (String::new(), String::new(), at("02:00"));
+        let incident = IncidentReport {
+            id,
+            run: None,
+            task: None,
+            kind,
+            tier: 3,
+            state: state.to_owned(),
+            opened_at,
+            reached_at: opened_at,
+            summary,
+            runs: 1,
+            same_as: None,
+            origin: None,
+            may_be_shared: false,
+        };
+        let posted = sent.map(|time| Posted {
+            channel: channel.key.clone(),
+            event: "opened".to_owned(),
+            state: "sent".to_owned(),
+            at: at(time),
+            failing_since: None,
+        });
+        owed(&channel, &incident, posted.as_slice(), at(time), &TimeZone::UTC)
+    }
+
+    #[test]
+    fn quiet_hours_thresholds_and_reminders() {
+        use IncidentKind::{Failure, Quota};
+        let (quiet, opened) = ("quiet_hours = '22:00-07:00'", || Owed::Now("opened"));
+        for (time, settings, kind, state, sent, expected) in [
+            ("02:00", quiet, Failure, "open", None, opened()),
+            ("02:00", quiet, Quota, "open", None, Owed::Later),
+            ("03:00", quiet, Quota, "resolved", None, Owed::Nothing),
+            ("07:00", quiet, Quota, "open", None, opened()),
+            ("02:00", "severity = 'critical'", Quota, "open", None, Owed::Nothing),
+            ("02:09", "after = '10m'", Failure, "open", None, Owed::Later),
+            ("02:10", "after = '10m'", Failure, "acknowledged", None, Owed::Nothing),
+            ("02:29", "remind = '30m'", Failure, "open", Some("02:00"), Owed::Later),
+            ("02:30", "remind = '30m'", Failure, "open", Some("02:00"), Owed::Now("reminder")),
+            ("02:30", "remind = '30m'", Failure, "acknowledged", Some("02:00"), Owed::Nothing),
+        ] {
+            assert_eq!(owed_at(time, settings, kind, state, sent), expected, "{time} {settings} {state}");
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Fills the outbox and empties it. A row is marked only after its receiver took it, so a death in between repeats it.
+
+use super::planner::{Owed, owed};
+use super::services::{Failure, deliver};
+use super::{Book, Channel, Credentials, Message};
+use crate::ledger::Ledger;
+use crate::ledger::outbox::Waiting;
+use crate::link::journal;
+use crate::lock;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::RunId;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::task::JoinSet;
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// Runs that die of one cause do so within this time, and are told of together.
+const GATHER_FOR: Duration = Duration::from_secs(2);
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
+const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
+
+type Destination = Option<Credentials>;
+
+pub struct Postman {
+    ledger: Ledger,
+    book: Arc<Mutex<Book>>,
+    /// A run that sends its own messages.
+    only: Option<RunId>,
+    /// It is about to exit, so a fallback is used at the first failure and nothing is gathered.
+    pub is_hurried: bool,
+    /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
+    busy: BTreeMap<Destination, Option<Instant>>,
+    sending: JoinSet<(Destination, Waiting, Result<(), Failure>)>,
+    /// Why the last message that failed did, until one arrives.
+    pub trouble: Option<String>,
+}
+
+/// What is left after a round.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Left {
+    Nothing,
+    /// Reminders, and messages that are held back.
+    Later,
+    Undelivered,
+}
+
+impl Postman {
+    pub fn new(ledger: Ledger, book: Arc<Mutex<Book>>, only: Option<RunId>) -> Self {
+        Self { ledger, book, only, is_hurried: false, busy: BTreeMap::new(), sending: JoinSet::new(), trouble: None }
+    }
+
+    fn is_mine(&self, origin: Option<&RunId>) -> bool {
+        let sends_itself = |run: &RunId| {
+            let path = self.ledger.home.journal(run);
+            journal::is_held(&path) && journal::opening(&path).is_ok_and(|opening| opening.delivers_itself)
+        };
+        self.only.as_ref().map_or_else(|| !origin.is_some_and(sends_itself), |only| origin == Some(only))
+    }
+
+    fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
+        let mut channels = lock(&self.book).channels(&self.ledger.home, origin);
+        channels.iter_mut().filter(|_| self.is_hurried).for_each(|channel| channel.fallback_after = Duration::ZERO);
+        channels
+    }
+
+    pub fn round(&mut self) -> Result<Left> {
+        if self.only.is_some() {
+            self.ledger.catch_up()?;
+        }
+        Ok(self.plan()?.max(self.dispatch()?))
+    }
+
+    fn plan(&mut self) -> Result<Left> {
+        let (now, zone, mut left) = (Timestamp::now(), jiff::tz::TimeZone::system(), Left::Nothing);
+        for incident in self.ledger.untold()?.into_iter().filter(|incident| self.is_mine(incident.origin.as_ref())) {
+            let channels = self.channels(incident.origin.as_ref());
+            if incident.may_be_shared
+                && !channels.is_empty()
+                && !self.is_hurried
+                && now < incident.reached_at + GATHER_FOR
+            {
+                left = Left::Later;
+                continue;
+            }
+            let is_covered = incident
+                .same_as
+                .as_ref()
+                .map(|lead| self.ledger.posted(lead))
+                .transpose()?
+                .is_some_and(|rows| !rows.is_empty());
+            let (posted, mut is_done) = (self.ledger.posted(&incident.id)?, true);
+            for channel in channels.iter().filter(|_| !is_covered) {
+                let owed = owed(channel, &incident, &posted, now, &zone);
+                is_done &= owed == Owed::Nothing;
+                if let Owed::Now(event) = owed {
+                    let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
+                    let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
+                    self.ledger.post(
+                        &incident,
+                        &channel.key,
+                        &Message::of_incident(&incident, run.as_ref(), (event, number), channel.notifier.has_content()),
+                    )?;
+                }
+            }
+            if is_done {
+                self.ledger.mark_told(&incident.id)?;
+            } else {
+                left = Left::Later;
+            }
+        }
+        Ok(left)
+    }
+
+    fn dispatch(&mut self) -> Result<Left> {
+        self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
+        let mut left = Left::Nothing;
+        for row in self.ledger.next_in_line()? {
+            if !self.is_mine(row.origin.as_ref()) {
+                continue;
+            }
+            left = Left::Undelivered;
+            let Some(channel) =
+                self.channels(row.origin.as_ref()).into_iter().find(|channel| channel.key == row.channel)
+            else {
+                self.ledger.mark_posted(
+                    row.id,
+                    "dead",
+                    Some("its notifier is no longer in the policy"),
+                    Timestamp::now(),
+                )?;
+                continue;
+            };
+            let destination = channel.credentials.clone().ok();
+            if row.due <= Timestamp::now() && !self.busy.contains_key(&destination) {
+                self.busy.insert(destination.clone(), None);
+                self.sending.spawn(async move {
+                    let sent = deliver(&channel, &row.message).await;
+                    (destination, row, sent)
+                });
+            }
+        }
+        Ok(left)
+    }
+
+    /// Waits for a delivery to end, or for the time of the next round.
+    pub async fn rest(&mut self) -> Result<()> {
+        let (destination, row, sent) = tokio::select! {
+            Some(ended) = self.sending.join_next() => ended?,
+            () = tokio::time::sleep(LOOK_EVERY) => return Ok(()),
+        };
+        self.busy.remove(&destination);
+        let (now, name) = (Timestamp::now(), row.channel.splitn(3, ' ').last().unwrap_or_default());
+        self.trouble = sent.as_ref().err().map(|failure| format!("{name}: {}", failure.reason));
+        let Err(Failure { reason, is_final, retry_after }) = sent else {
+            return self.ledger.mark_posted(row.id, "sent", None, now);
+        };
+        let backoff =
+            retry_after.unwrap_or(LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.saturating_pow(row.tries.min(10))));
+        // The other messages for it wait as well: for as long as it asked, or for a moment.
+        self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));
+        let state = if is_final || now > row.at + GIVE_UP_AFTER { "dead" } else { "waiting" };
+        self.ledger.mark_posted(row.id, state, Some(&reason), now + backoff)
+    }
+}
