@@ -2,21 +2,27 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 #![allow(clippy::float_cmp, reason = "metrics are counts")]
 
+mod admission;
+mod budgets;
 mod checkpoints;
 mod costs;
 mod daemon;
 mod detached;
 mod endings;
+mod escalation;
 mod evidence;
 mod forensics;
+mod gateway;
 mod health;
 mod identity;
 mod jobs;
 mod limits;
+mod notifiers;
 mod otlp;
 mod policy;
 mod record;
 mod retention;
+mod scope;
 mod stalls;
 #[path = "../support/mod.rs"]
 mod support;
@@ -24,3 +30,4 @@ mod sweep;
 mod terminal;
 mod transcripts;
 mod transparency;
+mod verification;

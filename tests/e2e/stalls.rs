@@ -117,7 +117,10 @@ fn replay_tries_another_policy_on_a_past_run() {
     assert_eq!(actions("--set stall.steps=20"), [""; 0]);
     assert_has(sandbox.sh("loopwarden replay last --policy overnight"), "stop run");
     sandbox.run("", "sleep 1");
-    assert_eq!(sandbox.json("replay last --policy ci --set stall.quiet=400ms")["stopped_at_ms"], 400);
+    let [sooner, later] = [400, 700].map(|quiet| {
+        number(&sandbox.json(&format!("replay last --policy ci --set stall.quiet={quiet}ms"))["stopped_at_ms"])
+    });
+    assert_eq!((sooner >= 400, later - sooner), (true, 300));
 }
 
 #[test]

@@ -2,25 +2,11 @@
 
 use crate::agents::{Cli, sandbox};
 use crate::for_each_cli;
-use crate::provider::{Provider, Turn, shell};
+use crate::provider::{Provider, Turn, looping, shell, usage, varied};
 use crate::support::*;
-use loopwarden_model::Tokens;
 use serde_json::json;
 
 const STOPPING: &str = "loopwarden run --set stall.action=stop --";
-
-/// Each call differs, since Gemini and OpenCode stop equal calls themselves. The results do not.
-fn looping() -> impl Iterator<Item = Turn> {
-    (0..50).map(|attempt| shell(format!("ls missing || (sleep 0.2; exit 2) # {attempt}")))
-}
-
-fn varied(steps: usize) -> impl Iterator<Item = Turn> {
-    (1..=steps).map(|part| shell(format!("seq {part} | tail -3; echo part {part} built")))
-}
-
-fn usage(of: &serde_json::Value) -> Tokens {
-    serde_json::from_value(of["usage"].clone()).unwrap_or_else(|_| panic!("no usage in {of:#}"))
-}
 
 for_each_cli!(a_loop_is_stopped_and_nothing_is_left);
 fn a_loop_is_stopped_and_nothing_is_left(cli: Cli) {

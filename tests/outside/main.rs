@@ -4,10 +4,16 @@
 
 mod agents;
 mod faults;
+mod gateway;
 mod headless;
+mod healing;
 mod interactive;
 mod langgraph;
+mod notifiers;
+mod pane;
+mod parking;
 mod provider;
+mod sending;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;

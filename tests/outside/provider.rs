@@ -23,6 +23,8 @@ pub enum Turn {
     /// For a sub-agent, which in Claude Code and Codex runs beside its parent.
     Delegated(Box<Turn>),
     Fail(u16),
+    /// Refuses this call and all others for some seconds, as a subscription does at its limit.
+    Limit(u64),
     /// Never answers.
     Hang,
 }
@@ -36,6 +38,10 @@ pub struct Ledger {
     script: VecDeque<Turn>,
     pub calls: u64,
     pub tokens: Tokens,
+    /// The last request that got a turn.
+    pub last_request: String,
+    /// In seconds since 1970.
+    resets_at: u64,
 }
 
 pub struct Provider {
@@ -67,9 +73,33 @@ impl Provider {
         Self { url, ledger }
     }
 
+    /// What the model was last shown: the whole conversation.
+    pub fn conversation(&self) -> String {
+        self.ledger.lock().unwrap().last_request.clone()
+    }
+
     pub fn calls(&self) -> u64 {
         self.ledger.lock().unwrap().calls
     }
+}
+
+fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()
+}
+
+fn at_limit(reset: u64) -> Response {
+    let error =
+        json!({ "type": "usage_limit_reached", "message": "The usage limit has been reached", "resets_at": reset });
+    let reset = reset.to_string();
+    let headers = [
+        ("anthropic-ratelimit-unified-status", "rejected"),
+        ("anthropic-ratelimit-unified-representative-claim", "five_hour"),
+        ("anthropic-ratelimit-unified-reset", &reset),
+        ("x-codex-primary-used-percent", "100"),
+        ("x-codex-primary-window-minutes", "300"),
+        ("x-codex-primary-reset-at", &reset),
+    ];
+    (StatusCode::TOO_MANY_REQUESTS, headers, json!({ "type": "error", "error": error }).to_string()).into_response()
 }
 
 async fn respond(
@@ -88,19 +118,27 @@ async fn respond(
     if path.contains("count") {
         return json!({ "input_tokens": 10, "totalTokens": 10 }).to_string().into_response();
     }
+    let resets_at = ledger.lock().unwrap().resets_at;
+    if now() < resets_at {
+        return at_limit(resets_at);
+    }
     let names_a_title = headers.values().any(|value| value.to_str().is_ok_and(|value| value.contains("thread_title")));
     let is_side_call = names_a_title || !wire::offers_tools(&request);
     let answer = if is_side_call {
         Answer { id: fastrand::u64(..), turn: Turn::Say("A title"), tokens: Tokens::default() }
     } else {
         let mut ledger = ledger.lock().unwrap();
-        ledger.calls += 1;
+        (ledger.calls, ledger.last_request) = (ledger.calls + 1, request.to_string());
         let tokens =
             Tokens { input_tokens: 900 + 17 * ledger.calls, cached_tokens: 300, output_tokens: 40 + ledger.calls };
         ledger.tokens += tokens;
         Answer { id: fastrand::u64(..), turn: ledger.next_turn(is_sub_agent(&headers)), tokens }
     };
     match answer.turn {
+        Turn::Limit(seconds) => {
+            ledger.lock().unwrap().resets_at = now() + seconds;
+            at_limit(now() + seconds)
+        }
         Turn::Hang => std::future::pending().await,
         Turn::Fail(status) => {
             let error = json!({ "type": "error", "error": { "type": "scripted", "code": status, "message": format!("scripted failure {status}") } });
@@ -108,4 +146,17 @@ async fn respond(
         }
         _ => ([(header::CONTENT_TYPE, "text/event-stream")], PLAN, answer.stream(path, &request)).into_response(),
     }
+}
+
+/// Each call differs, since Gemini and OpenCode stop equal calls themselves. The results do not.
+pub fn looping() -> impl Iterator<Item = Turn> {
+    (0..50).map(|attempt| shell(format!("ls missing || (sleep 0.2; exit 2) # {attempt}")))
+}
+
+pub fn varied(steps: usize) -> impl Iterator<Item = Turn> {
+    (1..=steps).map(|part| shell(format!("seq {part} | tail -3; echo part {part} built")))
+}
+
+pub fn usage(of: &serde_json::Value) -> Tokens {
+    serde_json::from_value(of["usage"].clone()).unwrap_or_else(|_| panic!("no usage in {of:#}"))
 }

@@ -37,7 +37,7 @@ impl Answer {
             Turn::Shell(command) => Ok((shell_tool, json!({ "command": command, "description": "a scripted step" }))),
             Turn::Tool(name, input) => Ok((name, input.clone())),
             Turn::Say(text) => Err(text),
-            Turn::Delegated(_) | Turn::Fail(_) | Turn::Hang => unreachable!("these have no stream"),
+            Turn::Delegated(_) | Turn::Fail(_) | Turn::Limit(_) | Turn::Hang => unreachable!("these have no stream"),
         }
     }
 

@@ -131,6 +131,13 @@ impl Sandbox {
         sandbox
     }
 
+    /// A repository, with this as the user's own policy.
+    pub fn with_policy(policy: &str) -> Self {
+        let sandbox = Self::with_repository();
+        sandbox.write("../state/policy.toml", policy);
+        sandbox
+    }
+
     /// One whose commands can be refused, which root's never are.
     pub fn unprivileged() -> Self {
         let mut sandbox = Self::new();
@@ -225,8 +232,15 @@ impl Sandbox {
 
     #[track_caller]
     pub fn report_when(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
-        let look = || serde_json::from_slice(&self.loopwarden("show last --json").stdout).ok().filter(&condition);
-        within_patience(look).unwrap_or_else(|| panic!("gave up waiting for {what}: {:#}", self.report()))
+        self.run_when("last", what, condition)
+    }
+
+    #[track_caller]
+    pub fn run_when(&self, run: &str, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        let show = format!("show {run}");
+        let look =
+            || serde_json::from_slice(&self.loopwarden(&format!("{show} --json")).stdout).ok().filter(&condition);
+        within_patience(look).unwrap_or_else(|| panic!("gave up waiting for {what}: {:#}", self.json(&show)))
     }
 
     pub fn journal(&self, run: &Value) -> PathBuf {

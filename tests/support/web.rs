@@ -73,6 +73,11 @@ impl Receiver {
         self.state.lock().unwrap().0.clone()
     }
 
+    #[track_caller]
+    pub fn first(&self) -> Received {
+        eventually("a request", || self.requests().into_iter().next())
+    }
+
     pub fn accepted(&self) -> Vec<Received> {
         self.requests().into_iter().filter(|request| request.status == Some(200)).collect()
     }

@@ -13,6 +13,7 @@ use std::collections::BTreeSet;
 const BREACHES_NAMED: usize = 5;
 
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "unrelated facts")]
 pub struct Claims {
     /// The files have changed since they were last verified.
     pub is_dirty: bool,
@@ -108,7 +109,7 @@ impl Engine {
                 Ok(()) => self.accept(Outcome::Verified, !is_final),
                 Err(_) if was_handed_over => self.conclude(Some(self.handed_over())),
                 Err(cause) => {
-                    self.conclude(Some(Verdict { outcome: Outcome::Failed, cause, exit: Ending::HANDED_OVER }))
+                    self.conclude(Some(Verdict { outcome: Outcome::Failed, cause, exit: Ending::HANDED_OVER }));
                 }
             }
         } else if is_final || self.mode != Mode::Enforce {

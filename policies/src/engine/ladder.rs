@@ -270,7 +270,7 @@ impl Engine {
 
     pub(super) fn give_up_waiting(&mut self) {
         let (mut verdict, wait) = (self.handed_over(), rounded(self.policy.escalate.wait.0.unwrap_or_default()));
-        verdict.cause.summary += &format!("; no answer came within {wait}");
+        verdict.cause.summary = format!("{}; no answer came within {wait}", verdict.cause.summary);
         self.conclude(Some(verdict));
     }
 

@@ -1,7 +1,7 @@
 use super::tests::Trial;
 use super::*;
 use loopwarden_model::{
-    Aftermath, AgentKind, Answer, Ending, Mediation, ModelCall, Outcome, ProcessId, Signal, Tokens, Trouble,
+    Aftermath, AgentKind, Answer, Ending, Evidence, Mediation, ModelCall, Outcome, ProcessId, Signal, Tokens, Trouble,
     TroubleKind, Verification,
 };
 

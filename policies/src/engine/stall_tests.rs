@@ -1,6 +1,6 @@
 use super::tests::Trial;
 use super::*;
-use loopwarden_model::{AgentKind, Ending, Novelty, Outcome, ProcessId, Reply, Resource, Step, Tokens};
+use loopwarden_model::{AgentKind, Ending, Evidence, Novelty, Outcome, ProcessId, Reply, Resource, Step, Tokens};
 
 const HOUR: u64 = 3600;
 

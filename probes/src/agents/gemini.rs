@@ -257,14 +257,15 @@ fn route(router: &mut Router<'_>) {
     let service = |name, default| Service { name, default, credentials: &["GEMINI_API_KEY", "GEMINI_CLI_HOME"] };
     match login_kind(router.variables).as_deref() {
         Some("oauth-personal") => {
-            router.by_variable(service("gemini", "https://cloudcode-pa.googleapis.com"), "CODE_ASSIST_ENDPOINT")
+            router.by_variable(service("gemini", "https://cloudcode-pa.googleapis.com"), "CODE_ASSIST_ENDPOINT");
         }
         // With no kind of login chosen, it takes a base URL for one, and then refuses that.
         Some("vertex-ai") | None => router
             .gaps
             .push("Gemini is routed only with an API key or a Google login chosen in its settings".to_owned()),
         Some(_) => {
-            router.by_variable(service("gemini", "https://generativelanguage.googleapis.com"), "GOOGLE_GEMINI_BASE_URL")
+            router
+                .by_variable(service("gemini", "https://generativelanguage.googleapis.com"), "GOOGLE_GEMINI_BASE_URL");
         }
     }
 }

@@ -102,7 +102,9 @@ impl Agents {
             None => {}
         }
         readings.extend(exchange.failure.map(|(trouble, error)| Reading::ApiError(error, trouble)));
-        readings.into_iter().for_each(|reading| self.roster.record(caller, reading));
+        for reading in readings {
+            self.roster.record(caller, reading);
+        }
         std::mem::take(&mut self.roster.observations)
     }
 

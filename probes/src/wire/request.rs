@@ -42,7 +42,7 @@ impl Turn {
             ));
         };
         let mut result = |id: &Value, output: &Value, failed| {
-            found.results.push((text(id), Call { output: content_text(output), failed, ..Call::default() }))
+            found.results.push((text(id), Call { output: content_text(output), failed, ..Call::default() }));
         };
         for part in
             [turn].into_iter().chain(["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&turn[list])))
@@ -52,16 +52,16 @@ impl Turn {
                 "tool_use" => call(&part["id"], &part["name"], &part["input"]),
                 "tool_result" => result(&part["tool_use_id"], &part["content"], part["is_error"] == true),
                 "function_call" | "custom_tool_call" => {
-                    call(&part["call_id"], &part["name"], part.get("arguments").unwrap_or(&part["input"]))
+                    call(&part["call_id"], &part["name"], part.get("arguments").unwrap_or(&part["input"]));
                 }
                 "function_call_output" | "custom_tool_call_output" => result(&part["call_id"], &part["output"], false),
                 _ if part["function"].is_object() => {
-                    call(&part["id"], &part["function"]["name"], &part["function"]["arguments"])
+                    call(&part["id"], &part["function"]["name"], &part["function"]["arguments"]);
                 }
                 _ if part["role"] == "tool" => result(&part["tool_call_id"], &part["content"], false),
                 _ if asked.is_object() => call(&asked["name"], &asked["name"], &asked["args"]),
                 _ if answered.is_object() => {
-                    result(&answered["name"], &answered["response"], answered["response"].get("error").is_some())
+                    result(&answered["name"], &answered["response"], answered["response"].get("error").is_some());
                 }
                 _ => {}
             }

@@ -38,7 +38,8 @@ pub fn revert(run: &RunReport) -> Result<String> {
     let git = |arguments: &[&str], input: &[u8]| {
         command::output(worktree::git(&repository.worktree).args(arguments), input, deadline)
     };
-    let mut commits = "";
+    let (mut commits, mut paths) =
+        ("", path_list(done.restored.iter().chain(&done.deleted).chain(&done.already_there)));
     if let Some((base, head)) = baseline.head.as_ref().zip(run.head.as_ref()).filter(|(base, head)| base != head) {
         let count =
             |more: &[&str]| git(&[&["rev-list", "--count", &format!("{base}..{head}")], more, &["--"]].concat(), b"");
@@ -47,12 +48,13 @@ pub fn revert(run: &RunReport) -> Result<String> {
         // It moves only if it is still where the run left it.
         let has_moved = is_private && git(&["update-ref", "-m", "loopwarden reject", "HEAD", base, head], b"").is_ok();
         commits = if has_moved {
+            // What it committed of other people's changes would otherwise stay staged.
+            paths.extend(git(&["diff", "--name-only", "--no-renames", "-z", base, head, "--"], b"")?);
             ", and its commits are off the branch"
         } else {
             "; its commits stay, being pushed or built on, so the undoing is uncommitted"
         };
     }
-    let paths = path_list(done.restored.iter().chain(&done.deleted).chain(&done.already_there));
     if !paths.is_empty() {
         git(&["--literal-pathspecs", "reset", "-q", "--pathspec-from-file=-", "--pathspec-file-nul"], &paths)?;
     }

@@ -26,6 +26,7 @@ use std::path::{Path, PathBuf};
 const LONGEST_TASK_NAME: usize = 200;
 
 #[derive(Args)]
+#[expect(clippy::struct_excessive_bools, reason = "flags")]
 pub struct Options {
     /// A stable name for the work; only one live run may have it
     #[arg(long, value_name = "NAME", value_parser = task_name)]

@@ -124,6 +124,11 @@ fn page(run: &RunReport) -> Page {
     );
     page.add("checkpoint", checkpoint(run));
     page.add("left out", run.left_out.iter().map(|file| format!("{} ({})", file.path, file.reason)));
+    add_rounds(&mut page, run);
+    page
+}
+
+fn add_rounds(page: &mut Page, run: &RunReport) {
     for round in &run.rounds[run.rounds.len().saturating_sub(ROUNDS_SHOWN)..] {
         let source = if round.source == RoundSource::Note { "as noted" } else { "as observed" };
         page.add(&format!("attempt {}", round.attempt), [format!("{source} at {}", print::local_time(round.at))]);
@@ -138,7 +143,6 @@ fn page(run: &RunReport) -> Page {
             [note.should_continue.map_or("not said", |goes_on| if goes_on { "yes" } else { "no" }).to_owned()],
         );
     }
-    page
 }
 
 fn usage(run: &RunReport) -> Vec<String> {

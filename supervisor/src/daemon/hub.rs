@@ -82,7 +82,7 @@ impl Hub {
         for effect in effects {
             match effect {
                 Effect::Tell(run, directive) => {
-                    drop(self.lines.get(&run).map(|line| line.send(FromDaemon::Directive(directive))))
+                    drop(self.lines.get(&run).map(|line| line.send(FromDaemon::Directive(directive))));
                 }
                 chore => {
                     self.chores.push(chore);
@@ -144,7 +144,7 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
                 for chore in chores {
                     match chore {
                         Effect::Raise { topic, kind, run, group, summary } => {
-                            ledger.raise(&topic, kind, Some(&run), group, &summary)?
+                            ledger.raise(&topic, kind, Some(&run), group, &summary)?;
                         }
                         Effect::Clear(topic) => ledger.clear(&topic)?,
                         Effect::Tell(..) => {}

@@ -103,7 +103,9 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
         Ok(answer) => gateway.pass_back(answer, ticket).await,
         Err(why) => {
             let why: String = format!("the upstream failed: {why}");
-            ticket.as_mut().map(|ticket| gateway.note_failure(ticket, None, &why));
+            if let Some(ticket) = &mut ticket {
+                gateway.note_failure(ticket, None, &why);
+            }
             refusal(StatusCode::BAD_GATEWAY, "api_error", &why)
         }
     }

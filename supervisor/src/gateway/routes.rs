@@ -57,7 +57,9 @@ impl Plan {
                 .or_else(|| router.variable("no_proxy"))
                 .map(|hosts| hosts + ",")
                 .unwrap_or_default();
-            ["NO_PROXY", "no_proxy"].into_iter().for_each(|name| router.set(name, format!("{exempt}127.0.0.1")));
+            for name in ["NO_PROXY", "no_proxy"] {
+                router.set(name, format!("{exempt}127.0.0.1"));
+            }
         }
         let mut replaced = restored_variables();
         for name in router.settings.iter().map(|(name, _)| name.as_str()).chain([REPLACED]) {

@@ -244,10 +244,10 @@ impl Conductor {
                     }
                 }
                 Action::SetStatus { agent: None, status } if status.state == State::Parked => {
-                    self.run.recorder.voice.say(format!("the run is parked: {}", status.reason))
+                    self.run.recorder.voice.say(format!("the run is parked: {}", status.reason));
                 }
                 Action::AwaitTurn { from, wait } => {
-                    self.turn = Some(Turn::NotBefore(from.unwrap_or_else(jiff::Timestamp::now) + wait))
+                    self.turn = Some(Turn::NotBefore(from.unwrap_or_else(jiff::Timestamp::now) + wait));
                 }
                 Action::StartAttempt { message, .. } => self.next_message = Some(message),
                 Action::Send { agent, text } => self.send(agent, text),

@@ -58,7 +58,9 @@ impl Conductor {
                 }
                 self.run.start_courier();
                 self.crew.start_checkpoints(&self.run, saved.flatten());
-                changes.into_iter().for_each(|changes| self.crew.start_scope(&self.run, changes));
+                if let Some(changes) = changes {
+                    self.crew.start_scope(&self.run, changes);
+                }
                 Ok(())
             }
             Err(Failure { reason, exit, finding }) => {

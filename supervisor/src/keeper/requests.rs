@@ -89,7 +89,7 @@ impl Conductor {
     pub fn send(&mut self, agent: Option<AgentId>, text: String) {
         let (events, excerpt) = (self.crew.events.clone(), redact::quote(&text, 200));
         let done = move |sent: Reply| {
-            events.offer(Event::Observed(Observation::MessageSent { text: excerpt, problem: sent.err() }))
+            events.offer(Event::Observed(Observation::MessageSent { text: excerpt, problem: sent.err() }));
         };
         self.type_in(agent, text, self.run.policy.quota.confirm.0, Box::new(done));
     }

@@ -132,7 +132,7 @@ fn choices(about: &About, has_run: bool) -> Vec<Choice> {
 impl Message {
     fn new(mut incident: About, run: Option<&RunReport>, (event, number): (&str, usize), has_content: bool) -> Self {
         if !has_content {
-            incident.summary = without_content(incident.kind, &incident.summary).to_owned();
+            incident.summary = without_content(incident.kind, &incident.summary).into();
         }
         let failed = run.and_then(|run| run.verifications.iter().find(|check| !check.passed)).filter(|_| has_content);
         let tried = run.into_iter().flat_map(|run| &run.tried);

@@ -107,16 +107,16 @@ impl Groups {
                 self.of_agent(run, agent)?.add(&catalog::ERRORS, &["model"], 1.0);
             }
             Entry::Observed(Observation::CallUnmetered { .. }) => {
-                self.of(run.agent, &run.label).add(&catalog::UNMETERED, &[], 1.0)
+                self.of(run.agent, &run.label).add(&catalog::UNMETERED, &[], 1.0);
             }
             Entry::Observed(Observation::Verified { results }) if results.iter().any(|result| !result.passed) => {
                 self.of(run.agent, &run.label).add(&catalog::ERRORS, &["verification"], 1.0);
             }
             Entry::Observed(Observation::FailureReported { .. }) => {
-                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["verification"], 1.0)
+                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["verification"], 1.0);
             }
             Entry::Observed(Observation::Answered { answer: Answer::Reject, .. }) => {
-                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["rejection"], 1.0)
+                self.of(run.agent, &run.label).add(&catalog::ERRORS, &["rejection"], 1.0);
             }
             Entry::Observed(Observation::ProcessSwept(_)) => {
                 self.of(run.agent, &run.label).add(&catalog::SWEPT, &[], 1.0);

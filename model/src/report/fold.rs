@@ -1,152 +1,14 @@
-//! A journal folded into what `show` and `ps` tell. Field names here are public interface.
+//! Brings a report up to date with each record of its journal.
 
+use super::{AgentReport, CheckpointReport, DatedStatus, Pids, RunReport, SignalReport};
 use crate::{
-    Action, AgentId, AgentKind, Answer, Baseline, Cause, CheckStatus, Ending, Entry, Evidence, Finding, Incident,
-    IncidentKind, LeftOut, Mode, ModelCall, Observation, Opening, Outcome, Process, ProcessId, Quota, Receipt, Record,
-    Repository, Resources, Review, Round, RoundSource, RunId, Signal, Spared, State, Status, StoredPath, Usage,
-    Verdict, Verification,
+    Action, AgentId, AgentKind, Answer, Entry, Evidence, IncidentKind, ModelCall, Observation, Opening, Record, Review,
+    Round, RoundSource, State, Status, Usage, Verdict,
 };
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 /// Lists that grow with the length of a run keep this many of their newest entries. The journal has them all.
 const KEPT: usize = 1000;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct RunReport {
-    pub id: RunId,
-    pub task: String,
-    pub label: String,
-    /// What the command is, or else the first agent CLI found in it.
-    pub agent: AgentKind,
-    pub parent: Option<RunId>,
-    pub is_job: bool,
-    pub follows_failure: bool,
-    pub command: Vec<String>,
-    pub directory: StoredPath,
-    pub policy: String,
-    pub mode: Mode,
-    pub detached: bool,
-    pub direct_output: Option<String>,
-    pub launcher: Option<Process>,
-    pub pids: Option<Pids>,
-    /// The process that waited for the host to have room.
-    pub queued_as: Option<ProcessId>,
-    pub started_at: Timestamp,
-    pub ended_at: Option<Timestamp>,
-    pub attempts: u32,
-    /// Null between attempts.
-    pub attempt_started_at: Option<Timestamp>,
-    #[serde(flatten)]
-    pub status: DatedStatus,
-    pub outcome: Option<Outcome>,
-    pub cause: Option<Cause>,
-    pub exit: Option<Ending>,
-    pub signals: Vec<SignalReport>,
-    pub agents: Vec<AgentReport>,
-    pub rounds: Vec<Round>,
-    /// What HEAD was seen to move to.
-    pub commits: Vec<String>,
-    pub usage: Option<Usage>,
-    pub model_calls: u64,
-    /// Calls through the gateway that are in no usage.
-    pub unmetered_calls: u64,
-    pub cache_hit_rate: Option<f64>,
-    /// Their calls are in the tokens and not in the cost.
-    pub unpriced_models: Vec<String>,
-    pub usage_since_evidence: Option<Usage>,
-    /// The newest reading of each of the plan's windows.
-    pub quotas: Vec<Quota>,
-    pub incidents: Vec<Incident>,
-    /// The newest round's, up to the first that failed.
-    pub verifications: Vec<Verification>,
-    /// What was done about its failures, oldest first.
-    pub tried: Vec<String>,
-    pub retries: u32,
-    /// The incidents that a person has answered.
-    pub answered: Vec<String>,
-    pub review: Option<Review>,
-    /// A check outside the run found its work wanting.
-    pub failed_outside: bool,
-    pub baseline: Option<Baseline>,
-    /// What HEAD was at its end, if there is a baseline.
-    pub head: Option<String>,
-    /// Best first.
-    pub findings: Vec<Finding>,
-    pub checks: Vec<CheckStatus>,
-    /// The newest reading.
-    pub resources: Option<Resources>,
-    pub peak_memory: Option<u64>,
-    /// Why agents or tools inside the run were stopped alone.
-    pub stopped: Vec<Cause>,
-    pub withheld: Vec<Cause>,
-    /// What could not be read, so that silence is not taken for health.
-    pub blind_spots: Vec<String>,
-    pub swept: Vec<Receipt>,
-    pub spared: Vec<Spared>,
-    pub repository: Option<Repository>,
-    pub checkpoint: Option<String>,
-    /// Oldest first.
-    pub checkpoints: Vec<CheckpointReport>,
-    /// Why there is no checkpoint, or why the newest attempt at one failed.
-    pub checkpoint_problem: Option<String>,
-    pub left_out: Vec<LeftOut>,
-    pub left_out_total: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pids {
-    pub guard: i32,
-    pub keeper: i32,
-    pub agent: i32,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct DatedStatus {
-    pub state: State,
-    pub state_reason: String,
-    pub state_since: Timestamp,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SignalReport {
-    pub at: Timestamp,
-    pub signal: Signal,
-    pub sender: Option<Process>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct AgentReport {
-    pub name: AgentId,
-    pub kind: AgentKind,
-    pub pid: Option<i32>,
-    pub is_detached: bool,
-    /// It is the command that was wrapped.
-    pub is_command: bool,
-    pub version: Option<String>,
-    pub conversation: Option<String>,
-    #[serde(flatten)]
-    pub status: DatedStatus,
-    /// The start of the newest one.
-    pub prompt: Option<String>,
-    pub prompts: u64,
-    pub steps: u64,
-    pub failed_steps: u64,
-    pub last_step: Option<String>,
-    pub api_errors: u64,
-    pub last_api_error: Option<String>,
-    pub usage: Option<Usage>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CheckpointReport {
-    pub at: Timestamp,
-    pub commit: String,
-    pub files: usize,
-    pub worktree: StoredPath,
-}
 
 impl DatedStatus {
     fn set(&mut self, status: Status, at: Timestamp) {
@@ -165,10 +27,6 @@ impl RunReport {
             Entry::Decided(action) => self.decide(action, record.at),
             Entry::Closed(verdict) => self.close(verdict, record.at),
         }
-    }
-
-    pub fn is_live(&self) -> bool {
-        self.outcome.is_none()
     }
 
     pub fn open(&mut self, opening: Opening, at: Timestamp) {
@@ -195,6 +53,7 @@ impl RunReport {
         };
     }
 
+    #[expect(clippy::too_many_lines, reason = "one match, so that a new observation cannot be overlooked")]
     fn observe(&mut self, observation: Observation, at: Timestamp) {
         let is_evidence = match &observation {
             Observation::StepTaken { step, .. } => step.novelty.new_result,
@@ -243,7 +102,7 @@ impl RunReport {
                 agent.last_step = Some(if step.input.is_empty() { step.tool } else { step.input });
             }),
             Observation::PromptReceived { agent, text } => {
-                self.update(&agent, |agent| (agent.prompt, agent.prompts) = (Some(text), agent.prompts + 1))
+                self.update(&agent, |agent| (agent.prompt, agent.prompts) = (Some(text), agent.prompts + 1));
             }
             Observation::ApiFailed { agent, error, .. } => {
                 self.update(&agent, |agent| {
@@ -398,30 +257,6 @@ impl RunReport {
         self.status.set(Status::new(State::Ended, &verdict.cause.summary), at);
         (self.outcome, self.cause, self.exit) = (Some(verdict.outcome), Some(verdict.cause), Some(verdict.exit));
         (self.ended_at, self.attempt_started_at) = (Some(at), None);
-    }
-
-    pub fn agent_named(&self, name: &AgentId) -> Option<&AgentReport> {
-        self.agents.iter().rfind(|agent| agent.name == *name)
-    }
-
-    /// The agent, unless another run answers for its steps and calls: the run around this one, or a detached one inside.
-    pub fn own_agent(&self, name: &AgentId) -> Option<&AgentReport> {
-        self.agent_named(name).filter(|agent| !agent.is_detached && !self.is_inner())
-    }
-
-    /// That of the wrapped command, if it is an agent CLI.
-    pub fn conversation(&self) -> Option<&str> {
-        self.agents.iter().rev().filter(|agent| agent.is_command).find_map(|agent| agent.conversation.as_deref())
-    }
-
-    /// Its processes are part of another run's tree.
-    pub fn is_inner(&self) -> bool {
-        self.parent.is_some() && !self.detached
-    }
-
-    /// A child's and a job's troubles are their parent's to raise.
-    pub fn raises_incidents(&self) -> bool {
-        self.mode != Mode::Child && !self.is_job
     }
 
     fn update(&mut self, name: &AgentId, change: impl FnOnce(&mut AgentReport)) {

@@ -1,0 +1,169 @@
+//! From the agent to a mediator to a person, and the answer's way back.
+
+use crate::support::web::*;
+use crate::support::*;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
+
+fn webhook(pager: &Receiver) -> String {
+    format!("[[notify]]\nkind = 'webhook'\nurl = '{}'\n", pager.url)
+}
+
+#[test]
+fn a_failure_climbs_all_three_tiers_and_the_reply_reaches_the_agent() {
+    let pager = Receiver::start();
+    let sandbox = Sandbox::with_policy(&format!(
+        "restart = {{ retries = 1, backoff = '10ms' }}\nmediator.command = 'sh ../mediator'\nverify = [{{ command = 'test -e mended' }}]\n{}",
+        webhook(&pager)
+    ));
+    let answers = r#"test -e ../asked && echo '{"decision":"escalate"}' || echo 'I think: {"decision":"retry","advice":"use the cache"}'"#;
+    sandbox.write("../mediator", format!("{answers}\ncat >../asked"));
+    let served = sandbox.serve("");
+    sandbox.sh("loopwarden run --detach --task other --set verify=[] -- sleep 600");
+    let agent = r#"cat "${LOOPWARDEN_FEEDBACK:-/dev/null}" >>../told; ! grep -q 'port 8080' ../told || touch mended"#;
+    sandbox.run("--detach --task login", agent);
+    let page = pager.first().json();
+    assert_eq!(
+        [&page["version"], &page["incident"]["tier"], &page["run"]["task"]],
+        [&json!(1), &json!(3), &json!("login")]
+    );
+    assert_has(&page["text"], "Tried: the mediator escalated");
+    let asked: Value = serde_json::from_str(&sandbox.sh("cat ../asked")).unwrap();
+    assert_eq!((&asked["incident"]["tier"], column(&asked["others"], "task")), (&json!(2), vec![json!("other")]));
+    assert_has(sandbox.read("../told"), "A mediator advises: use the cache");
+    let reply = || {
+        let url = format!("{}/api/v1/incidents/{}/reply", served.url, page["incident"]["id"].as_str().unwrap());
+        request("POST", &url, &[("authorization", &served.token)], br#"{"text":"it wants port 8080"}"#).unwrap().0
+    };
+    assert_eq!([reply(), reply()], [200, 409]);
+    let report = sandbox.json("wait login");
+    assert_eq!((&report["outcome"], &report["attempts"]), (&json!("verified"), &json!(4)));
+    assert_eq!((sandbox.json("incidents"), pager.requests().len()), (json!([]), 1));
+}
+
+#[test]
+fn a_mediator_may_stop_the_run_and_its_silence_or_nonsense_escalates() {
+    for (answer, status, outcome) in [
+        (r#"echo '{"decision":"stop","reason":"a duplicate"}'"#, 124, "a duplicate"),
+        ("echo perhaps", 123, "holds no"),
+        ("sleep 600", 123, "did not end within"),
+    ] {
+        let sandbox = Sandbox::with_policy("mediator = { command = 'sh ../mediator', timeout = '2s' }");
+        sandbox.write("../mediator", answer);
+        assert_eq!(sandbox.run("", "exit 1").status.code(), Some(status), "{answer}");
+        assert_has(&sandbox.report()["tried"], outcome);
+        sandbox.assert_nothing_left();
+    }
+}
+
+#[test]
+fn a_mediator_behind_a_url_is_asked() {
+    let sandbox = Sandbox::new();
+    let url = serve(axum::Router::new().fallback(async |axum::Json(asked): axum::Json<Value>| {
+        json!({ "decision": "stop", "reason": asked["run"]["task"] }).to_string()
+    }));
+    sandbox.run(&format!("--task login --set mediator.url={url}"), "exit 1");
+    assert_has(&sandbox.report()["cause"]["summary"], "the mediator stopped it: login");
+}
+
+#[test]
+fn promise_9_two_hundred_incidents_arrive_in_order_through_crashes_and_outages() {
+    let (pager, mut dice) = (Receiver::start(), fastrand::Rng::with_seed(9));
+    let mut hangs = 2;
+    pager.answer(move |_| match dice.u32(..40) {
+        0 if hangs > 0 => {
+            hangs -= 1;
+            None
+        }
+        1 => Some(429),
+        2..6 => Some(503),
+        _ => Some(200),
+    });
+    let sandbox = Sandbox::with_policy(&format!("stall.steps = 2\n{}", webhook(&pager)));
+    let mut served = sandbox.serve("");
+    // Each round loops until that is an incident, and then recovers.
+    let round = format!(
+        r#"{FAILED_STEP}; {FAILED_STEP}; {FAILED_STEP}
+        until test $(grep -c '"open_incident"' $LOOPWARDEN_HOME/runs/$LOOPWARDEN_RUN/journal.jsonl) -ge $round; do sleep 0.05; done
+        loopwarden note --action "round $round""#
+    );
+    for task in 0..10 {
+        sandbox
+            .run(&format!("--detach --task t{task}"), &format!("for round in $(seq 20); do {round}; done; sleep 600"));
+    }
+    let keys = || pager.accepted().iter().map(|page| page.headers["idempotency-key"].clone()).collect::<BTreeSet<_>>();
+    for enough in (10..=200).step_by(10) {
+        eventually("ten more pages", || (keys().len() >= enough).then_some(()));
+        for daemon in sandbox.daemons_on_demand() {
+            signal(daemon, Signal::SIGKILL);
+        }
+        drop(served);
+        served = sandbox.serve("");
+    }
+    let (mut bodies, mut told) = (BTreeMap::new(), BTreeMap::<String, Vec<Value>>::new());
+    for page in pager.requests() {
+        let (message, key) = (page.json(), page.headers["idempotency-key"].clone());
+        assert_eq!(*bodies.entry(key).or_insert(page.body.clone()), page.body);
+        let of_task = told.entry(message["run"]["task"].as_str().unwrap().to_owned()).or_default();
+        of_task.extend(Some(message["incident"]["id"].clone()).filter(|id| of_task.last() != Some(id)));
+    }
+    assert_eq!(bodies.len(), 200);
+    for (task, ids) in told {
+        assert_eq!(ids, column(&sandbox.json(&format!("show {task}"))["incidents"], "id"));
+    }
+}
+
+#[test]
+fn five_deaths_with_one_cause_are_one_page() {
+    let pager = Receiver::start();
+    let sandbox = Sandbox::with_policy(&webhook(&pager));
+    let runs = [0, 1, 2, 3, 4].map(|task| sandbox.start(&format!("--task t{task}"), "", "exec sleep 600"));
+    for run in &runs {
+        signal(run.id().cast_signed(), Signal::SIGTERM);
+    }
+    for mut run in runs {
+        finish(&mut run);
+    }
+    pager.first();
+    assert_eq!(column(&sandbox.json("incidents"), "runs"), [5]);
+    sandbox.run("--task after", "exit 1");
+    eventually("the next page", || pager.requests().into_iter().find(|page| page.json()["run"]["task"] == "after"));
+    assert_eq!(pager.requests().len(), 2);
+}
+
+#[test]
+fn the_fallback_is_used_when_the_first_channel_fails() {
+    let pager = Receiver::start();
+    pager.answer(|_| Some(500));
+    let fallback = "[[notify]]\nkind = 'command'\ncommand = 'cat >paged'\nfallback = true";
+    let sandbox = Sandbox::with_policy(&format!("escalate.fallback_after = '1s'\n{}{fallback}", webhook(&pager)));
+    sandbox.run("", "exit 1");
+    assert_has(sandbox.read("paged"), "exited with status 1");
+    assert_has(sandbox.sh("loopwarden notify outbox"), "500");
+}
+
+#[test]
+fn a_run_whose_host_ends_with_it_delivers_its_own_page() {
+    let pager = Receiver::start();
+    let sandbox = Sandbox::with_policy(&webhook(&pager));
+    sandbox.run("--policy ci", "exit 1");
+    assert_eq!(pager.requests().len(), 1);
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn reminders_come_until_someone_acknowledges_and_the_heartbeat_beats() {
+    let (pager, pulse) = (Receiver::start(), Receiver::start());
+    let heartbeat = format!("escalate = {{ heartbeat = '{}', heartbeat_every = '200ms' }}", pulse.url);
+    let sandbox = Sandbox::with_policy(&format!("{heartbeat}\n{}remind = '300ms'", webhook(&pager)));
+    let _served = sandbox.serve("");
+    sandbox.run("", "exit 1");
+    eventually("a reminder", || pager.requests().into_iter().find(|page| page.json()["event"] == "reminder"));
+    sandbox.sh("loopwarden ack last");
+    let beats = |more: usize| {
+        let target = pulse.requests().len() + more;
+        eventually("heartbeats", || (pulse.requests().len() >= target).then(|| pager.requests().len()))
+    };
+    assert_eq!(beats(5), beats(5));
+}

@@ -1,0 +1,55 @@
+//! Claude Code and Codex at a usage limit, with no gateway.
+
+use crate::agents::{Cli, sandbox};
+use crate::pane::Pane;
+use crate::provider::{Provider, Turn, shell};
+use crate::support::*;
+
+const PARKING: &str = "loopwarden run --policy overnight --set host.load=off --set quota.margin=1s --";
+
+fn subscribed() -> (Sandbox, Provider) {
+    let mut sandbox = sandbox();
+    sandbox.variables.retain(|(name, _)| name != "ANTHROPIC_API_KEY");
+    sandbox.set("CLAUDE_CODE_OAUTH_TOKEN", "not-a-real-token");
+    (sandbox, Provider::start([shell("echo before-the-limit"), Turn::Limit(20), shell("echo on >after")]))
+}
+
+fn assert_it_parks_and_goes_on(sandbox: &Sandbox, provider: &Provider) {
+    assert_has(&sandbox.report_when("the limit", |run| run["state"] == "parked")["state_reason"], "resets at");
+    sandbox.read("after");
+    assert_has(provider.conversation(), "before-the-limit");
+    assert_eq!(column(&sandbox.json("incidents --all"), "kind"), ["quota"]);
+}
+
+fn headless(cli: Cli) {
+    let (sandbox, provider) = subscribed();
+    let mut run = sandbox.script(&format!("{} >/dev/null 2>&1", cli.headless(PARKING, &provider))).spawn().unwrap();
+    assert_it_parks_and_goes_on(&sandbox, &provider);
+    assert!(finish(&mut run).success());
+}
+
+fn interactive(cli: Cli) {
+    let (sandbox, provider) = subscribed();
+    Pane::open(&sandbox, "one", &cli.interactive(PARKING, &provider)).submit(cli);
+    assert_it_parks_and_goes_on(&sandbox, &provider);
+}
+
+#[test]
+fn claude_headless() {
+    headless(Cli::Claude);
+}
+
+#[test]
+fn codex_headless() {
+    headless(Cli::Codex);
+}
+
+#[test]
+fn claude_in_its_interface() {
+    interactive(Cli::Claude);
+}
+
+#[test]
+fn codex_in_its_interface() {
+    interactive(Cli::Codex);
+}
