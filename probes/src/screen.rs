@@ -28,7 +28,7 @@ impl Screen {
     pub fn new(lines: Vec<String>, row: usize, column: usize) -> Self {
         let left: String = lines.get(row).map(|line| line.chars().take(column).collect()).unwrap_or_default();
         let is_continuation =
-            column > 1 && !left.contains(|character: char| character.is_alphanumeric() || "❯›>".contains(character));
+            column > 1 && !left.contains(|character: char| character.is_alphanumeric() || "❯›>*".contains(character));
         let above = row.checked_sub(1).and_then(|row| lines.get(row)).filter(|_| is_continuation);
         Self { before_cursor: above.cloned().unwrap_or(left), lines }
     }
@@ -201,6 +201,7 @@ mod tests {
             Screen::new(text.lines().map(str::to_owned).collect(), row, column).typed().map(str::to_owned)
         };
         assert_eq!(typed("all done\n› Ask anything", 1, 2), None);
+        assert_eq!(typed("YOLO Ctrl+Y\n *   Type your message", 1, 3), None);
         assert_eq!(typed("────\n❯ fix it", 1, 8).as_deref(), Some("fix it"));
         assert_eq!(typed("❯ fix it\n\n────", 1, 2).as_deref(), Some("fix it"));
     }

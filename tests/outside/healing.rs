@@ -33,7 +33,8 @@ fn headless_it_is_resumed_and_ends_verified(cli: Cli) {
 for_each_cli!(its_interface_is_told_and_its_last_verdict_stands);
 fn its_interface_is_told_and_its_last_verdict_stands(cli: Cli) {
     let (sandbox, provider) = careless("retries = 5, backoff = '10ms'");
-    Pane::open(&sandbox, "one", &cli.interactive("loopwarden run --", &provider)).submit(cli);
+    let pane = Pane::open(&sandbox, "one", &cli.interactive("loopwarden run --", &provider));
+    pane.submit(cli);
     sandbox.report_when("the verification", |run| run["verifications"][0]["passed"] == true && run["state"] == "idle");
     sandbox.sh("tmux kill-server");
     assert_eq!(sandbox.json("wait last")["outcome"], "verified");

@@ -1,9 +1,10 @@
 //! The real Alertmanager, ntfy and OpenClaw.
 
+use crate::provider::{Provider, Turn};
 use crate::support::web::*;
 use crate::support::*;
 use crate::telemetry::{alertmanager, start};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 #[test]
 fn alertmanager_fires_and_an_acknowledgement_resolves() {
@@ -35,4 +36,33 @@ fn the_message_of_each_tier_fits_the_schema() {
     sandbox.run("", "cp \"$LOOPWARDEN_MESSAGE\" ../1; exit 1");
     sandbox.read("../3");
     sandbox.sh("loopwarden notify schema >../schema; cd ..; jsonschema -i 1 -i 2 -i 3 schema");
+}
+
+#[test]
+#[ignore = "needs tests/outside/install-openclaw"]
+fn openclaw_takes_the_page_has_the_skill_and_carries_a_reply() {
+    let (mut sandbox, root) = (Sandbox::with_repository(), env!("CARGO_MANIFEST_DIR"));
+    let provider =
+        Provider::start([Turn::Tool("exec", json!({ "command": "loopwarden reply login 'use port 8080'" }))]);
+    let models = json!([{ "id": "one", "name": "one", "contextWindow": 200_000 }]);
+    let scripted = json!({ "baseUrl": format!("{}/v1", provider.url), "apiKey": "made-up", "api": "openai-completions", "models": models });
+    let config = json!({
+        "gateway": { "mode": "local", "auth": { "mode": "token", "token": "made-up-gateway-token" } },
+        "hooks": { "enabled": true, "token": "made-up-hook-token" },
+        "models": { "providers": { "scripted": scripted } },
+        "agents": { "defaults": { "model": { "primary": "scripted/one" } } },
+        "skills": { "load": { "extraDirs": [format!("{root}/integrations/openclaw")] } },
+    });
+    sandbox.write("../home/.openclaw/openclaw.json", config.to_string());
+    sandbox.set("HOOK", "made-up-hook-token");
+    let command = format!("PATH='{root}/target/outside/openclaw/bin':$PATH openclaw gateway run --port PORT");
+    let url = start(&sandbox, &command, "/readyz");
+    let notifier = format!("{{ kind = 'openclaw', url = '{url}', token = {{ env = 'HOOK' }} }}");
+    sandbox
+        .write("../state/policy.toml", format!("restart = {{ retries = 1, backoff = '10ms' }}\nnotify = [{notifier}]"));
+    sandbox.run("--detach --task login", r#"grep 'A person' "$LOOPWARDEN_FEEDBACK" >told"#);
+    assert_eq!(sandbox.read("told"), "A person says: use port 8080");
+    for part in ["loopwarden reports this", "loopwarden/SKILL.md"] {
+        assert!(provider.conversation().contains(part), "the model was not shown {part}");
+    }
 }

@@ -65,3 +65,11 @@ impl<'a> Pane<'a> {
         self.press_until("Enter", || !is_typed());
     }
 }
+impl Drop for Pane<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let screen = self.sandbox.script(&format!("tmux capture-pane -p -t {}:", self.name)).output();
+            println!("{}", text(&screen.unwrap().stdout));
+        }
+    }
+}

@@ -30,7 +30,8 @@ fn headless(cli: Cli) {
 
 fn interactive(cli: Cli) {
     let (sandbox, provider) = subscribed();
-    Pane::open(&sandbox, "one", &cli.interactive(PARKING, &provider)).submit(cli);
+    let pane = Pane::open(&sandbox, "one", &cli.interactive(PARKING, &provider));
+    pane.submit(cli);
     assert_it_parks_and_goes_on(&sandbox, &provider);
 }
 

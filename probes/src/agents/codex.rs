@@ -210,7 +210,14 @@ fn item_call(payload: &Value) -> Option<Call> {
     let milliseconds =
         number(&payload["completed_at_ms"]).saturating_sub(payload["started_at_ms"].as_u64().unwrap_or(u64::MAX));
     let failed = item["status"] != "completed";
-    Some(Call { tool: tool.to_owned(), input, output, failed, duration: Duration::from_millis(milliseconds) })
+    Some(Call {
+        lacks_status: false,
+        tool: tool.to_owned(),
+        input,
+        output,
+        failed,
+        duration: Duration::from_millis(milliseconds),
+    })
 }
 
 fn quota(limit: &Value) -> Option<Quota> {

@@ -33,6 +33,14 @@ pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
     (is_tui && help.contains(NO_DAEMON)).then(|| [&[program.clone(), NO_DAEMON.into()], rest].concat())
 }
 
+/// Near its usage limit the TUI offers a cheaper model, and nobody would be there to close that dialog at the reset.
+pub fn fit_for_parking(arguments: &mut Vec<OsString>) {
+    const NO_OFFER: &str = "notice.hide_rate_limit_model_nudge=true";
+    if Path::new(&arguments[0]).ends_with("codex") && !arguments.iter().any(|word| word == "exec" || word == NO_OFFER) {
+        arguments.splice(1..1, ["-c".into(), NO_OFFER.into()]);
+    }
+}
+
 /// A prompt before `resume` is ignored, so the old one may stay there.
 pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
     position(arguments, &["--ephemeral", "review", "--cloud"]).is_none().then_some(())?;

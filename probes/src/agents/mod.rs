@@ -18,7 +18,7 @@ mod typing;
 pub use accounts::Billing;
 pub use adapter::PROFILES;
 pub use agent::IsRisky;
-pub use codex_launch::without_shared_daemon;
+pub use codex_launch::{fit_for_parking, without_shared_daemon};
 pub use routing::{Route, Router};
 pub use typing::Obstacle;
 

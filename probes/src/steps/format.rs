@@ -67,6 +67,6 @@ impl StepLine {
         let output = text_of(self.output);
         let failed = self.failed.unwrap_or(output.starts_with("[exit ") && !output.starts_with("[exit 0]"));
 
-        Ok(Some(Call { tool, input: text_of(self.input), output, failed, duration }))
+        Ok(Some(Call { lacks_status: false, tool, input: text_of(self.input), output, failed, duration }))
     }
 }

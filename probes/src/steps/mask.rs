@@ -36,6 +36,13 @@ static ERROR: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
+/// How a Unix program complains: its name, and then the system's words for an error.
+static COMPLAINT: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"(?m-u)^(?:fatal: |[\w./-]+: .*(?:No such file or directory|Permission denied|Connection refused|not found)\s*$)",
+    )
+});
+
 static COUNTER: LazyLock<Regex> = LazyLock::new(|| {
     compile(
         r"(?xi-u)
@@ -71,6 +78,10 @@ pub fn is_silent(output: &str) -> bool {
 
 pub fn reads_as_error(output: &[u8]) -> bool {
     ERROR.is_match(output)
+}
+
+pub fn reads_as_complaint(output: &[u8]) -> bool {
+    reads_as_error(output) || COMPLAINT.is_match(output)
 }
 
 pub fn counters(error: &[u8]) -> Vec<u8> {

@@ -28,6 +28,8 @@ pub struct Call {
     pub input: String,
     pub output: String,
     pub failed: bool,
+    /// Its source has no way to say that it failed.
+    pub lacks_status: bool,
     pub duration: Duration,
 }
 
@@ -67,7 +69,9 @@ impl Memory {
         let (new_call, new_ids) = (self.seen.insert(asked), ids.iter().filter(|id| self.seen.insert(**id)).count());
         let reply = match () {
             () if mask::is_silent(&call.output) => Reply::Silent,
-            () if !call.failed && call.input.contains('|') && mask::reads_as_error(&masked) => Reply::HiddenError,
+            () if call.failed => Reply::Ordinary,
+            () if call.input.contains('|') && mask::reads_as_error(&masked) => Reply::HiddenError,
+            () if call.lacks_status && mask::reads_as_complaint(&masked) => Reply::HiddenError,
             () => Reply::Ordinary,
         };
         let mut novelty = Novelty {

@@ -42,7 +42,9 @@ impl Turn {
             ));
         };
         let mut result = |id: &Value, output: &Value, failed| {
-            found.results.push((text(id), Call { output: content_text(output), failed, ..Call::default() }));
+            found
+                .results
+                .push((text(id), Call { output: content_text(output), failed, lacks_status: true, ..Call::default() }));
         };
         for part in
             [turn].into_iter().chain(["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&turn[list])))

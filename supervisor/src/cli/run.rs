@@ -115,7 +115,10 @@ pub fn run(options: Options) -> Result<Ending> {
     let may_adjust = mode != Mode::WatchOnly;
     let own_codex =
         (may_adjust && !loaded.policy.codex.shared_daemon).then(|| agents::without_shared_daemon(&options.command));
-    let arguments = own_codex.flatten().unwrap_or(options.command);
+    let mut arguments = own_codex.flatten().unwrap_or(options.command);
+    if mode == Mode::Enforce && loaded.policy.quota.park {
+        agents::fit_for_parking(&mut arguments);
+    }
     let directory = std::env::current_dir().unwrap_or_default();
     let wants_pty = options.pty || options.detach;
     let task = options.task.clone().unwrap_or_else(|| automatic_task(&arguments, &directory));
