@@ -68,7 +68,7 @@ fn a_mediator_behind_a_url_is_asked() {
 }
 
 #[test]
-fn promise_9_two_hundred_incidents_arrive_in_order_through_crashes_and_outages() {
+fn promise_two_hundred_incidents_arrive_in_order_through_crashes_and_outages() {
     let (pager, mut dice) = (Receiver::start(), fastrand::Rng::with_seed(9));
     let mut hangs = 2;
     pager.answer(move |_| match dice.u32(..40) {

@@ -245,7 +245,7 @@ fn ten_runs_meet_one_retry_after_and_all_finish() {
 }
 
 #[test]
-fn promise_6_calls_go_on_under_the_runs_own_limits_when_the_daemon_hangs_or_dies() {
+fn promise_calls_go_on_under_the_runs_own_limits_when_the_daemon_hangs_or_dies() {
     for fate in [Signal::SIGSTOP, Signal::SIGKILL] {
         let sandbox = Sandbox::new();
         let gated = Gated::start(&sandbox, &answering(), "--set provider.requests=2/h --set gateway.hold=1500ms");

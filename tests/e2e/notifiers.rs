@@ -53,7 +53,7 @@ fn an_agents_text_cannot_mention_link_or_format() {
 }
 
 #[test]
-fn promise_10_no_output_leaves_the_host_unasked_and_no_secret_is_stored() {
+fn promise_no_output_leaves_the_host_unasked_and_no_secret_is_stored() {
     let receiver = Receiver::start();
     let sandbox = with_all_services(&receiver, "");
     sandbox.run("", "true");

@@ -3,7 +3,7 @@
 use crate::provider::{Provider, Turn};
 use crate::support::web::*;
 use crate::support::*;
-use crate::telemetry::{alertmanager, start};
+use crate::telemetry::alertmanager;
 use serde_json::{Value, json};
 
 #[test]
@@ -20,7 +20,7 @@ fn alertmanager_fires_and_an_acknowledgement_resolves() {
 #[test]
 fn ntfy_has_the_message() {
     let sandbox = Sandbox::new();
-    let url = start(&sandbox, "ntfy serve --config /dev/null --listen-http 127.0.0.1:PORT", "/v1/health");
+    let url = sandbox.start_server("ntfy serve --config /dev/null --listen-http 127.0.0.1:PORT", "/v1/health");
     sandbox.write("../state/policy.toml", format!("notify = [{{ kind = 'ntfy', url = '{url}/night' }}]"));
     sandbox.run("--task café", "exit 1");
     let message: Value =
@@ -56,7 +56,7 @@ fn openclaw_takes_the_page_has_the_skill_and_carries_a_reply() {
     sandbox.write("../home/.openclaw/openclaw.json", config.to_string());
     sandbox.set("HOOK", "made-up-hook-token");
     let command = format!("PATH='{root}/target/outside/openclaw/bin':$PATH openclaw gateway run --port PORT");
-    let url = start(&sandbox, &command, "/readyz");
+    let url = sandbox.start_server(&command, "/readyz");
     let notifier = format!("{{ kind = 'openclaw', url = '{url}', token = {{ env = 'HOOK' }} }}");
     sandbox
         .write("../state/policy.toml", format!("restart = {{ retries = 1, backoff = '10ms' }}\nnotify = [{notifier}]"));

@@ -21,8 +21,8 @@ fn fifty_messages_all_arrive(cli: Cli) {
     assert_eq!((1..=50).filter(|number| conversation.contains(&format!("message-{number}-of-fifty"))).count(), 50);
 }
 
-for_each_cli!(promise_7_nothing_is_typed_at_a_dialog_or_over_a_persons_text);
-fn promise_7_nothing_is_typed_at_a_dialog_or_over_a_persons_text(cli: Cli) {
+for_each_cli!(promise_nothing_is_typed_at_a_dialog_or_over_a_persons_text);
+fn promise_nothing_is_typed_at_a_dialog_or_over_a_persons_text(cli: Cli) {
     let sandbox = sandbox();
     let (risky, question) = cli.risky("touch approved");
     let provider = Provider::start([risky]);

@@ -18,22 +18,12 @@ fn dashboards() -> Vec<PathBuf> {
     std::fs::read_dir(shipped("grafana/dashboards")).unwrap().map(|file| file.unwrap().path()).collect()
 }
 
-/// Starts a server, whose `PORT` is filled in, and returns its URL once `ready` answers.
-pub fn start(sandbox: &Sandbox, command: &str, ready: &str) -> String {
-    let port = free_port().to_string();
-    sandbox.sh(&format!("({}) >../{port}.log 2>&1 &", command.replace("PORT", &port)));
-    let url = format!("http://127.0.0.1:{port}");
-    let is_up = (0..3).any(|_| within_patience(|| get(&format!("{url}{ready}"))).is_some());
-    assert!(is_up, "{command}: {}", sandbox.sh(&format!("tail ../{port}.log")));
-    url
-}
-
 pub fn alertmanager(sandbox: &Sandbox, pager: &Receiver) -> String {
     let config =
         std::fs::read_to_string(shipped("alertmanager.yml")).unwrap().replace("10s", "0s\n  group_interval: 1s");
     sandbox.write("../alertmanager.yml", format!("{config}    webhook_configs: [{{ url: '{}' }}]", pager.url));
     let options = "--config.file=../alertmanager.yml --storage.path=../alerts --cluster.listen-address=";
-    start(sandbox, &format!("prometheus-alertmanager {options} --web.listen-address=127.0.0.1:PORT"), "/-/ready")
+    sandbox.start_server(&format!("prometheus-alertmanager {options} --web.listen-address=127.0.0.1:PORT"), "/-/ready")
 }
 
 fn query(store: &str, expression: &str) -> Vec<f64> {
@@ -128,7 +118,7 @@ fn a_scraped_fleet_fills_every_panel_and_a_stall_reaches_the_pager() {
         config.replace("127.0.0.1:9464", &served.url[7..]).replace("127.0.0.1:9093", &alertmanager[7..]),
     );
     let options = "--config.file=../prometheus/prometheus.yml --storage.tsdb.path=../tsdb";
-    let store = start(&sandbox, &format!("prometheus {options} --web.listen-address=127.0.0.1:PORT"), "/-/ready");
+    let store = sandbox.start_server(&format!("prometheus {options} --web.listen-address=127.0.0.1:PORT"), "/-/ready");
     sandbox.run("", ". ../working");
     eventually("a first scrape", || query(&store, "loopwarden_runs_started_total").pop());
     sandbox.run("", ". ../working");
@@ -147,7 +137,7 @@ fn a_scraped_fleet_fills_every_panel_and_a_stall_reaches_the_pager() {
 fn fifty_runs_that_end_with_their_namespace_give_the_right_ratio_and_fill_every_panel() {
     let mut sandbox = fleet();
     let options = "-storageDataPath=../tsdb -search.latencyOffset=1s";
-    let store = start(&sandbox, &format!("victoria-metrics {options} -httpListenAddr=127.0.0.1:PORT"), "/health");
+    let store = sandbox.start_server(&format!("victoria-metrics {options} -httpListenAddr=127.0.0.1:PORT"), "/health");
     sandbox.set("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", format!("{store}/opentelemetry/v1/metrics"));
     sandbox.set("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip");
     sandbox.write("../objective.toml", OBJECTIVE);
@@ -170,7 +160,7 @@ fn fifty_runs_that_end_with_their_namespace_give_the_right_ratio_and_fill_every_
 fn phoenix_reads_back_a_real_agents_trace_over_http_and_grpc() {
     let (mut sandbox, grpc) = (sandbox(), free_port());
     sandbox.set("PHOENIX_GRPC_PORT", grpc.to_string());
-    let phoenix = start(&sandbox, "phoenix serve --host 127.0.0.1 --port PORT", "/healthz");
+    let phoenix = sandbox.start_server("phoenix serve --host 127.0.0.1 --port PORT", "/healthz");
     for (cli, policy, protocol, endpoint) in [
         (Cli::Claude, "default", "http/protobuf", phoenix.clone()),
         (Cli::Codex, "ci", "grpc", format!("http://127.0.0.1:{grpc}")),

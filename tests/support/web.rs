@@ -119,6 +119,16 @@ impl Sandbox {
         Served { url, token: format!("Bearer {}", self.sh(&format!("loopwarden token {options}"))), process }
     }
 
+    /// Starts a server, whose `PORT` is filled in, and returns its URL once `ready` answers.
+    pub fn start_server(&self, command: &str, ready: &str) -> String {
+        let port = free_port().to_string();
+        self.sh(&format!("({}) >../{port}.log 2>&1 &", command.replace("PORT", &port)));
+        let url = format!("http://127.0.0.1:{port}");
+        let is_up = (0..3).any(|_| super::within_patience(|| get(&format!("{url}{ready}"))).is_some());
+        assert!(is_up, "{command}: {}", self.sh(&format!("tail ../{port}.log")));
+        url
+    }
+
     /// The pid and the URL of the last daemon that opened a port.
     pub fn daemon(&self) -> Option<(i32, String)> {
         let place: Value = serde_json::from_slice(&std::fs::read(self.root().join("state/daemon.json")).ok()?).ok()?;
