@@ -131,6 +131,14 @@ pub enum IncidentKind {
     Verification,
     Scope,
     Approval,
+    Duplicate,
+    GroupLoss,
+    /// An orchestrator lists a session that has no live agent.
+    Ghost,
+    /// An orchestrator's agent runs outside any run.
+    Bypassed,
+    /// A loop could not be started.
+    Trigger,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -144,12 +152,19 @@ pub enum Severity {
 
 impl IncidentKind {
     pub fn severity(self) -> Severity {
-        use IncidentKind::{
-            Approval, BudgetWarning, Checkpoint, ErrorBudget, Limit, Overloaded, Quota, Silence, Throttled, Unmetered,
-        };
         match self {
-            Approval | BudgetWarning | Checkpoint | ErrorBudget | Limit | Overloaded | Quota | Silence | Throttled
-            | Unmetered => Severity::Warning,
+            Self::Approval
+            | Self::BudgetWarning
+            | Self::Bypassed
+            | Self::Checkpoint
+            | Self::Duplicate
+            | Self::ErrorBudget
+            | Self::Limit
+            | Self::Overloaded
+            | Self::Quota
+            | Self::Silence
+            | Self::Throttled
+            | Self::Unmetered => Severity::Warning,
             _ => Severity::Critical,
         }
     }

@@ -46,3 +46,13 @@ pub enum Omission {
     #[strum(to_string = "not a readable file")]
     Unreadable,
 }
+
+/// One that a run made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Commit {
+    pub id: String,
+    pub subject: String,
+    /// The commit that it replaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub amends: Option<String>,
+}

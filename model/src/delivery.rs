@@ -23,7 +23,8 @@ impl RunReport {
         // TERM is how a launcher's timeout ends a run. Ctrl-C and a closed terminal are a person's wish.
         let was_terminated = self.exit == Some(Ending::Signal(Signal::TERM))
             || self.signals.iter().any(|received| received.signal == Signal::TERM);
-        let was_wished = cause == CauseKind::Requested || cause == CauseKind::Signalled && !was_terminated;
+        let was_wished = matches!(cause, CauseKind::Requested | CauseKind::Unobserved)
+            || cause == CauseKind::Signalled && !was_terminated;
         let is_undecided = cause == CauseKind::Approval && self.review.is_none();
         if self.is_job || is_undecided || outcome == Outcome::Stopped && (was_wished || self.attempts == 0) {
             return None;

@@ -193,6 +193,16 @@ pub enum Observation {
         spent: Duration,
     },
 
+    /// The branch that the worktree is on, and the commits made since the last reading.
+    BranchRead {
+        branch: Option<String>,
+        commits: Vec<crate::Commit>,
+    },
+    /// `watch` is over, because its process has ended or because it was told to stop.
+    WatchEnded {
+        has_ended: bool,
+    },
+
     FindingMade(Finding),
     /// `check` counts the policy's checks from 0. Results that only repeat a settled one are left out.
     HealthChecked {

@@ -62,12 +62,22 @@ pub struct Opening {
     /// The task's last run did not succeed.
     #[serde(default)]
     pub follows_failure: bool,
+    /// Agent Orchestrator's, if that started it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub session: Option<Session>,
     pub mode: Mode,
     pub detached: bool,
     /// The terminal or file that output goes straight to, and so stays out of the log.
     pub direct_output: Option<String>,
     pub policy_name: String,
     pub policy: serde_json::Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Session {
+    pub name: String,
+    pub project: Option<String>,
+    pub issue: Option<String>,
 }
 
 pub fn default_label() -> String {

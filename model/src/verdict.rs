@@ -67,5 +67,7 @@ pub enum CauseKind {
     /// A draft that waits for a person.
     Approval,
     Rejected,
+    /// It was only watched, so how it ended is not known.
+    Unobserved,
     Lost,
 }

@@ -5,12 +5,15 @@
 pub mod agents;
 pub mod changes;
 pub mod command;
+pub mod commits;
 pub mod escapes;
 mod evidence;
 pub mod forensics;
 pub mod health;
 pub mod history;
 pub mod host;
+pub mod orchestrator;
+pub mod overlap;
 pub mod processes;
 pub mod redact;
 pub mod resources;

@@ -76,6 +76,7 @@ pub struct Setup {
     pub is_risky: Option<IsRisky>,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Watch {
     command: ProcessId,
     place: Place,
@@ -95,6 +96,7 @@ pub struct Watch {
     /// New output that has not been reported, and when some last was.
     unreported: (bool, Option<Instant>),
     files_unreadable: bool,
+    is_outside: bool,
 }
 
 impl Watch {
@@ -121,7 +123,24 @@ impl Watch {
             activity: Default::default(),
             unreported: (false, None),
             files_unreadable: false,
+            is_outside: false,
         }
+    }
+
+    /// For a command that is not our child.
+    #[must_use]
+    pub fn from_outside(self) -> Self {
+        Self { is_outside: true, ..self }
+    }
+
+    fn tree(&self) -> Tree {
+        if !self.is_outside {
+            return Tree::supervised();
+        }
+        let Some(command) = Entry::find(self.command) else { return Tree::default() };
+        let mut tree = Tree::below(command.id.pid);
+        tree.entries.insert(0, command);
+        tree
     }
 
     /// Goes on with another attempt.
@@ -141,7 +160,7 @@ impl Watch {
 
     pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), Obstacle> {
         self.last_news = Instant::now();
-        self.agents.send(agent, text, &Tree::supervised(), &mut self.screens)
+        self.agents.send(agent, text, &self.tree(), &mut self.screens)
     }
 
     /// Short while agents act, and long while they rest.
@@ -152,7 +171,7 @@ impl Watch {
 
     /// A thorough look leaves out nothing that could speak for the agent, whatever it costs.
     pub fn look(&mut self, is_thorough: bool) -> Vec<Observation> {
-        let tree = Tree::supervised();
+        let tree = self.tree();
         self.screens.must_be_fresh = is_thorough;
         let mut observations = self.agents.read(&tree, &mut self.screens);
         if !observations.is_empty() {
@@ -241,7 +260,7 @@ impl Watch {
 
     /// Reads only what the agents wrote. Call it until it is no longer behind.
     pub fn read_agents(&mut self) -> Vec<Observation> {
-        self.agents.read(&Tree::supervised(), &mut self.screens)
+        self.agents.read(&self.tree(), &mut self.screens)
     }
 
     /// The same when nothing more will be written, so that a last line needs no line end.

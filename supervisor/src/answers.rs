@@ -8,8 +8,8 @@ use crate::link::control::{self, Request};
 use crate::link::home::{Home, Shelf, open_private};
 use crate::link::journal;
 use anyhow::{Context, Result, bail, ensure};
-use loopwarden_model::{Answer, Entry, Observation, Review, RunReport};
-use loopwarden_probes::redact;
+use loopwarden_model::{Answer, CauseKind, Entry, Observation, Outcome, Review, RunReport};
+use loopwarden_probes::{processes, redact};
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -148,18 +148,35 @@ fn append(home: &Home, run: &RunReport, observation: Observation) -> Result<()> 
     Ok(open_private(&home.path(Shelf::Ended, &run.id)).map(drop)?)
 }
 
+/// A lost run's agent may still be at work, and a second one would fight it.
+pub fn ensure_abandoned(run: &RunReport) -> Result<()> {
+    ensure!(!run.is_live(), "run {} is still live", run.id);
+    let agent =
+        run.pids.filter(|_| run.outcome == Some(Outcome::Lost)).and_then(|pids| processes::Entry::read(pids.agent));
+    match agent.filter(|agent| agent.variable("LOOPWARDEN_RUN").is_some_and(|id| id == run.id.as_str())) {
+        Some(agent) => bail!("the agent of run {} lives on, as pid {}; end it first", run.id, agent.id.pid),
+        None => Ok(()),
+    }
+}
+
 /// As a new, detached run of the same task, policy, directory and conversation, with our own environment.
 fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
     ensure!(
         !run.command.iter().any(|word| word.contains("[redacted]")),
         "its command line held a secret, which was not stored; start it again yourself"
     );
+    ensure_abandoned(run)?;
     ensure!(
-        run.directory.is_dir(),
-        "{} is gone; `loopwarden restore {}` brings its work back",
-        run.directory.display(),
+        run.cause.as_ref().is_none_or(|cause| cause.kind != CauseKind::Unobserved),
+        "run {} was only watched",
         run.id
     );
+    if let Some((checkpoint, repository)) =
+        run.checkpoints.last().zip(run.repository.as_ref()).filter(|(saved, _)| !saved.worktree.exists())
+    {
+        crate::checkpoint::restore::restore(repository, &checkpoint.commit, &checkpoint.worktree)?;
+    }
+    ensure!(run.directory.is_dir(), "{} is gone, and no checkpoint brings it back", run.directory.display());
     let mut file = tempfile::NamedTempFile::new_in(home.path(Shelf::Runs, &run.id))?;
     file.write_all(&serde_json::to_vec(&Again {
         run: run.id.clone(),

@@ -11,10 +11,13 @@ mod gateway;
 mod keeper;
 mod ledger;
 mod link;
+mod loops;
 mod notify;
 mod os;
 mod retention;
+mod siblings;
 mod signals;
+mod views;
 mod voice;
 
 /// What these mutexes guard stays whole if a holder panics, and a supervisor must go on.

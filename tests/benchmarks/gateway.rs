@@ -18,6 +18,7 @@ use support::web::{client, serve};
 
 const CONNECTIONS: usize = 16;
 const LOAD_LASTS: Duration = Duration::from_secs(5);
+const KEY: &str = "Bearer sk-made-up-0123456789abcdef0123456789abcdef0123456789abcdef";
 const CHUNKS: usize = 300;
 const NGINX: &str = "daemon off; master_process off; pid nginx.pid; events {}
     http { access_log off; upstream model { server UPSTREAM; keepalive 32; }
@@ -67,7 +68,7 @@ async fn model(body: Bytes) -> axum::response::Response {
 fn measure(base: &str) -> [f64; 3] {
     let (url, whole) = (format!("{base}/v1/chat/completions"), request(false));
     let post = |agent: &ureq::Agent, body: &[u8]| {
-        let answer = agent.post(&url).content_type("application/json").send(body).unwrap();
+        let answer = agent.post(&url).content_type("application/json").header("authorization", KEY).send(body).unwrap();
         assert_eq!(answer.status(), 200);
         answer.into_body()
     };
@@ -88,7 +89,10 @@ fn measure(base: &str) -> [f64; 3] {
     let began = Instant::now();
     let keep_calling = || {
         let agent = client();
-        (0..).take_while(|_| began.elapsed() < LOAD_LASTS).map(|_| call(&agent)).fold(0.0, |calls, ()| calls + 1.0)
+        (0..u32::MAX)
+            .take_while(|_| began.elapsed() < LOAD_LASTS)
+            .map(|_| call(&agent))
+            .fold(0.0, |calls, ()| calls + 1.0)
     };
     let calls: f64 = std::thread::scope(|scope| {
         [(); CONNECTIONS].map(|()| scope.spawn(keep_calling)).map(|caller| caller.join().unwrap()).iter().sum()
@@ -118,7 +122,7 @@ fn main() {
     }
     let config = NGINX.replace("UPSTREAM", upstream.trim_start_matches("http://"));
     let model = json!({ "model": "openai/one", "api_base": format!("{upstream}/v1"), "api_key": "made-up" });
-    let models = json!({ "model_list": [{ "model_name": "one", "litellm_params": model }] });
+    let models = json!({ "general_settings": { "master_key": KEY.trim_start_matches("Bearer ") }, "model_list": [{ "model_name": "one", "litellm_params": model }] });
     for (name, file, command) in [
         ("nginx", config, "sed -i s/P[O]RT/PORT/ config; nginx -p $PWD -e stderr -c config"),
         (

@@ -3,6 +3,7 @@
 #![allow(clippy::float_cmp, reason = "metrics are counts")]
 
 mod agents;
+mod examples;
 mod faults;
 mod gateway;
 mod headless;
@@ -10,6 +11,8 @@ mod healing;
 mod interactive;
 mod langgraph;
 mod notifiers;
+mod orchestrator;
+mod page;
 mod pane;
 mod parking;
 mod provider;

@@ -78,6 +78,10 @@ impl Provider {
         self.ledger.lock().unwrap().last_request.clone()
     }
 
+    pub fn add(&self, turns: impl IntoIterator<Item = Turn>) {
+        self.ledger.lock().unwrap().script.extend(turns);
+    }
+
     pub fn calls(&self) -> u64 {
         self.ledger.lock().unwrap().calls
     }

@@ -18,6 +18,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_loopwarden");
+pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 /// Lines for a scripted agent.
 pub const CALL: &str = r#"echo '{"model":"claude-haiku-4-5","seconds":2,"usage":{"input_tokens":1000,"cached_tokens":600,"output_tokens":100}}' >>$LOOPWARDEN_STEPS"#;
 pub const STEP: &str = r#"echo '{"tool":"shell","input":"ls","output":"a.rs","seconds":0.5}' >>$LOOPWARDEN_STEPS"#;
@@ -191,6 +192,13 @@ impl Sandbox {
         let output = self.script(script).output().unwrap();
         assert!(output.status.success(), "`{script}` failed: {}{}", text(&output.stdout), text(&output.stderr));
         text(&output.stdout).trim_end().to_owned()
+    }
+
+    /// Runs a script of `tests/outside` where it finds the installed packages.
+    #[track_caller]
+    pub fn node(&self, script: &str, arguments: &str) -> String {
+        let link = format!("ln -sfn '{REPOSITORY}/target/outside/node_modules' ../node_modules");
+        self.sh(&format!("{link}; cp '{REPOSITORY}/tests/outside/{script}' ..; node ../{script} {arguments}"))
     }
 
     pub fn loopwarden(&self, arguments: &str) -> Output {

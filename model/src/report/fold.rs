@@ -36,6 +36,7 @@ impl RunReport {
             label: opening.label,
             agent: opening.agent,
             is_job: opening.is_job,
+            session: opening.session,
             follows_failure: opening.follows_failure,
             parent: opening.parent,
             command: opening.command,
@@ -101,7 +102,15 @@ impl RunReport {
                 agent.failed_steps += u64::from(step.failed);
                 agent.last_step = Some(if step.input.is_empty() { step.tool } else { step.input });
             }),
+            Observation::BranchRead { branch, commits } => {
+                self.branch = branch.or(self.branch.take());
+                for commit in commits {
+                    self.committed.retain(|earlier| Some(&earlier.id) != commit.amends.as_ref());
+                    keep(&mut self.committed, commit);
+                }
+            }
             Observation::PromptReceived { agent, text } => {
+                self.prompt.get_or_insert_with(|| text.clone());
                 self.update(&agent, |agent| (agent.prompt, agent.prompts) = (Some(text), agent.prompts + 1));
             }
             Observation::ApiFailed { agent, error, .. } => {
@@ -154,6 +163,7 @@ impl RunReport {
             | Observation::LaunchRefused(_)
             | Observation::SupervisorDied { .. }
             | Observation::RunLost
+            | Observation::WatchEnded { .. }
             | Observation::StartFailed { .. }
             | Observation::HealthChecked { .. }
             | Observation::TreeRecorded { .. }

@@ -3,9 +3,9 @@
 mod fold;
 
 use crate::{
-    AgentId, AgentKind, Baseline, Cause, CheckStatus, Ending, Finding, Incident, LeftOut, Mode, Outcome, Process,
-    ProcessId, Quota, Receipt, Repository, Resources, Review, Round, RunId, Signal, Spared, State, StoredPath, Usage,
-    Verification,
+    AgentId, AgentKind, Baseline, Cause, CheckStatus, Commit, Ending, Finding, Incident, LeftOut, Mode, Outcome,
+    Process, ProcessId, Quota, Receipt, Repository, Resources, Review, Round, RunId, Session, Signal, Spared, State,
+    StoredPath, Usage, Verification,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,9 @@ pub struct RunReport {
     /// What the command is, or else the first agent CLI found in it.
     pub agent: AgentKind,
     pub parent: Option<RunId>,
+    pub session: Option<Session>,
+    /// The start of the first that any of its agents got.
+    pub prompt: Option<String>,
     pub is_job: bool,
     pub follows_failure: bool,
     pub command: Vec<String>,
@@ -47,6 +50,9 @@ pub struct RunReport {
     pub rounds: Vec<Round>,
     /// What HEAD was seen to move to.
     pub commits: Vec<String>,
+    pub branch: Option<String>,
+    /// The commits that were made in its worktree, oldest first.
+    pub committed: Vec<Commit>,
     pub usage: Option<Usage>,
     pub model_calls: u64,
     /// Calls through the gateway that are in no usage.

@@ -55,6 +55,14 @@ impl Circumstances {
             Observation::SupervisorDied { role, ending, launcher } => {
                 self.after_supervisor_died(now, *role, ending.as_ref(), launcher.as_ref())
             }
+            Observation::WatchEnded { has_ended } => {
+                let summary = if *has_ended {
+                    "the watched process has ended; how is not known"
+                } else {
+                    "the watching was ended, and the process goes on"
+                };
+                verdict(Outcome::Stopped, CauseKind::Unobserved, summary.to_owned(), Ending::Code(0))
+            }
             // Whatever was decided before, nobody saw it through.
             Observation::RunLost => return self.verdict = Some(lost()),
             _ => return,

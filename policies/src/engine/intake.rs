@@ -53,6 +53,9 @@ impl Engine {
             Observation::SupervisorDied { .. } | Observation::RunLost => {
                 self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);
             }
+            Observation::WatchEnded { has_ended: true } if !self.policy.notify.0.is_empty() => {
+                self.open_incident(IncidentKind::Failure, self.verdict().cause.summary);
+            }
             Observation::CheckpointFailed { reason } => {
                 self.open_lasting(
                     Topic::Checkpoint,

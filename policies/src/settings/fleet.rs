@@ -111,3 +111,15 @@ impl QuotaSettings {
         Some(format!("{:.0}% of the plan's {} is used{reset}", quota.used * 100.0, quota.window))
     }
 }
+
+/// What only shows when runs are seen side by side. Each opens an incident, and stops nothing.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SiblingSettings {
+    /// Live runs that share an issue or nearly the same prompt, or change the same lines.
+    pub duplicates: bool,
+    /// The share of a label's runs whose death within ten minutes is an incident.
+    pub lost: OrOff<Share>,
+    /// Agent Orchestrator's sessions that have no agent, or one that bypassed the shim.
+    pub sessions: bool,
+}

@@ -2,6 +2,7 @@
 //!
 //! Every key is checked as it is applied, so a mistake is reported at the line that made it.
 
+use super::choices::Surroundings;
 use super::schema::Policy;
 use super::{presets, suggest};
 use serde::{Deserialize, Serialize};
@@ -23,8 +24,15 @@ pub struct Request<'a> {
     pub policy: Option<&'a Path>,
     /// Each is `KEY=VALUE`.
     pub sets: &'a [String],
+    /// The same, for what the launcher implies. They lie just above the preset.
+    pub implied: &'a [String],
+    /// Without these, no `[[match]]` block is applied.
+    pub surroundings: Option<Surroundings<'a>>,
+    /// The loop that starts the run.
+    pub loop_name: Option<&'a str>,
 }
 
+#[derive(Clone)]
 pub struct Loaded {
     /// The preset or file that was asked for.
     pub name: String,
@@ -67,25 +75,81 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
     if let Some(choice) = request.policy {
         stack.push_choice(choice, Path::new(""), "--policy", 0)?;
     }
-    for set in request.sets {
-        stack.changes.push(parse_set(set)?);
-    }
+    let parse_all = |sets: &[String]| sets.iter().map(|set| parse_set(set)).collect::<Result<Vec<_>, _>>();
+    let sets = parse_all(request.sets)?;
+    let implied: Vec<_> = parse_all(request.implied)?
+        .into_iter()
+        .map(|setting| Setting { source: "the launcher".to_owned(), ..setting })
+        .collect();
     let name = request.policy.or(user_file).map_or_else(|| "default".to_owned(), |name| name.display().to_string());
-    let mut loaded = Loaded::defaults(name);
-    // A preset retries only what can be resumed, and a count that the user wrote is meant for the command at hand.
-    let retries = stack.changes.iter().find(|setting| setting.key == "restart.retries");
-    let implied = retries.map(|retries| Setting {
-        key: "restart.any_command".to_owned(),
-        value: true.into(),
-        source: retries.source.clone(),
-    });
-    for setting in stack.preset.into_iter().chain(implied).chain(stack.changes) {
-        loaded.apply(&setting)?;
+    let mut base = Loaded::defaults(name);
+    stack.preset.iter().chain(&implied).try_for_each(|setting| base.apply(setting))?;
+    let whole = base.with(&[&stack.changes[..], &sets].concat())?;
+    let mut chosen = Vec::new();
+    for block in &whole.policy.matches {
+        let settings = whole.settings_of("match", &block.set)?;
+        whole.with(&settings)?;
+        let holds = request.surroundings.is_some_and(|here| block.holds(here, &whole.policy.run.label.0));
+        chosen.extend(settings.into_iter().filter(|_| holds));
     }
-    Ok(loaded)
+    for block in &whole.policy.loops {
+        let settings = whole.settings_of("loop", &block.set)?;
+        whole.with(&settings)?.check_loop(block)?;
+        chosen.extend(settings.into_iter().filter(|_| request.loop_name == Some(&block.name.0)));
+    }
+    if chosen.is_empty() {
+        return Ok(whole);
+    }
+    let loaded = base.with(&[stack.changes, chosen, sets].concat())?;
+    let own_loop = whole.policy.loops.iter().find(|block| request.loop_name == Some(&block.name.0));
+    own_loop.map_or(Ok(()), |block| loaded.check_loop(block)).map(|()| loaded)
 }
 
 impl Loaded {
+    fn with(&self, changes: &[Setting]) -> Result<Self, PolicyError> {
+        // A preset retries only what can be resumed, and a count that the user wrote is meant for the command at hand.
+        let retries = changes.iter().find(|setting| setting.key == "restart.retries");
+        let implied = retries.map(|retries| Setting {
+            key: "restart.any_command".to_owned(),
+            value: true.into(),
+            source: retries.source.clone(),
+        });
+        let mut loaded = self.clone();
+        implied.iter().chain(changes).try_for_each(|setting| loaded.apply(setting)).map(|()| loaded)
+    }
+
+    fn source_of(&self, key: &str) -> String {
+        self.settings
+            .iter()
+            .find(|setting| setting.key == key)
+            .map(|setting| setting.source.clone())
+            .unwrap_or_default()
+    }
+
+    /// The `set` of a block of this kind.
+    fn settings_of(&self, kind: &str, set: &Table) -> Result<Vec<Setting>, PolicyError> {
+        let (source, mut settings) = (format!("{}, in a [[{kind}]]", self.source_of(kind)), Vec::new());
+        if set.contains_key("match") || set.contains_key("loop") {
+            return Err(mistake(source, "`set` can hold neither [[match]] nor [[loop]] blocks"));
+        }
+        flatten("", set, &mut |key, value| settings.push(Setting { key, value, source: source.clone() }));
+        Ok(settings)
+    }
+
+    fn check_loop(&self, block: &super::choices::Loop) -> Result<(), PolicyError> {
+        let (policy, budget) = (&self.policy, &self.policy.budget);
+        let has_end = policy.run.deadline.0.is_some()
+            || budget.tokens.0.is_some()
+            || budget.cost.0.is_some()
+            || budget.calls.0.is_some();
+        let has_twin = policy.loops.iter().filter(|other| other.name == block.name).count() > 1;
+        let flaw = block
+            .flaw()
+            .or(has_twin.then_some("is defined twice"))
+            .or((!has_end).then_some("has no stop condition; give it set.run.deadline, or a budget"));
+        flaw.map_or(Ok(()), |flaw| Err(mistake(self.source_of("loop"), format!("the loop `{}` {flaw}", block.name.0))))
+    }
+
     fn defaults(name: String) -> Self {
         let table = presets::defaults();
         let mut settings = Vec::new();

@@ -1,6 +1,7 @@
 //! The policy: its keys, their units, the presets, and how layers of them become one.
 
 pub mod budget;
+pub mod choices;
 pub mod cost;
 pub mod escalation;
 pub mod fleet;

@@ -1,11 +1,14 @@
 //! Every key of a policy. The doc comments become the JSON Schema; the defaults are `presets/default.toml`.
 
 use super::budget::BudgetSettings;
+use super::choices::{Loop, Match};
 use super::cost::{CostSettings, Price};
 use super::escalation::{
     Autonomy, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings, Verify,
 };
-use super::fleet::{AdmissionSettings, BreakerSettings, GatewaySettings, ProviderSettings, QuotaSettings};
+use super::fleet::{
+    AdmissionSettings, BreakerSettings, GatewaySettings, ProviderSettings, QuotaSettings, SiblingSettings,
+};
 use super::health::HealthCheck;
 use super::notify::Notifiers;
 use super::objective::Objectives;
@@ -31,6 +34,12 @@ pub struct Policy {
     pub verify: Vec<Verify>,
     /// Ways to reach a person.
     pub notify: Notifiers,
+    /// Settings for some runs, chosen by directory, label or environment. Later blocks win.
+    #[serde(rename = "match")]
+    pub matches: Vec<Match>,
+    /// Commands that are started by hand, on a schedule or by a webhook.
+    #[serde(rename = "loop")]
+    pub loops: Vec<Loop>,
     pub run: RunSettings,
     pub stall: StallSettings,
     pub checkpoint: CheckpointSettings,
@@ -55,6 +64,7 @@ pub struct Policy {
     pub restart: RestartSettings,
     pub mediator: MediatorSettings,
     pub escalate: EscalateSettings,
+    pub siblings: SiblingSettings,
 }
 
 impl Policy {

@@ -64,7 +64,9 @@ fn later_layers_win_and_a_preset_lies_under_all_that_the_user_wrote() {
     std::fs::write(&user_file, "[run]\ndeadline = \"3h\"\ngrace = \"9s\"").unwrap();
     let sets = ["run.grace=1s".to_owned()];
     let policy =
-        load(&Request { user_file: Some(user_file), policy: Some(Path::new("ci")), sets: &sets }).unwrap().policy;
+        load(&Request { user_file: Some(user_file), policy: Some(Path::new("ci")), sets: &sets, ..Request::default() })
+            .unwrap()
+            .policy;
     assert_eq!(policy.stall.action, StallAction::Stop);
     assert_eq!(policy.run.deadline.0, Some(Duration::from_hours(3)));
     assert_eq!(policy.run.grace.0, Duration::from_secs(1));

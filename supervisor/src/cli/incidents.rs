@@ -29,6 +29,7 @@ pub struct Subject {
 
 pub fn list(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
+    crate::siblings::review(&ledger)?;
     show(&if options.all { ledger.incidents(true) } else { ledger.open_causes() }?, options.json)
 }
 

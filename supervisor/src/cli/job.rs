@@ -49,7 +49,8 @@ enum Action {
 pub fn execute(options: &Options) -> Result<Ending> {
     let surrounding = || {
         let home = Home::locate()?;
-        let parent = run::live_parent(&home).context("`job` works only inside a run")?;
+        let parent =
+            run::live_parent(&home, &crate::link::secrets::variable).context("`job` works only inside a run")?;
         anyhow::Ok((home, parent))
     };
     match &options.action {

@@ -11,6 +11,7 @@ mod health;
 mod incidents;
 mod job;
 mod logs;
+mod loops;
 mod note;
 mod notify;
 mod policy;
@@ -18,11 +19,16 @@ mod print;
 mod prune;
 mod ps;
 mod replay;
+mod report;
 mod restore;
 mod run;
 mod serve;
+mod sessions;
+mod shim;
 pub mod show;
 mod slo;
+mod top;
+mod watch;
 
 use crate::link::control::Request;
 use crate::voice::say;
@@ -48,6 +54,10 @@ enum Command {
     Run(run::Options),
     /// List live runs
     Ps(ps::Options),
+    /// See the fleet in the terminal: who needs you, who is stuck, what it costs
+    Top,
+    /// Tell the night: what was delivered, what died, and what needs a decision
+    Report(report::Options),
     /// Tell what happened in a run
     Show(Reporting),
     /// Print a run's output
@@ -106,6 +116,14 @@ enum Command {
     Token(policy::Choice),
     /// Remove old runs and their checkpoints, as retention allows
     Prune(prune::Options),
+    /// Make a program's name supervised, for whatever starts it
+    Shim(shim::Options),
+    /// Observe a process or tmux pane that is running already
+    Watch(watch::Options),
+    /// List Agent Orchestrator's sessions, with its ghosts and the agents that bypassed the shim
+    Sessions(JsonFlag),
+    /// List a policy's loops, or start one
+    Loop(loops::Options),
     /// Check, show or start a policy
     #[command(subcommand)]
     Policy(policy::Command),
@@ -129,6 +147,13 @@ struct Target {
 pub struct Reporting {
     #[command(flatten)]
     target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct JsonFlag {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -181,6 +206,12 @@ fn execute(command: Command) -> Result<Ending> {
             say(std::process::Command::new(program).args(arguments).exec());
             return Ok(Ending::NOT_FOUND);
         }
+        Command::Watch(options) => return watch::watch(options),
+        Command::Top => top::show()?,
+        Command::Report(options) => report::print(&options)?,
+        Command::Shim(options) => shim::execute(&options)?,
+        Command::Sessions(options) => sessions::list(&options)?,
+        Command::Loop(options) => loops::execute(&options)?,
         Command::Bundle(options) => bundle::write(&options)?,
         Command::Ps(options) => ps::list(&options)?,
         Command::Show(options) => show::show(&options)?,

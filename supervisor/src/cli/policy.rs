@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};
 use loopwarden_model::Opening;
-use loopwarden_policies::{Loaded, PRESETS, Request};
+use loopwarden_policies::{Loaded, PRESETS, Request, Surroundings};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub struct Choice {
     /// A policy file, or a preset: default, overnight or ci [env: `LOOPWARDEN_POLICY`]
     #[arg(long, global = true, value_name = "FILE|PRESET")]
@@ -60,11 +60,17 @@ impl Choice {
         Ok(loaded)
     }
 
+    /// With no `[[match]]` block applied.
     pub fn load(&self) -> Result<Loaded> {
+        self.load_for(&Request::default())
+    }
+
+    pub fn load_for(&self, request: &Request<'_>) -> Result<Loaded> {
         Ok(loopwarden_policies::load(&Request {
             user_file: home::user_policy(),
             policy: self.name().as_deref(),
             sets: &self.sets,
+            ..*request
         })?)
     }
 }
@@ -105,7 +111,10 @@ pub struct Subject {
 
 impl Subject {
     fn load(&self) -> Result<Loaded> {
-        Choice { policy: self.name.clone().or_else(|| self.choice.policy.clone()), ..self.choice.clone() }.load()
+        let directory = std::env::current_dir().unwrap_or_default();
+        let surroundings = Some(Surroundings { directory: &directory, variable: &crate::link::secrets::variable });
+        let choice = Choice { policy: self.name.clone().or_else(|| self.choice.policy.clone()), ..self.choice.clone() };
+        choice.load_for(&Request { surroundings, ..Request::default() })
     }
 }
 

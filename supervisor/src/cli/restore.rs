@@ -4,10 +4,11 @@ use super::{FAILURE, Reporting, SUCCESS, print};
 use crate::checkpoint::restore;
 use crate::ledger::Ledger;
 use crate::voice::say;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use loopwarden_model::Ending;
 use loopwarden_model::text::counted;
+use loopwarden_probes::worktree;
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -68,4 +69,27 @@ pub fn restore(options: &Options) -> Result<Ending> {
         counted(newer.len(), "file")
     ));
     Ok(FAILURE)
+}
+
+/// Brings an ended run's work into this worktree, and returns its task.
+pub fn claim(name: &str) -> Result<String> {
+    let run = Ledger::open()?.find(name)?;
+    crate::answers::ensure_abandoned(&run)?;
+    let Some((checkpoint, repository)) = run.checkpoints.last().zip(run.repository.as_ref()) else {
+        return Ok(run.task);
+    };
+    let here = worktree::discover(&std::env::current_dir()?)
+        .context("this is no git worktree, so the checkpoint has no place here")?;
+    let mut is_built_on = worktree::git(&here.worktree);
+    is_built_on.args(["merge-base", "--is-ancestor", &format!("{}^", checkpoint.commit), "HEAD"]);
+    ensure!(
+        run.committed.is_empty() || is_built_on.output()?.status.success(),
+        "this worktree lacks the commits of run {0}; `loopwarden restore {0} --into NEW_FOLDER` makes one that has them",
+        run.id
+    );
+    let result = restore::restore(repository, &checkpoint.commit, &here.worktree)?;
+    for path in result.newer {
+        say(format_args!("{} is newer here than in the checkpoint, and is kept", path.display()));
+    }
+    Ok(run.task)
 }

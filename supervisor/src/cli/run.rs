@@ -1,6 +1,7 @@
 //! `run`: settles the policy and the run's identity, opens its record and hands it to the guard.
 
 use super::policy::Choice;
+use super::shim;
 use crate::answers::Again;
 use crate::keeper::{self, Run, relay};
 use crate::ledger::lost;
@@ -13,9 +14,13 @@ use crate::voice::say;
 use crate::{export, os};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use loopwarden_model::{Ending, Export, JOURNAL_FORMAT, Mode, Opening, RunId, StoredPath, default_label};
-use loopwarden_policies::{Loaded, Policy};
-use loopwarden_probes::{agents, processes, redact, worktree};
+use loopwarden_model::{Ending, Export, JOURNAL_FORMAT, Mode, Opening, RunId, Session, StoredPath, default_label};
+use loopwarden_policies::{Loaded, Policy, Request, Surroundings};
+use loopwarden_probes::{
+    agents, orchestrator,
+    processes::{self, Entry},
+    redact, worktree,
+};
 use loopwarden_telemetry::otlp::{self, Target};
 use loopwarden_telemetry::trace_context;
 use opentelemetry::trace::SpanContext;
@@ -23,19 +28,30 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+/// Agent Orchestrator restarts its agents itself, and removes a worktree too soon after its kill for a last checkpoint.
+const ORCHESTRATED: [&str; 2] = ["restart.retries=0", "checkpoint.every=15s"];
 const LONGEST_TASK_NAME: usize = 200;
 
-#[derive(Args)]
-#[expect(clippy::struct_excessive_bools, reason = "flags")]
-pub struct Options {
+#[derive(Args, Default)]
+pub struct Naming {
     /// A stable name for the work; only one live run may have it
     #[arg(long, value_name = "NAME", value_parser = task_name)]
     task: Option<String>,
-    #[command(flatten)]
-    policy: Choice,
     /// The group to count it in, such as its project; the same as --set run.label=NAME
     #[arg(long, value_name = "NAME")]
     label: Option<String>,
+}
+
+#[derive(Args, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "flags")]
+pub struct Options {
+    #[command(flatten)]
+    naming: Naming,
+    #[command(flatten)]
+    policy: Choice,
+    /// Take over an ended run's task, and first bring its checkpoint into this worktree
+    #[arg(long, value_name = "RUN")]
+    claim: Option<String>,
     /// Record what the policy would do, and signal nothing
     #[arg(long)]
     watch_only: bool,
@@ -49,8 +65,14 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     artifacts: Option<PathBuf>,
     /// The id that `loopwarden job` has chosen
-    #[arg(long, hide = true, value_parser = |id: &str| RunId::parse(id).ok_or("not a run's id"))]
+    #[arg(long, hide = true, value_parser = run_id)]
     job: Option<RunId>,
+    /// The id that a loop's firing has chosen; the task is the loop
+    #[arg(long, hide = true, value_parser = run_id)]
+    firing: Option<RunId>,
+    /// A shim was called, so the command runs whatever goes wrong with us
+    #[arg(long, hide = true)]
+    shim: bool,
     /// A verification or a mediator, which leaves no record of its own
     #[arg(long, hide = true)]
     errand: bool,
@@ -69,18 +91,65 @@ fn task_name(name: &str) -> Result<String> {
     Ok(name.to_owned())
 }
 
+fn run_id(id: &str) -> Result<RunId> {
+    RunId::parse(id).context("not a run's id")
+}
+
 fn again(file: &str) -> Result<Again> {
     Ok(serde_json::from_slice(&std::fs::read(file)?)?)
 }
 
 impl Options {
-    fn policy(&self) -> Result<Loaded> {
-        let choice = self.policy.clone().with("run.label", self.label.clone());
+    pub fn watching(naming: Naming, policy: Choice, command: Vec<OsString>) -> Self {
+        Self { naming, policy, command, watch_only: true, ..Self::default() }
+    }
+
+    fn policy(&self, surroundings: Surroundings<'_>, session: Option<&Session>) -> Result<Loaded> {
+        let choice = self.policy.clone().with("run.label", self.naming.label.clone());
         if let Some(again) = &self.again {
             let opening = journal::opening(&Home::locate()?.journal(&again.run))?;
             return Ok(Loaded::thaw(&opening.policy_name, &opening.policy)?);
+        } else if self.is_ours() {
+            return choice.load_sets_alone();
         }
-        if self.is_ours() { choice.load_sets_alone() } else { choice.load() }
+        let project = session.and_then(|session| session.project.as_deref());
+        let label = project.map(|project| format!("run.label={}", serde_json::Value::from(project)));
+        let implied: Vec<_> = session.iter().flat_map(|_| ORCHESTRATED).map(str::to_owned).chain(label).collect();
+        let loop_name = self.naming.task.as_deref().filter(|_| self.firing.is_some());
+        choice.load_for(&Request {
+            implied: &implied,
+            surroundings: Some(surroundings),
+            loop_name,
+            ..Request::default()
+        })
+    }
+
+    fn mode(&self, has_parent: bool) -> Mode {
+        match () {
+            () if self.watch_only => Mode::WatchOnly,
+            () if has_parent && !self.detach && (self.shim || !self.policy.is_explicit()) => Mode::Child,
+            () => Mode::Enforce,
+        }
+    }
+
+    /// The command line, with what keeps Codex within reach.
+    fn arguments(&self, mode: Mode, policy: &Policy) -> Vec<OsString> {
+        let is_own = mode != Mode::WatchOnly && !policy.codex.shared_daemon;
+        let mut arguments = is_own
+            .then(|| agents::without_shared_daemon(&self.command))
+            .flatten()
+            .unwrap_or_else(|| self.command.clone());
+        if mode == Mode::Enforce && policy.quota.park {
+            agents::fit_for_parking(&mut arguments);
+        }
+        arguments
+    }
+
+    /// Gives the run its firing's payload, or that of the run which it follows.
+    fn bring_payload(&self, home: &Home, id: &RunId) {
+        let source = self.again.as_ref().map(|again| home.payload(&again.run));
+        let source = source.or(self.firing.as_ref().map(|id| home.payloads().join(id.as_str())));
+        source.map(|source| std::fs::hard_link(source, home.payload(id)));
     }
 
     /// It does a piece of another run's work.
@@ -89,8 +158,38 @@ impl Options {
     }
 }
 
-pub fn run(options: Options) -> Result<Ending> {
-    let (loaded, is_ours) = (options.policy()?, options.is_ours());
+pub fn run(mut options: Options) -> Result<Ending> {
+    let real = options.shim.then(|| options.command.clone());
+    if let Some(real) = real.as_ref().filter(|real| shim::passes_through(real)) {
+        return Ok(shim::become_real(real));
+    }
+    ensure!(
+        real.is_none() || !shim::is_circling(),
+        "{} leads back to its shim, 16 runs deep",
+        options.command[0].display()
+    );
+    if let Some(claimed) = options.claim.as_deref().map(super::restore::claim).transpose()? {
+        options.naming.task.get_or_insert(claimed);
+    }
+    match (prepare(options, None), real) {
+        (Err(error), Some(real)) => {
+            say(format_args!("{error:#}; {} runs unsupervised", real[0].display()));
+            Ok(shim::become_real(&real))
+        }
+        (run, _) => keeper::launch(run?),
+    }
+}
+
+/// `watched` is a process that is running already, whose variables count in place of ours.
+pub fn prepare(options: Options, watched: Option<&Entry>) -> Result<Run> {
+    let variable = |name: &str| {
+        watched.map_or_else(|| secrets::variable(name), |process| process.variable(name)?.into_string().ok())
+    };
+    let home = if options.errand { Err(anyhow::anyhow!("an errand has no record")) } else { Home::locate() };
+    let parent = home.as_ref().ok().and_then(|home| live_parent(home, &variable));
+    let (directory, is_ours) = (std::env::current_dir().unwrap_or_default(), options.is_ours());
+    let session = orchestrator::session(&variable).filter(|_| parent.is_none() && !is_ours && options.firing.is_none());
+    let loaded = options.policy(Surroundings { directory: &directory, variable: &variable }, session.as_ref())?;
     if options.errand {
         // The keeper that started us had every signal blocked.
         nix::sys::signal::SigSet::empty().thread_set_mask()?;
@@ -104,24 +203,12 @@ pub fn run(options: Options) -> Result<Ending> {
         processes::proc_is_ours(),
         "/proc is missing or shows another pid namespace, so no process can be proven ours"
     );
-    let home = if options.errand { Err(anyhow::anyhow!("an errand has no record")) } else { Home::locate() };
-    let id = options.job.clone().unwrap_or_else(|| RunId::from_random(fastrand::u64(..)));
-    let parent = home.as_ref().ok().and_then(live_parent);
-    let mode = match parent {
-        _ if options.watch_only => Mode::WatchOnly,
-        Some(_) if !options.detach && !options.policy.is_explicit() => Mode::Child,
-        _ => Mode::Enforce,
-    };
-    let may_adjust = mode != Mode::WatchOnly;
-    let own_codex =
-        (may_adjust && !loaded.policy.codex.shared_daemon).then(|| agents::without_shared_daemon(&options.command));
-    let mut arguments = own_codex.flatten().unwrap_or(options.command);
-    if mode == Mode::Enforce && loaded.policy.quota.park {
-        agents::fit_for_parking(&mut arguments);
-    }
-    let directory = std::env::current_dir().unwrap_or_default();
-    let wants_pty = options.pty || options.detach;
-    let task = options.task.clone().unwrap_or_else(|| automatic_task(&arguments, &directory));
+    let id = options.job.clone().or(options.firing.clone()).unwrap_or_else(|| RunId::from_random(fastrand::u64(..)));
+    let (mode, repository) = (options.mode(parent.is_some()), worktree::discover(&directory));
+    let (arguments, wants_pty) = (options.arguments(mode, &loaded.policy), options.pty || options.detach);
+    let of_session = || Some(orchestrator::task(session.as_ref()?, &directory, repository.as_ref()));
+    let task =
+        options.naming.task.clone().or_else(of_session).unwrap_or_else(|| automatic_task(&arguments, &directory));
     let around =
         home.as_ref().ok().zip(parent.as_ref()).and_then(|(home, parent)| journal::opening(&home.journal(parent)).ok());
     let delivers_itself = loaded.policy.run.deliver_before_exit
@@ -141,7 +228,8 @@ pub fn run(options: Options) -> Result<Ending> {
         id,
         parent,
         command: redact::arguments(&arguments),
-        repository: worktree::discover(&directory),
+        repository,
+        session,
         directory: StoredPath(directory),
         launcher: Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid != 0).map(processes::describe),
         pid_space: processes::pid_space(),
@@ -151,25 +239,30 @@ pub fn run(options: Options) -> Result<Ending> {
         delivers_itself,
         mode,
         detached: options.detach,
-        direct_output: relay::direct_output().filter(|_| !wants_pty),
+        direct_output: watched.map_or_else(
+            || relay::direct_output().filter(|_| !wants_pty),
+            |process| Some(process.descriptor(1).unwrap_or_default().display().to_string()),
+        ),
         policy: redact::json(loaded.freeze()),
         policy_name: loaded.name,
     };
     home.iter().for_each(lost::close_all);
     // Before anything is written, so that no signal leaves a run that is lost without ever having started.
     let inherited = os::take_over_signals()?;
-    let is_named = options.task.is_some();
-    let claim = home.as_ref().ok().zip(options.task).map(|(home, task)| TaskLock::acquire(home, &task, &opening.id));
+    let is_named = options.naming.task.is_some();
+    let claim = home.as_ref().ok().filter(|_| is_named).map(|home| TaskLock::acquire(home, &opening.task, &opening.id));
     let task_lock = claim.transpose()?.flatten();
-    let private_tmux = (may_adjust && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
+    let private_tmux =
+        (mode != Mode::WatchOnly && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
     let recorder = if options.errand {
         Recorder::unrecorded(&opening, &loaded.policy)
     } else {
         Recorder::open(home, &opening, &loaded.policy)
     };
+    recorder.home().inspect(|home| options.bring_payload(home, &opening.id));
     let (conversation, briefing) =
         options.again.map(|again| (again.conversation, Some(again.message))).unwrap_or_default();
-    let run = Run {
+    Ok(Run {
         opening,
         policy: loaded.policy,
         recorder,
@@ -185,8 +278,7 @@ pub fn run(options: Options) -> Result<Ending> {
         briefing,
         otlp,
         links: keeper::Links::default(),
-    };
-    keeper::launch(run)
+    })
 }
 
 /// The trace that the run belongs to, and whether the run starts it.
@@ -214,8 +306,8 @@ fn choose_export(policy: &Policy, home: Option<&Home>, delivers_itself: bool) ->
 }
 
 /// A tmux server that was started inside a run hands its variables to panes long after, so the run must still be live.
-pub fn live_parent(home: &Home) -> Option<RunId> {
-    RunId::parse(&std::env::var("LOOPWARDEN_RUN").ok()?).filter(|id| journal::is_held(&home.journal(id)))
+pub fn live_parent(home: &Home, variable: &dyn Fn(&str) -> Option<String>) -> Option<RunId> {
+    RunId::parse(&variable("LOOPWARDEN_RUN")?).filter(|id| journal::is_held(&home.journal(id)))
 }
 
 /// Such as `claude@shop-3f2a1c`: equal for equal commands in one directory.

@@ -25,7 +25,8 @@ pub struct Options {
 
 pub fn serve(options: Options) -> Result<()> {
     let choice = options.policy.with("serve.listen", options.listen);
-    daemon::serve(Arc::new(move || Ok(choice.load()?.policy)), options.on_demand)
+    let arguments = choice.arguments()?;
+    daemon::serve(Arc::new(move || Ok(choice.load()?.policy)), arguments, options.on_demand)
 }
 
 pub fn print_token(choice: &Choice) -> Result<()> {

@@ -1,13 +1,13 @@
 //! The daemon's port: metrics, health and the JSON API. `docs/daemon.md` lists the routes.
 
 use super::access::{Access, Denial};
-use super::{Daemon, aside};
+use super::{Daemon, aside, page, triggers};
 use crate::answers::{self, Deed};
 use crate::ledger::{Audience, Ledger, Unknown};
 use crate::link::control::{self, Request as Command};
 use anyhow::{Context, Result};
 use axum::body::Bytes;
-use axum::extract::{MatchedPath, Path, Query, Request, State};
+use axum::extract::{DefaultBodyLimit, MatchedPath, Path, Query, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::{Event, KeepAlive, Sse};
@@ -25,15 +25,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use tracing::Instrument;
 
 const OPEN_ROUTES: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
+/// Each loop has a secret of its own.
+const HOOKS: &str = "/hooks/{name}";
 const MOST_LISTED: u32 = 1000;
 
 pub struct Port {
     pub address: SocketAddr,
 }
 
-type Shared = State<Arc<Daemon>>;
+pub type Shared = State<Arc<Daemon>>;
 
-struct Failure(StatusCode, String);
+pub struct Failure(pub StatusCode, pub String);
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
@@ -57,7 +59,7 @@ impl IntoResponse for Failure {
     }
 }
 
-type Answer = Result<Response, Failure>;
+pub type Answer = Result<Response, Failure>;
 
 /// Returns the address that it got, which differs from the one asked for if that had port 0.
 pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result<SocketAddr> {
@@ -77,6 +79,10 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
         .route("/api/v1/breakers", get(breakers))
         .route("/api/v1/slos", get(slos))
         .route("/api/v1/events", get(events))
+        .route("/api/v1/overview", get(page::overview))
+        .route("/api/v1/runs/{run}/output", get(page::output))
+        .route("/", get(page::shell))
+        .route(HOOKS, post(triggers::hook).layer(DefaultBodyLimit::max(crate::loops::LARGEST_PAYLOAD)))
         .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
         .layer(from_fn_with_state(Arc::new(access), gate));
     tokio::spawn(
@@ -92,11 +98,15 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
 
 async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Answer {
     access.check_place(request.headers())?;
-    if OPEN_ROUTES.contains(&request.uri().path()) {
+    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    if OPEN_ROUTES.contains(&route) || route == HOOKS {
         return Ok(next.run(request).await);
     }
-    access.check_token(request.headers())?;
-    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    match access.check_token(request.headers()) {
+        // A browser cannot send the token for a page. The refusal holds no data, and asks for it.
+        Err((status, _)) if route == "/" => return Ok((status, page::shell().await).into_response()),
+        checked => checked?,
+    }
     let name = format!("{} {route}", request.method());
     let span = tracing::info_span!("request", otel.name = name, otel.kind = "server", http.route = route);
     Ok(next.run(request).instrument(span).await)

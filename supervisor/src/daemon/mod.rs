@@ -8,8 +8,10 @@ mod exports;
 mod guests;
 mod hub;
 mod own_spans;
+mod page;
 mod post;
 mod seat;
+mod triggers;
 mod upkeep;
 
 pub use access::made_token;
@@ -39,6 +41,8 @@ struct Daemon {
     home: Home,
     /// A run started it, and it leaves when none needs it.
     is_on_demand: bool,
+    /// The options by which a loop's run gets our policy.
+    choice: Vec<String>,
     started_at: Timestamp,
     /// Opened on first use, and again after a failure.
     ledger: Mutex<Option<Ledger>>,
@@ -126,7 +130,7 @@ impl Daemon {
 }
 
 /// Returns when it is told to end, or is no longer needed.
-pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
+pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> Result<()> {
     let home = Home::locate()?;
     if is_on_demand {
         seat::leave_the_run(&home)?;
@@ -162,6 +166,7 @@ pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
     let daemon = Arc::new(Daemon {
         home,
         is_on_demand,
+        choice,
         started_at: Timestamp::now(),
         ledger: Mutex::default(),
         revision: watch::Sender::new(None),
@@ -177,6 +182,7 @@ pub fn serve(source: PolicySource, is_on_demand: bool) -> Result<()> {
         daemon.adopt_policy(policy)?;
         if let Some((access, target)) = own {
             say(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
+            tokio::spawn(triggers::keep_schedules(daemon.clone()));
             if let Some(target) = target {
                 exports::begin(&daemon, &target, &Audience::of(None), Some(&own_spans::collect()));
                 exports::adopt(&daemon, &target);

@@ -15,6 +15,8 @@ use tracing::Instrument;
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
+/// Sooner than an idle daemon leaves. It rests longer where a review is costly.
+const SIBLINGS_EVERY: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
 /// Longer than a live run takes to find a new daemon, and than the gap in a shell loop.
 const IDLE_FOR: Duration = Duration::from_secs(10);
@@ -25,6 +27,7 @@ pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
     }
     tokio::spawn(follow(daemon.clone()));
     tokio::spawn(review_objectives(daemon.clone()));
+    tokio::spawn(review_siblings(daemon.home.clone()));
     tokio::spawn(review(daemon.clone(), source));
 }
 
@@ -54,6 +57,15 @@ async fn review_objectives(daemon: Arc<Daemon>) {
             let _ = daemon.with_ledger(move |ledger| ledger.review_standings(&objectives, None)).await;
         }
         sleep(OBJECTIVES_EVERY).await;
+    }
+}
+
+/// With a ledger of its own, since it waits for git.
+async fn review_siblings(home: crate::link::home::Home) {
+    loop {
+        let (home, began) = (home.clone(), Instant::now());
+        let _ = aside(move || crate::siblings::review(&Ledger::open_on_disk(&home)?)).await;
+        sleep(SIBLINGS_EVERY.max(began.elapsed() * 100)).await;
     }
 }
 

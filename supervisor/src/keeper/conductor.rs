@@ -222,8 +222,20 @@ impl Conductor {
 
     pub fn observe(&mut self, observation: Observation) {
         if let Observation::WorktreeEntered(repository) = &observation {
+            self.run.read_branch();
             self.run.opening.repository = Some(repository.clone());
+            self.run.mark_reflog();
             self.crew.move_checkpoints(&self.run);
+        }
+        // Not only at the end, when an orchestrator may have removed the worktree.
+        if matches!(
+            observation,
+            Observation::StepTaken { .. }
+                | Observation::EvidenceSeen { .. }
+                | Observation::SignalReceived { .. }
+                | Observation::AttemptEnded { .. }
+        ) {
+            self.run.read_branch();
         }
         self.tell_the_fleet(&observation);
         let actions = self.run.recorder.observe(observation);

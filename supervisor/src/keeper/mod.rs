@@ -14,6 +14,7 @@ mod lifecycle;
 mod mediator;
 mod membership;
 mod objectives;
+pub mod onlooker;
 mod outlook;
 mod pause;
 mod queue;
@@ -47,6 +48,7 @@ use anyhow::{Context, Result};
 use conductor::Conductor;
 use loopwarden_model::{Ending, Export, Mode, Observation, Opening, ProcessId, Slowdown};
 use loopwarden_policies::Policy;
+use loopwarden_probes::commits;
 use loopwarden_probes::processes::{BACKGROUND_NAME, Entry, Tree, own_pid};
 use loopwarden_telemetry::otlp::Target;
 use nix::sys::prctl::set_child_subreaper;
@@ -93,6 +95,8 @@ pub struct Links {
     /// The variables that lead to the gateway.
     routing: Vec<(String, String)>,
     slowdowns: Vec<Slowdown>,
+    /// How far the worktree's reflog has been read.
+    reflog: u64,
     courier: Option<Courier>,
     post: Option<OwnPost>,
 }
@@ -113,6 +117,20 @@ impl Run {
             self.opening.delivers_itself && self.opening.mode != Mode::Child && !self.policy.notify.0.is_empty();
         if let Some(home) = self.recorder.home().filter(|_| pages && self.links.post.is_none()) {
             self.links.post = Some(OwnPost::start(home.clone(), self.opening.id.clone(), &self.policy));
+        }
+    }
+
+    /// Commits from here on are the run's.
+    fn mark_reflog(&mut self) {
+        self.links.reflog = self.opening.repository.as_ref().map_or(0, commits::mark);
+        self.read_branch();
+    }
+
+    fn read_branch(&mut self) {
+        let Some(repository) = &self.opening.repository else { return };
+        let (branch, commits) = (commits::branch(repository), commits::made_since(repository, &mut self.links.reflog));
+        if !commits.is_empty() || branch.is_some() && branch != self.recorder.report.branch {
+            self.recorder.observe(Observation::BranchRead { branch, commits });
         }
     }
 
@@ -187,6 +205,7 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
             return Ok(run.close_unstarted());
         }
     };
+    run.mark_reflog();
     set_child_subreaper(true).context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
     let origin = job::Origin::note();
@@ -194,7 +213,8 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     let strangers = Tree::supervised().entries.into_iter().map(|entry| entry.id).collect();
     let (guards_end, keepers_end) = Tie::pair()?;
     if let Some(keeper) = os::fork().context("cannot start the keeper")? {
-        drop((keepers_end, std::mem::take(&mut run.links), line, scope));
+        let links = Links { reflog: run.links.reflog, ..Links::default() };
+        drop((keepers_end, std::mem::replace(&mut run.links, links), line, scope));
         return guard::Guard { keeper, tie: guards_end, strangers, origin }.watch(run, pty);
     }
     drop(guards_end);

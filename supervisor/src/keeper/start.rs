@@ -120,6 +120,10 @@ pub fn environment(run: &Run, attempt: u32) -> Environment {
         ("LOOPWARDEN_TASK", Some(run.opening.task.clone().into())),
         ("LOOPWARDEN_ATTEMPT", Some(attempt.to_string().into())),
         ("LOOPWARDEN_STEPS", Some(steps.into())),
+        (
+            "LOOPWARDEN_PAYLOAD",
+            run.recorder.home().map(|home| home.payload(&run.opening.id)).filter(|file| file.exists()).map(Into::into),
+        ),
         ("LOOPWARDEN_FEEDBACK", None),
         ("LOOPWARDEN_MESSAGE", None),
         ("TRACEPARENT", Some(loopwarden_telemetry::trace_context::for_agent(&run.opening, attempt).into())),

@@ -112,6 +112,18 @@ impl Ledger {
         self.select_incidents(&format!("state != 'resolved' AND state = 'open' AND NOT {is_covered}"), [])
     }
 
+    /// Less those that the agent or a mediator still has, and with the gravest first.
+    pub fn awaiting_a_person(&self) -> Result<Vec<IncidentReport>> {
+        let mut open = self.open_causes()?;
+        open.retain(|incident| incident.tier == 3);
+        open.sort_by_key(|incident| std::cmp::Reverse(incident.kind.severity()));
+        Ok(open)
+    }
+
+    pub fn incidents_since(&self, moment: Timestamp) -> Result<Vec<IncidentReport>> {
+        self.select_incidents("opened > ?", [moment.as_microsecond()])
+    }
+
     /// One incident by its id with those that it stands for, or all of a run's.
     pub fn find_incidents(&self, name: &str) -> Result<Vec<IncidentReport>> {
         let mut found = self.select_incidents("id = ?1 OR same_as = ?1", [name])?;
@@ -154,6 +166,11 @@ impl Ledger {
         let facts = json!({ "incident": id, "kind": kind, "tier": 3 });
         let notice = Notice { event: "incident_opened", is_trouble: true, facts, summary: Some(summary.to_owned()) };
         progress::announce(&self.database, None, notice, at)
+    }
+
+    pub fn open_topics(&self, kind: IncidentKind) -> Result<Vec<String>> {
+        let query = "SELECT topic FROM incidents WHERE state != 'resolved' AND kind = ? AND topic IS NOT NULL";
+        self.rows(query, [kind.to_string()], |row| Ok(row.get("topic")?))
     }
 
     pub fn clear(&self, topic: &str) -> Result<()> {

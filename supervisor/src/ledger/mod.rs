@@ -1,6 +1,7 @@
 //! The index of all runs: SQLite, filled from the journals by whichever command needs it, and rebuilt if deleted.
 
 mod figures;
+pub mod firings;
 pub mod incidents;
 mod intake;
 pub mod lost;
@@ -125,6 +126,15 @@ impl Ledger {
     /// Newest first.
     pub fn runs(&self, with_ended: bool) -> Result<Vec<RunReport>> {
         self.select(if with_ended { "ORDER BY started DESC" } else { "WHERE live ORDER BY started DESC" }, [])
+    }
+
+    /// The live ones and those that ended after that moment, newest first.
+    pub fn runs_since(&self, moment: Timestamp) -> Result<Vec<RunReport>> {
+        let mut runs =
+            [self.runs(false)?, self.select("WHERE NOT live AND touched > ?", [moment.as_microsecond()])?].concat();
+        runs.retain(|run| run.ended_at.is_none_or(|end| end > moment));
+        runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
+        Ok(runs)
     }
 
     /// Newest first.

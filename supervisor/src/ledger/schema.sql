@@ -10,6 +10,7 @@ CREATE INDEX runs_by_task ON runs (task, started);
 CREATE INDEX runs_by_start ON runs (started);
 CREATE INDEX live_runs ON runs (started) WHERE live;
 CREATE INDEX ended_runs ON runs (audience, touched) WHERE NOT live;
+CREATE INDEX recent_runs ON runs (touched) WHERE NOT live;
 CREATE INDEX unsent_traces ON runs (audience, touched) WHERE traces < seq;
 CREATE INDEX unsent_logs ON runs (audience, touched) WHERE logs < seq;
 
@@ -34,6 +35,7 @@ CREATE UNIQUE INDEX incidents_by_topic ON incidents (topic) WHERE state != 'reso
 CREATE INDEX incidents_by_cause ON incidents (cause) WHERE cause IS NOT NULL;
 CREATE INDEX incidents_alike ON incidents (same_as) WHERE same_as IS NOT NULL;
 CREATE INDEX untold_incidents ON incidents (reached) WHERE NOT told;
+CREATE INDEX incidents_by_time ON incidents (opened);
 CREATE INDEX incidents_by_run ON incidents (run);
 CREATE INDEX open_incidents ON incidents (task) WHERE state != 'resolved';
 
@@ -56,3 +58,8 @@ CREATE INDEX waiting_messages ON outbox (origin, channel) WHERE state = 'waiting
 CREATE TABLE spend (
     at INTEGER, task TEXT, tokens INTEGER NOT NULL, cost REAL NOT NULL, calls INTEGER NOT NULL, PRIMARY KEY (at, task)
 ) WITHOUT ROWID;
+
+CREATE TABLE firings (
+    name TEXT, event TEXT, at INTEGER NOT NULL, state TEXT NOT NULL, run TEXT, problem TEXT, PRIMARY KEY (name, event)
+);
+CREATE INDEX firings_by_time ON firings (name, at);

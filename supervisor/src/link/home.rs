@@ -89,6 +89,16 @@ impl Home {
         self.path(Shelf::Runs, id).join("steps.jsonl")
     }
 
+    /// What a webhook or `loop start` gave the run.
+    pub fn payload(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("payload")
+    }
+
+    /// Where a payload waits for its run, under that run's id.
+    pub fn payloads(&self) -> PathBuf {
+        self.state.join("payloads")
+    }
+
     pub fn daemon_lock(&self) -> PathBuf {
         self.state.join("daemon.lock")
     }

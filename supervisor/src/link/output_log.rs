@@ -5,6 +5,7 @@ use loopwarden_probes::redact;
 use std::collections::VecDeque;
 use std::fs;
 use std::io::{self, Write};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -22,6 +23,18 @@ const LONGEST_HOLD: Duration = Duration::from_secs(3);
 /// The older and the newer half of the log.
 pub fn files(run_folder: &Path) -> [PathBuf; 2] {
     [run_folder.join("output.old"), run_folder.join("output.log")]
+}
+
+/// At most this many of the log's last bytes.
+pub fn end(run_folder: &Path, most: u64) -> Vec<u8> {
+    let mut end = Vec::new();
+    for mut file in files(run_folder).iter().rev().filter_map(|path| std::fs::File::open(path).ok()) {
+        let (mut part, room) = (Vec::new(), most - end.len() as u64);
+        let start = file.metadata().map_or(0, |found| found.len()).saturating_sub(room);
+        let _ = file.seek(SeekFrom::Start(start)).and_then(|_| file.take(room).read_to_end(&mut part));
+        end.splice(..0, part);
+    }
+    end
 }
 
 #[derive(Default)]

@@ -28,6 +28,12 @@ impl TaskLock {
         }
     }
 
+    /// By asking its last holder's journal, since trying the lock could make a run that starts just then fail.
+    pub fn is_taken(home: &Home, task: &str) -> bool {
+        let holder = std::fs::read_to_string(home.task_file(task, "lock")).ok().and_then(|id| RunId::parse(&id));
+        holder.is_some_and(|id| super::journal::is_held(&home.journal(&id)))
+    }
+
     /// Frees the task for guard and keeper alike, so that it can start again as soon as the run shows as ended.
     pub fn release(&self) {
         let _ = self.0.unlock();

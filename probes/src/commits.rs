@@ -1,0 +1,41 @@
+//! The branch that a worktree is on and the commits made in it, from git's own files, which costs a short run nothing.
+
+use crate::redact;
+use loopwarden_model::{Commit, Repository};
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+
+const MOST_READ: u64 = 1 << 20;
+
+/// Where the worktree's reflog ends now.
+pub fn mark(repository: &Repository) -> u64 {
+    repository.git_dir.join("logs/HEAD").metadata().map_or(0, |found| found.len())
+}
+
+pub fn branch(repository: &Repository) -> Option<String> {
+    let head = fs::read_to_string(repository.git_dir.join("HEAD")).ok()?;
+    // A repository that keeps its refs in a reftable has this here for good.
+    head.trim().strip_prefix("ref: refs/heads/").filter(|name| *name != ".invalid").map(str::to_owned)
+}
+
+/// Those made since `mark`, which it moves on.
+pub fn made_since(repository: &Repository, mark: &mut u64) -> Vec<Commit> {
+    let mut bytes = Vec::new();
+    let _ = File::open(repository.git_dir.join("logs/HEAD")).and_then(|mut log| {
+        log.seek(SeekFrom::Start(*mark))?;
+        log.take(MOST_READ).read_to_end(&mut bytes)
+    });
+    *mark += bytes.len() as u64;
+    let commit = |line: &str| {
+        let (moves, (deed, subject)) =
+            line.split_once('\t').and_then(|(moves, what)| Some((moves, what.split_once(": ")?)))?;
+        let [before, id] = moves.split(' ').take(2).collect::<Vec<_>>()[..] else { return None };
+        let amends = deed.ends_with("(amend)").then(|| before.to_owned());
+        ["commit", "cherry-pick", "revert"].iter().any(|kind| deed.starts_with(kind)).then(|| Commit {
+            id: id.to_owned(),
+            subject: redact::quote(subject, 120),
+            amends,
+        })
+    };
+    String::from_utf8_lossy(&bytes).lines().filter_map(commit).collect()
+}

@@ -1,0 +1,157 @@
+//! Agent Orchestrator, in both its generations: the session that started us, and those that it lists.
+
+use crate::agents;
+use crate::processes::{self, Entry};
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use loopwarden_model::{AgentKind, Repository, Session};
+use serde_json::Value;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+const OVER: [&str; 6] = ["killed", "terminated", "done", "cleanup", "errored", "merged"];
+/// A session is listed before its agent has started.
+const STARTS_WITHIN: Duration = Duration::from_mins(1);
+
+/// The session that these variables belong to.
+pub fn session(variable: &dyn Fn(&str) -> Option<String>) -> Option<Session> {
+    let quoted = |name: &str| variable(name).map(|value| crate::redact::quote(&value, 60));
+    let name = quoted("AO_SESSION").or_else(|| quoted("AO_SESSION_ID"))?;
+    Some(Session { name, project: quoted("AO_PROJECT_ID"), issue: quoted("AO_ISSUE_ID") })
+}
+
+/// Session names are reused, so the task is also named by its issue, or else by the worktree that was made for it.
+pub fn task(session: &Session, directory: &Path, repository: Option<&Repository>) -> String {
+    let Some(issue) = &session.issue else {
+        let mark = repository.map_or(directory.to_owned(), |repository| repository.worktree.join(".git"));
+        let made = mark
+            .metadata()
+            .ok()
+            .and_then(|found| found.created().ok().or_else(|| found.modified().ok().filter(|_| found.is_file())));
+        let digest = xxhash_rust::xxh3::xxh3_64(format!("{} {made:?}", mark.display()).as_bytes());
+        return format!("{}@{:06x}", session.name, digest >> 40);
+    };
+    format!("{}#{}", session.name, issue.trim_start_matches('#'))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Supervised,
+    /// Its agent lives outside any run.
+    Bypassed,
+    /// It has no live agent.
+    Ghost,
+    Starting,
+}
+
+/// Field names here are public interface.
+#[derive(serde::Serialize)]
+pub struct Listed {
+    pub session: String,
+    pub state: Standing,
+    pub pid: Option<i32>,
+    pub run: Option<String>,
+}
+
+struct Record {
+    name: String,
+    fields: Value,
+    /// Where the first generation keeps it, which tells two projects' sessions of one name apart.
+    folder: Option<PathBuf>,
+}
+
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Lines of `key=value`, or later JSON.
+fn stored(home: &Path) -> impl Iterator<Item = Record> {
+    let root = home.join(".agent-orchestrator");
+    let folders = children(&root).chain(children(&root.join("projects"))).map(|project| project.join("sessions"));
+    folders.flat_map(|folder| children(&folder)).filter_map(|file| {
+        let (text, name) = (fs::read_to_string(&file).ok()?, file.file_name()?.to_str()?);
+        let pairs = || text.lines().filter_map(|line| line.split_once('=')).collect();
+        let (name, fields): (_, Value) = match name.strip_suffix(".json") {
+            Some(name) => (name, serde_json::from_str(&text).ok()?),
+            None => (name, pairs()),
+        };
+        let is_session = !name.contains('.') && fields.get("worktree").is_some();
+        is_session.then(|| Record { name: name.to_owned(), fields, folder: file.parent().map(Into::into) })
+    })
+}
+
+fn served(home: &Path) -> Result<Vec<Record>> {
+    let running: Value = fs::read(home.join(".ao/running.json"))
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .unwrap_or_default();
+    let daemon = running["pid"].as_i64().and_then(|pid| Entry::read(pid.try_into().ok()?));
+    let Some(port) = running["port"].as_u64().filter(|_| daemon.is_some()) else { return Ok(Vec::new()) };
+    let client =
+        ureq::Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(Duration::from_secs(3)));
+    let body = client
+        .build()
+        .new_agent()
+        .get(format!("http://127.0.0.1:{port}/api/v1/sessions"))
+        .call()?
+        .body_mut()
+        .read_to_vec()?;
+    let answer: Value = serde_json::from_slice(&body)?;
+    let record =
+        |fields: &Value| Some(Record { name: fields["id"].as_str()?.to_owned(), fields: fields.clone(), folder: None });
+    Ok(answer["sessions"].as_array().into_iter().flatten().filter_map(record).collect())
+}
+
+impl Record {
+    /// A session in chat mode has a process only while it answers.
+    fn should_have_an_agent(&self) -> bool {
+        let fields = &self.fields;
+        fields["isTerminated"] != true && fields["mode"] != "chat" && !OVER.iter().any(|over| fields["status"] == *over)
+    }
+
+    fn is_run_by(&self, process: &Entry) -> bool {
+        let (program, harness) = (process.program(), self.fields["agent"].as_str().or(self.fields["harness"].as_str()));
+        let is_elsewhere = self
+            .folder
+            .as_ref()
+            .zip(process.variable("AO_DATA_DIR"))
+            .is_some_and(|(own, theirs)| own.canonicalize().ok() != Path::new(&theirs).canonicalize().ok());
+        let is_named =
+            |harness: &str| program.file_name().is_some_and(|name| name.to_string_lossy().starts_with(harness));
+        !is_elsewhere && (agents::kind_of(&program) != AgentKind::Custom || harness.is_some_and(is_named))
+    }
+}
+
+/// A stored status goes stale, so each session is held against the processes that are there.
+pub fn list(home: &Path) -> Result<Vec<Listed>> {
+    let served = served(home).context("Agent Orchestrator's daemon does not list its sessions")?;
+    let records: Vec<_> = stored(home).chain(served).filter(Record::should_have_an_agent).collect();
+    let member = |process: Entry| Some((session(&|name| process.variable(name)?.into_string().ok())?.name, process));
+    let members: Vec<_> = processes::all()
+        .take_while(|_| !records.is_empty())
+        .filter(|process| !process.is_zombie)
+        .filter_map(member)
+        .collect();
+    let judge = |record: &Record| {
+        let agent = members
+            .iter()
+            .find(|(name, process)| *name == record.name && record.is_run_by(process))
+            .map(|(_, process)| process);
+        let run = agent.and_then(|agent| agent.variable("LOOPWARDEN_RUN")?.into_string().ok());
+        let began = ["restoredAt", "createdAt"]
+            .into_iter()
+            .find_map(|key| record.fields[key].as_str()?.parse::<Timestamp>().ok());
+        let state = match (agent, &run) {
+            (Some(_), Some(_)) => Standing::Supervised,
+            (Some(_), None) => Standing::Bypassed,
+            (None, _) if began.is_some_and(|began| Timestamp::now() < began + STARTS_WITHIN) => Standing::Starting,
+            (None, _) => Standing::Ghost,
+        };
+        Listed { session: crate::redact::quote(&record.name, 60), state, pid: agent.map(|agent| agent.id.pid), run }
+    };
+    let mut listed: Vec<_> = records.iter().map(judge).collect();
+    listed.sort_by(|one, other| one.session.cmp(&other.session));
+    Ok(listed)
+}

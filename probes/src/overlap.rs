@@ -1,0 +1,75 @@
+//! Finds worktrees of one repository that change the same lines.
+
+use crate::{command, worktree};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::Path;
+use std::time::Instant;
+
+/// For each file, the lines of the base that are changed, in half lines, so that an insertion has a place between two.
+type Hunks = BTreeMap<String, Vec<Range<u64>>>;
+
+/// Every branch adds to these, and their conflicts are routine.
+const SHARED: [&str; 4] = [":!*.lock", ":!*-lock.*", ":!*go.sum", ":(exclude,icase)*changelog*"];
+
+fn git(worktree: &Path, arguments: &[&str], deadline: Instant) -> Option<String> {
+    let output =
+        command::output(worktree::git(worktree).args(["-c", "core.quotePath=false"]).args(arguments), b"", deadline)
+            .ok()?;
+    Some(String::from_utf8_lossy(&output).trim_end().to_owned())
+}
+
+fn hunks(worktree: &Path, base: &str, deadline: Instant) -> Hunks {
+    let arguments = [&["diff-index", "-p", "-U0", "--no-renames", "--no-prefix", base, "--"], &SHARED[..]].concat();
+    let (mut hunks, mut file) = (Hunks::new(), "");
+    for line in git(worktree, &arguments, deadline).unwrap_or_default().lines() {
+        if let Some(twice) = line.strip_prefix("diff --git ") {
+            file = &twice[..twice.floor_char_boundary(twice.len() / 2)];
+        } else if let Some(old) = line.strip_prefix("@@ -").and_then(|rest| rest.split(' ').next()) {
+            let (start, count) = old.split_once(',').unwrap_or((old, "1"));
+            let [start, count] = [start, count].map(|number| 2 * number.parse::<u64>().unwrap_or_default());
+            hunks.entry(file.to_owned()).or_default().push(if count == 0 {
+                start + 1..start + 2
+            } else {
+                start..start + count - 1
+            });
+        }
+    }
+    hunks
+}
+
+/// Each pair, by their places in the list, with the first file and line in which they meet.
+pub fn find(worktrees: &[&Path], deadline: Instant) -> Vec<(usize, usize, String)> {
+    let heads: Vec<_> = worktrees
+        .iter()
+        .enumerate()
+        .filter_map(|(place, path)| Some((place, git(path, &["rev-parse", "HEAD"], deadline)?)))
+        .collect();
+    let base = |heads: &[&str]| git(worktrees[0], &[&["merge-base", "--octopus"], heads].concat(), deadline);
+    let oldest = base(&heads.iter().map(|(_, head)| &**head).collect::<Vec<_>>());
+    let (mut bases, mut changes, mut found) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    let mut since = |base: &str, place: usize| -> Hunks {
+        changes.entry((base.to_owned(), place)).or_insert_with(|| hunks(worktrees[place], base, deadline)).clone()
+    };
+    let touched: Vec<Option<BTreeSet<_>>> =
+        heads.iter().map(|(place, _)| Some(since(oldest.as_ref()?, *place).into_keys().collect())).collect();
+    for (first, second) in (0..heads.len()).flat_map(|second| (0..second).map(move |first| (first, second))) {
+        let ((one, one_head), (other, other_head)) = (&heads[first], &heads[second]);
+        // Since the oldest base they may also share commits, so that only rules pairs out.
+        if touched[first].as_ref().zip(touched[second].as_ref()).is_some_and(|(one, other)| one.is_disjoint(other)) {
+            continue;
+        }
+        let Some(base) = bases.entry((one_head, other_head)).or_insert_with(|| base(&[one_head, other_head])) else {
+            continue;
+        };
+        let theirs = since(base, *other);
+        let meeting = since(base, *one).into_iter().find_map(|(file, ours)| {
+            let meets = |own: &&Range<u64>| {
+                theirs.get(&file).into_iter().flatten().any(|range| own.start < range.end && range.start < own.end)
+            };
+            ours.iter().find(meets).map(|own| format!("{file}:{}", own.start.div_ceil(2)))
+        });
+        found.extend(meeting.map(|place| (*one, *other, place)));
+    }
+    found
+}

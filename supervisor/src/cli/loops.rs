@@ -1,0 +1,106 @@
+//! `loop`: listing a policy's loops, and starting one by hand.
+
+use super::policy::Choice;
+use super::print;
+use crate::ledger::Ledger;
+use crate::link::home::Home;
+use crate::loops::{LARGEST_PAYLOAD, Starter};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
+use jiff::Timestamp;
+use loopwarden_policies::Loop;
+use serde_json::json;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    policy: Choice,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List the loops, each with its next and last firing
+    List,
+    /// Start a loop now, and print its run's id
+    Start {
+        name: String,
+        /// A file for the command, which finds it in `LOOPWARDEN_PAYLOAD`
+        #[arg(long, value_name = "FILE")]
+        payload: Option<PathBuf>,
+        /// Names the event; one that comes again starts nothing
+        #[arg(long, value_name = "ID")]
+        event: Option<String>,
+    },
+}
+
+pub fn execute(options: &Options) -> Result<()> {
+    let loops = options.policy.load()?.policy.loops;
+    let Some(Action::Start { name, payload, event }) = &options.action else { return list(&loops, options.json) };
+    let definition = loops.iter().find(|known| known.name.0 == *name);
+    let definition = definition
+        .with_context(|| format!("this policy has no [[loop]] called `{name}`; `loopwarden loop list` lists them"))?;
+    let payload = payload.as_deref().map(read).transpose()?;
+    let event = event.clone().unwrap_or_else(|| format!("{} at {}", super::user(), Timestamp::now()));
+    let (ledger, choice) = (Ledger::open_on_disk(&Home::locate()?)?, options.policy.arguments()?);
+    let (firing, is_repeat) = Starter::new(&ledger, &choice)?.fire(definition, &event, payload.as_deref())?;
+    match (&firing.run, &firing.problem) {
+        (_, Some(problem)) => bail!("the loop {name} could not start: {problem}"),
+        (None, _) => bail!("the loop {name} was skipped, since its last run was still live"),
+        (Some(_), _) if options.json => print::json(&firing),
+        (Some(run), _) => {
+            if is_repeat || firing.state == "waiting" {
+                crate::voice::say(if is_repeat {
+                    "this event has come before"
+                } else {
+                    "it is queued; `serve` starts it in its turn"
+                });
+            }
+            print::table([[run.to_string()]])
+        }
+    }
+}
+
+fn read(file: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read =
+        std::fs::File::open(file).and_then(|opened| opened.take(LARGEST_PAYLOAD as u64 + 1).read_to_end(&mut bytes));
+    ensure!(
+        read.with_context(|| format!("cannot read {}", file.display()))? <= LARGEST_PAYLOAD,
+        "a payload may be 5 MiB at most"
+    );
+    Ok(bytes)
+}
+
+fn list(loops: &[Loop], as_json: bool) -> Result<()> {
+    let ledger = Ledger::open()?;
+    let read = |known: &Loop| {
+        Ok((
+            known.name.0.clone(),
+            known.next_after(Timestamp::now()),
+            known.webhook.is_some(),
+            ledger.recent_firings(&known.name.0)?,
+        ))
+    };
+    let loops: Vec<_> = loops.iter().map(read).collect::<Result<_>>()?;
+    if as_json {
+        let entry = |(name, next, webhook, firings): &(_, _, _, _)| json!({ "name": name, "next": next, "webhook": webhook, "firings": firings });
+        return print::json(&loops.iter().map(entry).collect::<Vec<_>>());
+    }
+    if loops.is_empty() {
+        return print::table([["this policy has no [[loop]] block".to_owned()]]);
+    }
+    let rows = loops.into_iter().map(|(name, next, has_webhook, firings)| {
+        let last = firings.first().map(|last| format!("{} at {}", last.state, print::local_time(last.at)));
+        let [next, webhook, last] = [next.map(print::local_time), has_webhook.then(|| format!("/hooks/{name}")), last]
+            .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
+        [name, next, webhook, last]
+    });
+    print::table([["LOOP", "NEXT, UNDER SERVE", "WEBHOOK", "LAST"].map(str::to_owned)].into_iter().chain(rows))
+}

@@ -1,0 +1,140 @@
+//! `report`: the night on one page.
+
+use super::print;
+use crate::ledger::Ledger;
+use crate::views::document::{Document, Section};
+use crate::views::money;
+use crate::views::night::{Ended, Night};
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, civil};
+use loopwarden_model::text::{counted, excerpt, rounded};
+use loopwarden_policies::Period;
+use std::io::{Write, stdout};
+use std::time::Duration;
+
+const MOST_NAMED: usize = 5;
+
+#[derive(Args)]
+pub struct Options {
+    /// A length of time, a time of day, or a date with or without one
+    #[arg(long, value_name = "T", default_value = "24h", value_parser = moment)]
+    since: Timestamp,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// Print JSON
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Markdown,
+    Html,
+}
+
+fn moment(text: &str) -> Result<Timestamp> {
+    let (now, zone) = (Timestamp::now(), TimeZone::system());
+    let local = |when: civil::DateTime| zone.to_timestamp(when).ok();
+    let last_time = || {
+        let (time, today) = (civil::Time::strptime("%H:%M", text).ok()?, zone.to_datetime(now).date());
+        local(today.to_datetime(time))
+            .filter(|at| *at <= now)
+            .or_else(|| local(today.yesterday().ok()?.to_datetime(time)))
+    };
+    let found = text.parse().ok().map(|Period(length)| now - length).or_else(last_time).or_else(|| text.parse().ok());
+    found
+        .or_else(|| local(text.parse().ok()?))
+        .context("expected a time such as 12h, 22:00, 2026-03-01 or 2026-03-01T22:00")
+}
+
+pub fn print(options: &Options) -> Result<()> {
+    let ledger = Ledger::open()?;
+    crate::siblings::review(&ledger)?;
+    let night = Night::read(&ledger, options.since)?;
+    let document = document(&night);
+    match options.format {
+        _ if options.json => print::json(&night),
+        Format::Markdown => Ok(stdout().write_all(document.markdown().as_bytes())?),
+        Format::Html => Ok(stdout().write_all(document.html().as_bytes())?),
+        Format::Text => {
+            print::table([[document.title], [document.summary]])?;
+            document.sections.into_iter().try_for_each(|section| {
+                print::table([[String::new()], [section.title.to_owned()]])?;
+                let heading = section.columns.iter().map(|column| column.to_uppercase()).collect();
+                let rows = section.rows.into_iter().map(|row| row.iter().map(|cell| excerpt(cell, 110)).collect());
+                print::table([heading].into_iter().chain(rows).map(|row: Vec<_>| [vec![String::new()], row].concat()))
+            })
+        }
+    }
+}
+
+fn some_of(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().checked_sub(MOST_NAMED).filter(|more| *more > 0).map(|more| format!("and {more} more"));
+    Some(items.take(MOST_NAMED).chain(more).collect::<Vec<_>>().join("; "))
+        .filter(|all| !all.is_empty())
+        .unwrap_or_else(|| "-".to_owned())
+}
+
+fn document(night: &Night) -> Document {
+    let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".to_owned());
+    let delivered = night.delivered.iter().map(|run| {
+        let commits = some_of(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
+        vec![run.task.clone(), run.outcome.to_string(), or_dash(&run.branch), or_dash(&run.checkpoint), commits]
+    });
+    let ending = |run: &Ended| {
+        let why = run.finding.clone().unwrap_or_else(|| run.cause.summary.clone());
+        vec![run.task.clone(), run.run.to_string(), run.outcome.to_string(), or_dash(&run.checkpoint), why]
+    };
+    let decisions = night.decisions.iter().map(|incident| {
+        vec![incident.id.clone(), or_dash(&incident.task), incident.kind.to_string(), incident.summary.clone()]
+    });
+    let backlog = night.backlog.iter().map(|trouble| {
+        vec![
+            trouble.runs.len().to_string(),
+            trouble.cause.clone(),
+            some_of(trouble.tasks.iter().cloned()),
+            or_dash(&trouble.fix),
+        ]
+    });
+    let swept = night
+        .swept
+        .iter()
+        .map(|run| vec![run.task.clone(), run.commands.len().to_string(), some_of(run.commands.iter().cloned())]);
+    let tasks = night.tasks.iter().map(|task| {
+        let tokens = or_dash(&task.tokens.map(|tokens| tokens.to_string()));
+        vec![
+            task.task.clone(),
+            task.runs.to_string(),
+            rounded(Duration::from_secs(task.seconds)),
+            tokens,
+            money(&task.costs),
+        ]
+    });
+    let (section, endings) =
+        (|title, columns, rows| Section { title, columns, rows }, &["Task", "Run", "Outcome", "Saved in", "Why"]);
+    let mut sections = vec![
+        section("Needs a decision", &["Incident", "Task", "Kind", "What"], decisions.collect()),
+        section("Delivered", &["Task", "Outcome", "Branch", "Uncommitted", "Commits"], delivered.collect()),
+        section("Died", endings, night.died.iter().map(ending).collect()),
+        section("Backlog, by cause", &["Runs", "Cause", "Tasks", "Fix"], backlog.collect()),
+        section("Ended otherwise", endings, night.other.iter().map(ending).collect()),
+        section("Swept", &["Task", "Processes", "Commands"], swept.collect()),
+        section("Time and money", &["Task", "Runs", "Time", "Tokens", "Cost"], tasks.collect()),
+    ];
+    sections.retain(|section| !section.rows.is_empty());
+    let cost = if night.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&night.costs)) };
+    Document {
+        title: format!("loopwarden, {} to {}", print::local_time(night.since), print::local_time(night.until)),
+        summary: format!(
+            "{} delivered, {} died and {} live, with {} to make.{cost}",
+            counted(night.delivered.len(), "run"),
+            night.died.len(),
+            night.live,
+            counted(night.decisions.len(), "decision")
+        ),
+        sections,
+    }
+}

@@ -1,0 +1,217 @@
+//! `shim`: scripts that make a name supervised, for whatever starts it.
+
+use super::policy::Choice;
+use super::print;
+use crate::link::home::Home;
+use crate::link::{journal, secrets};
+use crate::voice::say;
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use loopwarden_model::{Ending, RunId};
+use loopwarden_probes::history::replace_file;
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+
+const TEMPLATE: &str = include_str!("shim.sh");
+const OPENING: &[u8] = b"#!/bin/sh\n# loopwarden shim\n";
+const LONE_FLAGS: [&str; 5] = ["--version", "-v", "-V", "--help", "-h"];
+/// Subcommands with which launchers probe a CLI, or people set one up.
+const CHORES: &str = "version help login logout auth setup-token doctor update upgrade completion config mcp models";
+/// How many shims this process has passed with no new process in between.
+const PASSES: &str = "LOOPWARDEN_SHIM_PASSES";
+const MOST_PASSES: usize = 8;
+const DEEPEST: usize = 16;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Action,
+    /// The folder of the shims, which must come first on PATH [default: `shims` in the state folder]
+    #[arg(long, global = true)]
+    dir: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Write a shim for each name
+    Install {
+        #[command(flatten)]
+        policy: Choice,
+        /// Such as claude or codex
+        #[arg(required = true, value_name = "NAME", value_parser = name)]
+        names: Vec<String>,
+    },
+    /// List the shims, and whether PATH finds them
+    List,
+    /// Remove shims
+    Uninstall {
+        /// [default: all]
+        #[arg(value_name = "NAME", value_parser = name)]
+        names: Vec<String>,
+    },
+}
+
+fn name(name: &str) -> Result<String> {
+    let is_plain = name.chars().all(|letter| letter.is_alphanumeric() || "-_.+".contains(letter));
+    ensure!(
+        is_plain && name.starts_with(char::is_alphanumeric),
+        "a shim takes a program's name, such as claude, and no path"
+    );
+    ensure!(
+        !["loopwarden", "git", "sh", "tmux"].contains(&name),
+        "loopwarden itself runs {name}, so it cannot have a shim"
+    );
+    Ok(name.to_owned())
+}
+
+/// Field names here are public interface.
+#[derive(Serialize, Deserialize)]
+struct Shim {
+    name: String,
+    path: PathBuf,
+    policy: Option<String>,
+    /// It is the first of its name on our PATH.
+    #[serde(skip_deserializing)]
+    active: bool,
+}
+
+fn is_shim(path: &Path) -> bool {
+    let mut start = [0; OPENING.len()];
+    fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == OPENING
+}
+
+fn on_path(name: &str) -> Vec<PathBuf> {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders).map(|folder| folder.join(name)).filter(|file| file.is_file()).collect()
+}
+
+pub fn execute(options: &Options) -> Result<()> {
+    let home = Home::locate()?;
+    let (register, chosen) =
+        (home.state.join("shims.json"), options.dir.as_ref().map(std::path::absolute).transpose()?);
+    let mut shims: Vec<Shim> =
+        fs::read(&register).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    shims.retain(|shim| is_shim(&shim.path));
+    let is_chosen = |shim: &Shim| chosen.as_ref().is_none_or(|folder| shim.path.parent() == Some(folder));
+    match &options.action {
+        Action::List => {}
+        Action::Install { policy, names } => {
+            crate::link::home::create_private_folder(&home.state)?;
+            for new in install(&chosen.clone().unwrap_or_else(|| home.state.join("shims")), policy, names)? {
+                shims.retain(|shim| shim.path != new.path);
+                shims.push(new);
+            }
+            replace_file(&register, &shims)?;
+        }
+        Action::Uninstall { names } => {
+            let known = shims.iter().filter(|shim| is_chosen(shim) && (names.is_empty() || names.contains(&shim.name)));
+            let named = chosen.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+            let paths: std::collections::BTreeSet<_> =
+                known.map(|shim| shim.path.clone()).chain(named).filter(|path| is_shim(path)).collect();
+            for name in names {
+                ensure!(
+                    paths.iter().any(|path| path.ends_with(name)),
+                    "there is no shim called {name}; `loopwarden shim list` lists them"
+                );
+            }
+            paths.iter().try_for_each(|path| {
+                fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
+            })?;
+            shims.retain(|shim| !paths.contains(&shim.path));
+        }
+    }
+    shims.retain(is_chosen);
+    list(shims, options.json)
+}
+
+fn install(folder: &Path, choice: &Choice, names: &[String]) -> Result<Vec<Shim>> {
+    choice.load()?;
+    let policy = choice.arguments()?.pop();
+    ensure!(
+        policy.as_ref().is_none_or(|option| option.starts_with("--policy")),
+        "a shim takes a policy file, and no --set"
+    );
+    for path in names.iter().map(|name| folder.join(name)) {
+        ensure!(
+            path.symlink_metadata().is_err() || is_shim(&path),
+            "{} exists and is no shim; choose another --dir",
+            path.display()
+        );
+    }
+    let supervisor = std::env::current_exe()?;
+    let write = |name: &String| {
+        let values =
+            [supervisor.to_str().context("our own path is not UTF-8")?, name, policy.as_deref().unwrap_or_default()];
+        let [supervisor, own_name, own_policy] = values.map(|value| shlex::try_quote(value).unwrap_or_default());
+        let settings = format!("supervisor={supervisor} name={own_name} policy={own_policy}");
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o755)).tempfile_in(folder)?;
+        file.write_all(
+            TEMPLATE.replacen("supervisor=@SUPERVISOR@ name=@NAME@ policy=@POLICY@", &settings, 1).as_bytes(),
+        )?;
+        file.persist(folder.join(name))?;
+        if on_path(name).iter().all(|file| is_shim(file)) {
+            say(format_args!("there is no {name} on this PATH for the shim to run"));
+        }
+        let policy = policy.as_ref().map(|option| option.trim_start_matches("--policy=").to_owned());
+        anyhow::Ok(Shim { name: name.clone(), path: folder.join(name), policy, active: false })
+    };
+    names.iter().map(write).collect::<Result<_>>().with_context(|| format!("cannot write to {}", folder.display()))
+}
+
+fn list(mut shims: Vec<Shim>, as_json: bool) -> Result<()> {
+    for shim in &mut shims {
+        shim.active =
+            on_path(&shim.name).first().is_some_and(|first| first.canonicalize().ok() == shim.path.canonicalize().ok());
+    }
+    if as_json {
+        return print::json(&shims);
+    }
+    print::table(shims.is_empty().then(|| ["no shims".to_owned()]))?;
+    print::table(shims.iter().map(|shim| {
+        let state = if shim.active { "active" } else { "not first on PATH" };
+        [shim.name.clone(), state.to_owned(), shim.policy.clone().unwrap_or_default(), shim.path.display().to_string()]
+    }))?;
+    let hidden =
+        shims.iter().find(|shim| !shim.active).and_then(|shim| shlex::try_quote(shim.path.parent()?.to_str()?).ok());
+    print::table(hidden.map(|folder| [format!("put this in your login shell's profile: export PATH={folder}:$PATH")]))
+}
+
+/// Whether the call is a probe, or comes from a keeper that was itself told to run this name.
+pub fn passes_through(command: &[OsString]) -> bool {
+    let is_probe = command.get(1).and_then(|word| word.to_str()).is_some_and(|first| {
+        CHORES.split(' ').any(|chore| chore == first) || command.len() == 2 && LONE_FLAGS.contains(&first)
+    });
+    let parent = fs::read_link(format!("/proc/{}/exe", nix::unistd::getppid()));
+    is_probe || parent.is_ok_and(|parent| parent.file_name() == std::env::current_exe().unwrap_or_default().file_name())
+}
+
+/// A wrapper that starts its own name anew would otherwise fill the host with runs.
+pub fn is_circling() -> bool {
+    let Ok(home) = Home::locate() else { return false };
+    let around = |id: &RunId| journal::opening(&home.journal(id)).ok().filter(|opening| !opening.detached)?.parent;
+    std::iter::successors(super::run::live_parent(&home, &secrets::variable), around).nth(DEEPEST).is_some()
+}
+
+/// Returns only if the real program cannot be started.
+pub fn become_real(command: &[OsString]) -> Ending {
+    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
+    // A wrapper that looks its own name up again would find the shim for ever.
+    let (own, passes) = (format!("{},", std::process::id()), std::env::var(PASSES).unwrap_or_default());
+    let passes = own.repeat(passes.matches(&own).count() + 1);
+    let why = if passes.len() > own.len() * MOST_PASSES {
+        "it leads back to its shim".to_owned()
+    } else {
+        std::process::Command::new(&command[0]).args(&command[1..]).env(PASSES, passes).exec().to_string()
+    };
+    say(format_args!("cannot run {}: {why}", command[0].display()));
+    Ending::Code(126)
+}

@@ -1,0 +1,119 @@
+//! Paints `top`. Every text of an agent's goes through `plain`.
+
+use super::{Asking, Top};
+use crate::cli::print::span;
+use crate::views::money;
+use crate::views::overview::{Overview, Row};
+use loopwarden_model::text::{bytes, excerpt, printable};
+use loopwarden_model::{Outcome, State};
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::Layout;
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{self, Block, Borders, Cell, Paragraph, Table, TableState, Wrap};
+
+const MOST_INCIDENTS: u16 = 5;
+
+fn plain(text: &str) -> String {
+    printable(&excerpt(text, 400))
+}
+
+fn colour(row: &Row) -> Color {
+    match (row.outcome, row.state) {
+        (Some(Outcome::Verified | Outcome::Done), _) => Color::Green,
+        (Some(Outcome::HandedOver), _) | (None, State::NeedsHuman) => Color::Magenta,
+        (Some(Outcome::Failed | Outcome::Lost), _) | (None, State::Stalled) => Color::Red,
+        (Some(Outcome::Stopped), _) | (None, State::Throttled | State::Parked | State::Paused | State::Queued) => {
+            Color::Yellow
+        }
+        (None, State::Idle | State::Unknown) => Color::Reset,
+        (None, _) => Color::Cyan,
+    }
+}
+
+fn headline(Overview { signals, incidents, runs, .. }: &Overview) -> Line<'static> {
+    let stalled = runs.iter().filter(|row| row.state == State::Stalled).count();
+    let figure = |count: usize, what: &str, colour| {
+        let style = if count > 0 { Style::new().fg(colour).bold() } else { Style::new().dim() };
+        Span::styled(format!("  {count} {what}"), style)
+    };
+    Line::from(vec![
+        " loopwarden ".bold().reversed(),
+        figure(incidents.len(), "for you", Color::Magenta),
+        figure(stalled, "stalled", Color::Red),
+        figure(signals.live, "live", Color::Cyan),
+        format!("  {}   in 12 h:", bytes(signals.memory_bytes)).dim(),
+        figure(signals.delivered, "delivered", Color::Green),
+        figure(signals.failed, "failed", Color::Red),
+        format!("  {}", plain(&money(&signals.costs))).bold(),
+    ])
+}
+
+fn row(run: &Row) -> widgets::Row<'static> {
+    let right = |text: String| Cell::from(Line::from(text).right_aligned());
+    let (state, since) =
+        run.outcome.map_or((run.state.to_string(), run.state_since), |outcome| (outcome.to_string(), run.started_at));
+    widgets::Row::new([
+        Cell::from(plain(&run.task)),
+        Cell::from(run.agent.to_string()).dim(),
+        Cell::from(state.replace('_', " ")).fg(colour(run)),
+        right(span(since, run.ended_at)),
+        right(run.steps.to_string()),
+        right(run.cost.as_ref().map_or_else(|| "-".to_owned(), |cost| format!("{:.2}", cost.amount))),
+        Cell::from(plain(&run.news)).dim(),
+    ])
+}
+
+pub fn all(frame: &mut Frame<'_>, top: &Top) {
+    let (overview, rule) = (&top.overview, |title: String| {
+        Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title)
+    });
+    let waiting = u16::try_from(overview.incidents.len()).unwrap_or(u16::MAX).min(MOST_INCIDENTS);
+    let heights = [Length(1), Length(waiting + waiting.min(1)), Fill(1), Length(3), Length(1)];
+    let [head, needs, runs, detail, foot] = Layout::vertical(heights).areas(frame.area());
+    frame.render_widget(headline(overview), head);
+    let incidents = overview.incidents.iter().map(|incident| {
+        let task = plain(incident.task.as_deref().unwrap_or("the fleet"));
+        widgets::Row::new([
+            Cell::from(task).bold(),
+            Cell::from(incident.kind.to_string().replace('_', " ")).magenta(),
+            Cell::from(plain(&incident.summary)),
+        ])
+    });
+    frame.render_widget(
+        Table::new(incidents, [Length(22), Length(14), Fill(1)])
+            .column_spacing(2)
+            .block(rule("─ Needs you ".to_owned())),
+        needs,
+    );
+    let heading = widgets::Row::new(["TASK", "AGENT", "STATE", "    FOR", "STEPS", "   COST", "WHY"]).dim();
+    let table = Table::new(
+        overview.runs.iter().map(row),
+        [Length(20), Length(8), Length(16), Length(7), Length(5), Length(7), Fill(1)],
+    );
+    let table = table
+        .header(heading)
+        .block(rule("─ Runs ".to_owned()))
+        .row_highlight_style(Style::new().bold())
+        .highlight_symbol("▶ ")
+        .column_spacing(2);
+    frame.render_stateful_widget(table, runs, &mut TableState::new().with_selected(top.place()));
+    let task = top.row().map(|run| plain(&run.task)).unwrap_or_default();
+    let (title, why) = top.row().map_or_else(
+        || (String::new(), "No runs in the last 12 hours. Start one with `loopwarden run -- COMMAND`.".to_owned()),
+        |run| (format!("─ {task} · {} ", run.id), plain(&run.news)),
+    );
+    frame.render_widget(Paragraph::new(why).wrap(Wrap { trim: true }).block(rule(title)), detail);
+    let prompt = match &top.asking {
+        Asking::WhetherToStop => format!("Stop {task}? Its work is saved first. y/n").bold(),
+        Asking::Reply(text) => format!("Reply to {task} (Enter sends, Esc leaves): {}█", printable(text)).bold(),
+        Asking::Nothing if top.notice.is_empty() => {
+            "↑↓ choose   r reply   x acknowledge   a attach   s stop   q quit".dim()
+        }
+        Asking::Nothing => plain(&top.notice).yellow(),
+    };
+    let overflow =
+        if matches!(top.asking, Asking::Reply(_)) { prompt.width().saturating_sub(foot.width.into()) } else { 0 };
+    frame.render_widget(Paragraph::new(prompt).scroll((0, overflow.try_into().unwrap_or(u16::MAX))), foot);
+}

@@ -1,0 +1,73 @@
+//! Starts the loops of `serve`'s policy: on their schedules, and by webhook.
+
+use super::api::{Answer, Failure, Shared};
+use super::upkeep::Complaint;
+use super::{Daemon, aside};
+use crate::ledger::Ledger;
+use crate::link::secrets;
+use crate::loops::Starter;
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use jiff::Timestamp;
+use ring::{digest, hmac};
+use std::sync::Arc;
+use std::time::Duration;
+use subtle::ConstantTimeEq;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn keep_schedules(daemon: Arc<Daemon>) {
+    let mut complaint = Complaint::default();
+    loop {
+        let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
+        let keep = move || {
+            let ledger = Ledger::open_on_disk(&shared.home)?;
+            let starter = Starter::new(&ledger, &shared.choice)?;
+            // One loop's trouble holds up no other.
+            loops.iter().map(|definition| starter.keep_schedule(definition, Timestamp::now())).fold(Ok(()), Result::and)
+        };
+        if !daemon.state().policy.loops.is_empty() {
+            complaint.set(aside(keep).await.err().map(|error| format!("a loop's schedule was not kept: {error:#}")));
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}
+
+pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: HeaderMap, body: Bytes) -> Answer {
+    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let definition =
+        daemon.state().policy.loops.iter().find(|known| known.name.0 == name && !daemon.is_on_demand).cloned();
+    let secret = definition.as_ref().and_then(|known| secrets::reveal("loop.webhook", known.webhook.as_ref()?).ok());
+    let signature =
+        header("x-hub-signature-256").and_then(|text| const_hex::decode(text.strip_prefix("sha256=")?).ok());
+    let is_genuine = secret.is_some_and(|secret| match &signature {
+        Some(signature) => {
+            hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature).is_ok()
+        }
+        None => header("authorization")
+            .and_then(|text| text.strip_prefix("Bearer "))
+            .is_some_and(|shown| shown.as_bytes().ct_eq(secret.as_bytes()).into()),
+    });
+    let Some(definition) = definition.filter(|_| is_genuine) else {
+        let why = "send the loop's secret as a bearer token, or sign the body with it in X-Hub-Signature-256";
+        return Err(Failure(StatusCode::UNAUTHORIZED, why.to_owned()));
+    };
+    if header("x-github-event") == Some("ping") {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    // A signature covers no header, so a signed event that is played again under another id is still known by its body.
+    let named = header("idempotency-key").or(header("x-github-delivery")).filter(|_| signature.is_none());
+    let event = match named {
+        Some(id) => loopwarden_model::text::excerpt(id, 200),
+        None if body.is_empty() => format!("webhook at {}", Timestamp::now()),
+        None => const_hex::encode(digest::digest(&digest::SHA256, &body)),
+    };
+    let fire = move || {
+        Starter::new(&Ledger::open_on_disk(&daemon.home)?, &daemon.choice)?.fire(&definition, &event, Some(&body))
+    };
+    let (firing, is_repeat) = aside(fire).await?;
+    Ok((if is_repeat { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(firing)).into_response())
+}

@@ -1,0 +1,82 @@
+//! Each event that has reached a loop, and what became of it.
+
+use super::{Ledger, run_id, time};
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::RunId;
+use rusqlite::Params;
+use serde::Serialize;
+use std::time::Duration;
+
+/// Longer than any sender repeats an event.
+const KEPT_FOR: Duration = Duration::from_hours(30 * 24);
+
+#[derive(Clone, Copy)]
+pub enum Fate {
+    Waiting,
+    Skipped,
+    Missed,
+}
+
+/// Field names here are public interface.
+#[derive(Serialize)]
+pub struct Firing {
+    pub event: String,
+    pub at: Timestamp,
+    /// `waiting`, `started`, `skipped`, `missed` or `failed`.
+    pub state: String,
+    pub run: Option<RunId>,
+    pub problem: Option<String>,
+}
+
+impl Ledger {
+    fn select_firings(&self, clauses: &str, parameters: impl Params) -> Result<Vec<Firing>> {
+        self.rows(&format!("SELECT * FROM firings WHERE name = ? {clauses}"), parameters, |row| {
+            Ok(Firing {
+                event: row.get("event")?,
+                at: time(row, "at")?,
+                state: row.get("state")?,
+                run: run_id(row, "run")?,
+                problem: row.get("problem")?,
+            })
+        })
+    }
+
+    pub fn firing(&self, name: &str, event: &str) -> Result<Option<Firing>> {
+        Ok(self.select_firings("AND event = ?", [name, event])?.pop())
+    }
+
+    /// Newest first.
+    pub fn recent_firings(&self, name: &str) -> Result<Vec<Firing>> {
+        self.select_firings("ORDER BY at DESC LIMIT 20", [name])
+    }
+
+    /// Oldest first.
+    pub fn waiting_firings(&self, name: &str) -> Result<Vec<RunId>> {
+        Ok(self
+            .select_firings("AND state = 'waiting' ORDER BY at", [name])?
+            .into_iter()
+            .filter_map(|firing| firing.run)
+            .collect())
+    }
+
+    pub fn store_firing(&self, name: &str, event: &str, run: &RunId, fate: Fate) -> Result<()> {
+        let (state, run) = match fate {
+            Fate::Waiting => ("waiting", Some(run.as_str())),
+            Fate::Skipped => ("skipped", None),
+            Fate::Missed => ("missed", None),
+        };
+        let now = Timestamp::now();
+        self.database.execute(
+            "DELETE FROM firings WHERE name = ? AND at < ? AND state != 'waiting'",
+            (name, (now - KEPT_FOR).as_microsecond()),
+        )?;
+        let store = "INSERT OR IGNORE INTO firings (name, event, at, state, run) VALUES (?, ?, ?, ?, ?)";
+        Ok(self.database.execute(store, (name, event, now.as_microsecond(), state, run)).map(drop)?)
+    }
+
+    pub fn settle_firing(&self, run: &RunId, problem: Option<&str>) -> Result<()> {
+        let change = "UPDATE firings SET state = iif(?1 IS NULL, 'started', 'failed'), problem = ?1 WHERE run = ?2 AND state = 'waiting'";
+        Ok(self.database.execute(change, (problem, run.as_str())).map(drop)?)
+    }
+}

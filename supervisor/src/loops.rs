@@ -1,0 +1,113 @@
+//! Turns a loop's firings into runs. Each is stored with its run's id before anything starts, so none starts twice.
+
+use crate::ledger::Ledger;
+use crate::ledger::firings::{Fate, Firing};
+use crate::link::home::{Home, create_private_folder, open_private};
+use crate::link::task_lock::TaskLock;
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use loopwarden_model::{AgentKind, IncidentKind, RunId, default_label};
+use loopwarden_policies::{Loop, Overlap};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+pub const LARGEST_PAYLOAD: usize = 5 << 20;
+const MOST_WAITING: usize = 100;
+
+/// Holds the lock by which the daemon and commands take turns.
+pub struct Starter<'a> {
+    ledger: &'a Ledger,
+    /// The options that give a run the policy which defines the loops.
+    choice: &'a [String],
+    _turn: File,
+}
+
+impl<'a> Starter<'a> {
+    pub fn new(ledger: &'a Ledger, choice: &'a [String]) -> Result<Self> {
+        create_private_folder(&ledger.home.payloads())?;
+        let turn = open_private(&ledger.home.state.join("loops.lock"))?;
+        turn.lock()?;
+        Ok(Self { ledger, choice, _turn: turn })
+    }
+
+    /// Returns what has become of the event, and whether it had come before.
+    pub fn fire(&self, definition: &Loop, event: &str, payload: Option<&[u8]>) -> Result<(Firing, bool)> {
+        let (name, ledger) = (&definition.name.0, self.ledger);
+        if let Some(earlier) = ledger.firing(name, event)? {
+            return Ok((earlier, true));
+        }
+        let (run, waiting) = (RunId::from_random(fastrand::u64(..)), ledger.waiting_firings(name)?.len());
+        ensure!(waiting < MOST_WAITING, "{MOST_WAITING} firings of `{name}` are waiting already");
+        let is_skipped = definition.overlap == Overlap::Skip && (waiting > 0 || TaskLock::is_taken(&ledger.home, name));
+        if let Some(payload) = payload.filter(|_| !is_skipped) {
+            open_private(&ledger.home.payloads().join(run.as_str()))?.write_all(payload)?;
+        }
+        ledger.store_firing(name, event, &run, if is_skipped { Fate::Skipped } else { Fate::Waiting })?;
+        self.start_next(definition)?;
+        Ok((ledger.firing(name, event)?.context("the firing was not stored")?, false))
+    }
+
+    /// Fires what the schedule has brought since the last look, and starts what can start.
+    pub fn keep_schedule(&self, definition: &Loop, now: Timestamp) -> Result<()> {
+        let (name, ledger) = (&definition.name.0, self.ledger);
+        // A new or changed schedule has no past to have missed.
+        let (memo, written) = (format!("loop {name}"), definition.cron.as_ref().map(|cron| cron.1.clone()));
+        let (known, since): (Option<String>, Timestamp) = ledger.memo(&memo)?;
+        if known != written {
+            ledger.store_memo(&memo, &(written, now))?;
+        } else if let Some((at, is_wanted)) = definition.due(since, now) {
+            if is_wanted {
+                self.fire(definition, &format!("cron {at}"), None)?;
+            } else {
+                ledger.store_firing(name, &format!("cron {at}"), &RunId::default(), Fate::Missed)?;
+            }
+            ledger.store_memo(&memo, &(written, at))?;
+        }
+        self.start_next(definition)
+    }
+
+    fn start_next(&self, definition: &Loop) -> Result<()> {
+        let (name, home) = (&definition.name.0, &self.ledger.home);
+        let Some(run) = self.ledger.waiting_firings(name)?.into_iter().next() else { return Ok(()) };
+        let started = match () {
+            () if home.journal(&run).exists() => Ok(()),
+            () if TaskLock::is_taken(home, name) => return Ok(()),
+            () => self.start(definition, home, &run),
+        };
+        let _ = fs::remove_file(home.payloads().join(run.as_str()));
+        let (topic, problem) = (format!("loop {name}"), started.err().map(|error| format!("{error:#}")));
+        match &problem {
+            Some(why) => self.ledger.raise(
+                &topic,
+                IncidentKind::Trigger,
+                None,
+                (AgentKind::Custom, default_label()),
+                &format!("the loop {name} could not start: {why}"),
+            )?,
+            None => self.ledger.clear(&topic)?,
+        }
+        self.ledger.settle_firing(&run, problem.as_deref())
+    }
+
+    fn start(&self, definition: &Loop, home: &Home, run: &RunId) -> Result<()> {
+        let directory = match definition.directory.strip_prefix("~") {
+            Ok(rest) => std::env::home_dir().context("HOME is not set")?.join(rest),
+            Err(_) => definition.directory.clone(),
+        };
+        ensure!(directory.is_dir(), "{} is no folder", directory.display());
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(env!("CARGO_BIN_NAME"))
+            .args(["run", "--detach", "--firing", run.as_str()])
+            .arg(format!("--task={}", definition.name.0));
+        command.args(self.choice).arg("--").args(definition.words()).current_dir(directory).stdin(Stdio::null());
+        // A relative one would name another folder from there.
+        std::env::var_os("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &home.state));
+        let output = command.output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{}", complaint.trim().trim_start_matches("loopwarden: "));
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! What only shows when runs are seen side by side: duplicate work, a group that is dying, and an orchestrator's ghosts.
+
+use crate::ledger::Ledger;
+use crate::link::recorder::Recorder;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::{CauseKind, IncidentKind, Outcome, RunReport, default_label};
+use loopwarden_policies::SiblingSettings;
+use loopwarden_policies::likeness::Assignment;
+use loopwarden_probes::orchestrator::{self, Standing};
+use loopwarden_probes::overlap;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+const KINDS: [IncidentKind; 4] =
+    [IncidentKind::Duplicate, IncidentKind::GroupLoss, IncidentKind::Ghost, IncidentKind::Bypassed];
+/// Runs that ended this long ago still count as part of their group, and show that an orchestrator is in use.
+const RECENT: Duration = Duration::from_hours(12);
+/// Deaths this close together are one loss.
+const TOGETHER: Duration = Duration::from_mins(10);
+const GIT_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
+
+struct Concern<'a> {
+    topic: String,
+    kind: IncidentKind,
+    /// The run whose notifiers hear of it.
+    origin: &'a RunReport,
+    summary: String,
+}
+
+/// Opens an incident for each concern, and resolves those that have passed.
+pub fn review(ledger: &Ledger) -> Result<()> {
+    let mut runs = ledger.runs_since(Timestamp::now() - RECENT)?;
+    runs.retain(|run| !run.is_inner());
+    let settings = |run: &RunReport| Recorder::policy_of(&ledger.home, &run.id).ok().map(|policy| policy.siblings);
+    let mut concerns = duplicates(&runs);
+    concerns.retain(|concern| settings(concern.origin).is_some_and(|settings| settings.duplicates));
+    concerns.extend(losses(&runs, &settings));
+    let orchestrated = runs
+        .iter()
+        .find(|run| run.session.is_some())
+        .filter(|run| settings(run).is_some_and(|settings| settings.sessions));
+    concerns.extend(orchestrated.into_iter().flat_map(strays));
+    for Concern { topic, kind, origin, summary } in &concerns {
+        ledger.raise(topic, *kind, Some(&origin.id), (origin.agent, origin.label.clone()), summary)?;
+    }
+    for kind in KINDS {
+        let mut passed = ledger.open_topics(kind)?;
+        passed.retain(|topic| concerns.iter().all(|concern| concern.topic != *topic));
+        passed.iter().try_for_each(|topic| ledger.clear(topic))?;
+    }
+    Ok(())
+}
+
+fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
+    let mut projects = BTreeMap::<_, Vec<_>>::new();
+    for run in runs.iter().filter(|run| run.is_live()) {
+        projects
+            .entry(run.repository.as_ref().map_or(&run.directory.0, |found| &found.common_dir.0))
+            .or_default()
+            .push(run);
+    }
+    let mut concerns = Vec::new();
+    for mut runs in projects.into_values().filter(|runs| runs.len() > 1) {
+        // Oldest first, and each is held against one earlier run, so that ten alike are nine concerns and not 45.
+        runs.reverse();
+        let assignments: Vec<_> = runs.iter().map(|run| Assignment::of(run)).collect();
+        let mut worktrees: Vec<_> = runs
+            .iter()
+            .enumerate()
+            .filter_map(|(place, run)| Some((&*run.repository.as_ref()?.worktree, place)))
+            .collect();
+        worktrees.sort();
+        worktrees.dedup_by_key(|(path, _)| *path);
+        let paths: Vec<_> = worktrees.iter().map(|(path, _)| *path).collect();
+        let meetings =
+            if paths.len() > 1 { overlap::find(&paths, Instant::now() + GIT_ANSWERS_WITHIN) } else { Vec::new() };
+        let meeting = |pair: [usize; 2]| {
+            let is_theirs = |(one, other, _): &&(usize, usize, String)| {
+                pair.contains(&worktrees[*one].1) && pair.contains(&worktrees[*other].1)
+            };
+            meetings.iter().find(is_theirs).map(|(.., place)| format!("both change {place}"))
+        };
+        for (later, origin) in runs.iter().enumerate() {
+            let alike = |earlier: usize| {
+                Some((
+                    runs[earlier],
+                    assignments[earlier].shared_with(&assignments[later]).or_else(|| meeting([earlier, later]))?,
+                ))
+            };
+            concerns.extend((0..later).find_map(alike).map(|(first, how)| Concern {
+                topic: format!("duplicate {} {}", first.id, origin.id),
+                kind: IncidentKind::Duplicate,
+                origin,
+                summary: format!("{} ({}) and {} ({}) {how}", first.task, first.id, origin.task, origin.id),
+            }));
+        }
+    }
+    concerns
+}
+
+fn losses<'a>(runs: &'a [RunReport], settings: &dyn Fn(&RunReport) -> Option<SiblingSettings>) -> Vec<Concern<'a>> {
+    let has_died = |run: &&RunReport| {
+        let is_killed =
+            run.cause.as_ref().is_some_and(|cause| matches!(cause.kind, CauseKind::Crashed | CauseKind::Signalled));
+        run.outcome == Some(Outcome::Lost) || is_killed && run.delivery().is_some()
+    };
+    let mut dead = BTreeMap::<_, Vec<_>>::new();
+    for run in runs.iter().filter(has_died).filter(|run| run.label != default_label()) {
+        dead.entry(&run.label).or_default().push(run);
+    }
+    let judge = |(label, dead): (&String, Vec<&'a RunReport>)| {
+        let origin = *dead.iter().max_by_key(|run| run.ended_at)?;
+        let (last, since) = (origin.ended_at?, origin.ended_at? - TOGETHER);
+        let was_there = |run: &&RunReport| {
+            run.label == *label && run.started_at <= last && run.ended_at.is_none_or(|end| end >= since)
+        };
+        let count =
+            |runs: &mut dyn Iterator<Item = &RunReport>| runs.filter(was_there).fold(0, |count: u32, _| count + 1);
+        let (lost, all) = (count(&mut dead.into_iter()), count(&mut runs.iter()));
+        let is_enough = lost > 1 && f64::from(lost) >= settings(origin)?.lost.0?.0 * f64::from(all);
+        is_enough.then(|| Concern {
+            topic: format!("loss {label}"),
+            kind: IncidentKind::GroupLoss,
+            origin,
+            summary: format!(
+                "{lost} of the {all} runs labelled {label} were killed, crashed or lost within 10 minutes"
+            ),
+        })
+    };
+    dead.into_iter().filter_map(judge).collect()
+}
+
+fn strays(origin: &RunReport) -> Vec<Concern<'_>> {
+    let listed = std::env::home_dir().and_then(|home| orchestrator::list(&home).ok()).unwrap_or_default();
+    let concern = |listed: orchestrator::Listed| {
+        let (kind, what) = match listed.state {
+            Standing::Ghost => (IncidentKind::Ghost, "has no live agent"),
+            Standing::Bypassed => {
+                (IncidentKind::Bypassed, "has an agent that bypassed the shim, and is not supervised")
+            }
+            Standing::Supervised | Standing::Starting => return None,
+        };
+        let summary = format!("Agent Orchestrator's session {} {what}", listed.session);
+        Some(Concern { topic: format!("{kind} {}", listed.session), kind, origin, summary })
+    };
+    listed.into_iter().filter_map(concern).collect()
+}

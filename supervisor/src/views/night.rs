@@ -1,0 +1,163 @@
+//! What a stretch of time brought. Field names here are public interface.
+
+use crate::ledger::Ledger;
+use crate::ledger::incidents::IncidentReport;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::{Cause, CauseKind, Commit, Confidence, Cost, Finding, Outcome, RunId, RunReport};
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Serialize)]
+pub struct Night {
+    pub since: Timestamp,
+    pub until: Timestamp,
+    pub decisions: Vec<IncidentReport>,
+    pub delivered: Vec<Ended>,
+    pub died: Vec<Ended>,
+    /// Stopped by their user, never started, or waiting for approval.
+    pub other: Vec<Ended>,
+    pub live: usize,
+    /// Largest first.
+    pub backlog: Vec<Trouble>,
+    pub swept: Vec<Swept>,
+    /// Dearest first.
+    pub tasks: Vec<Account>,
+    pub costs: Vec<Cost>,
+}
+
+#[derive(Serialize)]
+pub struct Ended {
+    pub run: RunId,
+    pub task: String,
+    pub outcome: Outcome,
+    pub cause: Cause,
+    pub finding: Option<String>,
+    pub branch: Option<String>,
+    pub commits: Vec<Commit>,
+    pub checkpoint: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Trouble {
+    pub cause: String,
+    pub fix: Option<String>,
+    pub runs: Vec<RunId>,
+    pub tasks: BTreeSet<String>,
+}
+
+#[derive(Serialize)]
+pub struct Swept {
+    pub run: RunId,
+    pub task: String,
+    pub commands: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Account {
+    pub task: String,
+    pub runs: usize,
+    pub seconds: u64,
+    pub tokens: Option<u64>,
+    pub costs: Vec<Cost>,
+}
+
+fn finding(run: &RunReport) -> Option<&Finding> {
+    run.findings.first().filter(|finding| finding.confidence > Confidence::Low)
+}
+
+fn ended(run: &RunReport) -> Option<Ended> {
+    // Without a reflog, only where HEAD was seen to move is known.
+    let seen =
+        || run.commits.iter().map(|id| Commit { id: id.clone(), subject: String::new(), amends: None }).collect();
+    Some(Ended {
+        run: run.id.clone(),
+        task: run.task.clone(),
+        outcome: run.outcome?,
+        cause: run.cause.clone()?,
+        finding: finding(run).map(Finding::with_fix),
+        branch: run.branch.clone(),
+        commits: if run.committed.is_empty() { seen() } else { run.committed.clone() },
+        checkpoint: run.checkpoint.clone(),
+    })
+}
+
+/// Equal for runs that one repair would mend.
+fn root_cause(run: &RunReport) -> String {
+    let (cause, exit) = (run.cause.as_ref(), run.exit.as_ref().map(ToString::to_string).unwrap_or_default());
+    match (finding(run), cause.map_or(CauseKind::Lost, |cause| cause.kind)) {
+        _ if run.review == Some(loopwarden_model::Review::Rejected) => "a person rejected the work".to_owned(),
+        _ if run.failed_outside => "a check outside the run failed".to_owned(),
+        (Some(finding), _) => finding.summary.clone(),
+        (_, CauseKind::Verification | CauseKind::StartFailed | CauseKind::Deadline) => {
+            cause.map(|cause| cause.summary.clone()).unwrap_or_default()
+        }
+        (_, CauseKind::Exited | CauseKind::Crashed | CauseKind::Signalled) => {
+            format!("{} {exit}", run.command[0].rsplit('/').next().unwrap_or_default())
+        }
+        (_, kind) => kind.to_string(),
+    }
+}
+
+fn grouped<'a>(
+    runs: impl Iterator<Item = &'a RunReport>,
+    key: impl Fn(&RunReport) -> String,
+) -> BTreeMap<String, Vec<&'a RunReport>> {
+    runs.fold(BTreeMap::new(), |mut groups, run| {
+        groups.entry(key(run)).or_default().push(run);
+        groups
+    })
+}
+
+impl Night {
+    pub fn read(ledger: &Ledger, since: Timestamp) -> Result<Self> {
+        let mut all = ledger.runs_since(since)?;
+        all.reverse();
+        let runs = all.iter().filter(|run| !run.is_inner());
+        let with = |success: Option<bool>| {
+            runs.clone().filter(move |run| run.delivery().map(|result| result.has_succeeded) == success)
+        };
+        let trouble = |(cause, runs): (String, Vec<&RunReport>)| Trouble {
+            cause,
+            fix: finding(runs[0]).and_then(|finding| finding.fix.clone()),
+            runs: runs.iter().map(|run| run.id.clone()).collect(),
+            tasks: runs.iter().map(|run| run.task.clone()).collect(),
+        };
+        let mut backlog: Vec<_> = grouped(with(Some(false)), root_cause).into_iter().map(trouble).collect();
+        backlog.sort_by_key(|trouble| Reverse(trouble.runs.len()));
+        let account = |(task, runs): (String, Vec<&RunReport>)| Account {
+            task,
+            runs: runs.len(),
+            seconds: runs.iter().copied().map(super::seconds).sum(),
+            tokens: super::tokens(runs.iter().copied()),
+            costs: super::costs(runs),
+        };
+        let mut tasks: Vec<_> = grouped(runs.clone(), |run| run.task.clone()).into_iter().map(account).collect();
+        let price = |account: &Account| account.costs.first().map_or(0.0, |cost| cost.amount);
+        tasks.sort_by(|one, other| price(other).total_cmp(&price(one)).then(other.seconds.cmp(&one.seconds)));
+        let swept = |run: &RunReport| {
+            let is_leftover = |pid: i32| run.pids.is_none_or(|pids| pids.agent != pid);
+            let commands: Vec<_> = run
+                .swept
+                .iter()
+                .filter(|receipt| is_leftover(receipt.pid))
+                .map(|receipt| receipt.command.clone())
+                .collect();
+            (!commands.is_empty()).then(|| Swept { run: run.id.clone(), task: run.task.clone(), commands })
+        };
+        Ok(Self {
+            since,
+            until: Timestamp::now(),
+            decisions: ledger.awaiting_a_person()?,
+            delivered: with(Some(true)).filter_map(ended).collect(),
+            died: with(Some(false)).filter_map(ended).collect(),
+            other: with(None).filter_map(ended).collect(),
+            live: runs.clone().filter(|run| run.is_live()).count(),
+            backlog,
+            swept: all.iter().filter_map(swept).collect(),
+            tasks,
+            costs: super::costs(runs),
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The fleet at a glance. Field names here are public interface.
+
+use crate::ledger::Ledger;
+use crate::ledger::incidents::IncidentReport;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::{AgentKind, Cost, Outcome, RunId, RunReport, State};
+use serde::Serialize;
+use std::time::Duration;
+
+const NIGHT: Duration = Duration::from_hours(12);
+const MOST_ENDED: usize = 200;
+
+#[derive(Serialize)]
+pub struct Overview {
+    pub at: Timestamp,
+    pub since: Timestamp,
+    pub incidents: Vec<IncidentReport>,
+    /// Live ones first, and of those the ones that most need attention.
+    pub runs: Vec<Row>,
+    pub signals: Signals,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub id: RunId,
+    pub task: String,
+    pub label: String,
+    pub agent: AgentKind,
+    pub state: State,
+    /// The reason for its state, or where that says little, its last step or commit.
+    pub news: String,
+    pub state_since: Timestamp,
+    pub outcome: Option<Outcome>,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub steps: u64,
+    pub cost: Option<Cost>,
+    /// When each of its incidents opened.
+    pub incidents_at: Vec<Timestamp>,
+}
+
+/// Over the live runs and those that ended since then.
+#[derive(Serialize)]
+pub struct Signals {
+    pub median_delivery_seconds: Option<u64>,
+    pub longest_delivery_seconds: Option<u64>,
+    pub live: usize,
+    pub queued: usize,
+    pub steps: u64,
+    pub model_calls: u64,
+    pub delivered: usize,
+    pub failed: usize,
+    pub failed_steps: u64,
+    pub tokens: Option<u64>,
+    pub costs: Vec<Cost>,
+    pub memory_bytes: u64,
+    pub quota_used: Option<f64>,
+}
+
+fn steps(run: &RunReport) -> u64 {
+    run.agents.iter().map(|agent| agent.steps).sum()
+}
+
+fn news(run: &RunReport) -> Option<&String> {
+    match run.outcome {
+        Some(outcome) => run.committed.last().map(|commit| &commit.subject).filter(|_| outcome.is_success()),
+        None => run.agents.last()?.last_step.as_ref().filter(|_| run.status.state == State::Working),
+    }
+}
+
+impl Signals {
+    fn of(runs: &[RunReport]) -> Self {
+        let (live, results) = (runs.iter().filter(|run| run.is_live()), runs.iter().filter_map(RunReport::delivery));
+        let mut took: Vec<_> =
+            results.clone().filter(|result| result.has_succeeded).map(|result| result.took.as_secs()).collect();
+        took.sort_unstable();
+        Self {
+            median_delivery_seconds: took.get(took.len() / 2).copied(),
+            longest_delivery_seconds: took.last().copied(),
+            live: live.clone().count(),
+            queued: live.clone().filter(|run| run.status.state == State::Queued).count(),
+            steps: runs.iter().map(steps).sum(),
+            model_calls: runs.iter().map(|run| run.model_calls).sum(),
+            delivered: took.len(),
+            failed: results.count() - took.len(),
+            failed_steps: runs.iter().flat_map(|run| &run.agents).map(|agent| agent.failed_steps).sum(),
+            tokens: super::tokens(runs),
+            costs: super::costs(runs),
+            memory_bytes: live.clone().filter_map(|run| Some(run.resources.as_ref()?.memory)).sum(),
+            quota_used: live.flat_map(|run| &run.quotas).map(|quota| quota.used).reduce(f64::max),
+        }
+    }
+}
+
+impl Overview {
+    pub fn read(ledger: &Ledger) -> Result<Self> {
+        let (at, since) = (Timestamp::now(), Timestamp::now() - NIGHT);
+        let (mut runs, opened) = (ledger.runs_since(since)?, ledger.incidents_since(since)?);
+        runs.retain(|run| !run.is_inner());
+        let signals = Signals::of(&runs);
+        // Busy runs change state all the time, and must not jump about for it.
+        let urgency = |run: &RunReport| match run.status.state {
+            State::NeedsHuman => 0,
+            State::Stalled => 1,
+            State::Throttled | State::Parked | State::Paused => 2,
+            State::Queued => 4,
+            State::Ended => 5,
+            _ => 3,
+        };
+        runs.sort_by_key(|run| (urgency(run), std::cmp::Reverse(run.ended_at), run.started_at));
+        runs.truncate(signals.live + MOST_ENDED);
+        let row = |run: RunReport| Row {
+            incidents_at: opened
+                .iter()
+                .filter(|incident| incident.run.as_ref() == Some(&run.id))
+                .map(|incident| incident.opened_at)
+                .collect(),
+            steps: steps(&run),
+            news: news(&run).unwrap_or(&run.status.state_reason).clone(),
+            id: run.id,
+            task: run.task,
+            label: run.label,
+            agent: run.agent,
+            state: run.status.state,
+            state_since: run.status.state_since,
+            outcome: run.outcome,
+            started_at: run.started_at,
+            ended_at: run.ended_at,
+            cost: run.usage.and_then(|usage| usage.cost),
+        };
+        Ok(Self {
+            at,
+            since,
+            incidents: ledger.awaiting_a_person()?,
+            runs: runs.into_iter().map(row).collect(),
+            signals,
+        })
+    }
+}
