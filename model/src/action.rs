@@ -139,6 +139,8 @@ pub enum IncidentKind {
     Bypassed,
     /// A loop could not be started.
     Trigger,
+    /// A variant of the policy burned the error budget.
+    Rollback,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -162,6 +164,7 @@ impl IncidentKind {
             | Self::Limit
             | Self::Overloaded
             | Self::Quota
+            | Self::Rollback
             | Self::Silence
             | Self::Throttled
             | Self::Unmetered => Severity::Warning,

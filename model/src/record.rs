@@ -65,6 +65,12 @@ pub struct Opening {
     /// Agent Orchestrator's, if that started it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub session: Option<Session>,
+    /// The run that `retry`, `reply` or `fail` started this one from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<RunId>,
+    /// Those that are laid over its policy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variants: Vec<String>,
     pub mode: Mode,
     pub detached: bool,
     /// The terminal or file that output goes straight to, and so stays out of the log.

@@ -2,6 +2,7 @@
 
 mod engine;
 pub mod error_budget;
+pub mod evolution;
 pub mod fleet;
 pub mod likeness;
 mod settings;
@@ -9,7 +10,7 @@ mod settings;
 pub use engine::{Engine, replay};
 pub use settings::budget::Allowance;
 pub use settings::choices::{Loop, Overlap, Surroundings};
-pub use settings::escalation::{Autonomy, MediatorSettings, Verify};
+pub use settings::escalation::{Advice, Autonomy, MediatorSettings, Verify};
 pub use settings::fleet::SiblingSettings;
 pub use settings::health::{CheckTarget, HealthCheck};
 pub use settings::layers::{Loaded, PolicyError, Request, load};

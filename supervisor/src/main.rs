@@ -6,6 +6,7 @@ mod checkpoint;
 mod cli;
 mod console;
 mod daemon;
+mod evolution;
 mod export;
 mod gateway;
 mod keeper;

@@ -11,6 +11,7 @@ mod detached;
 mod endings;
 mod escalation;
 mod evidence;
+mod evolution;
 mod forensics;
 mod gateway;
 mod health;

@@ -36,6 +36,8 @@ impl RunReport {
             label: opening.label,
             agent: opening.agent,
             is_job: opening.is_job,
+            follows: opening.follows,
+            variants: opening.variants,
             session: opening.session,
             follows_failure: opening.follows_failure,
             parent: opening.parent,

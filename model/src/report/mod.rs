@@ -23,6 +23,8 @@ pub struct RunReport {
     pub session: Option<Session>,
     /// The start of the first that any of its agents got.
     pub prompt: Option<String>,
+    pub follows: Option<RunId>,
+    pub variants: Vec<String>,
     pub is_job: bool,
     pub follows_failure: bool,
     pub command: Vec<String>,

@@ -171,9 +171,29 @@ impl Engine {
         });
         let finding = self.findings.first().filter(|finding| finding.confidence > loopwarden_model::Confidence::Low);
         let finding = finding.map(|finding| format!("A likely cause: {}", finding.with_fix()));
-        let parts =
-            [problem, finding, Some(advice.unwrap_or("Find the cause, mend it, and finish the task.").to_owned())];
-        parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+        let (kind, causes) = self.failure_causes().unzip();
+        let applies = |known: &&crate::Advice| {
+            known.about.is_none_or(|about| Some(about) == kind)
+                && known.cause.as_ref().is_none_or(|cause| causes.iter().flatten().any(|own| own == cause))
+        };
+        let known =
+            self.policy.advice.iter().filter(applies).map(|known| format!("This has helped before: {}", known.text));
+        let last = advice.unwrap_or("Find the cause, mend it, and finish the task.").to_owned();
+        problem.into_iter().chain(finding).chain(known).chain([last]).collect::<Vec<_>>().join("\n\n")
+    }
+
+    /// The last failure's kind and two digests of it: a narrow one that takes in its output, and a broad one that does not.
+    pub fn failure_causes(&self) -> Option<(IncidentKind, [String; 2])> {
+        let Failure { kind, cause, digest, .. } = self.ladder.failure.as_ref()?;
+        // Without the times, which differ from run to run.
+        let gist = match kind {
+            IncidentKind::Stall => cause.summary.split_once('`').map_or("", |(_, steps)| steps),
+            _ => cause.summary.split(" after ").next()?,
+        };
+        let hash = |output: Option<u64>| {
+            format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{kind} {gist} {output:?}").as_bytes()))
+        };
+        Some((*kind, [hash(Some(digest.unwrap_or_default())), hash(None)]))
     }
 
     fn retry(&mut self, advice: Option<&str>, wait: Duration) {

@@ -3,7 +3,7 @@
 use super::notify::Address;
 use super::units::{Globs, Limit, OrOff, Period, Secret};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A shell command that must exit 0 when the agent claims to be done.
@@ -95,6 +95,17 @@ pub struct RestartSettings {
     pub backoff: Period,
     /// Also run a command again whose conversation cannot be resumed. Setting `retries` yourself turns this on.
     pub any_command: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Advice {
+    pub text: String,
+    /// Give it only for this kind of incident, such as "verification".
+    #[schemars(with = "Option<String>")]
+    pub about: Option<loopwarden_model::IncidentKind>,
+    /// And only for the failure with this digest, as `policy suggest` makes them.
+    pub cause: Option<String>,
 }
 
 /// Tier 2: a command or a webhook that is given the incident, and answers retry, stop or escalate.

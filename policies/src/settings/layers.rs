@@ -5,6 +5,7 @@
 use super::choices::Surroundings;
 use super::schema::Policy;
 use super::{presets, suggest};
+use crate::evolution::{self, Overlay};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::io::Read;
@@ -30,6 +31,8 @@ pub struct Request<'a> {
     pub surroundings: Option<Surroundings<'a>>,
     /// The loop that starts the run.
     pub loop_name: Option<&'a str>,
+    /// Asked only where evolution is enabled.
+    pub overlays: Option<fn(&Loaded) -> Vec<Overlay>>,
 }
 
 #[derive(Clone)]
@@ -38,6 +41,9 @@ pub struct Loaded {
     pub name: String,
     pub policy: Policy,
     pub settings: Vec<Setting>,
+    /// Where evolution is enabled: that of its files alone, and the variants in force, oldest first.
+    pub scope: String,
+    pub variants: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -97,7 +103,10 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
         whole.with(&settings)?.check_loop(block)?;
         chosen.extend(settings.into_iter().filter(|_| request.loop_name == Some(&block.name.0)));
     }
-    if chosen.is_empty() {
+    if whole.policy.evolution.enabled {
+        let learned = base.learn(&stack.changes, request.overlays.map(|read| read(&whole)).unwrap_or_default())?;
+        stack.changes.extend(learned);
+    } else if chosen.is_empty() {
         return Ok(whole);
     }
     let loaded = base.with(&[stack.changes, chosen, sets].concat())?;
@@ -116,6 +125,24 @@ impl Loaded {
         });
         let mut loaded = self.clone();
         implied.iter().chain(changes).try_for_each(|setting| loaded.apply(setting)).map(|()| loaded)
+    }
+
+    /// Notes the scope of `changes`, and returns the settings of the variants that fit it.
+    fn learn(&mut self, changes: &[Setting], overlays: Vec<Overlay>) -> Result<Vec<Setting>, PolicyError> {
+        let (mut own, mut learned) = (self.with(changes)?, Vec::new());
+        self.scope = evolution::scope(&own);
+        for overlay in overlays.into_iter().filter(|overlay| overlay.scope == self.scope) {
+            let Ok((key, value)) = overlay.change.setting(&own) else { continue };
+            let setting = Setting { key, value, source: format!("variant {}", overlay.id) };
+            own.apply(&setting)?;
+            learned.push(setting);
+            self.variants.push(overlay.id);
+        }
+        Ok(learned)
+    }
+
+    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
+        self.settings.iter().find(|setting| setting.key == key).map(|setting| &setting.value)
     }
 
     fn source_of(&self, key: &str) -> String {
@@ -150,11 +177,17 @@ impl Loaded {
         flaw.map_or(Ok(()), |flaw| Err(mistake(self.source_of("loop"), format!("the loop `{}` {flaw}", block.name.0))))
     }
 
-    fn defaults(name: String) -> Self {
+    pub(crate) fn defaults(name: String) -> Self {
         let table = presets::defaults();
         let mut settings = Vec::new();
         flatten("", &table, &mut |key, value| settings.push(Setting { key, value, source: "default".to_owned() }));
-        Self { name, policy: table.try_into().expect("the default preset is a valid policy"), settings }
+        Self {
+            name,
+            policy: table.try_into().expect("the default preset is a valid policy"),
+            settings,
+            scope: String::new(),
+            variants: Vec::new(),
+        }
     }
 
     /// Every value, for a journal to keep.

@@ -4,6 +4,7 @@ pub mod budget;
 pub mod choices;
 pub mod cost;
 pub mod escalation;
+pub mod evolution;
 pub mod fleet;
 pub mod health;
 pub mod layers;

@@ -10,7 +10,7 @@ use std::time::Duration;
 const MOST_OBJECTIVES: usize = 50;
 
 /// An objective for the runs that end within a window.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Written {
     /// The default is its kind.
@@ -113,6 +113,11 @@ impl TryFrom<Written> for Objective {
 }
 
 impl Objective {
+    pub fn of_success(target: f64) -> Self {
+        Self::try_from(Written { objective: Some(Share(target)), ..Written::default() })
+            .expect("the caller's share is fit")
+    }
+
     pub fn covers(&self, agent: AgentKind, label: &str) -> bool {
         self.agent.is_none_or(|own| own == agent) && self.label.as_ref().is_none_or(|own| own == label)
     }

@@ -4,8 +4,9 @@ use super::budget::BudgetSettings;
 use super::choices::{Loop, Match};
 use super::cost::{CostSettings, Price};
 use super::escalation::{
-    Autonomy, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings, Verify,
+    Advice, Autonomy, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings, Verify,
 };
+use super::evolution::EvolutionSettings;
 use super::fleet::{
     AdmissionSettings, BreakerSettings, GatewaySettings, ProviderSettings, QuotaSettings, SiblingSettings,
 };
@@ -40,6 +41,8 @@ pub struct Policy {
     /// Commands that are started by hand, on a schedule or by a webhook.
     #[serde(rename = "loop")]
     pub loops: Vec<Loop>,
+    /// What the agent is told along with a failure.
+    pub advice: Vec<Advice>,
     pub run: RunSettings,
     pub stall: StallSettings,
     pub checkpoint: CheckpointSettings,
@@ -65,6 +68,7 @@ pub struct Policy {
     pub mediator: MediatorSettings,
     pub escalate: EscalateSettings,
     pub siblings: SiblingSettings,
+    pub evolution: EvolutionSettings,
 }
 
 impl Policy {

@@ -10,6 +10,7 @@ mod doctor;
 mod health;
 mod incidents;
 mod job;
+mod learning;
 mod logs;
 mod loops;
 mod note;
@@ -24,6 +25,7 @@ mod restore;
 mod run;
 mod serve;
 mod sessions;
+mod sharing;
 mod shim;
 pub mod show;
 mod slo;
@@ -124,7 +126,9 @@ enum Command {
     Sessions(JsonFlag),
     /// List a policy's loops, or start one
     Loop(loops::Options),
-    /// Check, show or start a policy
+    /// Print the advice in force, as Markdown
+    Advice(policy::Chosen),
+    /// Check, show or start a policy, and let it learn
     #[command(subcommand)]
     Policy(policy::Command),
     /// Watch a looping agent get stopped, swept and saved; needs no account or network
@@ -207,6 +211,7 @@ fn execute(command: Command) -> Result<Ending> {
             return Ok(Ending::NOT_FOUND);
         }
         Command::Watch(options) => return watch::watch(options),
+        Command::Advice(chosen) => learning::advice(&chosen)?,
         Command::Top => top::show()?,
         Command::Report(options) => report::print(&options)?,
         Command::Shim(options) => shim::execute(&options)?,

@@ -1,6 +1,7 @@
 //! `policy`, and the options by which any command chooses one.
 
-use super::print;
+use super::{learning, print, sharing};
+use crate::evolution::{self, Evolution};
 use crate::link::home;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
@@ -65,11 +66,28 @@ impl Choice {
         self.load_for(&Request::default())
     }
 
-    pub fn load_for(&self, request: &Request<'_>) -> Result<Loaded> {
+    /// With the blocks that hold where we are.
+    pub fn load_here(&self) -> Result<Loaded> {
+        let directory = std::env::current_dir().unwrap_or_default();
+        let surroundings = Some(Surroundings { directory: &directory, variable: &crate::link::secrets::variable });
+        self.load_reviewed(&Request { surroundings, ..Request::default() })
+    }
+
+    /// A variant that burns the error budget is rolled back first.
+    pub fn load_reviewed(&self, request: &Request<'_>) -> Result<Loaded> {
+        let loaded = self.load_for(request)?;
+        let review = || Evolution::new(loaded.clone()).and_then(|evolution| evolution.review()).ok()?;
+        let Some(summary) = (!loaded.variants.is_empty()).then(review).flatten() else { return Ok(loaded) };
+        crate::voice::say(summary);
+        self.load_for(request)
+    }
+
+    fn load_for(&self, request: &Request<'_>) -> Result<Loaded> {
         Ok(loopwarden_policies::load(&Request {
             user_file: home::user_policy(),
             policy: self.name().as_deref(),
             sets: &self.sets,
+            overlays: Some(evolution::store::overlays),
             ..*request
         })?)
     }
@@ -95,6 +113,19 @@ pub enum Command {
         #[arg(long, hide = true)]
         json: bool,
     },
+    #[command(flatten)]
+    Learning(learning::Command),
+    #[command(flatten)]
+    Sharing(sharing::Command),
+}
+
+#[derive(Args)]
+pub struct Chosen {
+    #[command(flatten)]
+    pub choice: Choice,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -103,31 +134,26 @@ pub struct Subject {
     #[arg(value_name = "FILE|PRESET", conflicts_with = "policy")]
     name: Option<PathBuf>,
     #[command(flatten)]
-    choice: Choice,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    chosen: Chosen,
 }
 
 impl Subject {
     fn load(&self) -> Result<Loaded> {
-        let directory = std::env::current_dir().unwrap_or_default();
-        let surroundings = Some(Surroundings { directory: &directory, variable: &crate::link::secrets::variable });
-        let choice = Choice { policy: self.name.clone().or_else(|| self.choice.policy.clone()), ..self.choice.clone() };
-        choice.load_for(&Request { surroundings, ..Request::default() })
+        Choice { policy: self.name.clone().or_else(|| self.chosen.choice.policy.clone()), ..self.chosen.choice.clone() }
+            .load_here()
     }
 }
 
 pub fn execute(command: &Command) -> Result<()> {
     match command {
-        Command::Check(subject) if subject.json => {
+        Command::Check(subject) if subject.chosen.json => {
             let loaded = subject.load();
             let error = loaded.as_ref().err().map(ToString::to_string);
             print::json(&serde_json::json!({ "valid": error.is_none(), "error": error }))?;
             loaded.map(drop)
         }
         Command::Check(subject) => print::table([[format!("{} is a valid policy", subject.load()?.name)]]),
-        Command::Show(subject) if subject.json => {
+        Command::Show(subject) if subject.chosen.json => {
             let loaded = subject.load()?;
             let sources = loaded.settings.iter().map(|setting| (setting.key.clone(), setting.source.clone().into()));
             let sources: serde_json::Map<_, _> = sources.collect();
@@ -140,6 +166,8 @@ pub fn execute(command: &Command) -> Result<()> {
                     .map(|setting| [format!("{} = {}", setting.key, setting.value), format!("# {}", setting.source)]),
             )
         }
+        Command::Learning(command) => learning::execute(command),
+        Command::Sharing(command) => sharing::execute(command),
         Command::Init { file, preset } => init(file.as_deref(), preset),
         Command::Schema { .. } => print::json(&loopwarden_policies::json_schema()),
     }

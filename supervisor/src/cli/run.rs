@@ -116,7 +116,7 @@ impl Options {
         let label = project.map(|project| format!("run.label={}", serde_json::Value::from(project)));
         let implied: Vec<_> = session.iter().flat_map(|_| ORCHESTRATED).map(str::to_owned).chain(label).collect();
         let loop_name = self.naming.task.as_deref().filter(|_| self.firing.is_some());
-        choice.load_for(&Request {
+        choice.load_reviewed(&Request {
             implied: &implied,
             surroundings: Some(surroundings),
             loop_name,
@@ -243,6 +243,8 @@ pub fn prepare(options: Options, watched: Option<&Entry>) -> Result<Run> {
             || relay::direct_output().filter(|_| !wants_pty),
             |process| Some(process.descriptor(1).unwrap_or_default().display().to_string()),
         ),
+        follows: options.again.as_ref().map(|again| again.run.clone()),
+        variants: loaded.variants.clone(),
         policy: redact::json(loaded.freeze()),
         policy_name: loaded.name,
     };

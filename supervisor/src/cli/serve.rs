@@ -26,7 +26,7 @@ pub struct Options {
 pub fn serve(options: Options) -> Result<()> {
     let choice = options.policy.with("serve.listen", options.listen);
     let arguments = choice.arguments()?;
-    daemon::serve(Arc::new(move || Ok(choice.load()?.policy)), arguments, options.on_demand)
+    daemon::serve(Arc::new(move || choice.load()), arguments, options.on_demand)
 }
 
 pub fn print_token(choice: &Choice) -> Result<()> {

@@ -25,7 +25,7 @@ use crate::notify::{Book, Channel};
 use crate::voice::say;
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_policies::{Objective, Policy};
+use loopwarden_policies::{Loaded, Objective, Policy};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
@@ -35,7 +35,7 @@ use tokio::sync::{Notify, watch};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9464);
 
-pub type PolicySource = Arc<dyn Fn() -> Result<Policy> + Send + Sync>;
+pub type PolicySource = Arc<dyn Fn() -> Result<Loaded> + Send + Sync>;
 
 struct Daemon {
     home: Home,
@@ -136,7 +136,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         seat::leave_the_run(&home)?;
     }
     // A mistake in the user's file is the next run's to report, and must not take the daemon from the live ones.
-    let policy = source().or_else(|error| {
+    let policy = source().map(|loaded| loaded.policy).or_else(|error| {
         if is_on_demand {
             Ok(loopwarden_policies::load(&loopwarden_policies::Request::default())?.policy)
         } else {

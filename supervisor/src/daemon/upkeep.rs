@@ -17,6 +17,7 @@ const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
 /// Sooner than an idle daemon leaves. It rests longer where a review is costly.
 const SIBLINGS_EVERY: Duration = Duration::from_secs(5);
+const ADOPT_EVERY: Duration = Duration::from_hours(1);
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
 /// Longer than a live run takes to find a new daemon, and than the gap in a shell loop.
 const IDLE_FOR: Duration = Duration::from_secs(10);
@@ -28,6 +29,7 @@ pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
     tokio::spawn(follow(daemon.clone()));
     tokio::spawn(review_objectives(daemon.clone()));
     tokio::spawn(review_siblings(daemon.home.clone()));
+    (!daemon.is_on_demand).then(|| tokio::spawn(adopt_variants(source.clone())));
     tokio::spawn(review(daemon.clone(), source));
 }
 
@@ -69,6 +71,23 @@ async fn review_siblings(home: crate::link::home::Home) {
     }
 }
 
+/// The automatic mode of evolution.
+async fn adopt_variants(source: PolicySource) {
+    let mut complaint = Complaint::default();
+    loop {
+        let source = source.clone();
+        let adopted = aside(move || {
+            let Some(loaded) = Some(source()?).filter(|loaded| loaded.policy.evolution.automatic) else {
+                return Ok(None);
+            };
+            let evolution = crate::evolution::Evolution::new(loaded)?;
+            evolution.adopt_unasked(&evolution.published(|_, _| {})?, &evolution.cases()?)
+        });
+        complaint.set(adopted.await.unwrap_or_else(|error| Some(format!("no variant was adopted: {error:#}"))));
+        sleep(ADOPT_EVERY).await;
+    }
+}
+
 async fn review(daemon: Arc<Daemon>, source: PolicySource) {
     let (mut complaint, mut needed_at) = (Complaint::default(), Instant::now());
     loop {
@@ -77,7 +96,7 @@ async fn review(daemon: Arc<Daemon>, source: PolicySource) {
             lost::close_all(&home);
             source()
         });
-        let policy = policy.await.and_then(|policy| daemon.adopt_policy(policy));
+        let policy = policy.await.and_then(|policy| daemon.adopt_policy(policy.policy));
         daemon.is_policy_valid.store(policy.is_ok(), Relaxed);
         complaint.set(policy.err().map(|error| format!("{error:#}; the last good policy stays in force")));
         let retention = daemon.state().policy.retention.clone();

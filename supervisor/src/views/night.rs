@@ -84,7 +84,7 @@ fn ended(run: &RunReport) -> Option<Ended> {
 }
 
 /// Equal for runs that one repair would mend.
-fn root_cause(run: &RunReport) -> String {
+pub fn root_cause(run: &RunReport) -> String {
     let (cause, exit) = (run.cause.as_ref(), run.exit.as_ref().map(ToString::to_string).unwrap_or_default());
     match (finding(run), cause.map_or(CauseKind::Lost, |cause| cause.kind)) {
         _ if run.review == Some(loopwarden_model::Review::Rejected) => "a person rejected the work".to_owned(),

@@ -1,0 +1,192 @@
+//! One ended run as something to learn from: what became of each attempt, and what a person told it.
+
+use crate::replay::Rehearsal;
+use crate::{Engine, Loaded, Policy};
+use loopwarden_model::{
+    Action, Answer, CauseKind, Entry, Evidence, IncidentKind, Mode, Observation, Record, RunId, RunReport,
+};
+use serde::Serialize;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, strum::Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Class {
+    HardFailure,
+    FalseAlarm,
+    LateStop,
+    Rework,
+    ManualRecovery,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Fate {
+    /// It brought the result, or a person approved it. To stop it is wrong.
+    Healthy,
+    /// We stopped it for a stall, so what it would have done next is not known.
+    CutShort,
+    /// A person, a deadline or a budget had to end it.
+    Abandoned,
+    #[default]
+    Failed,
+}
+
+#[derive(Default)]
+pub(super) struct Attempt {
+    pub fate: Fate,
+    /// Its observations, timed from its own start.
+    records: Vec<Record>,
+    had_stall: bool,
+}
+
+/// The last thing that a person told the run.
+pub(super) struct Reply {
+    pub about: IncidentKind,
+    /// Narrow, and then broad.
+    pub causes: [String; 2],
+    pub text: String,
+}
+
+pub struct Case {
+    pub report: RunReport,
+    pub(super) attempts: Vec<Attempt>,
+    pub(super) reply: Option<Reply>,
+    /// What the agent was told at tier 1.
+    feedback: Vec<String>,
+}
+
+/// Where a policy first takes an attempt for stalled, or else the attempt's end.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stop {
+    pub is_flagged: bool,
+    /// Nothing new came after it.
+    pub is_final: bool,
+    pub since_news: Duration,
+    pub steps: u64,
+    pub tokens: u64,
+}
+
+fn is_news(observation: &Observation) -> bool {
+    match observation {
+        Observation::StepTaken { step, .. } => step.novelty.new_result,
+        Observation::EvidenceSeen { evidence, .. } => *evidence != Evidence::Output,
+        Observation::NoteTaken { is_new, .. } => *is_new,
+        _ => false,
+    }
+}
+
+impl Attempt {
+    pub fn replay(&self, policy: &Policy) -> Stop {
+        let mut rehearsal = Rehearsal::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
+        let (mut stop, mut news_at) = (Stop::default(), Duration::ZERO);
+        for record in &self.records {
+            let Entry::Observed(observation) = &record.entry else { continue };
+            if stop.is_flagged {
+                stop.is_final &= !is_news(observation);
+                continue;
+            }
+            rehearsal.take(record);
+            let is_stall = |(_, action): &(_, Action)| matches!(action, Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall);
+            let flagged_at = rehearsal.decided.drain(..).find(is_stall).map(|(at, _)| at);
+            stop.since_news = flagged_at.unwrap_or(record.elapsed).saturating_sub(news_at);
+            (stop.is_flagged, stop.is_final) = (flagged_at.is_some(), flagged_at.is_some() && !is_news(observation));
+            news_at = if is_news(observation) { record.elapsed } else { news_at };
+            stop.steps += u64::from(matches!(observation, Observation::StepTaken { .. }));
+            if let Observation::TokensUsed { call, .. } = observation {
+                stop.tokens = stop.tokens.saturating_add(call.tokens.spent());
+            }
+        }
+        stop
+    }
+}
+
+impl Case {
+    /// `None` for a journal that never opened or has not closed.
+    pub fn read(records: Vec<Record>) -> Option<Self> {
+        let Entry::Opened(opening) = &records.first()?.entry else { return None };
+        let mut engine = Engine::for_run(opening, Loaded::thaw("", &opening.policy).ok()?.policy);
+        let mut case = Self { report: RunReport::default(), attempts: Vec::new(), reply: None, feedback: Vec::new() };
+        let mut began = None;
+        for record in records {
+            if let Entry::Observed(Observation::Answered { answer: Answer::Reply(text), .. }) = &record.entry {
+                case.reply = engine.failure_causes().map(|(about, causes)| Reply { about, causes, text: text.clone() });
+            }
+            crate::replay::exactly(&mut engine, [record.clone()]);
+            if matches!(record.entry, Entry::Observed(Observation::AttemptStarted { .. })) {
+                began = Some(record.elapsed);
+                case.attempts.push(Attempt::default());
+            }
+            if let Some((began, attempt)) = began.zip(case.attempts.last_mut()) {
+                match &record.entry {
+                    Entry::Observed(Observation::ResourcesMeasured(_) | Observation::TreeRecorded { .. }) => {}
+                    Entry::Observed(_) => {
+                        attempt.records.push(Record { elapsed: record.elapsed.saturating_sub(began), ..record.clone() })
+                    }
+                    Entry::Decided(Action::OpenIncident(incident)) => {
+                        attempt.had_stall |= incident.kind == IncidentKind::Stall
+                    }
+                    Entry::Decided(Action::StopRun { cause } | Action::StopProcess { cause, .. })
+                        if cause.kind == CauseKind::Stall =>
+                    {
+                        attempt.fate = Fate::CutShort
+                    }
+                    Entry::Decided(Action::StopRun { cause })
+                        if matches!(cause.kind, CauseKind::Requested | CauseKind::Deadline | CauseKind::Budget) =>
+                    {
+                        attempt.fate = Fate::Abandoned
+                    }
+                    _ => {}
+                }
+            }
+            match &record.entry {
+                Entry::Observed(Observation::AttemptSettled(_)) => began = None,
+                Entry::Decided(Action::StartAttempt { message: text, .. } | Action::Send { text, .. }) => {
+                    case.feedback.push(text.clone())
+                }
+                _ => {}
+            }
+            case.report.absorb(record);
+        }
+        let (is_approved, has_succeeded) = (case.report.review.is_some(), case.has_succeeded());
+        if let Some(last) =
+            case.attempts.last_mut().filter(|last| has_succeeded && (is_approved || last.fate == Fate::Failed))
+        {
+            last.fate = Fate::Healthy;
+        }
+        (!case.report.is_live()).then_some(case)
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        self.report.delivery().is_some_and(|result| result.has_succeeded)
+    }
+
+    pub fn was_told(&self, advice: &str) -> bool {
+        self.feedback.iter().any(|text| text.contains(advice))
+    }
+
+    /// Whether it succeeded after its last reply, itself or as the run that the reply started.
+    pub(super) fn was_cured(&self, all: &[Self]) -> bool {
+        let is_sequel = |other: &Self| other.report.follows.as_ref() == Some(&self.report.id) && other.reply.is_none();
+        self.has_succeeded() || all.iter().any(|other| is_sequel(other) && other.has_succeeded())
+    }
+
+    /// `None` for a run that went well, or that its user ended while it was going well.
+    pub fn class(&self, all: &[Self]) -> Option<Class> {
+        let (last, result) = (self.attempts.last(), self.report.delivery());
+        let has_stalled = |fate| last.is_some_and(|last| last.fate == fate && last.had_stall);
+        let was_barren = || {
+            let Some(last) = last.filter(|last| last.fate == Fate::Abandoned) else { return false };
+            let news =
+                last.records.iter().rfind(|record| matches!(&record.entry, Entry::Observed(seen) if is_news(seen)));
+            news.zip(last.records.last()).is_some_and(|(news, end)| news.elapsed * 2 < end.elapsed)
+        };
+        Some(match result {
+            _ if self.reply.is_some() && self.was_cured(all) => Class::ManualRecovery,
+            _ if has_stalled(Fate::Healthy) => Class::FalseAlarm,
+            _ if has_stalled(Fate::Abandoned) || was_barren() => Class::LateStop,
+            Some(result) if !result.has_succeeded && !self.report.outcome?.is_success() => Class::HardFailure,
+            Some(result) if !result.has_succeeded || self.report.retries > 0 => Class::Rework,
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,240 @@
+//! `policy analyze`, `suggest`, `adopt`, `rollback` and `history`, and `advice`.
+
+use super::policy::Chosen;
+use super::{print, run};
+use crate::evolution::Evolution;
+use crate::evolution::artifact::Artifact;
+use crate::link::home::Home;
+use crate::link::recorder::Recorder;
+use crate::link::secrets;
+use crate::voice::say;
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+use loopwarden_model::text::{counted, printable, rounded};
+use loopwarden_policies::evolution::{self, Case, Change, Class, ENOUGH, Score, Trial};
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+const UNKNOWABLE: &str =
+    "Replay cannot know what would have followed a stop, made or spared. Advice is judged by the runs that get it.";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Class the policy's past runs, and group them by cause
+    Analyze(Chosen),
+    /// Propose small changes, each with its evidence and its replay
+    Suggest(Chosen),
+    /// Lay a suggested or imported change over the policy; its file is not touched
+    Adopt {
+        id: String,
+        /// You have read this imported advice, and want your agents to be told it
+        #[arg(long)]
+        approve: bool,
+        #[command(flatten)]
+        chosen: Chosen,
+    },
+    /// Take an adopted change back
+    Rollback {
+        /// [default: the newest]
+        id: Option<String>,
+        #[command(flatten)]
+        chosen: Chosen,
+    },
+    /// List what was adopted and rolled back, and how each has fared
+    History(Chosen),
+}
+
+impl Chosen {
+    pub fn evolution(&self) -> Result<Evolution> {
+        Evolution::new(self.choice.load_reviewed(&loopwarden_policies::Request::default())?)
+    }
+}
+
+pub fn execute(command: &Command) -> Result<()> {
+    match command {
+        Command::Analyze(chosen) => analyze(&chosen.evolution()?.cases()?, chosen.json),
+        Command::Suggest(chosen) => suggest(&chosen.evolution()?, chosen.json),
+        Command::Adopt { id, approve, chosen } => adopt(&chosen.evolution()?, id, *approve, chosen.json),
+        Command::Rollback { id, chosen } => {
+            let variant = chosen.evolution()?.roll_back(id.as_deref(), &super::user(), "by hand")?;
+            if chosen.json {
+                print::json(&variant)
+            } else {
+                print::table([[format!("rolled back {}: {}", variant.id, variant.change)]])
+            }
+        }
+        Command::History(chosen) => history(&chosen.evolution()?, chosen.json),
+    }
+}
+
+fn analyze(cases: &[Case], as_json: bool) -> Result<()> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for (case, class) in cases.iter().filter_map(|case| Some((case, case.class(cases)?))) {
+        let cause = match case.report.incidents.first() {
+            Some(incident) if case.has_succeeded() && class != Class::HardFailure => incident.kind.to_string(),
+            _ => crate::views::night::root_cause(&case.report),
+        };
+        groups.entry((class, cause)).or_default().push(&case.report.id);
+    }
+    if as_json {
+        let groups: Vec<_> = groups
+            .iter()
+            .map(|((class, cause), runs)| json!({ "class": class, "cause": cause, "runs": runs }))
+            .collect();
+        return print::json(&json!({ "runs": cases.len(), "groups": groups }));
+    }
+    print::table([[format!(
+        "{} of this policy, {} with trouble",
+        counted(cases.len(), "run"),
+        groups.values().flatten().count()
+    )]])?;
+    print::table(
+        groups
+            .into_iter()
+            .map(|((class, cause), runs)| [format!("  {}", runs.len()), class.to_string().replace('_', " "), cause]),
+    )
+}
+
+/// Side by side.
+pub fn print_trials(trials: &[(&str, Trial)]) -> Result<()> {
+    let column = |score: Score, trial: &Trial| {
+        let unknown =
+            if score.loops_unknown > 0 { format!(", {} unknown", score.loops_unknown) } else { String::new() };
+        [
+            format!("{} of {}", score.false_stops, trial.healthy),
+            format!("{} of {}{unknown}", score.loops_caught, trial.loops),
+            score.seconds_to_catch.map_or_else(|| "-".to_owned(), |seconds| rounded(Duration::from_secs_f64(seconds))),
+            format!("{}, {}", counted(score.wasted_steps, "step"), counted(score.wasted_tokens, "token")),
+        ]
+    };
+    let rows = trials.iter().flat_map(|(name, trial)| {
+        [(format!("  {} {name}", trial.runs), "in force", trial.current), (String::new(), "candidate", trial.candidate)]
+            .map(|(runs, policy, score)| [vec![runs, policy.to_owned()], column(score, trial).into()].concat())
+    });
+    let heading = ["", "", "FALSE STOPS", "LOOPS CAUGHT", "TIME TO CATCH", "SPENT IN VAIN"].map(str::to_owned).into();
+    print::table([heading].into_iter().chain(rows).filter(|_| !trials.is_empty()))
+}
+
+fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
+    let cases = evolution.cases()?;
+    let mut candidates = evolution::suggest(&cases, &evolution.loaded);
+    candidates.retain(|candidate| !evolution.was_rolled_back(&candidate.variant.change).unwrap_or_default());
+    let (name, runs) = (&evolution.loaded.name, counted(cases.len(), "run"));
+    let verdict = match () {
+        () if cases.len() < ENOUGH => {
+            format!("too little history: {name} has {runs} that ended, and it takes {ENOUGH}")
+        }
+        () if candidates.is_empty() => format!(
+            "nothing to suggest from {runs}: it takes {ENOUGH} with the same trouble, and a change that does no worse"
+        ),
+        () => format!("`loopwarden policy adopt ID` adopts one. {UNKNOWABLE}"),
+    };
+    if as_json {
+        candidates.is_empty().then(|| say(verdict));
+        return print::json(&candidates);
+    }
+    for candidate in &candidates {
+        print::table([
+            [format!("{}  {}", candidate.variant.id, candidate.variant.change)],
+            [format!("  {}", candidate.why)],
+        ])?;
+        let trials = [("runs", candidate.replay), ("held out", candidate.held_out)];
+        print_trials(&trials.into_iter().filter_map(|(name, trial)| Some((name, trial?))).collect::<Vec<_>>())?;
+        print::table([[String::new()]])?;
+    }
+    print::table([[verdict]])
+}
+
+fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> Result<()> {
+    let cases = evolution.cases()?;
+    let learned = evolution::suggest(&cases, &evolution.loaded).into_iter().map(|candidate| candidate.variant);
+    let earlier = evolution
+        .history()?
+        .into_iter()
+        .filter(|adoption| adoption.publisher.is_none())
+        .map(|adoption| adoption.variant);
+    let (variant, publisher) = if let Some(variant) = learned.chain(earlier).find(|variant| variant.id == id) {
+        (variant, None)
+    } else {
+        let imported = super::sharing::only(evolution.store.imports(), id)?;
+        let (name, bytes) = imported.with_context(|| {
+            format!("{id} is neither suggested nor imported; see `loopwarden policy suggest` and `policy import`")
+        })?;
+        let artifact =
+            Artifact::read(bytes, Some(&name), &evolution.loaded).with_context(|| format!("{id} is refused"))?;
+        (artifact.variant(), Some(artifact.body.publisher))
+    };
+    let needs_approval = publisher.is_some() && matches!(variant.change, Change::Advice { .. });
+    ensure!(
+        is_approved || !needs_approval,
+        "your agents would be given this {}. Read it, and add --approve to adopt it",
+        variant.change
+    );
+    let trial = evolution.trial(&variant.change, &cases)?;
+    if !as_json {
+        print_trials(trial.map(|trial| ("runs", trial)).as_slice())?;
+    }
+    evolution.adopt(variant.clone(), publisher, trial, &super::user())?;
+    if as_json {
+        return print::json(&json!({ "variant": variant, "replay": trial }));
+    }
+    print::table([[format!("adopted {}: {}; `loopwarden policy rollback` takes it back", variant.id, variant.change)]])
+}
+
+fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
+    let (cases, mut rows, mut entries) = (evolution.cases()?, Vec::new(), Vec::new());
+    for adoption in evolution.history()? {
+        let (variant, mut entry) = (&adoption.variant, json!(adoption));
+        let has_had = |case: &&Case| {
+            let was_told = if let Change::Advice { text, .. } = &variant.change { case.was_told(text) } else { true };
+            case.report.variants.contains(&variant.id) && case.report.started_at > adoption.at && was_told
+        };
+        let (runs, succeeded) = (
+            cases.iter().filter(has_had).count(),
+            cases.iter().filter(has_had).filter(|case| case.has_succeeded()).count(),
+        );
+        let (state, why) = match &adoption.rollback {
+            Some(rollback) => ("rolled_back", format!(": {}", rollback.why)),
+            None if evolution.loaded.variants.contains(&variant.id) => ("in_force", String::new()),
+            None => ("suspended", ": the policy's own thresholds have changed, or its publisher is denied".to_owned()),
+        };
+        (entry["state"], entry["runs"], entry["succeeded"]) = (state.into(), runs.into(), succeeded.into());
+        entries.push(entry);
+        let fate = format!("{succeeded} of {} succeeded", counted(runs, "run"));
+        rows.push([
+            variant.id.clone(),
+            print::local_time(adoption.at),
+            variant.change.to_string(),
+            fate,
+            state.replace('_', " ") + &why,
+        ]);
+    }
+    if as_json {
+        return print::json(&entries);
+    }
+    print::table(rows.is_empty().then(|| ["nothing has been adopted".to_owned()]))?;
+    print::table(rows)
+}
+
+/// Inside a run, that run's own.
+pub fn advice(chosen: &Chosen) -> Result<()> {
+    let around = Home::locate()
+        .ok()
+        .filter(|_| !chosen.choice.is_explicit())
+        .and_then(|home| Some((run::live_parent(&home, &secrets::variable)?, home)));
+    let policy =
+        around.map_or_else(|| Ok(chosen.choice.load_here()?.policy), |(run, home)| Recorder::policy_of(&home, &run))?;
+    if chosen.json {
+        return print::json(&policy.advice);
+    }
+    let item = |advice: &loopwarden_policies::Advice| {
+        [format!(
+            "- On any {}: {}",
+            advice.about.map_or("failure".to_owned(), |kind| kind.to_string()),
+            printable(&advice.text)
+        )]
+    };
+    let title = if policy.advice.is_empty() { "There is no advice." } else { "# What has cured failures before" };
+    print::table([[title.to_owned()]].into_iter().chain(policy.advice.iter().map(item)))
+}

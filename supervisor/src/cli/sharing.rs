@@ -1,0 +1,160 @@
+//! `policy publish`, `search`, `import`, `recommend` and `publisher`.
+
+use super::policy::Chosen;
+use super::print;
+use crate::evolution::Evolution;
+use crate::evolution::artifact::{Artifact, LARGEST, Publisher};
+use crate::evolution::remote::Remote;
+use crate::voice::say;
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+use serde_json::{Value, json};
+use std::io::Read;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Sign an adopted change, and push it to evolution.remote
+    Publish {
+        /// [default: the newest in force]
+        id: Option<String>,
+        #[command(flatten)]
+        chosen: Chosen,
+    },
+    /// List what the remote has
+    Search {
+        /// Only those with this in their change, id or publisher
+        text: Option<String>,
+        #[command(flatten)]
+        chosen: Chosen,
+    },
+    /// Check and store a published change, without adopting it
+    Import {
+        #[arg(value_name = "ID|FILE")]
+        source: String,
+        #[command(flatten)]
+        chosen: Chosen,
+    },
+    /// Try each published or imported change on this host's runs, and say which to adopt and why
+    Recommend(Chosen),
+    /// Print your own public key, for others' evolution.allow
+    Publisher(Chosen),
+}
+
+/// The one whose id starts so.
+pub fn only<T>(all: Vec<(String, T)>, start: &str) -> Result<Option<(String, T)>> {
+    let mut found = all.into_iter().filter(|(id, _)| !start.is_empty() && id.starts_with(start));
+    let first = found.next();
+    ensure!(found.next().is_none(), "several ids start with {start}; type more of it");
+    Ok(first)
+}
+
+fn entry(artifact: &Artifact) -> Value {
+    let (variant, body) = (artifact.variant(), &artifact.body);
+    json!({ "id": variant.id, "digest": artifact.id, "publisher": body.publisher, "change": variant.change, "scope": variant.scope, "lineage": variant.lineage, "claimed": body.replay })
+}
+
+fn tell(chosen: &Chosen, entry: &Value, line: String) -> Result<()> {
+    if chosen.json { print::json(entry) } else { print::table([[line]]) }
+}
+
+fn complain(name: &str, why: &anyhow::Error) {
+    say(format_args!("{name:.12} is refused: {why:#}"));
+}
+
+pub fn execute(command: &Command) -> Result<()> {
+    match command {
+        Command::Publisher(chosen) => {
+            let id = Publisher::own(&chosen.evolution()?.store)?.id();
+            tell(chosen, &json!({ "publisher": id }), id.clone())
+        }
+        Command::Publish { id, chosen } => {
+            let evolution = chosen.evolution()?;
+            let is_meant = |own: &String| {
+                evolution.loaded.variants.contains(own) && id.as_ref().is_none_or(|id| own.starts_with(id))
+            };
+            let adoption = evolution.history()?.into_iter().rfind(|adoption| is_meant(&adoption.variant.id));
+            let adoption = adoption
+                .context("only a variant that is in force can be published; `loopwarden policy history` lists them")?;
+            let artifact = Publisher::own(&evolution.store)?.sign(adoption.variant, adoption.replay)?;
+            Remote::of(&evolution.store, &evolution.loaded.policy)?.publish(&artifact)?;
+            tell(
+                chosen,
+                &entry(&artifact),
+                format!("published {} as publisher {}", artifact.variant().id, artifact.body.publisher),
+            )
+        }
+        Command::Search { text, chosen } => {
+            let mut artifacts = chosen.evolution()?.published(complain)?;
+            artifacts.retain(|found| {
+                text.as_ref().is_none_or(|text| entry(found).to_string().to_lowercase().contains(&text.to_lowercase()))
+            });
+            if chosen.json {
+                return print::json(&artifacts.iter().map(entry).collect::<Vec<_>>());
+            }
+            print::table(artifacts.is_empty().then(|| ["nothing was found".to_owned()]))?;
+            print::table(artifacts.iter().map(|found| {
+                [found.variant().id, format!("by {:.12}", found.body.publisher), found.body.variant.change.to_string()]
+            }))
+        }
+        Command::Import { source, chosen } => {
+            let evolution = chosen.evolution()?;
+            let artifact = fetch(&evolution, source).with_context(|| format!("{source} is refused"))?;
+            evolution.store.keep_import(&artifact)?;
+            let id = artifact.variant().id;
+            tell(
+                chosen,
+                &entry(&artifact),
+                format!(
+                    "imported {id}: {}; `loopwarden policy adopt {id}` tries it and adopts it",
+                    artifact.body.variant.change
+                ),
+            )
+        }
+        Command::Recommend(chosen) => recommend(&chosen.evolution()?, chosen.json),
+    }
+}
+
+fn fetch(evolution: &Evolution, source: &str) -> Result<Artifact> {
+    if source.contains(['/', '.']) {
+        let mut bytes = Vec::new();
+        std::fs::File::open(source)?.take(LARGEST as u64 + 1).read_to_end(&mut bytes)?;
+        return Artifact::read(bytes, None, &evolution.loaded);
+    }
+    let found = only(Remote::of(&evolution.store, &evolution.loaded.policy)?.files()?, source)?;
+    let (name, bytes) = found.context("the remote has no such id; `loopwarden policy search` lists them")?;
+    Artifact::read(bytes?, Some(&name), &evolution.loaded)
+}
+
+fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
+    let mut artifacts =
+        if evolution.loaded.policy.evolution.remote.0.is_some() { evolution.published(complain)? } else { Vec::new() };
+    for (name, bytes) in evolution.store.imports() {
+        if artifacts.iter().all(|known| known.id != name) {
+            artifacts
+                .extend(Artifact::read(bytes, Some(&name), &evolution.loaded).map_err(|why| complain(&name, &why)));
+        }
+    }
+    let cases = evolution.cases()?;
+    let mut assessed: Vec<_> =
+        artifacts.iter().map(|artifact| Ok((artifact, evolution.assess(artifact, &cases)?))).collect::<Result<_>>()?;
+    assessed.sort_by_key(|(_, assessment)| {
+        (!assessment.recommended, assessment.replay.map_or(usize::MAX, |trial| trial.candidate.false_stops))
+    });
+    evolution.adopt_unasked(&artifacts, &cases)?.into_iter().for_each(say);
+    if as_json {
+        let merged = assessed.iter().map(|(artifact, assessment)| {
+            let mut entry = entry(artifact);
+            (entry["recommended"], entry["reasons"], entry["replay"]) =
+                (assessment.recommended.into(), json!(assessment.reasons), json!(assessment.replay));
+            entry
+        });
+        return print::json(&merged.collect::<Vec<_>>());
+    }
+    print::table(assessed.is_empty().then(|| ["nothing has been published or imported".to_owned()]))?;
+    assessed.into_iter().try_for_each(|(artifact, assessment)| {
+        let verdict = if assessment.recommended { "recommended" } else { "not recommended" };
+        print::table([[format!("{}  {verdict}: {}", artifact.variant().id, artifact.body.variant.change)]])?;
+        print::table(assessment.reasons.iter().map(|reason| [format!("  {reason}")]))?;
+        super::learning::print_trials(assessment.replay.map(|trial| ("runs", trial)).as_slice())
+    })
+}

@@ -1,0 +1,113 @@
+//! A variant as it is shared: signed with Ed25519, and named by the SHA-256 of what is signed.
+
+use super::store::Store;
+use crate::link::home::create_private_folder;
+use anyhow::{Context, Result, anyhow, ensure};
+use loopwarden_policies::Loaded;
+use loopwarden_policies::evolution::{Trial, Variant};
+use ring::digest::{SHA256, digest};
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use std::io::Write;
+
+pub const LARGEST: usize = 16 << 10;
+pub const TOO_LARGE: &str = "it is over 16 KiB";
+const FORMAT: u64 = 1;
+const ID_SHOWN: usize = 12;
+
+/// Field names here are public interface.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Body {
+    format: u64,
+    pub publisher: String,
+    pub variant: Variant,
+    /// The publisher's own, which nothing here relies on.
+    pub replay: Option<Trial>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Envelope {
+    body: Box<RawValue>,
+    signature: Option<String>,
+}
+
+pub struct Artifact {
+    pub id: String,
+    pub body: Body,
+    pub bytes: Vec<u8>,
+}
+
+pub struct Publisher(Ed25519KeyPair);
+
+impl Publisher {
+    /// The key is made on first use.
+    pub fn own(store: &Store) -> Result<Self> {
+        let path = store.folder.join("publisher.key");
+        if !path.exists() {
+            create_private_folder(&store.folder)?;
+            let key = Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
+                .map_err(|_| anyhow!("no key can be made"))?;
+            let mut file = tempfile::NamedTempFile::new_in(&store.folder)?;
+            file.write_all(key.as_ref())?;
+            let _made_by_another = file.persist_noclobber(&path);
+        }
+        Ed25519KeyPair::from_pkcs8(&std::fs::read(&path)?)
+            .map(Self)
+            .map_err(|why| anyhow!("{} is no key: {why}", path.display()))
+    }
+
+    pub fn id(&self) -> String {
+        const_hex::encode(self.0.public_key())
+    }
+
+    pub fn sign(&self, variant: Variant, replay: Option<Trial>) -> Result<Artifact> {
+        let body = Body { format: FORMAT, publisher: self.id(), variant, replay };
+        let raw = serde_json::value::to_raw_value(&body)?;
+        let (id, signature) = (id_of(&raw), Some(const_hex::encode(self.0.sign(raw.get().as_bytes()))));
+        Ok(Artifact { id, body, bytes: (serde_json::to_string(&Envelope { body: raw, signature })? + "\n").into() })
+    }
+}
+
+fn id_of(body: &RawValue) -> String {
+    const_hex::encode(digest(&SHA256, body.get().as_bytes()))
+}
+
+impl Artifact {
+    /// Fails with the reason for which this policy refuses it. `name` is the id under which it was found.
+    pub fn read(bytes: Vec<u8>, name: Option<&str>, loaded: &Loaded) -> Result<Self> {
+        ensure!(bytes.len() <= LARGEST, TOO_LARGE);
+        let Envelope { body: raw, signature } = serde_json::from_slice(&bytes).context("it is no artifact")?;
+        let (loose, id): (serde_json::Value, _) = (serde_json::from_str(raw.get())?, id_of(&raw));
+        ensure!(
+            loose["format"] == FORMAT,
+            "it has format {}, and this loopwarden reads format {FORMAT}",
+            loose["format"]
+        );
+        let signature = signature.filter(|signature| !signature.is_empty()).context("it is not signed")?;
+        let [key, signature] = [loose["publisher"].as_str().unwrap_or_default(), &signature]
+            .map(|hex| const_hex::decode(hex).unwrap_or_default());
+        ensure!(
+            UnparsedPublicKey::new(&ED25519, &key).verify(raw.get().as_bytes(), &signature).is_ok(),
+            "it was tampered with: its signature does not match"
+        );
+        ensure!(name.is_none_or(|name| name == id), "it was tampered with: its content does not match its name");
+        let body: Body = serde_json::from_str(raw.get()).context("it is not compatible")?;
+        // In one spelling, or a denied key could come back in capitals.
+        let (body, settings) = (Body { publisher: const_hex::encode(key), ..body }, &loaded.policy.evolution);
+        ensure!(settings.deny.iter().all(|denied| denied.0 != body.publisher), "its publisher is in evolution.deny");
+        ensure!(
+            settings.allow.is_empty() || settings.allow.iter().any(|allowed| allowed.0 == body.publisher),
+            "its publisher is not in evolution.allow"
+        );
+        body.variant.change.over(loaded).map_err(|why| anyhow!(why))?;
+        Ok(Self { id, body, bytes })
+    }
+
+    /// Under an id that its publisher cannot choose.
+    pub fn variant(&self) -> Variant {
+        Variant { id: self.id[..ID_SHOWN].to_owned(), ..self.body.variant.clone() }
+    }
+}

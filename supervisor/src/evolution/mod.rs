@@ -1,0 +1,241 @@
+//! Adopts and rolls back variants of a policy, on the evidence of this host's own runs.
+
+pub mod artifact;
+pub mod remote;
+pub mod store;
+
+use crate::ledger::Ledger;
+use crate::link::home::Home;
+use crate::link::journal;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use artifact::Artifact;
+use jiff::Timestamp;
+use loopwarden_model::{AgentKind, Delivery, IncidentKind, RunReport, default_label};
+use loopwarden_policies::evolution::{Case, Change, ENOUGH, Trial, Variant};
+use loopwarden_policies::{Loaded, Objective};
+use std::path::Path;
+use store::{Adoption, Rollback, Store};
+
+const MOST_RUNS: usize = 500;
+const LARGEST_JOURNAL: u64 = 16 << 20;
+/// For a policy that has no SLO.
+const USUAL_OBJECTIVE: f64 = 0.8;
+
+/// A preset's name, or a file's whole path.
+pub fn identity(policy_name: &str, directory: &Path) -> String {
+    let path = directory.join(policy_name);
+    let path = policy_name.contains(['/', '.']).then(|| path.canonicalize().unwrap_or(path));
+    path.map_or_else(|| policy_name.to_owned(), |path| path.display().to_string())
+}
+
+pub struct Evolution {
+    pub loaded: Loaded,
+    pub store: Store,
+    identity: String,
+    ledger: Ledger,
+}
+
+/// Field names here are public interface.
+#[derive(serde::Serialize)]
+pub struct Assessment {
+    pub recommended: bool,
+    /// What speaks for it, and what against.
+    pub reasons: Vec<String>,
+    pub replay: Option<Trial>,
+}
+
+impl Evolution {
+    pub fn new(loaded: Loaded) -> Result<Self> {
+        ensure!(loaded.policy.evolution.enabled, "this policy does not learn; set `enabled = true` under [evolution]");
+        let (home, identity) = (Home::locate()?, identity(&loaded.name, &std::env::current_dir().unwrap_or_default()));
+        Ok(Self { store: Store::of(&home), ledger: Ledger::open_on_disk(&home)?, identity, loaded })
+    }
+
+    /// The policy's own ended runs, oldest first.
+    fn runs(&self) -> Result<Vec<RunReport>> {
+        let mut runs = self.ledger.runs_before(Timestamp::MAX, 4 * u32::try_from(MOST_RUNS)?)?;
+        runs.retain(|run| {
+            !run.is_live() && run.raises_incidents() && identity(&run.policy, &run.directory) == self.identity
+        });
+        Ok(runs.into_iter().take(MOST_RUNS).rev().collect())
+    }
+
+    pub fn cases(&self) -> Result<Vec<Case>> {
+        let read = |run: RunReport| {
+            let (path, mut records) = (self.ledger.home.journal(&run.id), Vec::new());
+            path.metadata().ok().filter(|found| found.len() <= LARGEST_JOURNAL)?;
+            journal::read(&path, 0, |record| records.push(record)).ok()?;
+            Case::read(records)
+        };
+        Ok(self.runs()?.into_iter().filter_map(read).collect())
+    }
+
+    pub fn history(&self) -> Result<Vec<Adoption>> {
+        Ok(self.store.adoptions()?.into_iter().filter(|adoption| adoption.policy == self.identity).collect())
+    }
+
+    pub fn was_rolled_back(&self, change: &Change) -> Result<bool> {
+        Ok(self.history()?.iter().any(|adoption| adoption.variant.change == *change && adoption.rollback.is_some()))
+    }
+
+    /// `None` for advice, which no replay can try.
+    pub fn trial(&self, change: &Change, cases: &[Case]) -> Result<Option<Trial>> {
+        let changed = change.over(&self.loaded).map_err(|why| anyhow!(why))?;
+        ensure!(changed.freeze() != self.loaded.freeze(), "it is in force already");
+        Ok(matches!(change, Change::Threshold { .. }).then(|| Trial::of(cases, &self.loaded, &changed)))
+    }
+
+    pub fn adopt(&self, variant: Variant, publisher: Option<String>, replay: Option<Trial>, by: &str) -> Result<()> {
+        if let Some(objection) = replay.and_then(|trial| trial.objection(false)) {
+            bail!("{} does worse on this host's runs: {objection}", variant.id);
+        }
+        let variant = Variant { scope: self.loaded.scope.clone(), lineage: self.loaded.variants.clone(), ..variant };
+        let adoption = Adoption {
+            variant,
+            policy: self.identity.clone(),
+            publisher,
+            replay,
+            at: Timestamp::now(),
+            by: by.to_owned(),
+            rollback: None,
+        };
+        self.store.change(|adoptions| {
+            let is_twin = |other: &Adoption| {
+                other.rollback.is_none() && other.policy == adoption.policy && other.variant == adoption.variant
+            };
+            ensure!(!adoptions.iter().any(is_twin), "it is adopted already");
+            adoptions.push(adoption);
+            Ok(())
+        })
+    }
+
+    /// With no id, the newest.
+    pub fn roll_back(&self, id: Option<&str>, by: &str, why: &str) -> Result<Variant> {
+        self.store.change(|adoptions| {
+            let is_meant = |adoption: &&mut Adoption| {
+                adoption.policy == self.identity
+                    && adoption.rollback.is_none()
+                    && id.is_none_or(|id| adoption.variant.id.starts_with(id))
+            };
+            let adoption = adoptions
+                .iter_mut()
+                .rfind(is_meant)
+                .context("this policy has no such variant to roll back; `loopwarden policy history` lists them")?;
+            adoption.rollback = Some(Rollback { at: Timestamp::now(), by: by.to_owned(), why: why.to_owned() });
+            Ok(adoption.variant.clone())
+        })
+    }
+
+    /// Rolls the newest variant back if its runs spend more than their error budget, and fare worse than those before.
+    pub fn review(&self) -> Result<Option<String>> {
+        let Some(id) = self.loaded.variants.last() else { return Ok(None) };
+        let Some(adoption) = self.history()?.into_iter().rfind(|adoption| adoption.variant.id == *id) else {
+            return Ok(None);
+        };
+        let runs = self.runs()?;
+        let results = |is_wanted: &dyn Fn(&RunReport) -> bool| {
+            runs.iter().filter(|run| is_wanted(run)).filter_map(RunReport::delivery).collect::<Vec<Delivery>>()
+        };
+        let (before, after) = (
+            results(&|run| run.started_at < adoption.at),
+            results(&|run| run.started_at >= adoption.at && run.variants.contains(id)),
+        );
+        let own = Some(self.loaded.policy.slo.0.clone()).filter(|objectives| !objectives.is_empty());
+        let Some(why) = own.unwrap_or_else(|| vec![Objective::of_success(USUAL_OBJECTIVE)]).iter().find_map(|objective| {
+            let ((earlier, earlier_bad), (all, bad)) = (objective.count(&before), objective.count(&after));
+            let is_burning = all >= objective.min_runs && f64::from(all - bad) < objective.target * f64::from(all);
+            (is_burning && bad * earlier.max(1) > earlier_bad * all).then(|| {
+                format!("{bad} of its {all} runs were bad for the objective `{}`, against {earlier_bad} of {earlier} before", objective.name)
+            })
+        }) else {
+            return Ok(None);
+        };
+        let summary = format!(
+            "the variant {id} ({}) was rolled back: {why}",
+            self.roll_back(Some(id), "loopwarden", &why)?.change
+        );
+        let origin = runs.last().map(|run| &run.id);
+        self.ledger.raise(
+            &format!("variant {id}"),
+            IncidentKind::Rollback,
+            origin,
+            (AgentKind::Custom, default_label()),
+            &summary,
+        )?;
+        Ok(Some(summary))
+    }
+
+    pub fn assess(&self, artifact: &Artifact, cases: &[Case]) -> Result<Assessment> {
+        let (variant, mut reasons, mut recommended) = (&artifact.body.variant, Vec::new(), true);
+        let mut weigh = |is_good: bool, good: String, bad: String| {
+            recommended &= is_good;
+            reasons.push(if is_good { good } else { bad });
+        };
+        let is_trusted = self.loaded.policy.evolution.allow.iter().any(|allowed| allowed.0 == artifact.body.publisher);
+        weigh(is_trusted, "its publisher is trusted".into(), "its publisher is not in evolution.allow".into());
+        weigh(
+            variant.scope == self.loaded.scope,
+            "it was learned under the same thresholds".into(),
+            "it was learned under other thresholds".into(),
+        );
+        weigh(
+            !self.was_rolled_back(&variant.change)?,
+            "it was never rolled back here".into(),
+            "it was rolled back here".into(),
+        );
+        let replay = self.trial(&variant.change, cases);
+        match &replay {
+            Err(why) => weigh(false, String::new(), format!("{why:#}")),
+            Ok(None) => weigh(true, "it is advice, which a person must read and approve".into(), String::new()),
+            Ok(Some(trial)) if trial.runs < ENOUGH => {
+                weigh(false, String::new(), format!("there are only {} runs here to try it on", trial.runs))
+            }
+            Ok(Some(trial)) => {
+                let (before, after, objection) =
+                    (trial.current.false_stops, trial.candidate.false_stops, trial.objection(false));
+                let good = format!(
+                    "on {} runs here it makes {after} false stops in place of {before}, and misses no loop",
+                    trial.runs
+                );
+                weigh(objection.is_none(), good, format!("on the runs here {}", objection.unwrap_or_default()));
+            }
+        }
+        Ok(Assessment { recommended, reasons, replay: replay.ok().flatten() })
+    }
+
+    /// In the automatic mode, adopts one threshold that everything speaks for, and that spares a healthy run or catches a loop sooner.
+    pub fn adopt_unasked(&self, artifacts: &[Artifact], cases: &[Case]) -> Result<Option<String>> {
+        for artifact in artifacts.iter().filter(|_| self.loaded.policy.evolution.automatic) {
+            let Assessment { recommended: true, replay: Some(trial), .. } = self.assess(artifact, cases)? else {
+                continue;
+            };
+            if trial.candidate != trial.current {
+                self.store.keep_import(artifact)?;
+                self.adopt(
+                    artifact.variant(),
+                    Some(artifact.body.publisher.clone()),
+                    Some(trial),
+                    "the automatic mode",
+                )?;
+                return Ok(Some(format!(
+                    "adopted {} automatically: {}",
+                    artifact.variant().id,
+                    artifact.body.variant.change
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    /// What the remote has, less what is refused, which is told to `refused`.
+    pub fn published(&self, mut refused: impl FnMut(&str, &anyhow::Error)) -> Result<Vec<Artifact>> {
+        let mut artifacts = Vec::new();
+        for (name, bytes) in remote::Remote::of(&self.store, &self.loaded.policy)?.files()? {
+            match bytes.and_then(|bytes| Artifact::read(bytes, Some(&name), &self.loaded)) {
+                Ok(artifact) => artifacts.push(artifact),
+                Err(why) => refused(&name, &why),
+            }
+        }
+        Ok(artifacts)
+    }
+}

@@ -1,0 +1,101 @@
+//! A git remote's `loopwarden` branch, which holds one file for each artifact. Nothing from it is ever checked out.
+
+use super::artifact::{Artifact, LARGEST, TOO_LARGE};
+use super::store::Store;
+use crate::link::home::{create_private_folder, open_private};
+use anyhow::{Context, Result, anyhow, ensure};
+use loopwarden_policies::Policy;
+use loopwarden_probes::{command, worktree};
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+const BRANCH: &str = "refs/heads/loopwarden";
+const ANSWERS_WITHIN: Duration = Duration::from_mins(1);
+const MOST_FILES: usize = 2000;
+const PUSHES: usize = 5;
+
+pub struct Remote {
+    url: String,
+    /// A bare repository of ours.
+    cache: PathBuf,
+    _turn: File,
+}
+
+impl Remote {
+    pub fn of(store: &Store, policy: &Policy) -> Result<Self> {
+        let url = policy
+            .evolution
+            .remote
+            .0
+            .as_ref()
+            .context("there is no remote; set evolution.remote to a git URL or path")?;
+        let url = std::fs::canonicalize(url).map_or_else(|_| url.clone(), |path| path.display().to_string());
+        let cache = store.folder.join("remote.git");
+        create_private_folder(&cache)?;
+        let turn = open_private(&store.folder.join("remote.lock"))?;
+        turn.lock()?;
+        let remote = Self { url, cache, _turn: turn };
+        remote.git(&["init", "-q", "--bare"], b"").map(|_| remote)
+    }
+
+    fn git(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+        let mut git = worktree::git(&self.cache);
+        git.args(["--git-dir=.", "-c", "user.name=loopwarden", "-c", "user.email=loopwarden@localhost"]);
+        command::output(git.args(arguments), input, Instant::now() + ANSWERS_WITHIN)
+    }
+
+    fn line(&self, arguments: &[&str], input: &[u8]) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.git(arguments, input)?).trim().to_owned())
+    }
+
+    /// Returns whether the remote has the branch.
+    fn fetch(&self) -> Result<bool> {
+        let is_there =
+            !self.git(&["ls-remote", "--", &self.url, BRANCH], b"").context("the remote cannot be reached")?.is_empty();
+        if is_there {
+            self.git(&["fetch", "-q", "--no-tags", "--", &self.url, &format!("+{BRANCH}:{BRANCH}")], b"")?;
+        }
+        Ok(is_there)
+    }
+
+    /// Each by the id that its name claims.
+    pub fn files(&self) -> Result<Vec<(String, Result<Vec<u8>>)>> {
+        let listing = if self.fetch()? { self.line(&["ls-tree", "--long", BRANCH], b"")? } else { String::new() };
+        ensure!(listing.lines().count() <= MOST_FILES, "the remote holds over {MOST_FILES} files");
+        let read = |line: &str| {
+            let [_, "blob", object, size, name] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+            let is_small = size.parse().is_ok_and(|size: usize| size <= LARGEST);
+            Some((
+                name.strip_suffix(".json")?.to_owned(),
+                if is_small { self.git(&["cat-file", "blob", object], b"") } else { Err(anyhow!(TOO_LARGE)) },
+            ))
+        };
+        Ok(listing.lines().filter_map(read).collect())
+    }
+
+    /// Tries again if someone else pushes first.
+    pub fn publish(&self, artifact: &Artifact) -> Result<()> {
+        let entry = format!(
+            "100644 blob {}\t{}.json",
+            self.line(&["hash-object", "-w", "--stdin"], &artifact.bytes)?,
+            artifact.id
+        );
+        let push = || {
+            let parent: &[&str] = if self.fetch()? { &["-p", BRANCH] } else { &[] };
+            let listing = if parent.is_empty() { String::new() } else { self.line(&["ls-tree", BRANCH], b"")? };
+            if listing.lines().any(|line| line == entry) {
+                return Ok(());
+            }
+            let others = listing.lines().filter(|line| !line.ends_with(&format!("\t{}.json", artifact.id)));
+            let tree =
+                self.line(&["mktree"], others.chain([entry.as_str()]).collect::<Vec<_>>().join("\n").as_bytes())?;
+            let commit = self.line(
+                &[&["commit-tree", "--no-gpg-sign", "-m", "Publish a variant"], parent, &[&tree]].concat(),
+                b"",
+            )?;
+            self.git(&["push", "-q", "--", &self.url, &format!("{commit}:{BRANCH}")], b"").map(drop)
+        };
+        (1..PUSHES).fold(push(), |pushed, _| pushed.or_else(|_| push()))
+    }
+}
