@@ -141,6 +141,8 @@ pub enum IncidentKind {
     Trigger,
     /// A variant of the policy burned the error budget.
     Rollback,
+    /// What hosts share cannot be reached.
+    Cluster,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -165,6 +167,7 @@ impl IncidentKind {
             | Self::Overloaded
             | Self::Quota
             | Self::Rollback
+            | Self::Cluster
             | Self::Silence
             | Self::Throttled
             | Self::Unmetered => Severity::Warning,

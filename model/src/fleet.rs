@@ -12,6 +12,9 @@ pub struct Member {
     /// It is part of work that has been let in, so it never waits and takes no place.
     pub is_child: bool,
     pub task: String,
+    /// The user named the task, so it has one live run at most.
+    #[serde(default)]
+    pub is_named: bool,
     pub agent: AgentKind,
     /// The program, or for a shell or an interpreter its whole command line.
     pub command: String,

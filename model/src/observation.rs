@@ -82,6 +82,13 @@ pub enum Observation {
         agent: AgentId,
         step: Step,
     },
+    /// Stands for steps in a journal that has passed `run.journal_size`.
+    StepsTallied {
+        agent: AgentId,
+        steps: u64,
+        failed: u64,
+        last: String,
+    },
     TokensUsed {
         agent: AgentId,
         #[serde(flatten)]

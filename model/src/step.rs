@@ -15,6 +15,12 @@ pub struct Step {
     pub novelty: Novelty,
 }
 
+impl Step {
+    pub fn title(&self) -> &str {
+        if self.input.is_empty() { &self.tool } else { &self.input }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {

@@ -5,13 +5,15 @@ pub mod error_budget;
 pub mod evolution;
 pub mod fleet;
 pub mod likeness;
+#[cfg(test)]
+mod seeded;
 mod settings;
 
 pub use engine::{Engine, replay};
 pub use settings::budget::Allowance;
 pub use settings::choices::{Loop, Overlap, Surroundings};
 pub use settings::escalation::{Advice, Autonomy, MediatorSettings, Verify};
-pub use settings::fleet::SiblingSettings;
+pub use settings::fleet::{ClusterSettings, SiblingSettings};
 pub use settings::health::{CheckTarget, HealthCheck};
 pub use settings::layers::{Loaded, PolicyError, Request, load};
 pub use settings::notify::{Address, Notifier, Service};

@@ -2,8 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
+use rustix::process::{Pid, Signal, kill_process_group};
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::fd::AsFd;
@@ -26,18 +25,24 @@ impl std::fmt::Display for Unsuccessful {
     }
 }
 
+/// A file with no name, which never fills as a pipe does. On Linux it needs no room on a disk.
+pub fn file_of(content: &[u8]) -> std::io::Result<File> {
+    #[cfg(target_os = "linux")]
+    let mut file = File::from(rustix::fs::memfd_create("helper", rustix::fs::MemfdFlags::CLOEXEC)?);
+    #[cfg(not(target_os = "linux"))]
+    let mut file = tempfile::tempfile()?;
+    file.write_all(content).and_then(|()| file.rewind())?;
+    Ok(file)
+}
+
 /// Returns what the helper printed, or fails with what it complained of.
 pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<Vec<u8>> {
     let name = command.get_program().display().to_string();
-    // Files in memory never fill as pipes do, and need no room on a disk.
-    let in_memory = || memfd_create("helper", MFdFlags::MFD_CLOEXEC).map(File::from);
-    let (mut stdin, mut stdout, mut stderr) = (in_memory()?, in_memory()?, in_memory()?);
-    stdin.write_all(input)?;
-    stdin.rewind()?;
+    let (stdin, mut stdout, mut stderr) = (file_of(input)?, file_of(b"")?, file_of(b"")?);
     command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).process_group(0);
     let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
     let pid = Pid::from_child(&child);
-    let exit = pidfd_open(pid, PidfdFlags::empty()).ok();
+    let exit = crate::processes::handle(pid.as_raw_pid());
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
@@ -48,7 +53,7 @@ pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<
             bail!(Unsuccessful::OutOfTime { name });
         }
         let mut watched: Vec<_> = exit.iter().map(|exit| PollFd::new(exit.as_fd(), PollFlags::POLLIN)).collect();
-        let _ = poll(&mut watched, 20u8);
+        let _ = poll(&mut watched, if exit.is_some() { 20u8 } else { 2 });
     };
     let printed = if status.success() { &mut stdout } else { &mut stderr };
     let mut bytes = Vec::new();

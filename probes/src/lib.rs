@@ -19,6 +19,7 @@ pub mod redact;
 pub mod resources;
 pub mod screen;
 pub mod servers;
+mod sockets;
 pub mod steps;
 pub mod tail;
 pub mod trouble;

@@ -4,8 +4,6 @@ use crate::agents::Agents;
 use crate::host;
 use crate::processes::{Entry, Tree, is_terminal};
 use loopwarden_model::{Branch, BranchRole, ProcessId, Resources};
-use procfs::FromRead;
-use procfs::process::{SmapsRollup, Status};
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
@@ -34,20 +32,6 @@ pub struct Meter {
     first_sizes: HashMap<(u64, u64), u64>,
     read_at: Instant,
     reported: Option<(Instant, Resources)>,
-}
-
-fn memory(process: &Entry, is_exact: bool) -> u64 {
-    let exact = || {
-        let rollup = SmapsRollup::from_file(process.link("smaps_rollup")).ok()?;
-        let sizes = &rollup.memory_map_rollup.0.first()?.extension.map;
-        Some(sizes.get("Pss")? + sizes.get("SwapPss").unwrap_or(&0))
-    };
-    let rough = || {
-        Status::from_file(process.link("status"))
-            .ok()
-            .map(|status| 1024 * (status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)))
-    };
-    is_exact.then(exact).flatten().or_else(rough).unwrap_or(0)
 }
 
 impl Meter {
@@ -136,14 +120,11 @@ impl Meter {
             };
             branch_of.insert(process.id.pid, index);
             let branch = &mut branches[index];
-            branch.memory += memory(process, is_exact);
+            branch.memory += process.memory(is_exact).unwrap_or(0);
             branch.processes += 1;
             if self.vigilance.every.is_some() {
                 // An agent's counters take in those of every tool that it has collected.
-                let stored = process
-                    .io()
-                    .filter(|_| branch.role != BranchRole::Agent)
-                    .map_or(0, |io| io.write_bytes.saturating_sub(io.cancelled_write_bytes));
+                let stored = process.io().filter(|_| branch.role != BranchRole::Agent).map_or(0, |io| io.stored);
                 let grown = self.most_grown(process, &earlier_sizes);
                 branch.written += stored.max(grown.as_ref().map_or(0, |(growth, _)| *growth));
                 let free = |file: &PathBuf| {
@@ -162,9 +143,9 @@ impl Meter {
 
     /// A process that only holds a file, and has written little itself, is not its writer.
     fn most_grown(&mut self, process: &Entry, earlier_sizes: &HashMap<(u64, u64), u64>) -> Option<(u64, PathBuf)> {
-        let wrote = process.io()?.wchar;
+        let wrote = process.io()?.written?;
         let growth = |(number, file): (i32, PathBuf)| {
-            let link = process.link(&format!("fd/{number}"));
+            let link = process.detail(&format!("fd/{number}"))?;
             let is_writable = link.symlink_metadata().ok()?.mode() & 0o200 != 0;
             let found = link.metadata().ok().filter(|found| is_writable && found.is_file())?;
             let key = (found.dev(), found.ino());

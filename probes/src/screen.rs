@@ -95,7 +95,7 @@ pub struct Screens {
 struct Capture {
     at: Instant,
     /// What its processes had written by then, and whether the screen may have been half drawn.
-    written: u64,
+    written: Option<u64>,
     is_settled: bool,
     screen: Option<Screen>,
 }
@@ -145,8 +145,11 @@ impl Screens {
         if let Some(recent) = earlier.filter(|earlier| earlier.at.elapsed() < SOONEST_AGAIN) {
             return recent.screen.clone();
         }
-        let written: u64 = processes.iter().filter_map(|process| Some(process.io()?.wchar)).sum();
-        let is_still = earlier.is_some_and(|earlier| earlier.written.abs_diff(written) < DRAWN);
+        let written = processes.iter().filter_map(|process| process.io()?.written).reduce(u64::saturating_add);
+        let is_still = earlier
+            .and_then(|earlier| earlier.written)
+            .zip(written)
+            .is_some_and(|(then, now)| then.abs_diff(now) < DRAWN);
         if !is_still || earlier.is_some_and(|earlier| !earlier.is_settled) {
             let screen = capture_pane(processes[0], &device);
             self.panes.insert(device.clone(), Capture { at: Instant::now(), written, is_settled: is_still, screen });

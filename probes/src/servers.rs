@@ -1,12 +1,10 @@
 //! Finds out whether a server inside a run also serves someone outside it.
 
-use crate::command;
-use crate::processes::Entry;
+use crate::processes::{Entry, is_portable};
 use crate::screen::TMUX_ANSWERS_WITHIN;
+use crate::{command, sockets};
 use anyhow::{Context, Result};
-use procfs::net::{TcpState, UnixState};
-use procfs::process::{FDTarget, Process};
-use std::collections::HashSet;
+use procfs_core::net::{TcpState, UnixState};
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
@@ -18,19 +16,11 @@ pub struct Pane {
     pub is_founders: bool,
 }
 
-fn sockets(process: &Process) -> Result<HashSet<u64>> {
-    let inode = |target| if let FDTarget::Socket(inode) = target { Some(inode) } else { None };
-    Ok(process.fd()?.flatten().filter_map(|descriptor| inode(descriptor.target)).collect())
-}
-
 /// Whether a connection that the server accepted is open.
 pub fn has_clients(server: &Entry) -> Result<bool> {
-    let process = Process::new(server.id.pid)?;
-    let own = sockets(&process)?;
+    let own = sockets::inodes(server);
     // An accepted Unix socket bears its listener's name; one that dialled out has none.
-    let mut unix = process.unix()?.into_iter().filter(|socket| own.contains(&socket.inode));
-    let mut tcp = process.tcp()?;
-    tcp.extend(process.tcp6().unwrap_or_default());
+    let (mut unix, mut tcp) = (sockets::own_unix(server)?.into_iter(), sockets::tcp(server));
     tcp.retain(|socket| own.contains(&socket.inode));
     let ports =
         |state| tcp.iter().filter(move |socket| socket.state == state).map(|socket| socket.local_address.port());
@@ -40,15 +30,19 @@ pub fn has_clients(server: &Entry) -> Result<bool> {
 
 /// The path on which a server listens.
 pub fn socket_path(server: &Entry) -> Result<PathBuf> {
-    let process = Process::new(server.id.pid)?;
-    let own = sockets(&process)?;
-    let named = process.unix()?.into_iter().filter(|socket| own.contains(&socket.inode)).find_map(|socket| socket.path);
-    Ok(server.link("cwd").join(named.context("it has no socket")?))
+    let named = if is_portable() {
+        server
+            .descriptors()
+            .find_map(|(_, target)| Some(format!("/{}", target.to_str()?.strip_prefix("socket:/")?).into()))
+    } else {
+        sockets::own_unix(server)?.into_iter().find_map(|socket| socket.path)
+    };
+    Ok(server.directory().unwrap_or_default().join::<PathBuf>(named.context("it has no socket")?))
 }
 
 pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
     // The server's own binary is sure to speak its protocol.
-    let mut tmux = Command::new(server.link("exe"));
+    let mut tmux = Command::new(server.detail("exe").or_else(|| server.executable()).context("its program is hidden")?);
     tmux.arg("-S").arg(socket_path(server)?);
     tmux.args(["list-panes", "-a", "-F", "#{pane_pid} #{session_id} #{?session_last_attached,attached,never}"]);
     let listing = command::output(&mut tmux, b"", Instant::now() + TMUX_ANSWERS_WITHIN)?;

@@ -42,6 +42,17 @@ impl Tail {
         self.is_behind
     }
 
+    /// Gives the disk back all but the newest of what has been read. The file keeps its length, so writers notice nothing.
+    pub fn release(&self) {
+        #[cfg(target_os = "linux")]
+        if self.offset > BYTES_PER_READ
+            && let Ok(file) = File::options().write(true).open(&self.path)
+        {
+            let hole = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(file, hole, 0, self.offset - BYTES_PER_READ);
+        }
+    }
+
     /// Visits each new, whole line that is not blank. A file that was replaced or cut short is read from its start.
     pub fn read(&mut self, mut visit: impl FnMut(Line<'_>)) -> std::io::Result<()> {
         self.is_behind = false;

@@ -11,12 +11,17 @@ const PASSWORD_PROMPTS: &str = "pinentry-curses pinentry-tty";
 /// A younger process may be about to get on with it.
 const SETTLED: Duration = Duration::from_secs(1);
 
+#[cfg(target_os = "linux")]
+const READ: Option<nix::libc::c_long> = Some(nix::libc::SYS_read);
+#[cfg(not(target_os = "linux"))]
+const READ: Option<nix::libc::c_long> = None;
+
 /// The descriptors that its threads are blocked reading.
 pub fn blocked_reads(process: &Entry) -> Vec<i32> {
     let read = |thread: std::path::PathBuf| {
         let call = fs::read_to_string(thread.join("syscall")).ok()?;
         let mut fields = call.split(' ');
-        let is_read = fields.next()?.parse() == Ok(nix::libc::SYS_read);
+        let is_read = fields.next()?.parse().ok() == READ;
         i32::from_str_radix(fields.next().filter(|_| is_read)?.strip_prefix("0x")?, 16).ok()
     };
     process.threads().filter_map(read).collect()
@@ -32,7 +37,10 @@ pub fn reads_terminal(process: &Entry) -> bool {
 /// Whether it waits for a pipe or socket on its standard input, by reading it or in an event loop.
 pub fn reads_stdin(process: &Entry) -> bool {
     let watches_stdin = |number: i32| {
-        let watched = fs::read_to_string(process.link(&format!("fdinfo/{number}"))).unwrap_or_default();
+        let watched = process
+            .detail(&format!("fdinfo/{number}"))
+            .and_then(|file| fs::read_to_string(file).ok())
+            .unwrap_or_default();
         watched.lines().any(|line| line.split_whitespace().take(2).eq(["tfd:", "0"]))
     };
     let mut event_loops = process.descriptors().filter(|(_, target)| target.as_os_str() == "anon_inode:[eventpoll]");

@@ -196,7 +196,7 @@ impl Watch {
         observations.extend(self.meter.look(&tree, &self.agents).map(Observation::ResourcesMeasured));
         // A script may visit any worktree, but an agent that moves takes its work along.
         let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
-        let directory = agent.and_then(|agent| std::fs::read_link(agent.link("cwd")).ok());
+        let directory = agent.and_then(Entry::directory);
         observations.extend(self.place.files.follow(directory.as_deref()).map(Observation::WorktreeEntered));
         let is_files_turn =
             (is_window_over || self.place.files.last.is_none()) && self.place.files.rested_at <= Instant::now();

@@ -11,8 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use loopwarden_model::{Answer, CauseKind, Entry, Observation, Outcome, Review, RunReport};
 use loopwarden_probes::{processes, redact};
 use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 pub enum Deed {
     Acknowledge,
@@ -183,9 +182,8 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
         conversation: run.conversation().map(str::to_owned),
         message: message.to_owned(),
     })?)?;
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = crate::platform::own_command();
     command
-        .arg0(env!("CARGO_BIN_NAME"))
         .args(["run", "--detach", &format!("--task={}", run.task), "--again"])
         .arg(file.path())
         .arg("--")

@@ -10,8 +10,7 @@ use loopwarden_model::{AgentKind, IncidentKind, RunId, default_label};
 use loopwarden_policies::{Loop, Overlap};
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 pub const LARGEST_PAYLOAD: usize = 5 << 20;
 const MOST_WAITING: usize = 100;
@@ -97,11 +96,8 @@ impl<'a> Starter<'a> {
             Err(_) => definition.directory.clone(),
         };
         ensure!(directory.is_dir(), "{} is no folder", directory.display());
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0(env!("CARGO_BIN_NAME"))
-            .args(["run", "--detach", "--firing", run.as_str()])
-            .arg(format!("--task={}", definition.name.0));
+        let mut command = crate::platform::own_command();
+        command.args(["run", "--detach", "--firing", run.as_str()]).arg(format!("--task={}", definition.name.0));
         command.args(self.choice).arg("--").args(definition.words()).current_dir(directory).stdin(Stdio::null());
         // A relative one would name another folder from there.
         std::env::var_os("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &home.state));

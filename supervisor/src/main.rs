@@ -15,6 +15,7 @@ mod link;
 mod loops;
 mod notify;
 mod os;
+mod platform;
 mod retention;
 mod siblings;
 mod signals;

@@ -18,7 +18,7 @@ pub fn client_for(url: &Url) -> ClientBuilder {
 }
 
 #[expect(deprecated, reason = "aws-lc adds post-quantum exchange, and megabytes that every run would map")]
-pub(crate) fn choose_cryptography() {
+pub fn choose_cryptography() {
     let _already_chosen = rustls::crypto::ring::default_provider().install_default();
 }
 

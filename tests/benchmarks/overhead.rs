@@ -50,11 +50,11 @@ fn start_up_of_supervisord(sandbox: &Sandbox) -> f64 {
 }
 
 fn pss_mib(process: &Entry) -> f64 {
-    kibibytes(process.link("smaps_rollup"), "Pss:") / 1024.0
+    kibibytes(process.detail("smaps_rollup").unwrap(), "Pss:") / 1024.0
 }
 
 fn cpu_seconds(process: &Entry) -> f64 {
-    let threads = fs::read_dir(process.link("task")).unwrap().flatten();
+    let threads = fs::read_dir(process.detail("task").unwrap()).unwrap().flatten();
     threads.map(|thread| first_number(&fs::read_to_string(thread.path().join("schedstat")).unwrap()) / 1e9).sum()
 }
 

@@ -3,6 +3,9 @@
 #![allow(clippy::float_cmp, reason = "metrics are counts")]
 
 mod agents;
+mod cluster;
+mod containers;
+mod drill;
 mod examples;
 mod faults;
 mod gateway;

@@ -82,6 +82,10 @@ impl Provider {
         self.ledger.lock().unwrap().script.extend(turns);
     }
 
+    pub fn is_through(&self) -> bool {
+        self.ledger.lock().unwrap().script.is_empty()
+    }
+
     pub fn calls(&self) -> u64 {
         self.ledger.lock().unwrap().calls
     }

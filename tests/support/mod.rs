@@ -122,6 +122,9 @@ impl Sandbox {
         for (name, value) in [("TERM", "xterm-256color"), ("LANG", "C.UTF-8"), ("GIT_CONFIG_NOSYSTEM", "1")] {
             sandbox.set(name, value);
         }
+        if processes::is_portable() {
+            sandbox.set(processes::BACKEND, "portable");
+        }
         sandbox
     }
 

@@ -99,11 +99,13 @@ impl RunReport {
             Observation::ConversationFound { agent, id, version } => {
                 self.update(&agent, |agent| (agent.conversation, agent.version) = (Some(id), version));
             }
-            Observation::StepTaken { agent, step } => self.update(&agent, |agent| {
-                agent.steps += 1;
-                agent.failed_steps += u64::from(step.failed);
-                agent.last_step = Some(if step.input.is_empty() { step.tool } else { step.input });
-            }),
+            Observation::StepTaken { agent, step } => self.count_steps(&agent, 1, step.failed.into(), step.title()),
+            Observation::StepsTallied { agent, steps, failed, last } => {
+                self.count_steps(&agent, steps, failed, &last);
+                self.note_blind_spot(
+                    "the journal passed run.journal_size, and later steps are only counted".to_owned(),
+                );
+            }
             Observation::BranchRead { branch, commits } => {
                 self.branch = branch.or(self.branch.take());
                 for commit in commits {
@@ -131,9 +133,7 @@ impl RunReport {
             }
             Observation::AttemptEnded { .. } => self.attempt_started_at = None,
             Observation::ReadingMissed { reason, .. } | Observation::CallUnmetered { reason } => {
-                if !self.blind_spots.contains(&reason) {
-                    keep(&mut self.blind_spots, reason);
-                }
+                self.note_blind_spot(reason);
             }
             Observation::CheckpointSaved(saved) => {
                 (self.checkpoint, self.checkpoint_problem) = (Some(saved.reference), None);
@@ -181,6 +181,19 @@ impl RunReport {
             | Observation::TaskRecalled { .. }
             | Observation::AgentLeft { .. } => {}
         }
+    }
+
+    fn note_blind_spot(&mut self, reason: String) {
+        if !self.blind_spots.contains(&reason) {
+            keep(&mut self.blind_spots, reason);
+        }
+    }
+
+    fn count_steps(&mut self, agent: &AgentId, steps: u64, failed: u64, last: &str) {
+        self.update(agent, |agent| {
+            (agent.steps, agent.failed_steps) = (agent.steps + steps, agent.failed_steps + failed);
+            agent.last_step = Some(last.to_owned());
+        });
     }
 
     fn spend(&mut self, agent: &AgentId, call: &ModelCall) {

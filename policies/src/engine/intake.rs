@@ -175,6 +175,10 @@ impl Engine {
             Observation::ReadingMissed { agent, .. } => {
                 self.update(agent.as_ref(), |subject| subject.start_afresh(now, "something that could not be read"));
             }
+            // Only a replay sees these, and must not take them for silence.
+            Observation::StepsTallied { agent, .. } => {
+                self.update(Some(agent), |agent| agent.start_afresh(now, "steps that were only counted"));
+            }
             Observation::ActivityChanged { agent, activity, is_unseen } => {
                 self.follow_activity(agent.as_ref(), activity, *is_unseen);
             }

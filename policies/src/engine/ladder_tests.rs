@@ -5,25 +5,25 @@ use loopwarden_model::{
     TroubleKind, Verification,
 };
 
-fn started() -> Observation {
+pub fn started() -> Observation {
     Observation::AttemptStarted { process: ProcessId { pid: 1, start: 1 }, guard: 2, keeper: 3 }
 }
 
-fn agent() -> AgentId {
+pub fn agent() -> AgentId {
     AgentId("a".to_owned())
 }
 
-fn changed() -> Observation {
+pub fn changed() -> Observation {
     Observation::EvidenceSeen { evidence: Evidence::Files, commit: None, age: Duration::ZERO }
 }
 
-fn checked(passed: bool) -> Observation {
+pub fn checked(passed: bool) -> Observation {
     Observation::Verified {
         results: vec![Verification { passed, output: "1 failed".to_owned(), ..Verification::default() }],
     }
 }
 
-fn at_the_limit() -> Observation {
+pub fn at_the_limit() -> Observation {
     Observation::ApiFailed {
         agent: agent(),
         error: String::new(),
@@ -31,11 +31,11 @@ fn at_the_limit() -> Observation {
     }
 }
 
-fn doing(activity: Activity) -> Observation {
+pub fn doing(activity: Activity) -> Observation {
     Observation::ActivityChanged { agent: Some(agent()), activity, is_unseen: false }
 }
 
-fn used(output_tokens: u64) -> Observation {
+pub fn used(output_tokens: u64) -> Observation {
     Observation::TokensUsed {
         agent: agent(),
         call: ModelCall { tokens: Tokens { output_tokens, ..Tokens::default() }, ..ModelCall::default() },
@@ -71,7 +71,7 @@ impl Trial {
             .at(second, doing(Activity::Idle))
     }
 
-    fn exits(&mut self, second: u64, code: u8) -> &mut Self {
+    pub fn exits(&mut self, second: u64, code: u8) -> &mut Self {
         self.at(second, Observation::AttemptEnded { ending: Ending::Code(code) });
         self.at(second, Observation::AttemptSettled(Aftermath { is_resumable: true, ..Aftermath::default() }))
     }

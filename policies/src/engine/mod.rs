@@ -15,6 +15,8 @@ mod ladder_tests;
 mod limit_tests;
 mod limits;
 mod parking;
+#[cfg(test)]
+mod property_tests;
 pub mod replay;
 mod spending;
 #[cfg(test)]

@@ -45,6 +45,7 @@ impl Trial {
         while let Some(due) = self.engine.next_deadline().filter(|due| *due <= Duration::from_secs(second)) {
             let actions = self.engine.advance(due);
             self.write(due, None, actions);
+            assert!(self.engine.next_deadline().is_none_or(|next| next > due), "a deadline does not pass");
         }
         self
     }
@@ -70,7 +71,8 @@ impl Trial {
 
     /// Each stop with its second. Also checks that the journal replays to the same actions.
     pub fn stops(mut self) -> Vec<(u64, Action)> {
-        assert_eq!(replay::exactly(&mut self.fresh, self.records), self.decided);
+        let stored = |record: &Record| serde_json::from_str(&serde_json::to_string(record).unwrap()).unwrap();
+        assert_eq!(replay::exactly(&mut self.fresh, self.records.iter().map(stored)), self.decided);
         let is_stop = |action: &Action| action.cause().is_some() || matches!(action, Action::Withhold { .. });
         self.decided
             .into_iter()

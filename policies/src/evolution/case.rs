@@ -120,20 +120,22 @@ impl Case {
                 match &record.entry {
                     Entry::Observed(Observation::ResourcesMeasured(_) | Observation::TreeRecorded { .. }) => {}
                     Entry::Observed(_) => {
-                        attempt.records.push(Record { elapsed: record.elapsed.saturating_sub(began), ..record.clone() })
+                        attempt
+                            .records
+                            .push(Record { elapsed: record.elapsed.saturating_sub(began), ..record.clone() });
                     }
                     Entry::Decided(Action::OpenIncident(incident)) => {
-                        attempt.had_stall |= incident.kind == IncidentKind::Stall
+                        attempt.had_stall |= incident.kind == IncidentKind::Stall;
                     }
                     Entry::Decided(Action::StopRun { cause } | Action::StopProcess { cause, .. })
                         if cause.kind == CauseKind::Stall =>
                     {
-                        attempt.fate = Fate::CutShort
+                        attempt.fate = Fate::CutShort;
                     }
                     Entry::Decided(Action::StopRun { cause })
                         if matches!(cause.kind, CauseKind::Requested | CauseKind::Deadline | CauseKind::Budget) =>
                     {
-                        attempt.fate = Fate::Abandoned
+                        attempt.fate = Fate::Abandoned;
                     }
                     _ => {}
                 }
@@ -141,7 +143,7 @@ impl Case {
             match &record.entry {
                 Entry::Observed(Observation::AttemptSettled(_)) => began = None,
                 Entry::Decided(Action::StartAttempt { message: text, .. } | Action::Send { text, .. }) => {
-                    case.feedback.push(text.clone())
+                    case.feedback.push(text.clone());
                 }
                 _ => {}
             }

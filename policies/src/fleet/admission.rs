@@ -2,7 +2,6 @@
 
 use super::{Effect, Fleet, Guest, breakers};
 use crate::Policy;
-use crate::settings::units::Rate;
 use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Cause, CauseKind, Directive, IncidentKind, Member, Quota, RunId};
 use std::time::Duration;
@@ -34,26 +33,29 @@ impl Fleet {
     }
 
     fn placed(&self, in_group: impl Fn(&Member) -> bool) -> usize {
-        self.guests.values().filter(|peer| peer.has_place && !peer.member.is_child && in_group(&peer.member)).count()
+        let here = self.guests.values().filter(|peer| peer.has_place).map(|peer| &peer.member);
+        here.chain(self.placed_elsewhere()).filter(|peer| !peer.is_child && in_group(peer)).count()
     }
 
     fn rank(&self, guest: &Guest) -> impl Ord + use<> {
         (self.placed(|peer| peer.label == guest.member.label), guest.waiting.as_ref().map(|(since, _)| *since))
     }
 
-    /// `None` while its budgets have yet to be read.
+    /// `None` while its budgets have yet to be read, or it is another host's turn.
     fn decide(&mut self, run: &RunId) -> Option<Directive> {
         let (guest, now) = (&self.guests[run], self.now);
         let (since, told) = guest.waiting.as_ref()?;
         if let Some(summary) = guest.budget.spent() {
             return Some(Directive::Refuse(Cause::new(CauseKind::Budget, summary)));
-        } else if !guest.budget.is_read && self.has_shared_budget(guest) {
+        } else if !guest.budget.is_read && self.has_shared_budget(guest) || !self.may_give() {
             return None;
+        } else if let Some(summary) = self.claimed_elsewhere(guest) {
+            return Some(Directive::Refuse(Cause::new(CauseKind::NotAdmitted, summary)));
         } else if guest.member.is_child {
             return Some(Directive::Go);
         }
         let is_release = told.is_some() || guest.has_place;
-        let rate = Rate::slowest(self.asked(guest, |_| true, |policy| policy.admission.launches.0));
+        let rate = self.rate_of(self.asked(guest, |_| true, |policy| policy.admission.launches.0));
         let obstacle = self.tripped(guest).or_else(|| self.low_on_quota(guest)).or_else(|| self.crowded(guest));
         // A newcomer does not pass those that are being let go one by one.
         let is_queue_ahead = || {
@@ -96,8 +98,9 @@ impl Fleet {
             self.is_incomplete || self.placed(in_group) >= most as usize
         };
         let full = bulkheads.into_iter().find_map(|(key, pick, in_group)| {
-            let most = self.asked(guest, in_group, pick).min().filter(|most| is_full(*most, in_group))?;
-            Some(format!("admission.{key} allows {} at once", counted(most, "run")))
+            let most = self.share_of(self.asked(guest, in_group, pick).min()?);
+            let here = if self.sharers() > 1 { " on this host" } else { "" };
+            is_full(most, in_group).then(|| format!("admission.{key} allows {} at once{here}", counted(most, "run")))
         });
         full.or_else(|| {
             let slowdown = own.slowdowns.iter().find(|slow| {

@@ -103,6 +103,20 @@ impl Breakers {
             Some(Opening { reason: Reason::ByHand, why, until, is_firm: true, probe: None });
     }
 
+    /// Takes over what other hosts changed since `agreed`. Where both changed a breaker, the longer opening wins.
+    pub(super) fn merge(&mut self, agreed: &Self, theirs: &Self) {
+        let until = |breaker: Option<&Breaker>| Some(breaker?.open.as_ref()?.until);
+        for name in agreed.0.keys().chain(theirs.0.keys()) {
+            let (was, ours, their) = (agreed.0.get(name), self.0.get(name), theirs.0.get(name));
+            if ours == was || their != was && until(their) > until(ours) {
+                match their {
+                    Some(breaker) => self.0.insert(name.clone(), breaker.clone()),
+                    None => self.0.remove(name),
+                };
+            }
+        }
+    }
+
     pub(super) fn close(&mut self, name: &str, now: Timestamp) {
         if let Some(breaker) = self.0.get_mut(name)
             && breaker.open.as_ref().is_none_or(|open| !open.is_firm || now >= open.until)

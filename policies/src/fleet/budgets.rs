@@ -50,8 +50,7 @@ impl Fleet {
 
     pub(super) fn must_settle(&self, guest: &Guest, estimate: Spend) -> bool {
         self.shared_budgets(guest).any(|(allowance, question)| {
-            let is_of = |task: &String, run: &RunId| self.guests.get(run).is_none_or(|peer| peer.member.task == *task);
-            let unsettled = self.unsettled(|run| question.0.as_ref().is_none_or(|task| is_of(task, run)));
+            let unsettled = self.unsettled(question.0.as_ref());
             let spent = self.spent.get(&question).copied().unwrap_or_default();
             guest.budget.spent().is_some() || allowance.must_wait(spent, unsettled, estimate)
         })

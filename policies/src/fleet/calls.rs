@@ -1,5 +1,6 @@
 //! Lets gateways' calls through to a provider, in the order in which they came.
 
+use super::cluster::Use;
 use super::pace::Pace;
 use super::{Effect, Fleet, Guest, breakers};
 use crate::settings::units::Rate;
@@ -31,7 +32,7 @@ struct Call {
 #[derive(Default)]
 pub struct Provider {
     calls: Vec<Call>,
-    requests: Pace,
+    pub requests: Pace,
     /// How many may be on their way with no answer yet, beyond one. Each answer adds one, so that a crowd meets a 429 only once.
     trust: usize,
     answered_at: Timestamp,
@@ -88,13 +89,30 @@ impl Fleet {
         }
     }
 
-    /// What the ledger may not show yet of these runs' spend.
-    pub(super) fn unsettled(&self, in_group: impl Fn(&RunId) -> bool) -> Spend {
-        let pending = self.providers.values().flat_map(|provider| provider.pending(self.now - IN_LEDGER_WITHIN));
-        pending.filter(|(run, _)| in_group(run)).map(|(_, spend)| spend).sum()
+    /// What the ledger may not show yet of a task's spend, or the fleet's.
+    pub(super) fn unsettled(&self, task: Option<&String>) -> Spend {
+        let (since, is_of) = (self.now - IN_LEDGER_WITHIN, |other: &String| task.is_none_or(|task| task == other));
+        let here = self.providers.values().flat_map(|provider| provider.pending(since));
+        let here = here.filter(|(run, _)| self.guests.get(run).is_none_or(|peer| is_of(&peer.member.task)));
+        let elsewhere = self.uses_elsewhere().filter(|call| call.counts_after(since) && is_of(&call.task));
+        here.map(|(_, spend)| spend).chain(elsewhere.map(|call| call.spend)).sum()
+    }
+
+    pub(super) fn own_uses(&self) -> Vec<Use> {
+        let task = |run| self.guests.get(run).map(|guest: &Guest| guest.member.task.clone()).unwrap_or_default();
+        let uses = self.providers.iter().flat_map(|(account, provider)| {
+            let ended = provider.settled.iter().map(|(at, run, used)| (run, *used, Some(*at)));
+            let all = provider.in_flight().map(|call| (&call.run, call.estimate, None)).chain(ended);
+            all.map(move |(run, spend, ended_at)| Use { account: account.clone(), task: task(run), spend, ended_at })
+        });
+        uses.collect()
     }
 
     pub(super) fn grant_calls(&mut self) {
+        if !self.may_give() {
+            return;
+        }
+
         let now = self.now;
         let periods = self
             .guests
@@ -117,7 +135,7 @@ impl Fleet {
             let call = &self.providers[&account].calls[place];
             let Some(guest) = self.guests.get(&call.run) else { continue };
             let on_account = |peer: &Member| peer.account == account || peer.run == guest.member.run;
-            let rate = Rate::slowest(self.asked(guest, on_account, |policy| policy.provider.requests.0));
+            let rate = self.rate_of(self.asked(guest, on_account, |policy| policy.provider.requests.0));
             let obstacle = self.hinders(guest, &account, call.estimate, on_account);
             let Some(provider) = self.providers.get_mut(&account) else { continue };
             let held = obstacle.or_else(|| {
@@ -146,16 +164,19 @@ impl Fleet {
             .iter()
             .filter(|call| call.went_well.is_none() && call.sent_at.is_some_and(|at| now < at + patience));
         let most = self.asked(guest, on_account, |policy| policy.provider.concurrent_calls.0).min();
-        let tokens = Rate::slowest(self.asked(guest, on_account, |policy| policy.provider.tokens.0));
+        let tokens = self.rate_of(self.asked(guest, on_account, |policy| policy.provider.tokens.0));
+        let elsewhere = || self.uses_elsewhere().filter(|call| call.account == account);
+        let in_flight = provider.in_flight().count() + elsewhere().filter(|call| call.ended_at.is_none()).count();
         let is_too_many = |rate: Rate| {
-            let used: Spend = provider.pending(now - rate.period).map(|(_, spend)| spend).sum();
+            let theirs = elsewhere().filter(|call| call.counts_after(now - rate.period)).map(|call| call.spend);
+            let used: Spend = provider.pending(now - rate.period).map(|(_, spend)| spend).chain(theirs).sum();
             // With none in flight the estimate is left out, or one large request would never go.
-            let wanted = if provider.in_flight().next().is_some() { estimate.tokens } else { 1 };
+            let wanted = if in_flight > 0 { estimate.tokens } else { 1 };
             used.tokens.saturating_add(wanted) > rate.count.get().into()
         };
         let reason = match () {
             () if let Some(open) = self.memory.breakers.holds_calls(&name, now) => return Some(open),
-            () if most.is_some_and(|most| provider.in_flight().count() >= most as usize) => {
+            () if most.is_some_and(|most| in_flight >= self.share_of(most) as usize) => {
                 "provider.concurrent_calls are in flight"
             }
             () if tokens.is_some_and(is_too_many) => "provider.tokens allows no call yet",

@@ -4,12 +4,16 @@ mod admission;
 mod breakers;
 mod budgets;
 mod calls;
+mod cluster;
 mod pace;
+#[cfg(test)]
+mod property_tests;
 #[cfg(test)]
 mod tests;
 
 pub use breakers::{BreakerReport, Breakers};
 pub use budgets::Question;
+pub use cluster::Presence;
 
 use crate::Policy;
 use jiff::Timestamp;
@@ -40,6 +44,9 @@ pub enum Effect {
 #[serde(default)]
 pub struct Memory {
     pub breakers: Breakers,
+    /// The breakers as this host last put them on the cluster's record.
+    pub agreed: Breakers,
+    other_hosts: u32,
     /// By account, each with the time at which it is forgotten.
     quotas: BTreeMap<String, Vec<(Quota, Timestamp)>>,
     /// Topics with an open incident, and when each is cleared unless it is raised again.
@@ -64,6 +71,7 @@ pub struct Fleet {
     pub is_incomplete: bool,
     now: Timestamp,
     guests: BTreeMap<RunId, Guest>,
+    cluster: Option<cluster::Cluster>,
     launches: pace::Pace,
     next_release: Timestamp,
     providers: BTreeMap<String, calls::Provider>,

@@ -1,37 +1,54 @@
-//! A rate limit on the engine's time.
+//! A rate limit on the engine's time. Its whole state is one moment, so that hosts can share it.
 
 use crate::settings::units::Rate;
 use governor::clock::FakeRelativeClock;
 use governor::middleware::NoOpMiddleware;
 use governor::nanos::Nanos;
-use governor::state::{InMemoryState, NotKeyed};
+use governor::state::{NotKeyed, StateStore};
 use governor::{Quota, RateLimiter};
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use std::cell::Cell;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-type Limiter = RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>;
+/// When all that was taken has been paid for, in nanoseconds since 1970.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Pace(u64);
 
-#[derive(Default)]
-pub struct Pace(Option<(Rate, Limiter, Timestamp)>);
+struct Store<'a>(&'a Cell<u64>);
+
+impl StateStore for Store<'_> {
+    type Key = NotKeyed;
+
+    fn measure_and_replace<T, F, E>(&self, _: &NotKeyed, measure: F) -> Result<T, E>
+    where
+        F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
+    {
+        let (outcome, paid_at) = measure(Some(self.0.get().into()))?;
+        self.0.set(paid_at.into());
+        Ok(outcome)
+    }
+}
 
 /// A tenth may go at once, and the rest is spread so that no period holds more than the count.
-fn limiter(Rate { count, period }: Rate) -> Option<Limiter> {
+fn quota(Rate { count, period }: Rate) -> Option<Quota> {
     let burst = NonZeroU32::new(count.get() / 10).unwrap_or(NonZeroU32::MIN);
     let gap = (period / (count.get() - burst.get() + 1)).max(Duration::from_nanos(1));
-    Some(RateLimiter::direct_with_clock(Quota::with_period(gap)?.allow_burst(burst), FakeRelativeClock::default()))
+    Some(Quota::with_period(gap)?.allow_burst(burst))
 }
 
 impl Pace {
     /// Takes one if there is one.
     pub fn take(&mut self, rate: Option<Rate>, now: Timestamp) -> bool {
-        let Some(rate) = rate else { return true };
-        if self.0.as_ref().is_none_or(|(known, ..)| *known != rate) {
-            self.0 = limiter(rate).map(|limiter| (rate, limiter, now));
-        }
-        self.0.as_mut().is_none_or(|(_, limiter, last)| {
-            limiter.clock().advance(now.duration_since(std::mem::replace(last, now)).try_into().unwrap_or_default());
-            limiter.check().is_ok()
-        })
+        let Some(quota) = rate.and_then(quota) else { return true };
+        let (now, clock) = (now.as_duration().unsigned_abs(), FakeRelativeClock::default());
+        // A slower rate that no longer holds, or a clock that was set back, leaves no greater debt than this rate could.
+        let paid_at = Cell::new(self.0.min(Nanos::from(now + quota.burst_size_replenished_in()).into()));
+        let limiter = RateLimiter::<_, _, _, NoOpMiddleware<Nanos>>::new(quota, Store(&paid_at), clock.clone());
+        clock.advance(now);
+        let is_taken = limiter.check().is_ok();
+        self.0 = paid_at.get();
+        is_taken
     }
 }

@@ -1,10 +1,12 @@
 //! The keys for what runs share: places, providers and money. Where live runs disagree, the strictest wins.
 
+use super::notify::Address;
 use super::telemetry::Url;
 use super::units::{Label, Limit, Most, OrOff, Period, Rate, Share};
 use loopwarden_model::{Quota, QuotaWindow};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use toml::Value;
 
 /// A run that would pass one of these waits, as `queued`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -122,4 +124,37 @@ pub struct SiblingSettings {
     pub lost: OrOff<Share>,
     /// Agent Orchestrator's sessions that have no agent, or one that bypassed the shim.
     pub sessions: bool,
+}
+
+/// Shares limits, breakers, budgets and tasks with other hosts.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterSettings {
+    /// A Valkey's URL, or a secret that holds one.
+    pub url: OrOff<ValkeyAddress>,
+    /// Hosts with the same name share.
+    pub name: Label,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "serde_json::Value", inline)]
+pub struct ValkeyAddress(pub Address);
+
+impl TryFrom<Value> for ValkeyAddress {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let Some(url) = value.as_str().map(str::trim) else { return Address::try_from(value).map(Self) };
+        match url.split_once("://") {
+            // A policy is stored with every run.
+            _ if url.contains('@') || url.contains("pass=") => {
+                Err("a URL with a password belongs in a secret, such as { env = \"VALKEY_URL\" }")
+            }
+            Some(("valkey" | "valkeys" | "redis" | "rediss" | "unix", rest)) if !rest.is_empty() => {
+                Ok(Self(Address::Plain(url.to_owned())))
+            }
+            _ => Err("expected a URL that starts with valkey://, valkeys://, redis://, rediss:// or unix://"),
+        }
+    }
 }

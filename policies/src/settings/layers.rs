@@ -3,7 +3,7 @@
 //! Every key is checked as it is applied, so a mistake is reported at the line that made it.
 
 use super::choices::Surroundings;
-use super::schema::Policy;
+use super::schema::{FORMAT, Policy};
 use super::{presets, suggest};
 use crate::evolution::{self, Overlay};
 use serde::{Deserialize, Serialize};
@@ -247,8 +247,8 @@ impl Loaded {
         let mut sections: Vec<&str> = keys().filter_map(|known| Some(known.split_once('.')?.0)).collect();
         sections.dedup();
         let typed_section = key.split('.').next().unwrap_or(key);
-        if key.rsplit('.').next() == Some("extends") {
-            return "`extends` belongs at the top of a file, before the first [section]".to_owned();
+        if let Some(name @ ("extends" | "format")) = key.rsplit('.').next() {
+            return format!("`{name}` belongs at the top of a file, before the first [section]");
         }
         if self.settings.iter().any(|known| known.key == typed_section && known.value.is_array()) {
             return format!("each block is written [[{typed_section}]], with two brackets");
@@ -314,6 +314,18 @@ impl Stack {
 
     fn push_file(&mut self, file: &Path, depth: usize) -> Result<(), PolicyError> {
         let mut settings = parse(&file.display().to_string(), &read(file)?)?;
+        if let Some(Setting { value, source, .. }) = settings.extract_if(.., |setting| setting.key == "format").next() {
+            match value.as_integer() {
+                Some(FORMAT) => {}
+                Some(newer) if newer > FORMAT => {
+                    return Err(mistake(
+                        source,
+                        format!("it has policy format {newer}, which needs a newer loopwarden"),
+                    ));
+                }
+                _ => return Err(mistake(source, format!("expected `format = {FORMAT}`"))),
+            }
+        }
         if let Some(extends) = settings.extract_if(.., |setting| setting.key == "extends").next() {
             let place = &extends.source;
             let choice = extends.value.as_str().ok_or_else(|| mistake(place, "`extends` takes one name, in quotes"))?;

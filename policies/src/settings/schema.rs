@@ -8,7 +8,8 @@ use super::escalation::{
 };
 use super::evolution::EvolutionSettings;
 use super::fleet::{
-    AdmissionSettings, BreakerSettings, GatewaySettings, ProviderSettings, QuotaSettings, SiblingSettings,
+    AdmissionSettings, BreakerSettings, ClusterSettings, GatewaySettings, ProviderSettings, QuotaSettings,
+    SiblingSettings,
 };
 use super::health::HealthCheck;
 use super::notify::Notifiers;
@@ -20,6 +21,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::time::Duration;
+
+pub const FORMAT: i64 = 1;
 
 /// A loopwarden policy.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -62,6 +65,7 @@ pub struct Policy {
     pub budget: BudgetSettings,
     pub gateway: GatewaySettings,
     pub provider: ProviderSettings,
+    pub cluster: ClusterSettings,
     pub scope: ScopeSettings,
     pub risk: RiskSettings,
     pub restart: RestartSettings,
@@ -85,6 +89,7 @@ impl Policy {
         ];
         counts.iter().any(|most| most.0.is_some())
             || admission.launches.0.is_some()
+            || self.cluster.url.0.is_some()
             || [quota.warn_at, quota.hold_at, quota.park_at].iter().any(|share| share.0.is_some())
             || self.budget.of_task().is_set()
             || self.budget.of_fleet().is_set()
@@ -183,6 +188,8 @@ pub struct RunSettings {
     pub private_tmux: bool,
     /// How much of the newest output to keep for `logs`. 0 keeps none.
     pub log_size: Size,
+    /// Past this size, the journal counts steps instead of recording each.
+    pub journal_size: Size,
     /// The group that the run is counted in, such as its project.
     pub label: Label,
     /// Send the run's telemetry before exiting, for a host that ends with the run. Always so as PID 1.
@@ -280,6 +287,8 @@ pub fn json_schema() -> Value {
         "description": "A preset, or the path of another policy file, relative to this one.",
         "examples": presets::PRESETS.map(|(name, _)| name),
     });
+    schema["properties"]["format"] =
+        json!({ "const": FORMAT, "description": "The format that the file is written in." });
     schema
 }
 

@@ -1,6 +1,6 @@
 //! The keys that say where the fleet can be seen from, and how long its record is kept.
 
-use super::units::{Limit, OrOff, Secret, Size};
+use super::units::{Limit, OrOff, Period, Secret, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use std::net::SocketAddr;
@@ -59,6 +59,8 @@ pub struct ServeSettings {
     pub token: OrOff<Secret>,
     /// Names by which it may be reached, besides localhost and addresses.
     pub hosts: Vec<String>,
+    /// When told to end, wait this long for live runs to end, so that their last records are sent.
+    pub drain: Period,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]

@@ -5,12 +5,13 @@ use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
 use super::arguments::{insert, position, take_options};
 use super::routing::{Router, Service};
 use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
-use crate::processes::{Entry, is_running};
+use crate::processes::{Entry, is_portable, is_running};
 use crate::steps::Call;
 use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
-use procfs::process::{MMPermissions, MMapPath, Process};
+use procfs_core::FromRead;
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 use regex::bytes::RegexSet;
 use serde_json::Value;
 use std::collections::HashMap;
@@ -46,7 +47,7 @@ pub const PROFILE: Profile = Profile {
         _ => billing(first_set(variables, &["GEMINI_API_KEY"]), None, false),
     },
     open: |process, since| {
-        let directory = fs::read_link(process.link("cwd")).unwrap_or_default();
+        let directory = process.directory().unwrap_or_default();
         let (home, born) = (home(&|name| process.variable(name)), SystemTime::now() - process.age());
         Box::new(Gemini {
             home,
@@ -115,8 +116,8 @@ impl Gemini {
         let marks = RegexSet::new(marks).ok()?;
         let index = match process.and_then(|process| search_memory(process, &marks)) {
             Some(found) => found,
-            // It ended too soon for a search. The only conversation begun in its lifetime is taken for its own.
-            None if self.id.is_empty() && process.is_none_or(|process| !is_running(process.id)) => {
+            // It ended too soon, or there can be no search. The only conversation begun in its lifetime is taken for its own.
+            None if self.id.is_empty() && process.is_none_or(|process| is_portable() || !is_running(process.id)) => {
                 let began = |header: &Value| {
                     header["startTime"].as_str()?.parse::<Timestamp>().ok().and_then(|at| SystemTime::try_from(at).ok())
                 };
@@ -149,8 +150,8 @@ impl Gemini {
 /// Which mark its heap holds. `None` when the heap cannot be read. Nothing that is read is kept.
 #[expect(clippy::option_option, reason = "unreadable is not the same as absent")]
 fn search_memory(process: &Entry, marks: &RegexSet) -> Option<Option<usize>> {
-    let memory = File::open(process.link("mem")).ok()?;
-    let regions = Process::new(process.id.pid).ok()?.maps().ok()?.into_iter();
+    let memory = File::open(process.detail("mem")?).ok()?;
+    let regions = MemoryMaps::from_file(process.detail("maps")?).ok()?.into_iter();
     let heaps = regions.filter(|region| {
         region.perms.contains(MMPermissions::WRITE) && matches!(region.pathname, MMapPath::Heap | MMapPath::Anonymous)
     });

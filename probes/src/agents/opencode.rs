@@ -16,7 +16,7 @@ use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use rusqlite::{Connection, OpenFlags, params};
 use serde_json::Value;
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -89,8 +89,7 @@ struct Session {
 }
 
 fn own_log(process: &Entry, descriptor: i32, path: &Path) -> Option<(Tail, String)> {
-    let handle = fs::read_to_string(process.link(&format!("fdinfo/{descriptor}"))).ok()?;
-    let end: u64 = handle.strip_prefix("pos:")?.split_whitespace().next()?.parse().ok()?;
+    let end = process.position(descriptor)?;
     let start = end.saturating_sub(LOG_LOOKBACK);
     let mut written = vec![0; usize::try_from(end - start).ok()?];
     File::open(path).ok()?.read_exact_at(&mut written, start).ok()?;

@@ -85,7 +85,7 @@ impl Running {
 
     /// Each CLI gives a tool call a session of its own, and keeps its servers in its own.
     pub fn role_of_child(&self, child: &Entry, parent: &Entry) -> BranchRole {
-        let home = |process: &Entry| Some(std::fs::read_link(process.link("exe")).ok()?.parent()?.to_owned());
+        let home = |process: &Entry| Some(process.executable()?.parent()?.to_owned());
         let ships_with_it = child.name.starts_with(&self.profile.kind.to_string()) && home(child) == home(parent);
         match self.calls_since {
             _ if child.session == parent.session || ships_with_it || self.trust != Trust::Followed => {

@@ -91,6 +91,7 @@ impl StepsFile {
                 roster.observations.push(Observation::ReadingMissed { agent: None, reason });
             }
         });
+        self.tail.release();
         let left =
             self.agents.extract_if(.., |_, (_, process)| process.is_some_and(|process| ended.contains(&process)));
         roster.observations.extend(left.map(|(_, (agent, _))| agent.left()));

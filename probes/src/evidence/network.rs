@@ -1,6 +1,5 @@
 //! Bytes moved by each TCP connection, which `/proc` does not tell.
 
-use crate::processes::Entry;
 use anyhow::Result;
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::nlas::Nla;
@@ -8,11 +7,6 @@ use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, Stat
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_SOCK_DIAG};
 use std::collections::HashMap;
-
-pub fn socket_inodes(process: &Entry) -> Vec<u64> {
-    let inode = |target: std::path::PathBuf| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
-    process.descriptors().filter_map(|(_, target)| inode(target)).collect()
-}
 
 /// Bytes received less bytes sent, by the socket's inode. Polling is about even, and a transfer is not.
 pub fn balances() -> Result<HashMap<u64, i64>> {

@@ -1,7 +1,9 @@
 //! Finds sustained use of the processor, the disk or the network. The thresholds sit above what polling costs.
 
-use super::network;
+#[cfg(target_os = "linux")]
+use super::network::balances;
 use crate::processes::{Entry, Tree};
+use crate::sockets;
 use loopwarden_model::{AgentId, Observation, ProcessId, Resource};
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -17,6 +19,11 @@ const DISK: f64 = 65_536.0;
 const TRANSFER: f64 = 2048.0;
 /// Above keep-alive pings, and below the slowest stream of tokens.
 const MODEL_STREAM: f64 = 200.0;
+
+#[cfg(not(target_os = "linux"))]
+fn balances() -> anyhow::Result<HashMap<u64, i64>> {
+    anyhow::bail!("only Linux counts a connection's bytes")
+}
 
 /// Whose a process is.
 #[derive(Clone)]
@@ -40,9 +47,7 @@ impl Counters {
         let waited = |thread: std::path::PathBuf| {
             fs::read_to_string(thread.join("schedstat")).ok()?.split(' ').nth(1)?.parse::<u64>().ok()
         };
-        let disk = process
-            .io()
-            .map_or(0, |io| io.wchar.max((io.read_bytes + io.write_bytes).saturating_sub(io.cancelled_write_bytes)));
+        let disk = process.io().map_or(0, |io| io.written.unwrap_or(0).max(io.loaded + io.stored));
         let starved = Duration::from_nanos(process.threads().filter_map(waited).sum());
         Self { cpu: process.cpu, children_cpu: process.children_cpu, starved, disk }
     }
@@ -74,9 +79,9 @@ impl Work {
     /// Reports those that were at work in this interval and in the one before.
     pub fn look(&mut self, tree: &Tree, owner: impl Fn(&Entry) -> Ownership) -> Vec<Observation> {
         let seconds = std::mem::replace(&mut self.read_at, Instant::now()).elapsed().as_secs_f64();
-        let sockets: Vec<_> = tree.entries.iter().map(network::socket_inodes).collect();
+        let sockets: Vec<_> = tree.entries.iter().map(sockets::inodes).collect();
         let has_sockets = sockets.iter().any(|inodes| !inodes.is_empty());
-        let balances = has_sockets.then(|| network::balances().ok()).flatten().unwrap_or_default();
+        let balances = has_sockets.then(|| balances().ok()).flatten().unwrap_or_default();
         let (counters, earlier_balances) =
             (std::mem::take(&mut self.counters), std::mem::replace(&mut self.balances, balances));
         let mut busy = BTreeMap::new();

@@ -2,6 +2,8 @@
 
 use loopwarden_model::text::rounded;
 use nix::unistd::{Gid, Group, Uid, User, getegid, geteuid};
+use procfs_core::FromRead;
+use procfs_core::process::MountInfos;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -61,9 +63,12 @@ fn acl(path: &Path) -> Option<String> {
 
 /// The top of the filesystem that holds a path which has no links in it.
 pub fn mount_point(path: &Path) -> &Path {
-    let mounts = procfs::process::Process::myself()
-        .and_then(|myself| myself.mountinfo())
-        .map(|mounts| mounts.0)
-        .unwrap_or_default();
-    path.ancestors().find(|folder| mounts.iter().any(|mount| mount.mount_point == *folder)).unwrap_or(path)
+    let listed = crate::processes::detail(crate::processes::own_pid(), "mountinfo").map(MountInfos::from_file);
+    let device = |folder: &Path| folder.metadata().ok().map(|found| found.dev());
+    let is_top = |folder: &&Path| match &listed {
+        Some(Ok(mounts)) => mounts.iter().any(|mount| mount.mount_point == *folder),
+        // This misses a bind mount.
+        _ => device(folder).is_some() && folder.parent().and_then(device) != device(folder),
+    };
+    path.ancestors().find(is_top).unwrap_or(path)
 }

@@ -1,11 +1,11 @@
 //! Finds who holds a port or a git lock.
 
 use super::facts::quoted;
-use crate::evidence::network::socket_inodes;
-use crate::processes::{self, Entry};
+use crate::processes::{self, Entry, lsof};
+use crate::sockets;
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Basis, Finding, FindingKind, RunId};
-use procfs::net::{TcpState, tcp, tcp6, udp, udp6};
+use procfs_core::net::TcpState;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
@@ -14,14 +14,24 @@ use std::time::Duration;
 const TICK: Duration = Duration::from_millis(20);
 
 pub fn port(port: u16, basis: Basis) -> Finding {
-    let listeners = [tcp(), tcp6()].into_iter().flatten().flatten().filter(|socket| socket.state == TcpState::Listen);
-    let bound = [udp(), udp6()].into_iter().flatten().flatten().map(|socket| (socket.local_address, socket.inode));
+    let own = Entry::read(processes::own_pid());
+    let listeners = own.iter().flat_map(sockets::tcp).filter(|socket| socket.state == TcpState::Listen);
+    let bound = own.iter().flat_map(sockets::udp).map(|socket| (socket.local_address, socket.inode));
     let sockets = listeners.map(|socket| (socket.local_address, socket.inode)).chain(bound);
     let inodes: Vec<u64> = sockets.filter(|(address, _)| address.port() == port).map(|(_, inode)| inode).collect();
-    let holds = |process: &Entry| socket_inodes(process).iter().any(|inode| inodes.contains(inode));
+    let holds = |process: &Entry| sockets::inodes(process).iter().any(|inode| inodes.contains(inode));
     let finding = |by: &str| Finding::new(FindingKind::PortHeld, basis, format!("port {port} is held by {by}"));
-    let Some(holder) = (!inodes.is_empty()).then(|| processes::all().find(holds)).flatten() else {
-        let by = if inodes.is_empty() { "something that has let go of it since" } else { "another user's process" };
+    let holder = if processes::is_portable() {
+        lsof::listener(port)
+    } else {
+        inodes.first().and_then(|_| processes::all().find(holds))
+    };
+    let Some(holder) = holder else {
+        let by = match inodes.is_empty() {
+            _ if processes::is_portable() => "a process that cannot be seen",
+            true => "something that has let go of it since",
+            false => "another user's process",
+        };
         return finding(by).fixed_by("use another port");
     };
     let (pid, by) = (holder.id.pid, format!("pid {} ({})", holder.id.pid, holder.command()));
@@ -37,12 +47,15 @@ pub fn stale_lock(lock: &Path, basis: Basis) -> Option<Finding> {
     let age = lock.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
     let git_dir = lock.parent()?.canonicalize().ok()?;
     let owner = |path: &Path| path.metadata().ok().map(|found| found.uid());
-    let works_here = |process: &Entry| match std::fs::read_link(process.link("cwd")) {
-        Ok(directory) => {
+    let works_here = |process: &Entry| match process.directory() {
+        Some(directory) => {
             crate::worktree::discover(&directory).and_then(|found| found.git_dir.canonicalize().ok()).as_ref()
                 == Some(&git_dir)
         }
-        Err(_) => owner(&process.link("stat")) == owner(lock) && owner(lock) != Some(super::facts::our_uid()),
+        None => {
+            process.detail("stat").is_none_or(|its| owner(&its) == owner(lock))
+                && owner(lock) != Some(super::facts::our_uid())
+        }
     };
     let may_hold = |process: &Entry| {
         process.name == "git" && !process.is_zombie && process.age() + TICK >= age && works_here(process)

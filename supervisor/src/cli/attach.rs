@@ -8,7 +8,7 @@ use crate::voice::say;
 use crate::{os, signals};
 use anyhow::Result;
 use nix::libc::{SIGCONT, SIGWINCH};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::PollTimeout;
 use std::io::{BufRead, BufReader, IsTerminal, Write, stdin, stdout};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -31,16 +31,14 @@ pub fn attach(target: &Target) -> Result<()> {
 
 /// Returns whether it was we who left.
 fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
-    let (signals, socket, keyboard) = (signals::receiver()?, keeper.get_ref().try_clone()?, stdin());
+    let (signals, socket, keyboard) = (signals::Receiver::new()?, keeper.get_ref().try_clone()?, stdin());
     let resize = || console::size().map(|(rows, columns)| control::send(&socket, &Typing::Resize { rows, columns }));
     resize();
-    let mut sources = vec![socket.as_fd(), signals.as_fd(), keyboard.as_fd()];
+    let mut input = Some(keyboard.as_fd());
     loop {
-        let mut watched: Vec<_> = sources.iter().map(|source| PollFd::new(*source, PollFlags::POLLIN)).collect();
         let has_buffered = !keeper.buffer().is_empty();
-        let _ = poll(&mut watched, if has_buffered { PollTimeout::ZERO } else { PollTimeout::NONE });
-        let [has_output, has_signal, has_keys] =
-            [0, 1, 2].map(|at| watched.get(at).and_then(PollFd::any) == Some(true));
+        let timeout = if has_buffered { PollTimeout::ZERO } else { PollTimeout::NONE };
+        let [has_output, has_keys] = signals.wait([Some(socket.as_fd()), input], timeout);
         if has_output || has_buffered {
             let output = keeper.fill_buf().unwrap_or_default();
             if output.is_empty() {
@@ -50,8 +48,8 @@ fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
             let length = output.len();
             keeper.consume(length);
         }
-        if has_signal && let Some(info) = signals.read_signal()? {
-            match info.ssi_signo.cast_signed() {
+        if let Some(arrival) = signals.take() {
+            match arrival.number {
                 SIGWINCH | SIGCONT => drop(resize()),
                 _ => return Ok(true),
             }
@@ -66,7 +64,7 @@ fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
                 return Ok(true);
             }
             // Input from a pipe has ended, and there may be more to see.
-            sources.truncate(if length == 0 { 2 } else { 3 });
+            input = input.filter(|_| length > 0);
         }
     }
 }

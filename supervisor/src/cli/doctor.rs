@@ -56,6 +56,10 @@ pub fn examine(options: &Options) -> Result<Ending> {
     let mut items = vec![sweep(), trace()?];
     items.push(program("git", "--version", "no work can be checkpointed"));
     items.push(program("tmux", "-V", "a screen is seen only with --pty or --detach"));
+    items.extend(
+        processes::is_portable()
+            .then(|| program("lsof", "-v", "no screen is seen, nor the steps of Codex and OpenCode")),
+    );
     items.push(match options.policy.load() {
         Ok(loaded) => fine("policy", format!("{} is valid", loaded.name)),
         Err(error) => amiss(
@@ -82,7 +86,12 @@ pub fn examine(options: &Options) -> Result<Ending> {
 }
 
 fn sweep() -> Item {
-    if processes::proc_is_ours() && nix::sys::prctl::set_child_subreaper(true).is_ok() {
+    if processes::is_portable() && processes::proc_is_ours() {
+        let summary = "the portable back end has not been run on a Mac, and promises 2, 3, 4 and 8 weaken: it misses an \
+            orphan that drops its environment, takes one that carries the run's mark for the run's, and sees no network use";
+        return amiss(Status::Warning, "sweep", summary, "read docs/macos.md");
+    }
+    if processes::proc_is_ours() && crate::platform::take_in_orphans().is_ok() {
         return fine("sweep", "subreapers work, and /proc shows our processes");
     }
     amiss(
@@ -99,10 +108,14 @@ fn trace() -> Result<Item> {
         nix::unistd::pause();
         os::abandon_child();
     };
-    let seized = nix::sys::ptrace::seize(child, nix::sys::ptrace::Options::empty());
-    kill(child, Signal::SIGKILL).and_then(|()| nix::sys::wait::waitpid(child, None))?;
+    let seized = crate::keeper::Tracer::attach(child, loopwarden_policies::TraceMode::Startup);
+    kill(child, Signal::SIGKILL)?;
+    while nix::sys::wait::waitpid(child, None).is_ok() {}
     Ok(match seized {
-        Ok(()) => fine("trace", "an agent's start can be traced"),
+        Ok(_) => fine("trace", "an agent's start can be traced"),
+        Err(_) if processes::is_portable() => {
+            Item { status: Status::Warning, ..fine("trace", "nothing is traced, so findings are only inferred") }
+        }
         Err(error) => {
             let summary = format!("tracing is forbidden ({error}), so findings are only inferred");
             amiss(
@@ -117,6 +130,7 @@ fn trace() -> Result<Item> {
 
 fn program(name: &str, option: &str, without_it: &str) -> Item {
     match command::output(Command::new(name).arg(option), b"", Instant::now() + Duration::from_secs(5)) {
+        Ok(version) if version.is_empty() => fine(name, "it is installed"),
         Ok(version) => fine(name, excerpt(&String::from_utf8_lossy(&version), 60)),
         Err(_) => amiss(Status::Warning, name, format!("it is missing, so {without_it}"), format!("install {name}")),
     }

@@ -13,6 +13,7 @@ mod job;
 mod learning;
 mod logs;
 mod loops;
+mod manual;
 mod note;
 mod notify;
 mod policy;
@@ -133,6 +134,10 @@ enum Command {
     Policy(policy::Command),
     /// Watch a looping agent get stopped, swept and saved; needs no account or network
     Demo,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: std::path::PathBuf },
     /// Discard standard input, for a spared process that still writes to a run's pipe
     #[command(hide = true)]
     Drain,
@@ -242,6 +247,8 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Service(options) => serve::write_service(&options)?,
         Command::Token(choice) => serve::print_token(&choice)?,
         Command::Prune(options) => prune::prune(&options)?,
+        Command::Completions { shell } => manual::print_completions(shell)?,
+        Command::Man { folder } => manual::write_pages(&folder)?,
         Command::Demo => demo::demo()?,
         Command::Drain => crate::keeper::relay::drain(),
     }

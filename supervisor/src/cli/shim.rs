@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use loopwarden_model::{Ending, RunId};
 use loopwarden_probes::history::replace_file;
+use loopwarden_probes::processes::Entry;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::fs;
@@ -190,8 +191,9 @@ pub fn passes_through(command: &[OsString]) -> bool {
     let is_probe = command.get(1).and_then(|word| word.to_str()).is_some_and(|first| {
         CHORES.split(' ').any(|chore| chore == first) || command.len() == 2 && LONE_FLAGS.contains(&first)
     });
-    let parent = fs::read_link(format!("/proc/{}/exe", nix::unistd::getppid()));
-    is_probe || parent.is_ok_and(|parent| parent.file_name() == std::env::current_exe().unwrap_or_default().file_name())
+    let parent = Entry::read(nix::unistd::getppid().as_raw()).and_then(|parent| parent.executable());
+    is_probe
+        || parent.is_some_and(|parent| parent.file_name() == std::env::current_exe().unwrap_or_default().file_name())
 }
 
 /// A wrapper that starts its own name anew would otherwise fill the host with runs.

@@ -40,7 +40,9 @@ pub fn watch(Options { target, naming, policy }: Options) -> Result<Ending> {
         ancestors.all(|ancestor| ancestor.id != process.id),
         "process {pid} is above this one; watch it from elsewhere"
     );
-    std::env::set_current_dir(process.link("cwd"))
+    process
+        .directory()
+        .and_then(|directory| std::env::set_current_dir(directory).ok())
         .with_context(|| format!("process {pid} cannot be read; is it another user's?"))?;
     if let Some(run) =
         run::live_parent(&crate::link::home::Home::locate()?, &|name| process.variable(name)?.into_string().ok())

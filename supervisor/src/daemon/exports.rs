@@ -18,7 +18,6 @@ const GATHER_FOR: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 /// A collector that has had no run for this long gets no more metrics, and one that fails this long keeps no daemon up.
 const GIVE_UP_AFTER: Duration = Duration::from_mins(10);
-const DRAIN_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Exports {
@@ -40,9 +39,7 @@ pub fn adopt(daemon: &Arc<Daemon>, target: &Target) {
 }
 
 pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spans: Option<&OwnSpans>) {
-    let host = nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default();
-    let identity = format!("{} {} {}", daemon.home.state.display(), audience.name(), target.digest());
-    let instance = format!("{host}-{:08x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()) >> 32);
+    let instance = daemon.instance(&format!("{} {}", audience.name(), target.digest()));
     for signal in [Signal::Traces, Signal::Metrics, Signal::Logs] {
         let key = (audience.clone(), signal);
         let Some(client) = Client::new(target, signal, "daemon", &instance)
@@ -68,17 +65,13 @@ pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
     }
 }
 
-/// Gives what the journals hold by now a moment to be sent.
-pub async fn drain(daemon: &Arc<Daemon>) {
-    let drained = async {
-        let _ = daemon.with_fresh_ledger(|_| Ok(())).await;
-        daemon.state().exports.senders.values_mut().for_each(|since| *since = Some(Instant::now()));
-        daemon.revision.send_modify(|_| {});
-        while daemon.state().exports.is_busy() {
-            sleep(GATHER_FOR / 10).await;
-        }
-    };
-    let _ = timeout(DRAIN_WITHIN, drained).await;
+/// Returns once all that the ledger holds has been sent.
+pub async fn drain(daemon: &Daemon) {
+    daemon.state().exports.senders.values_mut().for_each(|since| *since = Some(Instant::now()));
+    daemon.revision.send_modify(|_| {});
+    while daemon.state().exports.is_busy() {
+        sleep(GATHER_FOR / 10).await;
+    }
 }
 
 struct Sender {

@@ -1,7 +1,7 @@
 //! Serves the socket on which runs speak to the daemon. A run is a guest for as long as its line is open.
 
 use super::access::Access;
-use super::{Daemon, api, exports, post, upkeep};
+use super::{Daemon, api, cluster, exports, post, upkeep};
 use crate::link::control::LONGEST_MESSAGE;
 use crate::link::daemon::{FromDaemon, Hello, ToDaemon};
 use anyhow::Result;
@@ -110,6 +110,7 @@ async fn attend(
 
 fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
     let _span = tracing::info_span!("admit run", loopwarden.run = hello.member.run.as_str()).entered();
+    let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
     hello.otlp.inspect(|target| exports::adopt(daemon, target));
     crate::lock(&daemon.book).enter(&daemon.home, &hello.member.run, &policy, hello.notifiers);
     hello.heartbeat.into_iter().for_each(|url| post::beat(daemon, url, policy.escalate.heartbeat_every.0));
@@ -124,5 +125,5 @@ fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
         );
         api::open(daemon, address.0, Access::new(&daemon.home, address.0, hello.token, &policy.serve.hosts)?)?;
     }
-    Ok(())
+    joined.map(drop)
 }

@@ -28,6 +28,7 @@ pub struct Hub {
     chores: Vec<Effect>,
     wake_timer: Arc<Notify>,
     wake_clerk: Arc<Notify>,
+    pub wake_cluster: Option<std::sync::mpsc::SyncSender<()>>,
 }
 
 pub fn remembered(home: &Home) -> Memory {
@@ -47,6 +48,7 @@ impl Hub {
             chores: Vec::new(),
             wake_timer: Arc::default(),
             wake_clerk: Arc::default(),
+            wake_cluster: None,
         }
     }
 
@@ -63,6 +65,7 @@ impl Hub {
         if self.lines.get(run).is_some_and(|newest| newest.same_channel(line)) {
             self.lines.remove(run);
             self.fleet.leave(run);
+            self.ask_for_turn();
             self.advance();
         }
     }
@@ -71,6 +74,11 @@ impl Hub {
         let effects = self.fleet.hear(Timestamp::now(), run, word);
         self.carry_out(effects);
         self.fleet.next_deadline().inspect(|_| self.wake_timer.notify_one());
+        self.ask_for_turn();
+    }
+
+    fn ask_for_turn(&self) {
+        self.wake_cluster.as_ref().map(|wake| wake.try_send(()));
     }
 
     pub fn store(&mut self, home: &Home) -> anyhow::Result<()> {
@@ -78,7 +86,7 @@ impl Hub {
         loopwarden_probes::history::replace_file(&home.fleet_memory(), &self.fleet.memory)
     }
 
-    fn carry_out(&mut self, effects: Vec<Effect>) {
+    pub fn carry_out(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
                 Effect::Tell(run, directive) => {
@@ -124,11 +132,10 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
     loop {
         let (questions, runs) = daemon.state().hub.fleet.questions();
         if !questions.is_empty() {
-            let ask = move |ledger: &mut crate::ledger::Ledger| {
-                questions.into_iter().map(|question| Ok((question.clone(), ledger.spend(&question)?))).collect()
-            };
+            let sharers = daemon.state().hub.fleet.sharers();
             // A ledger that cannot be read holds no launch.
-            let spent = daemon.with_fresh_ledger(ask).await.unwrap_or_default();
+            let spent =
+                daemon.with_fresh_ledger(move |ledger| ledger.spent(questions, sharers)).await.unwrap_or_default();
             let hub = &mut daemon.state().hub;
             let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
             hub.carry_out(effects);

@@ -4,6 +4,7 @@
 
 mod access;
 mod api;
+mod cluster;
 mod exports;
 mod guests;
 mod hub;
@@ -17,9 +18,10 @@ mod upkeep;
 pub use access::made_token;
 pub use hub::remembered;
 
-use crate::ledger::{Audience, Ledger};
-use crate::link::home::Home;
-use crate::link::secrets;
+use crate::ledger::{Audience, Ledger, lost};
+use crate::link::daemon::Cluster;
+use crate::link::home::{Home, Shelf};
+use crate::link::{journal, secrets};
 use crate::lock;
 use crate::notify::{Book, Channel};
 use crate::voice::say;
@@ -30,10 +32,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::time::timeout;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9464);
+
+const SEND_WITHIN: Duration = Duration::from_secs(3);
 
 pub type PolicySource = Arc<dyn Fn() -> Result<Loaded> + Send + Sync>;
 
@@ -52,6 +58,8 @@ struct Daemon {
     book: Arc<Mutex<Book>>,
     /// A message is owed, now or later.
     has_post: AtomicBool,
+    /// It has been told to end. The postman takes the sender, and drops it once nothing is left to deliver.
+    last_post: Mutex<Option<oneshot::Sender<()>>>,
     state: Mutex<State>,
     leave: Notify,
 }
@@ -63,6 +71,7 @@ struct State {
     /// The live runs that need a daemon.
     guests: usize,
     hub: hub::Hub,
+    cluster: Option<Cluster>,
     heartbeats: BTreeSet<String>,
     port: Option<api::Port>,
     exports: exports::Exports,
@@ -116,9 +125,18 @@ impl Daemon {
         }
         lock(&self.book).own = Channel::all(&policy, "serve", None);
         let (heartbeat, every) = (policy.escalate.heartbeat.0.clone(), policy.escalate.heartbeat_every.0);
+        let cluster = secrets::cluster(&policy.cluster);
         self.state().hub.fleet.own_policy = Some(policy);
+        cluster?.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
         heartbeat
             .map_or(Ok(()), |url| secrets::address("escalate.heartbeat", &url).map(|url| post::beat(self, url, every)))
+    }
+
+    /// A name for this host and home, which differs with `role`.
+    fn instance(&self, role: &str) -> String {
+        let host = nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default();
+        let identity = format!("{} {role}", self.home.state.display());
+        format!("{host}-{:08x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()) >> 32)
     }
 
     fn objectives(&self) -> Vec<Objective> {
@@ -127,6 +145,27 @@ impl Daemon {
         all.extend(state.policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
         all.into_values().collect()
     }
+}
+
+/// In a pod the runs are told to end at the same moment, so their last records are waited for, and then sent.
+async fn drain(daemon: &Arc<Daemon>) {
+    let (within, home) = (daemon.state().policy.serve.drain.0, &daemon.home);
+    let runs_end = async {
+        while home.list(Shelf::Live).iter().any(|run| journal::is_held(&home.journal(run))) {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let _ = timeout(within, runs_end).await;
+    let sent = async {
+        let _ = daemon
+            .with_fresh_ledger(|ledger| {
+                lost::close_all(&ledger.home);
+                ledger.catch_up()
+            })
+            .await;
+        tokio::join!(exports::drain(daemon), post::drain(daemon))
+    };
+    let _ = timeout(SEND_WITHIN, sent).await;
 }
 
 /// Returns when it is told to end, or is no longer needed.
@@ -159,6 +198,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         objectives: BTreeMap::new(),
         guests: 0,
         hub: hub::Hub::new(&home),
+        cluster: None,
         heartbeats: BTreeSet::new(),
         port: None,
         exports: exports::Exports::default(),
@@ -173,6 +213,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         is_policy_valid: true.into(),
         book: Arc::default(),
         has_post: true.into(),
+        last_post: Mutex::default(),
         state: Mutex::new(state),
         leave: Notify::new(),
     });
@@ -194,8 +235,8 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         tokio::spawn(hub::keep_books(daemon.clone()));
         post::begin(daemon.clone());
         tokio::select! {
-            _ = terminated.recv() => exports::drain(&daemon).await,
-            _ = interrupted.recv() => exports::drain(&daemon).await,
+            _ = terminated.recv() => drain(&daemon).await,
+            _ = interrupted.recv() => drain(&daemon).await,
             () = daemon.leave.notified() => {}
         }
         Ok(())

@@ -38,7 +38,10 @@ pub fn begin(daemon: Arc<Daemon>) {
 async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mut BTreeSet<Credentials>) -> Result<()> {
     let mut postman = Postman::new(Ledger::open_on_disk(&daemon.home)?, daemon.book.clone(), None);
     loop {
-        daemon.has_post.store(postman.round()? > Left::Nothing, Relaxed);
+        postman.is_hurried |= lock(&daemon.last_post).is_some();
+        let left = postman.round()?;
+        daemon.has_post.store(left > Left::Nothing, Relaxed);
+        lock(&daemon.last_post).take_if(|_| postman.is_hurried && left < Left::Undelivered);
         let polled: Vec<_> = lock(&daemon.book)
             .known()
             .filter(|channel| !channel.notifier.answers_from.is_empty())
@@ -51,6 +54,13 @@ async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mu
         postman.rest().await?;
         complaint.set(postman.trouble.as_ref().map(|trouble| format!("a message has not arrived at {trouble}")));
     }
+}
+
+/// Returns once every message that is due has arrived.
+pub async fn drain(daemon: &Daemon) {
+    let (hurry, delivered) = tokio::sync::oneshot::channel();
+    *lock(&daemon.last_post) = Some(hurry);
+    let _ = delivered.await;
 }
 
 async fn poll(daemon: &Daemon, credentials: &Credentials) {

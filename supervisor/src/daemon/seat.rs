@@ -1,10 +1,9 @@
 //! Makes this process the one daemon of its home. The kernel frees the seat however its holder dies.
 
-use crate::link::control::by_short_path;
 use crate::link::daemon::{self, FromDaemon, LOG, SOCKET, ToDaemon};
 use crate::link::home::{Home, create_private_folder, open_private};
+use crate::platform::{self, by_short_path};
 use anyhow::{Context, Result, bail};
-use loopwarden_probes::processes::BACKGROUND_NAME;
 use std::fs::File;
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ const LONGEST_LOG: u64 = 1 << 20;
 
 /// Lets go of all that ties it to the run that started it.
 pub fn leave_the_run(home: &Home) -> Result<()> {
-    nix::sys::prctl::set_name(&std::ffi::CString::new(BACKGROUND_NAME)?)?;
+    platform::name_as_background();
     let _ = nix::unistd::setsid();
     crate::os::close_inherited_descriptors();
     nix::sys::signal::SigSet::empty().thread_set_mask()?;

@@ -188,7 +188,7 @@ impl Evolution {
             Err(why) => weigh(false, String::new(), format!("{why:#}")),
             Ok(None) => weigh(true, "it is advice, which a person must read and approve".into(), String::new()),
             Ok(Some(trial)) if trial.runs < ENOUGH => {
-                weigh(false, String::new(), format!("there are only {} runs here to try it on", trial.runs))
+                weigh(false, String::new(), format!("there are only {} runs here to try it on", trial.runs));
             }
             Ok(Some(trial)) => {
                 let (before, after, objection) =

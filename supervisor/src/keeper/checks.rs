@@ -4,7 +4,6 @@ use super::conductor::{Event, Events};
 use loopwarden_model::{CheckKind, Health, Observation};
 use loopwarden_policies::{CheckTarget, HealthCheck};
 use loopwarden_probes::health::{self, Checked};
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -24,7 +23,7 @@ impl Checker {
         let timeout = self.check.timeout;
         match &self.check.target {
             CheckTarget::Command(script) => {
-                let mut shell = Command::new("/proc/self/exe");
+                let mut shell = crate::platform::own_command();
                 super::start::apply(shell.args(["unblocked", "--", "sh", "-c", script]), self.variables.clone());
                 health::command(&mut shell, timeout)
             }

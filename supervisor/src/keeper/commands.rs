@@ -4,7 +4,6 @@ use super::conductor::{Event, Events};
 use super::terminal::Terminal;
 use crate::link::control::{self, ANSWER_WITHIN, Reply, Request};
 use loopwarden_probes::processes;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use std::io::{self, BufReader};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -23,7 +22,7 @@ pub fn serve(listener: &UnixListener, events: &Events, terminal: Option<&Arc<Ter
 }
 
 pub fn sender(client: &UnixStream) -> Option<loopwarden_model::Process> {
-    getsockopt(client, PeerCredentials).ok().map(|peer| processes::describe(peer.pid()))
+    crate::platform::pid_of_peer(client).map(processes::describe)
 }
 
 fn serve_one(client: UnixStream, events: &Events, terminal: Option<&Terminal>) -> io::Result<()> {

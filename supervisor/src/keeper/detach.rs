@@ -7,8 +7,6 @@ use crate::os;
 use crate::voice::say;
 use anyhow::{Context, Result};
 use loopwarden_model::Ending;
-use loopwarden_probes::processes::BACKGROUND_NAME;
-use std::ffi::CString;
 use std::io::{BufReader, IsTerminal, Write, stdin};
 use std::os::unix::net::UnixStream;
 
@@ -24,7 +22,7 @@ pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
     if os::fork()?.is_none() {
         drop(launchers_end);
         nix::unistd::setsid()?;
-        nix::sys::prctl::set_name(&CString::new(BACKGROUND_NAME)?)?;
+        crate::platform::name_as_background();
         start::let_go_of_descriptors(false);
         nix::unistd::dup2_stderr(std::io::stdout())?;
         run.links.launcher = Some(keepers_end);

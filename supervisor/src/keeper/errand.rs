@@ -10,10 +10,10 @@ use loopwarden_policies::Verify;
 use loopwarden_probes::processes::Entry;
 use loopwarden_probes::{escapes, redact, steps};
 use std::collections::VecDeque;
-use std::io::{Read, Seek, Write};
+use std::io::Read;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -101,15 +101,9 @@ impl Errand {
             .map(|(key, time)| format!("run.{key}={}ms", time.as_millis().max(1)))
             .chain(LEFT_OUT.map(str::to_owned));
         let (reader, writer) = std::io::pipe()?;
-        let mut stdin =
-            std::fs::File::from(nix::sys::memfd::memfd_create("input", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?);
-        stdin.write_all(input.unwrap_or_default()).and_then(|()| stdin.rewind())?;
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0(env!("CARGO_BIN_NAME"))
-            .args(["run", "--errand"])
-            .args(sets.map(|set| format!("--set={set}")))
-            .args(["--", "sh", "-c", script]);
+        let stdin = loopwarden_probes::command::file_of(input.unwrap_or_default())?;
+        let mut command = crate::platform::own_command();
+        command.args(["run", "--errand"]).args(sets.map(|set| format!("--set={set}"))).args(["--", "sh", "-c", script]);
         start::apply(&mut command, self.variables.clone());
         let errors = if input.is_some() { Stdio::null() } else { writer.try_clone()?.into() };
         command.current_dir(&self.directory).process_group(0).stdin(stdin).stderr(errors).stdout(writer);

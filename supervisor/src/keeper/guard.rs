@@ -7,14 +7,13 @@ use super::tie::{Heard, Tie, Word};
 use super::{Run, reaper, start};
 use crate::console::{self, RawMode};
 use crate::link::recorder::Recorder;
-use crate::signals::{self, Arrival};
+use crate::signals::{self, Arrival, Receiver};
 use anyhow::Result;
 use loopwarden_model::{Ending, ProcessId, Role};
-use loopwarden_probes::processes::Entry;
+use loopwarden_probes::processes::{self, Entry};
 use nix::libc::{SIGCHLD, SIGCONT, SIGWINCH};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::signalfd::SignalFd;
+use nix::poll::PollTimeout;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -35,7 +34,7 @@ struct Window {
 
 impl Guard {
     pub fn watch(self, run: Run, pty: Option<Pty>) -> Result<Ending> {
-        let signals = signals::receiver()?;
+        let signals = Receiver::new()?;
         let pty = pty.filter(|_| !run.opening.detached);
         let mut window = pty.map(|pty| Window { raw: RawMode::enter(), master: pty.feed_from_stdin() });
         start::let_go_of_descriptors(window.is_some());
@@ -43,30 +42,28 @@ impl Guard {
         let keeper_ended = loop {
             self.pass_on_signals(&signals, window.as_mut());
             keeper_ended = keeper_ended.or_else(|| {
-                reaper::collect()
+                reaper::collect(Some(self.keeper.as_raw()))
                     .filter(|(pid, _)| *pid == self.keeper.as_raw())
                     .filter_map(|(_, status)| signals::ending(status))
                     .last()
             });
-            let mut watched = vec![PollFd::new(signals.as_fd(), PollFlags::POLLIN)];
-            match (self.tie.listen(), keeper_ended.clone()) {
+            let tie = match (self.tie.listen(), keeper_ended.clone()) {
                 (Heard::Word(word), _) => {
                     finished = self.answer(word, &signals, window.as_mut()).or(finished);
                     continue;
                 }
                 (Heard::Nothing | Heard::Gone, Some(ending)) => break ending,
-                (Heard::Nothing, None) => watched.push(PollFd::new(self.tie.as_fd(), PollFlags::POLLIN)),
-                (Heard::Gone, None) => {}
-            }
-            let _ = poll(&mut watched, PollTimeout::NONE);
+                (Heard::Nothing, None) => Some(self.tie.as_fd()),
+                (Heard::Gone, None) => None,
+            };
+            signals.wait([tie], PollTimeout::NONE);
         };
         drop(window);
         finished.map_or_else(|| self.take_over(run, keeper_ended, &signals), Ok)
     }
 
-    fn pass_on_signals(&self, signals: &SignalFd, mut window: Option<&mut Window>) {
-        while let Ok(Some(info)) = signals.read_signal() {
-            let arrival = Arrival::from(info);
+    fn pass_on_signals(&self, signals: &Receiver, mut window: Option<&mut Window>) {
+        while let Some(arrival) = signals.take() {
             if let (Some(window), SIGWINCH | SIGCONT) = (&mut window, arrival.number) {
                 window.raw = window.raw.take().or_else(RawMode::enter);
                 console::size().inspect(|size| console::resize(&window.master, *size));
@@ -79,7 +76,7 @@ impl Guard {
     }
 
     /// Returns the run's ending, if that is the word.
-    fn answer(&self, word: Word, signals: &SignalFd, mut window: Option<&mut Window>) -> Option<Ending> {
+    fn answer(&self, word: Word, signals: &Receiver, mut window: Option<&mut Window>) -> Option<Ending> {
         match word {
             Word::Finished(ending) => return Some(ending),
             Word::CatchUp => {
@@ -88,7 +85,7 @@ impl Guard {
             }
             Word::Suspend { agent, signal, whole_group } => {
                 window.as_mut().map(|window| window.raw.take());
-                if suspend(agent, Signal::try_from(signal).ok()?, whole_group) {
+                if suspend(signals, agent, Signal::try_from(signal).ok()?, whole_group) {
                     // Either we were continued, or the kernel ignored the stop because no shell could undo it.
                     self.tie.send(&Word::Signal(Arrival { number: SIGCONT, sender: None, from_kernel: false }));
                 }
@@ -99,7 +96,7 @@ impl Guard {
         None
     }
 
-    fn take_over(self, mut run: Run, keeper_ended: Ending, signals: &SignalFd) -> Result<Ending> {
+    fn take_over(self, mut run: Run, keeper_ended: Ending, signals: &Receiver) -> Result<Ending> {
         let (mut agent, mut checkpoint) = (None, None);
         if let Some(mut resumed) = run.recorder.home().and_then(|home| Recorder::resume(home, &run.opening.id).ok()) {
             if let Some(verdict) = resumed.verdict_written() {
@@ -111,6 +108,7 @@ impl Guard {
             // The old recorder holds the journal's lock, which must last until this process ends.
             std::mem::forget(std::mem::replace(&mut run.recorder, resumed.recorder));
         }
+        agent.filter(|agent| processes::is_running(*agent)).map(|agent| processes::adopt(agent.pid));
         let (events, inbox) = conductor::channel();
         let mut conductor = Conductor::new(run, self.origin, (events.clone(), inbox), None);
         (conductor.sparing.agent, conductor.sparing.strangers) = (agent, self.strangers);
@@ -123,13 +121,12 @@ impl Guard {
 }
 
 /// Stops this process while the agent is stopped, and returns whether it tried to.
-fn suspend(agent: ProcessId, signal: Signal, whole_group: bool) -> bool {
+fn suspend(signals: &Receiver, agent: ProcessId, signal: Signal, whole_group: bool) -> bool {
     // The signal waits, blocked, while we check. A CONT from the keeper in between discards it, so neither is missed.
     let _ = kill(if whole_group { Pid::from_raw(0) } else { Pid::this() }, signal);
     let is_stopped = Entry::find(agent).is_some_and(|entry| entry.is_stopped);
     if is_stopped {
-        let only = SigSet::from(signal);
-        let _ = only.thread_unblock().and_then(|()| only.thread_block());
+        signals.suffer(signal);
     }
     is_stopped
 }

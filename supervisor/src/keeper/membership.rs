@@ -34,6 +34,7 @@ pub fn member(run: &Run) -> Member {
         launched_at: run.recorder.report.started_at,
         is_child: opening.parent.is_some() && !opening.detached,
         task: opening.task.clone(),
+        is_named: run.is_named,
         agent: opening.agent,
         account: named.or_else(routed).or_else(of_cli).unwrap_or_else(|| command.clone()),
         command,
@@ -90,6 +91,7 @@ pub fn join(run: &mut Run) -> Option<Line> {
             .0
             .as_ref()
             .and_then(|url| secrets::address("escalate.heartbeat", url).map_err(&mut or_complain).ok()),
+        cluster: secrets::cluster(&policy.cluster).map_err(&mut or_complain).ok().flatten(),
         notifiers: policy
             .notify
             .0

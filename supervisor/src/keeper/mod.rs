@@ -28,11 +28,13 @@ mod start;
 mod sweep;
 mod terminal;
 mod tie;
+#[cfg_attr(not(target_os = "linux"), path = "trace/absent.rs")]
 mod trace;
 mod workers;
 
 pub use errand::{ends_of, shortened};
 pub use job::SCREEN_RESET;
+pub use trace::Tracer;
 
 use crate::bundle::Bundle;
 use crate::export::courier::Courier;
@@ -43,15 +45,14 @@ use crate::link::home::Shelf;
 use crate::link::liaison::Liaison;
 use crate::link::recorder::Recorder;
 use crate::link::task_lock::TaskLock;
-use crate::{os, signals};
+use crate::{os, platform, signals};
 use anyhow::{Context, Result};
 use conductor::Conductor;
 use loopwarden_model::{Ending, Export, Mode, Observation, Opening, ProcessId, Slowdown};
 use loopwarden_policies::Policy;
 use loopwarden_probes::commits;
-use loopwarden_probes::processes::{BACKGROUND_NAME, Entry, Tree, own_pid};
+use loopwarden_probes::processes::{self, BACKGROUND_NAME, Entry, Tree, own_pid};
 use loopwarden_telemetry::otlp::Target;
-use nix::sys::prctl::set_child_subreaper;
 use outlook::Outlook;
 use std::ffi::OsString;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -206,11 +207,12 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
         }
     };
     run.mark_reflog();
-    set_child_subreaper(true).context("cannot become a subreaper")?;
+    platform::take_in_orphans().context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
     let origin = job::Origin::note();
     // A shell that execs us leaves us its own children.
     let strangers = Tree::supervised().entries.into_iter().map(|entry| entry.id).collect();
+    processes::claim(run.opening.id.as_str());
     let (guards_end, keepers_end) = Tie::pair()?;
     if let Some(keeper) = os::fork().context("cannot start the keeper")? {
         let links = Links { reflog: run.links.reflog, ..Links::default() };
@@ -218,8 +220,9 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
         return guard::Guard { keeper, tie: guards_end, strangers, origin }.watch(run, pty);
     }
     drop(guards_end);
-    set_child_subreaper(true)?;
-    let (signals, (events, inbox), (orders, desk)) = (signals::receiver()?, conductor::channel(), reaper::orders()?);
+    platform::take_in_orphans()?;
+    let (signals, (events, inbox), (orders, desk)) =
+        (signals::Receiver::new()?, conductor::channel(), reaper::orders()?);
     let mut tracer = trace::Tracer::default();
     let started = start::agent(&run, &origin, pty, &mut tracer);
     let mut conductor = Conductor::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));

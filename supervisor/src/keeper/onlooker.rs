@@ -8,7 +8,7 @@ use super::{Run, commands, membership};
 use crate::checkpoint::Occasion;
 use crate::link::control;
 use crate::link::home::Shelf;
-use crate::signals::{self, Arrival};
+use crate::signals::Receiver;
 use anyhow::{Context, Result};
 use loopwarden_model::{Action, Ending, Observation};
 use loopwarden_probes::processes::{self, Entry, own_pid};
@@ -24,7 +24,7 @@ const LIMITS: [&str; 4] = [
 
 pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     let home = run.recorder.home().context("the run has no record")?;
-    let (listener, signals) = (control::listen(&home.path(Shelf::Runs, &run.opening.id))?, signals::receiver()?);
+    let (listener, signals) = (control::listen(&home.path(Shelf::Runs, &run.opening.id))?, Receiver::new()?);
     let ((events, inbox), line) = (conductor::channel(), membership::join(&mut run));
     let (mut crew, started) = (Crew::new(events.clone()), jiff::Timestamp::now() - target.age());
     run.recorder
@@ -43,8 +43,7 @@ pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     run.links.liaison.clone().map(|liaison| std::thread::spawn(move || liaison.keep(line, drop)));
     let mut end = None;
     while end.is_none() || crew.is_busy_with(Task::Watcher) || crew.is_busy_with(Task::Checkpoint) {
-        let mut is_left =
-            signals.read_signal()?.is_some_and(|read| signals::name(Arrival::from(read).number).asks_to_end());
+        let mut is_left = signals.take().is_some_and(|arrival| arrival.asks_to_end());
         let actions = match inbox.recv_timeout(LOOK_EVERY) {
             Ok(Event::Observed(observation)) => run.recorder.observe(observation),
             Ok(Event::Finished(task)) => {

@@ -11,6 +11,7 @@ use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::watch::{Place, Setup, Source, Watch};
 use loopwarden_probes::wire::Relayed;
 use std::io::{IsTerminal, stdout};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
@@ -38,10 +39,11 @@ pub fn examiner(run: &Run) -> Examiner {
 impl Outlook {
     pub fn new(run: &Run) -> Self {
         let file = |descriptor| {
-            let path = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
+            let path = crate::platform::path_of(descriptor)?;
             path.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| (path, found.len()))
         };
-        let mut output_files: Vec<_> = [1, 2].into_iter().filter_map(file).collect();
+        let mut output_files: Vec<_> =
+            [stdout().as_fd(), std::io::stderr().as_fd()].into_iter().filter_map(file).collect();
         output_files.dedup();
         let home = run.recorder.home();
         let state = home.and_then(|home| home.state.canonicalize().ok());
@@ -57,8 +59,11 @@ impl Outlook {
         let is_output_whole =
             run.opening.direct_output.is_none() || !output_files.is_empty() && !stdout().is_terminal();
         // Repeating a plain command is the user's own business if policy only warns, or if each run is fed something.
-        let is_fed =
-            std::fs::metadata("/proc/self/fd/0").is_ok_and(|input| input.is_file() || input.file_type().is_fifo());
+        let is_fed = std::io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .and_then(|input| std::fs::File::from(input).metadata())
+            .is_ok_and(|input| input.is_file() || input.file_type().is_fifo());
         let is_remembered = run.is_named || run.policy.stall.action == StallAction::Stop && !is_fed;
         Self { place, excluded, output_files, is_output_whole, is_remembered }
     }

@@ -5,13 +5,11 @@ use super::outlook::REFUSAL_TAKES;
 use super::{Run, commands};
 use crate::link::control::{self, Request};
 use crate::link::daemon::{Line, PULSE};
-use crate::signals::{self, Arrival};
+use crate::signals::{self, Arrival, Receiver};
 use loopwarden_model::text::{bytes, rounded};
 use loopwarden_model::{Directive, Ending, Mode, Observation};
 use loopwarden_policies::Policy;
 use loopwarden_probes::host;
-use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signalfd::SignalFd;
 use std::io::BufReader;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -37,7 +35,7 @@ fn saturation(policy: &Policy) -> Option<String> {
 /// Returns an ending if the run was refused, or told to end while it waited.
 pub fn wait_for_turn(run: &mut Run, line: &mut Option<Line>) -> anyhow::Result<Option<Ending>> {
     let is_over = run.opening.mode == Mode::Enforce && {
-        let signals = signals::receiver()?;
+        let signals = Receiver::new()?;
         wait_for_room(run, &signals).and_then(|()| wait_for_leave(run, &signals, line)).is_none()
     };
     if is_over {
@@ -50,7 +48,7 @@ pub fn wait_for_turn(run: &mut Run, line: &mut Option<Line>) -> anyhow::Result<O
 }
 
 /// `None` if the run has ended. A child never waits for what its parent uses.
-fn wait_for_room(run: &mut Run, signals: &SignalFd) -> Option<()> {
+fn wait_for_room(run: &mut Run, signals: &Receiver) -> Option<()> {
     let Some(reason) = saturation(&run.policy).filter(|_| run.opening.parent.is_none()) else { return Some(()) };
     let (max_wait, began) = (run.policy.host.max_wait.0, Instant::now());
     announce(run, reason, max_wait);
@@ -61,7 +59,7 @@ fn wait_for_room(run: &mut Run, signals: &SignalFd) -> Option<()> {
 }
 
 /// `None` if the run has ended. With no daemon to be had, or one that has hung, it goes on.
-fn wait_for_leave(run: &mut Run, signals: &SignalFd, line: &mut Option<Line>) -> Option<()> {
+fn wait_for_leave(run: &mut Run, signals: &Receiver, line: &mut Option<Line>) -> Option<()> {
     let Some(liaison) = run.links.liaison.clone() else { return Some(()) };
     liaison.ask_for_turn();
     let mut give_up_at = Instant::now() + PULSE;
@@ -96,13 +94,9 @@ fn announce(run: &mut Run, reason: String, max_wait: Option<Duration>) {
 }
 
 /// Takes commands and signals for a while. Returns whether the daemon has spoken, or `None` if the run has ended.
-fn rest(run: &mut Run, signals: &SignalFd, line: Option<&Line>, milliseconds: u16) -> Option<bool> {
-    let [listener, line] = [run.links.listener.as_ref().map(AsFd::as_fd), line.map(|line| line.get_ref().as_fd())];
-    let mut watched =
-        [listener, line, None].map(|source| PollFd::new(source.unwrap_or(signals.as_fd()), PollFlags::POLLIN));
-    let _ = poll(&mut watched, milliseconds);
-    let [has_client, has_word] =
-        [(0, listener), (1, line)].map(|(at, source)| source.is_some() && watched[at].any() == Some(true));
+fn rest(run: &mut Run, signals: &Receiver, line: Option<&Line>, milliseconds: u16) -> Option<bool> {
+    let sources = [run.links.listener.as_ref().map(AsFd::as_fd), line.map(|line| line.get_ref().as_fd())];
+    let [has_client, has_word] = signals.wait(sources, milliseconds);
     let has_ended = take_signal(run, signals).is_some() || has_client && obey(run).is_some();
     (!has_ended).then_some(has_word)
 }
@@ -118,9 +112,9 @@ fn obey(run: &mut Run) -> Option<()> {
 }
 
 /// `None` unless it ends the run.
-fn take_signal(run: &mut Run, signals: &SignalFd) -> Option<()> {
-    let Arrival { number, sender, .. } = signals.read_signal().ok()??.into();
-    let signal = Some(signals::name(number)).filter(loopwarden_model::Signal::asks_to_end)?;
+fn take_signal(run: &mut Run, signals: &Receiver) -> Option<()> {
+    let Arrival { number, sender, .. } = std::iter::from_fn(|| signals.take()).find(Arrival::asks_to_end)?;
+    let signal = signals::name(number);
     run.recorder.observe(Observation::SignalReceived { signal: signal.clone(), sender });
     run.recorder.observe(Observation::AttemptEnded { ending: Ending::Signal(signal) });
     Some(())

@@ -3,15 +3,14 @@
 use super::conductor::{Event, Events};
 use super::tie::{Heard, Tie, Word};
 use super::trace::Tracer;
-use crate::signals::Arrival;
+use crate::signals::{self, Arrival};
 use anyhow::{Result, anyhow};
 use loopwarden_policies::TraceMode;
-use loopwarden_probes::processes::{Entry, own_pid};
+use loopwarden_probes::processes::{self, own_pid};
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signalfd::SignalFd;
+use nix::poll::PollTimeout;
 use nix::unistd::Pid;
-use rustix::process::{WaitOptions, WaitStatus, wait};
+use rustix::process::{WaitOptions, WaitStatus, waitpid};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::process::Command;
@@ -41,30 +40,37 @@ impl Desk {
     fn fill(&self, tracer: &mut Tracer, events: &Events) -> Option<i32> {
         let (mut command, mode) = self.0.try_recv().ok()?;
         let (_, at) = ((&self.1).read(&mut [0]), jiff::Timestamp::now());
-        let started = command
-            .spawn()
-            .and_then(|child| Entry::read(child.id().cast_signed()).ok_or_else(|| io::Error::other("/proc hides it")));
+        let started = command.spawn().and_then(|child| {
+            processes::adopt(child.id().cast_signed()).ok_or_else(|| io::Error::other("/proc hides it"))
+        });
         let pid = started
             .as_ref()
             .ok()
-            .map(|agent| agent.id.pid)
+            .map(|agent| agent.pid)
             .inspect(|pid| tracer.attach_another(Pid::from_raw(*pid), mode));
-        events.send(Event::StartedAgain(started.map(|agent| (agent.id, at))));
+        events.send(Event::StartedAgain(started.map(|agent| (agent, at))));
         pid
     }
 }
 
-/// Collects the children and tracees that have changed.
-pub fn collect() -> impl Iterator<Item = (i32, WaitStatus)> {
+/// Collects the children and tracees that have changed. The portable back end has only the one `child`.
+pub fn collect(child: Option<i32>) -> impl Iterator<Item = (i32, WaitStatus)> {
+    let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
     // Helpers such as git belong to the threads that started them, which wait for them themselves.
-    let own_only = WaitOptions::from_bits_retain((libc::__WNOTHREAD | libc::__WALL).cast_unsigned());
-    let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED | own_only;
-    std::iter::from_fn(move || wait(options).ok().flatten()).map(|(pid, status)| (pid.as_raw_pid(), status))
+    let next = move || {
+        #[cfg(target_os = "linux")]
+        if !processes::is_portable() {
+            let own_only = WaitOptions::from_bits_retain((libc::__WNOTHREAD | libc::__WALL).cast_unsigned());
+            return rustix::process::wait(options | own_only).ok()?;
+        }
+        waitpid(Some(rustix::process::Pid::from_raw(child?)?), options).ok()?
+    };
+    std::iter::from_fn(next).map(|(pid, status)| (pid.as_raw_pid(), status))
 }
 
 /// Runs `work` on another thread, and reaps until it returns.
 pub fn reap_during<T: Send + 'static>(
-    signals: &SignalFd,
+    signals: &signals::Receiver,
     mut guard: Option<&Tie>,
     (mut agent, mut tracer, desk): (Option<i32>, Tracer, Option<Desk>),
     events: &Events,
@@ -76,14 +82,14 @@ pub fn reap_during<T: Send + 'static>(
         work()
     })?;
     loop {
-        while let Ok(Some(info)) = signals.read_signal() {
-            if info.ssi_signo.cast_signed() != libc::SIGCHLD && info.ssi_pid.cast_signed() != own_pid() {
-                events.send(Event::Signal(Arrival { from_kernel: false, ..info.into() }));
+        while let Some(arrival) = signals.take() {
+            if arrival.number != libc::SIGCHLD && !arrival.is_from(own_pid()) {
+                events.send(Event::Signal(Arrival { from_kernel: false, ..arrival }));
             }
         }
         agent = desk.as_ref().and_then(|desk| desk.fill(&mut tracer, events)).or(agent);
         let mut collected = 0;
-        for (pid, status) in collect().take(MOST_AT_ONCE) {
+        for (pid, status) in collect(agent).take(MOST_AT_ONCE) {
             collected += 1;
             let is_tracing_only = tracer.take(Pid::from_raw(pid), status.as_raw());
             tracer.refusals.drain(..).for_each(|refusal| events.offer(Event::Refused(refusal)));
@@ -103,18 +109,11 @@ pub fn reap_during<T: Send + 'static>(
                 Heard::Nothing => break,
             }
         }
-        let sources = [done.as_fd(), signals.as_fd()]
-            .into_iter()
-            .chain(guard.map(Tie::as_fd))
-            .chain(desk.as_ref().map(|desk| desk.1.as_fd()));
-        let mut watched: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+        let sources = [Some(done.as_fd()), guard.map(Tie::as_fd), desk.as_ref().map(|desk| desk.1.as_fd())];
         let due = if collected == MOST_AT_ONCE { Some(Instant::now()) } else { tracer.next_deadline() };
         let milliseconds = due.map(|due| due.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000));
-        let _ = poll(
-            &mut watched,
-            milliseconds.and_then(|wait| PollTimeout::try_from(wait).ok()).unwrap_or(PollTimeout::NONE),
-        );
-        if watched[0].any() == Some(true) {
+        let timeout = milliseconds.and_then(|wait| PollTimeout::try_from(wait).ok()).unwrap_or(PollTimeout::NONE);
+        if let [true, ..] = signals.wait(sources, timeout) {
             return worker.join().map_err(|_| anyhow!("the keeper failed"));
         }
     }

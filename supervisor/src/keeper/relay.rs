@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, IsTerminal, PipeReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 const CHUNK: usize = 64 << 10;
 /// More than a pipe or a terminal holds. What comes after that is from a process that was spared.
@@ -22,14 +22,15 @@ pub struct Stream {
 /// Where standard output goes, if it goes there directly and so stays out of the log.
 pub fn direct_output() -> Option<String> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned().ok()?);
-    let place = || std::fs::read_link("/proc/self/fd/1").unwrap_or_default().display().to_string();
+    let place = || crate::platform::path_of(output.as_fd()).unwrap_or_default().display().to_string();
     (!needs_relay(&output)).then(place)
 }
 
 /// A terminal must stay one, and a file or a device keeps its offsets and its errors.
 fn needs_relay(destination: &File) -> bool {
     destination.metadata().is_ok_and(|found| {
-        let is_null = found.file_type().is_char_device() && found.rdev() == nix::sys::stat::makedev(1, 3);
+        let is_null = found.file_type().is_char_device()
+            && std::fs::metadata("/dev/null").is_ok_and(|null| null.rdev() == found.rdev());
         !destination.is_terminal() && (found.file_type().is_fifo() || found.file_type().is_socket() || is_null)
     })
 }
@@ -98,7 +99,7 @@ impl Stream {
 
     /// A process that was spared still holds the other end, and would die of SIGPIPE with nobody reading.
     fn leave_to_drain(&self) -> io::Result<()> {
-        let mut drain = Command::new("/proc/self/exe");
+        let mut drain = crate::platform::own_command();
         drain.arg0(BACKGROUND_NAME).arg("drain").current_dir("/").env_clear().process_group(0);
         let _ = drain.stdin(self.source.try_clone()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         Ok(())

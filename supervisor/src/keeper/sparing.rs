@@ -50,6 +50,14 @@ fn is_named(entry: &Entry, names: &str) -> bool {
     names.split(' ').any(|name| entry.name == name || program.ends_with(name))
 }
 
+/// On macOS. Python runs from such a bundle too, but not from one of these folders.
+fn is_application(entry: &Entry) -> bool {
+    let program = entry.program();
+    let mut bundles = program.ancestors().skip(3).take(1);
+    program.parent().is_some_and(|folder| folder.ends_with("Contents/MacOS"))
+        && bundles.any(|bundle| bundle.parent().is_some_and(|folder| folder.ends_with("Applications")))
+}
+
 impl Judge {
     pub fn new(sparing: Sparing) -> Self {
         let fates = sparing.strangers.iter().map(|stranger| (*stranger, Fate::Stranger)).collect();
@@ -100,7 +108,7 @@ impl Judge {
             || self.sparing.by_policy.matches(entry.name.as_ref())
         {
             Fate::Spared("named in sweep.spare".to_owned())
-        } else if is_named(entry, DESKTOP) && !has_any(&AUTOMATION) {
+        } else if (is_named(entry, DESKTOP) || is_application(entry)) && !has_any(&AUTOMATION) {
             Fate::Spared("a desktop program".to_owned())
         } else if entry.name == "tmux: server" {
             self.examine_tmux(entry)

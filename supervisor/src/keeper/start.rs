@@ -9,11 +9,9 @@ use super::trace::Tracer;
 use crate::os::{self, Placement};
 use loopwarden_model::{AgentKind, Ending, Finding, Mode};
 use loopwarden_probes::forensics::Refusal;
-use loopwarden_probes::processes::Entry;
+use loopwarden_probes::processes;
 use nix::errno::Errno;
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, dup2_stdin, dup2_stdout, setpgid};
-use rustix::process::{WaitOptions, waitpid};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -59,7 +57,7 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
     let _leads_a_session = setpgid(Pid::from_raw(0), Pid::from_raw(0));
     let untraced = Tracer::attach(child, run.policy.trace.mode).map(|attached| *tracer = attached).err();
     drop(go);
-    trace_until_exec(child, tracer);
+    tracer.follow_until_exec(child);
     let mut errno = [0; 4];
     if failure.read_exact(&mut errno).is_ok() {
         let errno = Errno::from_raw(i32::from_ne_bytes(errno));
@@ -74,8 +72,8 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
         return Err(Failure { reason: format!("cannot start {program}: {why}"), exit, finding });
     }
     let_go_of_descriptors(false);
-    let agent = Entry::read(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
-    Ok(Started { job: Job::new(agent.id, seat), streams, pty, kept, at, untraced })
+    let agent = processes::adopt(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
+    Ok(Started { job: Job::new(agent, seat), streams, pty, kept, at, untraced })
 }
 
 /// The child starts the command when the first pipe closes, so that the trace misses nothing, and the second says why it could not.
@@ -88,25 +86,6 @@ fn fork_waiting(mut command: Command) -> io::Result<(Pid, io::PipeWriter, io::Pi
     let _ = wait.read(&mut [0]);
     let _ = report.write_all(&command.exec().raw_os_error().unwrap_or(nix::libc::EINVAL).to_ne_bytes());
     os::abandon_child()
-}
-
-/// Any end of the child is left for the reaper to collect.
-fn trace_until_exec(child: Pid, tracer: &mut Tracer) {
-    let peek = || waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
-    while tracer.is_tracing(child)
-        && !matches!(peek(), Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..)) | Err(Errno::ECHILD))
-    {
-        let Ok(Some((_, status))) = waitpid(rustix::process::Pid::from_raw(child.as_raw()), WaitOptions::empty())
-        else {
-            break;
-        };
-        tracer.take(child, status.as_raw());
-        if status.as_raw() >> 16 == nix::libc::PTRACE_EVENT_EXEC {
-            break;
-        }
-    }
-    // The search along PATH was ours.
-    tracer.refusals.clear();
 }
 
 /// Variables to set, and with no value to remove.
@@ -147,6 +126,11 @@ pub fn command(run: &Run, arguments: &[OsString], attempt: u32) -> Command {
     let mut command = Command::new(&arguments[0]);
     apply(command.args(&arguments[1..]), environment(run, attempt));
     command.envs(run.links.routing.clone());
+    if processes::is_portable() {
+        // A detached run's orphans are nothing to the runs around it.
+        let around = std::env::var(processes::MARK).ok().filter(|_| !run.opening.detached);
+        command.env(processes::MARK, format!("{} {}", run.opening.id, around.unwrap_or_default()).trim_end());
+    }
     if let Some(folder) = &run.private_tmux {
         // Inside a pane, TMUX would lead back to the user's server.
         command.env("TMUX_TMPDIR", folder).env_remove("TMUX").env_remove("TMUX_PANE");

@@ -3,7 +3,8 @@
 use crate::console;
 use crate::link::control::{self, Typing};
 use loopwarden_probes::screen::Screen;
-use rustix::pty::{OpenptFlags, grantpt, ioctl_tiocgptpeer, openpt, unlockpt};
+use nix::pty::{OpenptyResult, openpty};
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr};
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read, Write};
@@ -28,10 +29,8 @@ pub struct Pty {
 
 impl Pty {
     pub fn open() -> io::Result<Self> {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = openpt(flags)?;
-        grantpt(&master).and_then(|()| unlockpt(&master))?;
-        let slave = ioctl_tiocgptpeer(&master, flags)?;
+        let OpenptyResult { master, slave } = openpty(None, None)?;
+        [&master, &slave].into_iter().try_for_each(|side| fcntl_setfd(side, FdFlags::CLOEXEC))?;
         console::resize(&master, console::size().unwrap_or(SIZE_WITHOUT_A_CONSOLE));
         if let Some(modes) = tcgetattr(io::stdin()).ok().filter(|_| console::is_foreground()) {
             tcsetattr(&slave, OptionalActions::Now, &modes)?;

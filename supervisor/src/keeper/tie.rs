@@ -3,9 +3,10 @@
 use crate::signals::Arrival;
 use loopwarden_model::{Ending, ProcessId};
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, send, socketpair};
+use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,23 +28,28 @@ pub enum Heard {
 }
 
 #[derive(Clone)]
-pub struct Tie(Arc<OwnedFd>);
+pub struct Tie(Arc<UnixStream>);
 
 impl Tie {
-    pub fn pair() -> nix::Result<(Self, Self)> {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let (one, other) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
+    pub fn pair() -> std::io::Result<(Self, Self)> {
+        let (one, other) = UnixStream::pair()?;
+        one.set_nonblocking(true).and_then(|()| other.set_nonblocking(true))?;
         Ok((Self(Arc::new(one)), Self(Arc::new(other))))
     }
 
     /// Never waits: a peer that is hundreds of words behind is stopped or dead.
     pub fn send(&self, word: &Word) {
-        let _ = send(self.0.as_raw_fd(), &serde_json::to_vec(word).unwrap_or_default(), MsgFlags::MSG_NOSIGNAL);
+        let _ = crate::link::control::send(&self.0, word);
     }
 
     pub fn listen(&self) -> Heard {
         let mut packet = [0; 4096];
-        match recv(self.0.as_raw_fd(), &mut packet, MsgFlags::empty()) {
+        // One line at a time, so that the socket stays readable while more wait.
+        let line = recv(self.0.as_raw_fd(), &mut packet, MsgFlags::MSG_PEEK).and_then(|waiting| {
+            let end = packet[..waiting].iter().position(|byte| *byte == b'\n').map_or(waiting, |at| at + 1);
+            if end == 0 { Ok(0) } else { recv(self.0.as_raw_fd(), &mut packet[..end], MsgFlags::empty()) }
+        });
+        match line {
             Ok(0) => Heard::Gone,
             Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Heard::Nothing, Heard::Word),
             // The peer died with words unread, which is reported ahead of the words that it sent.

@@ -2,16 +2,10 @@
 
 use super::{Audience, Ledger, json, time};
 use anyhow::Result;
-use jiff::Timestamp;
-use loopwarden_model::{Delivery, Entry, Observation, Record, RunId, RunReport, Spend};
-use loopwarden_policies::fleet::Question;
+use loopwarden_model::{Delivery, RunId};
 use loopwarden_telemetry::metrics::{Group, Groups, Snapshot};
 use rusqlite::{Connection, Row, params};
 use std::time::Duration;
-
-/// In microseconds.
-const SPEND_STEP: i64 = 10_000_000;
-const SPEND_KEPT: Duration = Duration::from_hours(93 * 24);
 
 fn group(row: &Row<'_>) -> Result<Group> {
     Ok((row.get_ref("agent")?.as_str()?.parse()?, row.get("label")?))
@@ -43,34 +37,7 @@ pub fn store_result(database: &Connection, run: &RunId, audience: &Audience, res
     Ok(database.prepare_cached("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(row).map(drop)?)
 }
 
-pub fn add_spend(database: &Connection, run: &RunReport, record: &Record) -> Result<()> {
-    let Spend { tokens, cost, calls } = match &record.entry {
-        Entry::Observed(Observation::TokensUsed { agent, call }) if run.own_agent(agent).is_some() => call.into(),
-        Entry::Observed(Observation::CallUnmetered { .. }) if !run.is_inner() => Spend { calls: 1, ..Spend::default() },
-        Entry::Closed(_) => {
-            let mut forget = database.prepare_cached("DELETE FROM spend WHERE at < ?")?;
-            return Ok(forget.execute([(record.at - SPEND_KEPT).as_microsecond()]).map(drop)?);
-        }
-        _ => return Ok(()),
-    };
-    let add = "INSERT INTO spend VALUES (?1, ?2, ?3, ?4, ?5)
-        ON CONFLICT DO UPDATE SET tokens = tokens + ?3, cost = cost + ?4, calls = calls + ?5";
-    let step = record.at.as_microsecond() / SPEND_STEP * SPEND_STEP;
-    let row = (step, &run.task, u32::try_from(tokens).unwrap_or(u32::MAX), cost, calls.cast_signed());
-    Ok(database.prepare_cached(add)?.execute(row).map(drop)?)
-}
-
 impl Ledger {
-    /// The step in which the window begins counts whole.
-    pub fn spend(&self, (task, window): &Question) -> Result<Spend> {
-        let query = "SELECT coalesce(sum(tokens), 0), total(cost), coalesce(sum(calls), 0) FROM spend
-            WHERE at > ?1 AND (?2 IS NULL OR task = ?2)";
-        let since = (Timestamp::now() - SPEND_KEPT.min(*window)).as_microsecond() - SPEND_STEP;
-        let (tokens, cost, calls): (i64, f64, i64) =
-            self.database.prepare_cached(query)?.query_row((since, task), |row| row.try_into())?;
-        Ok(Spend { tokens: tokens.cast_unsigned(), cost, calls: calls.cast_unsigned() })
-    }
-
     pub fn snapshot(&self, audience: &Audience) -> Result<Snapshot> {
         // One view, so that a run which ends meanwhile is not both live and ended, or neither.
         let _view = self.database.unchecked_transaction()?;

@@ -1,7 +1,7 @@
 //! Reads what the journals have gained. All that a record changes is stored in one transaction with the cursor that
 //! passes it, so whoever is killed at any line has counted it once or not yet.
 
-use super::{Audience, Ledger, figures, incidents, progress};
+use super::{Audience, Ledger, figures, incidents, progress, spend};
 use crate::link::home::{Home, Shelf};
 use crate::link::journal;
 use crate::voice::say;
@@ -104,7 +104,7 @@ impl Intake<'_> {
             }
             self.totals.entry(audience).or_default().count(report, &record);
         }
-        figures::add_spend(self.database, report, &record)?;
+        spend::add(self.database, report, &record)?;
         let notice = loopwarden_telemetry::notice::Notice::if_news(report, &record);
         let at = record.at;
         report.absorb(record);

@@ -8,6 +8,7 @@ pub mod lost;
 pub mod outbox;
 pub mod overrides;
 mod progress;
+pub mod spend;
 
 use crate::link::home::{Home, Shelf, create_private_folder, open_private};
 use crate::voice::say;

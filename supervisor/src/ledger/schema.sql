@@ -54,10 +54,12 @@ CREATE TABLE outbox (
 );
 CREATE INDEX waiting_messages ON outbox (origin, channel) WHERE state = 'waiting';
 
--- For shared budgets, in steps of ten seconds.
+-- For shared budgets, in steps of ten seconds. Our own have no `host`. `shared` is `calls` as the cluster knows it.
 CREATE TABLE spend (
-    at INTEGER, task TEXT, tokens INTEGER NOT NULL, cost REAL NOT NULL, calls INTEGER NOT NULL, PRIMARY KEY (at, task)
+    at INTEGER, task TEXT, host TEXT, tokens INTEGER NOT NULL, cost REAL NOT NULL, calls INTEGER NOT NULL,
+    shared INTEGER NOT NULL, PRIMARY KEY (at, task, host)
 ) WITHOUT ROWID;
+CREATE INDEX unshared_spend ON spend (at) WHERE shared != calls;
 
 CREATE TABLE firings (
     name TEXT, event TEXT, at INTEGER NOT NULL, state TEXT NOT NULL, run TEXT, problem TEXT, PRIMARY KEY (name, event)

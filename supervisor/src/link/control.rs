@@ -1,13 +1,12 @@
 //! The socket on which a keeper takes commands. Only the run's user can reach its folder.
 
 use super::home::{Home, Shelf};
+use crate::platform::by_short_path;
 use anyhow::{Context, Result, anyhow, bail};
 use loopwarden_model::{AgentId, Answer, RunReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
@@ -47,12 +46,6 @@ pub type Reply = Result<(), String>;
 pub enum Typing {
     Keys(Vec<u8>),
     Resize { rows: u16, columns: u16 },
-}
-
-/// A socket's path may be only about a hundred bytes long, so it is reached through a handle on its folder.
-pub fn by_short_path<T>(folder: &Path, name: &str, open: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
-    let folder = File::open(folder)?;
-    open(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
 }
 
 pub fn listen(folder: &Path) -> io::Result<UnixListener> {

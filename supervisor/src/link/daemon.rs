@@ -3,14 +3,14 @@
 use super::control;
 use super::home::{Home, open_private};
 use crate::notify::Credentials;
+use crate::platform;
 use anyhow::{Context, Result, bail};
 use loopwarden_model::{Directive, Member, Word};
 use loopwarden_telemetry::otlp::Target;
 use serde::{Deserialize, Serialize};
 use std::io::BufReader;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 pub const SOCKET: &str = "daemon.sock";
@@ -19,7 +19,7 @@ const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 pub const PULSE: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(5);
 /// All that a daemon started by a run sees of that run's environment.
-const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR \
+const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR LOOPWARDEN_BACKEND \
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy";
 
 /// What a run says first, and again to each daemon that follows. Its secrets stay in the daemon's memory.
@@ -35,6 +35,13 @@ pub struct Hello {
     pub heartbeat: Option<String>,
     /// One for each of the policy's notifiers.
     pub notifiers: Vec<Option<Credentials>>,
+    pub cluster: Option<Cluster>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    pub url: String,
+    pub name: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +76,7 @@ pub type Line = BufReader<UnixStream>;
 
 /// Speaks to a daemon that is there.
 pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Line, FromDaemon)> {
-    let stream = control::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
+    let stream = platform::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
     stream.set_read_timeout(Some(ANSWERS_WITHIN))?;
     stream.set_write_timeout(Some(ANSWERS_WITHIN))?;
     control::send(&stream, message)?;
@@ -100,8 +107,8 @@ pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Re
 }
 
 fn start(home: &Home) -> std::io::Result<Child> {
-    let mut daemon = Command::new("/proc/self/exe");
-    daemon.arg0(env!("CARGO_BIN_NAME")).args(["serve", "--on-demand"]).current_dir("/").env_clear();
+    let mut daemon = platform::own_command();
+    daemon.args(["serve", "--on-demand"]).current_dir("/").env_clear();
     daemon.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
     if std::env::var_os("LOOPWARDEN_HOME").is_some_and(|folder| !folder.is_empty()) {
         daemon.env("LOOPWARDEN_HOME", &home.state);

@@ -13,6 +13,7 @@ use std::time::Duration;
 pub struct Writer {
     file: File,
     next_seq: u64,
+    pub length: u64,
     /// The file may end in half a line, which must not swallow the next record.
     torn: bool,
 }
@@ -22,7 +23,7 @@ impl Writer {
     pub fn create(path: &Path) -> io::Result<Self> {
         let file = open_private(path)?;
         file.lock()?;
-        Ok(Self { file, next_seq: 1, torn: false })
+        Ok(Self { file, next_seq: 1, length: 0, torn: false })
     }
 
     /// Goes on where another writer left off, and returns what it wrote.
@@ -31,7 +32,7 @@ impl Writer {
         let whole_lines = read(path, 0, |record| records.push(record))?;
         let file = open_private(path)?;
         let (next_seq, torn) = (records.last().map_or(1, |last| last.seq + 1), file.metadata()?.len() > whole_lines);
-        Ok((Self { file, next_seq, torn }, records))
+        Ok((Self { file, next_seq, length: whole_lines, torn }, records))
     }
 
     /// A record that cannot be written keeps its number, so the gap shows.
@@ -40,6 +41,7 @@ impl Writer {
         serde_json::to_writer(&mut line, &Record { seq: self.next_seq, at: jiff::Timestamp::now(), elapsed, entry })?;
         line.push(b'\n');
         self.next_seq += 1;
+        self.length += line.len() as u64;
         let written = self.file.write_all(&line);
         self.torn = written.is_err();
         written

@@ -8,4 +8,5 @@ pub mod liaison;
 pub mod output_log;
 pub mod recorder;
 pub mod secrets;
+mod tally;
 pub mod task_lock;

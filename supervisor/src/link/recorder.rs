@@ -4,6 +4,7 @@
 
 use super::home::Home;
 use super::journal::Writer;
+use super::tally::Tally;
 use crate::voice::Voice;
 use anyhow::Result;
 use loopwarden_model::{
@@ -16,6 +17,7 @@ pub struct Recorder {
     /// `None` when the run has no record.
     home: Option<Home>,
     journal: Option<Writer>,
+    tally: Tally,
     warned: bool,
     pub engine: Engine,
     /// All that has been recorded so far.
@@ -48,7 +50,7 @@ impl Recorder {
         let mut report = RunReport::default();
         report.open(opening.clone(), jiff::Timestamp::now());
         let (began, voice) = (Instant::now(), Voice::default());
-        Self { home: None, journal: None, warned: false, engine, report, began, voice }
+        Self { home: None, journal: None, tally: Tally::default(), warned: false, engine, report, began, voice }
     }
 
     /// Takes up a journal whose writer died, with the engine as that writer left it.
@@ -146,7 +148,12 @@ impl Recorder {
     fn write(&mut self, now: Duration, entry: Entry) -> bool {
         self.report.absorb(Record { seq: 0, at: jiff::Timestamp::now(), elapsed: now, entry: entry.clone() });
         let Some(journal) = &mut self.journal else { return false };
-        journal.append(now, entry).inspect_err(|error| self.warn_unrecorded(error)).is_ok()
+        let written = if journal.length < self.engine.policy().run.journal_size.0 {
+            journal.append(now, entry)
+        } else {
+            self.tally.thin(now, entry).into_iter().try_for_each(|entry| journal.append(now, entry))
+        };
+        written.inspect_err(|error| self.warn_unrecorded(error)).is_ok()
     }
 
     fn warn_unrecorded(&mut self, why: &dyn std::fmt::Display) {

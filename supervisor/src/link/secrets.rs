@@ -1,7 +1,8 @@
 //! Reads what a policy only refers to.
 
+use super::daemon::Cluster;
 use anyhow::{Context, Result, ensure};
-use loopwarden_policies::{Address, OtlpSettings, Secret};
+use loopwarden_policies::{Address, ClusterSettings, OtlpSettings, Secret};
 use loopwarden_telemetry::otlp::Target;
 
 /// An empty variable is as good as none.
@@ -36,6 +37,11 @@ pub fn address(key: &str, address: &Address) -> Result<String> {
 pub fn otlp_target(settings: &OtlpSettings) -> Result<Option<Target>> {
     let headers = settings.headers.0.as_ref().map(|secret| reveal("otlp.headers", secret)).transpose()?;
     Target::choose(settings, headers.as_deref(), &variable)
+}
+
+pub fn cluster(settings: &ClusterSettings) -> Result<Option<Cluster>> {
+    let url = settings.url.0.as_ref().map(|url| address("cluster.url", &url.0)).transpose()?;
+    Ok(url.map(|url| Cluster { url, name: settings.name.0.clone() }))
 }
 
 pub fn unguessable() -> Result<String> {

@@ -153,12 +153,14 @@ fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> R
 }
 
 async fn run_command(channel: &Channel, script: &str, message: &Message) -> Result<()> {
-    let mut shell = std::process::Command::new("/proc/self/exe");
+    let mut shell = crate::platform::own_command();
     shell.args(["unblocked", "--", "sh", "-c", script]);
     channel.directory.as_ref().filter(|directory| directory.exists()).map(|directory| shell.current_dir(directory));
     let input = serde_json::to_string(message)? + "\n";
     tokio::task::spawn_blocking(move || {
-        command::output(&mut shell, input.as_bytes(), Instant::now() + SLOW_ANSWERS_WITHIN).map(drop)
+        let (program, deadline) = (shell.get_program().display().to_string(), Instant::now() + SLOW_ANSWERS_WITHIN);
+        let named = |error| anyhow::anyhow!(format!("{error:#}").replace(&program, "the command"));
+        command::output(&mut shell, input.as_bytes(), deadline).map(drop).map_err(named)
     })
     .await?
 }
@@ -166,9 +168,7 @@ async fn run_command(channel: &Channel, script: &str, message: &Message) -> Resu
 pub async fn deliver(channel: &Channel, message: &Message) -> Result<(), Failure> {
     let credentials = channel.credentials.as_ref().map_err(|why| Failure::passing(why.clone()))?;
     if let Some(script) = &credentials.command {
-        return run_command(channel, script, message)
-            .await
-            .map_err(|error| Failure::passing(format!("{error:#}").replace("/proc/self/exe", "the command")));
+        return run_command(channel, script, message).await.map_err(|error| Failure::passing(format!("{error:#}")));
     }
     let request = request(channel, credentials, message)
         .map_err(|error| Failure { is_final: true, ..Failure::passing(format!("{error:#}")) })?;

@@ -102,6 +102,11 @@ impl Groups {
                 (!step.duration.is_zero())
                     .then(|| totals.add(&catalog::STEP_SECONDS, &[], step.duration.as_secs_f64()));
             }
+            Entry::Observed(Observation::StepsTallied { agent, steps, failed, .. }) => {
+                let totals = self.of_agent(run, agent)?;
+                totals.add_count(&catalog::STEPS, &[], *steps);
+                totals.add_count(&catalog::ERRORS, &["tool"], *failed);
+            }
             Entry::Observed(Observation::TokensUsed { agent, call }) => self.of_agent(run, agent)?.add_call(call),
             Entry::Observed(Observation::ApiFailed { agent, .. }) => {
                 self.of_agent(run, agent)?.add(&catalog::ERRORS, &["model"], 1.0);

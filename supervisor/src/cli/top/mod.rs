@@ -125,7 +125,7 @@ impl Top {
 /// In a process of its own, since attaching takes over the signals and the keyboard.
 fn attach(id: &RunId, terminal: &mut DefaultTerminal) -> Result<String> {
     ratatui::restore();
-    let mut command = std::process::Command::new("/proc/self/exe");
+    let mut command = crate::platform::own_command();
     let ended = command
         .args(["attach", id.as_str()])
         .stderr(std::process::Stdio::piped())

@@ -4,13 +4,16 @@
 
 mod calls;
 
-use crate::os::{self, Resume, SyscallStop};
+use crate::os::trace::{self as os, Resume, SyscallStop};
 use calls::{Call, Intent};
 use loopwarden_policies::TraceMode;
 use loopwarden_probes::forensics::Refusal;
+use nix::errno::Errno;
 use nix::libc;
 use nix::sys::ptrace::{self, Options};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
+use rustix::process::{WaitOptions, waitpid};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
@@ -46,6 +49,9 @@ impl Tracer {
         if mode == TraceMode::Off {
             return Ok(Self::default());
         }
+        if loopwarden_probes::processes::is_portable() {
+            return Err(Errno::ENOTSUP);
+        }
         let children = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
         ptrace::seize(process, children | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD)?;
         ptrace::interrupt(process)?;
@@ -61,7 +67,26 @@ impl Tracer {
         }
     }
 
-    pub fn is_tracing(&self, process: Pid) -> bool {
+    /// Any end of the child is left for the reaper to collect.
+    pub fn follow_until_exec(&mut self, child: Pid) {
+        let peek = || waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
+        while self.is_tracing(child)
+            && !matches!(peek(), Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..)) | Err(Errno::ECHILD))
+        {
+            let Ok(Some((_, status))) = waitpid(rustix::process::Pid::from_raw(child.as_raw()), WaitOptions::empty())
+            else {
+                break;
+            };
+            self.take(child, status.as_raw());
+            if status.as_raw() >> 16 == nix::libc::PTRACE_EVENT_EXEC {
+                break;
+            }
+        }
+        // The search along PATH was ours.
+        self.refusals.clear();
+    }
+
+    fn is_tracing(&self, process: Pid) -> bool {
         self.tracees.contains_key(&process)
     }
 

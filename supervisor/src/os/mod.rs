@@ -1,6 +1,10 @@
 //! The few things that safe Rust cannot say. This is the only module with `unsafe`.
 #![allow(unsafe_code)]
 
+pub mod catch;
+#[cfg(target_os = "linux")]
+pub mod trace;
+
 use crate::signals;
 use loopwarden_model::Ending;
 use nix::libc;
@@ -17,7 +21,8 @@ static STARTED_IGNORING_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
 /// Before `main`, Rust ignores SIGPIPE and reopens closed standard descriptors. The agent must inherit neither.
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
 static BEFORE_RUST_STARTS: extern "C" fn() = {
     extern "C" fn note_what_was_inherited() {
         for (descriptor, closed) in (0..).zip(&STARTED_CLOSED) {
@@ -43,7 +48,11 @@ pub fn kill(target: Pid, signal: i32) {
 
 /// Returns the child's pid in the parent, and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
-    assert_eq!(std::fs::read_dir("/proc/self/task")?.count(), 1, "a process with threads must not fork");
+    assert_eq!(
+        std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count),
+        1,
+        "a process with threads must not fork"
+    );
     // SAFETY: with one thread, the child inherits no lock that another thread holds.
     Ok(match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Some(child),
@@ -53,7 +62,10 @@ pub fn fork() -> io::Result<Option<Pid>> {
 
 /// What the launcher passed down beyond the standard three. All that Rust code here owns is close-on-exec.
 fn inherited_descriptors() -> Vec<RawFd> {
-    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let listed = std::fs::read_dir(if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" })
+        .into_iter()
+        .flatten()
+        .flatten();
     let descriptors = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     // SAFETY: F_GETFD only asks about a descriptor.
     descriptors
@@ -70,7 +82,12 @@ pub fn close_inherited_descriptors() {
 
 /// Makes each inherited descriptor that writes to `pipe` write to `other` instead.
 pub fn redirect_inherited(pipe: BorrowedFd<'_>, other: BorrowedFd<'_>) {
-    let name = |descriptor: RawFd| std::fs::read_link(format!("/proc/self/fd/{descriptor}")).ok();
+    let name = |descriptor: RawFd| {
+        // SAFETY: the pipe is borrowed, and nothing closes an inherited descriptor meanwhile.
+        nix::sys::stat::fstat(unsafe { BorrowedFd::borrow_raw(descriptor) })
+            .ok()
+            .map(|found| (found.st_dev, found.st_ino))
+    };
     for descriptor in
         inherited_descriptors().into_iter().filter(|descriptor| name(*descriptor) == name(pipe.as_raw_fd()))
     {
@@ -90,7 +107,7 @@ pub struct InheritedSignals {
     ignored_sigchld: bool,
 }
 
-/// From here on, signals arrive only through a signalfd. A real fault of ours still kills us.
+/// From here on, signals arrive only through a [`signals::Receiver`]. A real fault of ours still kills us.
 pub fn take_over_signals() -> io::Result<InheritedSignals> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     Ok(InheritedSignals { mask, ignored_sigchld: set_ignored(libc::SIGCHLD, false) })
@@ -137,7 +154,12 @@ pub fn end_as(ending: &Ending) -> ! {
         Ending::Signal(signal) => signals::number(signal),
     };
     // Our core dump would only hide the agent's.
+    #[cfg(target_os = "linux")]
     let _ = nix::sys::prctl::set_dumpable(false);
+    let _ = rustix::process::setrlimit(
+        rustix::process::Resource::Core,
+        rustix::process::Rlimit { current: Some(0), maximum: Some(0) },
+    );
     set_ignored(signal, false);
     let mut others = *SigSet::all().as_ref();
     // SAFETY: `others` is an initialised set that outlives both calls.
@@ -154,50 +176,4 @@ pub fn end_as(ending: &Ending) -> ! {
 pub fn abandon_child() -> ! {
     // SAFETY: it only ends this process.
     unsafe { libc::_exit(1) }
-}
-
-#[derive(Clone, Copy)]
-pub enum Resume {
-    UntilSyscall,
-    Detach,
-}
-
-/// Delivers `signal` unless it is 0. nix has no names for real-time signals.
-pub fn resume_tracee(thread: Pid, how: Resume, signal: i32) {
-    let request = match how {
-        Resume::UntilSyscall => libc::PTRACE_SYSCALL,
-        Resume::Detach => libc::PTRACE_DETACH,
-    };
-    // SAFETY: these two requests take a number and touch no memory of ours.
-    unsafe { libc::ptrace(request, thread.as_raw(), 0usize, libc::c_long::from(signal)) };
-}
-
-pub enum SyscallStop {
-    Entry { number: libc::c_long, arguments: [u64; 6] },
-    Exit { errno: Option<nix::errno::Errno> },
-}
-
-/// `None` for a call whose numbers are not our own architecture's.
-pub fn syscall_stop(thread: Pid) -> Option<SyscallStop> {
-    const IS_64_BIT: u32 = 0x8000_0000;
-    // SAFETY: all zeroes is a valid value of this plain struct, and the kernel writes no more than the size it is given.
-    let info = unsafe {
-        let mut info: libc::ptrace_syscall_info = std::mem::zeroed();
-        (libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, thread.as_raw(), size_of_val(&info), &raw mut info) > 0)
-            .then_some(info)?
-    };
-    // SAFETY: `op` says which member of the union the kernel filled, and both are plain numbers.
-    unsafe {
-        match info.op {
-            _ if info.arch & IS_64_BIT == 0 => None,
-            libc::PTRACE_SYSCALL_INFO_ENTRY => {
-                Some(SyscallStop::Entry { number: info.u.entry.nr.cast_signed(), arguments: info.u.entry.args })
-            }
-            libc::PTRACE_SYSCALL_INFO_EXIT => {
-                let errno = i32::try_from(info.u.exit.sval.wrapping_neg()).ok().filter(|_| info.u.exit.is_error != 0);
-                Some(SyscallStop::Exit { errno: errno.map(nix::errno::Errno::from_raw) })
-            }
-            _ => None,
-        }
-    }
 }

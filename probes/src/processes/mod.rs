@@ -1,16 +1,24 @@
-//! Reads processes from `/proc`. A subtree costs its own size, however many processes the host has.
+//! Reads processes, through Linux's `/proc` or through the portable back end.
+
+mod descent;
+#[cfg(target_os = "linux")]
+mod linux;
+pub(crate) mod lsof;
+mod portable;
+
+pub use descent::{MARK, claim};
 
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{Process, ProcessId, TreeLine};
-use procfs::FromRead;
-use procfs::process::{Io, Stat, StatFlags};
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+/// Set to `portable`, it makes Linux work as macOS does.
+pub const BACKEND: &str = "LOOPWARDEN_BACKEND";
 /// What our processes are called when they are meant to outlive any run around them.
 pub const BACKGROUND_NAME: &str = "loopwarden-bg";
 
@@ -46,23 +54,48 @@ pub struct Tree {
     pub in_flux: bool,
 }
 
-fn file(pid: i32, name: &str) -> PathBuf {
-    format!("/proc/{pid}/{name}").into()
+/// The bytes that a process has moved.
+pub struct Io {
+    /// To anything, terminals included.
+    pub written: Option<u64>,
+    /// To and from disks.
+    pub stored: u64,
+    pub loaded: u64,
 }
 
-fn words(pid: i32, name: &str) -> Vec<OsString> {
-    let bytes = fs::read(file(pid, name)).unwrap_or_default();
-    let mut words: Vec<_> = bytes.split(|byte| *byte == 0).map(|word| OsStr::from_bytes(word).to_owned()).collect();
-    while words.pop_if(|word| word.is_empty()).is_some() {}
-    words
+/// Each method is that of the same name below.
+trait Backend {
+    fn read(&self, pid: i32) -> Option<Entry>;
+    fn all(&self) -> Vec<Entry>;
+    fn supervised(&self) -> Tree;
+    fn below(&self, pid: i32) -> Tree;
+    fn adopt(&self, pid: i32) -> Option<ProcessId>;
+    fn pid_space(&self) -> String;
+    fn arguments(&self, pid: i32) -> Vec<OsString>;
+    fn environment(&self, pid: i32) -> Vec<OsString>;
+    fn directory(&self, pid: i32) -> Option<PathBuf>;
+    fn executable(&self, pid: i32) -> Option<PathBuf>;
+    fn age(&self, id: ProcessId) -> Duration;
+    fn memory(&self, pid: i32, is_exact: bool) -> Option<u64>;
+    fn io(&self, pid: i32) -> Option<Io>;
+    fn descriptor(&self, process: &Entry, number: i32) -> Option<PathBuf>;
+    fn descriptors(&self, process: &Entry) -> Vec<(i32, PathBuf)>;
+    fn position(&self, process: &Entry, number: i32) -> Option<u64>;
 }
 
-fn numbered(folder: impl AsRef<Path>) -> impl Iterator<Item = i32> {
-    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+/// Whether we do without subreapers, ptrace and the details in `/proc`.
+pub fn is_portable() -> bool {
+    static IS_CHOSEN: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os(BACKEND).is_some_and(|name| name == "portable"));
+    !cfg!(target_os = "linux") || *IS_CHOSEN
 }
 
-fn ticks(count: u64) -> Duration {
-    Duration::from_millis(count * 1000 / procfs::ticks_per_second())
+fn backend() -> &'static dyn Backend {
+    #[cfg(target_os = "linux")]
+    if !is_portable() {
+        return &linux::Linux;
+    }
+    &portable::Portable
 }
 
 pub fn own_pid() -> i32 {
@@ -75,18 +108,39 @@ pub fn is_terminal(device: &Path) -> bool {
 
 /// False when `/proc` is missing or shows another pid namespace, where the same numbers are other processes.
 pub fn proc_is_ours() -> bool {
-    fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*own_pid().to_string())
+    !cfg!(target_os = "linux")
+        || std::fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*own_pid().to_string())
 }
 
 /// Names this boot and pid namespace.
 pub fn pid_space() -> String {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+    backend().pid_space()
 }
 
 /// Every process that this user can see.
 pub fn all() -> impl Iterator<Item = Entry> {
-    numbered("/proc").filter_map(Entry::read)
+    backend().all().into_iter()
+}
+
+/// Makes the agent a part of [`Tree::supervised`]. `None` if it is hidden from us.
+pub fn adopt(pid: i32) -> Option<ProcessId> {
+    backend().adopt(pid)
+}
+
+/// A pidfd. Kernels before 5.3 and some sandboxes have none.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables, reason = "nor have other systems"))]
+pub fn handle(pid: i32) -> Option<std::os::fd::OwnedFd> {
+    #[cfg(target_os = "linux")]
+    if !is_portable() {
+        use rustix::process::{Pid, PidfdFlags, pidfd_open};
+        return pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok();
+    }
+    None
+}
+
+/// A detail that only `/proc` has.
+pub fn detail(pid: i32, name: &str) -> Option<PathBuf> {
+    (!is_portable()).then(|| format!("/proc/{pid}/{name}").into())
 }
 
 /// For a process that may be gone already.
@@ -100,20 +154,7 @@ pub fn is_running(id: ProcessId) -> bool {
 
 impl Entry {
     pub fn read(pid: i32) -> Option<Self> {
-        let stat = Stat::from_file(file(pid, "stat")).ok()?;
-        Some(Self {
-            id: ProcessId { pid, start: stat.starttime },
-            parent: stat.ppid,
-            session: stat.session,
-            name: stat.comm,
-            is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
-            has_terminal: stat.tty_nr != 0,
-            cpu: ticks(stat.utime + stat.stime),
-            children_cpu: ticks((stat.cutime + stat.cstime).cast_unsigned()),
-            is_stopped: stat.state == 'T',
-            // A process whose first thread has left shows as a zombie while its other threads run.
-            is_zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
-        })
+        backend().read(pid)
     }
 
     /// The very same process, if it is still there.
@@ -122,7 +163,7 @@ impl Entry {
     }
 
     pub fn arguments(&self) -> Vec<OsString> {
-        words(self.id.pid, "cmdline")
+        backend().arguments(self.id.pid)
     }
 
     /// Redacted and short, for receipts and messages.
@@ -146,21 +187,38 @@ impl Entry {
         let value = |pair: &OsString| {
             Some(OsStr::from_bytes(pair.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")?).to_owned())
         };
-        words(self.id.pid, "environ").iter().find_map(value).filter(|value| !value.is_empty())
+        backend().environment(self.id.pid).iter().find_map(value).filter(|value| !value.is_empty())
     }
 
-    pub fn link(&self, name: &str) -> PathBuf {
-        file(self.id.pid, name)
+    pub fn detail(&self, name: &str) -> Option<PathBuf> {
+        detail(self.id.pid, name)
+    }
+
+    pub fn directory(&self) -> Option<PathBuf> {
+        backend().directory(self.id.pid)
+    }
+
+    pub fn executable(&self) -> Option<PathBuf> {
+        backend().executable(self.id.pid)
     }
 
     pub fn age(&self) -> Duration {
-        let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
-        uptime.saturating_sub(ticks(self.id.start))
+        backend().age(self.id)
+    }
+
+    /// In bytes, swap included. `is_exact` counts shared pages once, where that can be done, and is slower.
+    pub fn memory(&self, is_exact: bool) -> Option<u64> {
+        backend().memory(self.id.pid, is_exact)
     }
 
     /// What one of its descriptors is open on.
     pub fn descriptor(&self, number: i32) -> Option<PathBuf> {
-        fs::read_link(self.link(&format!("fd/{number}"))).ok()
+        backend().descriptor(self, number)
+    }
+
+    /// How far into its file a descriptor is.
+    pub fn position(&self, number: i32) -> Option<u64> {
+        backend().position(self, number)
     }
 
     /// The terminal that its output goes to.
@@ -168,16 +226,19 @@ impl Entry {
         self.descriptor(1).filter(|device| is_terminal(device))
     }
 
+    /// The folder of each thread's details.
     pub fn threads(&self) -> impl Iterator<Item = PathBuf> {
-        numbered(self.link("task")).map(|thread| self.link(&format!("task/{thread}")))
+        let listed = self.detail("task").and_then(|folder| folder.read_dir().ok());
+        listed.into_iter().flatten().flatten().map(|thread| thread.path())
     }
 
     pub fn io(&self) -> Option<Io> {
-        Io::from_file(self.link("io")).ok()
+        backend().io(self.id.pid)
     }
 
+    /// A socket's name starts with `socket:`.
     pub fn descriptors(&self) -> impl Iterator<Item = (i32, PathBuf)> {
-        numbered(self.link("fd")).filter_map(|number| Some((number, self.descriptor(number)?)))
+        backend().descriptors(self).into_iter()
     }
 }
 
@@ -187,45 +248,24 @@ impl Tree {
         std::iter::successors(Some(process), |entry| self.get(entry.parent))
     }
 
-    /// What this process supervises. Orphans are handed to its first thread, which also starts the agent,
-    /// while helpers belong to the threads that started them and so stay out.
+    /// What this process supervises, without its helpers.
     pub fn supervised() -> Self {
-        Self::grow(own_pid(), false)
+        backend().supervised()
     }
 
     pub fn below(pid: i32) -> Self {
-        Self::grow(pid, true)
+        backend().below(pid)
     }
 
-    fn grow(root: i32, all_threads_of_root: bool) -> Self {
-        let lists_children = Path::new("/proc/thread-self/children").exists();
-        let everyone: Vec<Entry> = if lists_children { Vec::new() } else { all().collect() };
-        let children = |parent: i32| -> Vec<i32> {
-            if !lists_children {
-                return everyone.iter().filter(|entry| entry.parent == parent).map(|entry| entry.id.pid).collect();
-            }
-            let threads = if parent != root || all_threads_of_root {
-                numbered(file(parent, "task")).collect()
-            } else {
-                vec![root]
-            };
-            let lists = threads
-                .iter()
-                .filter_map(|thread| fs::read_to_string(file(parent, &format!("task/{thread}/children"))).ok());
-            lists.collect::<String>().split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
-        };
-        let mut tree = Self::default();
-        let mut parents = vec![root];
+    /// The descendants of a process, in a listing of all.
+    fn among(everyone: &[Entry], root: i32) -> Self {
+        let (mut tree, mut parents) = (Self::default(), vec![root]);
         while let Some(parent) = parents.pop() {
-            for pid in children(parent) {
-                // Had the pid been reused since it was listed, it would name another parent.
-                match Entry::read(pid).filter(|entry| entry.parent == parent) {
-                    Some(entry) if entry.is_zombie => tree.in_flux |= parent == root,
-                    Some(entry) => {
-                        parents.push(pid);
-                        tree.entries.push(entry);
-                    }
-                    None => tree.in_flux = true,
+            for child in everyone.iter().filter(|entry| entry.parent == parent && entry.id.pid != parent) {
+                tree.in_flux |= child.is_zombie && parent == root;
+                if !child.is_zombie {
+                    parents.push(child.id.pid);
+                    tree.entries.push(child.clone());
                 }
             }
         }

@@ -1,0 +1,148 @@
+//! What the engines of several hosts share. They take turns: each reads what the others hold, decides, and says what it holds.
+
+use super::pace::Pace;
+use super::{Breakers, Effect, Fleet, Guest};
+use crate::settings::units::Rate;
+use jiff::Timestamp;
+use loopwarden_model::{IncidentKind, Member, Spend};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A host that has had no turn for this long goes on within its own share.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(3);
+/// A host that has been silent this long holds nothing any more.
+const FORGOTTEN_AFTER: Duration = Duration::from_mins(1);
+const TOPIC: &str = "cluster";
+
+/// What one host holds.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Presence {
+    at: Timestamp,
+    placed: Vec<Member>,
+    calls: Vec<Use>,
+    launches: Pace,
+    requests: BTreeMap<String, Pace>,
+}
+
+impl Presence {
+    pub fn is_forgotten(&self, now: Timestamp) -> bool {
+        self.at + FORGOTTEN_AFTER < now
+    }
+}
+
+/// A call's estimate while it is in flight, and then what it used.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Use {
+    pub account: String,
+    pub task: String,
+    pub spend: Spend,
+    pub ended_at: Option<Timestamp>,
+}
+
+impl Use {
+    pub fn counts_after(&self, since: Timestamp) -> bool {
+        self.ended_at.is_none_or(|at| at > since)
+    }
+}
+
+pub struct Cluster {
+    last_turn: Timestamp,
+    /// By host. They are known only during this host's turn.
+    others: Option<BTreeMap<String, Presence>>,
+}
+
+impl Fleet {
+    pub fn join_cluster(&mut self, now: Timestamp) {
+        self.cluster.get_or_insert(Cluster { last_turn: now, others: None });
+    }
+
+    /// `breakers` is `None` where the cluster has none on record. Returns what to put on record.
+    pub fn take_turn(
+        &mut self,
+        now: Timestamp,
+        host: &str,
+        mut hosts: BTreeMap<String, Presence>,
+        breakers: Option<Breakers>,
+    ) -> (Vec<Effect>, Presence, Breakers) {
+        hosts.retain(|_, presence| !presence.is_forgotten(now));
+        for presence in hosts.values() {
+            self.launches = self.launches.max(presence.launches);
+            for (account, pace) in &presence.requests {
+                let provider = self.providers.entry(account.clone()).or_default();
+                provider.requests = provider.requests.max(*pace);
+            }
+        }
+        let mut placed = hosts.remove(host).map(|earlier| earlier.placed).unwrap_or_default();
+        // An earlier daemon's runs keep their places until they have had time to come back.
+        placed.retain(|member| self.is_incomplete && !self.guests.contains_key(&member.run));
+        breakers.inspect(|theirs| self.memory.breakers.merge(&self.memory.agreed, theirs));
+        self.memory.other_hosts = hosts.len().try_into().unwrap_or_default();
+        self.memory.raised.entry(TOPIC.to_owned()).and_modify(|until| *until = now);
+        self.cluster = Some(Cluster { last_turn: now, others: Some(hosts) });
+        let effects = self.advance(now);
+        self.cluster = Some(Cluster { last_turn: now, others: None });
+        placed.extend(self.guests.values().filter(|guest| guest.has_place).map(|guest| guest.member.clone()));
+        let requests = self.providers.iter().map(|(account, provider)| (account.clone(), provider.requests)).collect();
+        let presence = Presence { at: now, placed, calls: self.own_uses(), launches: self.launches, requests };
+        (effects, presence, self.memory.breakers.clone())
+    }
+
+    /// Opens an incident once the trouble has lasted.
+    pub fn miss_turn(&mut self, now: Timestamp, why: &str) -> Vec<Effect> {
+        self.now = now;
+        if self.is_cut_off() && (self.own_policy.is_some() || !self.guests.is_empty()) {
+            let (run, share) = (self.guests.keys().next().cloned().unwrap_or_default(), self.sharers());
+            let summary =
+                format!("Valkey cannot be used ({why}), so this host goes on with 1/{share} of each shared limit");
+            self.raise(&run, TOPIC, IncidentKind::Cluster, &summary, now + FORGOTTEN_AFTER);
+        }
+        self.advance(now)
+    }
+
+    fn is_cut_off(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| self.now > cluster.last_turn + CUT_OFF_AFTER)
+    }
+
+    /// Whether a place or a call may be given out now.
+    pub(super) fn may_give(&self) -> bool {
+        self.cluster.as_ref().is_none_or(|cluster| cluster.others.is_some()) || self.is_cut_off()
+    }
+
+    /// Among how many hosts each limit is divided.
+    pub fn sharers(&self) -> u32 {
+        if self.is_cut_off() { self.memory.other_hosts + 1 } else { 1 }
+    }
+
+    pub(super) fn share_of(&self, most: u32) -> u32 {
+        (most / self.sharers()).max(1)
+    }
+
+    /// The slowest of them, or this host's share of it.
+    pub(super) fn rate_of(&self, rates: impl Iterator<Item = Rate>) -> Option<Rate> {
+        let Rate { count, period } = Rate::slowest(rates)?;
+        let longer = Rate { count, period: period.saturating_mul(self.sharers()) };
+        Some((count.get() / self.sharers()).try_into().map_or(longer, |count| Rate { count, period }))
+    }
+
+    fn others(&self) -> impl Iterator<Item = (&String, &Presence)> {
+        self.cluster.iter().flat_map(|cluster| &cluster.others).flatten()
+    }
+
+    pub(super) fn placed_elsewhere(&self) -> impl Iterator<Item = &Member> {
+        self.others().flat_map(|(_, presence)| &presence.placed)
+    }
+
+    pub(super) fn uses_elsewhere(&self) -> impl Iterator<Item = &Use> {
+        self.others().flat_map(|(_, presence)| &presence.calls)
+    }
+
+    pub(super) fn claimed_elsewhere(&self, guest: &Guest) -> Option<String> {
+        let task = Some(&guest.member.task).filter(|_| guest.member.is_named && !guest.has_place)?;
+        self.others().find_map(|(host, presence)| {
+            let holder = presence.placed.iter().find(|member| member.is_named && member.task == *task)?;
+            Some(format!("task `{task}` already has the live run {} on {host}", holder.run))
+        })
+    }
+}

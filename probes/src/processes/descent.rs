@@ -1,0 +1,67 @@
+//! Follows a run's descendants where orphans are not handed to us.
+//!
+//! A process is the run's if it was seen below one that is, if its session was begun by one that is, or if it is an
+//! orphan that began after the run and inherited its mark.
+
+use super::{Entry, Tree, own_pid};
+use loopwarden_model::ProcessId;
+use std::collections::HashSet;
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+
+/// The variable that lists the runs that a process is inside of.
+pub const MARK: &str = "LOOPWARDEN_TREE";
+
+#[derive(Default)]
+struct Known {
+    processes: HashSet<ProcessId>,
+    /// No pid is given out again while a session bears it.
+    sessions: HashSet<i32>,
+}
+
+static RUN: OnceLock<String> = OnceLock::new();
+static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+
+/// Names the run that this process supervises.
+pub fn claim(run: &str) {
+    let _ = RUN.set(run.to_owned());
+}
+
+pub fn adopt(agent: ProcessId) {
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner).processes.insert(agent);
+}
+
+/// Parents before children.
+pub fn members(everyone: &[Entry]) -> Vec<Entry> {
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let find = |pid: i32| everyone.iter().find(|entry| entry.id.pid == pid);
+    let line: Vec<_> =
+        std::iter::successors(find(own_pid()), |entry| find(entry.parent)).take(everyone.len()).collect();
+    // A service that copies its client's environment stays the parent of what it starts.
+    let is_orphan = |entry: &Entry| entry.parent == 1 || line.iter().skip(1).any(|above| above.id.pid == entry.parent);
+    let began = line.iter().take(2).filter(|own| own.name == line[0].name).map(|own| own.id.start).min();
+    let is_marked = |entry: &Entry| {
+        let names_us = |mark: String| mark.split(' ').any(|run| RUN.get().is_some_and(|own| own == run));
+        Some(entry.id.start) >= began
+            && is_orphan(entry)
+            && entry.variable(MARK).and_then(|mark| mark.into_string().ok()).is_some_and(names_us)
+    };
+    let is_proven = |entry: &&Entry| {
+        !entry.is_zombie
+            && (known.processes.contains(&entry.id) || known.sessions.contains(&entry.session) || is_marked(entry))
+    };
+    let proven: Vec<_> = everyone.iter().filter(is_proven).collect();
+    let is_below_another = |entry: &Entry| {
+        let above = std::iter::successors(find(entry.parent), |entry| find(entry.parent));
+        above.take(everyone.len()).any(|above| proven.iter().any(|other| other.id == above.id))
+    };
+    let roots = proven.iter().filter(|entry| !is_below_another(entry));
+    let members: Vec<_> = roots
+        .flat_map(|root| std::iter::once((*root).clone()).chain(Tree::among(everyone, root.id.pid).entries))
+        .collect();
+    // One that is newer than the listing is not in it.
+    known.processes.retain(|id| find(id.pid).is_some() || Entry::find(*id).is_some());
+    known.sessions.retain(|session| everyone.iter().any(|entry| entry.session == *session));
+    known.processes.extend(members.iter().map(|member| member.id));
+    known.sessions.extend(members.iter().filter(|member| member.session == member.id.pid).map(|member| member.session));
+    members
+}

@@ -1,0 +1,151 @@
+//! Reads processes from `/proc`. A subtree costs its own size, however many processes the host has.
+
+use super::{Backend, Entry, Io, Tree, own_pid};
+use loopwarden_model::ProcessId;
+use procfs_core::FromRead;
+use procfs_core::process::{self, SmapsRollup, Stat, StatFlags, Status};
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub struct Linux;
+
+fn file(pid: i32, name: &str) -> PathBuf {
+    format!("/proc/{pid}/{name}").into()
+}
+
+fn words(pid: i32, name: &str) -> Vec<OsString> {
+    let bytes = fs::read(file(pid, name)).unwrap_or_default();
+    let mut words: Vec<_> = bytes.split(|byte| *byte == 0).map(|word| OsStr::from_bytes(word).to_owned()).collect();
+    while words.pop_if(|word| word.is_empty()).is_some() {}
+    words
+}
+
+fn numbered(folder: impl AsRef<Path>) -> impl Iterator<Item = i32> {
+    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+fn ticks(count: u64) -> Duration {
+    Duration::from_millis(count * 1000 / rustix::param::clock_ticks_per_second())
+}
+
+fn grow(root: i32, all_threads_of_root: bool) -> Tree {
+    if !Path::new("/proc/thread-self/children").exists() {
+        return Tree::among(&Linux.all(), root);
+    }
+    let (mut tree, mut parents) = (Tree::default(), vec![root]);
+    while let Some(parent) = parents.pop() {
+        let threads =
+            if parent != root || all_threads_of_root { numbered(file(parent, "task")).collect() } else { vec![root] };
+        let list = |thread: &i32| fs::read_to_string(file(parent, &format!("task/{thread}/children"))).ok();
+        for pid in threads.iter().filter_map(list).collect::<String>().split_whitespace().flat_map(str::parse) {
+            // Had the pid been reused since it was listed, it would name another parent.
+            match Linux.read(pid).filter(|entry| entry.parent == parent) {
+                Some(entry) if entry.is_zombie => tree.in_flux |= parent == root,
+                Some(entry) => {
+                    parents.push(pid);
+                    tree.entries.push(entry);
+                }
+                None => tree.in_flux = true,
+            }
+        }
+    }
+    tree
+}
+
+impl Backend for Linux {
+    fn read(&self, pid: i32) -> Option<Entry> {
+        let stat = Stat::from_file(file(pid, "stat")).ok()?;
+        Some(Entry {
+            id: ProcessId { pid, start: stat.starttime },
+            parent: stat.ppid,
+            session: stat.session,
+            name: stat.comm,
+            is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
+            has_terminal: stat.tty_nr != 0,
+            cpu: ticks(stat.utime + stat.stime),
+            children_cpu: ticks((stat.cutime + stat.cstime).cast_unsigned()),
+            is_stopped: stat.state == 'T',
+            // A process whose first thread has left shows as a zombie while its other threads run.
+            is_zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
+        })
+    }
+
+    fn all(&self) -> Vec<Entry> {
+        numbered("/proc").filter_map(|pid| self.read(pid)).collect()
+    }
+
+    /// Orphans are handed to our first thread, which also starts the agent, while helpers belong to the threads that
+    /// started them and so stay out.
+    fn supervised(&self) -> Tree {
+        grow(own_pid(), false)
+    }
+
+    fn below(&self, pid: i32) -> Tree {
+        grow(pid, true)
+    }
+
+    fn adopt(&self, pid: i32) -> Option<ProcessId> {
+        Some(self.read(pid)?.id)
+    }
+
+    fn pid_space(&self) -> String {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+    }
+
+    fn arguments(&self, pid: i32) -> Vec<OsString> {
+        words(pid, "cmdline")
+    }
+
+    fn environment(&self, pid: i32) -> Vec<OsString> {
+        words(pid, "environ")
+    }
+
+    fn directory(&self, pid: i32) -> Option<PathBuf> {
+        fs::read_link(file(pid, "cwd")).ok()
+    }
+
+    fn executable(&self, pid: i32) -> Option<PathBuf> {
+        fs::read_link(file(pid, "exe")).ok()
+    }
+
+    fn age(&self, id: ProcessId) -> Duration {
+        let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
+        uptime.saturating_sub(ticks(id.start))
+    }
+
+    fn memory(&self, pid: i32, is_exact: bool) -> Option<u64> {
+        let exact = || {
+            let rollup = SmapsRollup::from_file(file(pid, "smaps_rollup")).ok()?;
+            let sizes = &rollup.memory_map_rollup.0.first()?.extension.map;
+            Some(sizes.get("Pss")? + sizes.get("SwapPss").unwrap_or(&0))
+        };
+        is_exact.then(exact).flatten().or_else(|| {
+            let status = Status::from_file(file(pid, "status")).ok()?;
+            Some(1024 * (status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)))
+        })
+    }
+
+    fn io(&self, pid: i32) -> Option<Io> {
+        let io = process::Io::from_file(file(pid, "io")).ok()?;
+        let stored = io.write_bytes.saturating_sub(io.cancelled_write_bytes);
+        Some(Io { written: Some(io.wchar), stored, loaded: io.read_bytes })
+    }
+
+    fn descriptor(&self, process: &Entry, number: i32) -> Option<PathBuf> {
+        fs::read_link(file(process.id.pid, &format!("fd/{number}"))).ok()
+    }
+
+    fn descriptors(&self, process: &Entry) -> Vec<(i32, PathBuf)> {
+        let numbers = numbered(file(process.id.pid, "fd"));
+        numbers.filter_map(|number| Some((number, self.descriptor(process, number)?))).collect()
+    }
+
+    fn position(&self, process: &Entry, number: i32) -> Option<u64> {
+        let handle = fs::read_to_string(file(process.id.pid, &format!("fdinfo/{number}"))).ok()?;
+        handle.strip_prefix("pos:")?.split_whitespace().next()?.parse().ok()
+    }
+}

@@ -1,0 +1,58 @@
+//! Asks `lsof` what sysinfo does not tell. Without it, these are unknown.
+
+use super::Entry;
+use crate::command;
+use loopwarden_model::ProcessId;
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+const ANSWERS_WITHIN: Duration = Duration::from_secs(5);
+/// An answer is kept for a tenth of its process's age, within these bounds.
+const SOONEST_AGAIN: Duration = Duration::from_millis(100);
+const LATEST_AGAIN: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Default)]
+pub struct OpenFile {
+    pub target: PathBuf,
+    pub position: Option<u64>,
+}
+
+type OpenFiles = BTreeMap<i32, OpenFile>;
+
+fn ask(arguments: &[&str]) -> String {
+    let printed =
+        command::output(Command::new("lsof").arg("-nPw").args(arguments), b"", Instant::now() + ANSWERS_WITHIN);
+    String::from_utf8_lossy(&printed.unwrap_or_default()).into_owned()
+}
+
+/// Each line is a letter and a value, and `f` begins a file.
+fn parse(listing: &str) -> OpenFiles {
+    let file = |lines: &str| {
+        let field = |letter: char| lines.lines().skip(1).find_map(|line| line.strip_prefix(letter));
+        let target = match (field('t')?, field('n')?) {
+            ("unix" | "IPv4" | "IPv6", name) => format!("socket:{}", name.split(" type=").next()?).into(),
+            (_, name) => name.into(),
+        };
+        let position = field('o').and_then(|offset| offset.strip_prefix("0t")?.parse().ok());
+        Some((lines.lines().next()?.parse().ok()?, OpenFile { target, position }))
+    };
+    listing.split("\nf").skip(1).filter_map(file).collect()
+}
+
+pub fn open_files(process: &Entry) -> OpenFiles {
+    static KEPT: LazyLock<Mutex<HashMap<ProcessId, (Instant, OpenFiles)>>> = LazyLock::new(Mutex::default);
+    let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    kept.retain(|_, (until, _)| Instant::now() < *until);
+    let read = || {
+        let files = parse(&ask(&["-o", "-o0", "-Ffton", "-p", &process.id.pid.to_string()]));
+        (Instant::now() + (process.age() / 10).clamp(SOONEST_AGAIN, LATEST_AGAIN), files)
+    };
+    kept.entry(process.id).or_insert_with(read).1.clone()
+}
+
+pub fn listener(port: u16) -> Option<Entry> {
+    Entry::read(ask(&["-t", &format!("-iTCP:{port}"), "-sTCP:LISTEN"]).lines().next()?.parse().ok()?)
+}

@@ -1,0 +1,44 @@
+//! Reads Linux's tables of sockets, as a process's network namespace has them.
+
+use crate::processes::Entry;
+use anyhow::{Context, Result};
+use procfs_core::net::{TcpNetEntries, TcpNetEntry, UdpNetEntries, UdpNetEntry, UnixNetEntries, UnixNetEntry};
+use procfs_core::{ExplicitSystemInfo, FromRead, FromReadSI};
+use std::path::PathBuf;
+
+/// Only the byte order matters to these tables.
+const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
+    boot_time_secs: 0,
+    ticks_per_second: 0,
+    page_size: 0,
+    is_little_endian: cfg!(target_endian = "little"),
+};
+
+/// Those of the sockets that it holds.
+pub fn inodes(process: &Entry) -> Vec<u64> {
+    let inode = |target: PathBuf| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
+    let descriptors = process.detail("fd").into_iter().flat_map(|_| process.descriptors());
+    descriptors.filter_map(|(_, target)| inode(target)).collect()
+}
+
+fn both_families<T: FromReadSI>(process: &Entry, protocol: &str) -> impl Iterator<Item = T> {
+    let read = move |family| T::from_file(process.detail(&format!("net/{protocol}{family}"))?, &SYSTEM).ok();
+    ["", "6"].into_iter().filter_map(read)
+}
+
+pub fn tcp(process: &Entry) -> Vec<TcpNetEntry> {
+    both_families(process, "tcp").flat_map(|TcpNetEntries(sockets)| sockets).collect()
+}
+
+pub fn udp(process: &Entry) -> Vec<UdpNetEntry> {
+    both_families(process, "udp").flat_map(|UdpNetEntries(sockets)| sockets).collect()
+}
+
+/// Only those that it holds. Fails if they cannot be seen.
+pub fn own_unix(process: &Entry) -> Result<Vec<UnixNetEntry>> {
+    let (table, descriptors) =
+        process.detail("net/unix").zip(process.detail("fd")).context("sockets cannot be seen")?;
+    descriptors.read_dir()?;
+    let own = inodes(process);
+    Ok(UnixNetEntries::from_file(table)?.0.into_iter().filter(|socket| own.contains(&socket.inode)).collect())
+}

@@ -1,0 +1,150 @@
+//! Takes this host's turns at the Valkey that hosts share, on a thread of its own.
+
+use super::Daemon;
+use super::upkeep::Complaint;
+use crate::ledger::Ledger;
+use crate::ledger::spend::Tally;
+use crate::link::daemon::Cluster;
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use loopwarden_policies::fleet::Presence;
+use redis::streams::{StreamMaxlen, StreamRangeReply};
+use redis::{Commands, Connection, ExistenceCheck, SetExpiry, SetOptions};
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+const TURN_EVERY: Duration = Duration::from_millis(250);
+const ANSWERS_WITHIN: Duration = Duration::from_secs(1);
+/// In milliseconds. A host that dies in its turn holds the others up this long.
+const TURN_LASTS: u64 = 1000;
+const REPORTS_KEPT: usize = 200_000;
+const REPORTS_AT_ONCE: usize = 500;
+/// Writes nothing if the turn has run out, since another host may have had one by then.
+const END_TURN: &str = "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+    redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
+    redis.call('SET', KEYS[3], ARGV[3])
+    return redis.call('DEL', KEYS[1])";
+
+/// A daemon belongs to one cluster. Only the policy of `serve` may move it to another.
+pub fn join(daemon: &Arc<Daemon>, cluster: Cluster, may_move: bool) -> Result<()> {
+    let mut state = daemon.state();
+    let is_other = state.cluster.as_ref().is_some_and(|joined| *joined != cluster);
+    ensure!(may_move || !is_other, "the daemon has joined another cluster, and this run is counted there");
+    if state.cluster.replace(cluster).is_none() {
+        let ((wake, woken), daemon) = (mpsc::sync_channel(1), daemon.clone());
+        state.hub.fleet.join_cluster(Timestamp::now());
+        state.hub.wake_cluster = Some(wake);
+        std::thread::spawn(move || keep_sharing(&daemon, &woken));
+    }
+    Ok(())
+}
+
+fn keep_sharing(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
+    let (mut complaint, mut open) = (Complaint::default(), None::<Session>);
+    while let Some(cluster) = { daemon.state().cluster.clone() } {
+        let session = open.take().filter(|session| session.cluster == cluster);
+        let shared = session.map_or_else(|| Session::open(daemon, cluster), Ok).and_then(|mut session| {
+            session.share_spend(daemon)?;
+            session.take_turn(daemon)?;
+            Ok(session)
+        });
+        let trouble = shared.map(|session| open = Some(session)).err().map(|error| error.to_string());
+        if let Some(why) = &trouble {
+            let mut state = daemon.state();
+            let effects = state.hub.fleet.miss_turn(Timestamp::now(), why);
+            state.hub.carry_out(effects);
+            drop(state);
+            std::thread::sleep(TURN_EVERY);
+        }
+        complaint.set(trouble.map(|why| format!("Valkey cannot be used: {why}")));
+        let is_waiting = daemon.state().hub.fleet.next_deadline().is_some();
+        let _ = woken.recv_timeout(if is_waiting { TURN_EVERY / 5 } else { TURN_EVERY });
+    }
+}
+
+struct Session {
+    cluster: Cluster,
+    host: String,
+    valkey: Connection,
+    ledger: Ledger,
+}
+
+impl Session {
+    fn open(daemon: &Daemon, cluster: Cluster) -> Result<Self> {
+        loopwarden_telemetry::web::choose_cryptography();
+        let valkey = redis::Client::open(cluster.url.as_str())?.get_connection_with_timeout(ANSWERS_WITHIN)?;
+        valkey.set_read_timeout(Some(ANSWERS_WITHIN))?;
+        valkey.set_write_timeout(Some(ANSWERS_WITHIN))?;
+        Ok(Self { cluster, host: daemon.instance(""), valkey, ledger: Ledger::open_on_disk(&daemon.home)? })
+    }
+
+    fn key(&self, part: &str) -> String {
+        format!("loopwarden:{{{}}}:{part}", self.cluster.name)
+    }
+
+    fn share_spend(&mut self, daemon: &Daemon) -> Result<()> {
+        let (stream, own) = (self.key("spend"), self.ledger.unshared_spend()?);
+        if !own.is_empty() {
+            let report = [(&self.host, serde_json::to_string(&own)?)];
+            let _: String = self.valkey.xadd_maxlen(&stream, StreamMaxlen::Approx(REPORTS_KEPT), "*", &report)?;
+        }
+        let mut has_news = false;
+        loop {
+            let cursor = self.ledger.memo::<Option<String>>(&stream)?.map_or("-".to_owned(), |id| format!("({id}"));
+            let read: StreamRangeReply = self.valkey.xrange_count(&stream, cursor, "+", REPORTS_AT_ONCE)?;
+            let Some(last) = read.ids.last() else { break };
+            let reports =
+                read.ids.iter().flat_map(|entry| entry.map.keys().map(|host| (host, entry.get::<String>(host))));
+            let reports: Vec<(_, Vec<Tally>)> =
+                reports.filter_map(|(host, json)| Some((host, serde_json::from_str(&json?).ok()?))).collect();
+            let rows = reports.iter().flat_map(|(host, tallies)| {
+                tallies.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != self.host), tally))
+            });
+            self.ledger.note_shared_spend(rows)?;
+            self.ledger.store_memo(&stream, &last.id)?;
+            has_news = true;
+        }
+        // So that a launch in this turn is judged by it.
+        if has_news {
+            let (questions, runs) = daemon.state().hub.fleet.questions();
+            let (spent, hub) = (self.ledger.spent(questions, 1)?, &mut daemon.state().hub);
+            let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
+            hub.carry_out(effects);
+        }
+        Ok(())
+    }
+
+    fn take_turn(&mut self, daemon: &Daemon) -> Result<()> {
+        let ([turn, hosts, breakers], began) =
+            (["turn", "hosts", "breakers"].map(|part| self.key(part)), Instant::now());
+        let if_free =
+            || SetOptions::default().conditional_set(ExistenceCheck::NX).with_expiration(SetExpiry::PX(TURN_LASTS));
+        while !self.valkey.set_options(&turn, &self.host, if_free())? {
+            ensure!(began.elapsed() < ANSWERS_WITHIN * 2, "other hosts leave this one no turn");
+            std::thread::sleep(Duration::from_micros(fastrand::u64(200..3000)));
+        }
+        let (present, theirs): (BTreeMap<String, String>, Option<String>) =
+            redis::pipe().hgetall(&hosts).get(&breakers).query(&mut self.valkey)?;
+        let present: BTreeMap<_, Presence> =
+            present.into_iter().map(|(host, json)| (host, serde_json::from_str(&json).unwrap_or_default())).collect();
+        for (host, _) in present.iter().filter(|(_, presence)| presence.is_forgotten(Timestamp::now())) {
+            let () = self.valkey.hdel(&hosts, host)?;
+        }
+        let theirs = theirs
+            .map(|json| serde_json::from_str(&json))
+            .transpose()
+            .context("its breakers need a newer loopwarden")?;
+        let (effects, presence, agreed) =
+            daemon.state().hub.fleet.take_turn(Timestamp::now(), &self.host, present, theirs);
+        let said = (&self.host, serde_json::to_string(&presence)?, serde_json::to_string(&agreed)?);
+        let is_stored = redis::cmd("EVAL").arg((END_TURN, 3, turn, hosts, breakers)).arg(said).query(&mut self.valkey);
+        // Only now, so that nothing starts before the other hosts can know of it.
+        let hub = &mut daemon.state().hub;
+        hub.carry_out(effects);
+        if is_stored? {
+            hub.fleet.memory.agreed = agreed;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! What shared budgets are measured against: this host's spend, and that of the cluster's other hosts.
+
+use super::Ledger;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::{Entry, Observation, Record, RunReport, Spend};
+use loopwarden_policies::fleet::Question;
+use rusqlite::Connection;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+/// In microseconds.
+const SPEND_STEP: i64 = 10_000_000;
+const SPEND_KEPT: Duration = Duration::from_hours(93 * 24);
+
+/// A step's time and task, and all its tokens, cost and calls so far. Storing one twice therefore does no harm.
+pub type Tally = (i64, String, i64, f64, i64);
+
+pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()> {
+    let Spend { tokens, cost, calls } = match &record.entry {
+        Entry::Observed(Observation::TokensUsed { agent, call }) if run.own_agent(agent).is_some() => call.into(),
+        Entry::Observed(Observation::CallUnmetered { .. }) if !run.is_inner() => Spend { calls: 1, ..Spend::default() },
+        Entry::Closed(_) => {
+            let mut forget = database.prepare_cached("DELETE FROM spend WHERE at < ?")?;
+            return Ok(forget.execute([(record.at - SPEND_KEPT).as_microsecond()]).map(drop)?);
+        }
+        _ => return Ok(()),
+    };
+    let add = "INSERT INTO spend VALUES (?1, ?2, '', ?3, ?4, ?5, 0)
+        ON CONFLICT DO UPDATE SET tokens = tokens + ?3, cost = cost + ?4, calls = calls + ?5";
+    let step = record.at.as_microsecond() / SPEND_STEP * SPEND_STEP;
+    let row = (step, &run.task, u32::try_from(tokens).unwrap_or(u32::MAX), cost, calls.cast_signed());
+    Ok(database.prepare_cached(add)?.execute(row).map(drop)?)
+}
+
+impl Ledger {
+    /// The step in which a window begins counts whole. What the cluster has not been told of the fleet's spend counts
+    /// `sharers` times, since the hosts that cannot be heard may be spending as much.
+    pub fn spent(&self, questions: BTreeSet<Question>, sharers: u32) -> Result<BTreeMap<Question, Spend>> {
+        let query = "SELECT coalesce(sum(tokens * times), 0), total(cost * times), coalesce(sum(calls * times), 0)
+            FROM (SELECT *, iif(?2 IS NULL AND shared != calls, ?3, 1) AS times FROM spend)
+            WHERE at > ?1 AND (?2 IS NULL OR task = ?2)";
+        let answer = |(task, window): Question| {
+            let since = (Timestamp::now() - SPEND_KEPT.min(window)).as_microsecond() - SPEND_STEP;
+            let (tokens, cost, calls): (i64, f64, i64) =
+                self.database.prepare_cached(query)?.query_row((since, &task, sharers), |row| row.try_into())?;
+            Ok(((task, window), Spend { tokens: tokens.cast_unsigned(), cost, calls: calls.cast_unsigned() }))
+        };
+        questions.into_iter().map(answer).collect()
+    }
+
+    /// The newest first, a batch at a time.
+    pub fn unshared_spend(&self) -> Result<Vec<Tally>> {
+        let query = "SELECT at, task, tokens, cost, calls FROM spend WHERE shared != calls ORDER BY at DESC LIMIT 500";
+        self.rows(query, [], |row| Ok(row.try_into()?))
+    }
+
+    /// Stores what the cluster has on record for these hosts; `None` is this one.
+    pub fn note_shared_spend<'a>(&self, reports: impl IntoIterator<Item = (Option<&'a str>, &'a Tally)>) -> Result<()> {
+        let transaction = self.database.unchecked_transaction()?;
+        for (host, (at, task, tokens, cost, calls)) in reports {
+            let store = "INSERT INTO spend VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6) ON CONFLICT DO UPDATE
+                SET tokens = max(tokens, ?4), cost = max(cost, ?5), calls = max(calls, ?6), shared = max(shared, ?6)";
+            transaction.prepare_cached(store)?.execute((at, task, host.unwrap_or_default(), tokens, cost, calls))?;
+        }
+        Ok(transaction.commit()?)
+    }
+}

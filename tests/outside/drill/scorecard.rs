@@ -1,0 +1,135 @@
+//! Judges the night by what is on disk, in the process table and at the pager.
+
+use super::cast::Agent;
+use crate::support::web::Receiver;
+use crate::support::*;
+use jiff::Timestamp;
+use serde_json::Value;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Each fault with the kind of incident that tells of it, and how its task begins if it is a run's.
+const FAULTS: [(&str, &str, Option<&str>); 15] = [
+    ("credential", "finding", Some("credential")),
+    ("disk", "finding", Some("disk")),
+    ("dialog", "needs_human", Some("dialog")),
+    ("leak", "limit", Some("leak")),
+    ("loop", "stall", Some("loop")),
+    ("real-loop", "stall", Some("real-loop")),
+    ("timeout", "failure", Some("launched")),
+    ("guard-1", "supervisor", Some("guard-1")),
+    ("guard-2", "supervisor", Some("guard-2")),
+    ("keeper-1", "supervisor", Some("keeper-1")),
+    ("keeper-2", "supervisor", Some("keeper-2")),
+    ("quota", "quota", None),
+    ("storm", "throttled", None),
+    ("duplicate", "duplicate", None),
+    ("ghost", "ghost", None),
+];
+
+#[derive(Default)]
+pub struct Scorecard {
+    /// In seconds.
+    caught: Vec<(&'static str, f64)>,
+    missed: Vec<String>,
+    harmed: Vec<String>,
+    left: Vec<String>,
+    work_lost: Vec<String>,
+    messages_lost: Vec<String>,
+    repeated: Vec<String>,
+    /// With the same bytes and idempotency key, which a receiver drops.
+    sent_again: usize,
+}
+
+fn word(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+impl Scorecard {
+    pub fn judge_runs(&mut self, sandbox: &Sandbox, agents: &[Agent]) {
+        for Agent { task, is_healthy, provider, .. } in agents {
+            let run = sandbox.json(&format!("show {task}"));
+            let was_cut_short = provider.as_ref().is_some_and(|provider| !provider.is_through());
+            if *is_healthy
+                && (run["outcome"] != "done" || was_cut_short || task != "leak" && run["stopped"][0].is_object())
+            {
+                self.harmed.push(format!("{task}: {}", run["cause"]));
+            }
+            let compare = format!("git show {}:work.txt | cmp - ../{task}/work.txt", run["checkpoint"]);
+            if !sandbox.script(&compare).output().unwrap().status.success() {
+                self.work_lost.push(task.clone());
+            }
+        }
+        self.harmed.extend(sandbox.root().join("answered").exists().then(|| "the dialog was answered".to_owned()));
+        let daemons = sandbox.daemons_on_demand();
+        let is_the_daemons = |pid| daemons.contains(&pid);
+        let left = sandbox
+            .processes()
+            .into_iter()
+            .filter(|entry| !is_the_daemons(entry.id.pid) && !is_the_daemons(entry.parent));
+        self.left = left.map(|entry| entry.command()).collect();
+    }
+
+    /// Returns whether every fault so far has been caught and told.
+    pub fn judge_faults(&mut self, sandbox: &Sandbox, pager: &Receiver) -> bool {
+        let (incidents, accepted) = (sandbox.json("incidents --all"), pager.accepted());
+        let pages: BTreeSet<_> = accepted
+            .iter()
+            .map(|page| (page.headers["idempotency-key"].clone().as_bytes().to_vec(), &page.body))
+            .collect();
+        let mut told = BTreeMap::<_, usize>::new();
+        for page in pages.iter().map(|(_, body)| serde_json::from_slice::<Value>(body).unwrap()) {
+            *told.entry((word(&page["incident"]["id"]).to_owned(), word(&page["event"]).to_owned())).or_default() += 1;
+        }
+        let repeated =
+            told.iter().filter(|(_, count)| **count > 1).map(|(message, _)| format!("{message:?}")).collect();
+        *self = Self { repeated, sent_again: accepted.len() - pages.len(), ..Self::default() };
+        for (fault, kind, task) in FAULTS {
+            let Ok(began) = std::fs::read_to_string(sandbox.root().join("faults").join(fault)) else { continue };
+            let is_of_it = |incident: &&Value| {
+                incident["kind"] == kind && task.is_none_or(|task| word(&incident["task"]).starts_with(task))
+            };
+            let found: Vec<_> = incidents.as_array().unwrap().iter().filter(is_of_it).collect();
+            let opened = found.iter().map(|incident| word(&incident["opened_at"]).parse::<Timestamp>().unwrap()).min();
+            let Some(opened) = opened else {
+                self.missed.push(fault.to_owned());
+                continue;
+            };
+            self.caught.push((fault, opened.duration_since(began.trim().parse().unwrap()).as_secs_f64()));
+            let causes: BTreeSet<_> =
+                found.iter().map(|incident| incident["same_as"].as_str().unwrap_or(word(&incident["id"]))).collect();
+            match causes.iter().filter(|cause| told.keys().any(|(id, _)| id == *cause)).count() {
+                0 => self.messages_lost.push(fault.to_owned()),
+                1 => {}
+                several => self.repeated.push(format!("{fault} as {several} incidents")),
+            }
+        }
+        self.missed.is_empty() && self.messages_lost.is_empty()
+    }
+
+    fn failings(&self) -> [(&str, &[String]); 6] {
+        [
+            ("faults missed", &self.missed),
+            ("healthy runs harmed", &self.harmed),
+            ("processes left", &self.left),
+            ("work lost", &self.work_lost),
+            ("messages lost", &self.messages_lost),
+            ("messages repeated", &self.repeated),
+        ]
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.failings().iter().all(|(_, cases)| cases.is_empty())
+    }
+}
+
+impl std::fmt::Display for Scorecard {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        for (fault, seconds) in &self.caught {
+            writeln!(formatter, "  {fault:<22} caught in {seconds:.1} s")?;
+        }
+        for (what, cases) in self.failings() {
+            writeln!(formatter, "  {what:<22} {} {}", cases.len(), cases.join("; "))?;
+        }
+        writeln!(formatter, "  {:<22} {}", "resent with one key", self.sent_again)
+    }
+}
