@@ -21,8 +21,12 @@ fn git(worktree: &Path, arguments: &[&str], deadline: Instant) -> Option<String>
 
 fn hunks(worktree: &Path, base: &str, deadline: Instant) -> Hunks {
     let arguments = [&["diff-index", "-p", "-U0", "--no-renames", "--no-prefix", base, "--"], &SHARED[..]].concat();
+    read_hunks(&git(worktree, &arguments, deadline).unwrap_or_default())
+}
+
+pub fn read_hunks(diff: &str) -> Hunks {
     let (mut hunks, mut file) = (Hunks::new(), "");
-    for line in git(worktree, &arguments, deadline).unwrap_or_default().lines() {
+    for line in diff.lines() {
         if let Some(twice) = line.strip_prefix("diff --git ") {
             file = &twice[..twice.floor_char_boundary(twice.len() / 2)];
         } else if let Some(old) = line.strip_prefix("@@ -").and_then(|rest| rest.split(' ').next()) {

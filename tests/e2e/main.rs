@@ -13,6 +13,7 @@ mod escalation;
 mod evidence;
 mod evolution;
 mod forensics;
+mod formats;
 mod gateway;
 mod health;
 mod identity;

@@ -80,3 +80,17 @@ fn the_demo_stops_sweeps_and_saves() {
     sandbox.assert_nothing_left();
     assert_eq!(sandbox.sh("ls ../tmp ../state 2>/dev/null; :"), "../tmp:");
 }
+
+#[test]
+fn a_full_journal_still_counts_every_step_and_a_loop_is_still_stopped() {
+    let sandbox = Sandbox::new();
+    let work =
+        r#"seq 3000 | tr 0-9 g-p | sed 's/.*/{"tool":"edit","input":"&","output":"wrote &"}/' >>$LOOPWARDEN_STEPS"#;
+    let agent = format!("{work}; {}; sleep 600", [FAILED_STEP; 12].join("\n"));
+    assert_eq!(sandbox.run("--set run.journal_size=20kB --set stall.action=stop", &agent).status.code(), Some(124));
+    let report = sandbox.report();
+    assert_eq!((number(&report["agents"][0]["steps"]), number(&report["agents"][0]["failed_steps"])), (3012, 12));
+    assert_has(&report["blind_spots"], "run.journal_size");
+    assert!(sandbox.journal(&report).metadata().unwrap().len() < 30_000);
+    assert_eq!(sandbox.serve("").metric("steps_total"), 3012.0);
+}

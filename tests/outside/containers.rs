@@ -21,9 +21,9 @@ fn container(sandbox: &Sandbox, variables: &str, arguments: &str) -> Command {
     command
 }
 
-fn terminate(container: &Child) {
+fn signal_pid_1(container: &Child, blow: Signal) {
     let pid = container.id().cast_signed();
-    signal(Tree::below(pid).entries.iter().find(|entry| entry.parent == pid).unwrap().id.pid, Signal::SIGTERM);
+    signal(Tree::below(pid).entries.iter().find(|entry| entry.parent == pid).unwrap().id.pid, blow);
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn as_pid_1_it_ends_on_term_and_pages_before_it_exits() {
             .spawn()
             .unwrap();
     sandbox.read("../state/ready");
-    terminate(&job);
+    signal_pid_1(&job, Signal::SIGTERM);
     assert_eq!(finish(&mut job).code(), Some(143));
     assert_eq!(pager.accepted().len(), 1);
     assert_eq!(sandbox.report()["cause"]["kind"], "signalled");
@@ -73,8 +73,8 @@ fn a_sidecar_sees_and_stops_runs_of_another_pid_namespace_and_drains_on_term() {
     assert_eq!(sidecar.call("POST", "/api/v1/runs/first/stop").0, 202);
     assert_eq!(finish(&mut first).code(), Some(124));
 
-    terminate(&sidecar.process);
-    terminate(&last);
+    signal_pid_1(&sidecar.process, Signal::SIGTERM);
+    signal_pid_1(&last, Signal::SIGKILL);
     finish(&mut last);
     assert!(finish(&mut sidecar.process).success());
     assert_eq!(

@@ -145,6 +145,7 @@ proptest! {
                     world.see(*observation);
                 }
                 Event::Seen(_) => {}
+Event::Answers(_) if is_watching => {}
                 Event::Exits(code) => world.exit(code),
                 Event::Obeys(goes_well) => drop(world.obey(goes_well)),
                 Event::Answers(answer) => world.see(Observation::Answered { incident: String::new(), answer, by: String::new() }),
@@ -167,7 +168,7 @@ proptest! {
         // One more may have been granted already, by a person or the mediator.
         prop_assert!(world.count(is_start) - starts <= RETRIES + 1);
         let acts = |action: &Action| action.cause().is_some() || matches!(action, Action::StartAttempt { .. } | Action::Send { .. });
-        prop_assert!(!is_watching || world.count(|action| acts(action) && action.cause().is_none_or(|cause| cause.kind != CauseKind::Rejected)) == 0);
+        prop_assert!(!is_watching || world.count(acts) == 0);
         world.trial.stops();
     }
 }

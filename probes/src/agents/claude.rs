@@ -118,7 +118,7 @@ impl Adapter for Claude {
     }
 }
 
-fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
+pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let message = &value["message"];
     let blocks = |kind: &'static str| items(&message["content"]).iter().filter(move |block| block["type"] == kind);
     match value["type"].as_str().unwrap_or_default() {

@@ -54,7 +54,7 @@ struct Codex {
 }
 
 #[derive(Default)]
-struct Thread {
+pub(super) struct Thread {
     lineage: Lineage,
     items: Items,
     model: Option<String>,
@@ -112,7 +112,7 @@ impl Adapter for Codex {
 }
 
 impl Thread {
-    fn read_row(&mut self, value: &Value, mut row: Row<'_>, since: Timestamp) {
+    pub(super) fn read_row(&mut self, value: &Value, mut row: Row<'_>, since: Timestamp) {
         let payload = &value["payload"];
         match (value["type"].as_str().unwrap_or_default(), payload["type"].as_str().unwrap_or_default()) {
             ("session_meta", _) if self.lineage != Lineage::Main => self.lineage = Lineage::CopyOfParent,

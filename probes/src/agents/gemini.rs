@@ -190,7 +190,7 @@ impl Adapter for Gemini {
 }
 
 /// A message is written again, under the same id, each time that it gains something.
-fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
+pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let content = content_text(&value["content"]);
     match value["type"].as_str().unwrap_or_default() {
         "user" if content.starts_with("<session_context>") => {}

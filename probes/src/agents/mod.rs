@@ -7,6 +7,8 @@ mod arguments;
 mod claude;
 mod codex;
 mod codex_launch;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gemini;
 mod opencode;
 mod routing;

@@ -78,7 +78,7 @@ struct OpenCode {
 }
 
 #[derive(Default)]
-struct Session {
+pub(super) struct Session {
     id: String,
     is_sub_agent: Option<bool>,
     read_to: i64,
@@ -190,7 +190,7 @@ impl Session {
         Ok(())
     }
 
-    fn reading(&self, id: String, part: &Value) -> Option<Reading> {
+    pub(super) fn reading(&self, id: String, part: &Value) -> Option<Reading> {
         let (used, state) = (&part["tokens"], &part["state"]);
         if part["type"] == "step-finish" {
             let input_tokens = sum([&used["input"], &used["cache"]["read"], &used["cache"]["write"]]);
@@ -222,7 +222,7 @@ fn asked(part: &Value) -> Call {
     Call { tool: text(&part["tool"]), input: input_text(&part["state"]["input"]), ..Call::default() }
 }
 
-fn activity(message: &Value, open_call: Option<&Value>) -> Activity {
+pub(super) fn activity(message: &Value, open_call: Option<&Value>) -> Activity {
     let error = &message["error"];
     match (error["name"].as_str(), message["finish"].as_str(), open_call) {
         (Some("MessageAbortedError"), ..) => Activity::Idle,

@@ -29,7 +29,7 @@ fn ask(arguments: &[&str]) -> String {
 }
 
 /// Each line is a letter and a value, and `f` begins a file.
-fn parse(listing: &str) -> OpenFiles {
+pub fn parse(listing: &str) -> OpenFiles {
     let file = |lines: &str| {
         let field = |letter: char| lines.lines().skip(1).find_map(|line| line.strip_prefix(letter));
         let target = match (field('t')?, field('n')?) {

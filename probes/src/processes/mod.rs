@@ -3,7 +3,7 @@
 mod descent;
 #[cfg(target_os = "linux")]
 mod linux;
-pub(crate) mod lsof;
+pub mod lsof;
 mod portable;
 
 pub use descent::{MARK, claim};

@@ -161,7 +161,13 @@ mod tests {
                 step.replace('N', "1"),
                 step.replace('N', "2")
             );
-            let expected = Call { tool: "sh".into(), input: "ls 2".into(), output: "out 2".into(), lacks_status: true, ..Call::default() };
+            let expected = Call {
+                tool: "sh".into(),
+                input: "ls 2".into(),
+                output: "out 2".into(),
+                lacks_status: true,
+                ..Call::default()
+            };
             assert_eq!(Request::read(body.as_bytes()).unwrap().steps("fine"), [expected], "{body}");
         }
     }

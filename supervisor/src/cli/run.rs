@@ -254,8 +254,9 @@ pub fn prepare(options: Options, watched: Option<&Entry>) -> Result<Run> {
     let is_named = options.naming.task.is_some();
     let claim = home.as_ref().ok().filter(|_| is_named).map(|home| TaskLock::acquire(home, &opening.task, &opening.id));
     let task_lock = claim.transpose()?.flatten();
-    let private_tmux =
-        (mode != Mode::WatchOnly && loaded.policy.run.private_tmux).then(private_tmux_folder).transpose()?;
+    let private_tmux = (mode != Mode::WatchOnly && loaded.policy.run.private_tmux)
+        .then(|| private_tmux_folder(home.as_ref().ok()))
+        .flatten();
     let recorder = if options.errand {
         Recorder::unrecorded(&opening, &loaded.policy)
     } else {
@@ -325,9 +326,12 @@ fn artifacts_folder(folder: &Path) -> Result<PathBuf> {
     created.with_context(|| format!("cannot create {} for --artifacts", folder.display()))
 }
 
-fn private_tmux_folder() -> Result<PathBuf> {
+fn private_tmux_folder(home: Option<&Home>) -> Option<PathBuf> {
     // A socket's path must be short, and TMPDIR often is not.
-    let create = |parent: PathBuf| tempfile::Builder::new().prefix("loopwarden-").tempdir_in(parent);
-    let folder = create("/tmp".into()).or_else(|_| create(std::env::temp_dir()));
-    Ok(folder.context("cannot make a folder for the private tmux")?.keep().canonicalize()?)
+    let mut parents = ["/tmp".into(), std::env::temp_dir()].into_iter().chain(home.map(|home| home.state.clone()));
+    let folder = parents.find_map(|parent| tempfile::Builder::new().prefix("loopwarden-").tempdir_in(parent).ok());
+    folder.and_then(|folder| folder.keep().canonicalize().ok()).or_else(|| {
+        say("no folder can be written for a private tmux; the run goes on");
+        None
+    })
 }

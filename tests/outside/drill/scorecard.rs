@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// Each fault with the kind of incident that tells of it, and how its task begins if it is a run's.
 const FAULTS: [(&str, &str, Option<&str>); 15] = [
-    ("credential", "finding", Some("credential")),
-    ("disk", "finding", Some("disk")),
+    ("credential", "failure", Some("credential")),
+    ("disk", "failure", Some("disk")),
     ("dialog", "needs_human", Some("dialog")),
     ("leak", "limit", Some("leak")),
     ("loop", "stall", Some("loop")),
@@ -58,6 +58,10 @@ impl Scorecard {
             if !sandbox.script(&compare).output().unwrap().status.success() {
                 self.work_lost.push(task.clone());
             }
+        }
+        for (task, kind) in [("credential", "permission_denied"), ("disk", "no_blocks")] {
+            let best = sandbox.json(&format!("show {task}"))["findings"][0].take();
+            self.missed.extend((best["kind"] != kind).then(|| format!("{task} was explained as {best}")));
         }
         self.harmed.extend(sandbox.root().join("answered").exists().then(|| "the dialog was answered".to_owned()));
         let daemons = sandbox.daemons_on_demand();
