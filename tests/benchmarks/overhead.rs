@@ -5,9 +5,8 @@ mod figures;
 #[path = "../support/mod.rs"]
 mod support;
 
-use figures::{first_number, kibibytes, median_seconds};
+use figures::{cpu_seconds, median_seconds, pss_mib};
 use loopwarden_probes::processes::Entry;
-use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use support::{Sandbox, eventually};
@@ -47,15 +46,6 @@ fn start_up_of_supervisord(sandbox: &Sandbox) -> f64 {
             std::io::Read::read_exact(daemon.stdout.as_mut().unwrap(), &mut [0]).unwrap();
             daemon.kill().and_then(|()| daemon.wait()).unwrap();
         })
-}
-
-fn pss_mib(process: &Entry) -> f64 {
-    kibibytes(process.detail("smaps_rollup").unwrap(), "Pss:") / 1024.0
-}
-
-fn cpu_seconds(process: &Entry) -> f64 {
-    let threads = fs::read_dir(process.detail("task").unwrap()).unwrap().flatten();
-    threads.map(|thread| first_number(&fs::read_to_string(thread.path().join("schedstat")).unwrap()) / 1e9).sum()
 }
 
 /// PSS in MiB and the share of a core in percent, for each of twenty idle runs.

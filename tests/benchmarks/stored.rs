@@ -13,7 +13,7 @@ use support::{CALL, FAILED_STEP, STEP, Sandbox};
 const LIVE: usize = 20;
 
 fn main() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::lasting(std::time::Duration::from_hours(1));
     let kinds = ["'success'", "'rework'", "'handover'", "'latency'\nwithin = '1h'"];
     sandbox
         .write("../state/policy.toml", kinds.map(|kind| format!("[[slo]]\nobjective = 0.8\nkind = {kind}\n")).concat());
@@ -24,13 +24,13 @@ fn main() {
         fs::read_to_string(sandbox.journal(&report)).unwrap().replace(report["id"].as_str().unwrap(), "RUN_ID")
     });
     for _ in 0..LIVE {
-        sandbox.run("--detach", &format!("{CALL}; {STEP}; sleep 600"));
+        sandbox.run("--detach", &format!("{CALL}; {STEP}; sleep 3600"));
     }
     println!(
-        "{:>6} {:>12} {:>7} {:>8} {:>7} {:>9}",
-        "runs", "/metrics, ms", "ps, ms", "slo, ms", "series", "peak, MiB"
+        "{:>6} {:>10} {:>12} {:>7} {:>8} {:>7} {:>9}",
+        "runs", "intake, s", "/metrics, ms", "ps, ms", "slo, ms", "series", "peak, MiB"
     );
-    for stored in [0..100, 100..10_000] {
+    for stored in [0..100, 100..10_000, 10_000..100_000] {
         // Copies of real journals, each with a task and a label of its own.
         for number in stored.clone() {
             let id = RunId::from_random(fastrand::u64(..));
@@ -42,12 +42,13 @@ fn main() {
             sandbox.write(&format!("../state/runs/{id}/journal.jsonl"), journal);
             sandbox.write(&format!("../state/ended/{id}"), "");
         }
+        let intake = median_seconds(1, || drop(sandbox.loopwarden("ps")));
         let served = sandbox.serve("");
         let series = served.metrics().lines().filter(|line| !line.starts_with('#')).count();
-        let scrape = 1000.0 * median_seconds(101, || drop(served.metrics()));
+        let scrape = 1000.0 * median_seconds(31, || drop(served.metrics()));
         let [ps, slo] = ["ps", "slo"]
-            .map(|command| 1000.0 * median_seconds(101, || assert!(sandbox.loopwarden(command).status.success())));
+            .map(|command| 1000.0 * median_seconds(31, || assert!(sandbox.loopwarden(command).status.success())));
         let peak = kibibytes(format!("/proc/{}/status", served.process.id()), "VmHWM:") / 1024.0;
-        println!("{:>6} {scrape:>12.1} {ps:>7.1} {slo:>8.1} {series:>7} {peak:>9.1}", stored.end);
+        println!("{:>6} {intake:>10.1} {scrape:>12.1} {ps:>7.1} {slo:>8.1} {series:>7} {peak:>9.1}", stored.end);
     }
 }

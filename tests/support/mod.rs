@@ -95,10 +95,14 @@ impl Sandbox {
     pub const FIRST_COMMIT: &str = "git init -q -b main . && echo one >tracked.txt && git add . && commit start";
 
     pub fn new() -> Self {
+        Self::lasting(3 * PATIENCE)
+    }
+
+    pub fn lasting(limit: Duration) -> Self {
         let root = tempfile::Builder::new().prefix("lw").tempdir().unwrap();
         let ((alive, dropped), home) = (mpsc::channel(), root.path().join("home"));
         // A test that hangs on a process fails instead.
-        std::thread::spawn(move || dropped.recv_timeout(3 * PATIENCE).inspect_err(|_| kill_all(&home)));
+        std::thread::spawn(move || dropped.recv_timeout(limit).inspect_err(|_| kill_all(&home)));
         let mut sandbox = Self {
             work: root.path().join("work"),
             variables: Vec::new(),
