@@ -71,6 +71,12 @@ impl Screen {
             && !self.foot(8).iter().any(is_choice)
     }
 
+    /// Whether the cursor stands after a question or a request for a password.
+    pub fn seems_to_ask(&self) -> bool {
+        let line = self.before_cursor.trim_end().to_lowercase();
+        line.ends_with('?') || ["y/n", "yes/no", "password", "passphrase"].iter().any(|word| line.contains(word))
+    }
+
     /// What stands between an input box's prompt sign and the cursor. A placeholder has the cursor before it.
     pub fn typed(&self) -> Option<&str> {
         Some(self.before_cursor.trim_start_matches(|character: char| !character.is_alphanumeric()).trim_end())

@@ -7,9 +7,9 @@ use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::Work;
 use crate::history::{Harvest, History};
-use crate::processes::{Entry, Tree};
+use crate::processes::{Entry, Tree, is_portable};
 use crate::resources::{Meter, Vigilance};
-use crate::screen::{OwnTerminal, Screens};
+use crate::screen::{OwnTerminal, Screen, Screens};
 use crate::wire::{Exchange, Relayed};
 use crate::{redact, waiting};
 use jiff::Timestamp;
@@ -220,7 +220,11 @@ impl Watch {
         let Some(command) = tree.get(self.command.pid) else { return };
         let tools = tree.entries.iter().filter(|process| process.id != self.command);
         let question = || {
-            let asker = processes.iter().find(|process| process.has_terminal && waiting::reads_terminal(process))?;
+            // The portable back end cannot see a blocked read, and goes by the screen.
+            let seems_to_ask = is_portable() && screen.as_ref().is_some_and(Screen::seems_to_ask);
+            let asker = processes
+                .iter()
+                .find(|process| seems_to_ask || process.has_terminal && waiting::reads_terminal(process))?;
             let shown = screen.as_ref().and_then(|screen| Some(screen.foot(1).pop()?.to_owned()));
             Some(Activity::Dialog {
                 text: redact::quote(&shown.unwrap_or_else(|| format!("`{}` reads the terminal", asker.command())), 300),

@@ -71,7 +71,7 @@ fn silent_writing_elsewhere_is_work() {
 }
 
 #[test]
-fn a_slow_download_is_work() {
+fn on_linux_a_slow_download_is_work() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {

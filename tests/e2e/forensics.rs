@@ -14,7 +14,7 @@ fn findings_of(setup: &str, options: &str, agent: &str) -> (Sandbox, Value, Stri
 }
 
 #[test]
-fn the_component_that_refuses_is_named_and_the_fix_works() {
+fn on_linux_the_component_that_refuses_is_named_and_the_fix_works() {
     let tree = "mkdir -p 'a a/b'; touch 'a a/b/file' script; ln -s 'a a/b/file' link; cp /bin/sh shell; echo \"#!$PWD/shell\" >script; chmod +x script";
     for (fault, agent, culprit) in [
         ("chmod 000 'a a/b/file'", "cat link", "a a/b/file"),
@@ -45,7 +45,7 @@ fn a_healthy_run_that_only_probes_has_no_finding() {
 }
 
 #[test]
-fn an_agent_that_lives_on_without_its_login_is_reported_at_once() {
+fn on_linux_an_agent_that_lives_on_without_its_login_is_reported_at_once() {
     for (options, basis) in [("", "observed"), ("--set trace.mode=off", "inferred")] {
         let sandbox = Sandbox::unprivileged();
         sandbox.install("codex", "#!/bin/sh\ncat ~/.codex/auth.json; sleep 600");
@@ -59,7 +59,7 @@ fn an_agent_that_lives_on_without_its_login_is_reported_at_once() {
 }
 
 #[test]
-fn the_trace_ends_with_its_window_unless_policy_keeps_it() {
+fn on_linux_the_trace_ends_with_its_window_unless_policy_keeps_it() {
     let late = "dd if=/dev/zero of=/dev/null bs=1 count=3000; grep TracerPid /proc/self/status >tracer; cat secret";
     for (options, count) in [("", 0), ("--set trace.mode=always", 1)] {
         let (sandbox, findings, _) = findings_of("touch secret; chmod 000 secret", options, late);

@@ -30,7 +30,7 @@ fn process_count() {
 }
 
 #[test]
-fn disk_growth_names_the_file() {
+fn on_linux_disk_growth_names_the_file() {
     let flood = "exec >../flood.log; for i in $(seq 200); do printf %1000000s; sleep 0.1; done; sleep 600";
     assert_has(&offend("limits.disk_growth=20MiB", flood)["stopped"], "flood.log fills its disk");
 }

@@ -64,8 +64,8 @@ fn a_bad_line_is_named_and_the_rest_is_read() {
     assert!(sandbox.run("", "cat steps.jsonl >>$LOOPWARDEN_STEPS").status.success());
     let report = sandbox.report();
     assert_eq!(report["agents"][0]["steps"], 2);
-    assert_has(&report["blind_spots"][0], "line 3 of LOOPWARDEN_STEPS");
-    assert_has(&report["blind_spots"][1], "line 4 of LOOPWARDEN_STEPS was skipped: a step needs `tool`");
+    assert_has(&report["blind_spots"], "line 3 of LOOPWARDEN_STEPS");
+    assert_has(&report["blind_spots"], "line 4 of LOOPWARDEN_STEPS was skipped: a step needs `tool`");
     let replayed = sandbox.loopwarden("replay --steps steps.jsonl");
     assert_eq!(replayed.status.code(), Some(1));
     assert_has(text(&replayed.stderr), "steps.jsonl: line 3: ");

@@ -11,7 +11,7 @@ const ESCAPES: &str = r#"
     leak() { echo "$2; echo \$\$ >$1; exec sleep 600" >$1.sh; }
     leak plain :; sh plain.sh &
     leak session :; setsid sh session.sh &
-    leak daemon :; (env -i HOME="$HOME" PATH="$PATH" setsid sh daemon.sh &)
+    leak daemon :; (env -i HOME="$HOME" PATH="$PATH" LOOPWARDEN_TREE="$LOOPWARDEN_TREE" setsid sh daemon.sh &)
     leak deaf "trap '' TERM HUP"; sh deaf.sh &
     sh -c 'echo $$ >frozen; kill -STOP $$' &
 "#;
@@ -62,7 +62,7 @@ fn promise_only_ours() {
 }
 
 #[test]
-fn a_process_that_keeps_changing_its_pid_is_caught() {
+fn on_linux_a_process_that_keeps_changing_its_pid_is_caught() {
     let sandbox = Sandbox::new();
     sandbox.install("hop", "#!/bin/sh\ntrap '' TERM; echo >>../hopped; test -d ../work && setsid hop &");
     // This pipe stays open for as long as any link of the chain lives.

@@ -89,7 +89,7 @@ fn a_headless_agent_that_stays_after_its_result_is_swept_and_credited() {
 }
 
 #[test]
-fn a_password_prompt_inside_a_tool_is_named_and_ended_alone() {
+fn on_linux_a_password_prompt_inside_a_tool_is_named_and_ended_alone() {
     let behaviour = "ask 1; sh -c 'read secret </dev/tty; : asks-for-a-password'; answer 1 denied; turn_ends";
     let (sandbox, mut run) = start("--detach --set stall.patience.prompt=1s", behaviour);
     finish(&mut run);

@@ -56,6 +56,11 @@ fn the_failure_goes_back_to_the_agent_which_mends_it() {
 fn retries_end_when_they_run_out_or_bring_nothing_new() {
     for (agent, attempts) in [("echo $LOOPWARDEN_ATTEMPT >>tracked.txt", 6), ("true", 2)] {
         let sandbox = Sandbox::with_policy(&format!("{RETRYING}{CHECK}"));
+        // A look at the files then outlasts the backoff.
+        sandbox.install(
+            "git",
+            &format!("#!/bin/sh\ncase $* in *status*) sleep 0.2; esac; exec {} \"$@\"", sandbox.sh("command -v git")),
+        );
         assert_eq!(sandbox.run("", agent).status.code(), Some(123));
         let report = sandbox.report();
         assert_eq!((&report["outcome"], &report["attempts"]), (&json!("handed_over"), &json!(attempts)));
@@ -82,7 +87,7 @@ fn a_preset_never_runs_a_plain_command_again_and_a_signal_ends_any() {
 }
 
 #[test]
-fn a_fault_that_no_retry_can_mend_skips_the_tier() {
+fn on_linux_a_fault_that_no_retry_can_mend_skips_the_tier() {
     let sandbox = Sandbox::unprivileged();
     sandbox.sh("mkdir ~/.claude; echo x >~/.claude/.credentials.json; chmod 0 ~/.claude/.credentials.json");
     sandbox.run("--set restart.retries=5", "exec cat ~/.claude/.credentials.json");

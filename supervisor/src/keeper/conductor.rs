@@ -54,6 +54,7 @@ pub enum Task {
     Checkpoint,
     Check,
     Watcher,
+    Look,
     Relay,
     Log,
     GuardsAnswer,
@@ -267,7 +268,10 @@ impl Conductor {
                 Action::AskMediator { incident } => self.ask_mediator(&incident),
                 Action::Freeze { reason } => self.freeze(reason),
                 Action::Thaw => self.resume(),
-                Action::Look => self.crew.ask_watcher(workers::Request::Look),
+                Action::Look => {
+                    self.crew.expect(Task::Look);
+                    self.crew.ask_watcher(workers::Request::Look);
+                }
                 Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
                 Action::StopProcess { process, .. } | Action::StopTool { process, .. } => {
                     let agent = matches!(action, Action::StopProcess { .. }).then_some(process);

@@ -15,7 +15,7 @@ use crate::link::control;
 use crate::link::home::create_private_folder;
 use loopwarden_model::{Aftermath, Checkpoint, Confidence, Ending, Finding, Mode, Observation, Outcome, Verdict, Word};
 use loopwarden_probes::changes::Changes;
-use loopwarden_probes::processes::{Tree, own_pid};
+use loopwarden_probes::processes::{Tree, is_portable, own_pid};
 use loopwarden_probes::worktree;
 use std::time::{Duration, Instant};
 
@@ -53,7 +53,8 @@ impl Conductor {
                     outlook::examiner(&self.run),
                 );
                 if let Some(errno) = untraced {
-                    let reason = format!("the start could not be traced ({errno}), so findings are only inferred");
+                    let why = if is_portable() { "the portable back end".to_owned() } else { errno.to_string() };
+                    let reason = format!("the start could not be traced ({why}), so findings are only inferred");
                     self.observe(Observation::ReadingMissed { agent: None, reason });
                 }
                 self.run.start_courier();
@@ -110,6 +111,10 @@ impl Conductor {
             self.work_while(None, |run| run.end.is_none());
             self.settle_attempt();
             self.work_while(None, |run| run.next_message.is_none() && run.run.recorder.engine.is_running());
+            // What a look finds after verification is not the agent's work, so the next attempt waits for it.
+            self.work_while(Some(LAST_LOOK_WITHIN), |run| {
+                run.next_message.is_some() && run.crew.is_busy_with(Task::Look) && run.crew.is_busy_with(Task::Watcher)
+            });
             match self.next_message.take().filter(|_| self.run.recorder.engine.is_running()) {
                 Some(message) => self.start_again(&message),
                 None => return self.close(),

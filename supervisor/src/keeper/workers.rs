@@ -70,6 +70,7 @@ impl Watcher<'_> {
                 Ok(Request::Look) => {
                     self.look(pause, |watch| watch.look(true));
                     self.events.report([Observation::LookTaken]);
+                    self.events.send(Event::Finished(Task::Look));
                 }
                 Ok(Request::Review(verdict, needs_files)) => {
                     self.look(pause, Watch::read_agents_finally);
