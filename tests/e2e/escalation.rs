@@ -128,8 +128,20 @@ fn five_deaths_with_one_cause_are_one_page() {
     pager.first();
     assert_eq!(column(&sandbox.json("incidents"), "runs"), [5]);
     sandbox.run("--task after", "exit 1");
-    eventually("the next page", || pager.requests().into_iter().find(|page| page.json()["run"]["task"] == "after"));
+    let pages_after = || pager.requests().iter().filter(|page| page.json()["run"]["task"] == "after").count();
+    eventually("the next page", || (pages_after() == 1).then_some(()));
     assert_eq!(pager.requests().len(), 2);
+
+    // A daemon that comes late may read the newest death first.
+    let (late, runs) = (Sandbox::new(), sandbox.root().join("state/runs"));
+    late.sh(&format!(
+        "mkdir -p ../state; cp -a {} ../state; cd ../state/runs
+        touch -d '1 hour ago' $(ls -t $(grep -l '\"task\":\"t[0-4]' */journal.jsonl) | head -1)",
+        runs.display()
+    ));
+    let _served = late.serve("");
+    eventually("the late pages", || (pages_after() == 2).then_some(()));
+    assert_eq!(pager.requests().len(), 4);
 }
 
 #[test]

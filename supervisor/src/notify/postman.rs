@@ -10,7 +10,7 @@ use crate::lock;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::RunId;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
@@ -75,13 +75,15 @@ impl Postman {
 
     fn plan(&mut self) -> Result<Left> {
         let (now, zone, mut left) = (Timestamp::now(), jiff::tz::TimeZone::system(), Left::Nothing);
-        for incident in self.ledger.untold()?.into_iter().filter(|incident| self.is_mine(incident.origin.as_ref())) {
+        let (mut untold, mut gathering) = (self.ledger.untold()?, BTreeSet::new());
+        // The one that stands for the others was the first to be read, and need not be the oldest.
+        untold.sort_by_key(|incident| incident.same_as.is_some());
+        for incident in untold.into_iter().filter(|incident| self.is_mine(incident.origin.as_ref())) {
             let channels = self.channels(incident.origin.as_ref());
-            if incident.may_be_shared
-                && !channels.is_empty()
-                && !self.is_hurried
-                && now < incident.reached_at + GATHER_FOR
-            {
+            let is_early = now < incident.reached_at + GATHER_FOR
+                || incident.same_as.as_ref().is_some_and(|lead| gathering.contains(lead));
+            if incident.may_be_shared && !channels.is_empty() && !self.is_hurried && is_early {
+                gathering.insert(incident.id);
                 left = Left::Later;
                 continue;
             }
