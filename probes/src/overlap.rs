@@ -31,7 +31,7 @@ pub fn read_hunks(diff: &str) -> Hunks {
             file = &twice[..twice.floor_char_boundary(twice.len() / 2)];
         } else if let Some(old) = line.strip_prefix("@@ -").and_then(|rest| rest.split(' ').next()) {
             let (start, count) = old.split_once(',').unwrap_or((old, "1"));
-            let [start, count] = [start, count].map(|number| 2 * number.parse::<u64>().unwrap_or_default());
+            let [start, count] = [start, count].map(|number| 2 * u64::from(number.parse::<u32>().unwrap_or_default()));
             hunks.entry(file.to_owned()).or_default().push(if count == 0 {
                 start + 1..start + 2
             } else {

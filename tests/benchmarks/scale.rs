@@ -32,7 +32,7 @@ fn supervisors(sandbox: &Sandbox) -> Vec<Entry> {
 }
 
 fn descriptors(process: &Entry) -> usize {
-    process.descriptors().len()
+    process.descriptors().count()
 }
 
 fn disk_mib(sandbox: &Sandbox, folder: &str) -> f64 {

@@ -155,7 +155,7 @@ impl Running {
             _ if matches!(self.reported, Some((Activity::Dialog { .. }, _))) => {
                 Err("a dialog is open, and only a person answers one".into())
             }
-            _ => Err(Obstacle::Busy),
+            _ => Err(Obstacle::BUSY),
         }
     }
 

@@ -10,9 +10,13 @@ const BEFORE_ENTER: Duration = Duration::from_millis(300);
 const SHOWS_WITHIN: Duration = Duration::from_secs(5);
 
 pub enum Obstacle {
-    /// It may be at its prompt later.
-    Busy,
+    /// It may be gone later.
+    Passing(&'static str),
     Other(String),
+}
+
+impl Obstacle {
+    pub(super) const BUSY: Self = Self::Passing("the agent did not come to its prompt in time");
 }
 
 impl<T: Into<String>> From<T> for Obstacle {
@@ -31,10 +35,11 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
     };
     let screen = look(screens)?;
     match (screen.typed(), text.is_empty()) {
-        _ if (profile.is_busy)(&screen) => return Err(Obstacle::Busy),
-        (Some(_), false) => return Err("someone has typed at its prompt, and has not sent it".into()),
+        _ if (profile.is_busy)(&screen) => return Err(Obstacle::BUSY),
+        // It may be our last message, which the transcript can show before the screen is redrawn.
+        (Some(_), false) => return Err(Obstacle::Passing("someone has typed at its prompt, and has not sent it")),
         (None, true) => return Ok(()),
-        (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(Obstacle::Busy),
+        (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(Obstacle::BUSY),
         (None, false) => {
             // An escape would end the paste, and what followed would be keys.
             let plain: String =

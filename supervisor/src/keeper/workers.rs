@@ -109,8 +109,8 @@ impl Watcher<'_> {
     fn deliver(&mut self) {
         let Some(letter) = self.letters.pop_front() else { return };
         let sent = match self.watch.send(letter.agent.as_ref(), &letter.text) {
-            Err(Obstacle::Busy) if Instant::now() < letter.until => return self.letters.push_front(letter),
-            Err(Obstacle::Busy) => Err("the agent did not come to its prompt in time".to_owned()),
+            Err(Obstacle::Passing(_)) if Instant::now() < letter.until => return self.letters.push_front(letter),
+            Err(Obstacle::Passing(why)) => Err(why.to_owned()),
             Err(Obstacle::Other(why)) => Err(why),
             Ok(()) => Ok(()),
         };
