@@ -16,6 +16,8 @@ const KINDS: [IncidentKind; 4] =
     [IncidentKind::Duplicate, IncidentKind::GroupLoss, IncidentKind::Ghost, IncidentKind::Bypassed];
 /// Runs that ended this long ago still count as part of their group, and show that an orchestrator is in use.
 const RECENT: Duration = Duration::from_hours(12);
+/// The daemon reviews them all the time, and its memory must not grow with the history.
+const MOST_ENDED: u32 = 500;
 /// Deaths this close together are one loss.
 const TOGETHER: Duration = Duration::from_mins(10);
 const GIT_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
@@ -30,7 +32,7 @@ struct Concern<'a> {
 
 /// Opens an incident for each concern, and resolves those that have passed.
 pub fn review(ledger: &Ledger) -> Result<()> {
-    let mut runs = ledger.runs_since(Timestamp::now() - RECENT)?;
+    let mut runs = ledger.runs_since(Timestamp::now() - RECENT, MOST_ENDED)?;
     runs.retain(|run| !run.is_inner());
     let settings = |run: &RunReport| Recorder::policy_of(&ledger.home, &run.id).ok().map(|policy| policy.siblings);
     let mut concerns = duplicates(&runs);

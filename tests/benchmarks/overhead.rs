@@ -94,6 +94,6 @@ fn main() {
         println!("{name:<12} {start:>9.1} {start_in_git:>12.1} {memory:>9.2} {cpu:>11.3}");
     }
     for pipeline in ["flood | cat", "loopwarden run -- flood"] {
-        println!("{pipeline:<24} {:>6.0} MiB/s", piped_mib_per_second(&plain, pipeline));
+        println!("{pipeline:<24} {:>6.0} MiB/s", piped_mib_per_second(&Sandbox::new(), pipeline));
     }
 }

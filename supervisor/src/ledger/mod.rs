@@ -129,10 +129,11 @@ impl Ledger {
         self.select(if with_ended { "ORDER BY started DESC" } else { "WHERE live ORDER BY started DESC" }, [])
     }
 
-    /// The live ones and those that ended after that moment, newest first.
-    pub fn runs_since(&self, moment: Timestamp) -> Result<Vec<RunReport>> {
-        let mut runs =
-            [self.runs(false)?, self.select("WHERE NOT live AND touched > ?", [moment.as_microsecond()])?].concat();
+    /// The live ones and the last `most_ended` that ended after that moment, newest first.
+    pub fn runs_since(&self, moment: Timestamp, most_ended: u32) -> Result<Vec<RunReport>> {
+        let mut runs = self.runs(false)?;
+        let ended = "WHERE NOT live AND touched > ? ORDER BY touched DESC LIMIT ?";
+        runs.extend(self.select(ended, (moment.as_microsecond(), most_ended))?);
         runs.retain(|run| run.ended_at.is_none_or(|end| end > moment));
         runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
         Ok(runs)

@@ -112,7 +112,7 @@ fn grouped<'a>(
 
 impl Night {
     pub fn read(ledger: &Ledger, since: Timestamp) -> Result<Self> {
-        let mut all = ledger.runs_since(since)?;
+        let mut all = ledger.runs_since(since, u32::MAX)?;
         all.reverse();
         let runs = all.iter().filter(|run| !run.is_inner());
         let with = |success: Option<bool>| {

@@ -96,7 +96,7 @@ impl Signals {
 impl Overview {
     pub fn read(ledger: &Ledger) -> Result<Self> {
         let (at, since) = (Timestamp::now(), Timestamp::now() - NIGHT);
-        let (mut runs, opened) = (ledger.runs_since(since)?, ledger.incidents_since(since)?);
+        let (mut runs, opened) = (ledger.runs_since(since, u32::MAX)?, ledger.incidents_since(since)?);
         runs.retain(|run| !run.is_inner());
         let signals = Signals::of(&runs);
         // Busy runs change state all the time, and must not jump about for it.
