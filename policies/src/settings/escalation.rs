@@ -3,16 +3,24 @@
 use super::notify::Address;
 use super::units::{Globs, Limit, OrOff, Period, Secret};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use std::time::Duration;
 
 /// A shell command that must exit 0 when the agent claims to be done.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Verify {
+    #[serde(deserialize_with = "not_blank")]
     pub command: String,
     /// It has failed after this long. The default is 30 minutes.
     timeout: Option<Limit>,
+}
+
+/// The shell exits 0 for a blank command, which would verify anything.
+fn not_blank<'de, D: Deserializer<'de>>(written: D) -> Result<String, D::Error> {
+    let command = String::deserialize(written)?;
+    if command.trim().is_empty() { Err(D::Error::custom("`command` is empty")) } else { Ok(command) }
 }
 
 impl Verify {

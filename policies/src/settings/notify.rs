@@ -113,7 +113,7 @@ impl Notifier {
             ("url", self.url.is_some()),
             ("token", self.token.is_some()),
             ("secret", self.secret.is_some()),
-            ("command", self.command.is_some()),
+            ("command", self.command.as_ref().is_some_and(|command| !command.trim().is_empty())),
             ("to", self.to.is_some()),
             ("channel", self.channel.is_some()),
             ("session_key", self.session_key.is_some()),

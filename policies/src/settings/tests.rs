@@ -35,6 +35,11 @@ fn a_mistake_names_the_line_and_what_was_meant() {
             "p.toml:2: `stall.action`: unknown variant `kill`, expected one of `warn`, `nudge`, `stop`",
         ),
         ("[sweep]\nspare = [\"a[\"]", "p.toml:2: `sweep.spare`: error parsing glob 'a['"),
+        ("[[verify]]\ncommand = ' '", "p.toml:1: `verify`: `command` is empty"),
+        (
+            "[[notify]]\nkind = 'command'\ncommand = ''",
+            "p.toml:1: `notify`: a notifier of kind \"command\" needs `command`",
+        ),
         ("[slo]\nobjective = 0.9", "p.toml:2: each block is written [[slo]]"),
         ("[[slo]]\nobjective = 90", "p.toml:1: `slo`: expected a share"),
         ("[serve]\ntoken = 'abc'", "p.toml:2: `serve.token`: a secret is written"),
