@@ -82,7 +82,7 @@ impl Receiver {
             }
             Self::Handler { reading, caught, .. } => {
                 let (mut note, mut reading) = (catch::Note::default(), reading);
-                unblocked(caught, || ());
+                unblocked(*caught, || ());
                 reading.read_exact(note.as_flattened_mut()).ok()?;
                 let [number, pid, code] = note.map(i32::from_ne_bytes);
                 Some(Arrival::new(number, pid, code))
@@ -104,25 +104,28 @@ impl Receiver {
         let all = sources.iter().flatten().chain([&own]);
         let mut watched: Vec<_> = all.map(|source| PollFd::new(*source, PollFlags::POLLIN)).collect();
         let wait = || poll(&mut watched, timeout).is_ok();
-        let is_answered = if let Some(caught) = caught { unblocked(caught, wait) } else { wait() };
+        let is_answered = if let Some(caught) = caught { unblocked(*caught, wait) } else { wait() };
         let mut answers = watched.iter().map(|source| is_answered && source.any() == Some(true));
         sources.map(|source| source.is_some() && answers.next() == Some(true))
     }
 
     /// Lets a signal that is pending have the effect that it would have had without us.
     pub fn suffer(&self, signal: Signal) {
+        let let_through = || unblocked(signal.into(), || ());
         match self {
             Self::Handler { writing, caught, .. } if caught.contains(signal) => {
                 os::set_ignored(signal as i32, false);
-                unblocked(&signal.into(), || ());
+                let_through();
                 catch::catch(signal, writing.as_fd());
             }
-            _ => unblocked(&signal.into(), || ()),
+            Self::Handler { .. } => let_through(),
+            #[cfg(target_os = "linux")]
+            Self::Descriptor(_) => let_through(),
         }
     }
 }
 
-fn unblocked<T>(signals: &SigSet, work: impl FnOnce() -> T) -> T {
+fn unblocked<T>(signals: SigSet, work: impl FnOnce() -> T) -> T {
     let (_, result, _) = (signals.thread_unblock(), work(), signals.thread_block());
     result
 }

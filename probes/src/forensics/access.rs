@@ -4,7 +4,7 @@ use super::facts::{self, our_uid, quoted};
 use loopwarden_model::{Basis, Finding, FindingKind};
 use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::unistd::{AccessFlags, eaccess};
+use nix::unistd::{AccessFlags, access};
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -41,6 +41,7 @@ enum Nature {
     Sticky,
     Immutable,
     ReadOnly,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has the flag in statvfs"))]
     Noexec,
 }
 
@@ -51,7 +52,7 @@ fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, Barrier> {
     let (mut reached, mut rest, mut links) = (PathBuf::from("/"), reversed(path), 0);
     while let Some(part) = rest.pop() {
         if part.components().next() != Some(Component::RootDir)
-            && eaccess(&reached, AccessFlags::X_OK) == Err(Errno::EACCES)
+            && access(&reached, AccessFlags::X_OK) == Err(Errno::EACCES)
             && reached.is_dir()
         {
             return Err(Barrier { culprit: reached, nature: Nature::Mode("x".to_owned()) });
@@ -72,8 +73,9 @@ fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, Barrier> {
 fn lacks(path: &Path, wanted: AccessFlags) -> Option<Barrier> {
     let has_flag = |flag| statvfs(path).is_ok_and(|filesystem| filesystem.flags().contains(flag));
     let is_ordinary = path.is_file() || path.is_dir();
-    let nature = match eaccess(path, wanted).err()? {
+    let nature = match access(path, wanted).err()? {
         _ if wanted.contains(AccessFlags::W_OK) && is_ordinary && has_flag(FsFlags::ST_RDONLY) => Nature::ReadOnly,
+        #[cfg(target_os = "linux")]
         Errno::EACCES if wanted == AccessFlags::X_OK && path.is_file() && has_flag(FsFlags::ST_NOEXEC) => {
             Nature::Noexec
         }

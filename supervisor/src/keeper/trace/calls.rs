@@ -101,6 +101,7 @@ impl Call {
     }
 
     /// Newer architectures have only the calls that take a folder's descriptor.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(clippy::unused_self, reason = "only x86-64 has such calls"))]
     fn legacy_shape(&self) -> Option<(&'static str, Vec<(Place, Need)>)> {
         #[cfg(target_arch = "x86_64")]
         {
