@@ -117,6 +117,8 @@ impl Running {
             .iter()
             .filter_map(|reading| if let Reading::Conversation { id, .. } = reading { Some(id.clone()) } else { None });
         self.conversation = conversations.next_back().or(self.conversation.take());
+        // A whole turn may fit between two looks, and its end is news although the agent was idle at both.
+        self.reported.take_if(|_| readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))));
         let agent = self.enrol(roster);
         for reading in readings {
             roster.take(agent, reading);
