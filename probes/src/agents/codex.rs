@@ -1,4 +1,4 @@
-//! Codex. It holds the rollout file of each of its threads open, which proves whose they are.
+//! Codex. It holds the rollout file of each of its threads open for writing, which proves whose they are.
 
 use super::accounts::{billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
@@ -9,6 +9,7 @@ use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, QuotaWindow, Tokens, Trouble, TroubleKind};
 use serde_json::Value;
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub(super) const PROFILE: Profile = Profile {
@@ -81,12 +82,23 @@ enum Lineage {
     CopyOfParent,
 }
 
+/// It also opens other conversations, but only to read them.
+fn own_rollouts(process: &Entry) -> impl Iterator<Item = PathBuf> {
+    let is_written = |number: i32| {
+        let link = process.detail(&format!("fd/{number}"));
+        link.is_none_or(|link| link.symlink_metadata().is_ok_and(|found| !found.permissions().readonly()))
+    };
+    process.descriptors().filter_map(move |(number, file)| {
+        let is_rollout = file.extension() == Some("jsonl".as_ref())
+            && file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"rollout-"));
+        (is_rollout && is_written(number)).then_some(file)
+    })
+}
+
 impl Adapter for Codex {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
-        for (_, file) in processes.iter().flat_map(|process| process.descriptors()) {
-            let is_rollout = file.extension() == Some("jsonl".as_ref())
-                && file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"rollout-"));
-            if is_rollout && !self.rollouts.iter().any(|(known, _)| known.path() == file) {
+        for file in processes.iter().flat_map(|process| own_rollouts(process)) {
+            if !self.rollouts.iter().any(|(known, _)| known.path() == file) {
                 self.rollouts.push((Transcript::new(file), Thread::default()));
             }
         }
@@ -241,6 +253,16 @@ fn model_call(usage: &Value) -> ModelCall {
 mod tests {
     use super::*;
     use serde_json::json;
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_rollout_that_is_only_read_is_not_its_own() {
+        let create = || tempfile::Builder::new().prefix("rollout-").suffix(".jsonl").tempfile().unwrap();
+        let (own, other) = (create(), create().into_temp_path());
+        let _reading = std::fs::File::open(&other).unwrap();
+        let process = Entry::read(crate::processes::own_pid()).unwrap();
+        assert_eq!(own_rollouts(&process).collect::<Vec<_>>(), [own.path().canonicalize().unwrap()]);
+    }
 
     #[test]
     fn a_command_is_one_step_whether_its_item_comes_before_or_after_its_output() {
