@@ -19,6 +19,8 @@ jobs:
       - run: cargo test --locked
       - run: packaging/build
       - run: packaging/check
+      - name: The binary is static
+        run: test "$(readelf -d "target/$(rustc --print host-tuple)/release/loopwarden" | grep -c NEEDED)" = 0
       - name: The tag is the package's version
         run: ls "target/packages/loopwarden-${GITHUB_REF_NAME#v}-$(uname -m)-linux.tar.gz"
       - uses: actions/upload-artifact@v4
