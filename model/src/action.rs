@@ -155,6 +155,10 @@ pub enum Severity {
 }
 
 impl IncidentKind {
+    pub fn needs_approval(self) -> bool {
+        matches!(self, Self::Approval | Self::Scope)
+    }
+
     pub fn severity(self) -> Severity {
         match self {
             Self::Approval

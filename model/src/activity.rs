@@ -43,6 +43,13 @@ pub enum Activity {
     },
 }
 
+impl Activity {
+    /// Its turn is over.
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self, Self::Idle | Self::IdleAfterError { .. })
+    }
+}
+
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {

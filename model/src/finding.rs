@@ -59,6 +59,11 @@ pub enum Confidence {
 const MOST_KEPT: usize = 20;
 
 impl Finding {
+    /// The first of a ranked list, unless it is a mere guess.
+    pub fn likeliest(ranked: &[Self]) -> Option<&Self> {
+        ranked.first().filter(|finding| finding.confidence > Confidence::Low)
+    }
+
     pub fn new(kind: FindingKind, basis: Basis, summary: impl Into<String>) -> Self {
         Self { kind, summary: summary.into(), path: None, basis, fix: None, confidence: Confidence::Medium }
     }

@@ -16,7 +16,7 @@ pub struct Member {
     #[serde(default)]
     pub is_named: bool,
     pub agent: AgentKind,
-    /// The program, or for a shell or an interpreter its whole command line.
+    /// The program; for a shell or an interpreter, with a digest of its command line.
     pub command: String,
     pub account: String,
     pub label: String,
@@ -41,6 +41,11 @@ pub enum Word {
     Progressed,
     /// What an adapter saw of a call: `None` is an answer.
     ProviderSaid(Option<(Trouble, String)>),
+    /// What the daemon before this one may not have heard or stored.
+    TroubleRecalled {
+        account: String,
+        said: (Trouble, String),
+    },
     QuotaRead(Quota),
     Finished(Finish),
     WantsCall {

@@ -49,6 +49,8 @@ pub enum Observation {
         launcher: Option<Process>,
     },
     RunLost,
+    /// The daemon has a notifier of its own, which hears of this run's incidents.
+    NotifierFound,
     /// Policy will not have the agent started.
     LaunchRefused(Cause),
 
@@ -237,4 +239,16 @@ pub enum Observation {
     },
     ProcessSwept(Receipt),
     ProcessSpared(Spared),
+}
+
+impl Observation {
+    /// Whether it is something new. Output alone is only a sign of life.
+    pub fn is_evidence(&self) -> bool {
+        match self {
+            Self::StepTaken { step, .. } => step.novelty.new_result,
+            Self::EvidenceSeen { evidence, .. } => *evidence != Evidence::Output,
+            Self::NoteTaken { is_new, .. } => *is_new,
+            _ => false,
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The run ledger: for each attempt, its input, action, evidence, unconfirmed items and whether to continue.
+//! A run's rounds: for each attempt, its input, action, evidence, unconfirmed items and whether to continue.
 
 use crate::text::{counted, excerpt};
 use crate::{Note, Outcome, RunReport};
@@ -23,14 +23,22 @@ pub enum RoundSource {
 }
 
 impl RunReport {
-    /// Gives an attempt that left no note a round made of what was observed.
     #[must_use]
     pub fn with_observed_round(mut self) -> Self {
-        if self.attempts > 0 && self.rounds.last().is_none_or(|round| round.attempt < self.attempts) {
-            let (attempt, at) = (self.attempts, self.ended_at.unwrap_or(self.started_at));
-            self.rounds.push(Round { attempt, at, source: RoundSource::Observed, note: self.observed_note() });
-        }
+        self.add_observed_round(self.ended_at.unwrap_or(self.started_at));
         self
+    }
+
+    /// Gives the last attempt, if it left no note, a round made of what was observed.
+    pub(crate) fn add_observed_round(&mut self, at: Timestamp) {
+        if self.attempts > 0 && self.rounds.last().is_none_or(|round| round.attempt < self.attempts) {
+            self.rounds.push(Round {
+                attempt: self.attempts,
+                at,
+                source: RoundSource::Observed,
+                note: self.observed_note(),
+            });
+        }
     }
 
     fn observed_note(&self) -> Note {

@@ -61,10 +61,7 @@ impl Changes {
 
     /// Whether it was there at the start, and is gone.
     pub fn is_deleted(&self, path: &Path, deadline: Instant) -> bool {
-        let was_committed = |base: &String| {
-            let name = [OsStr::new(base), path.as_os_str()].join(OsStr::new(":"));
-            command::output(worktree::git(&self.worktree).args(["cat-file", "-e"]).arg(name), b"", deadline).is_ok()
-        };
+        let was_committed = |base: &String| worktree::is_in_commit(&self.worktree, base, path, deadline);
         self.worktree.join(path).symlink_metadata().is_err()
             && self.given.get(path).map_or_else(|| self.base.as_ref().is_some_and(was_committed), Option::is_some)
     }

@@ -1,5 +1,6 @@
 //! What a task's recent runs brought, so that a shell loop which gets nowhere can be told from one that works.
 
+use crate::files::{read_json, replace_json};
 use jiff::Timestamp;
 use loopwarden_model::Observation;
 use serde::{Deserialize, Serialize};
@@ -49,11 +50,10 @@ impl History {
 
     /// Empty unless this run follows closely on the last. Runs that overlap are no loop.
     fn load(&self) -> Stored {
-        let stored = std::fs::read(&self.file).ok().and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok());
         let follows = |stored: &Stored| {
             Duration::try_from(self.started.duration_since(stored.last_ended)).is_ok_and(|gap| gap < self.slow)
         };
-        stored.filter(follows).unwrap_or_default()
+        read_json(&self.file).filter(follows).unwrap_or_default()
     }
 
     /// `present` yields digests of the state that this run starts in. Anything new there is reason to try again.
@@ -78,13 +78,6 @@ impl History {
         }
         stored.digests.drain(..stored.digests.len().saturating_sub(REMEMBERED));
         stored.last_ended = Timestamp::now();
-        let _ = replace_file(&self.file, &stored);
+        let _ = replace_json(&self.file, &stored);
     }
-}
-
-/// Readers see the old content or the new, never a mix.
-pub fn replace_file(path: &std::path::Path, content: &impl Serialize) -> anyhow::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    std::io::Write::write_all(&mut file, &serde_json::to_vec(content)?)?;
-    Ok(file.persist(path).map(drop)?)
 }

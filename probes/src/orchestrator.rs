@@ -1,7 +1,9 @@
 //! Agent Orchestrator, in both its generations: the session that started us, and those that it lists.
 
 use crate::agents;
+use crate::files::{self, read_json};
 use crate::processes::{self, Entry};
+use crate::steps::short_digest;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use loopwarden_model::{AgentKind, Repository, Session};
@@ -29,8 +31,7 @@ pub fn task(session: &Session, directory: &Path, repository: Option<&Repository>
             .metadata()
             .ok()
             .and_then(|found| found.created().ok().or_else(|| found.modified().ok().filter(|_| found.is_file())));
-        let digest = xxhash_rust::xxh3::xxh3_64(format!("{} {made:?}", mark.display()).as_bytes());
-        return format!("{}@{:06x}", session.name, digest >> 40);
+        return format!("{}@{}", session.name, short_digest(format!("{} {made:?}", mark.display()).as_bytes()));
     };
     format!("{}#{}", session.name, issue.trim_start_matches('#'))
 }
@@ -62,15 +63,11 @@ struct Record {
     folder: Option<PathBuf>,
 }
 
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 /// Lines of `key=value`, or later JSON.
 fn stored(home: &Path) -> impl Iterator<Item = Record> {
     let root = home.join(".agent-orchestrator");
-    let folders = children(&root).chain(children(&root.join("projects"))).map(|project| project.join("sessions"));
-    folders.flat_map(|folder| children(&folder)).filter_map(|file| {
+    let folders = files::list(&root).chain(files::list(&root.join("projects"))).map(|project| project.join("sessions"));
+    folders.flat_map(|folder| files::list(&folder)).filter_map(|file| {
         let (text, name) = (fs::read_to_string(&file).ok()?, file.file_name()?.to_str()?);
         let pairs = || text.lines().filter_map(|line| line.split_once('=')).collect();
         let (name, fields): (_, Value) = match name.strip_suffix(".json") {
@@ -83,10 +80,7 @@ fn stored(home: &Path) -> impl Iterator<Item = Record> {
 }
 
 fn served(home: &Path) -> Result<Vec<Record>> {
-    let running: Value = fs::read(home.join(".ao/running.json"))
-        .ok()
-        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-        .unwrap_or_default();
+    let running: Value = read_json(&home.join(".ao/running.json")).unwrap_or_default();
     let daemon = running["pid"].as_i64().and_then(|pid| Entry::read(pid.try_into().ok()?));
     let Some(port) = running["port"].as_u64().filter(|_| daemon.is_some()) else { return Ok(Vec::new()) };
     let client =

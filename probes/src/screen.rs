@@ -28,7 +28,7 @@ impl Screen {
     pub fn new(lines: Vec<String>, row: usize, column: usize) -> Self {
         let left: String = lines.get(row).map(|line| line.chars().take(column).collect()).unwrap_or_default();
         let is_continuation =
-            column > 1 && !left.contains(|character: char| character.is_alphanumeric() || "❯›>*".contains(character));
+            column > 1 && !left.contains(|character: char| character.is_alphanumeric() || "❯›»>*".contains(character));
         let above = row.checked_sub(1).and_then(|row| lines.get(row)).filter(|_| is_continuation);
         Self { before_cursor: above.cloned().unwrap_or(left), lines }
     }

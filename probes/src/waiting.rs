@@ -1,6 +1,7 @@
 //! Finds processes that wait for someone to type.
 
-use crate::processes::{Entry, is_terminal};
+use crate::processes::{Entry, is_portable, is_terminal};
+use crate::screen::Screen;
 use loopwarden_model::Activity;
 use std::fs;
 use std::time::Duration;
@@ -17,7 +18,7 @@ const READ: Option<nix::libc::c_long> = Some(nix::libc::SYS_read);
 const READ: Option<nix::libc::c_long> = None;
 
 /// The descriptors that its threads are blocked reading.
-pub fn blocked_reads(process: &Entry) -> Vec<i32> {
+fn blocked_reads(process: &Entry) -> Vec<i32> {
     let read = |thread: std::path::PathBuf| {
         let call = fs::read_to_string(thread.join("syscall")).ok()?;
         let mut fields = call.split(' ');
@@ -32,6 +33,12 @@ pub fn reads_terminal(process: &Entry) -> bool {
         .into_iter()
         .filter_map(|number| process.descriptor(number))
         .any(|device| is_terminal(&device))
+}
+
+/// The first that waits for an answer at its terminal. The portable back end sees no blocked read, and goes by the screen.
+pub fn asker<'a>(processes: &[&'a Entry], screen: Option<&Screen>) -> Option<&'a Entry> {
+    let seems_to_ask = is_portable() && screen.is_some_and(Screen::seems_to_ask);
+    processes.iter().copied().find(|process| seems_to_ask || process.has_terminal && reads_terminal(process))
 }
 
 /// Whether it waits for a pipe or socket on its standard input, by reading it or in an event loop.

@@ -7,9 +7,9 @@ use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::Work;
 use crate::history::{Harvest, History};
-use crate::processes::{Entry, Tree, is_portable};
+use crate::processes::{Entry, Tree};
 use crate::resources::{Meter, Vigilance};
-use crate::screen::{OwnTerminal, Screen, Screens};
+use crate::screen::{OwnTerminal, Screens};
 use crate::wire::{Exchange, Relayed};
 use crate::{redact, waiting};
 use jiff::Timestamp;
@@ -201,7 +201,7 @@ impl Watch {
         let is_files_turn =
             (is_window_over || self.place.files.last.is_none()) && self.place.files.rested_at <= Instant::now();
         if is_thorough || is_files_turn {
-            observations.extend(self.look_at_files());
+            observations.extend(self.look_at_files(is_thorough));
         }
         observations
     }
@@ -220,11 +220,7 @@ impl Watch {
         let Some(command) = tree.get(self.command.pid) else { return };
         let tools = tree.entries.iter().filter(|process| process.id != self.command);
         let question = || {
-            // The portable back end cannot see a blocked read, and goes by the screen.
-            let seems_to_ask = is_portable() && screen.as_ref().is_some_and(Screen::seems_to_ask);
-            let asker = processes
-                .iter()
-                .find(|process| seems_to_ask || process.has_terminal && waiting::reads_terminal(process))?;
+            let asker = waiting::asker(&processes, screen.as_ref())?;
             let shown = screen.as_ref().and_then(|screen| Some(screen.foot(1).pop()?.to_owned()));
             Some(Activity::Dialog {
                 text: redact::quote(&shown.unwrap_or_else(|| format!("`{}` reads the terminal", asker.command())), 300),
@@ -241,7 +237,7 @@ impl Watch {
         }
     }
 
-    fn look_at_files(&mut self) -> Option<Observation> {
+    fn look_at_files(&mut self, is_thorough: bool) -> Option<Observation> {
         let looked = self.place.files.look();
         let was_unreadable = std::mem::replace(&mut self.files_unreadable, looked.is_err());
         match looked {
@@ -255,7 +251,7 @@ impl Watch {
                     age: self.place.files.last.as_ref()?.age,
                 })
             }
-            Err(_) if was_unreadable && !self.screens.must_be_fresh => None,
+            Err(_) if was_unreadable && !is_thorough => None,
             Err(error) => {
                 Some(Observation::ReadingMissed { agent: None, reason: format!("changes to the worktree: {error:#}") })
             }
@@ -286,7 +282,7 @@ impl Watch {
     /// At an attempt's end. A short run that nothing will be compared with is spared the cost.
     pub fn look_at_files_finally(&mut self, is_needed: bool) -> Option<Observation> {
         (is_needed || self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any())
-            .then(|| self.look_at_files())?
+            .then(|| self.look_at_files(false))?
     }
 
     /// Adds the run to its task's history.

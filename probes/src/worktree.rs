@@ -105,3 +105,8 @@ pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
     }
     Ok(status)
 }
+
+pub fn is_in_commit(worktree: &Path, commit: &str, path: &Path, deadline: Instant) -> bool {
+    let name = [OsStr::new(commit), path.as_os_str()].join(OsStr::new(":"));
+    command::output(git(worktree).args(["cat-file", "-e"]).arg(name), b"", deadline).is_ok()
+}

@@ -5,10 +5,11 @@
 use crate::checkpoint::revert;
 use crate::ledger::Ledger;
 use crate::link::control::{self, Request};
-use crate::link::home::{Home, Shelf, open_private};
+use crate::link::home::{Home, Shelf, open_private, take_turn};
 use crate::link::journal;
 use anyhow::{Context, Result, bail, ensure};
-use loopwarden_model::{Answer, CauseKind, Entry, Observation, Outcome, Review, RunReport};
+use loopwarden_model::{Answer, CauseKind, Entry, Mode, Observation, Outcome, Review, RunReport};
+use loopwarden_policies::feedback;
 use loopwarden_probes::{processes, redact};
 use std::io::Write;
 use std::process::Stdio;
@@ -32,7 +33,7 @@ impl Deed {
             "reject" => Self::Answer(Answer::Reject),
             "reply" => Self::Answer(Answer::Reply(text?.to_owned())),
             "retry" => Self::Retry(text.map(str::to_owned)),
-            "fail" => Self::Fail(crate::keeper::shortened(text?.as_bytes())),
+            "fail" => Self::Fail(loopwarden_probes::excerpts::shortened(text?.as_bytes())),
             _ => return None,
         })
     }
@@ -52,14 +53,15 @@ pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<S
         None => ledger.find(name)?.id,
     };
     // Of two answers at once, the second finds the first in the journal.
-    let turn = open_private(&ledger.home.path(Shelf::Runs, &id).join("answer.lock"))?;
-    turn.lock()?;
+    let _turn = take_turn(&ledger.home.path(Shelf::Runs, &id).join("answer.lock"))?;
     ledger.catch_up()?;
     let (run, home) = (ledger.find(id.as_str())?, ledger.home.clone());
     let newest = || {
         run.incidents
             .iter()
-            .max_by_key(|incident| (!incident.resolved, incident.tier))
+            .max_by_key(|incident| {
+                (!incident.resolved, incident.tier, !incident.resolved && incident.kind.needs_approval())
+            })
             .map(|incident| incident.id.clone())
     };
     let incident = named.map(|incident| incident.id).or_else(newest).unwrap_or_default();
@@ -78,13 +80,7 @@ pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<S
         Deed::Fail(log) if run.is_live() => control::ask(&home, &run, &Request::Fail { log: log.clone() })
             .map(|_| format!("run {id} has the failure"))?,
         Deed::Fail(log) => {
-            let again = start_again(
-                &home,
-                &run,
-                &format!(
-                    "The work is not done: a check outside the run failed.\n\nIts log ended with:\n{log}\n\nFind the cause, mend it, and finish the task."
-                ),
-            )?;
+            let again = start_again(&home, &run, &feedback::after_outside_failure(log))?;
             append(&home, &run, Observation::FailureReported { log: log.clone() }).map(|()| again)?
         }
         Deed::Retry(_) if run.is_live() && run.attempt_started_at.is_some() => bail!("run {id} is still at work"),
@@ -111,7 +107,7 @@ fn briefing(run: &RunReport, text: &str) -> String {
         .iter()
         .find(|check| !check.passed)
         .map(|check| format!("Its output ended with:\n{}\n\n", check.output));
-    format!("{cause}{}A person says: {text}", output.unwrap_or_default())
+    [cause, output.unwrap_or_default(), feedback::from_a_person(text)].concat()
 }
 
 fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &str) -> Result<String> {
@@ -186,14 +182,12 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
     command
         .args(["run", "--detach", &format!("--task={}", run.task), "--again"])
         .arg(file.path())
+        .args((run.mode == Mode::WatchOnly).then_some("--watch-only"))
         .arg("--")
         .args(&run.command);
+    home.pass_to(&mut command);
     let output = command.current_dir(&*run.directory).stdin(Stdio::null()).output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("loopwarden: ")
-    );
+    ensure!(output.status.success(), "{}", crate::voice::overhear(&output.stderr));
     Ok(format!("run {} goes on as {}", run.id, String::from_utf8_lossy(&output.stdout).trim()))
 }
 

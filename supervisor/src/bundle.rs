@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 const FORMAT: u32 = 1;
 const RECORDS_KEPT: usize = 2000;
-const OUTPUT_KEPT: usize = 64 << 10;
+const OUTPUT_KEPT: u64 = 64 << 10;
 const PATCH_WITHIN: Duration = Duration::from_mins(1);
 
 pub struct Bundle {
@@ -44,10 +44,8 @@ impl Bundle {
         if let Some(pids) = report.pids.filter(|_| report.is_live() && opening.pid_space == processes::pid_space()) {
             tree = Tree::below(pids.keeper).lines();
         }
-        let log =
-            output_log::files(&home.path(Shelf::Runs, id)).map(|half| fs::read(half).unwrap_or_default()).concat();
-        let output =
-            String::from_utf8_lossy(&escapes::strip(&log[log.len().saturating_sub(OUTPUT_KEPT)..])).into_owned();
+        let log = output_log::end(&home.path(Shelf::Runs, id), OUTPUT_KEPT);
+        let output = String::from_utf8_lossy(&escapes::strip(&log)).into_owned();
         let kernel = nix::sys::utsname::uname()
             .ok()
             .map(|name| format!("{} {}", name.release().display(), name.machine().display()));
@@ -92,7 +90,7 @@ impl Bundle {
             lines.flat_map(|line| ["    ".to_owned(), printable(line), "\n".to_owned()]).collect::<String>()
         };
         let outcome = self.report.outcome.map_or_else(|| "live".to_owned(), |outcome| outcome.to_string());
-        let page = crate::cli::show::text(&self.report)?;
+        let page = crate::views::run::text(&self.report)?;
         let output: Vec<&str> = self.json["output"].as_str().unwrap_or_default().lines().collect();
         let last_lines = indented(&mut output[output.len().saturating_sub(30)..].iter().copied());
         let output = if output.is_empty() { String::new() } else { format!("\n## Last output\n\n{last_lines}") };

@@ -2,7 +2,7 @@
 
 use crate::ledger::Ledger;
 use crate::ledger::firings::{Fate, Firing};
-use crate::link::home::{Home, create_private_folder, open_private};
+use crate::link::home::{Home, create_private_folder, expand_tilde, open_private, take_turn};
 use crate::link::task_lock::TaskLock;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -26,8 +26,7 @@ pub struct Starter<'a> {
 impl<'a> Starter<'a> {
     pub fn new(ledger: &'a Ledger, choice: &'a [String]) -> Result<Self> {
         create_private_folder(&ledger.home.payloads())?;
-        let turn = open_private(&ledger.home.state.join("loops.lock"))?;
-        turn.lock()?;
+        let turn = take_turn(&ledger.home.state.join("loops.lock"))?;
         Ok(Self { ledger, choice, _turn: turn })
     }
 
@@ -91,19 +90,14 @@ impl<'a> Starter<'a> {
     }
 
     fn start(&self, definition: &Loop, home: &Home, run: &RunId) -> Result<()> {
-        let directory = match definition.directory.strip_prefix("~") {
-            Ok(rest) => std::env::home_dir().context("HOME is not set")?.join(rest),
-            Err(_) => definition.directory.clone(),
-        };
+        let directory = expand_tilde(&definition.directory);
         ensure!(directory.is_dir(), "{} is no folder", directory.display());
         let mut command = crate::platform::own_command();
         command.args(["run", "--detach", "--firing", run.as_str()]).arg(format!("--task={}", definition.name.0));
         command.args(self.choice).arg("--").args(definition.words()).current_dir(directory).stdin(Stdio::null());
-        // A relative one would name another folder from there.
-        std::env::var_os("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &home.state));
+        home.pass_to(&mut command);
         let output = command.output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{}", complaint.trim().trim_start_matches("loopwarden: "));
+        ensure!(output.status.success(), "{}", crate::voice::overhear(&output.stderr));
         Ok(())
     }
 }

@@ -42,11 +42,15 @@ pub fn review(ledger: &Ledger) -> Result<()> {
         .iter()
         .find(|run| run.session.is_some())
         .filter(|run| settings(run).is_some_and(|settings| settings.sessions));
-    concerns.extend(orchestrated.into_iter().flat_map(strays));
+    let strays = orchestrated.map(strays);
+    // An orchestrator that does not answer has not laid its ghosts.
+    let is_unknown = |kind| matches!((kind, &strays), (IncidentKind::Ghost | IncidentKind::Bypassed, Some(None)));
+    let judged: Vec<_> = KINDS.into_iter().filter(|kind| !is_unknown(*kind)).collect();
+    concerns.extend(strays.flatten().unwrap_or_default());
     for Concern { topic, kind, origin, summary } in &concerns {
         ledger.raise(topic, *kind, Some(&origin.id), (origin.agent, origin.label.clone()), summary)?;
     }
-    for kind in KINDS {
+    for kind in judged {
         let mut passed = ledger.open_topics(kind)?;
         passed.retain(|topic| concerns.iter().all(|concern| concern.topic != *topic));
         passed.iter().try_for_each(|topic| ledger.clear(topic))?;
@@ -133,8 +137,8 @@ fn losses<'a>(runs: &'a [RunReport], settings: &dyn Fn(&RunReport) -> Option<Sib
     dead.into_iter().filter_map(judge).collect()
 }
 
-fn strays(origin: &RunReport) -> Vec<Concern<'_>> {
-    let listed = std::env::home_dir().and_then(|home| orchestrator::list(&home).ok()).unwrap_or_default();
+fn strays(origin: &RunReport) -> Option<Vec<Concern<'_>>> {
+    let listed = orchestrator::list(&std::env::home_dir()?).ok()?;
     let concern = |listed: orchestrator::Listed| {
         let (kind, what) = match listed.state {
             Standing::Ghost => (IncidentKind::Ghost, "has no live agent"),
@@ -146,5 +150,5 @@ fn strays(origin: &RunReport) -> Vec<Concern<'_>> {
         let summary = format!("Agent Orchestrator's session {} {what}", listed.session);
         Some(Concern { topic: format!("{kind} {}", listed.session), kind, origin, summary })
     };
-    listed.into_iter().filter_map(concern).collect()
+    Some(listed.into_iter().filter_map(concern).collect())
 }

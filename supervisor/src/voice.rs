@@ -19,6 +19,11 @@ pub fn say(message: impl Display) {
     );
 }
 
+/// What another process of ours said, to be said again.
+pub fn overhear(stderr: &[u8]) -> String {
+    String::from_utf8_lossy(stderr).trim().trim_start_matches("loopwarden: ").to_owned()
+}
+
 /// Speaks during a run, but never over a full-screen program and never into a pipe that would make us wait.
 #[derive(Default)]
 pub struct Voice {

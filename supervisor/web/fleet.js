@@ -109,7 +109,7 @@ function showTimeline({ at, since, runs }) {
       { className: `row ${toneOf(run)}`, title: run.news, onclick: () => openRun(run.id) },
       element("span", {}, run.task),
       pill(run),
-      element("span", { className: "cost soft" }, run.cost ? `${run.cost.amount.toFixed(2)} ${run.cost.currency}` : ""),
+      element("span", { className: "cost soft" }, run.cost ? amount(run.cost) : ""),
       element("span", { className: "track" }, bar(place(run.started_at), place(run.ended_at ?? at)), ...marks),
     );
     return [run.id, button];

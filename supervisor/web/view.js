@@ -73,7 +73,10 @@ const clock = (time) => new Date(time).toLocaleTimeString([], { hour: "2-digit",
 const compact = (count) => count.toLocaleString([], { notation: "compact", maximumFractionDigits: 1 });
 
 /** @type {(cost: Cost) => string} */
-const money = (cost) => `${cost.amount.toFixed(2)} ${cost.currency}${cost.notional ? ", notional" : ""}`;
+const amount = (cost) => `${cost.amount.toFixed(cost.amount < 1 ? 4 : 2)} ${cost.currency}`;
+
+/** @type {(cost: Cost) => string} */
+const money = (cost) => `${amount(cost)}${cost.notional ? ", notional" : ""}`;
 
 /** @type {(name: string) => string} */
 const spaced = (name) => name.replaceAll("_", " ");

@@ -29,13 +29,7 @@ fn a_full_bulkhead_queues_and_a_killed_run_frees_its_place() {
     }
     assert_has(queued(&sandbox, "b"), "admission.runs allows 1 run at once");
     expect_started(&sandbox, "a");
-    let pids = sandbox.run_when("a", "its start", |run| run["attempts"] == 1)["pids"].take();
-    for process in ["guard", "keeper"] {
-        signal(number(&pids[process]), Signal::SIGSTOP);
-    }
-    for process in ["guard", "keeper"] {
-        signal(number(&pids[process]), Signal::SIGKILL);
-    }
+    sandbox.kill_supervisors("a");
     expect_started(&sandbox, "a b");
     assert_eq!(sandbox.json("stop c")["attempts"], 0);
 }
@@ -137,4 +131,12 @@ fn a_spent_error_budget_lowers_concurrency() {
     assert_has(queued(&sandbox, "b"), "the SLO `success` has spent its budget");
     sandbox.write("a", "");
     expect_started(&sandbox, "a b");
+}
+
+#[test]
+fn tripping_an_interpreter_holds_every_script() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("loopwarden breakers trip command:sh");
+    launch(&sandbox, "a", "");
+    assert_has(queued(&sandbox, "a"), "command:sh is open");
 }

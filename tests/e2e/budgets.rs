@@ -40,7 +40,7 @@ fn the_fleets_budget_stops_every_run_with_one_incident() {
         [0; 3].map(|_| sandbox.start("--set budget.fleet.calls=3", "", &format!("{UNTIL_GO}; {CALL}; sleep 600")));
     sandbox.write("go", "");
     assert_eq!(runs.each_mut().map(|run| finish(run).code()), [Some(124); 3]);
-    let kinds = || column(&sandbox.json("incidents"), "kind");
+    let kinds = || sandbox.open_kinds();
     eventually("the incident", || kinds().contains(&"budget".into()).then_some(()));
     assert_eq!(kinds().iter().filter(|kind| *kind == "budget").count(), 1);
 }

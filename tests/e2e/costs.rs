@@ -47,7 +47,7 @@ fn a_spent_budget_freezes_its_own_launches_until_someone_overrides_it() {
         assert_eq!((frozen.status.code(), sandbox.work.join("started").exists()), (Some(125), false));
     }
     assert_eq!(
-        (&sandbox.report()["cause"]["kind"], column(&sandbox.json("incidents"), "kind")),
+        (&sandbox.report()["cause"]["kind"], sandbox.open_kinds()),
         (&json!("frozen"), vec![json!("error_budget")])
     );
     assert!(sandbox.run("--label other", "true").status.success());

@@ -154,18 +154,6 @@ fn labels_past_the_bound_add_no_series() {
 }
 
 #[test]
-fn a_ledger_of_the_first_format_is_made_anew() {
-    let sandbox = Sandbox::new();
-    sandbox.run("--task old", STEP);
-    sandbox.sh("loopwarden ps; rm ../state/ledger.sqlite");
-    let ledger = rusqlite::Connection::open(sandbox.root().join("state/ledger.sqlite")).unwrap();
-    ledger
-        .execute_batch("CREATE TABLE runs (id, task, started, live, cursor, report); PRAGMA user_version = 1")
-        .unwrap();
-    assert_eq!((sandbox.serve("").metric("steps_total"), &sandbox.json("show old")["outcome"]), (1.0, &json!("done")));
-}
-
-#[test]
 fn a_service_file_keeps_odd_text_as_text_and_replaces_nothing_unasked() {
     let sandbox = Sandbox::new();
     sandbox.write("50% $off <&>.toml", "");

@@ -50,10 +50,11 @@ fn a_detached_program_that_asks_for_the_cursor_is_answered() {
 fn promise_no_dialog_is_answered() {
     let sandbox = Sandbox::new();
     sandbox.run(
-        "--detach --policy overnight",
-        "stty raw; echo 'Do you want to proceed? [y/N]'; echo >asked; exec cat >typed",
+        &format!("--detach {OVERNIGHT} --set stall.action=nudge --set stall.quiet=1s --set stall.patience.person=1s"),
+        "stty raw; echo 'Do you want to proceed? [y/N]'; exec cat >typed",
     );
-    sandbox.read("asked");
+    eventually("the dialog's incident", || (sandbox.open_kinds() == ["needs_human"]).then_some(()));
+    assert_has(text(&sandbox.loopwarden("send last y --wait 1s").stderr), "no agent there has a prompt");
     sandbox.sh("loopwarden pause last; loopwarden resume last; loopwarden attach last </dev/null >/dev/null & loopwarden stop last; wait");
     assert_eq!(sandbox.sh("cat typed 2>/dev/null; :"), "");
 }

@@ -69,16 +69,25 @@ fn a_reader_that_never_reads_does_not_keep_a_stopped_run_alive() {
 fn a_run_that_loses_guard_and_keeper_is_closed_by_the_next_command() {
     let sandbox = Sandbox::with_repository();
     let mut run = sandbox.start("--task night", "echo work >new.txt", "exec sleep 600");
-    let pids = sandbox.report()["pids"].clone();
-    // The guard is frozen first, so that it cannot take over.
-    signal(number(&pids["guard"]), Signal::SIGSTOP);
-    eventually("the guard to stop", || is_stopped(number(&pids["guard"])).then_some(()));
-    signal(number(&pids["keeper"]), Signal::SIGKILL);
-    signal(number(&pids["guard"]), Signal::SIGKILL);
+    let pids = sandbox.kill_supervisors("night");
     finish(&mut run);
     let report = sandbox.json("wait night");
     assert_eq!(report["outcome"], "lost");
     assert_eq!(column(&report["spared"], "pid"), [pids["agent"].clone()]);
     assert_eq!(sandbox.sh(&format!("git show {}:new.txt", report["checkpoint"])), "work");
     assert!(sandbox.run("--task night", "true").status.success());
+}
+
+#[test]
+fn a_guard_that_takes_over_records_each_commit_once() {
+    let sandbox = Sandbox::with_repository();
+    let agent = format!("{UNTIL_GO}; commit two --allow-empty; echo >made; exec sleep 600");
+    let mut run = sandbox.start("--set trace.mode=off", &format!("commit one --allow-empty; {STEP}"), &agent);
+    let report = sandbox.report_when("the first commit", |run| run["committed"][0].is_object());
+    signal(number(&report["pids"]["keeper"]), Signal::SIGSTOP);
+    sandbox.write("go", "");
+    sandbox.read("made");
+    signal(number(&report["pids"]["keeper"]), Signal::SIGKILL);
+    finish(&mut run);
+    assert_eq!(column(&sandbox.report()["committed"], "subject"), ["one", "two"]);
 }

@@ -179,3 +179,50 @@ fn reminders_come_until_someone_acknowledges_and_the_heartbeat_beats() {
     };
     assert_eq!(beats(5), beats(5));
 }
+
+#[test]
+fn a_notifier_that_only_serve_has_hears_of_a_failure_though_another_daemon_came_between() {
+    let (sandbox, pager) = (Sandbox::new(), Receiver::start());
+    sandbox.write("serve.toml", webhook(&pager));
+    pager.answer(|_| Some(503));
+    let served = sandbox.serve("--policy serve.toml");
+    sandbox.run("--task first", "exit 1");
+    pager.first();
+    drop(served);
+    sandbox.run("--task second --set run.deadline=100ms --set retention.age=30d", "sleep 600");
+    eventually("the other daemon to leave", || sandbox.daemons_on_demand().is_empty().then_some(()));
+    pager.answer(|_| Some(200));
+    let _served = sandbox.serve("--policy serve.toml");
+    let told = || pager.accepted().iter().map(|page| page.json()["run"]["task"].to_string()).collect::<BTreeSet<_>>();
+    eventually("both pages", || (told().len() == 2).then_some(()));
+}
+
+#[test]
+fn one_notifiers_success_does_not_hide_anothers_failure() {
+    let (broken, pager) = (Receiver::start(), Receiver::start());
+    broken.answer(|_| Some(404));
+    let sandbox = Sandbox::with_policy(&format!("{}{}fallback = true", webhook(&broken), webhook(&pager)));
+    assert_has(text(&sandbox.run("--policy ci", "exit 1").stderr), "404");
+    assert_eq!(pager.accepted().len(), 1);
+}
+
+#[test]
+fn the_heartbeat_follows_an_edit_and_a_bad_edit_changes_nothing() {
+    let (old, new) = (Receiver::start(), Receiver::start());
+    let policy =
+        |pulse: &Receiver| format!("escalate = {{ heartbeat = '{}', heartbeat_every = '200ms' }}\n", pulse.url);
+    let sandbox = Sandbox::with_policy(&policy(&old));
+    let served = sandbox.serve("");
+    let edit = |text: String| {
+        sandbox.write("../state/next", text);
+        sandbox.sh("mv ../state/next ../state/policy.toml");
+    };
+    old.first();
+    edit(policy(&new) + "cluster.url = { env = 'UNSET' }\nslo = [{ objective = '50%' }]");
+    eventually("the complaint", || (served.metric("daemon_policy_valid") == 0.0).then_some(()));
+    assert_eq!((new.requests().len(), served.call("GET", "/api/v1/slos").1), (0, json!([])));
+    edit(policy(&new));
+    let old_beats_after =
+        |beats| eventually("heartbeats", || (new.requests().len() >= beats).then(|| old.requests().len()));
+    assert_eq!(old_beats_after(2), old_beats_after(6));
+}

@@ -52,11 +52,7 @@ fn changed_files_are_evidence_with_or_without_git() {
 #[test]
 fn commits_are_evidence() {
     let sandbox = Sandbox::with_repository();
-    assert!(outlives_quiet(
-        &sandbox,
-        "",
-        "while :; do git -c user.name=a -c user.email=a@example.com commit -qm x --allow-empty; sleep 0.3; done"
-    ));
+    assert!(outlives_quiet(&sandbox, "", "while :; do commit x --allow-empty; sleep 0.3; done"));
     assert_ne!(sandbox.report()["commits"][0], serde_json::Value::Null);
 }
 

@@ -199,7 +199,7 @@ fn a_variant_that_burns_the_error_budget_is_rolled_back() {
     }
     assert_has(text(&sandbox.run("", "true").stderr), "was rolled back: 5 of its 5 runs were bad");
     assert_eq!((&sandbox.report()["variants"], sandbox.json("policy suggest")), (&json!([]), json!([])));
-    assert!(column(&sandbox.json("incidents"), "kind").contains(&json!("rollback")));
+    assert!(sandbox.open_kinds().contains(&json!("rollback")));
 }
 
 #[test]

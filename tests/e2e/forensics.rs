@@ -82,7 +82,7 @@ fn killing_the_keeper_in_the_middle_of_a_trace_freezes_nothing() {
 }
 
 #[test]
-fn other_causes_are_found_with_the_trace_and_inferred_without() {
+fn other_causes_are_found_with_and_without_the_trace() {
     for (setup, agent, kind) in [
         ("git init -q; touch .git/index.lock a", "git add a", "stale_lock"),
         (

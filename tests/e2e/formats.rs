@@ -124,3 +124,15 @@ fn every_public_name_is_kept_and_listed() {
     let new: Vec<_> = names.difference(&listed).map(String::as_str).collect();
     assert!(new.is_empty(), "add these to tests/fixtures/names.txt:\n{}\n", new.join("\n"));
 }
+
+#[test]
+fn a_ledger_of_the_first_format_is_made_anew() {
+    let sandbox = Sandbox::new();
+    sandbox.run("--task old", STEP);
+    sandbox.sh("loopwarden ps; rm ../state/ledger.sqlite");
+    let ledger = rusqlite::Connection::open(sandbox.root().join("state/ledger.sqlite")).unwrap();
+    ledger
+        .execute_batch("CREATE TABLE runs (id, task, started, live, cursor, report); PRAGMA user_version = 1")
+        .unwrap();
+    assert_eq!((sandbox.serve("").metric("steps_total"), &sandbox.json("show old")["outcome"]), (1.0, &"done".into()));
+}

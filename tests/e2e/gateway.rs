@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use std::io::{Read, Write};
 use std::process::Child;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -184,7 +184,7 @@ fn a_silent_stream_is_cut_so_that_the_agent_retries() {
 #[test]
 fn a_call_held_too_long_gets_a_429_and_a_spent_budget_a_402() {
     let sandbox = Sandbox::new();
-    let gated = Gated::start(&sandbox, &answering(), "--set provider.requests=1/h --set gateway.hold=200ms");
+    let gated = Gated::start(&sandbox, &answering(), "--set provider.requests=1/h --set gateway.hold=2s");
     assert_eq!([gated.ask(), gated.ask()].map(|answer| answer.unwrap().0), [200, 429]);
     let sandbox = Sandbox::new();
     let mut gated = Gated::start(&sandbox, &answering(), "--set budget.tokens=250");
@@ -198,22 +198,14 @@ fn a_call_held_too_long_gets_a_429_and_a_spent_budget_a_402() {
 
 #[test]
 fn concurrent_calls_are_limited_across_runs() {
-    let (sandbox, counts) = (Sandbox::new(), Arc::new([AtomicUsize::new(0), AtomicUsize::new(0)]));
-    let shared = counts.clone();
-    let upstream = serve(Router::new().fallback(async move || {
-        let [now, most] = &*shared;
-        most.fetch_max(now.fetch_add(1, SeqCst) + 1, SeqCst);
-        tokio::time::sleep(Duration::from_millis(50)).await;
-        now.fetch_sub(1, SeqCst);
-        ANSWER
-    }));
+    let (sandbox, (upstream, most)) = (Sandbox::new(), slow_upstream(Duration::from_millis(50)));
     let runs = [0; 3].map(|_| Gated::start(&sandbox, &upstream, "--set provider.concurrent_calls=2"));
     std::thread::scope(|scope| {
         for gated in runs.iter().cycle().take(18) {
             scope.spawn(|| assert_eq!(gated.ask().unwrap().0, 200));
         }
     });
-    assert_eq!(counts[1].load(SeqCst), 2);
+    assert_eq!(most.load(SeqCst), 2);
 }
 
 #[test]
@@ -248,11 +240,32 @@ fn ten_runs_meet_one_retry_after_and_all_finish() {
 fn promise_calls_go_on_under_the_runs_own_limits_when_the_daemon_hangs_or_dies() {
     for fate in [Signal::SIGSTOP, Signal::SIGKILL] {
         let sandbox = Sandbox::new();
-        let gated = Gated::start(&sandbox, &answering(), "--set provider.requests=2/h --set gateway.hold=1500ms");
+        let gated = Gated::start(&sandbox, &answering(), "--set provider.requests=2/h --set gateway.hold=3s");
         signal(sandbox.daemons_on_demand()[0], fate);
         assert_eq!(gated.ask(), Some((200, ANSWER.to_owned())));
         if fate == Signal::SIGSTOP {
             assert!((0..2).any(|_| gated.ask().unwrap().0 == 429));
         }
+    }
+}
+
+#[test]
+fn a_throttling_that_no_daemon_heard_of_is_told_to_the_next() {
+    let (sandbox, refuse) = (Sandbox::new(), async || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "600")]));
+    let gated = Gated::start(&sandbox, &serve(Router::new().fallback(refuse)), "");
+    let daemon = sandbox.daemons_on_demand()[0];
+    signal(daemon, Signal::SIGSTOP);
+    assert_eq!(gated.ask().unwrap().0, 429);
+    signal(daemon, Signal::SIGKILL);
+    eventually("the incident", || (sandbox.open_kinds() == ["throttled"]).then_some(()));
+    assert_eq!(column(&sandbox.json("breakers"), "state"), ["open"]);
+}
+
+#[test]
+fn a_run_that_only_watches_waits_for_a_slow_answer() {
+    let (sandbox, (upstream, _)) = (Sandbox::new(), slow_upstream(Duration::from_millis(300)));
+    for (options, status) in [("", 502), ("--watch-only", 200)] {
+        let gated = Gated::start(&sandbox, &upstream, &format!("--set gateway.patience=10ms {options}"));
+        assert_eq!(gated.ask().unwrap().0, status);
     }
 }

@@ -77,13 +77,24 @@ fn a_check_that_cannot_run_is_unknown_and_one_that_hangs_has_failed() {
 #[test]
 fn a_bad_check_names_its_line() {
     let sandbox = Sandbox::new();
-    for (block, why) in [
-        ("[[health]]\nfile = 'x'", "`file` with `max_age`"),
-        ("[[health]]\ncomand = 'x'", "`command`"),
-        ("[health]\ncommand = 'x'", "two brackets"),
+    for (block, line, why) in [
+        ("[[health]]\nfile = 'x'", 2, "`file` with `max_age`"),
+        ("[[health]]\ncomand = 'x'", 2, "`command`"),
+        ("[health]\ncommand = 'x'", 3, "two brackets"),
     ] {
         sandbox.write("policy.toml", format!("\n{block}"));
         let errors = text(&sandbox.loopwarden("policy check policy.toml").stderr);
-        assert!(errors.contains("policy.toml:") && errors.contains(why), "{errors}");
+        assert!(errors.contains(&format!("policy.toml:{line}:")) && errors.contains(why), "{errors}");
     }
+}
+
+#[test]
+fn a_check_that_fails_through_three_attempts_is_one_incident() {
+    let check = "[[health]]\nkind = 'readiness'\ncommand = 'false'\nfailure_threshold = 1";
+    let sandbox = Sandbox::with_policy(&format!("restart = {{ retries = 2, backoff = '10ms' }}\n{check}"));
+    let until_failed = "until loopwarden health $LOOPWARDEN_RUN | grep -q '  unhealthy'; do sleep 0.05; done";
+    sandbox.run("", &format!("{until_failed}; exit $LOOPWARDEN_ATTEMPT"));
+    let report = sandbox.report();
+    assert_eq!(column(&report["incidents"], "kind"), ["health", "failure"]);
+    assert_has(&report["tried"][1], "retry 2: the agent was started again after its failure");
 }

@@ -62,13 +62,20 @@ fn only_the_oldest_copies_of_a_server_are_ended() {
 }
 
 #[test]
-fn leftovers_are_listed_and_swept_at_their_age_unless_spared() {
+fn a_leftover_is_listed_while_the_run_lives() {
+    let sandbox = Sandbox::new();
+    sandbox.run("--detach", "(sleep 600 & echo $! >leak); exec sleep 601");
+    let line = format!("pid {}: ", sandbox.pid("leak"));
+    eventually("the listing", || sandbox.sh("loopwarden show last").contains(&line).then_some(()));
+}
+
+#[test]
+fn leftovers_are_swept_at_their_age_unless_spared() {
     let sandbox = Sandbox::new();
     let options = r#"--set limits.leftover_age=3s --set sweep.spare=["tail"]"#;
     let mut run =
         sandbox.start(options, "(tail -f /dev/null & echo $! >spared; sleep 600 & echo $! >leak)", "exec sleep 601");
     let leak = sandbox.pid("leak");
-    eventually("the listing", || sandbox.sh("loopwarden show last").contains(&format!("pid {leak}")).then_some(()));
     sandbox.report_when("the receipt", |run| column(&run["swept"], "pid") == [leak]);
     assert_eq!((is_alive(sandbox.pid("spared")), run.try_wait().unwrap()), (true, None));
 }

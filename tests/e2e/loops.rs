@@ -19,10 +19,13 @@ fn firings(sandbox: &Sandbox) -> Vec<Value> {
 
 #[test]
 fn a_loop_runs_by_hand_under_its_own_limits_and_an_overlap_is_skipped() {
-    let sandbox = with_loop("command = ['sleep', '600']\nset.stall = { quiet = '3s', action = 'stop' }");
+    let sandbox = with_loop(
+        "command = 'until test -e go; do date +%N | tr 0-9 g-p; sleep 0.1; done; sleep 600'\nset.stall = { quiet = '3s', action = 'stop' }",
+    );
     let run = sandbox.sh("cd /; loopwarden loop start triage --event one");
     assert_eq!(sandbox.sh("loopwarden loop start triage --event one"), run);
     assert_has(text(&sandbox.loopwarden("loop start triage").stderr), "was skipped");
+    sandbox.write("go", "");
     assert_eq!(sandbox.json(&format!("wait {run}"))["cause"]["kind"], "stall");
     assert_eq!(firings(&sandbox), ["skipped", "started"]);
 }
@@ -36,7 +39,7 @@ fn a_webhook_needs_the_secret_and_its_payload_is_only_data_which_starts_one_run(
     let post = |url: &str, headers: &[(&str, &str)], body: &str| {
         request("POST", &format!("{url}/hooks/triage"), headers, body.as_bytes()).unwrap().0
     };
-    let (first, bearer) = ("$(touch hacked)\n", [("authorization", "Bearer made-up-secret"), ("idempotency-key", "2")]);
+    let (first, bearer) = ("$(touch hacked)\n", [("authorization", "bearer made-up-secret"), ("idempotency-key", "2")]);
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, b"made-up-secret"), first.as_bytes());
     let signature = format!("sha256={}", const_hex::encode(signature));
     let signed = [("x-hub-signature-256", signature.as_str())];
@@ -66,7 +69,7 @@ fn a_webhook_needs_the_secret_and_its_payload_is_only_data_which_starts_one_run(
 fn a_schedule_fires_under_serve_and_a_loop_that_cannot_start_is_an_incident() {
     let sandbox = with_loop("command = ['agent']\ncron = '* * * * * *'\ntime_zone = 'UTC'");
     let _served = sandbox.serve("");
-    let has_incident = || column(&sandbox.json("incidents"), "kind").contains(&"trigger".into());
+    let has_incident = || sandbox.open_kinds().contains(&"trigger".into());
     eventually("the incident", || has_incident().then_some(()));
     sandbox.install("agent", "#!/bin/sh\necho $LOOPWARDEN_TASK >ran");
     assert_eq!(sandbox.read("ran"), "triage");
@@ -86,4 +89,15 @@ fn a_loop_that_could_run_for_ever_or_is_unclear_is_refused() {
         sandbox.write("loops.toml", format!("[[loop]]\nname = 'a'\ncommand = 'true'\n{keys}"));
         assert_has(text(&sandbox.loopwarden("policy check loops.toml").stderr), complaint);
     }
+}
+
+#[test]
+fn a_loop_keeps_its_limits_where_the_home_variable_is_empty() {
+    let sandbox = Sandbox::new();
+    let block = "[[loop]]\nname = 'a'\ndirectory = '~'\ncommand = 'sleep 600'\nset.run.deadline = '100ms'";
+    sandbox.write("../home/.config/loopwarden/policy.toml", block);
+    assert_has(
+        sandbox.sh("export LOOPWARDEN_HOME=; loopwarden wait $(loopwarden loop start a) --json; :"),
+        "\"deadline\"",
+    );
 }

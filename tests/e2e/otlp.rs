@@ -91,6 +91,10 @@ fn a_hung_dead_or_refusing_collector_fails_no_run_and_is_named() {
         assert_eq!((output.status.code(), text(&output.stdout)), (Some(7), "worked\n".to_owned()));
         assert_has(text(&output.stderr), reason);
     }
+    let output =
+        Sandbox::new().run(&format!("--policy ci --set otlp.endpoint=http://127.0.0.1:{}", free_port()), "exit 7");
+    assert_eq!(output.status.code(), Some(7));
+    assert_has(text(&output.stderr), "refused");
     let output = Sandbox::new().script("OTEL_EXPORTER_OTLP_ENDPOINT=nowhere loopwarden run -- true").output().unwrap();
     assert!(output.status.success() && text(&output.stderr).contains("nothing is exported"));
 }

@@ -8,13 +8,13 @@ use std::io::Write;
 fn promise_never_the_outage() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "");
-    let agent = "loopwarden run --task t -- sh -c 'sleep 600 & seq 100000; exit 4' | tail -1";
+    let agent = "{ loopwarden run --task t -- sh -c 'sleep 600 & seq 100000; exit 4'; echo $?; } | tail -2";
     // A limit on file size fails writes as a full disk does, at the first record or a later one.
     for trouble in
         ["export LOOPWARDEN_HOME=$PWD/file/state", "unset HOME LOOPWARDEN_HOME", "ulimit -f 0", "ulimit -f 3"]
     {
         let output = sandbox.script(&format!("{trouble}; {agent}")).output().unwrap();
-        assert_eq!(text(&output.stdout), "100000\n", "{trouble}");
+        assert_eq!(text(&output.stdout), "100000\n4\n", "{trouble}");
         assert_eq!(text(&output.stderr).lines().count(), 1, "{trouble}: {}", text(&output.stderr));
         assert_has(text(&output.stderr), "the run goes on");
         sandbox.assert_nothing_left();

@@ -40,7 +40,7 @@ fn size_takes_the_oldest_first_and_the_daemon_prunes_unasked() {
 #[test]
 fn a_checkpoint_goes_only_when_its_work_is_somewhere_else() {
     let saved = "until loopwarden show last --json | grep -q refs/loop[w]arden; do sleep 0.05; done";
-    let commit = "git add -A; git -c user.name=a -c user.email=a@example.com commit -qm work";
+    let commit = "git add -A; commit work";
     for (agent, afterwards, is_kept) in [
         ("echo work >new.txt".to_owned(), "true", false),
         ("echo work >new.txt".to_owned(), "git add -A; commit work; echo later >new.txt", false),

@@ -3,16 +3,19 @@
 use crate::support::*;
 use serde_json::json;
 
-const COMMIT: &str = "git add -A; git -c user.name=a -c user.email=a@example.com commit -qm work";
+const COMMIT: &str = "git add -A; commit work";
 
 #[test]
 fn a_hit_hands_the_run_over_at_once_with_no_retry() {
     let push = STEP.replace("\"ls\"", "\"cd app && git push --force\"");
+    let push_in = STEP.replace("\"ls\"", r#"{"command":"git push","workdir":"app"}"#);
     for (policy, deed, named) in [
         ("scope.allow = ['src/**']", "mkdir src; touch src/fine stray".to_owned(), "stray is outside scope.allow"),
         ("scope.allow = ['src/**']", format!("echo two >tracked.txt; {COMMIT}"), "tracked.txt"),
         ("scope.autonomy = 'advise'", "rm tracked.txt".to_owned(), "may only advise"),
         ("risk.paths = ['*.sql']", "mkdir db; touch db/drop.sql".to_owned(), "db/drop.sql is in risk.paths"),
+        ("risk.paths = ['./db/']", "mkdir db; touch db/drop.sql".to_owned(), "db/drop.sql is in risk.paths"),
+        ("risk.commands = ['git push*']", push_in, "git push"),
         ("risk.deleted_tests = true", "rm login_test.py".to_owned(), "login_test.py is a test"),
         ("risk.commands = ['git push*']", push, "git push"),
     ] {
@@ -34,6 +37,25 @@ fn a_last_moment_change_is_caught_and_earlier_or_verifications_own_are_not() {
     sandbox.sh("echo mine >>tracked.txt; touch notes");
     assert!(sandbox.run("", "mkdir src; touch src/a").status.success());
     assert_eq!(sandbox.run("", "echo theirs >>tracked.txt").status.code(), Some(123));
+}
+
+#[test]
+fn a_dot_allows_every_path_and_a_files_content_is_no_command() {
+    let sandbox = Sandbox::with_policy("scope.allow = ['.']\nrisk.commands = ['git push*']");
+    let write = STEP.replace("\"ls\"", r#"{"content":"make && git push"}"#);
+    assert!(sandbox.run("", &format!("mkdir src; touch a src/b; {write}")).status.success());
+}
+
+#[test]
+fn approving_another_incident_does_not_approve_the_draft() {
+    let sandbox = Sandbox::with_policy("scope.autonomy = 'draft'\nbudget.tokens = 100");
+    sandbox.run("--detach", "true");
+    let report = sandbox.report_when("the draft", |run| run["state"] == "needs_human");
+    assert_eq!(column(&report["incidents"], "kind"), ["unmetered", "approval"]);
+    sandbox.sh(&format!("loopwarden approve {}", report["incidents"][0]["id"]));
+    assert_eq!((sandbox.open_kinds(), &sandbox.report()["state"]), (vec![json!("approval")], &json!("needs_human")));
+    sandbox.sh("loopwarden approve last; loopwarden wait last");
+    assert_eq!(sandbox.report()["review"], "approved");
 }
 
 #[test]

@@ -96,8 +96,7 @@ fn match_blocks_choose_settings_by_directory_label_and_environment() {
 fn a_reused_session_name_is_a_new_task_and_restarts_are_left_to_the_orchestrator() {
     let sandbox = Sandbox::with_repository();
     let task = |start: &str| {
-        sandbox
-            .sh(&format!("{start} AO_PROJECT_ID=shop loopwarden run --policy overnight --set host.load=off -- true"));
+        sandbox.sh(&format!("{start} AO_PROJECT_ID=shop loopwarden run {OVERNIGHT} -- true"));
         sandbox.report()["task"].take()
     };
     assert_eq!(

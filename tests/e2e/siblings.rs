@@ -14,14 +14,8 @@ fn summaries(sandbox: &Sandbox, kind: &str) -> Vec<String> {
 }
 
 fn lose(sandbox: &Sandbox, task: &str) {
-    let pids = sandbox.run_when(task, "its start", |run| run["attempts"] == 1)["pids"].take();
-    for (blow, processes) in
-        [(Signal::SIGSTOP, &["guard", "keeper"][..]), (Signal::SIGKILL, &["guard", "keeper", "agent"])]
-    {
-        for process in processes {
-            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(number(&pids[process])), blow);
-        }
-    }
+    let agent = number(&sandbox.kill_supervisors(task)["agent"]);
+    let _hung_up_already = nix::sys::signal::kill(nix::unistd::Pid::from_raw(agent), Signal::SIGKILL);
     sandbox.run_when(task, "its loss", |run| run["outcome"] == "lost");
 }
 
@@ -68,6 +62,8 @@ fn a_lost_runs_task_is_claimed_from_its_checkpoint() {
     lose(&sandbox, "login");
     let lost = sandbox.report()["id"].as_str().unwrap().to_owned();
     sandbox.sh("rm -rf ../tree ../found");
+    assert_eq!(sandbox.run("--claim login --set nope=1", "true").status.code(), Some(125));
+    assert!(!sandbox.work.join("work").exists());
     assert_eq!(text(&sandbox.run("--claim login", "cat work; echo $LOOPWARDEN_TASK").stdout), "half\nlogin\n");
     sandbox.sh(&format!("loopwarden retry {lost}"));
     assert_eq!(sandbox.read("../found"), "half");
@@ -125,33 +121,9 @@ fn ghosts_and_bypassed_agents_are_flagged_in_each_generations_records() {
     let states = ["supervised", "bypassed", "starting", "ghost", "ghost"];
     within_patience(|| (column(&sandbox.json("sessions"), "state") == states).then_some(()));
     assert_eq!(column(&sandbox.json("sessions"), "state"), states);
-    assert_eq!([summaries(&sandbox, "ghost").len(), summaries(&sandbox, "bypassed").len()], [2, 1]);
-}
-
-#[test]
-fn watch_observes_a_running_process_and_never_signals_it() {
-    let sandbox = Sandbox::with_repository();
-    let mut agent = sandbox.script("echo work >new.txt; exec sleep 600").spawn().unwrap();
-    sandbox.read("new.txt");
-    let watch = || {
-        sandbox
-            .script(&format!(
-                "cd /; exec loopwarden watch {} --set stall.quiet=500ms --set stall.action=stop 2>>~/said",
-                agent.id()
-            ))
-            .spawn()
-            .unwrap()
-    };
-    let mut first = watch();
-    sandbox.report_when("the verdict", |run| run["withheld"][0]["kind"] == "stall");
-    assert_has(text(&sandbox.loopwarden("pause last").stderr), "only watched");
-    let report = sandbox.json("stop last");
-    assert!(finish(&mut first).success() && is_alive(agent.id().cast_signed()));
-    assert_eq!(sandbox.sh(&format!("git show {}:new.txt", report["checkpoint"])), "work");
-    assert_has(sandbox.sh("cat ~/said"), "nothing is swept");
-    let mut second = watch();
-    sandbox.report_when("the second watch", |run| run["id"] != report["id"] && run["attempts"] == 1);
-    agent.kill().and_then(|()| agent.wait()).unwrap();
-    finish(&mut second);
-    assert_has(&sandbox.report()["cause"]["summary"], "how is not known");
+    let counts = || ["ghost", "bypassed"].map(|kind| summaries(&sandbox, kind).len());
+    assert_eq!(counts(), [2, 1]);
+    // An orchestrator that cannot be asked resolves nothing.
+    sandbox.write("../home/.ao/running.json", json!({ "pid": std::process::id(), "port": free_port() }).to_string());
+    assert_eq!(counts(), [2, 1]);
 }

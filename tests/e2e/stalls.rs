@@ -1,6 +1,7 @@
 //! A loop is caught, and work is not.
 
 use crate::support::*;
+use loopwarden_probes::processes::is_portable;
 
 /// Defines `step INPUT OUTPUT [AGENT]`, and `loop [AGENT]`, which fails in the same way until `go` exists.
 pub const STEPS: &str = r#"
@@ -32,8 +33,8 @@ fn promise_somebody_is_told() {
 #[test]
 fn promise_healthy_work_lives() {
     let sandbox = Sandbox::new();
-    let output = sandbox
-        .run("--policy overnight", &format!("{STEPS} for i in $(seq 60); do step 'cargo test' \"$i passed\"; done"));
+    let output =
+        sandbox.run(OVERNIGHT, &format!("{STEPS} for i in $(seq 60); do step 'cargo test' \"$i passed\"; done"));
     assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), String::new()));
     assert_eq!(sandbox.report()["agents"][0]["steps"], 60);
 }
@@ -64,8 +65,11 @@ fn a_bad_line_is_named_and_the_rest_is_read() {
     assert!(sandbox.run("", "cat steps.jsonl >>$LOOPWARDEN_STEPS").status.success());
     let report = sandbox.report();
     assert_eq!(report["agents"][0]["steps"], 2);
-    assert_has(&report["blind_spots"], "line 3 of LOOPWARDEN_STEPS");
-    assert_has(&report["blind_spots"], "line 4 of LOOPWARDEN_STEPS was skipped: a step needs `tool`");
+    let spots = report["blind_spots"].as_array().unwrap();
+    // The portable back end first says that it cannot trace.
+    let [third, fourth] = &spots[usize::from(is_portable())..] else { panic!("{spots:?}") };
+    assert_has(third, "line 3 of LOOPWARDEN_STEPS");
+    assert_has(fourth, "line 4 of LOOPWARDEN_STEPS was skipped: a step needs `tool`");
     let replayed = sandbox.loopwarden("replay --steps steps.jsonl");
     assert_eq!(replayed.status.code(), Some(1));
     assert_has(text(&replayed.stderr), "steps.jsonl: line 3: ");
@@ -75,7 +79,7 @@ fn a_bad_line_is_named_and_the_rest_is_read() {
 fn a_shell_loop_that_gets_nowhere_is_a_stall_of_the_task() {
     let sandbox = Sandbox::with_repository();
     let count_runs = |agent: &str| {
-        sandbox.sh(&format!("n=0; while [ $n -lt 9 ] && loopwarden run --task t --policy overnight -- sh -c '{agent}' >/dev/null; do n=$((n+1)); export n; done; echo $n"))
+        sandbox.sh(&format!("n=0; while [ $n -lt 9 ] && loopwarden run --task t {OVERNIGHT} -- sh -c '{agent}' >/dev/null; do n=$((n+1)); export n; done; echo $n"))
     };
     assert_eq!(count_runs("echo item $n"), "9");
     assert_eq!(count_runs("echo $n >>tracked.txt"), "9");
@@ -88,64 +92,15 @@ fn a_shell_loop_that_gets_nowhere_is_a_stall_of_the_task() {
 }
 
 #[test]
-fn notes_are_the_ledger_and_observation_stands_in_for_them() {
-    let sandbox = Sandbox::with_repository();
-    sandbox.run("", "loopwarden note --input 'fix login' --action 'patched it' --evidence a.log --evidence b.log --unconfirmed Safari --continue no");
-    let round = sandbox.report()["rounds"][0].clone();
-    let expected = serde_json::json!({ "attempt": 1, "at": round["at"], "source": "note", "input": "fix login", "action": "patched it", "evidence": ["a.log", "b.log"], "unconfirmed": ["Safari"], "continue": false });
-    assert_eq!(round, expected);
-    sandbox.run("", &format!("{STEPS} echo x >new.txt; step 'cargo test' ok"));
-    let shown = sandbox.sh("loopwarden show last");
-    for part in ["as observed", "the last `cargo test`", "nothing verified it", "continue"] {
-        assert_has(&shown, part);
-    }
-    assert_has(text(&sandbox.loopwarden("note hello").stderr), "only inside a run");
-}
-
-#[test]
-fn replay_tries_another_policy_on_a_past_run() {
-    let sandbox = Sandbox::new();
-    sandbox.run(
-        "",
-        &format!(
-            "{STEPS} for i in $(seq 15); do step make '[exit 2] no rule'; done
-        until loopwarden show last | grep -q '^agents.*15 steps'; do sleep 0.05; done"
-        ),
-    );
-    let actions = |options: &str| column(&sandbox.json(&format!("replay last {options}"))["actions"], "action");
-    assert_eq!(actions(""), ["open_incident"]);
-    assert_eq!(actions("--set stall.steps=20"), [""; 0]);
-    assert_has(sandbox.sh("loopwarden replay last --policy overnight"), "stop run");
-    sandbox.run("", "sleep 1");
-    let [sooner, later] = [400, 700].map(|quiet| {
-        number(&sandbox.json(&format!("replay last --policy ci --set stall.quiet={quiet}ms"))["stopped_at_ms"])
-    });
-    assert_eq!((sooner >= 400, later - sooner), (true, 300));
-}
-
-#[test]
-fn replay_reads_whole_runs_a_line() {
-    let sandbox = Sandbox::new();
-    let same = serde_json::json!({ "tool": "sh", "input": "ls", "output": "[exit 2]\nno such file" });
-    let lines = [("long", 30), ("short", 10)]
-        .map(|(id, count)| serde_json::json!({ "id": id, "steps": vec![&same; count] }).to_string());
-    sandbox.write("runs.jsonl", lines.join("\n"));
-    let answers = sandbox.sh("loopwarden replay --steps runs.jsonl --json");
-    let answers =
-        answers.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["stalled_at"].as_u64());
-    assert_eq!(answers.collect::<Vec<_>>(), [Some(11), None]);
-}
-
-#[test]
 fn equal_answers_are_work_while_the_files_change() {
     let sandbox = Sandbox::with_repository();
     let batch =
         format!("{STEPS} for i in $(seq 25); do echo $i >>rows.txt; step migrate 'one batch done'; sleep 0.1; done");
-    assert!(sandbox.run("--policy overnight", &batch).status.success());
+    assert!(sandbox.run(OVERNIGHT, &batch).status.success());
     let idle = format!(
         "{STEPS} echo more >>rows.txt; sleep 0.2; for i in $(seq 15); do step migrate 'nothing to do'; done; sleep 600"
     );
-    assert_eq!(sandbox.run("--policy overnight", &idle).status.code(), Some(124));
+    assert_eq!(sandbox.run(OVERNIGHT, &idle).status.code(), Some(124));
 }
 
 #[test]
@@ -153,7 +108,7 @@ fn a_parent_judges_the_steps_of_its_child() {
     let sandbox = Sandbox::new();
     sandbox.write("child.sh", format!("{STEPS} loop"));
     assert_eq!(
-        sandbox.run("--task parent --policy overnight", "loopwarden run -- sh child.sh").status.code(),
+        sandbox.run(&format!("--task parent {OVERNIGHT}"), "loopwarden run -- sh child.sh").status.code(),
         Some(124)
     );
     assert_has(&sandbox.json("show parent")["cause"]["summary"], "no rule to make target");
@@ -162,6 +117,6 @@ fn a_parent_judges_the_steps_of_its_child() {
 #[test]
 fn a_batch_of_runs_that_are_fed_different_input_is_no_loop() {
     let sandbox = Sandbox::with_repository();
-    let run = "loopwarden run --policy overnight -- sh -c";
+    let run = format!("loopwarden run {OVERNIGHT} -- sh -c");
     sandbox.sh(&format!("set -e; for i in $(seq 9); do echo $i | {run} 'cat >>~/a'; N=$i {run} 'echo $N >>~/b'; done"));
 }

@@ -6,12 +6,12 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 const QUICK: &str = "--set run.grace=200ms";
-/// Five ways to outlive a parent. Each writes its pid once it is set up.
+/// Five ways to outlive a parent. Each writes its pid once it is set up. Only the portable back end needs its mark.
 const ESCAPES: &str = r#"
     leak() { echo "$2; echo \$\$ >$1; exec sleep 600" >$1.sh; }
     leak plain :; sh plain.sh &
     leak session :; setsid sh session.sh &
-    leak daemon :; (env -i HOME="$HOME" PATH="$PATH" LOOPWARDEN_TREE="$LOOPWARDEN_TREE" setsid sh daemon.sh &)
+    leak daemon :; (env -i HOME="$HOME" PATH="$PATH" ${LOOPWARDEN_BACKEND:+LOOPWARDEN_TREE="$LOOPWARDEN_TREE"} setsid sh daemon.sh &)
     leak deaf "trap '' TERM HUP"; sh deaf.sh &
     sh -c 'echo $$ >frozen; kill -STOP $$' &
 "#;
@@ -20,7 +20,7 @@ const ESCAPES: &str = r#"
 fn promise_nothing_left_behind() {
     for ending in ["exit", "crash", "term", "stop", "kill guard", "kill keeper", "kill group"] {
         let sandbox = Sandbox::new();
-        let mut run = sandbox.start(QUICK, ESCAPES, "until test -e go; do sleep 0.05; done");
+        let mut run = sandbox.start(QUICK, ESCAPES, UNTIL_GO);
         let leaked = ["plain", "session", "daemon", "deaf", "frozen"].map(|name| sandbox.pid(name));
         eventually("the exec", || Entry::read(leaked[2]).filter(|daemon| daemon.command() == "sleep 600"));
         let pids = sandbox.report()["pids"].clone();
@@ -43,6 +43,7 @@ fn promise_nothing_left_behind() {
         assert_eq!(receipt(leaked[2]), Some(json!({ "pid": leaked[2], "command": "sleep 600", "signal": "SIGTERM" })));
         if ending != "kill group" {
             assert_eq!(receipt(leaked[3]).unwrap()["signal"], "SIGKILL", "{ending}");
+            assert!(leaked.iter().all(|pid| receipt(*pid).is_some()), "{ending}");
         }
     }
 }
@@ -124,11 +125,7 @@ fn the_agent_itself_is_never_spared() {
 #[test]
 fn watch_only_signals_nothing_and_says_what_it_withheld() {
     let sandbox = Sandbox::new();
-    let mut run = sandbox.start(
-        "--watch-only --set run.deadline=1ms",
-        "sleep 600 & echo $! >leak",
-        "until test -e go; do sleep 0.05; done",
-    );
+    let mut run = sandbox.start("--watch-only --set run.deadline=1ms", "sleep 600 & echo $! >leak", UNTIL_GO);
     sandbox.report_when("the deadline", |run| column(&run["withheld"], "kind") == ["deadline"]);
     sandbox.write("go", "");
     assert!(finish(&mut run).success());

@@ -67,7 +67,7 @@ fn an_unknown_version_is_judged_by_generic_evidence_and_says_so() {
 fn a_result_that_mentions_a_rate_limit_or_a_dialog_is_neither() {
     let (sandbox, mut run) =
         start("", "ask 1; answer 1 'API Error: 429 rate limit. Do you want to proceed?'; until_file go");
-    let report = sandbox.report_when("the wait", |run| run["state"] == "waiting_on_model");
+    let report = sandbox.report_when("the wait", |run| run["state"] == "waiting_on_model" && *steps(run) == 1);
     assert_eq!(report["agents"][0]["api_errors"], 0);
     sandbox.write("go", "");
     finish(&mut run);
@@ -100,7 +100,7 @@ fn on_linux_a_password_prompt_inside_a_tool_is_named_and_ended_alone() {
 
 #[test]
 fn an_agent_that_moves_to_a_linked_worktree_has_its_work_saved_there() {
-    let behaviour = "git init -q; git -c user.name=a -c user.email=a@example.com commit -qm start --allow-empty
+    let behaviour = "git init -q; commit start --allow-empty
         git worktree add -q ../feature; until_file moved; cd ../feature; echo work >new.txt; until_file ../work/go";
     let (sandbox, mut run) = start("", behaviour);
     for (worktree, next) in [("work", "moved"), ("feature", "go")] {

@@ -12,7 +12,7 @@ use std::process::Stdio;
 #[track_caller]
 fn same_as_bare(script: &str) -> String {
     let sandbox = Sandbox::new();
-    let [bare, wrapped] = ["", "loopwarden run --policy overnight --set host.load=off --"]
+    let [bare, wrapped] = ["", &format!("loopwarden run {OVERNIGHT} --")]
         .map(|wrapper| sandbox.script(script).env("W", wrapper).output().unwrap());
     assert_eq!(wrapped, bare);
     text(&bare.stdout)

@@ -79,7 +79,7 @@ fn a_stall_is_retried_with_its_verdict() {
 #[test]
 fn a_preset_never_runs_a_plain_command_again_and_a_signal_ends_any() {
     let sandbox = Sandbox::new();
-    assert_eq!(sandbox.run("--policy overnight --set host.load=off", "exit 7").status.code(), Some(7));
+    assert_eq!(sandbox.run(OVERNIGHT, "exit 7").status.code(), Some(7));
     assert_eq!(sandbox.report()["attempts"], 1);
     let mut run = sandbox.start("--set restart.retries=5", "trap 'exit 1' TERM", "sleep 600 & wait");
     signal(run.id().cast_signed(), nix::sys::signal::Signal::SIGTERM);
@@ -91,10 +91,7 @@ fn on_linux_a_fault_that_no_retry_can_mend_skips_the_tier() {
     let sandbox = Sandbox::unprivileged();
     sandbox.sh("mkdir ~/.claude; echo x >~/.claude/.credentials.json; chmod 0 ~/.claude/.credentials.json");
     sandbox.run("--set restart.retries=5", "exec cat ~/.claude/.credentials.json");
-    assert_eq!(
-        (&sandbox.report()["attempts"], column(&sandbox.json("incidents"), "kind")),
-        (&json!(1), vec![json!("finding")])
-    );
+    assert_eq!((&sandbox.report()["attempts"], sandbox.open_kinds()), (&json!(1), vec![json!("finding")]));
 }
 
 #[test]
@@ -110,4 +107,19 @@ fn a_failure_from_outside_starts_the_task_again() {
     sandbox.sh("rm ../told; loopwarden retry login 'try the other way'");
     assert_has(sandbox.read("../told"), "A person says: try the other way");
     assert_has(text(&sandbox.loopwarden("fail login --file /dev/null").stderr), "holds no text");
+}
+
+#[test]
+fn asking_for_no_retries_runs_no_command_again() {
+    let sandbox = Sandbox::new();
+    sandbox.run("--set stall.action=nudge --set restart.retries=0", "exit 1");
+    assert_eq!(sandbox.report()["attempts"], 1);
+}
+
+#[test]
+fn a_run_that_only_watched_still_only_watches_when_it_is_retried() {
+    let sandbox = Sandbox::new();
+    sandbox.run("--task t --watch-only", "true");
+    sandbox.sh("loopwarden retry t");
+    assert_eq!(column(&sandbox.json("ps --all"), "mode"), ["watch_only"; 2]);
 }

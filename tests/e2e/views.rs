@@ -7,11 +7,10 @@ use serde_json::json;
 #[test]
 fn the_report_tells_what_was_delivered_what_died_and_what_it_cost() {
     let sandbox = Sandbox::with_repository();
-    let commit = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty";
     sandbox.run(
         "--task login",
         &format!(
-            "git switch -qc fix; {commit} -m One; {commit} -m Tow; {commit} --amend -m Two; {CALL}; setsid sleep 600 &"
+            "git switch -qc fix; commit One --allow-empty; commit Tow --allow-empty; commit Two --amend --allow-empty; {CALL}; setsid sleep 600 &"
         ),
     );
     for (task, status) in [("a", 3), ("b", 3), ("c", 4)] {
@@ -79,4 +78,24 @@ fn top_replies_attaches_and_stops() {
     assert_eq!(sandbox.json("wait login")["cause"]["kind"], "requested");
     top.type_in("q");
     assert!(finish(&mut top.process).success());
+}
+
+#[test]
+fn top_in_a_new_home_hides_no_run_from_later_commands() {
+    let sandbox = Sandbox::new();
+    let top = Terminal::running(&sandbox, &[BINARY, "top"]);
+    top.expect("quit");
+    sandbox.run("--task zzzz", "true");
+    top.expect("zzzz");
+    assert!(sandbox.root().join("state/ledger.sqlite").exists());
+    sandbox.run("--task qqqq", "true");
+    top.expect("qqqq");
+    assert_eq!(column(&sandbox.json("ps --all"), "outcome"), ["done"; 2]);
+}
+
+#[test]
+fn a_tasks_time_is_summed_before_it_is_rounded() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("for round in 1 2 3; do loopwarden run --task t -- sleep 0.4; done");
+    assert!(number(&sandbox.json("report")["tasks"][0]["seconds"]) >= 1);
 }

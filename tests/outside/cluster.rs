@@ -4,8 +4,7 @@ use crate::support::web::*;
 use crate::support::*;
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 const PASSWORD: &str = "made-up-password";
@@ -30,10 +29,6 @@ fn cluster(policy: &str) -> [Sandbox; 3] {
 fn launch(host: &Sandbox, task: &str) -> Value {
     host.run(&format!("--detach --task {task}"), "exec sleep 600");
     host.run_when(task, "a decision", |run| run["attempts"] == 1 || run["state"] == "queued" || run["state"] == "ended")
-}
-
-fn open_kinds(host: &Sandbox) -> Vec<Value> {
-    column(&host.json("incidents"), "kind")
 }
 
 #[test]
@@ -89,15 +84,7 @@ fn a_budget_counts_every_hosts_spend_even_after_they_have_left() {
 
 #[test]
 fn calls_in_flight_are_limited_across_hosts() {
-    let counts = Arc::new([AtomicUsize::new(0), AtomicUsize::new(0)]);
-    let shared = counts.clone();
-    let upstream = serve(axum::Router::new().fallback(async move || {
-        let [now, most] = &*shared;
-        most.fetch_max(now.fetch_add(1, SeqCst) + 1, SeqCst);
-        tokio::time::sleep(Duration::from_millis(200)).await;
-        now.fetch_sub(1, SeqCst);
-        r#"{"usage":{"prompt_tokens":9,"completion_tokens":1}}"#
-    }));
+    let (upstream, most) = slow_upstream(Duration::from_millis(200));
     let [_valkey, hosts @ ..] = cluster(&format!(
         "gateway = {{ enabled = true, upstream = '{upstream}' }}\nprovider = {{ account = 'team', concurrent_calls = 2 }}"
     ));
@@ -110,7 +97,7 @@ fn calls_in_flight_are_limited_across_hosts() {
             scope.spawn(|| assert_eq!(request("POST", url, &[], br#"{"messages":[]}"#).unwrap().0, 200));
         }
     });
-    assert_eq!(counts[1].load(SeqCst), 2);
+    assert_eq!(most.load(SeqCst), 2);
 }
 
 #[test]
@@ -123,11 +110,11 @@ fn without_valkey_each_host_keeps_to_its_share_and_says_so() {
     assert_has(&launch(&one, "d")["state_reason"], "allows 2 runs at once on this host");
     assert_eq!(launch(&other, "e")["attempts"], 1);
     for host in [&one, &other] {
-        eventually("the incident", || (open_kinds(host) == ["cluster"]).then_some(()));
+        eventually("the incident", || (host.open_kinds() == ["cluster"]).then_some(()));
         assert_has(host.json("incidents"), "1/2 of each shared limit");
     }
     signal(valkey.pid("pid"), Signal::SIGCONT);
-    eventually("the incident's end", || open_kinds(&one).is_empty().then_some(()));
+    eventually("the incident's end", || one.open_kinds().is_empty().then_some(()));
     other.sh("loopwarden stop b");
     one.run_when("d", "its turn", |run| run["attempts"] == 1);
 }

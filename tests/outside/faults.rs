@@ -74,9 +74,9 @@ fn a_held_port_names_its_process_and_run() {
 #[test]
 fn a_full_disk_costs_the_record_and_not_the_run() {
     let sandbox = Sandbox::new();
-    let script = "mkdir ../state; mount -t tmpfs -o size=16k tmpfs ../state; loopwarden run -- sh -c 'cat /dev/zero >../state/filler 2>&-; seq 100000' | tail -1";
+    let script = "mkdir ../state; mount -t tmpfs -o size=16k tmpfs ../state; { loopwarden run -- sh -c 'cat /dev/zero >../state/filler 2>&-; seq 100000'; echo $?; } | tail -2";
     let output = sandbox.as_root("unshare").args(["--mount", "sh", "-ec", script]).output().unwrap();
-    assert_eq!((text(&output.stdout).as_str(), output.status.code()), ("100000\n", Some(0)));
+    assert_eq!(text(&output.stdout), "100000\n0\n");
 }
 
 #[test]

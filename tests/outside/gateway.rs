@@ -15,7 +15,7 @@ fn a_task_is_completed_and_metered_exactly(cli: Cli) {
     let before = settings();
     sandbox.sh(&cli.headless(&format!("{GATED} --"), &provider));
     let report = sandbox.report();
-    assert_eq!((usage(&report), settings()), (provider.ledger.lock().unwrap().tokens, before));
+    assert_eq!((usage(&report), settings()), (provider.tokens(), before));
     assert_eq!((&report["blind_spots"], column(&report["agents"], "steps")), (&json!([]), vec![json!(5)]));
 }
 
@@ -37,7 +37,7 @@ fn the_call_that_spends_the_budget_is_the_last(cli: Cli) {
 
 #[test]
 fn a_script_on_the_openai_sdk_is_stopped_on_a_loop_and_at_a_budget() {
-    let agent = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/outside/sdk_agent.py");
+    let agent = format!("{REPOSITORY}/tests/outside/sdk_agent.py");
     for (provider, setting, cause, calls) in [
         (Provider::start(looping()), "stall.action=stop", "stall", 11..=20),
         (Provider::start(varied(30)), "budget.tokens=2000", "budget", 3..=3),

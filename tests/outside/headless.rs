@@ -27,7 +27,7 @@ fn varied_work_is_left_alone_and_metered(cli: Cli) {
     let sandbox = sandbox();
     let provider = Provider::start(varied(15));
     sandbox.sh(&cli.headless(STOPPING, &provider));
-    let (report, sent) = (sandbox.report(), provider.ledger.lock().unwrap().tokens);
+    let (report, sent) = (sandbox.report(), provider.tokens());
     assert_eq!((&report["incidents"], &report["blind_spots"]), (&json!([]), &json!([])));
     assert_eq!((column(&report["agents"], "steps"), &report["findings"]), (vec![json!(15)], &json!([])));
     assert!(report["agents"][0]["conversation"].is_string());
@@ -57,7 +57,7 @@ fn each_run_in_one_directory_finds_its_own_conversation(cli: Cli) {
     sandbox.write("go", "");
     finish(&mut all);
     for (steps, provider) in providers {
-        assert_eq!(usage(&sandbox.json(&format!("show t{steps}"))), provider.ledger.lock().unwrap().tokens);
+        assert_eq!(usage(&sandbox.json(&format!("show t{steps}"))), provider.tokens());
     }
 }
 
@@ -70,7 +70,7 @@ fn a_sub_agent_is_followed(cli: Cli) {
     let provider = Provider::start([shell("echo first"), cli.delegation()].into_iter().chain(delegated).chain([wait]));
     sandbox.sh(&cli.headless(STOPPING, &provider));
     let report = sandbox.report();
-    assert_eq!((usage(&report), &report["agents"][0]["steps"]), (provider.ledger.lock().unwrap().tokens, &json!(9)));
+    assert_eq!((usage(&report), &report["agents"][0]["steps"]), (provider.tokens(), &json!(9)));
 }
 
 #[test]

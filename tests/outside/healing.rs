@@ -27,7 +27,7 @@ fn headless_it_is_resumed_and_ends_verified(cli: Cli) {
     let report = sandbox.report();
     assert_eq!((&report["outcome"], &report["attempts"]), (&json!("verified"), &json!(2)));
     assert_it_was_told(&provider);
-    assert_eq!(crate::provider::usage(&report), provider.ledger.lock().unwrap().tokens);
+    assert_eq!(crate::provider::usage(&report), provider.tokens());
 }
 
 for_each_cli!(its_interface_is_told_and_its_last_verdict_stands);

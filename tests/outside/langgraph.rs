@@ -4,12 +4,10 @@ use crate::agents::sandbox;
 use crate::support::*;
 use serde_json::json;
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-
 fn run(manner: &str) -> (Option<i32>, serde_json::Value) {
     let mut sandbox = sandbox();
-    sandbox.set("PYTHONPATH", format!("{ROOT}/integrations"));
-    let agent = format!("python3 -B '{ROOT}/tests/outside/langgraph_agent.py' {manner}");
+    sandbox.set("PYTHONPATH", format!("{REPOSITORY}/integrations"));
+    let agent = format!("python3 -B '{REPOSITORY}/tests/outside/langgraph_agent.py' {manner}");
     (sandbox.run("--set stall.action=stop", &format!("exec {agent}")).status.code(), sandbox.report())
 }
 

@@ -41,7 +41,7 @@ fn the_message_of_each_tier_fits_the_schema() {
 #[test]
 #[ignore = "needs tests/outside/install-openclaw"]
 fn openclaw_takes_the_page_has_the_skill_and_carries_a_reply() {
-    let (mut sandbox, root) = (Sandbox::with_repository(), env!("CARGO_MANIFEST_DIR"));
+    let (mut sandbox, root) = (Sandbox::with_repository(), REPOSITORY);
     let provider =
         Provider::start([Turn::Tool("exec", json!({ "command": "loopwarden reply login 'use port 8080'" }))]);
     let models = json!([{ "id": "one", "name": "one", "contextWindow": 200_000 }]);

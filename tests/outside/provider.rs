@@ -34,7 +34,7 @@ pub fn shell(command: impl Into<String>) -> Turn {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+struct Ledger {
     script: VecDeque<Turn>,
     pub calls: u64,
     pub tokens: Tokens,
@@ -46,7 +46,7 @@ pub struct Ledger {
 
 pub struct Provider {
     pub url: String,
-    pub ledger: Arc<Mutex<Ledger>>,
+    ledger: Arc<Mutex<Ledger>>,
 }
 
 impl Ledger {
@@ -80,6 +80,10 @@ impl Provider {
 
     pub fn add(&self, turns: impl IntoIterator<Item = Turn>) {
         self.ledger.lock().unwrap().script.extend(turns);
+    }
+
+    pub fn tokens(&self) -> Tokens {
+        self.ledger.lock().unwrap().tokens
     }
 
     pub fn is_through(&self) -> bool {

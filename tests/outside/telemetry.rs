@@ -11,7 +11,7 @@ use std::process::Stdio;
 const OBJECTIVE: &str = "[[slo]]\nobjective = '80%'";
 
 fn shipped(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("dashboards").join(path)
+    Path::new(REPOSITORY).join("dashboards").join(path)
 }
 
 fn dashboards() -> Vec<PathBuf> {
@@ -190,7 +190,7 @@ fn phoenix_reads_back_a_real_agents_trace_over_http_and_grpc() {
         let sum = |key: &str| {
             named("chat ").map(|span| span["attributes"][format!("gen_ai.usage.{key}")].as_u64().unwrap()).sum::<u64>()
         };
-        let sent = provider.ledger.lock().unwrap().tokens;
+        let sent = provider.tokens();
         let read = ["input_tokens", "cache_read.input_tokens", "output_tokens"].map(sum);
         assert_eq!(read, [sent.input_tokens, sent.cached_tokens, sent.output_tokens]);
     }

@@ -25,6 +25,8 @@ pub const STEP: &str = r#"echo '{"tool":"shell","input":"ls","output":"a.rs","se
 pub const FAILED_STEP: &str =
     r#"echo '{"tool":"shell","input":"make","output":"no rule","failed":true}' >>$LOOPWARDEN_STEPS"#;
 pub const UNTIL_GO: &str = "until test -e go; do sleep 0.05; done";
+/// A busy host must not hold the launch.
+pub const OVERNIGHT: &str = "--policy overnight --set host.load=off --set host.memory=off";
 const NOBODY: u32 = 65534;
 const PATIENCE: Duration = Duration::from_mins(1);
 
@@ -129,6 +131,10 @@ impl Sandbox {
         if processes::is_portable() {
             sandbox.set(processes::BACKEND, "portable");
         }
+        sandbox.install(
+            "commit",
+            "#!/bin/sh\nexec git -c user.name=test -c user.email=test@example.com commit -q -m \"$@\"",
+        );
         sandbox
     }
 
@@ -185,11 +191,10 @@ impl Sandbox {
         command
     }
 
-    /// A shell script, which may call `loopwarden`, and `commit MESSAGE`.
+    /// A shell script, which like an agent may call `loopwarden`, and `commit MESSAGE`.
     pub fn script(&self, script: &str) -> Command {
-        let commit = r#"commit() { git -c user.name=test -c user.email=test@example.com commit -q -m "$@"; }"#;
         let mut command = self.command("sh");
-        command.arg("-c").arg(format!("{commit}\n{script}"));
+        command.arg("-c").arg(script);
         command
     }
 
@@ -256,6 +261,22 @@ impl Sandbox {
         let look =
             || serde_json::from_slice(&self.loopwarden(&format!("{show} --json")).stdout).ok().filter(&condition);
         within_patience(look).unwrap_or_else(|| panic!("gave up waiting for {what}: {:#}", self.json(&show)))
+    }
+
+    pub fn open_kinds(&self) -> Vec<Value> {
+        column(&self.json("incidents"), "kind")
+    }
+
+    /// Kills guard and keeper, so that neither can close the run, and returns its pids.
+    pub fn kill_supervisors(&self, run: &str) -> Value {
+        let pids = self.run_when(run, "its start", |run| run["attempts"] == 1)["pids"].take();
+        let [guard, keeper] = ["guard", "keeper"].map(|role| number(&pids[role]));
+        signal(guard, Signal::SIGSTOP);
+        eventually("the guard to stop", || is_stopped(guard).then_some(()));
+        signal(keeper, Signal::SIGKILL);
+        // The kernel may have ended it already, as a stopped member of an orphaned group.
+        let _ = kill(Pid::from_raw(guard), Signal::SIGKILL);
+        pids
     }
 
     pub fn journal(&self, run: &Value) -> PathBuf {

@@ -6,7 +6,9 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use serde_json::Value;
 use std::process::{Child, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// Serves until the test's process ends, and returns the URL.
 pub fn serve(routes: axum::Router) -> String {
@@ -81,6 +83,19 @@ impl Receiver {
     pub fn accepted(&self) -> Vec<Received> {
         self.requests().into_iter().filter(|request| request.status == Some(200)).collect()
     }
+}
+
+/// A model that answers slowly, and the most calls that it has had at once.
+pub fn slow_upstream(takes: Duration) -> (String, Arc<AtomicUsize>) {
+    let (now, most) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let peak = most.clone();
+    let answer = async move || {
+        peak.fetch_max(now.fetch_add(1, SeqCst) + 1, SeqCst);
+        tokio::time::sleep(takes).await;
+        now.fetch_sub(1, SeqCst);
+        r#"{"usage":{"prompt_tokens":9,"completion_tokens":1}}"#
+    };
+    (serve(axum::Router::new().fallback(answer)), most)
 }
 
 pub fn client() -> ureq::Agent {

@@ -2,8 +2,8 @@
 
 use super::{AgentReport, CheckpointReport, DatedStatus, Pids, RunReport, SignalReport};
 use crate::{
-    Action, AgentId, AgentKind, Answer, Entry, Evidence, IncidentKind, ModelCall, Observation, Opening, Record, Review,
-    Round, RoundSource, State, Status, Usage, Verdict,
+    Action, AgentId, AgentKind, Answer, Entry, IncidentKind, ModelCall, Observation, Opening, Record, Review, Round,
+    RoundSource, State, Status, Usage, Verdict,
 };
 use jiff::Timestamp;
 
@@ -58,18 +58,13 @@ impl RunReport {
 
     #[expect(clippy::too_many_lines, reason = "one match, so that a new observation cannot be overlooked")]
     fn observe(&mut self, observation: Observation, at: Timestamp) {
-        let is_evidence = match &observation {
-            Observation::StepTaken { step, .. } => step.novelty.new_result,
-            Observation::EvidenceSeen { evidence, .. } => *evidence != Evidence::Output,
-            Observation::NoteTaken { is_new, .. } => *is_new,
-            _ => false,
-        };
         self.unmetered_calls += u64::from(matches!(observation, Observation::CallUnmetered { .. }));
-        if is_evidence && self.usage.is_some() {
+        if observation.is_evidence() && self.usage.is_some() {
             self.usage_since_evidence = Some(Usage::default());
         }
         match observation {
             Observation::AttemptStarted { process, guard, keeper } => {
+                self.add_observed_round(at);
                 (self.attempts, self.attempt_started_at) = (self.attempts + 1, Some(at));
                 self.pids = Some(Pids { guard, keeper, agent: process.pid });
             }
@@ -165,6 +160,7 @@ impl RunReport {
             | Observation::LaunchRefused(_)
             | Observation::SupervisorDied { .. }
             | Observation::RunLost
+            | Observation::NotifierFound
             | Observation::WatchEnded { .. }
             | Observation::StartFailed { .. }
             | Observation::HealthChecked { .. }
@@ -210,7 +206,11 @@ impl RunReport {
 
     fn retry(&mut self, how: &str) {
         self.retries += 1;
-        let after = self.incidents.last().map(|incident| format!(" after its {}", incident.kind)).unwrap_or_default();
+        let climbing = self.incidents.iter().rfind(|incident| incident.tier < 3 && !incident.resolved);
+        let after = climbing
+            .or(self.incidents.last())
+            .map(|incident| format!(" after its {}", incident.kind))
+            .unwrap_or_default();
         keep(&mut self.tried, format!("retry {}: the agent was {how}{after}", self.retries));
     }
 

@@ -160,13 +160,9 @@ impl RunReport {
         self.outcome.is_none()
     }
 
-    pub fn agent_named(&self, name: &AgentId) -> Option<&AgentReport> {
-        self.agents.iter().rfind(|agent| agent.name == *name)
-    }
-
     /// The agent, unless another run answers for its steps and calls: the run around this one, or a detached one inside.
     pub fn own_agent(&self, name: &AgentId) -> Option<&AgentReport> {
-        self.agent_named(name).filter(|agent| !agent.is_detached && !self.is_inner())
+        self.agents.iter().rfind(|agent| agent.name == *name).filter(|agent| !agent.is_detached && !self.is_inner())
     }
 
     /// That of the wrapped command, if it is an agent CLI.

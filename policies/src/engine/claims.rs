@@ -130,7 +130,7 @@ impl Engine {
 
     /// A launcher's timeout is a death that somebody should hear of, and Ctrl-C is not.
     fn tell_of_an_outside_end(&mut self, verdict: &Verdict) {
-        if self.circumstances.was_terminated() && !self.policy.notify.0.is_empty() {
+        if self.circumstances.was_terminated() && self.has_notifier {
             self.open_incident(IncidentKind::Failure, verdict.cause.summary.clone());
         }
     }
@@ -226,8 +226,8 @@ impl Engine {
         if self.ladder.is_agent_live() && !is_at_rest {
             self.claims.reported = Some(log.to_owned());
         } else {
-            let cause = Cause::new(CauseKind::Verification, "a check outside the run failed");
-            self.fail_claim(cause, format!("Its log ended with:\n{log}"), digest_of(log));
+            let (cause, evidence) = super::feedback::outside_failure(log);
+            self.fail_claim(cause, evidence, digest_of(log));
         }
     }
 
@@ -243,8 +243,7 @@ impl Engine {
             return;
         }
         // One that was given a failure and changed nothing has answered it all the same.
-        let is_answer =
-            self.ladder.phase == Phase::Working && self.ladder.incident.as_ref().is_some_and(|(_, tier)| *tier < 3);
+        let is_answer = self.ladder.phase == Phase::Working && self.ladder.is_climbing();
         if let Some(log) = self.claims.reported.take() {
             self.take_report(&log);
         } else if (self.claims.is_dirty || is_answer) && !self.policy.verify.is_empty() {

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::subject::Subject;
-use loopwarden_model::{Action, AgentId, Confidence, Incident, IncidentKind};
+use loopwarden_model::{Action, AgentId, Finding, Incident, IncidentKind};
 
 /// A cause that can pass while the run lives.
 #[derive(Clone, PartialEq)]
@@ -44,10 +44,7 @@ impl Engine {
             IncidentKind::Supervisor => Some(format!("killed under {}", self.launcher?)),
             IncidentKind::Failure => {
                 self.circumstances.terminator().map(|sender| format!("terminated by {sender}")).or_else(|| {
-                    let finding = self
-                        .findings
-                        .first()
-                        .filter(|finding| finding.confidence > Confidence::Low && finding.path.is_some())?;
+                    let finding = Finding::likeliest(&self.findings).filter(|finding| finding.path.is_some())?;
                     Some(format!("{:?} {:?}", finding.kind, finding.path))
                 })
             }
@@ -60,7 +57,7 @@ impl Engine {
         let tier = if self.has_lower_tiers() { 1 } else { 3 };
         let Some(Action::OpenIncident(incident)) = self.actions.last_mut() else { return };
         self.incidents.lasting.retain(|(_, id)| *id != incident.id);
-        if self.ladder.incident.as_ref().is_some_and(|(_, tier)| *tier < 3) {
+        if self.ladder.is_climbing() {
             // The one that is climbing stands for it.
             self.actions.pop();
             self.incidents.opened -= 1;
@@ -70,10 +67,9 @@ impl Engine {
         }
     }
 
-    pub(super) fn forget_the_attempts_topics(&mut self) {
-        self.incidents
-            .lasting
-            .retain(|(topic, _)| !matches!(topic, Topic::Loop(_) | Topic::Patience(_) | Topic::Check(_)));
+    /// A failing check stays one incident from attempt to attempt.
+    pub(super) fn resolve_the_last_attempts(&mut self) {
+        self.resolve_all(|topic| matches!(topic, Topic::Loop(_) | Topic::Patience(_)));
     }
 
     pub(super) fn open_at_tier(&mut self, kind: IncidentKind, summary: String, tier: u8) -> String {
@@ -99,7 +95,11 @@ impl Engine {
     }
 
     pub(super) fn resolve(&mut self, topic: &Topic) {
-        let passed = self.incidents.lasting.extract_if(.., |(open, _)| open == topic);
+        self.resolve_all(|open| open == topic);
+    }
+
+    fn resolve_all(&mut self, has_passed: impl Fn(&Topic) -> bool) {
+        let passed = self.incidents.lasting.extract_if(.., |(open, _)| has_passed(open));
         self.actions.extend(passed.map(|(_, id)| Action::ResolveIncident { id }));
     }
 

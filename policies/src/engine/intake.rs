@@ -21,13 +21,17 @@ impl Engine {
                 let by = by.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
                 self.stop_run(Cause::new(CauseKind::Requested, format!("stop was requested{by}")));
             }
-            Observation::RunQueued { reason, .. } => self.clock.pause(self.queued.insert(reason.clone())),
+            Observation::RunQueued { reason, .. } => {
+                self.is_queued = true;
+                self.clock.pause(reason);
+            }
+            Observation::NotifierFound => self.has_notifier = true,
             Observation::AttemptStarted { process, .. } => {
                 self.whole = Subject::new(self.clock.watched());
                 self.whole.process = Some(*process);
-                self.queued.take().inspect(|_| self.clock.resume());
+                std::mem::take(&mut self.is_queued).then(|| self.clock.resume());
                 (self.checks, self.parking.trouble, self.claims.is_interactive, self.succession) = Default::default();
-                self.forget_the_attempts_topics();
+                self.resolve_the_last_attempts();
                 self.announce_checks();
             }
             Observation::FindingMade(finding) => {
@@ -53,7 +57,7 @@ impl Engine {
             Observation::SupervisorDied { .. } | Observation::RunLost => {
                 self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);
             }
-            Observation::WatchEnded { has_ended: true } if !self.policy.notify.0.is_empty() => {
+            Observation::WatchEnded { has_ended: true } if self.has_notifier => {
                 self.open_incident(IncidentKind::Failure, self.verdict().cause.summary);
             }
             Observation::CheckpointFailed { reason } => {
@@ -130,7 +134,7 @@ impl Engine {
             Observation::ScopeChecked { breaches, is_whole } => self.judge_scope(breaches, *is_whole),
             _ if !self.circumstances.is_running() => {}
             Observation::TurnCame => {
-                self.queued.take().inspect(|_| self.clock.resume());
+                std::mem::take(&mut self.is_queued).then(|| self.clock.resume());
                 self.take_turn();
             }
             Observation::Verified { results } => self.take_verification(results),

@@ -7,8 +7,6 @@ use loopwarden_model::{
 };
 use std::time::Duration;
 
-const MOST_DOUBLINGS: u32 = 5;
-
 #[derive(Clone, Default, PartialEq)]
 pub enum Phase {
     /// The agent has the work.
@@ -61,6 +59,11 @@ pub struct Ladder {
 impl Ladder {
     pub fn is_agent_live(&self) -> bool {
         self.between.is_none()
+    }
+
+    /// Its incident has yet to reach a person.
+    pub fn is_climbing(&self) -> bool {
+        self.incident.as_ref().is_some_and(|(_, tier)| *tier < 3)
     }
 
     fn cause(&self) -> Cause {
@@ -133,12 +136,11 @@ impl Engine {
             has_tier_one && failure.is_mendable && !is_repeat && self.ladder.retries < self.retries_allowed();
         // What no retry can mend has an incident of its own: a finding's, or the provider's.
         let is_told = !failure.is_mendable && self.ladder.incident.is_none();
-        let is_news =
-            failure.kind != IncidentKind::Failure || self.ladder.incident.is_some() || !self.policy.notify.0.is_empty();
+        let is_news = failure.kind != IncidentKind::Failure || self.ladder.incident.is_some() || self.has_notifier;
         self.ladder.failure = Some(failure);
         if may_retry {
             self.climb(1);
-            let wait = self.policy.restart.backoff.0 * (1 << self.ladder.retries.min(MOST_DOUBLINGS));
+            let wait = self.policy.restart.backoff.doubled(self.ladder.retries);
             self.ladder.retries += 1;
             self.retry(None, wait);
         } else if self.mode == Mode::Enforce && self.policy.mediator.is_set() {
@@ -161,39 +163,6 @@ impl Engine {
         self.climb(2);
         self.enter(Phase::Mediating);
         self.actions.extend(self.ladder.incident.clone().map(|(incident, _)| Action::AskMediator { incident }));
-    }
-
-    fn feedback(&self, advice: Option<&str>) -> String {
-        let problem = self.ladder.failure.as_ref().map(|failure| {
-            let evidence =
-                if failure.evidence.is_empty() { String::new() } else { format!("\n\n{}", failure.evidence) };
-            format!("The work is not done: {}.{evidence}", failure.cause.summary)
-        });
-        let finding = self.findings.first().filter(|finding| finding.confidence > loopwarden_model::Confidence::Low);
-        let finding = finding.map(|finding| format!("A likely cause: {}", finding.with_fix()));
-        let (kind, causes) = self.failure_causes().unzip();
-        let applies = |known: &&crate::Advice| {
-            known.about.is_none_or(|about| Some(about) == kind)
-                && known.cause.as_ref().is_none_or(|cause| causes.iter().flatten().any(|own| own == cause))
-        };
-        let known =
-            self.policy.advice.iter().filter(applies).map(|known| format!("This has helped before: {}", known.text));
-        let last = advice.unwrap_or("Find the cause, mend it, and finish the task.").to_owned();
-        problem.into_iter().chain(finding).chain(known).chain([last]).collect::<Vec<_>>().join("\n\n")
-    }
-
-    /// The last failure's kind and two digests of it: a narrow one that takes in its output, and a broad one that does not.
-    pub fn failure_causes(&self) -> Option<(IncidentKind, [String; 2])> {
-        let Failure { kind, cause, digest, .. } = self.ladder.failure.as_ref()?;
-        // Without the times, which differ from run to run.
-        let gist = match kind {
-            IncidentKind::Stall => cause.summary.split_once('`').map_or("", |(_, steps)| steps),
-            _ => cause.summary.split(" after ").next()?,
-        };
-        let hash = |output: Option<u64>| {
-            format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{kind} {gist} {output:?}").as_bytes()))
-        };
-        Some((*kind, [hash(Some(digest.unwrap_or_default())), hash(None)]))
     }
 
     fn retry(&mut self, advice: Option<&str>, wait: Duration) {
@@ -227,7 +196,7 @@ impl Engine {
     /// A message that could not be typed has reached nobody.
     pub(super) fn note_unsent(&mut self, problem: &str) {
         self.parking.confirm_by = None;
-        if self.ladder.incident.as_ref().is_some_and(|(_, tier)| *tier < 3) {
+        if self.ladder.is_climbing() {
             self.climb(3);
             self.hand_over();
         } else {
@@ -298,6 +267,12 @@ impl Engine {
         self.actions.push(Action::ResolveIncident { id: incident.to_owned() });
         let is_awaited = matches!(self.ladder.phase, Phase::HandedOver { .. });
         let kind = self.ladder.failure.as_ref().map(|failure| failure.kind).filter(|_| is_awaited);
+        let is_about_another =
+            self.ladder.incident.as_ref().is_some_and(|(own, _)| own != incident && !incident.is_empty());
+        // A draft or a breach is approved by name, and never along with something else.
+        if *answer == Answer::Approve && is_about_another && kind.is_some_and(IncidentKind::needs_approval) {
+            return;
+        }
         self.claims.excuse_breaches(*answer == Answer::Approve);
         match answer {
             Answer::Reject if is_awaited && !self.ladder.is_agent_live() => self.conclude(Some(self.handed_over())),
@@ -319,11 +294,8 @@ impl Engine {
             }
             Answer::Approve => self.conclude((kind != Some(IncidentKind::Approval)).then(|| self.handed_over())),
             Answer::Reply(text) => {
-                let message = if is_awaited {
-                    self.feedback(Some(&format!("A person says: {text}")))
-                } else {
-                    format!("A person says: {text}")
-                };
+                let said = super::feedback::from_a_person(text);
+                let message = if is_awaited { self.feedback(Some(&said)) } else { said };
                 self.close_case();
                 self.actions.extend(is_awaited.then_some(Action::Thaw));
                 self.enter(Phase::Retrying { message });

@@ -16,7 +16,7 @@ const ENDED_REMEMBERED: usize = 1000;
 type Measure = fn(&Branch) -> u64;
 
 #[derive(Default)]
-pub struct Usage {
+pub struct Readings {
     /// The readings of the last minute, and the one before them.
     recent: VecDeque<(Duration, Resources)>,
     /// What we have told to end. One that is still there has been spared, or cannot be ended.
@@ -33,7 +33,7 @@ struct Breach<'a> {
     share: Box<dyn Fn(&Branch) -> u64 + 'a>,
 }
 
-impl Usage {
+impl Readings {
     /// How much a branch's measure has risen within the last minute.
     fn rise(&self, branch: &Branch, measure: Measure) -> u64 {
         let earlier = self
@@ -102,18 +102,18 @@ fn overstay(branch: &Branch, age: Duration, limits: &LimitSettings) -> Option<St
 impl Engine {
     pub(super) fn judge_resources(&mut self, reading: &Resources) {
         let (now, limits) = (self.clock.active(), self.policy.limits.clone());
-        self.usage.recent.push_back((now, reading.clone()));
-        while self.usage.recent.len() > 1 && self.usage.recent[0].0 + MINUTE < now {
-            self.usage.recent.pop_front();
+        self.readings.recent.push_back((now, reading.clone()));
+        while self.readings.recent.len() > 1 && self.readings.recent[0].0 + MINUTE < now {
+            self.readings.recent.pop_front();
         }
-        let earlier = std::mem::take(&mut self.usage.since);
+        let earlier = std::mem::take(&mut self.readings.since);
         let since = |branch: &Branch| {
             let known = earlier.iter().find(|(process, role, _)| (*process, *role) == (branch.process, branch.role));
             let began =
                 if branch.role == BranchRole::Tool { now.saturating_sub(branch.age).max(self.resumed_at) } else { now };
             (branch.process, branch.role, known.map_or(began, |(.., since)| *since))
         };
-        self.usage.since = reading.branches.iter().map(since).collect();
+        self.readings.since = reading.branches.iter().map(since).collect();
         if self.clock.paused_because().is_some() || !self.circumstances.is_running() {
             return;
         }
@@ -122,7 +122,7 @@ impl Engine {
         tools.sort_by_key(|tool| (tool.process.start, tool.process.pid));
         for (position, tool) in tools.iter().enumerate() {
             let since = self
-                .usage
+                .readings
                 .since
                 .iter()
                 .find(|(process, ..)| *process == tool.process)
@@ -134,17 +134,17 @@ impl Engine {
                 .map(|most| format!("it is one of the oldest of {} copies, over limits.copies of {most}", tool.copies));
             if let Some(why) = overstay(tool, now.saturating_sub(since), &limits)
                 .or(too_many)
-                .filter(|_| !self.usage.ended.contains(&tool.process))
+                .filter(|_| !self.readings.ended.contains(&tool.process))
             {
                 self.end_branch(tool, &why);
             }
         }
         let Some(Breach { excess, summary, share }) =
-            self.usage.breach(reading, &limits).filter(|_| now >= self.usage.resting_until)
+            self.readings.breach(reading, &limits).filter(|_| now >= self.readings.resting_until)
         else {
             return;
         };
-        let live = || reading.branches.iter().filter(|branch| !self.usage.ended.contains(&branch.process));
+        let live = || reading.branches.iter().filter(|branch| !self.readings.ended.contains(&branch.process));
         let of_role = |is_agent| live().filter(move |branch| (branch.role == BranchRole::Agent) == is_agent);
         let (tool, agent) =
             (of_role(false).max_by_key(|tool| share(tool)), of_role(true).max_by_key(|agent| share(agent)));
@@ -159,16 +159,16 @@ impl Engine {
         .cloned();
         drop(share);
         if let Some(culprit) = culprit {
-            self.usage.resting_until = now + self.policy.run.grace.0 + SHOWS_WITHIN;
+            self.readings.resting_until = now + self.policy.run.grace.0 + SHOWS_WITHIN;
             self.end_branch(&culprit, &summary);
         }
     }
 
     fn end_branch(&mut self, branch: &Branch, why: &str) {
-        if self.usage.ended.len() == ENDED_REMEMBERED {
-            self.usage.ended.pop_front();
+        if self.readings.ended.len() == ENDED_REMEMBERED {
+            self.readings.ended.pop_front();
         }
-        self.usage.ended.push_back(branch.process);
+        self.readings.ended.push_back(branch.process);
         let summary = format!("`{}` (pid {}) broke a limit: {why}", excerpt(&branch.command, 80), branch.process.pid);
         // A hundred copies are one cause.
         if self.last_breach.replace(branch.command.clone()).is_none_or(|last| last != branch.command) {

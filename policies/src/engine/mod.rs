@@ -5,6 +5,7 @@
 mod claims;
 mod clock;
 mod ending;
+pub mod feedback;
 mod health;
 mod incidents;
 mod intake;
@@ -41,6 +42,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 use subject::Subject;
 
+#[expect(clippy::struct_excessive_bools, reason = "unrelated facts")]
 pub struct Engine {
     id: RunId,
     policy: Policy,
@@ -53,12 +55,11 @@ pub struct Engine {
     looking_since: Option<Duration>,
     circumstances: Circumstances,
     checks: BTreeMap<usize, health::Tally>,
-    usage: limits::Usage,
+    readings: limits::Readings,
     /// The command that last broke a limit.
     last_breach: Option<String>,
     findings: Vec<Finding>,
-    /// Why the agent has not been started yet.
-    queued: Option<String>,
+    is_queued: bool,
     resumed_at: Duration,
     deadline_passed: bool,
     incidents: incidents::Register,
@@ -68,6 +69,8 @@ pub struct Engine {
     claims: claims::Claims,
     /// Why the gateway holds a call, while it does.
     calls_held: Option<String>,
+    /// Otherwise a plain failure is no incident, since whoever reads the exit status knows of it.
+    has_notifier: bool,
     is_detached: bool,
     launcher: Option<i32>,
     status: Status,
@@ -77,6 +80,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(id: RunId, policy: Policy, mode: Mode) -> Self {
         Self {
+            has_notifier: !policy.notify.0.is_empty(),
             id,
             policy,
             mode,
@@ -87,10 +91,10 @@ impl Engine {
             looking_since: None,
             circumstances: Circumstances::default(),
             checks: BTreeMap::new(),
-            usage: limits::Usage::default(),
+            readings: limits::Readings::default(),
             last_breach: None,
             findings: Vec::new(),
-            queued: None,
+            is_queued: false,
             resumed_at: Duration::ZERO,
             deadline_passed: false,
             incidents: incidents::Register::default(),
@@ -158,7 +162,7 @@ impl Engine {
 
     pub fn advance(&mut self, now: Duration) -> Vec<Action> {
         self.pass_time(now);
-        self.finish_turn()
+        self.take_actions()
     }
 
     pub fn observe(&mut self, now: Duration, observation: &Observation) -> Vec<Action> {
@@ -167,7 +171,7 @@ impl Engine {
         self.follow_run(observation);
         self.follow_agents(observation);
         self.follow_sequel(observation);
-        self.finish_turn()
+        self.take_actions()
     }
 
     /// How the run ends, given all that has been observed.
@@ -232,7 +236,7 @@ impl Engine {
         }
     }
 
-    fn finish_turn(&mut self) -> Vec<Action> {
+    fn take_actions(&mut self) -> Vec<Action> {
         let now = self.clock.watched();
         let is_running = self.circumstances.is_running();
         let is_in_doubt = self.next_silence().is_some_and(|due| due <= now) || !self.suspects().is_empty();
@@ -257,11 +261,11 @@ impl Engine {
 
     /// That of the agent which most needs attention.
     fn run_status(&self) -> Status {
-        if let Some(status) = self.ladder.status().filter(|_| self.queued.is_none()) {
+        if let Some(status) = self.ladder.status().filter(|_| !self.is_queued) {
             return status;
         }
         if let Some(reason) = self.clock.paused_because() {
-            return Status::new(if self.queued.is_some() { State::Queued } else { State::Paused }, reason);
+            return Status::new(if self.is_queued { State::Queued } else { State::Paused }, reason);
         }
         if let Some(reason) = &self.calls_held {
             return Status::new(State::Throttled, reason);

@@ -77,8 +77,7 @@ impl Streak {
     }
 
     fn quote(&mut self, step: &Step) {
-        let call = if step.input.is_empty() { &step.tool } else { &step.input };
-        let quote = format!("`{}` → `{}`", excerpt(call, 60), excerpt(&step.output, 80));
+        let quote = format!("`{}` → `{}`", excerpt(step.title(), 60), excerpt(&step.output, 80));
         if self.quotes.len() < QUOTED_STEPS && !self.quotes.contains(&quote) {
             self.quotes.push(quote);
         }

@@ -24,7 +24,7 @@ pub struct Subject {
     /// It may be waiting for a person on a screen that we cannot see.
     pub is_unseen: bool,
     activity_since: Duration,
-    pub last_sign: Duration,
+    last_sign: Duration,
     sign: Option<String>,
     last_evidence: Duration,
     tokens_since_evidence: Option<Tokens>,

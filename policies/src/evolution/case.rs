@@ -2,9 +2,7 @@
 
 use crate::replay::Rehearsal;
 use crate::{Engine, Loaded, Policy};
-use loopwarden_model::{
-    Action, Answer, CauseKind, Entry, Evidence, IncidentKind, Mode, Observation, Record, RunId, RunReport,
-};
+use loopwarden_model::{Action, Answer, CauseKind, Entry, IncidentKind, Mode, Observation, Record, RunId, RunReport};
 use serde::Serialize;
 use std::time::Duration;
 
@@ -66,15 +64,6 @@ pub(super) struct Stop {
     pub tokens: u64,
 }
 
-fn is_news(observation: &Observation) -> bool {
-    match observation {
-        Observation::StepTaken { step, .. } => step.novelty.new_result,
-        Observation::EvidenceSeen { evidence, .. } => *evidence != Evidence::Output,
-        Observation::NoteTaken { is_new, .. } => *is_new,
-        _ => false,
-    }
-}
-
 impl Attempt {
     pub fn replay(&self, policy: &Policy) -> Stop {
         let mut rehearsal = Rehearsal::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
@@ -82,15 +71,16 @@ impl Attempt {
         for record in &self.records {
             let Entry::Observed(observation) = &record.entry else { continue };
             if stop.is_flagged {
-                stop.is_final &= !is_news(observation);
+                stop.is_final &= !observation.is_evidence();
                 continue;
             }
             rehearsal.take(record);
             let is_stall = |(_, action): &(_, Action)| matches!(action, Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall);
             let flagged_at = rehearsal.decided.drain(..).find(is_stall).map(|(at, _)| at);
             stop.since_news = flagged_at.unwrap_or(record.elapsed).saturating_sub(news_at);
-            (stop.is_flagged, stop.is_final) = (flagged_at.is_some(), flagged_at.is_some() && !is_news(observation));
-            news_at = if is_news(observation) { record.elapsed } else { news_at };
+            (stop.is_flagged, stop.is_final) =
+                (flagged_at.is_some(), flagged_at.is_some() && !observation.is_evidence());
+            news_at = if observation.is_evidence() { record.elapsed } else { news_at };
             stop.steps += u64::from(matches!(observation, Observation::StepTaken { .. }));
             if let Observation::TokensUsed { call, .. } = observation {
                 stop.tokens = stop.tokens.saturating_add(call.tokens.spent());
@@ -178,8 +168,10 @@ impl Case {
         let has_stalled = |fate| last.is_some_and(|last| last.fate == fate && last.had_stall);
         let was_barren = || {
             let Some(last) = last.filter(|last| last.fate == Fate::Abandoned) else { return false };
-            let news =
-                last.records.iter().rfind(|record| matches!(&record.entry, Entry::Observed(seen) if is_news(seen)));
+            let news = last
+                .records
+                .iter()
+                .rfind(|record| matches!(&record.entry, Entry::Observed(seen) if seen.is_evidence()));
             news.zip(last.records.last()).is_some_and(|(news, end)| news.elapsed * 2 < end.elapsed)
         };
         Some(match result {

@@ -15,7 +15,6 @@ const SETTLES_IN: Duration = Duration::from_mins(1);
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 /// A provider's word that a passing trouble lasts longer than this is checked by a probe.
 const LONGEST_PASSING: Duration = Duration::from_hours(1);
-const MOST_DOUBLINGS: u32 = 5;
 
 pub fn of_task(member: &Member) -> String {
     format!("task:{}", member.task)
@@ -44,7 +43,7 @@ enum Reason {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Opening {
+struct Trip {
     reason: Reason,
     why: String,
     until: Timestamp,
@@ -59,7 +58,7 @@ struct Breaker {
     failed: Vec<String>,
     forget_at: Timestamp,
     trips: u32,
-    open: Option<Opening>,
+    open: Option<Trip>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +78,9 @@ pub struct BreakerReport {
 }
 
 impl Breakers {
+    /// What a name begins with, before its colon.
+    pub const SCOPES: [&str; 3] = ["task", "command", "provider"];
+
     pub fn report(&self, now: Timestamp) -> Vec<BreakerReport> {
         let report = |(name, breaker): (&String, &Breaker)| {
             let open = breaker.open.as_ref();
@@ -100,7 +102,7 @@ impl Breakers {
 
     pub fn trip(&mut self, name: &str, why: String, until: Timestamp) {
         self.0.entry(name.to_owned()).or_default().open =
-            Some(Opening { reason: Reason::ByHand, why, until, is_firm: true, probe: None });
+            Some(Trip { reason: Reason::ByHand, why, until, is_firm: true, probe: None });
     }
 
     /// Takes over what other hosts changed since `agreed`. Where both changed a breaker, the longer opening wins.
@@ -125,7 +127,7 @@ impl Breakers {
         }
     }
 
-    fn opening(&self, name: &str) -> Option<&Opening> {
+    fn opening(&self, name: &str) -> Option<&Trip> {
         self.0.get(name)?.open.as_ref()
     }
 
@@ -167,7 +169,7 @@ impl Breakers {
     }
 }
 
-impl Opening {
+impl Trip {
     fn describe(&self, name: &str, now: Timestamp) -> String {
         let state = match self.until {
             until if until == Timestamp::MAX => "open until it is reset".to_owned(),
@@ -186,26 +188,31 @@ impl Fleet {
     }
 
     pub(super) fn tripped(&self, guest: &Guest) -> Option<String> {
-        around(&guest.member).into_iter().find_map(|name| {
-            let open = self.memory.breakers.opening(&name)?;
-            let applies = self.policies(guest).any(|policy| match open.reason {
-                Reason::ByHand => true,
-                Reason::CrashLoop | Reason::StartsFail => policy.breaker.failures.0.is_some(),
-                Reason::Provider(_) => policy.breaker.provider_errors.0.is_some(),
-            });
-            let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != guest.member.run);
-            (applies && (self.now < open.until || is_taken)).then(|| open.describe(&name, self.now))
-        })
+        // A person who trips `command:sh` means every script, whatever its digest.
+        let is_digest = |end: &str| end.len() == 6 && end.chars().all(|digit| digit.is_ascii_hexdigit());
+        let program = guest.member.command.rsplit_once('-').filter(|(_, end)| is_digest(end));
+        around(&guest.member).into_iter().chain(program.map(|(program, _)| format!("command:{program}"))).find_map(
+            |name| {
+                let open = self.memory.breakers.opening(&name)?;
+                let applies = self.policies(guest).any(|policy| match open.reason {
+                    Reason::ByHand => true,
+                    Reason::CrashLoop | Reason::StartsFail => policy.breaker.failures.0.is_some(),
+                    Reason::Provider(_) => policy.breaker.provider_errors.0.is_some(),
+                });
+                let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != guest.member.run);
+                (applies && (self.now < open.until || is_taken)).then(|| open.describe(&name, self.now))
+            },
+        )
     }
 
     fn open_breaker(&mut self, run: &RunId, name: &str, (reason, why): (Reason, String), told: Option<Timestamp>) {
         let (breaker, cooldown) =
-            (self.memory.breakers.0.entry(name.to_owned()).or_default(), self.guests[run].policy.breaker.cooldown.0);
-        let until = told.unwrap_or(self.now + cooldown * (1 << breaker.trips.min(MOST_DOUBLINGS)));
+            (self.memory.breakers.0.entry(name.to_owned()).or_default(), self.guests[run].policy.breaker.cooldown);
+        let until = told.unwrap_or(self.now + cooldown.doubled(breaker.trips));
         breaker.trips += 1;
         let summary = breaker
             .open
-            .insert(Opening { reason, why, until, is_firm: told.is_some(), probe: None })
+            .insert(Trip { reason, why, until, is_firm: told.is_some(), probe: None })
             .describe(name, self.now);
         let kind = match reason {
             Reason::Provider(TroubleKind::Throttled) => IncidentKind::Throttled,
@@ -271,7 +278,7 @@ impl Fleet {
     pub(super) fn review_breakers(&mut self) {
         let (now, memory) = (self.now, &mut self.memory);
         memory.breakers.0.retain(|_, breaker| {
-            let is_over = |open: &mut Opening| {
+            let is_over = |open: &mut Trip| {
                 let has_survived = open.probe.as_ref().is_some_and(|(_, expires)| now >= *expires);
                 now >= open.until
                     && (open.reason == Reason::ByHand || has_survived || now >= open.until + ABANDONED_AFTER)

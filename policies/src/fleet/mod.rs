@@ -106,6 +106,7 @@ impl Fleet {
                 let account = guest.member.account.clone();
                 self.judge_provider(run, &account, said);
             }
+            Word::TroubleRecalled { account, said } => self.judge_provider(run, &account, Some(said)),
             Word::QuotaRead(quota) => self.note_quota(run, quota),
             Word::Finished(Finish::Succeeded) => {
                 for name in [breakers::of_task(&guest.member), breakers::of_command(&guest.member)] {

@@ -51,14 +51,46 @@ pub enum Autonomy {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RiskSettings {
-    /// Paths that must not change, as globs on the path or the name.
-    pub paths: Globs,
+    /// Files and folders that must not change, as globs on the path or the name.
+    pub paths: Guarded,
     /// Whether deleting a test file is a hit.
     pub deleted_tests: bool,
     /// What a test file is, as globs on the path or the name.
     pub tests: Globs,
     /// Commands that must not be run, as globs such as "git push*".
     pub commands: Globs,
+}
+
+/// As people write a folder: `src`, `src/`, `./src`, or `.` for all.
+fn from_the_top(pattern: &str) -> &str {
+    match pattern.trim_start_matches("./").trim_matches('/') {
+        "" | "." if !pattern.is_empty() => "**",
+        rest => rest,
+    }
+}
+
+/// Globs that forbid, and so match generously: whatever is inside a match, too.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "Vec<String>")]
+#[schemars(with = "Vec<String>", inline)]
+pub struct Guarded(Globs);
+
+impl TryFrom<Vec<String>> for Guarded {
+    type Error = globset::Error;
+
+    fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
+        Globs::new(patterns.iter().map(|pattern| from_the_top(pattern))).map(Self)
+    }
+}
+
+impl Guarded {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn matches(&self, path: &std::path::Path) -> bool {
+        path.ancestors().any(|place| place.file_name().is_some() && self.0.matches(place))
+    }
 }
 
 /// Globs that allow, and so match no more than they say: `*` stays within a folder, and case counts.
@@ -73,7 +105,7 @@ impl TryFrom<Vec<String>> for Paths {
     fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
         let mut set = globset::GlobSetBuilder::new();
         for pattern in &patterns {
-            let pattern = pattern.trim_start_matches("./").trim_matches('/');
+            let pattern = from_the_top(pattern);
             set.add(globset::GlobBuilder::new(pattern).literal_separator(true).build()?);
             if !pattern.contains('*') {
                 set.add(globset::Glob::new(&format!("{pattern}/**"))?);
@@ -128,7 +160,7 @@ pub struct MediatorSettings {
     pub secret: OrOff<Secret>,
     /// With no answer by then, a person is asked.
     pub timeout: Period,
-    /// How many times one run may ask it.
+    /// How many times it may be asked about one incident.
     pub rounds: u32,
     /// Let a URL have the agent's text too. A command always does.
     pub content: bool,

@@ -2,19 +2,15 @@
 //!
 //! Every key is checked as it is applied, so a mistake is reported at the line that made it.
 
-use super::choices::Surroundings;
-use super::schema::{FORMAT, Policy};
+use super::files::{Stack, flatten, parse_set};
+use super::matches::Surroundings;
+use super::schema::Policy;
 use super::{presets, suggest};
 use crate::evolution::{self, Overlay};
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::io::Read;
 use std::path::{Path, PathBuf};
-use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
-
-const LARGEST_FILE: u64 = 1 << 20;
-const DEEPEST_EXTENDS: usize = 8;
 
 /// The layers above the preset, weakest first.
 #[derive(Default)]
@@ -68,7 +64,7 @@ impl fmt::Display for PolicyError {
 
 impl std::error::Error for PolicyError {}
 
-fn mistake(place: impl fmt::Display, problem: impl fmt::Display) -> PolicyError {
+pub(super) fn mistake(place: impl fmt::Display, problem: impl fmt::Display) -> PolicyError {
     PolicyError { place: place.to_string(), problem: problem.to_string() }
 }
 
@@ -103,6 +99,9 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
         whole.with(&settings)?.check_loop(block)?;
         chosen.extend(settings.into_iter().filter(|_| request.loop_name == Some(&block.name.0)));
     }
+    if let Some(name) = request.loop_name.filter(|name| whole.policy.loops.iter().all(|block| block.name.0 != *name)) {
+        return Err(mistake(&whole.name, format!("it has no loop `{name}`")));
+    }
     if whole.policy.evolution.enabled {
         let learned = base.learn(&stack.changes, request.overlays.map(|read| read(&whole)).unwrap_or_default())?;
         stack.changes.extend(learned);
@@ -117,8 +116,8 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
 impl Loaded {
     fn with(&self, changes: &[Setting]) -> Result<Self, PolicyError> {
         // A preset retries only what can be resumed, and a count that the user wrote is meant for the command at hand.
-        let retries = changes.iter().find(|setting| setting.key == "restart.retries");
-        let implied = retries.map(|retries| Setting {
+        let retries = changes.iter().rfind(|setting| setting.key == "restart.retries");
+        let implied = retries.filter(|retries| retries.value != 0.into()).map(|retries| Setting {
             key: "restart.any_command".to_owned(),
             value: true.into(),
             source: retries.source.clone(),
@@ -163,7 +162,7 @@ impl Loaded {
         Ok(settings)
     }
 
-    fn check_loop(&self, block: &super::choices::Loop) -> Result<(), PolicyError> {
+    fn check_loop(&self, block: &super::loops::Loop) -> Result<(), PolicyError> {
         let (policy, budget) = (&self.policy, &self.policy.budget);
         let has_end = policy.run.deadline.0.is_some()
             || budget.tokens.0.is_some()
@@ -251,7 +250,9 @@ impl Loaded {
             return format!("`{name}` belongs at the top of a file, before the first [section]");
         }
         if self.settings.iter().any(|known| known.key == typed_section && known.value.is_array()) {
-            return format!("each block is written [[{typed_section}]], with two brackets");
+            return format!(
+                "each block is written [[{typed_section}]], with two brackets, or for --set as {typed_section}=[{{ KEY = VALUE }}]"
+            );
         }
         if sections.contains(&key) {
             return format!("`{key}` is a section, written [{key}], with the keys {}", list(self.keys_in(key)));
@@ -269,121 +270,4 @@ impl Loaded {
 
 fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.collect::<Vec<_>>().join(", ")
-}
-
-/// Visits each value under its dotted key. An empty table is a value, so that its name is checked too, and so is a secret.
-fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
-    for (name, value) in table {
-        match value {
-            Value::Table(inner) if !inner.is_empty() && !is_secret(inner) => {
-                flatten(&format!("{prefix}{name}."), inner, visit);
-            }
-            _ => visit(format!("{prefix}{name}"), value.clone()),
-        }
-    }
-}
-
-fn is_secret(table: &Table) -> bool {
-    table.keys().all(|key| key == "env" || key == "file")
-}
-
-/// Whichever layer names a preset, the preset lies under all that the user wrote.
-#[derive(Default)]
-struct Stack {
-    preset: Vec<Setting>,
-    changes: Vec<Setting>,
-}
-
-impl Stack {
-    fn push_choice(&mut self, choice: &Path, base: &Path, place: &str, depth: usize) -> Result<(), PolicyError> {
-        let Some(word) = choice.to_str().filter(|text| !text.contains(['/', '.'])) else {
-            return self.push_file(&base.join(choice), depth);
-        };
-        let Some((name, text)) = presets::find(word) else {
-            let names = presets::PRESETS.map(|(name, _)| name);
-            let hint = suggest::nearest(word, names).map_or_else(
-                || format!("the presets are {}, and a file is written ./{word}", names.join(", ")),
-                |meant| format!("did you mean `{meant}`?"),
-            );
-            return Err(mistake(place, format!("unknown preset `{word}`; {hint}")));
-        };
-        self.preset = parse(name, text)?;
-        self.preset.iter_mut().for_each(|setting| name.clone_into(&mut setting.source));
-        Ok(())
-    }
-
-    fn push_file(&mut self, file: &Path, depth: usize) -> Result<(), PolicyError> {
-        let mut settings = parse(&file.display().to_string(), &read(file)?)?;
-        if let Some(Setting { value, source, .. }) = settings.extract_if(.., |setting| setting.key == "format").next() {
-            match value.as_integer() {
-                Some(FORMAT) => {}
-                Some(newer) if newer > FORMAT => {
-                    return Err(mistake(
-                        source,
-                        format!("it has policy format {newer}, which needs a newer loopwarden"),
-                    ));
-                }
-                _ => return Err(mistake(source, format!("expected `format = {FORMAT}`"))),
-            }
-        }
-        if let Some(extends) = settings.extract_if(.., |setting| setting.key == "extends").next() {
-            let place = &extends.source;
-            let choice = extends.value.as_str().ok_or_else(|| mistake(place, "`extends` takes one name, in quotes"))?;
-            if depth == DEEPEST_EXTENDS {
-                return Err(mistake(place, format!("`extends` goes in a circle, or more than {DEEPEST_EXTENDS} deep")));
-            }
-            self.push_choice(Path::new(choice), file.parent().unwrap_or(file), place, depth + 1)?;
-        }
-        self.changes.extend(settings);
-        Ok(())
-    }
-}
-
-fn read(file: &Path) -> Result<String, PolicyError> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(file).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| mistake(file.display(), error))? as u64 > LARGEST_FILE {
-        return Err(mistake(file.display(), "a policy file may be 1 MiB at most"));
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        mistake(format!("{}:{}", file.display(), line_after(valid)), "this is not UTF-8 text; save the file as UTF-8")
-    })
-}
-
-fn line_after(text: &[u8]) -> usize {
-    text.split(|byte| *byte == b'\n').count()
-}
-
-fn parse(name: &str, text: &str) -> Result<Vec<Setting>, PolicyError> {
-    let place = |offset: usize| format!("{name}:{}", line_after(&text.as_bytes()[..offset.min(text.len())]));
-    let bad_syntax = |error: toml::de::Error| {
-        let offset = error.span().map_or(0, |span| span.start);
-        let line = text.lines().nth(line_after(&text.as_bytes()[..offset.min(text.len())]) - 1).unwrap_or_default();
-        mistake(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
-    };
-    let spans = DeTable::parse(text).map_err(bad_syntax)?;
-    let mut settings = Vec::new();
-    flatten("", &text.parse().map_err(bad_syntax)?, &mut |key, value| {
-        settings.push(Setting { source: place(offset_of(&key, spans.get_ref())), key, value });
-    });
-    Ok(settings)
-}
-
-fn offset_of(key: &str, table: &DeTable<'_>) -> usize {
-    let found = table.iter().find_map(|(name, value)| match (key.strip_prefix(&**name.get_ref())?, value.get_ref()) {
-        ("", _) => Some(name.span().start),
-        (rest, DeValue::Table(inner)) => Some(offset_of(rest.strip_prefix('.')?, inner)),
-        _ => None,
-    });
-    found.unwrap_or(0)
-}
-
-/// The value is TOML where it reads as TOML, and a string otherwise, so that `run.grace=1s` needs no quotes.
-fn parse_set(set: &str) -> Result<Setting, PolicyError> {
-    let source = format!("--set {set}");
-    let (key, value) =
-        set.split_once('=').ok_or_else(|| mistake(&source, "expected KEY=VALUE, such as run.grace=10s"))?;
-    let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
-    Ok(Setting { key: key.trim().to_owned(), value, source })
 }

@@ -1,13 +1,15 @@
 //! The policy: its keys, their units, the presets, and how layers of them become one.
 
 pub mod budget;
-pub mod choices;
 pub mod cost;
 pub mod escalation;
 pub mod evolution;
+mod files;
 pub mod fleet;
 pub mod health;
 pub mod layers;
+pub mod loops;
+pub mod matches;
 pub mod notify;
 pub mod objective;
 pub mod presets;

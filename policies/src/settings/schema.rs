@@ -1,7 +1,6 @@
 //! Every key of a policy. The doc comments become the JSON Schema; the defaults are `presets/default.toml`.
 
 use super::budget::BudgetSettings;
-use super::choices::{Loop, Match};
 use super::cost::{CostSettings, Price};
 use super::escalation::{
     Advice, Autonomy, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings, Verify,
@@ -12,6 +11,8 @@ use super::fleet::{
     SiblingSettings,
 };
 use super::health::HealthCheck;
+use super::loops::Loop;
+use super::matches::Match;
 use super::notify::Notifiers;
 use super::objective::Objectives;
 use super::presets;

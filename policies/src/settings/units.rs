@@ -20,6 +20,13 @@ const LONGEST: Duration = Duration::from_hours(24 * 366);
 #[schemars(with = "String", inline)]
 pub struct Period(pub Duration);
 
+impl Period {
+    /// A backoff, which stops growing at 32 times its start.
+    pub fn doubled(self, times: u32) -> Duration {
+        self.0 * (1 << times.min(5))
+    }
+}
+
 impl TryFrom<Value> for Period {
     type Error = String;
 

@@ -23,7 +23,7 @@ pub fn folder(variables: Variables<'_>, variable: &str, default: &str) -> PathBu
 }
 
 pub fn json(file: &Path) -> Value {
-    std::fs::read(file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    crate::files::read_json(file).unwrap_or_default()
 }
 
 pub fn first_set(variables: Variables<'_>, names: &[&'static str]) -> Option<&'static str> {

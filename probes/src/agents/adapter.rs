@@ -20,7 +20,7 @@ pub struct Profile {
     pub major_version: &'static str,
     pub is_program: fn(&Path) -> bool,
     /// Whether these arguments ask for one answer and then an exit.
-    pub is_one_shot: fn(&[String]) -> bool,
+    pub is_one_shot: fn(&[OsString]) -> bool,
     /// Marks at the foot of the screen are the interface's own: what the model or a tool says is above them.
     pub is_busy: fn(&Screen) -> bool,
     pub dialog: fn(&Screen) -> Option<String>,
@@ -76,9 +76,4 @@ pub fn profile_of(program: &Path) -> Option<&'static Profile> {
 
 pub fn is_named(program: &Path, name: &str) -> bool {
     program.file_stem().and_then(|stem| stem.to_str()).is_some_and(|stem| stem.trim_start_matches('.') == name)
-}
-
-/// Whether an option is there, with its value after `=` or not.
-pub fn has_option(arguments: &[String], names: &[&str]) -> bool {
-    arguments.iter().any(|word| names.contains(&word.split('=').next().unwrap_or_default()))
 }

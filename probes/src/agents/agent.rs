@@ -3,7 +3,7 @@
 use super::adapter::Reading;
 use crate::history::Harvest;
 use crate::redact;
-use crate::steps::{Memory, Seen};
+use crate::steps::{Memory, Seen, shell_command};
 use crate::wire::Relayed;
 use loopwarden_model::{AgentId, AgentKind, Observation, ProcessId};
 use std::collections::HashMap;
@@ -89,8 +89,9 @@ impl Roster {
     }
 
     /// Each part of a command line counts, from its start.
-    pub fn check_command(&mut self, line: &str) {
+    pub fn check_command(&mut self, input: &str) {
         let Some(is_risky) = &self.is_risky else { return };
+        let Some(line) = shell_command(input) else { return };
         let parts = line
             .split(['\n', ';', '&', '|', '(', ')', '`'])
             .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
@@ -138,9 +139,7 @@ impl Roster {
         let (agent, quote) = (from.name.clone(), |text: String| redact::quote(&text, QUOTED));
         let observation = match reading {
             Reading::Step { thread, call, .. } => {
-                if !call.input.starts_with('{') {
-                    self.check_command(&call.input);
-                }
+                self.check_command(&call.input);
                 let (step, digest) = from.memory(thread).measure(&call);
                 self.harvest.add(digest);
                 *from.has_yielded.get_or_insert_default() |= self.counted.insert(digest);

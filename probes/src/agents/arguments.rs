@@ -33,3 +33,7 @@ pub fn insert(arguments: &mut Vec<OsString>, place: usize, words: &[&str]) {
 pub fn position(arguments: &[OsString], names: &[&str]) -> Option<usize> {
     arguments.iter().position(|word| is_one_of(word, names))
 }
+
+pub fn has_option(arguments: &[OsString], names: &[&str]) -> bool {
+    position(arguments, names).is_some()
+}

@@ -1,18 +1,20 @@
 //! Claude Code. It names its conversation in `sessions/<pid>.json`, so ten that share a directory are told apart.
 
 use super::accounts::{Variables, billing, first_set, folder, json};
-use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::adapter::{Adapter, Profile, Reading, is_named};
+use super::arguments::has_option;
 use super::arguments::{drop_flags, insert, position, take_options};
 use super::routing::{ANTHROPIC, Router};
-use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
-use crate::processes::Entry;
+use super::transcript::{Family, Row};
+use crate::files::{list, read_json};
+use crate::json::{content_text, input_text, items, number, sum, text};
+use crate::processes::{Entry, is_portable};
 use crate::steps::Call;
 use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens, Trouble, TroubleKind};
 use serde_json::Value;
 use std::ffi::OsString;
-use std::fs;
 use std::path::PathBuf;
 
 pub const PROFILE: Profile = Profile {
@@ -66,9 +68,14 @@ struct Claude {
 impl Claude {
     fn session(&self, process: &Entry) -> Option<Value> {
         let file = self.home.join(format!("sessions/{}.json", process.id.pid));
-        let session: Value = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
+        let session: Value = read_json(&file)?;
         // A killed agent leaves its file behind for the next owner of the pid.
-        session["procStart"].as_str().is_none_or(|start| start == process.id.start.to_string()).then_some(session)
+        let is_own = match session["procStart"].as_str() {
+            // There a start is not counted in the kernel's ticks.
+            _ if is_portable() => file.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default() <= process.age(),
+            start => start.is_none_or(|start| start == process.id.start.to_string()),
+        };
+        is_own.then_some(session)
     }
 
     fn read_transcripts(&mut self, readings: &mut Vec<Reading>) {
@@ -213,7 +220,7 @@ fn route(router: &mut Router<'_>) {
             .folder
             .as_ref()
             .map(|folder| folder.join("settings.json"))
-            .filter(|file| fs::write(file, given.to_string()).is_ok())
+            .filter(|file| std::fs::write(file, given.to_string()).is_ok())
         {
             arguments.splice(1..1, ["--settings".into(), file.into()]);
             router.arguments = arguments;

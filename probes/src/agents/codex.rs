@@ -1,15 +1,17 @@
 //! Codex. It holds the rollout file of each of its threads open for writing, which proves whose they are.
 
 use super::accounts::{billing, first_set, folder, json};
-use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
-use super::transcript::{Row, Transcript, content_text, number, text};
+use super::adapter::{Adapter, Profile, Reading, is_named};
+use super::arguments::has_option;
+use super::transcript::{Row, Transcript};
+use crate::json::{content_text, number, text};
 use crate::processes::Entry;
 use crate::steps::Call;
 use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, QuotaWindow, Tokens, Trouble, TroubleKind};
 use serde_json::Value;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 pub(super) const PROFILE: Profile = Profile {
@@ -82,24 +84,19 @@ enum Lineage {
     CopyOfParent,
 }
 
-/// It also opens other conversations, but only to read them.
-fn own_rollouts(process: &Entry) -> impl Iterator<Item = PathBuf> {
-    let is_written = |number: i32| {
-        let link = process.detail(&format!("fd/{number}"));
-        link.is_none_or(|link| link.symlink_metadata().is_ok_and(|found| !found.permissions().readonly()))
-    };
-    process.descriptors().filter_map(move |(number, file)| {
-        let is_rollout = file.extension() == Some("jsonl".as_ref())
-            && file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"rollout-"));
-        (is_rollout && is_written(number)).then_some(file)
-    })
+fn is_rollout(file: &Path) -> bool {
+    file.extension() == Some("jsonl".as_ref())
+        && file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"rollout-"))
 }
 
 impl Adapter for Codex {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
-        for file in processes.iter().flat_map(|process| own_rollouts(process)) {
-            if !self.rollouts.iter().any(|(known, _)| known.path() == file) {
-                self.rollouts.push((Transcript::new(file), Thread::default()));
+        for process in processes {
+            for (number, file) in process.descriptors().filter(|(_, file)| is_rollout(file)) {
+                // It also opens other conversations, but only to read them.
+                if !self.rollouts.iter().any(|(known, _)| known.path() == file) && process.writes_to(number) {
+                    self.rollouts.push((Transcript::new(file), Thread::default()));
+                }
             }
         }
         for (transcript, thread) in &mut self.rollouts {
@@ -255,13 +252,15 @@ mod tests {
     use serde_json::json;
 
     #[test]
-    #[cfg(target_os = "linux")]
     fn a_rollout_that_is_only_read_is_not_its_own() {
         let create = || tempfile::Builder::new().prefix("rollout-").suffix(".jsonl").tempfile().unwrap();
         let (own, other) = (create(), create().into_temp_path());
         let _reading = std::fs::File::open(&other).unwrap();
         let process = Entry::read(crate::processes::own_pid()).unwrap();
-        assert_eq!(own_rollouts(&process).collect::<Vec<_>>(), [own.path().canonicalize().unwrap()]);
+        let mut codex = Codex { since: Timestamp::UNIX_EPOCH, rollouts: Vec::new() };
+        codex.read(&[&process], &mut Vec::new());
+        let followed: Vec<_> = codex.rollouts.iter().map(|(rollout, _)| rollout.path()).collect();
+        assert_eq!(followed, [own.path().canonicalize().unwrap()]);
     }
 
     #[test]

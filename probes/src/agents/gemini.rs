@@ -1,10 +1,13 @@
 //! Gemini CLI. It holds no file open and writes its pid nowhere, so only its memory says which conversation is its own.
 
 use super::accounts::{Variables, billing, first_set, folder, json};
-use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::adapter::{Adapter, Profile, Reading, is_named};
+use super::arguments::has_option;
 use super::arguments::{insert, position, take_options};
 use super::routing::{Router, Service};
-use super::transcript::{Family, Row, content_text, input_text, items, list, number, sum, text};
+use super::transcript::{Family, Row};
+use crate::files::list;
+use crate::json::{content_text, input_text, items, number, sum, text};
 use crate::processes::{Entry, is_portable, is_running};
 use crate::steps::Call;
 use crate::trouble::classify;

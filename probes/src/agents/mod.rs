@@ -14,7 +14,7 @@ mod opencode;
 mod routing;
 mod running;
 mod steps_file;
-pub(crate) mod transcript;
+mod transcript;
 mod typing;
 
 pub use accounts::Billing;

@@ -3,10 +3,11 @@
 //! The offset of a process's handle on the log is the end of the last line that it wrote, and that line names its run.
 
 use super::accounts::{Variables, billing, folder, json};
-use super::adapter::{Adapter, Profile, Reading, has_option, is_named};
+use super::adapter::{Adapter, Profile, Reading, is_named};
+use super::arguments::has_option;
 use super::arguments::{drop_flags, insert, position, take_options};
 use super::routing::{ANTHROPIC, OPENAI, Router, Service};
-use super::transcript::{input_text, number, sum, text};
+use crate::json::{input_text, number, sum, text};
 use crate::processes::Entry;
 use crate::steps::Call;
 use crate::tail::Tail;

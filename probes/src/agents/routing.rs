@@ -89,7 +89,7 @@ impl<'a> Router<'a> {
         let upstream = upstream.trim().trim_end_matches('/').to_owned();
         let host = upstream.split(['/', '?']).nth(2).unwrap_or_default().rsplit('@').next().unwrap_or_default();
         let sources: Vec<_> = service.credentials.iter().filter_map(|name| self.variable(name)).collect();
-        let account = format!("{host}-{:06x}", xxhash_rust::xxh3::xxh3_64(sources.join("\0").as_bytes()) >> 40);
+        let account = format!("{host}-{}", crate::steps::short_digest(sources.join("\0").as_bytes()));
         self.routes.retain(|route| route.name != name);
         self.routes.push(Route { name: name.to_owned(), upstream, account });
         format!("{}/{name}", self.gateway.unwrap_or_default())

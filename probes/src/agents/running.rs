@@ -49,20 +49,20 @@ enum Trust {
 
 impl Running {
     pub fn new(profile: &'static Profile, launcher: &Entry, tree: &Tree, since: Timestamp) -> Self {
-        let arguments: Vec<_> = launcher.arguments().iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let is_one_shot = (profile.is_one_shot)(&launcher.arguments());
         Self {
             profile,
             processes: vec![launcher.id],
             adapter: (profile.open)(launcher, since),
             agent: None,
-            is_one_shot: (profile.is_one_shot)(&arguments),
+            is_one_shot,
             is_subscription: matches!(
                 (profile.billing)(&|name| launcher.variable(name)),
                 Some(Billing::Subscription(_))
             ),
             traits: Traits {
                 is_detached: tree.ancestry(launcher).any(|above| above.name == BACKGROUND_NAME),
-                is_interactive: !(profile.is_one_shot)(&arguments) && launcher.screen_device().is_some(),
+                is_interactive: !is_one_shot && launcher.screen_device().is_some(),
             },
             conversation: None,
             found_at: Instant::now(),
@@ -102,13 +102,11 @@ impl Running {
     pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, roster: &mut Roster) {
         let mut readings = Vec::new();
         self.adapter.read(own, &mut readings);
-        let now = own.first().map(|launcher| self.activity(launcher, own, tree, screens.read(own).as_ref()));
-        self.review(&mut readings, now.is_none());
-        let has_call = self
-            .adapter
-            .activities()
-            .iter()
-            .any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
+        let told = self.adapter.activities();
+        let now = own.first().map(|launcher| self.activity(launcher, own, tree, screens.read(own).as_ref(), &told));
+        self.review(&mut readings, !told.is_empty(), now.is_none());
+        let has_call =
+            told.iter().any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
         self.calls_since = has_call.then(|| self.calls_since.unwrap_or_else(Instant::now));
         if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < BRIEF) {
             return;
@@ -125,8 +123,10 @@ impl Running {
         }
         let agent = Some(agent.name.clone());
         if let Some((activity, is_unseen)) = now.filter(|now| self.reported.as_ref() != Some(now)) {
-            if let Activity::RunningTool { call } = &activity {
-                roster.check_command(call);
+            if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) = (&activity, told.first()) {
+                // A title puts the tool's name before an object.
+                let object = call.split_once(' ').map(|(_, input)| input).filter(|input| input.starts_with("{\""));
+                roster.check_command(object.unwrap_or(call));
             }
             self.reported = Some((activity.clone(), is_unseen));
             roster.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });
@@ -147,22 +147,16 @@ impl Running {
 
     /// Whether its conversation waits for a prompt, as far as that can be told without its screen.
     pub fn is_at_rest(&self) -> Result<(), Obstacle> {
-        match self.adapter.activities().first() {
+        match self.reported {
             _ if self.trust == Trust::UnknownVersion => Err("this version's screens are not known".into()),
-            None | Some(Activity::Idle | Activity::IdleAfterError { .. })
-                if !matches!(self.reported, Some((Activity::Dialog { .. }, _))) =>
-            {
-                Ok(())
-            }
-            _ if matches!(self.reported, Some((Activity::Dialog { .. }, _))) => {
-                Err("a dialog is open, and only a person answers one".into())
-            }
+            Some((Activity::Dialog { .. }, _)) => Err("a dialog is open, and only a person answers one".into()),
+            _ if self.adapter.activities().first().is_none_or(Activity::is_at_rest) => Ok(()),
             _ => Err(Obstacle::BUSY),
         }
     }
 
     /// Falls back on the generic evidence, and says so, when the adapter cannot be relied on.
-    fn review(&mut self, readings: &mut Vec<Reading>, has_ended: bool) {
+    fn review(&mut self, readings: &mut Vec<Reading>, has_turn: bool, has_ended: bool) {
         let (kind, known) = (self.profile.kind, self.profile.major_version);
         let unknown_version = readings.iter().find_map(|reading| match reading {
             Reading::Conversation { version: Some(version), .. } if version.split('.').next() != Some(known) => {
@@ -180,7 +174,7 @@ impl Running {
         let is_lost = self.unexplained_since.is_some_and(|since| since.elapsed() > CONVERSATION_SHOWS_WITHIN);
         if self.trust == Trust::UnknownVersion {
             readings.retain(|reading| !matches!(reading, Reading::Step { .. }));
-        } else if !self.adapter.activities().is_empty() {
+        } else if has_turn {
             self.trust = Trust::Followed;
         } else if self.trust != Trust::Lost && (is_lost || has_ended && self.is_one_shot && self.agent.is_some()) {
             self.trust = Trust::Lost;
@@ -190,18 +184,24 @@ impl Running {
         }
     }
 
-    fn activity(&mut self, launcher: &Entry, own: &[&Entry], tree: &Tree, screen: Option<&Screen>) -> (Activity, bool) {
+    fn activity(
+        &mut self,
+        launcher: &Entry,
+        own: &[&Entry],
+        tree: &Tree,
+        screen: Option<&Screen>,
+        told: &[Activity],
+    ) -> (Activity, bool) {
         let has_interface = !self.is_one_shot && launcher.screen_device().is_some();
         let screen = screen.filter(|_| has_interface);
         let looks_busy = screen.is_some_and(self.profile.is_busy);
-        let mut activities = self.adapter.activities().into_iter().filter(|_| self.trust != Trust::UnknownVersion);
-        let told = activities.next();
+        let mut activities = told.iter().filter(|_| self.trust != Trust::UnknownVersion);
+        let told = activities.next().cloned();
         let reads_stdin = told.is_none() && self.is_one_shot && own.iter().any(|process| waiting::reads_stdin(process));
         let seems_at_work = told.is_none()
             && (looks_busy || self.is_one_shot && !reads_stdin && own.iter().any(|process| has_socket(process)));
         self.unexplained_since = seems_at_work.then(|| self.unexplained_since.unwrap_or_else(Instant::now));
-        let is_at_rest = |activity: &Activity| matches!(activity, Activity::Idle | Activity::IdleAfterError { .. });
-        let others_work = activities.any(|activity| !is_at_rest(&activity)) && !has_interface;
+        let others_work = activities.any(|activity| !activity.is_at_rest()) && !has_interface;
         let tools = || {
             tree.family(|entry| entry.id == launcher.id).into_iter().filter(|entry| !self.processes.contains(&entry.id))
         };
@@ -213,7 +213,7 @@ impl Running {
                 let is_waiting = |tool: &Entry| waiting::is_pager_or_editor(tool) || waiting::reads_terminal(tool);
                 waiting::blocker(tools(), is_waiting).unwrap_or(Activity::RunningTool { call })
             }
-            (_, Some(rest)) if is_at_rest(&rest) && others_work => {
+            (_, Some(rest)) if rest.is_at_rest() && others_work => {
                 Activity::RunningTool { call: "a sub-agent".to_owned() }
             }
             (_, Some(Activity::Idle)) if self.is_one_shot => Activity::Finished { error: None },

@@ -54,10 +54,10 @@ impl StepsFile {
         let has_ended = |process: &ProcessId| !is_running(*process);
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
         let mut take = |bytes: Option<&[u8]>, roster: &mut Roster| -> Result<(), String> {
-            let mut line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
+            let line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
             self.parents.as_ref().zip(bytes).map(|((file, pid), line)| pass_up(line, file, *pid));
-            if let Some(note) = line.note.take() {
-                take_note(&note, roster);
+            if let Some(note) = &line.note {
+                take_note(note, roster);
             }
             let key = (redact::quote(line.agent.as_deref().unwrap_or("agent"), NAME_WIDTH), line.pid);
             let usage = line.model_call()?.map(|call| Reading::Usage { id: None, call });

@@ -1,8 +1,9 @@
 //! What the JSON Lines transcripts of all agents have in common.
 
 use super::adapter::Reading;
+use crate::files::list;
+use crate::json::text;
 use crate::steps::Call;
-use crate::steps::format::text_of;
 use crate::tail::Tail;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, ModelCall, Trouble};
@@ -96,7 +97,7 @@ impl Row<'_> {
     }
 
     pub fn enter(&mut self, phase: Activity) {
-        if matches!(phase, Activity::Idle | Activity::IdleAfterError { .. }) {
+        if phase.is_at_rest() {
             self.turn.open_calls.clear();
         }
         if !matches!(self.turn.phase, Some(Activity::Thinking)) && phase == Activity::Thinking {
@@ -185,47 +186,5 @@ impl Family {
 
     pub fn is_behind(&self) -> bool {
         self.0.iter().any(Transcript::is_behind)
-    }
-}
-
-pub fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-pub fn text(value: &Value) -> String {
-    text_of(value.clone())
-}
-
-pub fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap_or(0)
-}
-
-pub fn sum<'a>(values: impl IntoIterator<Item = &'a Value>) -> u64 {
-    values.into_iter().map(number).fold(0, u64::saturating_add)
-}
-
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// Content is a string or a list of blocks. A block with no text, such as an image, counts by its JSON.
-pub fn content_text(content: &Value) -> String {
-    match content.as_array() {
-        Some(blocks) => {
-            blocks.iter().map(|block| text(block.get("text").unwrap_or(block))).collect::<Vec<_>>().join("\n")
-        }
-        None => text(content),
-    }
-}
-
-/// A shell call by its command alone, since the model words the description afresh each time.
-pub fn input_text(input: &Value) -> String {
-    let is_shell_field =
-        |key: &String| matches!(&**key, "command" | "description" | "timeout" | "run_in_background" | "is_background");
-    match input["command"].as_str() {
-        Some(command) if input.as_object().is_some_and(|fields| fields.keys().all(is_shell_field)) => {
-            command.to_owned()
-        }
-        _ => text(input),
     }
 }

@@ -28,7 +28,7 @@ fn is_passing_test(line: &str) -> bool {
     line.trim_end().ends_with(" ok") || line.contains("PASS") || line.contains(['✓', '✔'])
 }
 
-pub fn lost_login(error: &str, basis: Basis) -> Option<Finding> {
+pub fn line_about_login(output: &str) -> Option<&str> {
     let phrases = [
         "401 unauthorized",
         "error: 401",
@@ -42,12 +42,13 @@ pub fn lost_login(error: &str, basis: Basis) -> Option<Finding> {
         "not logged in",
         "unauthenticated",
     ];
-    let line = error.lines().rfind(|line| says(line, &phrases) || line.starts_with("401 "))?;
+    output.lines().rfind(|line| says(line, &phrases) || line.starts_with("401 "))
+}
+
+pub fn lost_login(line: &str, basis: Basis) -> Finding {
     let summary = format!("the provider no longer accepts the agent's login: {}", crate::redact::quote(line, 200));
-    Some(
-        Finding::new(FindingKind::LoginExpired, basis, summary)
-            .fixed_by("log in again with the agent's own command, or renew its API key"),
-    )
+    Finding::new(FindingKind::LoginExpired, basis, summary)
+        .fixed_by("log in again with the agent's own command, or renew its API key")
 }
 
 /// Least likely first.
@@ -63,7 +64,7 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
         worktree::discover(directory)
             .and_then(|repository| holders::stale_lock(&repository.git_dir.join("index.lock"), inferred)),
     );
-    findings.extend(lost_login(&output, inferred).map(|finding| finding.with(Confidence::Low)));
+    findings.extend(line_about_login(&output).map(|line| lost_login(line, inferred).with(Confidence::Low)));
     let by_phrase: [(&[&str], Explain); 4] = [
         (&["too many open files"], exhaustion::descriptors),
         (&["number of file watchers", "inotify watch", "inotify instance", "file watch limit"], exhaustion::inotify),

@@ -2,9 +2,9 @@
 
 pub mod access;
 mod aftermath;
-mod baseline;
 mod exhaustion;
 mod facts;
+mod good_start;
 mod holders;
 pub mod refusal;
 
@@ -13,7 +13,8 @@ pub use refusal::Refusal;
 
 use crate::agents::PROFILES;
 use crate::processes::Entry;
-use baseline::Baseline;
+use good_start::GoodStart;
+use loopwarden_model::TroubleKind;
 use loopwarden_model::{AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, Verdict};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -116,10 +117,11 @@ impl Examiner {
                 Observation::ConversationFound { version, .. } => {
                     self.version = self.version.take().or_else(|| version.clone());
                 }
-                Observation::ApiFailed { error, .. } => {
-                    findings.extend(
-                        aftermath::lost_login(error, Basis::Observed).map(|finding| finding.with(Confidence::High)),
-                    );
+                Observation::ApiFailed { error, trouble, .. } => {
+                    let is_lost = trouble.is_some_and(|trouble| trouble.kind == TroubleKind::LoginLost);
+                    let line = aftermath::line_about_login(error).or(is_lost.then_some(error));
+                    findings
+                        .extend(line.map(|line| aftermath::lost_login(line, Basis::Observed).with(Confidence::High)));
                 }
                 _ => {}
             }
@@ -129,7 +131,7 @@ impl Examiner {
 
     /// `output` is the last that the run printed.
     pub fn conclude(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
-        let baseline = || Baseline::of(&self.program, self.version.clone());
+        let baseline = || GoodStart::of(&self.program, self.version.clone());
         match verdict.outcome {
             Outcome::Done | Outcome::Verified => {
                 self.baseline_file.as_ref().map(|file| baseline().store(file));

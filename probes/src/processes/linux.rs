@@ -144,6 +144,13 @@ impl Backend for Linux {
         numbers.filter_map(|number| Some((number, self.descriptor(process, number)?))).collect()
     }
 
+    /// The link's own mode is that of the descriptor.
+    fn writes_to(&self, process: &Entry, number: i32) -> bool {
+        file(process.id.pid, &format!("fd/{number}"))
+            .symlink_metadata()
+            .is_ok_and(|link| !link.permissions().readonly())
+    }
+
     fn position(&self, process: &Entry, number: i32) -> Option<u64> {
         let handle = fs::read_to_string(file(process.id.pid, &format!("fdinfo/{number}"))).ok()?;
         handle.strip_prefix("pos:")?.split_whitespace().next()?.parse().ok()

@@ -18,6 +18,7 @@ const LATEST_AGAIN: Duration = Duration::from_secs(10);
 pub struct OpenFile {
     pub target: PathBuf,
     pub position: Option<u64>,
+    pub is_written: bool,
 }
 
 type OpenFiles = BTreeMap<i32, OpenFile>;
@@ -37,7 +38,8 @@ pub fn parse(listing: &str) -> OpenFiles {
             (_, name) => name.into(),
         };
         let position = field('o').and_then(|offset| offset.strip_prefix("0t")?.parse().ok());
-        Some((lines.lines().next()?.parse().ok()?, OpenFile { target, position }))
+        let is_written = matches!(field('a'), Some("w" | "u"));
+        Some((lines.lines().next()?.parse().ok()?, OpenFile { target, position, is_written }))
     };
     listing.split("\nf").skip(1).filter_map(file).collect()
 }
@@ -47,7 +49,7 @@ pub fn open_files(process: &Entry) -> OpenFiles {
     let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
     kept.retain(|_, (until, _)| Instant::now() < *until);
     let read = || {
-        let files = parse(&ask(&["-o", "-o0", "-Ffton", "-p", &process.id.pid.to_string()]));
+        let files = parse(&ask(&["-o", "-o0", "-Ffaton", "-p", &process.id.pid.to_string()]));
         (Instant::now() + (process.age() / 10).clamp(SOONEST_AGAIN, LATEST_AGAIN), files)
     };
     kept.entry(process.id).or_insert_with(read).1.clone()

@@ -81,6 +81,7 @@ trait Backend {
     fn descriptor(&self, process: &Entry, number: i32) -> Option<PathBuf>;
     fn descriptors(&self, process: &Entry) -> Vec<(i32, PathBuf)>;
     fn position(&self, process: &Entry, number: i32) -> Option<u64>;
+    fn writes_to(&self, process: &Entry, number: i32) -> bool;
 }
 
 /// Whether we do without subreapers, ptrace and the details in `/proc`.
@@ -219,6 +220,11 @@ impl Entry {
     /// How far into its file a descriptor is.
     pub fn position(&self, number: i32) -> Option<u64> {
         backend().position(self, number)
+    }
+
+    /// Whether a descriptor is open for writing.
+    pub fn writes_to(&self, number: i32) -> bool {
+        backend().writes_to(self, number)
     }
 
     /// The terminal that its output goes to.

@@ -127,6 +127,10 @@ impl Backend for Portable {
         lsof::open_files(process).into_iter().map(|(number, file)| (number, file.target)).collect()
     }
 
+    fn writes_to(&self, process: &Entry, number: i32) -> bool {
+        lsof::open_files(process).get(&number).is_some_and(|file| file.is_written)
+    }
+
     fn position(&self, process: &Entry, number: i32) -> Option<u64> {
         lsof::open_files(process).get(&number)?.position
     }

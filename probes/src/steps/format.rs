@@ -1,6 +1,7 @@
 //! The step format that any program may append to `LOOPWARDEN_STEPS`, one JSON object a line.
 
 use super::Call;
+use crate::json::text_of;
 use loopwarden_model::{ModelCall, Note, Tokens};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -33,15 +34,6 @@ pub fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
         return Err("it is not a JSON object".to_owned());
     }
     serde_json::from_str(&text).map_err(|error| error.to_string().replace(" at line 1 column ", " at column "))
-}
-
-/// A string as it is, and any other value as JSON.
-pub fn text_of(value: Value) -> String {
-    match value {
-        Value::String(text) => text,
-        Value::Null => String::new(),
-        other => other.to_string(),
-    }
 }
 
 impl StepLine {

@@ -42,6 +42,20 @@ impl Call {
     }
 }
 
+/// The shell command in a call's input, which is either the command itself or a JSON object.
+pub fn shell_command(input: &str) -> Option<String> {
+    if !input.starts_with("{\"") {
+        return Some(input.to_owned());
+    }
+    let fields: serde_json::Value = serde_json::from_str(input).ok()?;
+    ["command", "cmd"].into_iter().find_map(|key| fields[key].as_str()).map(str::to_owned)
+}
+
+/// Six hex digits, to make a name unique.
+pub fn short_digest(bytes: &[u8]) -> String {
+    format!("{:06x}", xxhash_rust::xxh3::xxh3_64(bytes) >> 40)
+}
+
 /// What one conversation has already asked and been told.
 #[derive(Default)]
 pub struct Memory {

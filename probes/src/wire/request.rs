@@ -1,6 +1,6 @@
 //! A request to a model. It repeats the whole conversation, and only its end is new.
 
-use crate::agents::transcript::{content_text, input_text, items, text};
+use crate::json::{content_text, input_text, items, text};
 use crate::steps::Call;
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,8 +13,9 @@ const PROMPT_READ: usize = 2000;
 #[derive(Deserialize)]
 pub struct Request<'a> {
     pub model: Option<String>,
-    #[serde(alias = "max_output_tokens", alias = "max_completion_tokens")]
-    pub max_tokens: Option<u64>,
+    max_tokens: Option<u64>,
+    max_output_tokens: Option<u64>,
+    max_completion_tokens: Option<u64>,
     #[serde(borrow, default, alias = "contents")]
     messages: Vec<&'a RawValue>,
     /// A list of items, or one prompt.
@@ -73,6 +74,11 @@ impl Turn {
 }
 
 impl<'a> Request<'a> {
+    /// Each format has its own name for it, and a client may send several.
+    pub fn most_output(&self) -> Option<u64> {
+        self.max_completion_tokens.or(self.max_output_tokens).or(self.max_tokens)
+    }
+
     pub fn read(body: &'a [u8]) -> Option<Self> {
         let mut request: Self = serde_json::from_slice(body).ok()?;
         if let Some(input) = request.input {

@@ -55,7 +55,7 @@ pub fn restore(repository: &Repository, commit: &str, target: &Path) -> Result<R
         let now = current.get(&path).cloned();
         if now == saved {
             restoration.already_there.push(path);
-        } else if now != before && (now.is_some() || !is_in_head(target, &path, deadline)) {
+        } else if now != before && (now.is_some() || !worktree::is_in_commit(target, "HEAD", &path, deadline)) {
             restoration.newer.push(path);
         } else if saved.is_some() {
             to_write.push(path);
@@ -74,12 +74,6 @@ pub fn restore(repository: &Repository, commit: &str, target: &Path) -> Result<R
     index.in_worktree(target, &["checkout-index", "--force", "-z", "--stdin"], &path_list(&to_write))?;
     restoration.restored.extend(to_write);
     Ok(restoration)
-}
-
-/// If not, a later commit has removed it.
-fn is_in_head(worktree: &Path, path: &Path, deadline: Instant) -> bool {
-    let name = [OsStr::new("HEAD"), path.as_os_str()].join(OsStr::new(":"));
-    command::output(worktree::git(worktree).args(["cat-file", "-e"]).arg(name), b"", deadline).is_ok()
 }
 
 /// Whether a file or a symbolic link stands where the path needs a folder.

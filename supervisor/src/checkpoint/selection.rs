@@ -23,7 +23,7 @@ pub struct Selection {
     pub present: Vec<PathBuf>,
     pub missing: Vec<PathBuf>,
     /// Deletions that the user's index has already.
-    pub staged_deletions: usize,
+    staged_deletions: usize,
     pub left_out: Vec<LeftOut>,
 }
 

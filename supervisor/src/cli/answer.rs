@@ -98,7 +98,7 @@ pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
         Some("-") => Box::new(std::io::stdin()),
         _ => Box::new(std::fs::File::open(file).with_context(|| format!("cannot read {}", file.display()))?),
     };
-    let log = crate::keeper::shortened(&crate::keeper::ends_of(source));
+    let log = loopwarden_probes::excerpts::shortened(&loopwarden_probes::excerpts::ends_of(source));
     ensure!(!log.is_empty(), "{} holds no text", file.display());
     apply(&reporting.target.run, &Deed::Fail(log), reporting.json)
 }

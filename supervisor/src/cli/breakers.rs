@@ -4,6 +4,7 @@ use super::print;
 use crate::daemon;
 use crate::link::daemon::{FromDaemon, ToDaemon, reach};
 use crate::link::home::{Home, create_private_folder};
+use crate::views::plain;
 use anyhow::{Result, bail, ensure};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
@@ -22,7 +23,7 @@ pub struct Options {
 fn name(name: &str) -> Result<String> {
     let is_fit = name
         .split_once(':')
-        .is_some_and(|(scope, rest)| ["task", "command", "provider"].contains(&scope) && !rest.is_empty());
+        .is_some_and(|(scope, rest)| loopwarden_policies::fleet::Breakers::SCOPES.contains(&scope) && !rest.is_empty());
     ensure!(is_fit, "a breaker is called task:NAME, command:PROGRAM or provider:ACCOUNT");
     Ok(name.to_owned())
 }
@@ -74,7 +75,7 @@ pub fn execute(options: Options) -> Result<()> {
     print::table(breakers.is_empty().then(|| ["every breaker is closed".to_owned()]))?;
     let heading = (!breakers.is_empty()).then(|| ["BREAKER", "STATE", "FAILURES", "UNTIL", "WHY"].map(str::to_owned));
     print::table(heading.into_iter().chain(breakers.into_iter().map(|breaker| {
-        let until = breaker.until.filter(|until| *until > now).map_or_else(|| "-".to_owned(), print::local_time);
+        let until = breaker.until.filter(|until| *until > now).map_or_else(|| "-".to_owned(), plain::local_time);
         [
             breaker.name,
             breaker.state.to_owned(),

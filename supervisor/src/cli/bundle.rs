@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub struct Options {
     #[command(flatten)]
     reporting: Reporting,
-    /// Where to write it [default: loopwarden-ID.json]
+    /// Where to write it, or - for standard output [default: loopwarden-ID.json]
     #[arg(short, long, value_name = "FILE", conflicts_with = "json")]
     output: Option<PathBuf>,
 }
@@ -19,7 +19,7 @@ pub struct Options {
 pub fn write(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     let bundle = Bundle::gather(&ledger.home, &ledger.find(&options.reporting.target.run)?.id)?;
-    if options.reporting.json {
+    if options.reporting.json || options.output.as_ref().is_some_and(|file| file.as_os_str() == "-") {
         return print::json(&bundle.json);
     }
     let file = options.output.clone().unwrap_or_else(|| format!("loopwarden-{}.json", bundle.report.id).into());

@@ -1,6 +1,6 @@
 //! `doctor`: what this host supports, and what would spoil a night. It only reads.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
 use crate::link::home::{Home, Shelf};
 use crate::link::journal;

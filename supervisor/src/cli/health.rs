@@ -24,7 +24,7 @@ pub fn report(options: &Options) -> Result<Ending> {
         _ => Health::Healthy,
     };
     let health = checks.iter().map(|check| check.health).fold(own, Health::min);
-    let state = format!("the run is {}: {}", run.status.state, run.status.state_reason);
+    let state = format!("its state is {}: {}", run.status.state, run.status.state_reason);
     if options.reporting.json {
         print::json(
             &serde_json::json!({ "id": run.id, "health": health, "state": run.status.state, "checks": checks }),

@@ -4,6 +4,7 @@ use super::print;
 use crate::ledger::Ledger;
 use crate::ledger::incidents::IncidentReport;
 use crate::link::home::Home;
+use crate::views::plain;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::text::excerpt;
@@ -47,7 +48,7 @@ fn show(incidents: &[IncidentReport], as_json: bool) -> Result<()> {
     let row = |incident: &IncidentReport| {
         let more = if incident.runs > 1 { format!(" +{}", incident.runs - 1) } else { String::new() };
         let task = excerpt(incident.task.as_deref().unwrap_or("-"), 30) + &more;
-        let (opened, summary) = (print::local_time(incident.opened_at), excerpt(&incident.summary, 100));
+        let (opened, summary) = (plain::local_time(incident.opened_at), excerpt(&incident.summary, 100));
         [
             incident.id.clone(),
             task,

@@ -1,11 +1,12 @@
 //! `job`: lets an agent start something long without waiting for it or leaking it. A job is a child run with a deadline.
 
-use super::logs::Reader;
 use super::{Reporting, SUCCESS, control, logs, print, ps, run};
 use crate::ledger::Ledger;
 use crate::link::home::{Home, Shelf};
 use crate::link::journal;
+use crate::link::output_log::Reader;
 use crate::link::recorder::Recorder;
+use crate::views::plain;
 use crate::voice::say;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
@@ -62,7 +63,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
         }
         Some(Action::Status(options)) => {
             let job = Ledger::open()?.find(&options.target.run)?;
-            let running = format!("has been running for {}", print::span(job.started_at, None));
+            let running = format!("has been running for {}", plain::span(job.started_at, None));
             let line = format!(
                 "job {} {}",
                 job.id,

@@ -7,6 +7,7 @@ use crate::evolution::artifact::Artifact;
 use crate::link::home::Home;
 use crate::link::recorder::Recorder;
 use crate::link::secrets;
+use crate::views::plain;
 use crate::voice::say;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
@@ -204,7 +205,7 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
         let fate = format!("{succeeded} of {} succeeded", counted(runs, "run"));
         rows.push([
             variant.id.clone(),
-            print::local_time(adoption.at),
+            plain::local_time(adoption.at),
             variant.change.to_string(),
             fate,
             state.replace('_', " ") + &why,

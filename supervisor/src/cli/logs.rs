@@ -3,15 +3,13 @@
 use super::{Target, print};
 use crate::ledger::Ledger;
 use crate::link::home::Shelf;
-use crate::link::{journal, output_log};
+use crate::link::journal;
+use crate::link::output_log::Reader;
 use crate::voice::say;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_probes::escapes;
-use std::fs::{self, File};
-use std::io::{Read, Write, stdout};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::io::{Write, stdout};
 use std::time::Duration;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -50,37 +48,5 @@ pub fn print(options: &Options) -> Result<()> {
             return Ok(());
         }
         std::thread::sleep(FOLLOW_EVERY);
-    }
-}
-
-/// Follows the log from one half to the next.
-pub struct Reader {
-    open: Option<File>,
-    older: PathBuf,
-    newer: PathBuf,
-}
-
-impl Reader {
-    pub fn new(run_folder: &std::path::Path) -> Self {
-        let [older, newer] = output_log::files(run_folder);
-        Self { open: File::open(&older).ok(), older, newer }
-    }
-
-    pub fn read(&mut self) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        // Looked at first: if the log has moved on by now, the open file has its last bytes.
-        let newest = fs::metadata(&self.newer).ok().map(|found| found.ino());
-        if let Some(open) = &mut self.open {
-            open.read_to_end(&mut bytes)?;
-            if newest.is_none() || newest == Some(open.metadata()?.ino()) {
-                return Ok(bytes);
-            }
-            if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
-                say("some output is missing here: more than run.log_size came before it was read");
-            }
-        }
-        self.open = File::open(&self.newer).ok();
-        self.open.as_mut().map(|open| open.read_to_end(&mut bytes)).transpose()?;
-        Ok(bytes)
     }
 }

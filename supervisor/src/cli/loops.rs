@@ -1,10 +1,11 @@
 //! `loop`: listing a policy's loops, and starting one by hand.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::print;
 use crate::ledger::Ledger;
 use crate::link::home::Home;
 use crate::loops::{LARGEST_PAYLOAD, Starter};
+use crate::views::plain;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
@@ -45,7 +46,7 @@ pub fn execute(options: &Options) -> Result<()> {
     let Some(Action::Start { name, payload, event }) = &options.action else { return list(&loops, options.json) };
     let definition = loops.iter().find(|known| known.name.0 == *name);
     let definition = definition
-        .with_context(|| format!("this policy has no [[loop]] called `{name}`; `loopwarden loop list` lists them"))?;
+        .with_context(|| format!("this policy has no [[loop]] called `{name}`; `loopwarden loop list` lists its loops, and --policy names another"))?;
     let payload = payload.as_deref().map(read).transpose()?;
     let event = event.clone().unwrap_or_else(|| format!("{} at {}", super::user(), Timestamp::now()));
     let (ledger, choice) = (Ledger::open_on_disk(&Home::locate()?)?, options.policy.arguments()?);
@@ -97,8 +98,8 @@ fn list(loops: &[Loop], as_json: bool) -> Result<()> {
         return print::table([["this policy has no [[loop]] block".to_owned()]]);
     }
     let rows = loops.into_iter().map(|(name, next, has_webhook, firings)| {
-        let last = firings.first().map(|last| format!("{} at {}", last.state, print::local_time(last.at)));
-        let [next, webhook, last] = [next.map(print::local_time), has_webhook.then(|| format!("/hooks/{name}")), last]
+        let last = firings.first().map(|last| format!("{} at {}", last.state, plain::local_time(last.at)));
+        let [next, webhook, last] = [next.map(plain::local_time), has_webhook.then(|| format!("/hooks/{name}")), last]
             .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
         [name, next, webhook, last]
     });

@@ -4,6 +4,7 @@ mod answer;
 mod attach;
 mod breakers;
 mod bundle;
+mod choice;
 mod control;
 mod demo;
 mod doctor;
@@ -28,7 +29,7 @@ mod serve;
 mod sessions;
 mod sharing;
 mod shim;
-pub mod show;
+mod show;
 mod slo;
 mod top;
 mod watch;
@@ -116,7 +117,7 @@ enum Command {
     /// Write a systemd user unit or a launchd agent that runs `serve`
     Service(serve::ServiceOptions),
     /// Print the API's token
-    Token(policy::Choice),
+    Token(choice::Choice),
     /// Remove old runs and their checkpoints, as retention allows
     Prune(prune::Options),
     /// Make a program's name supervised, for whatever starts it
@@ -175,7 +176,7 @@ fn user() -> String {
 }
 
 pub fn main() -> Ending {
-    // Where the agent's status passes through, ours must not look like one of its own.
+    // Where the agent's status passes through, ours must not look like one of its own. `policy` fails as `run` would.
     let passes_status = std::env::args_os()
         .nth(1)
         .is_some_and(|word| ["run", "wait", "job", "policy"].iter().any(|name| word == *name));

@@ -1,6 +1,6 @@
 //! `notify`: trying each notifier, seeing what has not arrived, and the format of a message.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
 use crate::ledger::Ledger;
 use crate::notify::{self, Channel, Message};
@@ -37,7 +37,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
             let rows = Ledger::open()?.undelivered()?;
             print::table(rows.is_empty().then(|| ["every message has arrived".to_owned()]))?;
             print::table(
-                rows.into_iter().map(|row| [row.key, row.notifier, row.state, row.problem.unwrap_or_default()]),
+                rows.into_iter()
+                    .map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]),
             )?;
         }
     }
@@ -48,7 +49,7 @@ fn test(choice: &Choice, as_json: bool) -> Result<Ending> {
     let (channels, message) = (Channel::all(&choice.load()?.policy, "test", None), Message::test());
     ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
     let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));
-    let sent = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(sent);
+    let sent = crate::runtime()?.block_on(sent);
     let results: Vec<_> = channels
         .iter()
         .zip(sent)

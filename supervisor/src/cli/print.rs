@@ -1,11 +1,9 @@
-//! Writes reports. Whatever a cell holds, it reaches the terminal as plain text.
+//! Writes reports to standard output.
 
+use crate::views::plain::aligned;
 use anyhow::Result;
-use jiff::Timestamp;
-use loopwarden_model::text::{printable, rounded};
 use serde::Serialize;
 use std::io::{Write, stdout};
-use tabwriter::TabWriter;
 
 pub fn json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(stdout(), "{}", serde_json::to_string_pretty(value)?)?)
@@ -13,21 +11,4 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 
 pub fn table<Row: AsRef<[String]>>(rows: impl IntoIterator<Item = Row>) -> Result<()> {
     Ok(stdout().write_all(aligned(rows)?.as_bytes())?)
-}
-
-pub fn aligned<Row: AsRef<[String]>>(rows: impl IntoIterator<Item = Row>) -> Result<String> {
-    let mut table = TabWriter::new(Vec::new()).minwidth(0);
-    for row in rows {
-        writeln!(table, "{}", row.as_ref().iter().map(|cell| printable(cell)).collect::<Vec<_>>().join("\t"))?;
-    }
-    Ok(String::from_utf8(table.into_inner()?)?)
-}
-
-/// The time from `start` to `end`, or to now.
-pub fn span(start: Timestamp, end: Option<Timestamp>) -> String {
-    rounded(end.unwrap_or_else(Timestamp::now).duration_since(start).try_into().unwrap_or_default())
-}
-
-pub fn local_time(at: Timestamp) -> String {
-    at.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }

@@ -1,6 +1,6 @@
 //! `prune`: applies retention now, and says what it kept and why.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::print;
 use crate::ledger::Ledger;
 use crate::retention;

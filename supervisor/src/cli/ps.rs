@@ -2,6 +2,7 @@
 
 use super::print;
 use crate::ledger::Ledger;
+use crate::views::plain;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::RunReport;
@@ -39,5 +40,5 @@ fn row(run: &RunReport) -> [String; 6] {
         None => (run.status.state.to_string(), run.status.state_since),
     };
     let (task, why) = (excerpt(&run.task, 40), excerpt(&run.status.state_reason, 70));
-    [run.id.to_string(), task, state, print::span(since, run.ended_at), print::local_time(run.started_at), why]
+    [run.id.to_string(), task, state, plain::span(since, run.ended_at), plain::local_time(run.started_at), why]
 }

@@ -1,9 +1,10 @@
 //! `replay`: the live engine, fed from a run's journal or from a file of steps.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::print;
 use crate::ledger::Ledger;
 use crate::link::journal;
+use crate::views::plain;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use loopwarden_model::text::rounded;
@@ -105,7 +106,7 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
     }))?;
     let actual = run.outcome.map_or_else(
         || "is still live".to_owned(),
-        |outcome| format!("was {outcome} after {}", print::span(run.started_at, run.ended_at)),
+        |outcome| format!("was {outcome} after {}", plain::span(run.started_at, run.ended_at)),
     );
     print::table([[format!(
         "The real run {actual}. A replay cannot know what would have followed a different action."

@@ -5,6 +5,7 @@ use crate::ledger::Ledger;
 use crate::views::document::{Document, Section};
 use crate::views::money;
 use crate::views::night::{Ended, Night};
+use crate::views::plain;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use jiff::tz::TimeZone;
@@ -127,7 +128,7 @@ fn document(night: &Night) -> Document {
     sections.retain(|section| !section.rows.is_empty());
     let cost = if night.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&night.costs)) };
     Document {
-        title: format!("loopwarden, {} to {}", print::local_time(night.since), print::local_time(night.until)),
+        title: format!("loopwarden, {} to {}", plain::local_time(night.since), plain::local_time(night.until)),
         summary: format!(
             "{} delivered, {} died and {} live, with {} to make.{cost}",
             counted(night.delivered.len(), "run"),

@@ -6,8 +6,8 @@ use crate::ledger::Ledger;
 use crate::voice::say;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use loopwarden_model::Ending;
 use loopwarden_model::text::counted;
+use loopwarden_model::{Ending, RunReport};
 use loopwarden_probes::worktree;
 use std::path::PathBuf;
 
@@ -28,7 +28,9 @@ pub fn restore(options: &Options) -> Result<Ending> {
     let mut checkpoints = run.checkpoints.iter().rev();
     let checkpoint = match &options.from {
         Some(from) => {
-            let chosen = checkpoints.find(|checkpoint| checkpoint.commit.starts_with(from));
+            // The ref names the newest.
+            let chosen = checkpoints
+                .find(|checkpoint| checkpoint.commit.starts_with(from) || run.checkpoint.as_ref() == Some(from));
             chosen.with_context(|| format!("run {} has no checkpoint {from}; `show --json` lists them", run.id))?
         }
         None => checkpoints.next().with_context(|| {
@@ -71,12 +73,10 @@ pub fn restore(options: &Options) -> Result<Ending> {
     Ok(FAILURE)
 }
 
-/// Brings an ended run's work into this worktree, and returns its task.
-pub fn claim(name: &str) -> Result<String> {
-    let run = Ledger::open()?.find(name)?;
-    crate::answers::ensure_abandoned(&run)?;
+/// Brings an ended run's work into this worktree.
+pub fn claim(run: &RunReport) -> Result<()> {
     let Some((checkpoint, repository)) = run.checkpoints.last().zip(run.repository.as_ref()) else {
-        return Ok(run.task);
+        return Ok(());
     };
     let here = worktree::discover(&std::env::current_dir()?)
         .context("this is no git worktree, so the checkpoint has no place here")?;
@@ -91,5 +91,5 @@ pub fn claim(name: &str) -> Result<String> {
     for path in result.newer {
         say(format_args!("{} is newer here than in the checkpoint, and is kept", path.display()));
     }
-    Ok(run.task)
+    Ok(())
 }

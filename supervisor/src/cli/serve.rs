@@ -1,6 +1,6 @@
 //! `serve`, `token` and `service`: running the daemon, by hand or under the system's manager.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::print;
 use crate::daemon;
 use crate::link::home::{self, Home};
@@ -112,9 +112,7 @@ fn unit(command: &[String], variables: &[(&str, String)]) -> String {
 }
 
 fn agent(command: &[String], variables: &[(&str, String)]) -> String {
-    let string = |text: &str| {
-        format!("<string>{}</string>", text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"))
-    };
+    let string = |text: &str| format!("<string>{}</string>", html_escape::encode_text(text));
     let words: Vec<_> = command.iter().map(|word| string(word)).collect();
     let variables: Vec<_> =
         variables.iter().map(|(name, value)| format!("<key>{name}</key>{}", string(value))).collect();

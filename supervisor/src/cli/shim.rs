@@ -1,6 +1,6 @@
 //! `shim`: scripts that make a name supervised, for whatever starts it.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::print;
 use crate::link::home::Home;
 use crate::link::{journal, secrets};
@@ -8,7 +8,7 @@ use crate::voice::say;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use loopwarden_model::{Ending, RunId};
-use loopwarden_probes::history::replace_file;
+use loopwarden_probes::files::{read_json, replace_json};
 use loopwarden_probes::processes::Entry;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
@@ -98,8 +98,7 @@ pub fn execute(options: &Options) -> Result<()> {
     let home = Home::locate()?;
     let (register, chosen) =
         (home.state.join("shims.json"), options.dir.as_ref().map(std::path::absolute).transpose()?);
-    let mut shims: Vec<Shim> =
-        fs::read(&register).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    let mut shims: Vec<Shim> = read_json(&register).unwrap_or_default();
     shims.retain(|shim| is_shim(&shim.path));
     let is_chosen = |shim: &Shim| chosen.as_ref().is_none_or(|folder| shim.path.parent() == Some(folder));
     match &options.action {
@@ -110,7 +109,7 @@ pub fn execute(options: &Options) -> Result<()> {
                 shims.retain(|shim| shim.path != new.path);
                 shims.push(new);
             }
-            replace_file(&register, &shims)?;
+            replace_json(&register, &shims)?;
         }
         Action::Uninstall { names } => {
             let known = shims.iter().filter(|shim| is_chosen(shim) && (names.is_empty() || names.contains(&shim.name)));
@@ -181,8 +180,12 @@ fn list(mut shims: Vec<Shim>, as_json: bool) -> Result<()> {
         let state = if shim.active { "active" } else { "not first on PATH" };
         [shim.name.clone(), state.to_owned(), shim.policy.clone().unwrap_or_default(), shim.path.display().to_string()]
     }))?;
-    let hidden =
-        shims.iter().find(|shim| !shim.active).and_then(|shim| shlex::try_quote(shim.path.parent()?.to_str()?).ok());
+    let is_covered = |name: &str| shims.iter().any(|shim| shim.active && shim.name == name);
+    // The newest is last.
+    let hidden = shims
+        .iter()
+        .rfind(|shim| !is_covered(&shim.name))
+        .and_then(|shim| shlex::try_quote(shim.path.parent()?.to_str()?).ok());
     print::table(hidden.map(|folder| [format!("put this in your login shell's profile: export PATH={folder}:$PATH")]))
 }
 
@@ -215,5 +218,5 @@ pub fn become_real(command: &[OsString]) -> Ending {
         std::process::Command::new(&command[0]).args(&command[1..]).env(PASSES, passes).exec().to_string()
     };
     say(format_args!("cannot run {}: {why}", command[0].display()));
-    Ending::Code(126)
+    Ending::NOT_EXECUTABLE
 }

@@ -1,10 +1,11 @@
 //! `slo`: what is left of each error budget, and the override that lets launches go on without one.
 
-use super::policy::Choice;
+use super::choice::Choice;
 use super::print;
 use crate::ledger::Ledger;
 use crate::ledger::overrides::{Override, SloReport};
 use crate::link::home::Home;
+use crate::views::plain;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
@@ -69,7 +70,7 @@ fn row(SloReport { standing, overridden, overrides }: &SloReport, min_runs: u32)
     let alarm = standing.burn.iter().find(|burn| burn.firing).map(|burn| format!("burning: {}", burn.severity));
     let state = match overrides.first().filter(|_| *overridden) {
         Some(Override { until, by, reason, .. }) => {
-            format!("overridden by {by} until {}: {reason}", print::local_time(*until))
+            format!("overridden by {by} until {}: {reason}", plain::local_time(*until))
         }
         None if standing.spent => format!("spent: {}", standing.when_spent),
         None if standing.runs < min_runs => "too few runs".to_owned(),

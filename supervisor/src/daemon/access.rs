@@ -1,10 +1,9 @@
 //! Who may use the port. Loopback is no protection from another user of the host, or from a page in a browser.
 
-use crate::link::home::{Home, create_private_folder};
+use crate::link::home::{Home, create_once};
 use anyhow::{Context, Result, ensure};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
-use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use subtle::ConstantTimeEq;
 
@@ -46,25 +45,26 @@ impl Access {
     }
 
     pub fn check_token(&self, headers: &HeaderMap) -> Result<(), Denial> {
-        let shown = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let is_right = shown.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && bool::from(token.trim().as_bytes().ct_eq(self.token.as_bytes()))
-        });
-        if is_right {
+        if bears(headers, &self.token) {
             Ok(())
         } else {
-            Err((StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`; `loopwarden token` prints it"))
+            Err((
+                StatusCode::UNAUTHORIZED,
+                "send `Authorization: Bearer TOKEN`; `loopwarden token` prints it, given the daemon's policy",
+            ))
         }
     }
 }
 
+pub fn bears(headers: &HeaderMap, secret: &str) -> bool {
+    let shown = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    shown.is_some_and(|(scheme, token)| {
+        scheme.eq_ignore_ascii_case("bearer") && bool::from(token.trim().as_bytes().ct_eq(secret.as_bytes()))
+    })
+}
+
 /// The token of a daemon whose policy names none. It is made once, for this user alone.
 pub fn made_token(home: &Home) -> Result<String> {
-    if !home.token().exists() {
-        create_private_folder(&home.state)?;
-        let mut file = tempfile::NamedTempFile::new_in(&home.state)?;
-        writeln!(file, "{}", crate::link::secrets::unguessable()?)?;
-        let _made_by_another = file.persist_noclobber(home.token());
-    }
+    create_once(&home.token(), || Ok(crate::link::secrets::unguessable()? + "\n"))?;
     crate::link::secrets::reveal("the daemon", &loopwarden_policies::Secret::File(home.token()))
 }

@@ -1,7 +1,7 @@
 //! The daemon's port: metrics, health and the JSON API. `docs/daemon.md` lists the routes.
 
 use super::access::{Access, Denial};
-use super::{Daemon, aside, page, triggers};
+use super::{Daemon, aside, figures, page, triggers};
 use crate::answers::{self, Deed};
 use crate::ledger::{Audience, Ledger, Unknown};
 use crate::link::control::{self, Request as Command};
@@ -16,22 +16,17 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use loopwarden_telemetry::metrics::{Snapshot, catalog};
+use loopwarden_telemetry::metrics::Snapshot;
 use serde::Deserialize;
 use serde_json::json;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use tracing::Instrument;
 
 const OPEN_ROUTES: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
 /// Each loop has a secret of its own.
 const HOOKS: &str = "/hooks/{name}";
 const MOST_LISTED: u32 = 1000;
-
-pub struct Port {
-    pub address: SocketAddr,
-}
 
 pub type Shared = State<Arc<Daemon>>;
 
@@ -59,7 +54,7 @@ impl IntoResponse for Failure {
     }
 }
 
-pub type Answer = Result<Response, Failure>;
+pub type Served = Result<Response, Failure>;
 
 /// Returns the address that it got, which differs from the one asked for if that had port 0.
 pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result<SocketAddr> {
@@ -84,19 +79,22 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
         .route("/", get(page::shell))
         .route(HOOKS, post(triggers::hook).layer(DefaultBodyLimit::max(crate::loops::LARGEST_PAYLOAD)))
         .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
+        .method_not_allowed_fallback(async || {
+            Failure(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method".to_owned())
+        })
         .layer(from_fn_with_state(Arc::new(access), gate));
     tokio::spawn(
         axum::serve(tokio::net::TcpListener::from_std(listener)?, routes.with_state(daemon.clone())).into_future(),
     );
-    daemon.state().port = Some(Port { address });
-    let _ = loopwarden_probes::history::replace_file(
+    daemon.state().address = Some(address);
+    let _ = loopwarden_probes::files::replace_json(
         &daemon.home.daemon_address(),
         &json!({ "pid": std::process::id(), "address": address }),
     );
     Ok(address)
 }
 
-async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Answer {
+async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Served {
     access.check_place(request.headers())?;
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
     if OPEN_ROUTES.contains(&route) || route == HOOKS {
@@ -112,51 +110,10 @@ async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -
     Ok(next.run(request).instrument(span).await)
 }
 
-/// A collector gets the series of its own runs, and a scrape those of all with the daemon's own.
-pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
-    let (objectives, is_whole) = (daemon.objectives(), audience == Audience::everyone());
-    let mut snapshot = daemon
-        .with_fresh_ledger(move |ledger| {
-            let mut snapshot = ledger.snapshot(&audience)?;
-            let results = if objectives.is_empty() { Vec::new() } else { ledger.results(&audience)? };
-            for objective in &objectives {
-                snapshot.add_objective(objective, &results);
-                is_whole.then(|| snapshot.add_standing(objective, &results, Timestamp::now()));
-            }
-            let owed = if is_whole { ledger.undelivered()? } else { return Ok(snapshot) };
-            for state in ["waiting", "dead"] {
-                snapshot.set(
-                    &catalog::UNDELIVERED,
-                    &[state],
-                    owed.iter().filter(|row| row.state == state).fold(0.0, |count, _| count + 1.0),
-                );
-            }
-            Ok(snapshot)
-        })
-        .await?;
-    if is_whole {
-        let state = daemon.state();
-        let (exports, breakers) = (&state.exports, state.hub.fleet.memory.breakers.report(Timestamp::now()));
-        for scope in ["task", "command", "provider"] {
-            let open = breakers.iter().filter(|breaker| breaker.state != "closed" && breaker.name.starts_with(scope));
-            snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));
-        }
-        snapshot.set(
-            &catalog::DAEMON_STARTED,
-            &[],
-            daemon.started_at.duration_since(Timestamp::UNIX_EPOCH).as_secs_f64(),
-        );
-        snapshot.set(&catalog::POLICY_VALID, &[], daemon.is_policy_valid.load(Relaxed).into());
-        snapshot.set(&catalog::EXPORT_FAILURES, &["retried"], exports.retried.into());
-        snapshot.set(&catalog::EXPORT_FAILURES, &["dropped"], exports.dropped.into());
-    }
-    Ok(snapshot)
-}
-
-async fn metrics(State(daemon): Shared) -> Answer {
+async fn metrics(State(daemon): Shared) -> Served {
     // No token guards this route, so the reason stays in the daemon's log.
     let unready = |_| Failure(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
-    let text = snapshot(&daemon, Audience::everyone())
+    let text = figures::snapshot(&daemon, Audience::everyone())
         .await
         .map_err(unready)?
         .into_text()
@@ -179,14 +136,14 @@ struct Listing {
     before: Option<Timestamp>,
 }
 
-async fn runs(State(daemon): Shared, Query(Listing { all, limit, before }): Query<Listing>) -> Answer {
+async fn runs(State(daemon): Shared, Query(Listing { all, limit, before }): Query<Listing>) -> Served {
     let (before, limit) = (before.unwrap_or(Timestamp::MAX), limit.unwrap_or(100).min(MOST_LISTED));
     let runs = daemon
         .with_fresh_ledger(move |ledger| if all { ledger.runs_before(before, limit) } else { ledger.runs(false) });
     Ok(Json(runs.await?).into_response())
 }
 
-async fn run(State(daemon): Shared, Path(name): Path<String>) -> Answer {
+async fn run(State(daemon): Shared, Path(name): Path<String>) -> Served {
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?).into_response())
 }
 
@@ -199,7 +156,7 @@ struct Words {
     revert: bool,
 }
 
-async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Answer {
+async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Served {
     let words = if body.is_empty() { Ok(Words::default()) } else { serde_json::from_slice(&body) };
     let Words { text, by, revert } = words.map_err(|error| Failure(StatusCode::BAD_REQUEST, error.to_string()))?;
     let deed = match (Deed::named(&command, text.as_deref()), command.as_str()) {
@@ -223,7 +180,7 @@ async fn breakers(State(daemon): Shared) -> Response {
     Json(daemon.state().hub.fleet.memory.breakers.report(Timestamp::now())).into_response()
 }
 
-async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Answer {
+async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Served {
     let command = match command.as_str() {
         "stop" => Command::Stop,
         "pause" => Command::Pause,
@@ -237,23 +194,23 @@ async fn command(State(daemon): Shared, Path((name, command)): Path<(String, Str
     Ok((StatusCode::ACCEPTED, Json(json!({ "id": id }))).into_response())
 }
 
-async fn incidents(State(daemon): Shared, Query(Listing { all, .. }): Query<Listing>) -> Answer {
+async fn incidents(State(daemon): Shared, Query(Listing { all, .. }): Query<Listing>) -> Served {
     Ok(Json(
         daemon.with_fresh_ledger(move |ledger| if all { ledger.incidents(true) } else { ledger.open_causes() }).await?,
     )
     .into_response())
 }
 
-async fn acknowledge(State(daemon): Shared, Path(name): Path<String>) -> Answer {
+async fn acknowledge(State(daemon): Shared, Path(name): Path<String>) -> Served {
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.acknowledge(&name)).await?).into_response())
 }
 
-async fn slos(State(daemon): Shared) -> Answer {
+async fn slos(State(daemon): Shared) -> Served {
     let objectives = daemon.objectives();
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.standings(&objectives)).await?).into_response())
 }
 
-async fn events(State(daemon): Shared, headers: HeaderMap) -> Answer {
+async fn events(State(daemon): Shared, headers: HeaderMap) -> Served {
     let newest = daemon.with_fresh_ledger(|ledger| ledger.last_event()).await?;
     let seen = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok()).unwrap_or(newest).min(newest);
     let batches = stream::unfold((daemon.revision.subscribe(), daemon, seen), async |(mut changes, daemon, seen)| {

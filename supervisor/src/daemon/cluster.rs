@@ -3,7 +3,7 @@
 use super::Daemon;
 use super::upkeep::Complaint;
 use crate::ledger::Ledger;
-use crate::ledger::spend::Tally;
+use crate::ledger::spend::SpendRow;
 use crate::link::daemon::Cluster;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -96,7 +96,7 @@ impl Session {
             let Some(last) = read.ids.last() else { break };
             let reports =
                 read.ids.iter().flat_map(|entry| entry.map.keys().map(|host| (host, entry.get::<String>(host))));
-            let reports: Vec<(_, Vec<Tally>)> =
+            let reports: Vec<(_, Vec<SpendRow>)> =
                 reports.filter_map(|(host, json)| Some((host, serde_json::from_str(&json?).ok()?))).collect();
             let rows = reports.iter().flat_map(|(host, tallies)| {
                 tallies.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != self.host), tally))

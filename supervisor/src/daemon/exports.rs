@@ -145,7 +145,7 @@ impl Sender {
             let is_news = last.is_none_or(|(_, before)| before != turnover);
             if is_news || is_wanted && last.is_some_and(|(at, _)| at.elapsed() >= every) {
                 self.set_busy(is_news);
-                let snapshot = super::api::snapshot(&daemon, audience.clone()).await?;
+                let snapshot = super::figures::snapshot(&daemon, audience.clone()).await?;
                 if self.send(Payload::Metrics(pushed.points(snapshot, Timestamp::now()))).await && pushed.confirm() {
                     let (name, pushed) = (memo.to_owned(), pushed.clone());
                     daemon.with_ledger(move |ledger| ledger.store_memo(&name, &pushed)).await?;

@@ -3,7 +3,7 @@
 use super::access::Access;
 use super::{Daemon, api, cluster, exports, post, upkeep};
 use crate::link::control::LONGEST_MESSAGE;
-use crate::link::daemon::{FromDaemon, Hello, ToDaemon};
+use crate::link::daemon::{FromDaemon, Hello, ToDaemon, Welcome};
 use anyhow::Result;
 use loopwarden_policies::{Loaded, Policy};
 use std::sync::Arc;
@@ -49,7 +49,7 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
             return Ok(());
         }
         Some(ToDaemon::MakeWay) => {
-            let address = daemon.state().port.as_ref().map(|port| format!(" on http://{}", port.address));
+            let address = daemon.state().address.map(|address| format!(" on http://{address}"));
             let (address, pid) = (address.unwrap_or_default(), std::process::id());
             FromDaemon::Refused(format!("`loopwarden serve` is running already{address}, as pid {pid}"))
         }
@@ -87,8 +87,9 @@ async fn attend(
     daemon.state().hub.arrive(hello.member.clone(), policy.clone(), hello.has_place, line.clone());
     daemon.state().guests += need;
     let complaint = admit(daemon, hello, policy).err().map(|error| format!("{error:#}"));
+    let has_notifier = crate::lock(&daemon.book).has_own() == Some(true);
     let speak = async {
-        let mut next = Some(FromDaemon::Welcome { complaint });
+        let mut next = Some(FromDaemon::Welcome(Welcome { complaint, has_notifier }));
         while let Some(message) = next
             && send(&mut writer, &message).await.is_ok()
         {
@@ -113,12 +114,12 @@ fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
     let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
     hello.otlp.inspect(|target| exports::adopt(daemon, target));
     crate::lock(&daemon.book).enter(&daemon.home, &hello.member.run, &policy, hello.notifiers);
-    hello.heartbeat.into_iter().for_each(|url| post::beat(daemon, url, policy.escalate.heartbeat_every.0));
+    hello.heartbeat.inspect(|url| post::beat_for_a_run(daemon, url, policy.escalate.heartbeat_every.0));
     daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
     if daemon.is_on_demand {
         upkeep::prune_soon(daemon, policy.retention);
     }
-    if let Some(address) = policy.serve.listen.0.filter(|_| daemon.state().port.is_none()) {
+    if let Some(address) = policy.serve.listen.0.filter(|_| daemon.state().address.is_none()) {
         anyhow::ensure!(
             hello.token.is_some() == policy.serve.token.0.is_some(),
             "no port was opened without its token"

@@ -1,6 +1,7 @@
 //! Joins the fleet engine to the runs' lines, the clock and the ledger.
 
 use super::Daemon;
+use super::upkeep::Complaint;
 use crate::link::daemon::{FromDaemon, PULSE};
 use crate::link::home::{Home, Shelf};
 use crate::link::journal;
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use loopwarden_model::{Member, RunId, Word};
 use loopwarden_policies::Policy;
 use loopwarden_policies::fleet::{Effect, Fleet, Memory};
+use loopwarden_probes::files;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,7 +34,7 @@ pub struct Hub {
 }
 
 pub fn remembered(home: &Home) -> Memory {
-    std::fs::read(home.fleet_memory()).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    files::read_json(&home.fleet_memory()).unwrap_or_default()
 }
 
 impl Hub {
@@ -83,7 +85,7 @@ impl Hub {
 
     pub fn store(&mut self, home: &Home) -> anyhow::Result<()> {
         self.advance();
-        loopwarden_probes::history::replace_file(&home.fleet_memory(), &self.fleet.memory)
+        files::replace_json(&home.fleet_memory(), &self.fleet.memory)
     }
 
     pub fn carry_out(&mut self, effects: Vec<Effect>) {
@@ -129,6 +131,7 @@ pub async fn keep_time(daemon: Arc<Daemon>) {
 /// Does what needs the disk, so that no call waits for it.
 pub async fn keep_books(daemon: Arc<Daemon>) {
     let (wake, mut stored) = (daemon.state().hub.wake_clerk.clone(), remembered(&daemon.home));
+    let mut complaint = Complaint::default();
     loop {
         let (questions, runs) = daemon.state().hub.fleet.questions();
         if !questions.is_empty() {
@@ -145,10 +148,9 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
             (std::mem::take(&mut hub.chores), hub.fleet.memory.clone())
         };
         if !chores.is_empty() || memory != stored {
-            stored = memory;
-            let storing = daemon.clone();
+            let (storing, owed) = (daemon.clone(), chores.clone());
             let do_chores = move |ledger: &mut crate::ledger::Ledger| {
-                for chore in chores {
+                for chore in owed {
                     match chore {
                         Effect::Raise { topic, kind, run, group, summary } => {
                             ledger.raise(&topic, kind, Some(&run), group, &summary)?;
@@ -157,11 +159,13 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
                         Effect::Tell(..) => {}
                     }
                 }
-                storing.state().hub.store(&ledger.home)
+                Ok(storing.state().hub.store(&ledger.home))
             };
-            if let Err(error) = daemon.with_ledger(do_chores).await {
-                crate::voice::say(format_args!("breakers and their incidents could not be stored: {error:#}"));
-            }
+            let done = daemon.with_ledger(do_chores).await;
+            // The engine raises a topic only once, so what the ledger has not taken is tried again.
+            done.is_err().then(|| drop(daemon.state().hub.chores.splice(..0, chores)));
+            let trouble = done.flatten().map(|()| stored = memory).err();
+            complaint.set(trouble.map(|error| format!("breakers and their incidents could not be stored: {error:#}")));
         }
         let _ = timeout(READ_SPEND_EVERY, wake.notified()).await;
     }

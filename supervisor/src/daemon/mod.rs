@@ -6,6 +6,7 @@ mod access;
 mod api;
 mod cluster;
 mod exports;
+mod figures;
 mod guests;
 mod hub;
 mod own_spans;
@@ -23,7 +24,7 @@ use crate::link::daemon::Cluster;
 use crate::link::home::{Home, Shelf};
 use crate::link::{journal, secrets};
 use crate::lock;
-use crate::notify::{Book, Channel};
+use crate::notify::{Book, Channel, SERVE};
 use crate::voice::say;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -73,7 +74,9 @@ struct State {
     hub: hub::Hub,
     cluster: Option<Cluster>,
     heartbeats: BTreeSet<String>,
-    port: Option<api::Port>,
+    own_heartbeat: Option<(post::Heartbeat, tokio::task::JoinHandle<()>)>,
+    /// That of its port, once it has one.
+    address: Option<SocketAddr>,
     exports: exports::Exports,
 }
 
@@ -119,22 +122,28 @@ impl Daemon {
 
     /// Only that of `serve` binds every run. A daemon that a run started goes by what each run brings.
     fn adopt_policy(self: &Arc<Self>, policy: Policy) -> Result<()> {
-        self.state().policy = policy.clone();
-        if self.is_on_demand {
-            return Ok(());
+        if !self.is_on_demand {
+            // All that can fail comes first, so that a bad edit changes nothing.
+            let cluster = secrets::cluster(&policy.cluster)?;
+            let heartbeat = policy
+                .escalate
+                .heartbeat
+                .0
+                .as_ref()
+                .map(|url| secrets::address("escalate.heartbeat", url))
+                .transpose()?;
+            cluster.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
+            post::change_own_heartbeat(self, heartbeat.map(|url| (url, policy.escalate.heartbeat_every.0)));
+            lock(&self.book).own = Some(Channel::all(&policy, SERVE, None));
+            self.state().hub.fleet.own_policy = Some(policy.clone());
         }
-        lock(&self.book).own = Channel::all(&policy, "serve", None);
-        let (heartbeat, every) = (policy.escalate.heartbeat.0.clone(), policy.escalate.heartbeat_every.0);
-        let cluster = secrets::cluster(&policy.cluster);
-        self.state().hub.fleet.own_policy = Some(policy);
-        cluster?.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
-        heartbeat
-            .map_or(Ok(()), |url| secrets::address("escalate.heartbeat", &url).map(|url| post::beat(self, url, every)))
+        self.state().policy = policy;
+        Ok(())
     }
 
     /// A name for this host and home, which differs with `role`.
     fn instance(&self, role: &str) -> String {
-        let host = nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default();
+        let host = loopwarden_probes::host::name();
         let identity = format!("{} {role}", self.home.state.display());
         format!("{host}-{:08x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()) >> 32)
     }
@@ -200,7 +209,8 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         hub: hub::Hub::new(&home),
         cluster: None,
         heartbeats: BTreeSet::new(),
-        port: None,
+        own_heartbeat: None,
+        address: None,
         exports: exports::Exports::default(),
     };
     let daemon = Arc::new(Daemon {
@@ -217,7 +227,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         state: Mutex::new(state),
         leave: Notify::new(),
     });
-    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(8).enable_all().build()?;
+    let runtime = crate::runtime()?;
     let served = runtime.block_on(async {
         let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         daemon.adopt_policy(policy)?;

@@ -1,6 +1,6 @@
 //! The web page, and the two routes that it needs besides the rest of the API.
 
-use super::api::{Answer, Shared};
+use super::api::{Served, Shared};
 use crate::link::home::Shelf;
 use crate::link::{output_log, secrets};
 use crate::views::overview::Overview;
@@ -21,7 +21,7 @@ const SCRIPT: [&str; 4] = [
     include_str!("../../web/main.js"),
 ];
 
-pub async fn shell() -> Answer {
+pub async fn shell() -> Served {
     let nonce = secrets::unguessable()?;
     let assets = format!(
         "<style nonce=\"{nonce}\">{STYLE}</style><script type=\"module\" nonce=\"{nonce}\">{}</script>",
@@ -36,11 +36,11 @@ pub async fn shell() -> Answer {
         .into_response())
 }
 
-pub async fn overview(State(daemon): Shared) -> Answer {
+pub async fn overview(State(daemon): Shared) -> Served {
     Ok(Json(daemon.with_fresh_ledger(|ledger| Overview::read(ledger)).await?).into_response())
 }
 
-pub async fn output(State(daemon): Shared, Path(name): Path<String>) -> Answer {
+pub async fn output(State(daemon): Shared, Path(name): Path<String>) -> Served {
     let read = daemon.with_ledger(move |ledger| {
         let id = ledger.find(&name)?.id;
         let end = output_log::end(&ledger.home.path(Shelf::Runs, &id), OUTPUT_SHOWN);

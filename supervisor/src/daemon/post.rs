@@ -3,24 +3,27 @@
 use super::Daemon;
 use super::upkeep::Complaint;
 use crate::ledger::Ledger;
+use crate::link::secrets::Credentials;
 use crate::lock;
 use crate::notify::telegram::Bot;
-use crate::notify::{Channel, Credentials, Left, Postman};
+use crate::notify::{Channel, Left, Postman};
 use anyhow::Result;
 use loopwarden_telemetry::web;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use tokio::task::JoinHandle;
 use tokio::time::sleep;
+
+/// A URL, and how often to call it.
+pub type Heartbeat = (String, Duration);
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
 /// On a thread of its own, where it may wait for the disk without holding up a call.
 fn apart<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
-    std::thread::spawn(move || {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| runtime.block_on(work()))
-    });
+    std::thread::spawn(move || crate::runtime().map(|runtime| runtime.block_on(work())));
 }
 
 pub fn begin(daemon: Arc<Daemon>) {
@@ -52,7 +55,7 @@ async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mu
             apart(async move || poll(&daemon, &credentials).await);
         }
         postman.rest().await?;
-        complaint.set(postman.trouble.as_ref().map(|trouble| format!("a message has not arrived at {trouble}")));
+        complaint.set(postman.trouble().map(|trouble| format!("a message has not arrived at {trouble}")));
     }
 }
 
@@ -79,11 +82,22 @@ async fn poll(daemon: &Daemon, credentials: &Credentials) {
     }
 }
 
-/// Calls the URL for as long as the daemon lives and can read its ledger.
-pub fn beat(daemon: &Arc<Daemon>, url: String, every: Duration) {
-    if !daemon.state().heartbeats.insert(url.clone()) {
-        return;
+/// A run's heartbeat goes on after that run, since it speaks for the daemon.
+pub fn beat_for_a_run(daemon: &Arc<Daemon>, url: &str, every: Duration) {
+    let is_own = daemon.state().own_heartbeat.as_ref().is_some_and(|((own, _), _)| own == url);
+    if !is_own && daemon.state().heartbeats.insert(url.to_owned()) {
+        beat(daemon, (url.to_owned(), every));
     }
+}
+
+pub fn change_own_heartbeat(daemon: &Arc<Daemon>, wanted: Option<Heartbeat>) {
+    let own = &mut daemon.state().own_heartbeat;
+    own.take_if(|(beating, _)| Some(&*beating) != wanted.as_ref()).inspect(|(_, task)| task.abort());
+    *own = own.take().or_else(|| wanted.map(|wanted| (wanted.clone(), beat(daemon, wanted))));
+}
+
+/// Calls the URL for as long as the daemon lives and can read its ledger.
+fn beat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<()> {
     let daemon = daemon.clone();
     tokio::spawn(async move {
         let mut complaint = Complaint::default();
@@ -96,5 +110,5 @@ pub fn beat(daemon: &Arc<Daemon>, url: String, every: Duration) {
             complaint.set(call.await.err().map(|error| format!("the heartbeat does not arrive: {error:#}")));
             sleep(every.max(TRY_AGAIN_AFTER / 10)).await;
         }
-    });
+    })
 }

@@ -1,6 +1,6 @@
 //! Starts the loops of `serve`'s policy: on their schedules, and by webhook.
 
-use super::api::{Answer, Failure, Shared};
+use super::api::{Failure, Served, Shared};
 use super::upkeep::Complaint;
 use super::{Daemon, aside};
 use crate::ledger::Ledger;
@@ -15,14 +15,17 @@ use jiff::Timestamp;
 use ring::{digest, hmac};
 use std::sync::Arc;
 use std::time::Duration;
-use subtle::ConstantTimeEq;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn keep_schedules(daemon: Arc<Daemon>) {
-    let mut complaint = Complaint::default();
+    let [mut complaint, mut of_secrets] = [Complaint::default(), Complaint::default()];
     loop {
         let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
+        of_secrets.set(loops.iter().find_map(|definition| {
+            let error = secrets::reveal("loop.webhook", definition.webhook.as_ref()?).err()?;
+            Some(format!("{error:#}, so /hooks/{} refuses every call", definition.name.0))
+        }));
         let keep = move || {
             let ledger = Ledger::open_on_disk(&shared.home)?;
             let starter = Starter::new(&ledger, &shared.choice)?;
@@ -36,7 +39,7 @@ pub async fn keep_schedules(daemon: Arc<Daemon>) {
     }
 }
 
-pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: HeaderMap, body: Bytes) -> Answer {
+pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: HeaderMap, body: Bytes) -> Served {
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let definition =
         daemon.state().policy.loops.iter().find(|known| known.name.0 == name && !daemon.is_on_demand).cloned();
@@ -47,9 +50,7 @@ pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: Head
         Some(signature) => {
             hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature).is_ok()
         }
-        None => header("authorization")
-            .and_then(|text| text.strip_prefix("Bearer "))
-            .is_some_and(|shown| shown.as_bytes().ct_eq(secret.as_bytes()).into()),
+        None => super::access::bears(&headers, &secret),
     });
     let Some(definition) = definition.filter(|_| is_genuine) else {
         let why = "send the loop's secret as a bearer token, or sign the body with it in X-Hub-Signature-256";

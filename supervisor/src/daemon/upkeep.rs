@@ -115,7 +115,7 @@ async fn review(daemon: Arc<Daemon>, source: PolicySource) {
 async fn is_needed(daemon: &Arc<Daemon>) -> bool {
     let is_busy = {
         let state = daemon.state();
-        let is_watched = state.port.is_some() || !state.heartbeats.is_empty();
+        let is_watched = state.address.is_some() || !state.heartbeats.is_empty();
         is_watched || state.guests > 0 || state.exports.is_busy() || state.hub.fleet.has_business()
     };
     let takes_answers = crate::lock(&daemon.book).known().any(|channel| !channel.notifier.answers_from.is_empty());

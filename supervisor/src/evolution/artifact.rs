@@ -1,7 +1,7 @@
 //! A variant as it is shared: signed with Ed25519, and named by the SHA-256 of what is signed.
 
 use super::store::Store;
-use crate::link::home::create_private_folder;
+use crate::link::home::create_once;
 use anyhow::{Context, Result, anyhow, ensure};
 use loopwarden_policies::Loaded;
 use loopwarden_policies::evolution::{Trial, Variant};
@@ -9,7 +9,6 @@ use ring::digest::{SHA256, digest};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use std::io::Write;
 
 pub const LARGEST: usize = 16 << 10;
 pub const TOO_LARGE: &str = "it is over 16 KiB";
@@ -46,14 +45,9 @@ impl Publisher {
     /// The key is made on first use.
     pub fn own(store: &Store) -> Result<Self> {
         let path = store.folder.join("publisher.key");
-        if !path.exists() {
-            create_private_folder(&store.folder)?;
-            let key = Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
-                .map_err(|_| anyhow!("no key can be made"))?;
-            let mut file = tempfile::NamedTempFile::new_in(&store.folder)?;
-            file.write_all(key.as_ref())?;
-            let _made_by_another = file.persist_noclobber(&path);
-        }
+        create_once(&path, || {
+            Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new()).map_err(|_| anyhow!("no key can be made"))
+        })?;
         Ed25519KeyPair::from_pkcs8(&std::fs::read(&path)?)
             .map(Self)
             .map_err(|why| anyhow!("{} is no key: {why}", path.display()))

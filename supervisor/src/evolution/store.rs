@@ -1,12 +1,12 @@
 //! The `evolution` folder: what has been adopted, and apart from that what has been imported.
 
 use super::artifact::Artifact;
-use crate::link::home::{Home, create_private_folder, open_private};
+use crate::link::home::{Home, create_private_folder, take_turn};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use loopwarden_policies::Loaded;
 use loopwarden_policies::evolution::{Overlay, Trial, Variant};
-use loopwarden_probes::history::replace_file;
+use loopwarden_probes::files::replace_json;
 use serde::{Deserialize, Serialize};
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -51,11 +51,10 @@ impl Store {
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Vec<Adoption>) -> Result<T>) -> Result<T> {
         create_private_folder(&self.folder)?;
-        let turn = open_private(&self.folder.join("lock"))?;
-        turn.lock()?;
+        let _turn = take_turn(&self.folder.join("lock"))?;
         let mut adoptions = self.adoptions()?;
         let result = change(&mut adoptions)?;
-        replace_file(&self.folder.join("adopted.json"), &adoptions).map(|()| result)
+        replace_json(&self.folder.join("adopted.json"), &adoptions).map(|()| result)
     }
 
     pub fn keep_import(&self, artifact: &Artifact) -> Result<()> {

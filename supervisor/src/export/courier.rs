@@ -31,7 +31,7 @@ pub struct Courier {
     problems: Problems,
 }
 
-struct Errand {
+struct Shipment {
     home: Home,
     id: RunId,
     target: Target,
@@ -48,10 +48,10 @@ impl Courier {
         let problems = Problems::new(Mutex::new(
             clients.iter().map(|(signal, _)| (*signal, "no answer in time".to_owned())).collect(),
         ));
-        let errand = Errand { home, id, target, objectives, closed, problems: problems.clone() };
+        let shipment = Shipment { home, id, target, objectives, closed, problems: problems.clone() };
         let _ = std::thread::Builder::new().spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(join_all(clients.into_iter().map(|(signal, client)| errand.deliver(signal, client))));
+            let runtime = crate::runtime()?;
+            runtime.block_on(join_all(clients.into_iter().map(|(signal, client)| shipment.deliver(signal, client))));
             drop(working);
             std::io::Result::Ok(())
         });
@@ -77,7 +77,7 @@ struct Figures {
     pushed: Pushed,
 }
 
-impl Errand {
+impl Shipment {
     async fn deliver(&self, signal: Signal, mut client: Client) {
         let mut feed = Feed::new(self.home.clone(), signal, self.target.with_content);
         let (mut figures, mut unsent) = (Figures::default(), vec![(self.id.clone(), 0)]);

@@ -3,8 +3,9 @@
 use super::courier::LONGEST_WAIT;
 use crate::ledger::Ledger;
 use crate::link::home::Home;
+use crate::link::secrets::Credentials;
 use crate::lock;
-use crate::notify::{Book, Credentials, Left, Postman};
+use crate::notify::{Book, Left, Postman};
 use loopwarden_model::RunId;
 use loopwarden_policies::Policy;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -40,17 +41,13 @@ impl OwnPost {
                 loop {
                     postman.is_hurried = is_closed.load(SeqCst);
                     if postman.round()? < Left::Undelivered && postman.is_hurried {
-                        return anyhow::Ok(postman.trouble);
+                        return anyhow::Ok(postman.trouble());
                     }
                     postman.rest().await?;
-                    postman.trouble.clone().map(|trouble| lock(&problem).replace(trouble));
+                    postman.trouble().map(|trouble| lock(&problem).replace(trouble));
                 }
             };
-            let delivered = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .map_err(Into::into)
-                .and_then(|runtime| runtime.block_on(deliver));
+            let delivered = crate::runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(deliver));
             *lock(&problem) = delivered.unwrap_or_else(|error| Some(format!("{error:#}")));
             drop(working);
         });

@@ -17,7 +17,7 @@ fn folder(home: &Home) -> PathBuf {
 pub fn keep(home: &Home, target: &Target) -> Result<()> {
     if !target.may_hold_a_secret() {
         create_private_folder(&folder(home))?;
-        loopwarden_probes::history::replace_file(&folder(home).join(target.digest()), target)?;
+        loopwarden_probes::files::replace_json(&folder(home).join(target.digest()), target)?;
     }
     Ok(())
 }
@@ -27,7 +27,7 @@ pub fn kept(home: &Home) -> Vec<Target> {
         if file.metadata().ok()?.modified().ok()?.elapsed().is_ok_and(|age| age > KEPT_FOR) {
             std::fs::remove_file(file.path()).ok()?;
         }
-        serde_json::from_slice(&std::fs::read(file.path()).ok()?).ok()
+        loopwarden_probes::files::read_json(&file.path())
     };
     std::fs::read_dir(folder(home)).into_iter().flatten().flatten().filter_map(read).collect()
 }

@@ -1,9 +1,10 @@
 //! Asks the fleet whether a call may go. With the daemon gone, the same engine answers here, for this run alone.
 
+use super::meter::Ended;
 use crate::link::liaison::Liaison;
 use crate::lock;
 use jiff::Timestamp;
-use loopwarden_model::{Directive, Member, RunId, Spend, Word};
+use loopwarden_model::{Directive, Member, RunId, Spend, Trouble, Word};
 use loopwarden_policies::Policy;
 use loopwarden_policies::fleet::{Effect, Fleet};
 use std::collections::BTreeMap;
@@ -54,6 +55,13 @@ impl Leave {
             sleep(ASK_AGAIN_AFTER).await;
             self.hear_alone(None);
         }
+    }
+
+    pub fn note_answer(&self, ended: &Ended, trouble: Option<(Trouble, String)>) {
+        if let Some((liaison, account)) = self.liaison.as_ref().zip(ended.account.as_deref()) {
+            liaison.keep_answer(Some(account), trouble.clone());
+        }
+        self.tell(Word::CallAnswered { call: ended.call, trouble });
     }
 
     /// Either may have let the call go, and the other ignores it.

@@ -21,6 +21,8 @@ const MOST_UNSETTLED: usize = 64;
 #[derive(Default)]
 pub struct Ended {
     pub call: u64,
+    /// `None` if it went without leave.
+    pub account: Option<String>,
     request: Bytes,
     request_encoding: Option<String>,
     conversation: Option<String>,
@@ -59,10 +61,10 @@ impl Ticket {
         let is_needed = policy.budget.all().iter().any(loopwarden_policies::Allowance::counts_tokens)
             || policy.provider.tokens.0.is_some();
         let body = wire::unpack(request_encoding.as_deref().filter(|_| is_needed), request);
-        let (model, most) = is_needed
+        let (most, model) = is_needed
             .then(|| Request::read(&body))
             .flatten()
-            .map(|read| (read.model, read.max_tokens))
+            .map(|read| (read.most_output(), read.model))
             .unwrap_or_default();
         let tokens = Tokens {
             input_tokens: body.len() as u64 / BYTES_A_TOKEN,
@@ -99,7 +101,7 @@ impl Gateway {
             |_| Exchange { usage: Some(Err("a call's answer could not be read".to_owned())), ..Exchange::default() };
         let exchange = catch_unwind(AssertUnwindSafe(|| self.read(ended))).unwrap_or_else(unreadable);
         if let Some((Some(trouble), error)) = exchange.failure.clone().filter(|_| ended.failure.is_none()) {
-            self.leave.tell(Word::CallAnswered { call: ended.call, trouble: Some((trouble, error)) });
+            self.leave.note_answer(ended, Some((trouble, error)));
         }
         let used = match &exchange.usage {
             Some(Ok(call)) => self.priced(call),

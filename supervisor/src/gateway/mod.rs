@@ -66,7 +66,7 @@ impl Gateway {
         });
         let (metering, serving) = (gateway.clone(), gateway.clone());
         std::thread::Builder::new().spawn(move || ended.into_iter().for_each(|call| metering.settle(&call)))?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::runtime()?;
         plan.listener.set_nonblocking(true)?;
         std::thread::Builder::new().spawn(move || {
             runtime.block_on(async {

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use jiff::Timestamp;
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Observation, Trouble, Word};
+use loopwarden_model::{Observation, Trouble};
 use loopwarden_probes::trouble::OWN_MARK;
 use loopwarden_probes::{redact, wire};
 use loopwarden_telemetry::web;
@@ -89,9 +89,9 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
         if let Some(refusal) = gateway.admit(ticket, account).await {
             return refusal;
         }
-        ticket.began = std::time::Instant::now();
+        (ticket.began, ticket.so_far.account) = (std::time::Instant::now(), Some(account.clone()));
     }
-    let patience = gateway.policy.gateway.patience.0.unwrap_or(NEVER);
+    let patience = gateway.policy.gateway.patience.0.filter(|_| gateway.is_enforcing).unwrap_or(NEVER);
     let sent = async {
         let request = upstream.client()?.request(head.method, url).headers(end_to_end(head.headers));
         let request = if body.is_empty() { request } else { request.body(body) };
@@ -180,7 +180,7 @@ impl Gateway {
                 self.note_failure(ticket, trouble, &format!("{} {error}", status.as_u16()));
             }
             let trouble = ticket.so_far.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));
-            self.leave.tell(Word::CallAnswered { call: ticket.so_far.call, trouble });
+            self.leave.note_answer(&ticket.so_far, trouble);
             ticket.so_far.head = Some((status, headers.clone()));
         }
         let flow = Flow { gateway: self, answer, ticket, first, last_progress: Instant::now() };

@@ -1,4 +1,4 @@
-//! Serves the run's socket: `stop`, `pause`, `resume` and `attach`.
+//! Serves the run's socket, on which commands such as `stop` and `attach` reach it.
 
 use super::conductor::{Event, Events};
 use super::terminal::Terminal;

@@ -3,11 +3,11 @@
 use super::errand::Errand;
 use super::job::{Job, Origin, Seat};
 use super::pause::Pause;
-use super::requests::Turn;
-use super::restart::Streams;
+use super::restart::Descriptors;
 use super::sparing::Sparing;
 use super::sweep::Sweep;
-use super::tie::{Tie, Word};
+use super::tie::{Tie, Tug};
+use super::turns::Turn;
 use super::{Run, crew::Crew, workers};
 use crate::checkpoint::Occasion;
 use crate::gateway::Gateway;
@@ -46,11 +46,11 @@ pub enum Event {
     },
     /// Under `--pty`, nobody reads the output any more.
     ConsoleLost,
-    Finished(Task),
+    Finished(Duty),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Task {
+pub enum Duty {
     Checkpoint,
     Check,
     Watcher,
@@ -112,7 +112,7 @@ pub struct Conductor {
     pub asked_to_end: Option<Instant>,
     pub pause: Option<Pause>,
     pub gateway: Option<Arc<Gateway>>,
-    pub streams: Option<Streams>,
+    pub streams: Option<Descriptors>,
     /// Where the attempt that is being started sits.
     pub seat: Seat,
     pub turn: Option<Turn>,
@@ -186,7 +186,7 @@ impl Conductor {
             self.carry_out(actions);
         }
         self.ask_for_turn_if_due();
-        let is_ready = !self.crew.is_busy_with(Task::Checkpoint) && !self.crew.is_busy_with(Task::Start);
+        let is_ready = !self.crew.is_busy_with(Duty::Checkpoint) && !self.crew.is_busy_with(Duty::Start);
         if let Some((arrivals, _)) = self.held.take_if(|(_, until)| is_ready || *until <= now) {
             for arrival in &arrivals {
                 self.pass_on(arrival);
@@ -205,10 +205,10 @@ impl Conductor {
             Event::Signal(arrival) => self.take_signal(arrival),
             Event::AgentChanged(status) => self.follow_agent(status),
             Event::Refused(refusal) => self.crew.ask_watcher(workers::Request::Examine(refusal)),
-            Event::GuardCaughtUp => self.crew.finished(Task::GuardsAnswer),
+            Event::GuardCaughtUp => self.crew.finished(Duty::GuardsAnswer),
             Event::GuardDied => {
                 self.guard = None;
-                self.crew.finished(Task::GuardsAnswer);
+                self.crew.finished(Duty::GuardsAnswer);
                 self.supervisor_died(Role::Guard, None);
             }
             Event::Observed(observation) => self.observe(observation),
@@ -217,15 +217,13 @@ impl Conductor {
             Event::Reviewed(aftermath) => self.aftermath = Some(aftermath),
             Event::Command { request, by, client } => self.obey(request, by, client),
             Event::ConsoleLost => self.pass_on(&Arrival { number: SIGHUP, sender: None, from_kernel: true }),
-            Event::Finished(task) => self.crew.finished(task),
+            Event::Finished(duty) => self.crew.finished(duty),
         }
     }
 
     pub fn observe(&mut self, observation: Observation) {
         if let Observation::WorktreeEntered(repository) = &observation {
-            self.run.read_branch();
-            self.run.opening.repository = Some(repository.clone());
-            self.run.mark_reflog();
+            self.run.enter_worktree(repository);
             self.crew.move_checkpoints(&self.run);
         }
         // Not only at the end, when an orchestrator may have removed the worktree.
@@ -235,6 +233,7 @@ impl Conductor {
                 | Observation::EvidenceSeen { .. }
                 | Observation::SignalReceived { .. }
                 | Observation::AttemptEnded { .. }
+                | Observation::SupervisorDied { .. }
         ) {
             self.run.read_branch();
         }
@@ -269,7 +268,7 @@ impl Conductor {
                 Action::Freeze { reason } => self.freeze(reason),
                 Action::Thaw => self.resume(),
                 Action::Look => {
-                    self.crew.expect(Task::Look);
+                    self.crew.expect(Duty::Look);
                     self.crew.ask_watcher(workers::Request::Look);
                 }
                 Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
@@ -339,8 +338,8 @@ impl Conductor {
             }
             // A signal to the launcher's whole group may have ended the agent before the guard could report it.
             if let Some(guard) = &self.guard {
-                guard.send(&Word::CatchUp);
-                self.crew.expect(Task::GuardsAnswer);
+                guard.send(&Tug::CatchUp);
+                self.crew.expect(Duty::GuardsAnswer);
             }
             self.end = Some(End::AgentEnded(ending));
         } else if let Some(signal) = status.stopping_signal() {

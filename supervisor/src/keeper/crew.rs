@@ -1,14 +1,13 @@
 //! Starts the threads that work beside the conductor, and counts what they still owe it.
 
 use super::checks::Checker;
-use super::conductor::{Event, Events, Task};
+use super::conductor::{Duty, Event, Events};
 use super::reaper::Orders;
 use super::relay::Stream;
 use super::terminal::{Pty, Terminal};
 use super::workers::{Request, Saving};
 use super::{Run, commands, scope, start, workers};
 use crate::checkpoint::{Checkpointer, Occasion};
-use crate::link::home::Shelf;
 use crate::link::output_log::OutputLog;
 use loopwarden_model::{CheckKind, Checkpoint};
 use loopwarden_probes::changes::Changes;
@@ -28,7 +27,7 @@ pub struct Crew {
     pub events: Events,
     pub orders: Option<Orders>,
     pub scope: Option<Sender<scope::Request>>,
-    owed: Vec<Task>,
+    owed: Vec<Duty>,
     checkpoints: Option<Sender<Saving>>,
     pub watching: Sender<Request>,
     /// Until the watcher starts.
@@ -39,10 +38,10 @@ pub struct Crew {
     log: Option<OutputLog>,
 }
 
-/// Reports a task as finished however its thread ends.
-struct Receipt(Events, Task);
+/// Reports a duty as finished however its thread ends.
+struct Owed(Events, Duty);
 
-impl Drop for Receipt {
+impl Drop for Owed {
     fn drop(&mut self) {
         self.0.send(Event::Finished(self.1));
     }
@@ -65,24 +64,24 @@ impl Crew {
         }
     }
 
-    pub fn expect(&mut self, task: Task) {
-        self.owed.push(task);
+    pub fn expect(&mut self, duty: Duty) {
+        self.owed.push(duty);
     }
 
-    pub fn finished(&mut self, task: Task) {
-        self.owed.extract_if(.., |owed| *owed == task).next();
+    pub fn finished(&mut self, duty: Duty) {
+        self.owed.extract_if(.., |owed| *owed == duty).next();
     }
 
-    pub fn is_busy_with(&self, task: Task) -> bool {
-        self.owed.contains(&task)
+    pub fn is_busy_with(&self, duty: Duty) -> bool {
+        self.owed.contains(&duty)
     }
 
-    pub fn spawn(&mut self, task: Task, work: impl FnOnce(&Events) + Send + 'static) {
-        self.expect(task);
-        let receipt = Receipt(self.events.clone(), task);
+    pub fn spawn(&mut self, duty: Duty, work: impl FnOnce(&Events) + Send + 'static) {
+        self.expect(duty);
+        let owed = Owed(self.events.clone(), duty);
         let _ = thread::Builder::new().spawn(move || {
-            let receipt = receipt;
-            work(&receipt.0);
+            let owed = owed;
+            work(&owed.0);
         });
     }
 
@@ -108,17 +107,17 @@ impl Crew {
 
     /// Asks for a checkpoint, and returns whether one is coming.
     pub fn checkpoint(&mut self, occasion: Occasion) -> bool {
-        if self.owed.iter().filter(|owed| **owed == Task::Checkpoint).count() < MOST_CHECKPOINTS_OWED
+        if self.owed.iter().filter(|owed| **owed == Duty::Checkpoint).count() < MOST_CHECKPOINTS_OWED
             && self.checkpoints.as_ref().is_some_and(|requests| requests.send(Saving::Now(occasion)).is_ok())
         {
-            self.expect(Task::Checkpoint);
+            self.expect(Duty::Checkpoint);
         }
-        self.is_busy_with(Task::Checkpoint)
+        self.is_busy_with(Duty::Checkpoint)
     }
 
     pub fn start_watching(&mut self, watch: Watch, examiner: Examiner) {
         let Some(requests) = self.for_watcher.take() else { return };
-        self.spawn(Task::Watcher, move |events| workers::watch(watch, examiner, &requests, events));
+        self.spawn(Duty::Watcher, move |events| workers::watch(watch, examiner, &requests, events));
     }
 
     pub fn ask_watcher(&self, request: Request) {
@@ -133,7 +132,7 @@ impl Crew {
 
     pub fn conclude_scope(&mut self) {
         if self.scope.as_ref().is_some_and(|scope| scope.send(scope::Request::Conclude).is_ok()) {
-            self.expect(Task::Scope);
+            self.expect(Duty::Scope);
         }
     }
 
@@ -149,7 +148,7 @@ impl Crew {
             };
             let (checking, wake) = channel();
             self.checking.push(checking);
-            self.spawn(Task::Check, move |events| checker.keep_checking(&wake, events));
+            self.spawn(Duty::Check, move |events| checker.keep_checking(&wake, events));
         }
     }
 
@@ -170,11 +169,10 @@ impl Crew {
         streams: Vec<Stream>,
         pty: Option<Pty>,
     ) -> io::Result<(Vec<Source>, Option<OwnTerminal>)> {
-        let folder = run.recorder.home().map(|home| home.path(Shelf::Runs, &run.opening.id));
         let size = run.policy.run.log_size.0;
-        if let Some(folder) = folder.filter(|_| size > 0 && !streams.is_empty()) {
+        if let Some(folder) = run.folder().filter(|_| size > 0 && !streams.is_empty()) {
             let log = self.log.insert(OutputLog::default()).clone();
-            self.spawn(Task::Log, move |_| log.write_until_closed(&folder, size));
+            self.spawn(Duty::Log, move |_| log.write_until_closed(&folder, size));
         }
         let has_console = streams.iter().any(|stream| stream.destination.as_ref().is_some_and(File::is_terminal));
         // We hold the slave side, so that the output does not end if the agent closes it for a while.
@@ -195,7 +193,7 @@ impl Crew {
             let (run_ended, log, terminal) = (run_ended.try_clone()?, self.log.clone(), terminal.clone());
             let sample = Sample::default();
             sources.push(Source::Relayed(sample.clone()));
-            self.spawn(Task::Relay, move |events| {
+            self.spawn(Duty::Relay, move |events| {
                 relay(stream, &run_ended, &Audience { log, terminal, sample }, events);
             });
         }

@@ -1,16 +1,15 @@
 //! Runs a policy's command under a guard and keeper of its own, so that it is bounded and leaves nothing behind.
 
-use super::conductor::Conductor;
+use super::conductor::{Conductor, Duty, Event};
 use super::start;
 use crate::{lock, signals};
 use anyhow::Result;
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Ending, ProcessId, Verification};
+use loopwarden_model::{Ending, Observation, ProcessId, Verification};
 use loopwarden_policies::Verify;
+use loopwarden_probes::excerpts::{ends_of, shortened};
 use loopwarden_probes::processes::Entry;
-use loopwarden_probes::{escapes, redact, steps};
-use std::collections::VecDeque;
-use std::io::Read;
+use loopwarden_probes::{redact, steps};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -19,10 +18,6 @@ use std::time::{Duration, Instant};
 
 /// The run around it does these.
 const LEFT_OUT: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
-const OUTPUT_READ: usize = 64 << 10;
-/// A compiler's first error and a test runner's summary.
-const OUTPUT_KEPT: (usize, usize) = (2000, 6000);
-
 #[derive(Default)]
 enum State {
     #[default]
@@ -40,13 +35,30 @@ pub struct Errand {
 }
 
 impl Conductor {
+    pub fn verify(&mut self) {
+        let (checks, errand) = (self.run.policy.verify.clone(), self.new_errand());
+        let scope = self.crew.scope.clone();
+        self.crew.spawn(Duty::Errand, move |events| {
+            let results = super::scope::excusing(scope.as_ref(), || errand.verify(&checks));
+            errand.is_wanted().then(|| events.send(Event::Observed(Observation::Verified { results })));
+        });
+    }
+
+    pub fn ask_mediator(&mut self, incident: &str) {
+        let (settings, errand, report) =
+            (self.run.policy.mediator.clone(), self.new_errand(), self.run.recorder.report.clone());
+        let Some(incident) = report.incidents.iter().find(|own| own.id == incident).cloned() else { return };
+        self.crew.spawn(Duty::Errand, move |events| {
+            let mediation = super::mediator::ask(&errand, &settings, &report, &incident);
+            errand.is_wanted().then(|| events.send(Event::Observed(Observation::MediatorAnswered(mediation))));
+        });
+    }
+
     /// There is one at a time.
-    pub fn new_errand(&mut self) -> Errand {
+    fn new_errand(&mut self) -> Errand {
         self.cancel_errand();
-        let (opening, attempt) = (&self.run.opening, self.run.recorder.report.attempts);
-        let moved = opening.repository.as_ref().filter(|now| !opening.directory.starts_with(&*now.worktree));
-        let directory = moved.map_or(&opening.directory, |now| &now.worktree).0.clone();
-        let variables = start::environment(&self.run, attempt);
+        let directory = self.run.moved_to().unwrap_or(&self.run.opening.directory).to_owned();
+        let variables = start::environment(&self.run, self.run.recorder.report.attempts);
         self.errand
             .insert(Errand { state: Arc::default(), directory, variables, grace: self.run.policy.run.grace.0 })
             .clone()
@@ -60,28 +72,6 @@ impl Conductor {
             let _ = signals::send(guard, nix::sys::signal::Signal::SIGKILL);
         }
     }
-}
-
-/// The start and the end of a stream of any length.
-pub fn ends_of(mut stream: impl Read) -> Vec<u8> {
-    let (mut start, mut end, mut chunk) = (Vec::new(), VecDeque::<u8>::new(), vec![0; OUTPUT_READ]);
-    let _ = stream.by_ref().take(OUTPUT_READ as u64).read_to_end(&mut start);
-    while let Ok(length @ 1..) = stream.read(&mut chunk) {
-        end.extend(&chunk[..length]);
-        end.drain(..end.len().saturating_sub(OUTPUT_READ));
-    }
-    start.extend(end);
-    start
-}
-
-/// Redacted, without terminal control, and short enough for a prompt.
-pub fn shortened(output: &[u8]) -> String {
-    let text = redact::text(&String::from_utf8_lossy(&escapes::strip(output))).replace("\r\n", "\n");
-    let (text, (start, end)) = (text.trim(), OUTPUT_KEPT);
-    if text.len() <= start + end {
-        return text.to_owned();
-    }
-    format!("{}\n[…]\n{}", &text[..text.floor_char_boundary(start)], &text[text.ceil_char_boundary(text.len() - end)..])
 }
 
 impl Errand {

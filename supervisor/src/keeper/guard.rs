@@ -3,7 +3,7 @@
 use super::conductor::{self, Conductor};
 use super::job::Origin;
 use super::terminal::Pty;
-use super::tie::{Heard, Tie, Word};
+use super::tie::{Heard, Tie, Tug};
 use super::{Run, reaper, start};
 use crate::console::{self, RawMode};
 use crate::link::recorder::Recorder;
@@ -48,8 +48,8 @@ impl Guard {
                     .last()
             });
             let tie = match (self.tie.listen(), keeper_ended.clone()) {
-                (Heard::Word(word), _) => {
-                    finished = self.answer(word, &signals, window.as_mut()).or(finished);
+                (Heard::Tug(tug), _) => {
+                    finished = self.answer(tug, &signals, window.as_mut()).or(finished);
                     continue;
                 }
                 (Heard::Nothing | Heard::Gone, Some(ending)) => break ending,
@@ -70,28 +70,28 @@ impl Guard {
             }
             let is_own_doing = [Pid::this(), self.keeper].iter().any(|pid| arrival.is_from(pid.as_raw()));
             if arrival.number != SIGCHLD && !is_own_doing {
-                self.tie.send(&Word::Signal(arrival));
+                self.tie.send(&Tug::Signal(arrival));
             }
         }
     }
 
-    /// Returns the run's ending, if that is the word.
-    fn answer(&self, word: Word, signals: &Receiver, mut window: Option<&mut Window>) -> Option<Ending> {
-        match word {
-            Word::Finished(ending) => return Some(ending),
-            Word::CatchUp => {
+    /// Returns the run's ending, if that is the tug.
+    fn answer(&self, tug: Tug, signals: &Receiver, mut window: Option<&mut Window>) -> Option<Ending> {
+        match tug {
+            Tug::Finished(ending) => return Some(ending),
+            Tug::CatchUp => {
                 self.pass_on_signals(signals, window);
-                self.tie.send(&Word::CatchUp);
+                self.tie.send(&Tug::CatchUp);
             }
-            Word::Suspend { agent, signal, whole_group } => {
+            Tug::Suspend { agent, signal, whole_group } => {
                 window.as_mut().map(|window| window.raw.take());
                 if suspend(signals, agent, Signal::try_from(signal).ok()?, whole_group) {
                     // Either we were continued, or the kernel ignored the stop because no shell could undo it.
-                    self.tie.send(&Word::Signal(Arrival { number: SIGCONT, sender: None, from_kernel: false }));
+                    self.tie.send(&Tug::Signal(Arrival { number: SIGCONT, sender: None, from_kernel: false }));
                 }
                 let _ = kill(Pid::this(), Signal::SIGCONT);
             }
-            Word::Signal(_) => {}
+            Tug::Signal(_) => {}
         }
         None
     }
@@ -99,10 +99,10 @@ impl Guard {
     fn take_over(self, mut run: Run, keeper_ended: Ending, signals: &Receiver) -> Result<Ending> {
         let (mut agent, mut checkpoint) = (None, None);
         if let Some(mut resumed) = run.recorder.home().and_then(|home| Recorder::resume(home, &run.opening.id).ok()) {
-            if let Some(verdict) = resumed.verdict_written() {
+            if let Some(verdict) = resumed.verdict.as_ref() {
                 return Ok(verdict.exit.clone());
             }
-            (agent, checkpoint) = (resumed.agent_process(), resumed.last_checkpoint());
+            (agent, checkpoint) = (resumed.agent_process, resumed.last_checkpoint);
             run.opening.repository = resumed.opening.repository;
             resumed.recorder.keep_time_of(&run.recorder);
             // The old recorder holds the journal's lock, which must last until this process ends.

@@ -1,6 +1,6 @@
 //! Job control: which process group the agent is in, who holds the terminal, and which signals it still needs.
 
-use super::tie::{Tie, Word};
+use super::tie::{Tie, Tug};
 use crate::signals::{self, Arrival};
 use crate::{console, os};
 use loopwarden_model::{Ending, ProcessId};
@@ -128,11 +128,11 @@ impl Job {
             origin.give_terminal(origin.group);
         }
         if signal != SIGSTOP {
-            guard.send(&Word::Suspend { agent: self.agent, signal, whole_group: held_terminal });
+            guard.send(&Tug::Suspend { agent: self.agent, signal, whole_group: held_terminal });
         } else if held_terminal {
             os::kill(origin.guard, SIGSTOP);
         } else if self.seat == Seat::OwnTerminal {
-            guard.send(&Word::Suspend { agent: self.agent, signal: SIGTSTP, whole_group: false });
+            guard.send(&Tug::Suspend { agent: self.agent, signal: SIGTSTP, whole_group: false });
         } else {
             return;
         }
@@ -140,7 +140,7 @@ impl Job {
     }
 
     /// The agent continued or ended.
-    pub fn wake_guard(&mut self, origin: &Origin) {
+    fn wake_guard(&mut self, origin: &Origin) {
         if std::mem::take(&mut self.guard_is_stopped) && nix::unistd::getppid() == origin.guard {
             os::kill(origin.guard, SIGCONT);
         }

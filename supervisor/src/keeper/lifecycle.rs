@@ -1,11 +1,11 @@
 //! A run from its start to the closing routine, which is the same however it ends and whoever is left to do it.
 
-use super::conductor::{Conductor, End, Task};
+use super::conductor::{Conductor, Duty, End};
 use super::detach::Start;
 use super::job::Job;
 use super::membership;
 use super::outlook::{self, Outlook};
-use super::restart::Streams;
+use super::restart::Descriptors;
 use super::start::{Failure, Started};
 use super::sweep::Sweep;
 use super::workers::Request;
@@ -113,7 +113,7 @@ impl Conductor {
             self.work_while(None, |run| run.next_message.is_none() && run.run.recorder.engine.is_running());
             // What a look finds after verification is not the agent's work, so the next attempt waits for it.
             self.work_while(Some(LAST_LOOK_WITHIN), |run| {
-                run.next_message.is_some() && run.crew.is_busy_with(Task::Look) && run.crew.is_busy_with(Task::Watcher)
+                run.next_message.is_some() && run.crew.is_busy_with(Duty::Look) && run.crew.is_busy_with(Duty::Watcher)
             });
             match self.next_message.take().filter(|_| self.run.recorder.engine.is_running()) {
                 Some(message) => self.start_again(&message),
@@ -125,7 +125,7 @@ impl Conductor {
     /// Leaves nothing of the attempt running, unsaved or unread, and has the engine say what follows.
     fn settle_attempt(&mut self) {
         if let Some(End::AgentEnded(ending)) = self.end.clone() {
-            self.wait_for(Task::GuardsAnswer, Some(ANSWER_WITHIN));
+            self.wait_for(Duty::GuardsAnswer, Some(ANSWER_WITHIN));
             self.observe(Observation::AttemptEnded { ending });
         }
         self.turn = None;
@@ -141,7 +141,7 @@ impl Conductor {
         self.streams.is_none().then(|| self.finish_relaying());
         let (is_read, began) = (
             |run: &Self| {
-                run.streams.as_ref().is_none_or(Streams::are_drained)
+                run.streams.as_ref().is_none_or(Descriptors::are_drained)
                     && run.gateway.as_ref().is_none_or(|gateway| gateway.is_settled())
             },
             Instant::now(),
@@ -150,10 +150,12 @@ impl Conductor {
             self.work_while(Some(SETTLE / 40), |_| true);
         }
         let needs_files = self.streams.is_some() || !self.run.policy.verify.is_empty();
+        // An earlier attempt's review may have come too late for it.
+        self.aftermath = None;
         self.crew.ask_watcher(Request::Review(self.run.recorder.verdict(), needs_files));
-        self.wait_for(Task::Check, Some(ANSWER_WITHIN));
-        self.work_while(Some(LAST_LOOK_WITHIN), |run| run.aftermath.is_none() && run.crew.is_busy_with(Task::Watcher));
-        self.wait_for(Task::Scope, Some(self.run.policy.checkpoint.timeout.0 * 2));
+        self.wait_for(Duty::Check, Some(ANSWER_WITHIN));
+        self.work_while(Some(LAST_LOOK_WITHIN), |run| run.aftermath.is_none() && run.crew.is_busy_with(Duty::Watcher));
+        self.wait_for(Duty::Scope, Some(self.run.policy.checkpoint.timeout.0 * 2));
         if matches!(self.end, Some(End::AgentEnded(_) | End::Stopped)) {
             let aftermath =
                 Aftermath { is_resumable: self.review_conversation(), ..self.aftermath.take().unwrap_or_default() };
@@ -163,11 +165,11 @@ impl Conductor {
 
     fn end_errand(&mut self) {
         self.cancel_errand();
-        self.wait_for(Task::Errand, Some(self.run.policy.run.grace.0 + ANSWER_WITHIN));
+        self.wait_for(Duty::Errand, Some(self.run.policy.run.grace.0 + ANSWER_WITHIN));
     }
 
-    fn wait_for(&mut self, task: Task, limit: Option<Duration>) {
-        self.work_while(limit, |run| run.crew.is_busy_with(task));
+    fn wait_for(&mut self, duty: Duty, limit: Option<Duration>) {
+        self.work_while(limit, |run| run.crew.is_busy_with(duty));
     }
 
     fn sweep_and_save(&mut self) {
@@ -202,9 +204,9 @@ impl Conductor {
         self.streams.is_none().then(|| self.crew.stop_relaying());
         let limit = Some(self.run.policy.checkpoint.timeout.0 * 2 + ANSWER_WITHIN);
         // Earlier ones first, so that this is never dropped as one too many.
-        self.wait_for(Task::Checkpoint, limit);
+        self.wait_for(Duty::Checkpoint, limit);
         self.crew.checkpoint(occasion);
-        self.wait_for(Task::Checkpoint, limit);
+        self.wait_for(Duty::Checkpoint, limit);
     }
 
     fn finish_relaying(&mut self) {
@@ -212,8 +214,8 @@ impl Conductor {
         self.crew.stop_relaying();
         // A slow reader gets every byte, unless someone wants the run over.
         let is_unhurried = |run: &Self| run.asked_to_end.is_none() && run.end != Some(End::Stopped);
-        self.work_while(None, |run| run.crew.is_busy_with(Task::Relay) && is_unhurried(run));
-        self.wait_for(Task::Relay, Some(ANSWER_WITHIN));
+        self.work_while(None, |run| run.crew.is_busy_with(Duty::Relay) && is_unhurried(run));
+        self.wait_for(Duty::Relay, Some(ANSWER_WITHIN));
         self.crew.stop_logging();
     }
 
@@ -221,8 +223,8 @@ impl Conductor {
         self.end_errand();
         self.streams.is_some().then(|| self.finish_relaying());
         self.crew.ask_watcher(Request::Finish);
-        self.wait_for(Task::Watcher, Some(ANSWER_WITHIN));
-        self.wait_for(Task::Log, Some(ANSWER_WITHIN));
+        self.wait_for(Duty::Watcher, Some(ANSWER_WITHIN));
+        self.wait_for(Duty::Log, Some(ANSWER_WITHIN));
         if let Some((liaison, finish)) =
             self.run.links.liaison.as_ref().zip(membership::finish(&self.run, self.has_progressed))
         {

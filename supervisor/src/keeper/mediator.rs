@@ -42,7 +42,7 @@ fn fetch(errand: &Errand, settings: &MediatorSettings, message: &Message) -> Res
         body,
         key.as_deref(),
     );
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    crate::runtime()?.block_on(async {
         let explain = |error| anyhow::anyhow!(web::explain(error));
         let (mut response, mut answer) = (request.send().await.map_err(explain)?, Vec::new());
         ensure!(response.status().is_success(), "it answered {}", response.status());

@@ -5,9 +5,10 @@ use crate::gateway;
 use crate::link::daemon::{Hello, Line};
 use crate::link::liaison::Liaison;
 use crate::link::secrets;
-use crate::notify::Credentials;
+use crate::link::secrets::Credentials;
 use jiff::Timestamp;
-use loopwarden_model::{AgentKind, CauseKind, Export, Finish, Member, Mode, Verdict};
+use loopwarden_model::{AgentKind, CauseKind, Export, Finish, Member, Mode, Observation, Verdict};
+use loopwarden_probes::steps::short_digest;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ pub fn member(run: &Run) -> Member {
     let program = Path::new(&opening.command[0]).file_name().unwrap_or_default().to_string_lossy().into_owned();
     let command = if INTERPRETERS.contains(&program.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.'))
     {
-        format!("{program}-{:06x}", xxhash_rust::xxh3::xxh3_64(opening.command.join("\0").as_bytes()) >> 40)
+        format!("{program}-{}", short_digest(opening.command.join("\0").as_bytes()))
     } else {
         program
     };
@@ -101,8 +102,9 @@ pub fn join(run: &mut Run) -> Option<Line> {
     };
     let liaison = Arc::new(Liaison::new(home, hello));
     let line = match liaison.connect(&mut None) {
-        Ok((line, complaint)) => {
-            complaints.extend(complaint);
+        Ok((line, welcome)) => {
+            complaints.extend(welcome.complaint);
+            welcome.has_notifier.then(|| run.recorder.observe(Observation::NotifierFound));
             Some(line)
         }
         Err(error) => {

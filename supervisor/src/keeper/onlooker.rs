@@ -1,13 +1,12 @@
 //! Observes a process that someone else started. It is no descendant of ours, so it is never signalled or typed into.
 
-use super::conductor::{self, Event, Task};
+use super::conductor::{self, Duty, Event};
 use super::crew::Crew;
 use super::outlook::{self, Outlook};
 use super::workers::Request;
 use super::{Run, commands, membership};
 use crate::checkpoint::Occasion;
 use crate::link::control;
-use crate::link::home::Shelf;
 use crate::signals::Receiver;
 use anyhow::{Context, Result};
 use loopwarden_model::{Action, Ending, Observation};
@@ -23,8 +22,8 @@ const LIMITS: [&str; 4] = [
 ];
 
 pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
-    let home = run.recorder.home().context("the run has no record")?;
-    let (listener, signals) = (control::listen(&home.path(Shelf::Runs, &run.opening.id))?, Receiver::new()?);
+    let folder = run.folder().context("the run has no record")?;
+    let (listener, signals) = (control::listen(&folder)?, Receiver::new()?);
     let ((events, inbox), line) = (conductor::channel(), membership::join(&mut run));
     let (mut crew, started) = (Crew::new(events.clone()), jiff::Timestamp::now() - target.age());
     run.recorder
@@ -42,12 +41,18 @@ pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     std::thread::spawn(move || commands::serve(&listener, &events, None));
     run.links.liaison.clone().map(|liaison| std::thread::spawn(move || liaison.keep(line, drop)));
     let mut end = None;
-    while end.is_none() || crew.is_busy_with(Task::Watcher) || crew.is_busy_with(Task::Checkpoint) {
+    while end.is_none() || crew.is_busy_with(Duty::Watcher) || crew.is_busy_with(Duty::Checkpoint) {
         let mut is_left = signals.take().is_some_and(|arrival| arrival.asks_to_end());
         let actions = match inbox.recv_timeout(LOOK_EVERY) {
-            Ok(Event::Observed(observation)) => run.recorder.observe(observation),
-            Ok(Event::Finished(task)) => {
-                crew.finished(task);
+            Ok(Event::Observed(observation)) => {
+                if let Observation::WorktreeEntered(repository) = &observation {
+                    run.enter_worktree(repository);
+                    crew.move_checkpoints(&run);
+                }
+                run.recorder.observe(observation)
+            }
+            Ok(Event::Finished(duty)) => {
+                crew.finished(duty);
                 continue;
             }
             Ok(Event::Command { request, client, .. }) => {

@@ -1,7 +1,7 @@
 //! The first thread: it collects children, answers the trace, takes signals and reports them. It decides nothing.
 
 use super::conductor::{Event, Events};
-use super::tie::{Heard, Tie, Word};
+use super::tie::{Heard, Tie, Tug};
 use super::trace::Tracer;
 use crate::signals::{self, Arrival};
 use anyhow::{Result, anyhow};
@@ -100,8 +100,8 @@ pub fn reap_during<T: Send + 'static>(
         tracer.keep_time();
         while let Some(tie) = guard {
             match tie.listen() {
-                Heard::Word(Word::Signal(arrival)) => events.send(Event::Signal(arrival)),
-                Heard::Word(_) => events.send(Event::GuardCaughtUp),
+                Heard::Tug(Tug::Signal(arrival)) => events.send(Event::Signal(arrival)),
+                Heard::Tug(_) => events.send(Event::GuardCaughtUp),
                 Heard::Gone => {
                     events.send(Event::GuardDied);
                     guard = None;

@@ -1,9 +1,8 @@
 //! Starts the agent again: in the same conversation where it can be resumed, and with a file that says why.
 
-use super::conductor::{Conductor, End, Task};
+use super::conductor::{Conductor, Duty, End};
 use super::job::{Job, Seat};
 use super::start;
-use crate::link::home::Shelf;
 use crate::notify::Message;
 use crate::os::{self, Placement};
 use loopwarden_model::{Ending, Finding, FindingKind, Observation, ProcessId};
@@ -15,13 +14,13 @@ use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 
 /// The agent's standard descriptors, kept for its later attempts.
-pub struct Streams {
+pub struct Descriptors {
     files: [File; 3],
     /// Where a file on standard input stood.
     input_offset: Option<u64>,
 }
 
-impl Streams {
+impl Descriptors {
     pub fn keep(mut files: [File; 3]) -> Self {
         Self { input_offset: files[0].stream_position().ok(), files }
     }
@@ -79,9 +78,9 @@ impl Conductor {
         match self.next_command(message) {
             Ok(order) => {
                 self.hold_signals();
-                self.crew.expect(Task::Start);
+                self.crew.expect(Duty::Start);
                 self.crew.orders.as_ref().inspect(|orders| orders.start(order, self.run.policy.trace.mode));
-                self.work_while(None, |run| run.crew.is_busy_with(Task::Start));
+                self.work_while(None, |run| run.crew.is_busy_with(Duty::Start));
             }
             Err(error) => self.started_again(Err(error)),
         }
@@ -96,13 +95,7 @@ impl Conductor {
         );
         command.envs(self.run.leave_feedback(message));
         // An agent that moved to another worktree has its conversation there.
-        let moved = self
-            .run
-            .opening
-            .repository
-            .as_ref()
-            .filter(|now| resumed.is_some() && !self.run.opening.directory.starts_with(&*now.worktree));
-        moved.map(|now| command.current_dir(&*now.worktree));
+        self.run.moved_to().filter(|_| resumed.is_some()).map(|worktree| command.current_dir(worktree));
         let streams = self.streams.as_mut().ok_or_else(|| io::Error::other("its input and output were not kept"))?;
         streams.connect(&mut command, resumed.is_some())?;
         let terminal = if self.run.wants_pty { Some(&streams.files[0]) } else { self.origin.held_terminal() };
@@ -118,7 +111,7 @@ impl Conductor {
     }
 
     pub fn started_again(&mut self, started: io::Result<(ProcessId, jiff::Timestamp)>) {
-        self.crew.finished(Task::Start);
+        self.crew.finished(Duty::Start);
         match started {
             Ok((process, at)) => {
                 self.crew.ask_watcher(super::workers::Request::Follow(process, at));
@@ -146,7 +139,7 @@ impl super::Run {
         let message =
             message.and_then(|message| serde_json::to_string(&Message { text: text.to_owned(), ..message }).ok());
         let write = |(variable, name, content): (_, &str, Option<String>)| {
-            let file = self.recorder.home()?.path(Shelf::Runs, &self.opening.id).join(name);
+            let file = self.folder()?.join(name);
             std::fs::write(&file, content? + "\n").ok().map(|()| (variable, file.into()))
         };
         [

@@ -1,7 +1,7 @@
 //! Holds what a run changes against its scope and its risk rules, as the agent works and at each attempt's end.
 
 use super::Run;
-use super::conductor::{Event, Events, Task};
+use super::conductor::{Duty, Event, Events};
 use crate::checkpoint::{Checkpointer, Occasion};
 use anyhow::{Context, Result};
 use loopwarden_model::{Baseline, Checkpoint, Mode, Observation};
@@ -120,7 +120,7 @@ pub fn watch(mut changes: Changes, policy: &Policy, requests: &Receiver<Request>
             read.into_iter()
                 .filter_map(|changed| changed.head)
                 .for_each(|commit| report(Observation::HeadRead { commit }));
-            events.send(Event::Finished(Task::Scope));
+            events.send(Event::Finished(Duty::Scope));
         }
         rest = LOOK_EVERY.max(began.elapsed() * RESTS);
     }

@@ -3,7 +3,7 @@
 use super::Run;
 use super::job::{Job, Origin, Seat};
 use super::relay::{self, Stream};
-use super::restart::Streams;
+use super::restart::Descriptors;
 use super::terminal::Pty;
 use super::trace::Tracer;
 use crate::os::{self, Placement};
@@ -23,7 +23,7 @@ pub struct Started {
     pub job: Job,
     pub streams: Vec<Stream>,
     pub pty: Option<Pty>,
-    pub kept: Option<Streams>,
+    pub kept: Option<Descriptors>,
     pub at: jiff::Timestamp,
     /// Why there is no trace, though policy wants one.
     pub untraced: Option<Errno>,
@@ -146,11 +146,11 @@ fn connect(
     run: &Run,
     origin: &Origin,
     pty: Option<&Pty>,
-) -> io::Result<(Vec<Stream>, Streams, Seat)> {
+) -> io::Result<(Vec<Stream>, Descriptors, Seat)> {
     if let Some(pty) = pty {
         nix::unistd::setsid()?;
         rustix::process::ioctl_tiocsctty(&pty.slave)?;
-        let standard = Streams::keep([pty.slave.try_clone()?, pty.slave.try_clone()?, pty.slave.try_clone()?]);
+        let standard = Descriptors::keep([pty.slave.try_clone()?, pty.slave.try_clone()?, pty.slave.try_clone()?]);
         os::start_as_inherited(command, run.inherited, Placement::Lead(pty.slave.as_fd()), true);
         let destination = (!run.opening.detached).then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
         return Ok((
@@ -165,7 +165,7 @@ fn connect(
     };
     os::start_as_inherited(command, run.inherited, placement, false);
     let (streams, [output, errors]) = relay::interpose()?;
-    Ok((streams, Streams::keep([io::stdin().as_fd().try_clone_to_owned()?.into(), output, errors]), seat))
+    Ok((streams, Descriptors::keep([io::stdin().as_fd().try_clone_to_owned()?.into(), output, errors]), seat))
 }
 
 /// Leaves the launcher's descriptors to the agent, so that their other ends see it close them.

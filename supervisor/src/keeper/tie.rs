@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Word {
+pub enum Tug {
     /// To the keeper: the guard got this signal.
     Signal(Arrival),
     /// To the guard: pass on every signal that has come. The guard then says it back.
@@ -22,7 +22,7 @@ pub enum Word {
 }
 
 pub enum Heard {
-    Word(Word),
+    Tug(Tug),
     Nothing,
     Gone,
 }
@@ -38,8 +38,8 @@ impl Tie {
     }
 
     /// Never waits: a peer that is hundreds of words behind is stopped or dead.
-    pub fn send(&self, word: &Word) {
-        let _ = crate::link::control::send(&self.0, word);
+    pub fn send(&self, tug: &Tug) {
+        let _ = crate::link::control::send(&self.0, tug);
     }
 
     pub fn listen(&self) -> Heard {
@@ -51,7 +51,7 @@ impl Tie {
         });
         match line {
             Ok(0) => Heard::Gone,
-            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Heard::Nothing, Heard::Word),
+            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Heard::Nothing, Heard::Tug),
             // The peer died with words unread, which is reported ahead of the words that it sent.
             Err(Errno::ECONNRESET) => self.listen(),
             Err(_) => Heard::Nothing,

@@ -1,6 +1,6 @@
 //! The threads that read and save beside the conductor. Each may be slow or fail without holding up the run.
 
-use super::conductor::{Event, Events, Task};
+use super::conductor::{Duty, Event, Events};
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::link::control::Reply;
 use loopwarden_model::{Aftermath, AgentId, Observation, Outcome, ProcessId, Repository, Verdict};
@@ -70,7 +70,7 @@ impl Watcher<'_> {
                 Ok(Request::Look) => {
                     self.look(pause, |watch| watch.look(true));
                     self.events.report([Observation::LookTaken]);
-                    self.events.send(Event::Finished(Task::Look));
+                    self.events.send(Event::Finished(Duty::Look));
                 }
                 Ok(Request::Review(verdict, needs_files)) => {
                     self.look(pause, Watch::read_agents_finally);
@@ -125,7 +125,7 @@ impl Watcher<'_> {
         let output = if output.is_empty() { lines.join("\n") } else { output };
         self.events.report(self.examiner.conclude(verdict, &output));
         self.events.report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }));
-        let last_words = super::shortened(output.as_bytes());
+        let last_words = loopwarden_probes::excerpts::shortened(output.as_bytes());
         self.events.send(Event::Reviewed(Aftermath {
             is_resumable: false,
             digest: steps::digest(&last_words),
@@ -156,7 +156,7 @@ pub fn save(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &
             news.unwrap_or_else(|_| vec![Observation::CheckpointFailed { reason: "an internal error".to_owned() }]);
         events.report(news);
         if request.is_some() {
-            events.send(Event::Finished(Task::Checkpoint));
+            events.send(Event::Finished(Duty::Checkpoint));
         }
     }
 }

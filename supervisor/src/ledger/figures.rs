@@ -42,9 +42,10 @@ impl Ledger {
         // One view, so that a run which ends meanwhile is not both live and ended, or neither.
         let _view = self.database.unchecked_transaction()?;
         let live = self.select("WHERE live AND ? IN ('*', audience) ORDER BY started", [&audience.0])?;
-        let waiting = "SELECT agent, label FROM incidents
-            WHERE state != 'resolved' AND state = 'open' AND tier = 3 AND same_as IS NULL AND ? IN ('*', audience)";
-        Ok(Snapshot::new(totals(&self.database, audience)?, &live, &self.rows(waiting, [&audience.0], group)?))
+        let is_open = super::incidents::is_open_cause();
+        let waiting =
+            format!("SELECT agent, label FROM incidents AS own WHERE {is_open} AND tier = 3 AND ? IN ('*', audience)");
+        Ok(Snapshot::new(totals(&self.database, audience)?, &live, &self.rows(&waiting, [&audience.0], group)?))
     }
 
     pub fn results(&self, audience: &Audience) -> Result<Vec<Delivery>> {

@@ -39,6 +39,14 @@ pub struct IncidentReport {
 /// In microseconds. One cause that strikes again within this time is the same incident.
 const ALIKE_WITHIN: i64 = 600_000_000;
 
+/// The first half lets SQLite use its partial index.
+const IS_OPEN: &str = "state != 'resolved' AND state = 'open'";
+
+/// The condition for open incidents, as `own`, less those that another stands for.
+pub(super) fn is_open_cause() -> String {
+    format!("{IS_OPEN} AND NOT EXISTS (SELECT 1 FROM incidents WHERE id = own.same_as AND state = 'open')")
+}
+
 /// Brings a run's incidents up to date.
 pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport, at: Timestamp) -> Result<()> {
     let store = "INSERT INTO incidents
@@ -103,13 +111,11 @@ impl Ledger {
 
     /// Newest first.
     pub fn incidents(&self, with_settled: bool) -> Result<Vec<IncidentReport>> {
-        self.select_incidents(if with_settled { "1" } else { "state != 'resolved' AND state = 'open'" }, [])
+        self.select_incidents(if with_settled { "1" } else { IS_OPEN }, [])
     }
 
-    /// The open ones, less those that another stands for.
     pub fn open_causes(&self) -> Result<Vec<IncidentReport>> {
-        let is_covered = "EXISTS (SELECT 1 FROM incidents WHERE id = own.same_as AND state = 'open')";
-        self.select_incidents(&format!("state != 'resolved' AND state = 'open' AND NOT {is_covered}"), [])
+        self.select_incidents(&is_open_cause(), [])
     }
 
     /// Less those that the agent or a mediator still has, and with the gravest first.

@@ -26,11 +26,12 @@ fn close(home: &Home, id: &RunId) -> Result<()> {
         return Ok(home.mark_ended(id)?);
     }
     let mut run = Recorder::resume(home, id)?;
-    if run.verdict_written().is_some() {
+    if run.verdict.is_some() {
         return Ok(home.mark_ended(id)?);
     }
     let mut observations = vec![Observation::RunLost];
-    if let Some(mut checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, run.last_checkpoint()) {
+    if let Some(mut checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, run.last_checkpoint.take())
+    {
         observations.extend(checkpointer.save(Occasion::Routine));
     }
     observations.extend(leftovers(&run).iter().map(|entry| {
@@ -48,7 +49,7 @@ fn leftovers(run: &Resumed) -> Vec<Entry> {
     if run.opening.pid_space != processes::pid_space() {
         return Vec::new();
     }
-    let agent = run.agent_process();
+    let agent = run.agent_process;
     let is_marked = |entry: &Entry| entry.variable("LOOPWARDEN_RUN").is_some_and(|id| id == run.opening.id.as_str());
     let roots = processes::all().filter(|entry| !entry.is_zombie && (Some(entry.id) == agent || is_marked(entry)));
     let mut found: Vec<Entry> =

@@ -104,7 +104,17 @@ impl Ledger {
     }
 
     pub fn catch_up(&mut self) -> Result<()> {
-        for id in self.read_journals()? {
+        let is_in_memory = self.database.path().is_none_or(str::is_empty);
+        // The state folder may have been made, or become usable, since.
+        if is_in_memory
+            && self.home.state.exists()
+            && let Ok(on_disk) = Self::open_on_disk(&self.home)
+        {
+            *self = on_disk;
+            return Ok(());
+        }
+        // The markers are for the ledger on disk.
+        for id in self.read_journals()?.into_iter().filter(|_| !is_in_memory) {
             let _ = std::fs::remove_file(self.home.path(Shelf::Ended, &id));
         }
         Ok(())
@@ -137,6 +147,19 @@ impl Ledger {
         runs.retain(|run| run.ended_at.is_none_or(|end| end > moment));
         runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
         Ok(runs)
+    }
+
+    /// The live ones and then those that ended after that moment, the latest first, with only one in memory at a time.
+    pub fn visit_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
+        let _one_view = self.database.unchecked_transaction()?;
+        self.runs(false)?.into_iter().for_each(&mut visit);
+        let mut ended = self
+            .database
+            .prepare_cached("SELECT report FROM runs WHERE NOT live AND touched > ? ORDER BY touched DESC")?;
+        for run in ended.query_and_then([moment.as_microsecond()], |row| json::<RunReport>(row, "report"))? {
+            Some(run?).filter(|run| run.ended_at > Some(moment)).map(&mut visit);
+        }
+        Ok(())
     }
 
     /// Newest first.

@@ -2,7 +2,7 @@
 
 use super::incidents::IncidentReport;
 use super::{Ledger, json, run_id, time};
-use crate::notify::Message;
+use crate::notify::{Channel, Message};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use loopwarden_model::RunId;
@@ -11,12 +11,19 @@ use serde::Serialize;
 /// An incident that nobody could be told of for this long is no news to a notifier that comes later.
 const WORTH_TELLING: SignedDuration = SignedDuration::from_hours(7 * 24);
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Passage {
+    Waiting,
+    Sent,
+    Dead,
+}
+
 pub struct Posted {
     pub channel: String,
     pub event: String,
-    /// `waiting`, `sent` or `dead`.
-    pub state: String,
+    pub state: Passage,
     pub at: Timestamp,
     pub failing_since: Option<Timestamp>,
 }
@@ -36,7 +43,7 @@ pub struct Waiting {
 pub struct Undelivered {
     pub key: String,
     pub notifier: String,
-    pub state: String,
+    pub state: Passage,
     pub tries: u32,
     pub problem: Option<String>,
 }
@@ -66,7 +73,7 @@ impl Ledger {
                 Ok(Posted {
                     channel: row.get("channel")?,
                     event: row.get("event")?,
-                    state: row.get("state")?,
+                    state: row.get_ref("state")?.as_str()?.parse()?,
                     at: time(row, "at")?,
                     failing_since,
                 })
@@ -106,11 +113,11 @@ impl Ledger {
         })
     }
 
-    pub fn mark_posted(&self, id: i64, state: &str, problem: Option<&str>, due: Timestamp) -> Result<()> {
+    pub fn mark_posted(&self, id: i64, state: Passage, problem: Option<&str>, due: Timestamp) -> Result<()> {
         let change = "UPDATE outbox SET state = ?, problem = ?, due = ?, tries = tries + 1, failing_since = coalesce(failing_since, ?) WHERE id = ?";
         Ok(self
             .database
-            .execute(change, (state, problem, due.as_microsecond(), Timestamp::now().as_microsecond(), id))
+            .execute(change, (state.to_string(), problem, due.as_microsecond(), Timestamp::now().as_microsecond(), id))
             .map(drop)?)
     }
 
@@ -119,11 +126,11 @@ impl Ledger {
             "SELECT key, channel, state, tries, problem FROM outbox WHERE state != 'sent' ORDER BY id",
             [],
             |row| {
-                let notifier = row.get::<_, String>("channel")?.splitn(3, ' ').last().unwrap_or_default().to_owned();
+                let notifier = Channel::name_in(row.get_ref("channel")?.as_str()?).to_owned();
                 Ok(Undelivered {
                     key: row.get("key")?,
                     notifier,
-                    state: row.get("state")?,
+                    state: row.get_ref("state")?.as_str()?.parse()?,
                     tries: row.get("tries")?,
                     problem: row.get("problem")?,
                 })

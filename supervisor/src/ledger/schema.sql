@@ -54,7 +54,7 @@ CREATE TABLE outbox (
 );
 CREATE INDEX waiting_messages ON outbox (origin, channel) WHERE state = 'waiting';
 
--- For shared budgets, in steps of ten seconds. Our own have no `host`. `shared` is `calls` as the cluster knows it.
+-- For shared budgets, in slots of ten seconds. Our own have no `host`. `shared` is `calls` as the cluster knows it.
 CREATE TABLE spend (
     at INTEGER, task TEXT, host TEXT, tokens INTEGER NOT NULL, cost REAL NOT NULL, calls INTEGER NOT NULL,
     shared INTEGER NOT NULL, PRIMARY KEY (at, task, host)

@@ -10,11 +10,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// In microseconds.
-const SPEND_STEP: i64 = 10_000_000;
+const SLOT: i64 = 10_000_000;
 const SPEND_KEPT: Duration = Duration::from_hours(93 * 24);
 
-/// A step's time and task, and all its tokens, cost and calls so far. Storing one twice therefore does no harm.
-pub type Tally = (i64, String, i64, f64, i64);
+/// A slot's time and task, and all its tokens, cost and calls so far. Storing one twice therefore does no harm.
+pub type SpendRow = (i64, String, i64, f64, i64);
 
 pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()> {
     let Spend { tokens, cost, calls } = match &record.entry {
@@ -28,20 +28,20 @@ pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()
     };
     let add = "INSERT INTO spend VALUES (?1, ?2, '', ?3, ?4, ?5, 0)
         ON CONFLICT DO UPDATE SET tokens = tokens + ?3, cost = cost + ?4, calls = calls + ?5";
-    let step = record.at.as_microsecond() / SPEND_STEP * SPEND_STEP;
-    let row = (step, &run.task, u32::try_from(tokens).unwrap_or(u32::MAX), cost, calls.cast_signed());
+    let slot = record.at.as_microsecond() / SLOT * SLOT;
+    let row = (slot, &run.task, u32::try_from(tokens).unwrap_or(u32::MAX), cost, calls.cast_signed());
     Ok(database.prepare_cached(add)?.execute(row).map(drop)?)
 }
 
 impl Ledger {
-    /// The step in which a window begins counts whole. What the cluster has not been told of the fleet's spend counts
+    /// The slot in which a window begins counts whole. What the cluster has not been told of the fleet's spend counts
     /// `sharers` times, since the hosts that cannot be heard may be spending as much.
     pub fn spent(&self, questions: BTreeSet<Question>, sharers: u32) -> Result<BTreeMap<Question, Spend>> {
         let query = "SELECT coalesce(sum(tokens * times), 0), total(cost * times), coalesce(sum(calls * times), 0)
             FROM (SELECT *, iif(?2 IS NULL AND shared != calls, ?3, 1) AS times FROM spend)
             WHERE at > ?1 AND (?2 IS NULL OR task = ?2)";
         let answer = |(task, window): Question| {
-            let since = (Timestamp::now() - SPEND_KEPT.min(window)).as_microsecond() - SPEND_STEP;
+            let since = (Timestamp::now() - SPEND_KEPT.min(window)).as_microsecond() - SLOT;
             let (tokens, cost, calls): (i64, f64, i64) =
                 self.database.prepare_cached(query)?.query_row((since, &task, sharers), |row| row.try_into())?;
             Ok(((task, window), Spend { tokens: tokens.cast_unsigned(), cost, calls: calls.cast_unsigned() }))
@@ -50,13 +50,16 @@ impl Ledger {
     }
 
     /// The newest first, a batch at a time.
-    pub fn unshared_spend(&self) -> Result<Vec<Tally>> {
+    pub fn unshared_spend(&self) -> Result<Vec<SpendRow>> {
         let query = "SELECT at, task, tokens, cost, calls FROM spend WHERE shared != calls ORDER BY at DESC LIMIT 500";
         self.rows(query, [], |row| Ok(row.try_into()?))
     }
 
     /// Stores what the cluster has on record for these hosts; `None` is this one.
-    pub fn note_shared_spend<'a>(&self, reports: impl IntoIterator<Item = (Option<&'a str>, &'a Tally)>) -> Result<()> {
+    pub fn note_shared_spend<'a>(
+        &self,
+        reports: impl IntoIterator<Item = (Option<&'a str>, &'a SpendRow)>,
+    ) -> Result<()> {
         let transaction = self.database.unchecked_transaction()?;
         for (host, (at, task, tokens, cost, calls)) in reports {
             let store = "INSERT INTO spend VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6) ON CONFLICT DO UPDATE

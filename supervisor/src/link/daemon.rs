@@ -2,7 +2,7 @@
 
 use super::control;
 use super::home::{Home, open_private};
-use crate::notify::Credentials;
+use crate::link::secrets::Credentials;
 use crate::platform;
 use anyhow::{Context, Result, bail};
 use loopwarden_model::{Directive, Member, Word};
@@ -60,12 +60,17 @@ pub enum ToDaemon {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct Welcome {
+    /// What the daemon could not do for the run.
+    pub complaint: Option<String>,
+    #[serde(default)]
+    pub has_notifier: bool,
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FromDaemon {
-    /// With what it could not do for the run.
-    Welcome {
-        complaint: Option<String>,
-    },
+    Welcome(Welcome),
     Refused(String),
     Directive(Directive),
     /// It is alive, or has done as it was told.
@@ -110,8 +115,6 @@ fn start(home: &Home) -> std::io::Result<Child> {
     let mut daemon = platform::own_command();
     daemon.args(["serve", "--on-demand"]).current_dir("/").env_clear();
     daemon.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
-    if std::env::var_os("LOOPWARDEN_HOME").is_some_and(|folder| !folder.is_empty()) {
-        daemon.env("LOOPWARDEN_HOME", &home.state);
-    }
+    home.pass_to(&mut daemon);
     daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open_private(&home.state.join(LOG))?).spawn()
 }

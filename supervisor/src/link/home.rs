@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use loopwarden_model::RunId;
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -52,9 +52,34 @@ pub fn open_private(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)
 }
 
+/// A lock on the file, which lasts until it is dropped.
+pub fn take_turn(path: &Path) -> io::Result<File> {
+    open_private(path).and_then(|file| file.lock().map(|()| file))
+}
+
+/// Makes a private file unless it is there. Of two that try at once, one wins whole.
+pub fn create_once<T: AsRef<[u8]>>(path: &Path, content: impl FnOnce() -> Result<T>) -> Result<()> {
+    if let Some(folder) = path.parent().filter(|_| !path.exists()) {
+        create_private_folder(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(content()?.as_ref())?;
+        let _made_by_another = file.persist_noclobber(path);
+    }
+    Ok(())
+}
+
+pub fn expand_tilde(path: &Path) -> PathBuf {
+    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.to_owned(), |(rest, home)| home.join(rest))
+}
+
 impl Home {
     pub fn locate() -> Result<Self> {
         Ok(Self { state: folder("XDG_STATE_HOME", ".local/state").context("neither HOME nor LOOPWARDEN_HOME is set")? })
+    }
+
+    /// For a command that starts in another directory, where a relative name would lead elsewhere.
+    pub fn pass_to(&self, command: &mut std::process::Command) {
+        variable("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &self.state));
     }
 
     fn shelf(&self, shelf: Shelf) -> PathBuf {

@@ -1,22 +1,25 @@
 //! A run's line to the daemon. Without the daemon the run goes on, and starts another if it needs one.
 
 use super::control;
-use super::daemon::{self, FromDaemon, Hello, Line, ToDaemon};
+use super::daemon::{self, FromDaemon, Hello, Line, ToDaemon, Welcome};
 use super::home::{Home, open_private};
 use crate::lock;
 use anyhow::{Result, bail};
-use loopwarden_model::{Directive, Word};
+use loopwarden_model::{Directive, Trouble, Word};
 use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 /// In milliseconds. Spread out, so that thirty runs do not start thirty daemons.
 const RETURN_AFTER: std::ops::Range<u64> = 500..3000;
 /// A daemon that takes nothing for this long is as good as gone.
 const WRITE_WITHIN: Duration = Duration::from_millis(200);
+
+/// A daemon that lived this long after a word has stored it. One that hangs takes three pulses to be noticed.
+const STORED_WITHIN: Duration = daemon::PULSE.saturating_mul(4);
 
 pub struct Liaison {
     home: Home,
@@ -27,34 +30,48 @@ struct State {
     hello: Hello,
     writer: Option<UnixStream>,
     wants_turn: bool,
+    /// The provider's last answer, if it was a refusal, for a daemon that takes over.
+    trouble: Option<(Instant, Word)>,
     /// Where the answers about each call go, until it may go.
     calls: HashMap<u64, UnboundedSender<Option<String>>>,
 }
 
 impl Liaison {
     pub fn new(home: Home, hello: Hello) -> Self {
-        Self { home, state: Mutex::new(State { hello, writer: None, wants_turn: false, calls: HashMap::new() }) }
+        let state = State { hello, writer: None, wants_turn: false, trouble: None, calls: HashMap::new() };
+        Self { home, state: Mutex::new(state) }
     }
 
-    /// Returns the line to listen on, and what the daemon could not do for the run. A daemon that it starts is left in `started`.
-    pub fn connect(&self, started: &mut Option<Child>) -> Result<(Line, Option<String>)> {
+    /// Returns the line to listen on. A daemon that it starts is left in `started`.
+    pub fn connect(&self, started: &mut Option<Child>) -> Result<(Line, Welcome)> {
         let hello = lock(&self.state).hello.clone();
         let (mark, is_needed, hello) =
             (self.home.guest_mark(&hello.member.run), hello.is_needed, ToDaemon::Hello(hello.into()));
         let (line, answer) =
             if is_needed { daemon::reach(&self.home, &hello, started) } else { daemon::ask(&self.home, &hello) }?;
-        let FromDaemon::Welcome { complaint } = answer else { bail!("the daemon did not take the run") };
+        let FromDaemon::Welcome(welcome) = answer else { bail!("the daemon did not take the run") };
         let _ = open_private(&mark);
         line.get_ref().set_write_timeout(Some(WRITE_WITHIN))?;
         line.get_ref().set_read_timeout(Some(daemon::PULSE * 3))?;
         let mut state = lock(&self.state);
         state.writer = Some(line.get_ref().try_clone()?);
+        if let Some((_, word)) = state.trouble.take() {
+            state.trouble = Some((Instant::now(), word.clone()));
+            state.say(word);
+        }
         state.wants_turn.then(|| state.say(Word::WantsTurn));
-        Ok((line, complaint))
+        Ok((line, welcome))
     }
 
     pub fn say(&self, word: Word) {
         lock(&self.state).say(word);
+    }
+
+    /// `None` is a good answer. Without an account, it is the run's own.
+    pub fn keep_answer(&self, account: Option<&str>, trouble: Option<(Trouble, String)>) {
+        let mut state = lock(&self.state);
+        let account = account.unwrap_or(&state.hello.member.account).to_owned();
+        state.trouble = trouble.map(|said| (Instant::now(), Word::TroubleRecalled { account, said }));
     }
 
     /// The question is asked again of each daemon that follows, until one answers or none can be had.
@@ -133,7 +150,10 @@ impl State {
     }
 
     fn hang_up(&mut self) {
-        self.writer.take().map(|writer| writer.shutdown(std::net::Shutdown::Both));
+        if let Some(writer) = self.writer.take() {
+            let _ = writer.shutdown(std::net::Shutdown::Both);
+            self.trouble.take_if(|(said_at, _)| said_at.elapsed() > STORED_WITHIN);
+        }
         self.calls.clear();
     }
 }

@@ -3,9 +3,9 @@
 use super::home::open_private;
 use loopwarden_probes::redact;
 use std::collections::VecDeque;
-use std::fs;
-use std::io::{self, Write};
-use std::io::{Read, Seek, SeekFrom};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -18,23 +18,56 @@ const GATHER_IN_FLOOD_FOR: Duration = Duration::from_millis(500);
 const LONGEST_HELD_LINE: usize = 16 << 10;
 /// A private key spans many lines, and waits likewise.
 const KEY_START: &[u8] = b"-----BEGIN ";
+const KEY_END: &[u8] = b"-----END ";
 const LONGEST_HOLD: Duration = Duration::from_secs(3);
 
 /// The older and the newer half of the log.
-pub fn files(run_folder: &Path) -> [PathBuf; 2] {
+fn files(run_folder: &Path) -> [PathBuf; 2] {
     [run_folder.join("output.old"), run_folder.join("output.log")]
 }
 
 /// At most this many of the log's last bytes.
 pub fn end(run_folder: &Path, most: u64) -> Vec<u8> {
     let mut end = Vec::new();
-    for mut file in files(run_folder).iter().rev().filter_map(|path| std::fs::File::open(path).ok()) {
+    for mut file in files(run_folder).iter().rev().filter_map(|path| File::open(path).ok()) {
         let (mut part, room) = (Vec::new(), most - end.len() as u64);
         let start = file.metadata().map_or(0, |found| found.len()).saturating_sub(room);
         let _ = file.seek(SeekFrom::Start(start)).and_then(|_| file.take(room).read_to_end(&mut part));
         end.splice(..0, part);
     }
     end
+}
+
+/// Follows the log from one half to the next.
+pub struct Reader {
+    open: Option<File>,
+    older: PathBuf,
+    newer: PathBuf,
+}
+
+impl Reader {
+    pub fn new(run_folder: &Path) -> Self {
+        let [older, newer] = files(run_folder);
+        Self { open: File::open(&older).ok(), older, newer }
+    }
+
+    pub fn read(&mut self) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        // Looked at first: if the log has moved on by now, the open file has its last bytes.
+        let newest = fs::metadata(&self.newer).ok().map(|found| found.ino());
+        if let Some(open) = &mut self.open {
+            open.read_to_end(&mut bytes)?;
+            if newest.is_none() || newest == Some(open.metadata()?.ino()) {
+                return Ok(bytes);
+            }
+            if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
+                crate::voice::say("some output is missing here: more than run.log_size came before it was read");
+            }
+        }
+        self.open = File::open(&self.newer).ok();
+        self.open.as_mut().map(|open| open.read_to_end(&mut bytes)).transpose()?;
+        Ok(bytes)
+    }
 }
 
 #[derive(Default)]
@@ -89,18 +122,24 @@ impl OutputLog {
             }
             let more_may_follow = !closed && last_output.elapsed() < LONGEST_HOLD;
             held.append(&mut bytes.into());
-            let unfinished = held.iter().rev().take(LONGEST_HELD_LINE).position(|byte| *byte == b'\n');
-            let unfinished = unfinished.or((held.len() < LONGEST_HELD_LINE).then_some(held.len()));
-            let open_key =
-                held.windows(KEY_START.len()).rev().take(LONGEST_HELD_LINE).position(|part| part == KEY_START);
-            let unfinished = open_key.map(|after| after + KEY_START.len()).or(unfinished);
-            let rest = held.split_off(held.len() - unfinished.filter(|_| more_may_follow).unwrap_or(0));
+
+            let rest = held.split_off(held.len() - if more_may_follow { unfinished(&held) } else { 0 });
             let _ = append(run_folder, &redact::bytes(&std::mem::replace(&mut held, rest)), size / 2);
             if closed {
                 return;
             }
         }
     }
+}
+
+/// How many of the last bytes belong to a line or a key that has yet to end.
+fn unfinished(bytes: &[u8]) -> usize {
+    let since = |mark: &[u8]| {
+        Some(bytes.windows(mark.len()).rev().take(LONGEST_HELD_LINE).position(|part| part == mark)? + mark.len())
+    };
+    let line = since(b"\n").map(|length| length - 1).or((bytes.len() < LONGEST_HELD_LINE).then_some(bytes.len()));
+    let has_ended = |key: &usize| since(KEY_END).is_some_and(|end| end < *key && Some(end) > line);
+    since(KEY_START).filter(|key| !has_ended(key)).max(line).unwrap_or(0)
 }
 
 fn append(run_folder: &Path, mut bytes: &[u8], half: u64) -> io::Result<()> {
@@ -118,4 +157,20 @@ fn append(run_folder: &Path, mut bytes: &[u8], half: u64) -> io::Result<()> {
         bytes = rest;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_key_is_held_back_only_until_its_last_line() {
+        for (written, held) in [
+            ("one\n", "tw"),
+            ("one\n", "-----BEGIN K-----\nAAAA\n"),
+            ("one\n", "-----BEGIN K-----\nAAAA\n-----END K"),
+            ("-----BEGIN K-----\nAAAA\n-----END K-----\nnext\n", ""),
+            ("-----BEGIN K-----\nAAAA\n-----END K-----\n", "-----BEGIN K-----\n"),
+        ] {
+            assert_eq!(super::unfinished([written, held].concat().as_bytes()), held.len(), "{held}");
+        }
+    }
 }

@@ -17,7 +17,8 @@ pub struct Recorder {
     /// `None` when the run has no record.
     home: Option<Home>,
     journal: Option<Writer>,
-    tally: Tally,
+    /// Once the journal is full.
+    tally: Option<Tally>,
     warned: bool,
     pub engine: Engine,
     /// All that has been recorded so far.
@@ -50,7 +51,7 @@ impl Recorder {
         let mut report = RunReport::default();
         report.open(opening.clone(), jiff::Timestamp::now());
         let (began, voice) = (Instant::now(), Voice::default());
-        Self { home: None, journal: None, tally: Tally::default(), warned: false, engine, report, began, voice }
+        Self { home: None, journal: None, tally: None, warned: false, engine, report, began, voice }
     }
 
     /// Takes up a journal whose writer died, with the engine as that writer left it.
@@ -64,15 +65,21 @@ impl Recorder {
             Self { home: Some(home.clone()), journal: Some(journal), ..Self::unrecorded(&opening, &policy) };
         let elapsed = records.last().map(|last| last.elapsed).unwrap_or_default();
         recorder.began = recorder.began.checked_sub(elapsed).unwrap_or(recorder.began);
+        let (mut verdict, mut last_checkpoint, mut agent_process) = (None, None, None);
         for record in &records {
-            if let Entry::Observed(Observation::WorktreeEntered(repository)) = &record.entry {
-                opening.repository = Some(repository.clone());
+            match &record.entry {
+                Entry::Observed(Observation::WorktreeEntered(repository)) => {
+                    opening.repository = Some(repository.clone());
+                }
+                Entry::Observed(Observation::CheckpointSaved(saved)) => last_checkpoint = Some(saved.clone()),
+                Entry::Observed(Observation::AttemptStarted { process, .. }) => agent_process = Some(*process),
+                Entry::Closed(written) => verdict = Some(written.clone()),
+                _ => {}
             }
+            recorder.report.absorb(record.clone());
         }
-        records.iter().cloned().for_each(|record| recorder.report.absorb(record));
-        let history = records.iter().map(|record| record.entry.clone()).collect();
         loopwarden_policies::replay::exactly(&mut recorder.engine, records);
-        Ok(Resumed { recorder, opening: *opening, policy, history })
+        Ok(Resumed { recorder, opening: *opening, policy, verdict, last_checkpoint, agent_process })
     }
 
     /// The policy that another run was started with.
@@ -151,7 +158,11 @@ impl Recorder {
         let written = if journal.length < self.engine.policy().run.journal_size.0 {
             journal.append(now, entry)
         } else {
-            self.tally.thin(now, entry).into_iter().try_for_each(|entry| journal.append(now, entry))
+            self.tally
+                .get_or_insert_with(|| Tally::new(now))
+                .thin(now, entry)
+                .into_iter()
+                .try_for_each(|entry| journal.append(now, entry))
         };
         written.inspect_err(|error| self.warn_unrecorded(error)).is_ok()
     }
@@ -167,23 +178,8 @@ pub struct Resumed {
     pub recorder: Recorder,
     pub opening: Opening,
     pub policy: Policy,
-    history: Vec<Entry>,
-}
-
-impl Resumed {
-    pub fn verdict_written(&self) -> Option<&Verdict> {
-        self.history.iter().find_map(|entry| if let Entry::Closed(verdict) = entry { Some(verdict) } else { None })
-    }
-
-    pub fn last_checkpoint(&self) -> Option<Checkpoint> {
-        self.newest(|seen| if let Observation::CheckpointSaved(saved) = seen { Some(saved.clone()) } else { None })
-    }
-
-    pub fn agent_process(&self) -> Option<ProcessId> {
-        self.newest(|seen| if let Observation::AttemptStarted { process, .. } = seen { Some(*process) } else { None })
-    }
-
-    fn newest<T>(&self, pick: impl Fn(&Observation) -> Option<T>) -> Option<T> {
-        self.history.iter().rev().find_map(|entry| if let Entry::Observed(seen) = entry { pick(seen) } else { None })
-    }
+    /// Set if the journal was closed.
+    pub verdict: Option<Verdict>,
+    pub last_checkpoint: Option<Checkpoint>,
+    pub agent_process: Option<ProcessId>,
 }

@@ -2,8 +2,9 @@
 
 use super::daemon::Cluster;
 use anyhow::{Context, Result, ensure};
-use loopwarden_policies::{Address, ClusterSettings, OtlpSettings, Secret};
+use loopwarden_policies::{Address, ClusterSettings, Notifier, OtlpSettings, Secret};
 use loopwarden_telemetry::otlp::Target;
+use serde::{Deserialize, Serialize};
 
 /// An empty variable is as good as none.
 pub fn variable(name: &str) -> Option<String> {
@@ -18,8 +19,8 @@ pub fn reveal(key: &str, secret: &Secret) -> Result<String> {
         }
         Secret::File(path) => {
             let place = || format!("`{key}` names the file {}", path.display());
-            let in_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
-            let text = std::fs::read_to_string(in_home.as_ref().unwrap_or(path)).with_context(place)?;
+
+            let text = std::fs::read_to_string(super::home::expand_tilde(path)).with_context(place)?;
             let text = text.trim_start_matches('\u{feff}').trim();
             ensure!(!text.is_empty(), "{}, which is empty", place());
             Ok(text.to_owned())
@@ -45,6 +46,33 @@ pub fn cluster(settings: &ClusterSettings) -> Result<Option<Cluster>> {
 }
 
 pub fn unguessable() -> Result<String> {
-    let half = || getrandom::u64().map_err(|error| anyhow::anyhow!("the system gives no random numbers: {error}"));
-    Ok(format!("{:016x}{:016x}", half()?, half()?))
+    let bytes = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
+    Ok(const_hex::encode(bytes.ok().context("the system gives no random numbers")?.expose()))
+}
+
+/// A notifier's settings that a journal may not hold as they are.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Credentials {
+    pub url: Option<String>,
+    pub token: Option<String>,
+    pub secret: Option<String>,
+    pub command: Option<String>,
+}
+
+impl Credentials {
+    pub fn reveal(notifier: &Notifier) -> Result<Self> {
+        let hidden = |key, secret: &Option<_>| secret.as_ref().map(|secret| reveal(key, secret)).transpose();
+        let (url, command) =
+            (notifier.url.as_ref().map(|url| address("notify.url", url)).transpose()?, notifier.command.clone());
+        ensure!(
+            !url.iter().chain(&command).any(|text| text.contains("[redacted]")),
+            "its settings held a secret, which was not stored"
+        );
+        Ok(Self {
+            url,
+            token: hidden("notify.token", &notifier.token)?,
+            secret: hidden("notify.secret", &notifier.secret)?,
+            command,
+        })
+    }
 }

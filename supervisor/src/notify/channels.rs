@@ -1,47 +1,17 @@
 //! Which notifiers an incident has, and their secrets, which are only ever in memory.
 
 use crate::link::home::Home;
+use crate::link::journal;
 use crate::link::recorder::Recorder;
-use crate::link::{journal, secrets};
-use anyhow::{Result, ensure};
+use crate::link::secrets::Credentials;
 use loopwarden_model::RunId;
 use loopwarden_policies::{Notifier, Policy};
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// Longer than any message is tried.
 const REMEMBERED_FOR: Duration = Duration::from_hours(48);
-
-/// A notifier's settings that a journal may not hold as they are.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Credentials {
-    pub url: Option<String>,
-    pub token: Option<String>,
-    pub secret: Option<String>,
-    pub command: Option<String>,
-}
-
-impl Credentials {
-    pub fn reveal(notifier: &Notifier) -> Result<Self> {
-        let hidden = |key, secret: &Option<_>| secret.as_ref().map(|secret| secrets::reveal(key, secret)).transpose();
-        let (url, command) = (
-            notifier.url.as_ref().map(|url| secrets::address("notify.url", url)).transpose()?,
-            notifier.command.clone(),
-        );
-        ensure!(
-            !url.iter().chain(&command).any(|text| text.contains("[redacted]")),
-            "its settings held a secret, which was not stored"
-        );
-        Ok(Self {
-            url,
-            token: hidden("notify.token", &notifier.token)?,
-            secret: hidden("notify.secret", &notifier.secret)?,
-            command,
-        })
-    }
-}
 
 #[derive(Clone)]
 pub struct Channel {
@@ -54,7 +24,15 @@ pub struct Channel {
     pub fallback_after: Duration,
 }
 
+/// What the keys of `serve`'s own channels begin with.
+pub const SERVE: &str = "serve";
+
 impl Channel {
+    /// The notifier's, in a channel's key.
+    pub fn name_in(key: &str) -> &str {
+        key.splitn(3, ' ').last().unwrap_or_default()
+    }
+
     pub fn all(policy: &Policy, owner: &str, directory: Option<&std::path::Path>) -> Vec<Self> {
         let channel = |(place, notifier): (usize, &Notifier)| Self {
             key: format!("{owner} {place} {}", notifier.name()),
@@ -73,8 +51,8 @@ impl Channel {
 
 #[derive(Default)]
 pub struct Book {
-    /// Those of `serve`, which hear of every run.
-    pub own: Vec<Channel>,
+    /// Those of `serve`, which hear of every run. `None` in any other process.
+    pub own: Option<Vec<Channel>>,
     runs: BTreeMap<RunId, (Instant, Vec<Channel>)>,
 }
 
@@ -95,8 +73,13 @@ impl Book {
         self.runs.insert(run.clone(), (Instant::now(), channels));
     }
 
+    /// `None` unless this is `serve`.
+    pub fn has_own(&self) -> Option<bool> {
+        Some(!self.own.as_ref()?.is_empty())
+    }
+
     pub fn known(&self) -> impl Iterator<Item = &Channel> {
-        self.own.iter().chain(self.runs.values().flat_map(|(_, channels)| channels))
+        self.own.iter().flatten().chain(self.runs.values().flat_map(|(_, channels)| channels))
     }
 
     pub fn channels(&mut self, home: &Home, origin: Option<&RunId>) -> Vec<Channel> {
@@ -119,7 +102,7 @@ impl Book {
                     && channel.notifier.to == own.notifier.to
             })
         };
-        let own: Vec<_> = self.own.iter().filter(is_new).cloned().collect();
+        let own: Vec<_> = self.own.iter().flatten().filter(is_new).cloned().collect();
         [channels, own].concat()
     }
 }

@@ -136,14 +136,12 @@ impl Message {
         }
         let failed = run.and_then(|run| run.verifications.iter().find(|check| !check.passed)).filter(|_| has_content);
         let tried = run.into_iter().flat_map(|run| &run.tried);
-        let finding = run
-            .and_then(|run| run.findings.first())
-            .filter(|finding| finding.confidence > loopwarden_model::Confidence::Low);
+        let finding = run.and_then(|run| loopwarden_model::Finding::likeliest(&run.findings));
         let mut message = Self {
             version: VERSION,
             id: format!("{}-{event}-{number}", incident.id),
             event: event.to_owned(),
-            host: nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default(),
+            host: loopwarden_probes::host::name(),
             choices: choices(&incident, run.is_some()),
             incident,
             run: run.map(Brief::from),

@@ -7,7 +7,7 @@ mod postman;
 mod services;
 pub mod telegram;
 
-pub use channels::{Book, Channel, Credentials};
+pub use channels::{Book, Channel, SERVE};
 pub use message::Message;
 pub use postman::{Left, Postman};
 pub use services::{deliver, signed};

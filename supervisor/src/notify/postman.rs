@@ -2,10 +2,11 @@
 
 use super::planner::{Owed, owed};
 use super::services::{Failure, deliver};
-use super::{Book, Channel, Credentials, Message};
+use super::{Book, Channel, Message, SERVE};
 use crate::ledger::Ledger;
-use crate::ledger::outbox::Waiting;
+use crate::ledger::outbox::{Passage, Waiting};
 use crate::link::journal;
+use crate::link::secrets::Credentials;
 use crate::lock;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -22,6 +23,9 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
 const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
 
+/// The memo that says whether `serve` had notifiers when it last ran.
+const SERVE_LISTENS: &str = "serve has notifiers";
+
 type Destination = Option<Credentials>;
 
 pub struct Postman {
@@ -34,8 +38,8 @@ pub struct Postman {
     /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
     busy: BTreeMap<Destination, Option<Instant>>,
     sending: JoinSet<(Destination, Waiting, Result<(), Failure>)>,
-    /// Why the last message that failed did, until one arrives.
-    pub trouble: Option<String>,
+    /// For each notifier, why its last message failed, until one arrives there.
+    troubles: BTreeMap<String, String>,
 }
 
 /// What is left after a round.
@@ -49,7 +53,26 @@ pub enum Left {
 
 impl Postman {
     pub fn new(ledger: Ledger, book: Arc<Mutex<Book>>, only: Option<RunId>) -> Self {
-        Self { ledger, book, only, is_hurried: false, busy: BTreeMap::new(), sending: JoinSet::new(), trouble: None }
+        Self {
+            ledger,
+            book,
+            only,
+            is_hurried: false,
+            busy: BTreeMap::new(),
+            sending: JoinSet::new(),
+            troubles: BTreeMap::new(),
+        }
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        self.troubles.values().cloned().reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    /// Whether `serve` is owed messages that only it can send, so that their incidents must be left untold.
+    fn owes_serve(&self) -> Result<bool> {
+        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, lock(&self.book).has_own());
+        own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_LISTENS, &own)).transpose()?;
+        Ok(stored && own.is_none())
     }
 
     fn is_mine(&self, origin: Option<&RunId>) -> bool {
@@ -75,7 +98,7 @@ impl Postman {
 
     fn plan(&mut self) -> Result<Left> {
         let (now, zone, mut left) = (Timestamp::now(), jiff::tz::TimeZone::system(), Left::Nothing);
-        let (mut untold, mut gathering) = (self.ledger.untold()?, BTreeSet::new());
+        let (mut untold, mut gathering, owes_serve) = (self.ledger.untold()?, BTreeSet::new(), self.owes_serve()?);
         // The one that stands for the others was the first to be read, and need not be the oldest.
         untold.sort_by_key(|incident| incident.same_as.is_some());
         for incident in untold.into_iter().filter(|incident| self.is_mine(incident.origin.as_ref())) {
@@ -107,10 +130,10 @@ impl Postman {
                     )?;
                 }
             }
-            if is_done {
-                self.ledger.mark_told(&incident.id)?;
-            } else {
+            if !is_done {
                 left = Left::Later;
+            } else if !owes_serve {
+                self.ledger.mark_told(&incident.id)?;
             }
         }
         Ok(left)
@@ -120,7 +143,8 @@ impl Postman {
         self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
         let mut left = Left::Nothing;
         for row in self.ledger.next_in_line()? {
-            if !self.is_mine(row.origin.as_ref()) {
+            let is_left_for_serve = row.channel.starts_with(SERVE) && lock(&self.book).own.is_none();
+            if is_left_for_serve || !self.is_mine(row.origin.as_ref()) {
                 continue;
             }
             left = Left::Undelivered;
@@ -129,7 +153,7 @@ impl Postman {
             else {
                 self.ledger.mark_posted(
                     row.id,
-                    "dead",
+                    Passage::Dead,
                     Some("its notifier is no longer in the policy"),
                     Timestamp::now(),
                 )?;
@@ -154,16 +178,17 @@ impl Postman {
             () = tokio::time::sleep(LOOK_EVERY) => return Ok(()),
         };
         self.busy.remove(&destination);
-        let (now, name) = (Timestamp::now(), row.channel.splitn(3, ' ').last().unwrap_or_default());
-        self.trouble = sent.as_ref().err().map(|failure| format!("{name}: {}", failure.reason));
+        let now = Timestamp::now();
+        self.troubles.remove(&row.channel);
         let Err(Failure { reason, is_final, retry_after }) = sent else {
-            return self.ledger.mark_posted(row.id, "sent", None, now);
+            return self.ledger.mark_posted(row.id, Passage::Sent, None, now);
         };
+        self.troubles.insert(row.channel.clone(), format!("{}: {reason}", Channel::name_in(&row.channel)));
         let backoff =
             retry_after.unwrap_or(LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.saturating_pow(row.tries.min(10))));
         // The other messages for it wait as well: for as long as it asked, or for a moment.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));
-        let state = if is_final || now > row.at + GIVE_UP_AFTER { "dead" } else { "waiting" };
+        let state = if is_final || now > row.at + GIVE_UP_AFTER { Passage::Dead } else { Passage::Waiting };
         self.ledger.mark_posted(row.id, state, Some(&reason), now + backoff)
     }
 }

@@ -1,6 +1,7 @@
 //! Puts a message in each service's own shape and sends it. An agent's text cannot mention, link or format in any.
 
-use super::{Channel, Credentials, Message};
+use super::{Channel, Message};
+use crate::link::secrets::Credentials;
 use anyhow::Result;
 use loopwarden_model::Severity;
 use loopwarden_policies::Service;

@@ -1,10 +1,11 @@
 //! Takes answers from a Telegram chat, from the users that policy names. Only one program may poll a bot.
 
+use super::Channel;
 use super::services::TELEGRAM;
-use super::{Channel, Credentials};
 use crate::answers::{self, Deed};
 use crate::ledger::Ledger;
 use crate::link::home::Home;
+use crate::link::secrets::Credentials;
 use anyhow::{Context, Result, anyhow};
 use loopwarden_model::Answer;
 use loopwarden_telemetry::web;

@@ -4,10 +4,11 @@ use crate::ledger::Ledger;
 use crate::ledger::incidents::IncidentReport;
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_model::{Cause, CauseKind, Commit, Confidence, Cost, Finding, Outcome, RunId, RunReport};
+use loopwarden_model::{Cause, CauseKind, Commit, Cost, Finding, Outcome, RunId, RunReport};
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 #[derive(Serialize)]
 pub struct Night {
@@ -64,7 +65,11 @@ pub struct Account {
 }
 
 fn finding(run: &RunReport) -> Option<&Finding> {
-    run.findings.first().filter(|finding| finding.confidence > Confidence::Low)
+    Finding::likeliest(&run.findings)
+}
+
+fn took(run: &RunReport) -> Duration {
+    run.ended_at.unwrap_or_else(Timestamp::now).duration_since(run.started_at).try_into().unwrap_or_default()
 }
 
 fn ended(run: &RunReport) -> Option<Ended> {
@@ -129,7 +134,7 @@ impl Night {
         let account = |(task, runs): (String, Vec<&RunReport>)| Account {
             task,
             runs: runs.len(),
-            seconds: runs.iter().copied().map(super::seconds).sum(),
+            seconds: runs.iter().copied().map(took).sum::<Duration>().as_secs(),
             tokens: super::tokens(runs.iter().copied()),
             costs: super::costs(runs),
         };

@@ -41,7 +41,7 @@ pub struct Row {
 }
 
 /// Over the live runs and those that ended since then.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Signals {
     pub median_delivery_seconds: Option<u64>,
     pub longest_delivery_seconds: Option<u64>,
@@ -70,25 +70,17 @@ fn news(run: &RunReport) -> Option<&String> {
 }
 
 impl Signals {
-    fn of(runs: &[RunReport]) -> Self {
-        let (live, results) = (runs.iter().filter(|run| run.is_live()), runs.iter().filter_map(RunReport::delivery));
-        let mut took: Vec<_> =
-            results.clone().filter(|result| result.has_succeeded).map(|result| result.took.as_secs()).collect();
-        took.sort_unstable();
-        Self {
-            median_delivery_seconds: took.get(took.len() / 2).copied(),
-            longest_delivery_seconds: took.last().copied(),
-            live: live.clone().count(),
-            queued: live.clone().filter(|run| run.status.state == State::Queued).count(),
-            steps: runs.iter().map(steps).sum(),
-            model_calls: runs.iter().map(|run| run.model_calls).sum(),
-            delivered: took.len(),
-            failed: results.count() - took.len(),
-            failed_steps: runs.iter().flat_map(|run| &run.agents).map(|agent| agent.failed_steps).sum(),
-            tokens: super::tokens(runs),
-            costs: super::costs(runs),
-            memory_bytes: live.clone().filter_map(|run| Some(run.resources.as_ref()?.memory)).sum(),
-            quota_used: live.flat_map(|run| &run.quotas).map(|quota| quota.used).reduce(f64::max),
+    fn count(&mut self, run: &RunReport) {
+        self.steps += steps(run);
+        self.model_calls += run.model_calls;
+        self.failed_steps += run.agents.iter().map(|agent| agent.failed_steps).sum::<u64>();
+        self.tokens = self.tokens.into_iter().chain(super::tokens([run])).reduce(u64::saturating_add);
+        super::add_cost(&mut self.costs, run);
+        if run.is_live() {
+            self.live += 1;
+            self.queued += usize::from(run.status.state == State::Queued);
+            self.memory_bytes += run.resources.as_ref().map_or(0, |resources| resources.memory);
+            self.quota_used = run.quotas.iter().map(|quota| quota.used).chain(self.quota_used).reduce(f64::max);
         }
     }
 }
@@ -96,9 +88,23 @@ impl Signals {
 impl Overview {
     pub fn read(ledger: &Ledger) -> Result<Self> {
         let (at, since) = (Timestamp::now(), Timestamp::now() - NIGHT);
-        let (mut runs, opened) = (ledger.runs_since(since, u32::MAX)?, ledger.incidents_since(since)?);
-        runs.retain(|run| !run.is_inner());
-        let signals = Signals::of(&runs);
+        let (mut runs, mut signals, mut took) = (Vec::new(), Signals::default(), Vec::new());
+        ledger.visit_since(since, |run| {
+            if run.is_inner() {
+                return;
+            }
+            signals.count(&run);
+            match run.delivery() {
+                Some(result) if result.has_succeeded => took.push(result.took.as_secs()),
+                result => signals.failed += usize::from(result.is_some()),
+            }
+            (runs.len() < signals.live + MOST_ENDED).then(|| runs.push(run));
+        })?;
+        took.sort_unstable();
+        signals.delivered = took.len();
+        signals.median_delivery_seconds = took.get(took.len() / 2).copied();
+        signals.longest_delivery_seconds = took.last().copied();
+        let opened = ledger.incidents_since(since)?;
         // Busy runs change state all the time, and must not jump about for it.
         let urgency = |run: &RunReport| match run.status.state {
             State::NeedsHuman => 0,
@@ -109,7 +115,6 @@ impl Overview {
             _ => 3,
         };
         runs.sort_by_key(|run| (urgency(run), std::cmp::Reverse(run.ended_at), run.started_at));
-        runs.truncate(signals.live + MOST_ENDED);
         let row = |run: RunReport| Row {
             incidents_at: opened
                 .iter()

@@ -46,23 +46,12 @@ impl Cast<'_> {
         self.agents.push(Agent { task: task.to_owned(), command, is_healthy, provider: None });
     }
 
-    /// `None` if that CLI is not installed.
-    fn real(
-        &mut self,
-        cli: Cli,
-        task: &str,
-        is_healthy: bool,
-        (prefix, options): (&str, &str),
-        turns: Vec<Turn>,
-    ) -> Option<()> {
-        let program = format!("{cli:?}").to_lowercase();
-        self.sandbox.script(&format!("command -v {program}")).output().ok().filter(|found| found.status.success())?;
+    fn real(&mut self, cli: Cli, task: &str, is_healthy: bool, (prefix, options): (&str, &str), turns: Vec<Turn>) {
         let provider = Provider::start([shell(format!("{SETTLE_IN} echo begun"))].into_iter().chain(turns));
         let wrapper =
             format!("{prefix} loopwarden run --detach --task {task} --set provider.account={task} {options} --");
         let command = cli.headless(&wrapper, &provider);
         self.agents.push(Agent { task: task.to_owned(), command, is_healthy, provider: Some(provider) });
-        Some(())
     }
 
     pub fn assemble(&mut self, storm: &str) {
@@ -87,19 +76,9 @@ impl Cast<'_> {
         );
         let leak = format!("{}; sh -c 'dd if=/dev/zero bs=200M count=1 | sleep 600'; work 5", mark("leak"));
         self.scripted("leak", true, ("", "--set limits.memory=100MiB"), &leak);
-        for task in ["loop", "real-loop"] {
-            let turns = [shell(mark(task))].into_iter().chain(looping()).collect();
-            let real =
-                (task != "loop").then(|| self.real(Cli::Codex, task, false, ("", "--set restart.retries=0"), turns));
-            if real.flatten().is_none() {
-                self.scripted(
-                    task,
-                    false,
-                    PLAIN,
-                    &format!("{}; while :; do {FAILED_STEP}; sleep 0.2; done", mark(task)),
-                );
-            }
-        }
+        self.scripted("loop", false, PLAIN, &format!("{}; while :; do {FAILED_STEP}; sleep 0.2; done", mark("loop")));
+        let turns = [shell(mark("real-loop"))].into_iter().chain(looping()).collect();
+        self.real(Cli::Codex, "real-loop", false, ("", "--set restart.retries=0"), turns);
         let subscribed = ("env -u ANTHROPIC_API_KEY CLAUDE_CODE_OAUTH_TOKEN=not-a-real-token", "");
         self.real(
             Cli::Claude,

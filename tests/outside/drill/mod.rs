@@ -47,8 +47,9 @@ fn stage(pager: &Receiver, collector: &Receiver, random: &mut fastrand::Rng) -> 
     sandbox.write("../state/policy.toml", policy);
     let word = |_| (0..8).map(|_| random.char('g'..='z')).chain(['\n']).collect::<String>();
     sandbox.write("../words", (0..5000).map(word).collect::<String>());
-    let setup =
-        "mkdir ../faults ../small; mount -t tmpfs -o size=64k tmpfs ../small; echo >~/deploy-key; chown -R nobody ..
+    // The binary is a link to the build, which must keep its owner.
+    let setup = "mkdir ../faults ../small; mount -t tmpfs -o size=64k tmpfs ../small; echo >~/deploy-key
+        find .. ! -path ../bin/loopwarden -exec chown -h nobody {} +
         chown daemon ~/deploy-key; chmod 600 ~/deploy-key";
     assert!(sandbox.as_root("sh").args(["-ec", setup]).status().unwrap().success());
     sandbox

@@ -88,7 +88,10 @@ impl Scorecard {
             told.iter().filter(|(_, count)| **count > 1).map(|(message, _)| format!("{message:?}")).collect();
         *self = Self { repeated, sent_again: accepted.len() - pages.len(), ..Self::default() };
         for (fault, kind, task) in FAULTS {
-            let Ok(began) = std::fs::read_to_string(sandbox.root().join("faults").join(fault)) else { continue };
+            let Ok(began) = std::fs::read_to_string(sandbox.root().join("faults").join(fault)) else {
+                self.missed.push(format!("{fault} never began"));
+                continue;
+            };
             let is_of_it = |incident: &&Value| {
                 incident["kind"] == kind && task.is_none_or(|task| word(&incident["task"]).starts_with(task))
             };

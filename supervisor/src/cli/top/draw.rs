@@ -1,9 +1,9 @@
 //! Paints `top`. Every text of an agent's goes through `plain`.
 
 use super::{Asking, Top};
-use crate::cli::print::span;
 use crate::views::money;
 use crate::views::overview::{Overview, Row};
+use crate::views::plain::span;
 use loopwarden_model::text::{bytes, excerpt, printable};
 use loopwarden_model::{Outcome, State};
 use ratatui::Frame;
@@ -60,7 +60,10 @@ fn row(run: &Row) -> widgets::Row<'static> {
         Cell::from(state.replace('_', " ")).fg(colour(run)),
         right(span(since, run.ended_at)),
         right(run.steps.to_string()),
-        right(run.cost.as_ref().map_or_else(|| "-".to_owned(), |cost| format!("{:.2}", cost.amount))),
+        right(run.cost.as_ref().map_or_else(
+            || "-".to_owned(),
+            |cost| loopwarden_model::text::money(cost.amount, "").trim_end().to_owned(),
+        )),
         Cell::from(plain(&run.news)).dim(),
     ])
 }

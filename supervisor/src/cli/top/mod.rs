@@ -132,5 +132,5 @@ fn attach(id: &RunId, terminal: &mut DefaultTerminal) -> Result<String> {
         .spawn()
         .and_then(std::process::Child::wait_with_output);
     *terminal = ratatui::try_init()?;
-    Ok(String::from_utf8_lossy(&ended?.stderr).trim().trim_start_matches("loopwarden: ").to_owned())
+    Ok(crate::voice::overhear(&ended?.stderr))
 }

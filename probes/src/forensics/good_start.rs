@@ -1,5 +1,6 @@
 //! What a task's last good run was started with, to compare a failed one against.
 
+use crate::files::{read_json, replace_json};
 use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -10,7 +11,7 @@ use std::path::Path;
 const NAMES_LISTED: usize = 12;
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Baseline {
+pub struct GoodStart {
     binary: String,
     /// Its size and when it was written.
     stamp: (u64, i64),
@@ -19,7 +20,7 @@ pub struct Baseline {
     variables: BTreeSet<String>,
 }
 
-impl Baseline {
+impl GoodStart {
     pub fn of(program: &OsStr, version: Option<String>) -> Self {
         let binary = which::which(program).ok().and_then(|binary| binary.canonicalize().ok()).unwrap_or_default();
         let stamp = binary.metadata().map(|found| (found.len(), found.mtime())).unwrap_or_default();
@@ -32,16 +33,12 @@ impl Baseline {
         }
     }
 
-    fn load(file: &Path) -> Option<Self> {
-        serde_json::from_slice(&std::fs::read(file).ok()?).ok()
-    }
-
     pub fn store(&self, file: &Path) -> anyhow::Result<()> {
-        if Self::load(file).as_ref() == Some(self) { Ok(()) } else { crate::history::replace_file(file, self) }
+        if read_json::<Self>(file).as_ref() == Some(self) { Ok(()) } else { replace_json(file, self) }
     }
 
     pub fn changes_since(&self, file: &Path) -> Vec<Finding> {
-        let Some(good) = Self::load(file) else { return Vec::new() };
+        let Some(good) = read_json::<Self>(file) else { return Vec::new() };
         let list = |these: &Self, others: &Self, verb: &str| {
             let names: Vec<_> = these.variables.difference(&others.variables).take(NAMES_LISTED).cloned().collect();
             (!names.is_empty()).then(|| format!("these variables are {verb}: {}", names.join(", ")))

@@ -1,26 +1,19 @@
-//! `run`: settles the policy and the run's identity, opens its record and hands it to the guard.
+//! Settles a run's policy and identity, and opens its record.
 
-use super::policy::Choice;
-use super::shim;
-use crate::answers::Again;
+use super::Options;
 use crate::keeper::{self, Run, relay};
-use crate::ledger::lost;
+use crate::ledger::{Ledger, lost};
 use crate::link::home::Home;
-use crate::link::journal;
 use crate::link::recorder::Recorder;
-use crate::link::secrets;
 use crate::link::task_lock::TaskLock;
+use crate::link::{journal, secrets};
 use crate::voice::say;
 use crate::{export, os};
 use anyhow::{Context, Result, ensure};
-use clap::Args;
-use loopwarden_model::{Ending, Export, JOURNAL_FORMAT, Mode, Opening, RunId, Session, StoredPath, default_label};
-use loopwarden_policies::{Loaded, Policy, Request, Surroundings};
-use loopwarden_probes::{
-    agents, orchestrator,
-    processes::{self, Entry},
-    redact, worktree,
-};
+use loopwarden_model::{Export, JOURNAL_FORMAT, Mode, Opening, RunId, RunReport, StoredPath, default_label};
+use loopwarden_policies::{Policy, Surroundings};
+use loopwarden_probes::processes::{self, Entry};
+use loopwarden_probes::{agents, orchestrator, redact, worktree};
 use loopwarden_telemetry::otlp::{self, Target};
 use loopwarden_telemetry::trace_context;
 use opentelemetry::trace::SpanContext;
@@ -28,160 +21,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Agent Orchestrator restarts its agents itself, and removes a worktree too soon after its kill for a last checkpoint.
-const ORCHESTRATED: [&str; 2] = ["restart.retries=0", "checkpoint.every=15s"];
-const LONGEST_TASK_NAME: usize = 200;
-
-#[derive(Args, Default)]
-pub struct Naming {
-    /// A stable name for the work; only one live run may have it
-    #[arg(long, value_name = "NAME", value_parser = task_name)]
-    task: Option<String>,
-    /// The group to count it in, such as its project; the same as --set run.label=NAME
-    #[arg(long, value_name = "NAME")]
-    label: Option<String>,
-}
-
-#[derive(Args, Default)]
-#[expect(clippy::struct_excessive_bools, reason = "flags")]
-pub struct Options {
-    #[command(flatten)]
-    naming: Naming,
-    #[command(flatten)]
-    policy: Choice,
-    /// Take over an ended run's task, and first bring its checkpoint into this worktree
-    #[arg(long, value_name = "RUN")]
-    claim: Option<String>,
-    /// Record what the policy would do, and signal nothing
-    #[arg(long)]
-    watch_only: bool,
-    /// Run in the background on a terminal of its own, and print the run's id
-    #[arg(long)]
-    detach: bool,
-    /// Give the agent a terminal of its own, so that its output is logged
-    #[arg(long)]
-    pty: bool,
-    /// Leave the bundle, a summary and the checkpoint as a patch in this folder when the run ends
-    #[arg(long, value_name = "DIR")]
-    artifacts: Option<PathBuf>,
-    /// The id that `loopwarden job` has chosen
-    #[arg(long, hide = true, value_parser = run_id)]
-    job: Option<RunId>,
-    /// The id that a loop's firing has chosen; the task is the loop
-    #[arg(long, hide = true, value_parser = run_id)]
-    firing: Option<RunId>,
-    /// A shim was called, so the command runs whatever goes wrong with us
-    #[arg(long, hide = true)]
-    shim: bool,
-    /// A verification or a mediator, which leaves no record of its own
-    #[arg(long, hide = true)]
-    errand: bool,
-    /// The file in which `retry` or `reply` names the run to go on from
-    #[arg(long, hide = true, value_parser = again)]
-    again: Option<Again>,
-    /// The agent's command line
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    command: Vec<OsString>,
-}
-
-fn task_name(name: &str) -> Result<String> {
-    ensure!(!name.trim().is_empty() && name != "last", "a task needs a name, and `last` is taken");
-    ensure!(name.chars().count() <= LONGEST_TASK_NAME, "a task's name has {LONGEST_TASK_NAME} characters at most");
-    ensure!(!name.contains(char::is_control), "a task's name is one line of text");
-    Ok(name.to_owned())
-}
-
-fn run_id(id: &str) -> Result<RunId> {
-    RunId::parse(id).context("not a run's id")
-}
-
-fn again(file: &str) -> Result<Again> {
-    Ok(serde_json::from_slice(&std::fs::read(file)?)?)
-}
-
-impl Options {
-    pub fn watching(naming: Naming, policy: Choice, command: Vec<OsString>) -> Self {
-        Self { naming, policy, command, watch_only: true, ..Self::default() }
-    }
-
-    fn policy(&self, surroundings: Surroundings<'_>, session: Option<&Session>) -> Result<Loaded> {
-        let choice = self.policy.clone().with("run.label", self.naming.label.clone());
-        if let Some(again) = &self.again {
-            let opening = journal::opening(&Home::locate()?.journal(&again.run))?;
-            return Ok(Loaded::thaw(&opening.policy_name, &opening.policy)?);
-        } else if self.is_ours() {
-            return choice.load_sets_alone();
-        }
-        let project = session.and_then(|session| session.project.as_deref());
-        let label = project.map(|project| format!("run.label={}", serde_json::Value::from(project)));
-        let implied: Vec<_> = session.iter().flat_map(|_| ORCHESTRATED).map(str::to_owned).chain(label).collect();
-        let loop_name = self.naming.task.as_deref().filter(|_| self.firing.is_some());
-        choice.load_reviewed(&Request {
-            implied: &implied,
-            surroundings: Some(surroundings),
-            loop_name,
-            ..Request::default()
-        })
-    }
-
-    fn mode(&self, has_parent: bool) -> Mode {
-        match () {
-            () if self.watch_only => Mode::WatchOnly,
-            () if has_parent && !self.detach && (self.shim || !self.policy.is_explicit()) => Mode::Child,
-            () => Mode::Enforce,
-        }
-    }
-
-    /// The command line, with what keeps Codex within reach.
-    fn arguments(&self, mode: Mode, policy: &Policy) -> Vec<OsString> {
-        let is_own = mode != Mode::WatchOnly && !policy.codex.shared_daemon;
-        let mut arguments = is_own
-            .then(|| agents::without_shared_daemon(&self.command))
-            .flatten()
-            .unwrap_or_else(|| self.command.clone());
-        if mode == Mode::Enforce && policy.quota.park {
-            agents::fit_for_parking(&mut arguments);
-        }
-        arguments
-    }
-
-    /// Gives the run its firing's payload, or that of the run which it follows.
-    fn bring_payload(&self, home: &Home, id: &RunId) {
-        let source = self.again.as_ref().map(|again| home.payload(&again.run));
-        let source = source.or(self.firing.as_ref().map(|id| home.payloads().join(id.as_str())));
-        source.map(|source| std::fs::hard_link(source, home.payload(id)));
-    }
-
-    /// It does a piece of another run's work.
-    fn is_ours(&self) -> bool {
-        self.job.is_some() || self.errand
-    }
-}
-
-pub fn run(mut options: Options) -> Result<Ending> {
-    let real = options.shim.then(|| options.command.clone());
-    if let Some(real) = real.as_ref().filter(|real| shim::passes_through(real)) {
-        return Ok(shim::become_real(real));
-    }
-    ensure!(
-        real.is_none() || !shim::is_circling(),
-        "{} leads back to its shim, 16 runs deep",
-        options.command[0].display()
-    );
-    if let Some(claimed) = options.claim.as_deref().map(super::restore::claim).transpose()? {
-        options.naming.task.get_or_insert(claimed);
-    }
-    match (prepare(options, None), real) {
-        (Err(error), Some(real)) => {
-            say(format_args!("{error:#}; {} runs unsupervised", real[0].display()));
-            Ok(shim::become_real(&real))
-        }
-        (run, _) => keeper::launch(run?),
-    }
-}
-
 /// `watched` is a process that is running already, whose variables count in place of ours.
-pub fn prepare(options: Options, watched: Option<&Entry>) -> Result<Run> {
+pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
+    let claimed = options.claim.as_deref().map(abandoned).transpose()?;
+    options.naming.task = options.naming.task.or(claimed.as_ref().map(|run| run.task.clone()));
     let variable = |name: &str| {
         watched.map_or_else(|| secrets::variable(name), |process| process.variable(name)?.into_string().ok())
     };
@@ -252,8 +95,10 @@ pub fn prepare(options: Options, watched: Option<&Entry>) -> Result<Run> {
     // Before anything is written, so that no signal leaves a run that is lost without ever having started.
     let inherited = os::take_over_signals()?;
     let is_named = options.naming.task.is_some();
-    let claim = home.as_ref().ok().filter(|_| is_named).map(|home| TaskLock::acquire(home, &opening.task, &opening.id));
-    let task_lock = claim.transpose()?.flatten();
+    let lock = home.as_ref().ok().filter(|_| is_named).map(|home| TaskLock::acquire(home, &opening.task, &opening.id));
+    let task_lock = lock.transpose()?.flatten();
+    // Only now that neither the policy nor the task refuses the run.
+    claimed.as_ref().map(crate::cli::restore::claim).transpose()?;
     let private_tmux = (mode != Mode::WatchOnly && loaded.policy.run.private_tmux)
         .then(|| private_tmux_folder(home.as_ref().ok()))
         .flatten();
@@ -282,6 +127,11 @@ pub fn prepare(options: Options, watched: Option<&Entry>) -> Result<Run> {
         otlp,
         links: keeper::Links::default(),
     })
+}
+
+fn abandoned(name: &str) -> Result<RunReport> {
+    let run = Ledger::open()?.find(name)?;
+    crate::answers::ensure_abandoned(&run).map(|()| run)
 }
 
 /// The trace that the run belongs to, and whether the run starts it.
@@ -317,8 +167,8 @@ pub fn live_parent(home: &Home, variable: &dyn Fn(&str) -> Option<String>) -> Op
 fn automatic_task(arguments: &[OsString], directory: &Path) -> String {
     let last_part = |path: &Path| redact::quote(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy(), 40);
     let whole = [directory.as_os_str(), &arguments.join("\0".as_ref())].join("\0".as_ref());
-    let digest = xxhash_rust::xxh3::xxh3_64(whole.as_bytes()) >> 40;
-    format!("{}@{}-{digest:06x}", last_part(arguments[0].as_ref()), last_part(directory))
+    let digest = loopwarden_probes::steps::short_digest(whole.as_bytes());
+    format!("{}@{}-{digest}", last_part(arguments[0].as_ref()), last_part(directory))
 }
 
 fn artifacts_folder(folder: &Path) -> Result<PathBuf> {

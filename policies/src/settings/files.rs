@@ -1,0 +1,129 @@
+//! Reads presets, policy files and `--set` into settings, each with the line that it came from.
+
+use super::layers::{PolicyError, Setting, mistake};
+use super::schema::FORMAT;
+use super::{presets, suggest};
+use std::io::Read;
+use std::path::Path;
+use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+
+const LARGEST_FILE: u64 = 1 << 20;
+const DEEPEST_EXTENDS: usize = 8;
+
+/// Visits each value under its dotted key. An empty table is a value, so that its name is checked too, and so is a secret.
+pub fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
+    for (name, value) in table {
+        match value {
+            Value::Table(inner) if !inner.is_empty() && !is_secret(inner) => {
+                flatten(&format!("{prefix}{name}."), inner, visit);
+            }
+            _ => visit(format!("{prefix}{name}"), value.clone()),
+        }
+    }
+}
+
+fn is_secret(table: &Table) -> bool {
+    table.keys().all(|key| key == "env" || key == "file")
+}
+
+/// Whichever layer names a preset, the preset lies under all that the user wrote.
+#[derive(Default)]
+pub struct Stack {
+    pub preset: Vec<Setting>,
+    pub changes: Vec<Setting>,
+}
+
+impl Stack {
+    pub fn push_choice(&mut self, choice: &Path, base: &Path, place: &str, depth: usize) -> Result<(), PolicyError> {
+        let Some(word) = choice.to_str().filter(|text| !text.contains(['/', '.'])) else {
+            return self.push_file(&base.join(choice), depth);
+        };
+        let Some((name, text)) = presets::find(word) else {
+            let names = presets::PRESETS.map(|(name, _)| name);
+            let hint = suggest::nearest(word, names).map_or_else(
+                || format!("the presets are {}, and a file is written ./{word}", names.join(", ")),
+                |meant| format!("did you mean `{meant}`?"),
+            );
+            return Err(mistake(place, format!("unknown preset `{word}`; {hint}")));
+        };
+        self.preset = parse(name, text)?;
+        self.preset.iter_mut().for_each(|setting| name.clone_into(&mut setting.source));
+        Ok(())
+    }
+
+    pub fn push_file(&mut self, file: &Path, depth: usize) -> Result<(), PolicyError> {
+        let mut settings = parse(&file.display().to_string(), &read(file)?)?;
+        if let Some(Setting { value, source, .. }) = settings.extract_if(.., |setting| setting.key == "format").next() {
+            match value.as_integer() {
+                Some(FORMAT) => {}
+                Some(newer) if newer > FORMAT => {
+                    return Err(mistake(
+                        source,
+                        format!("it has policy format {newer}, which needs a newer loopwarden"),
+                    ));
+                }
+                _ => return Err(mistake(source, format!("expected `format = {FORMAT}`"))),
+            }
+        }
+        if let Some(extends) = settings.extract_if(.., |setting| setting.key == "extends").next() {
+            let place = &extends.source;
+            let choice = extends.value.as_str().ok_or_else(|| mistake(place, "`extends` takes one name, in quotes"))?;
+            if depth == DEEPEST_EXTENDS {
+                return Err(mistake(place, format!("`extends` goes in a circle, or more than {DEEPEST_EXTENDS} deep")));
+            }
+            self.push_choice(Path::new(choice), file.parent().unwrap_or(file), place, depth + 1)?;
+        }
+        self.changes.extend(settings);
+        Ok(())
+    }
+}
+
+fn read(file: &Path) -> Result<String, PolicyError> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(file).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| mistake(file.display(), error))? as u64 > LARGEST_FILE {
+        return Err(mistake(file.display(), "a policy file may be 1 MiB at most"));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        mistake(format!("{}:{}", file.display(), line_after(valid)), "this is not UTF-8 text; save the file as UTF-8")
+    })
+}
+
+fn line_after(text: &[u8]) -> usize {
+    text.split(|byte| *byte == b'\n').count()
+}
+
+fn parse(name: &str, text: &str) -> Result<Vec<Setting>, PolicyError> {
+    let place = |offset: usize| format!("{name}:{}", line_after(&text.as_bytes()[..offset.min(text.len())]));
+    let bad_syntax = |error: toml::de::Error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = text.lines().nth(line_after(&text.as_bytes()[..offset.min(text.len())]) - 1).unwrap_or_default();
+        mistake(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
+    };
+    let spans = DeTable::parse(text).map_err(bad_syntax)?;
+    let mut settings = Vec::new();
+    flatten("", &text.parse().map_err(bad_syntax)?, &mut |key, value| {
+        settings.push(Setting { source: place(offset_of(&key, spans.get_ref())), key, value });
+    });
+    Ok(settings)
+}
+
+fn offset_of(key: &str, table: &DeTable<'_>) -> usize {
+    let found = table.iter().find_map(|(name, value)| match (key.strip_prefix(&**name.get_ref())?, value.get_ref()) {
+        ("", _) => Some(name.span().start),
+        (rest, DeValue::Table(inner)) => Some(offset_of(rest.strip_prefix('.')?, inner)),
+        _ => None,
+    });
+    found.unwrap_or(0)
+}
+
+/// The value is TOML where it reads as TOML, and a string otherwise, so that `run.grace=1s` needs no quotes.
+pub fn parse_set(set: &str) -> Result<Setting, PolicyError> {
+    let source = format!("--set {set}");
+    let (key, value) =
+        set.split_once('=').ok_or_else(|| mistake(&source, "expected KEY=VALUE, such as run.grace=10s"))?;
+    let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
+    Ok(Setting { key: key.trim().to_owned(), value, source })
+}

@@ -1,0 +1,31 @@
+//! Cuts a command's output down to what a prompt or a message can hold.
+
+use crate::{escapes, redact};
+use std::collections::VecDeque;
+use std::io::Read;
+
+const OUTPUT_READ: usize = 64 << 10;
+/// A compiler's first error and a test runner's summary.
+const OUTPUT_KEPT: (usize, usize) = (2000, 6000);
+
+/// The start and the end of a stream of any length.
+pub fn ends_of(mut stream: impl Read) -> Vec<u8> {
+    let (mut start, mut end, mut chunk) = (Vec::new(), VecDeque::<u8>::new(), vec![0; OUTPUT_READ]);
+    let _ = stream.by_ref().take(OUTPUT_READ as u64).read_to_end(&mut start);
+    while let Ok(length @ 1..) = stream.read(&mut chunk) {
+        end.extend(&chunk[..length]);
+        end.drain(..end.len().saturating_sub(OUTPUT_READ));
+    }
+    start.extend(end);
+    start
+}
+
+/// Redacted, without terminal control, and short enough for a prompt.
+pub fn shortened(output: &[u8]) -> String {
+    let text = redact::text(&String::from_utf8_lossy(&escapes::strip(output))).replace("\r\n", "\n");
+    let (text, (start, end)) = (text.trim(), OUTPUT_KEPT);
+    if text.len() <= start + end {
+        return text.to_owned();
+    }
+    format!("{}\n[…]\n{}", &text[..text.floor_char_boundary(start)], &text[text.ceil_char_boundary(text.len() - end)..])
+}

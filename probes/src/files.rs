@@ -1,0 +1,20 @@
+//! Small files that other programs, or other processes of ours, may write or remove at any moment.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::path::{Path, PathBuf};
+
+pub fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub fn read_json<T: DeserializeOwned>(file: &Path) -> Option<T> {
+    serde_json::from_slice(&std::fs::read(file).ok()?).ok()
+}
+
+/// Readers see the old content or the new, never a mix.
+pub fn replace_json(path: &Path, content: &impl Serialize) -> anyhow::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    std::io::Write::write_all(&mut file, &serde_json::to_vec(content)?)?;
+    Ok(file.persist(path).map(drop)?)
+}

@@ -1,0 +1,52 @@
+//! The metrics at one moment, for a scrape or for a collector.
+
+use super::Daemon;
+use crate::ledger::Audience;
+use crate::ledger::outbox::Passage;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_policies::fleet::Breakers;
+use loopwarden_telemetry::metrics::{Snapshot, catalog};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A collector gets the series of its own runs, and a scrape those of all with the daemon's own.
+pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
+    let (objectives, is_whole) = (daemon.objectives(), audience == Audience::everyone());
+    let mut snapshot = daemon
+        .with_fresh_ledger(move |ledger| {
+            let mut snapshot = ledger.snapshot(&audience)?;
+            let results = if objectives.is_empty() { Vec::new() } else { ledger.results(&audience)? };
+            for objective in &objectives {
+                snapshot.add_objective(objective, &results);
+                is_whole.then(|| snapshot.add_standing(objective, &results, Timestamp::now()));
+            }
+            let owed = if is_whole { ledger.undelivered()? } else { return Ok(snapshot) };
+            for state in [Passage::Waiting, Passage::Dead] {
+                snapshot.set(
+                    &catalog::UNDELIVERED,
+                    &[&state.to_string()],
+                    owed.iter().filter(|row| row.state == state).fold(0.0, |count, _| count + 1.0),
+                );
+            }
+            Ok(snapshot)
+        })
+        .await?;
+    if is_whole {
+        let state = daemon.state();
+        let (exports, breakers) = (&state.exports, state.hub.fleet.memory.breakers.report(Timestamp::now()));
+        for scope in Breakers::SCOPES {
+            let open = breakers.iter().filter(|breaker| breaker.state != "closed" && breaker.name.starts_with(scope));
+            snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));
+        }
+        snapshot.set(
+            &catalog::DAEMON_STARTED,
+            &[],
+            daemon.started_at.duration_since(Timestamp::UNIX_EPOCH).as_secs_f64(),
+        );
+        snapshot.set(&catalog::POLICY_VALID, &[], daemon.is_policy_valid.load(Relaxed).into());
+        snapshot.set(&catalog::EXPORT_FAILURES, &["retried"], exports.retried.into());
+        snapshot.set(&catalog::EXPORT_FAILURES, &["dropped"], exports.dropped.into());
+    }
+    Ok(snapshot)
+}

@@ -1,0 +1,201 @@
+//! What happened in one run, the verdict first.
+
+use super::plain;
+use anyhow::Result;
+use loopwarden_model::text::{bytes, counted, excerpt};
+use loopwarden_model::{AgentReport, BranchRole, IncidentKind, Mode, Process, RoundSource, RunReport, State, Tokens};
+
+/// Longer lists are cut, and `--json` has the rest.
+const LISTED: usize = 20;
+const FINDINGS_SHOWN: usize = 5;
+const ROUNDS_SHOWN: usize = 5;
+const OUTPUT_SHOWN: usize = 10;
+
+#[derive(Default)]
+struct Page(Vec<[String; 2]>);
+
+impl Page {
+    fn add(&mut self, label: &str, lines: impl IntoIterator<Item = String>) {
+        let mut lines: Vec<_> = lines.into_iter().collect();
+        if lines.len() > LISTED {
+            let more = format!("and {} more, which --json lists", lines.len() - LISTED);
+            lines.splice(LISTED.., [more]);
+        }
+        let labels = [label].into_iter().chain(std::iter::repeat(""));
+        self.0.extend(labels.zip(lines).map(|(label, line)| [label.to_owned(), line]));
+    }
+}
+
+pub fn text(run: &RunReport) -> Result<String> {
+    plain::aligned(page(run).0)
+}
+
+fn page(run: &RunReport) -> Page {
+    let mut page = Page::default();
+    page.add("run", [format!("{} of task {}", run.id, run.task)]);
+    if let Some((outcome, cause)) = run.outcome.zip(run.cause.as_ref()) {
+        page.add("outcome", [format!("{outcome} after {}", plain::span(run.started_at, run.ended_at))]);
+        page.add("cause", [cause.summary.clone()]);
+    } else {
+        let since = plain::span(run.status.state_since, None);
+        page.add("state", [format!("{} for {since}: {}", run.status.state, run.status.state_reason)]);
+    }
+    for (rank, finding) in (1..).zip(&run.findings).take(FINDINGS_SHOWN) {
+        let fix = finding.fix.as_ref().map(|fix| format!("fix: {fix}"));
+        page.add(
+            &format!("finding {rank}"),
+            [format!("{} ({})", finding.summary, finding.basis)].into_iter().chain(fix),
+        );
+    }
+    let is_the_cause = |summary: &String| run.cause.iter().chain(&run.stopped).any(|cause| cause.summary == *summary);
+    page.add(
+        "incidents",
+        run.incidents
+            .iter()
+            .filter(|incident| incident.kind != IncidentKind::Finding)
+            .map(|incident| incident.summary.clone())
+            .filter(|summary| !is_the_cause(summary)),
+    );
+    for check in &run.verifications {
+        let lines: Vec<_> = check.output.lines().filter(|_| !check.passed).map(|line| excerpt(line, 200)).collect();
+        let end = lines[lines.len().saturating_sub(OUTPUT_SHOWN)..].iter().map(|line| format!("| {line}"));
+        page.add(
+            "verification",
+            [format!("`{}` {}", excerpt(&check.command, 100), check.ending)].into_iter().chain(end),
+        );
+    }
+    page.add("tried", run.tried.iter().cloned());
+    page.add("review", run.review.map(|review| review.to_string()));
+    page.add("withheld", run.withheld.iter().map(|cause| format!("policy would have stopped it: {}", cause.summary)));
+    page.add("stopped alone", run.stopped.iter().map(|cause| cause.summary.clone()));
+    page.add("command", [excerpt(&run.command.join(" "), 400)]);
+    page.add("directory", [run.directory.display().to_string()]);
+    let launcher = run.launcher.as_ref().map(|launcher| format!(" by {launcher}")).unwrap_or_default();
+    page.add("started", [format!("{}{launcher}", plain::local_time(run.started_at))]);
+    page.add("parent", run.parent.as_ref().map(|parent| format!("run {parent}")));
+    let mode = match run.mode {
+        Mode::Enforce => "",
+        Mode::Child => ", left to the parent run to enforce",
+        Mode::WatchOnly => ", watch-only",
+    };
+    page.add("policy", [format!("{}{mode}", run.policy)]);
+    page.add("agents", run.agents.iter().map(agent));
+    page.add("usage", usage(run));
+    page.add(
+        "health",
+        run.checks
+            .iter()
+            .map(|check| format!("{} check `{}` is {}: {}", check.kind, check.name, check.health, check.reason)),
+    );
+    if let Some((now, peak)) = run.resources.as_ref().zip(run.peak_memory) {
+        let now_used = format!("{} in {}, ", bytes(now.memory), counted(now.processes, "process"));
+        page.add("memory", [format!("{}at most {}", if run.is_live() { &now_used } else { "" }, bytes(peak))]);
+        let leftovers = now.branches.iter().filter(|branch| branch.role == BranchRole::Leftover && run.is_live());
+        page.add(
+            "leftovers",
+            leftovers.map(|left| {
+                let terminal = left.terminal.as_ref().map(|terminal| format!(" on {terminal}")).unwrap_or_default();
+                format!("pid {}{terminal}: {}", left.process.pid, left.command)
+            }),
+        );
+    }
+    page.add("not seen", run.blind_spots.iter().cloned());
+    page.add(
+        "signals",
+        run.signals.iter().map(|received| {
+            let sender =
+                received.sender.as_ref().map_or_else(|| "the terminal or the kernel".to_owned(), Process::to_string);
+            format!("{} from {sender} at {}", received.signal, plain::local_time(received.at))
+        }),
+    );
+    let swept =
+        run.swept.iter().map(|receipt| format!("pid {} by {}: {}", receipt.pid, receipt.signal, receipt.command));
+    let is_clean = !run.is_live() && run.swept.is_empty() && run.spared.is_empty();
+    page.add("swept", swept.chain(is_clean.then(|| "nothing was left running".to_owned())));
+    page.add(
+        "spared",
+        run.spared.iter().map(|spared| format!("pid {} ({}): {}", spared.pid, spared.reason, spared.command)),
+    );
+    page.add("checkpoint", checkpoint(run));
+    page.add("left out", run.left_out.iter().map(|file| format!("{} ({})", file.path, file.reason)));
+    add_rounds(&mut page, run);
+    page
+}
+
+fn add_rounds(page: &mut Page, run: &RunReport) {
+    for round in &run.rounds[run.rounds.len().saturating_sub(ROUNDS_SHOWN)..] {
+        let source = if round.source == RoundSource::Note { "as noted" } else { "as observed" };
+        page.add(&format!("attempt {}", round.attempt), [format!("{source} at {}", plain::local_time(round.at))]);
+        let note = &round.note;
+        let or_none = |items: &[String]| if items.is_empty() { vec!["none".to_owned()] } else { items.to_vec() };
+        page.add("  input", or_none(note.input.as_slice()));
+        page.add("  action", or_none(note.action.as_slice()));
+        page.add("  evidence", or_none(&note.evidence));
+        page.add("  unconfirmed", or_none(&note.unconfirmed));
+        page.add(
+            "  continue",
+            [note.should_continue.map_or("not said", |goes_on| if goes_on { "yes" } else { "no" }).to_owned()],
+        );
+    }
+}
+
+fn usage(run: &RunReport) -> Vec<String> {
+    let Some(usage) = &run.usage else { return vec!["unmetered".to_owned()] };
+    let hits = run.cache_hit_rate.map(|rate| format!("; {:.0}% cache hits", rate * 100.0)).unwrap_or_default();
+    let unpriced = (!run.unpriced_models.is_empty()).then(|| format!("unpriced: {}", run.unpriced_models.join(", ")));
+    let at_least = if unpriced.is_some() { "at least " } else { "" };
+    let barren = run.usage_since_evidence.as_ref().filter(|barren| barren.tokens.spent() > 0).map(|barren| {
+        let cost = barren.cost.as_ref().map(|cost| format!(" and {cost}")).unwrap_or_default();
+        format!("{}{cost} since the last evidence", counted(barren.tokens.spent(), "token"))
+    });
+    let quotas =
+        run.quotas.iter().map(|quota| format!("{:.0}% of the plan's {} is used", quota.used * 100.0, quota.window));
+    let cost = usage.cost.as_ref().map(|cost| format!("{at_least}{cost}"));
+    [Some(tokens(usage.tokens) + &hits), cost, unpriced, barren].into_iter().flatten().chain(quotas).collect()
+}
+
+fn tokens(tokens: Tokens) -> String {
+    format!(
+        "{} in ({} cached), {} out",
+        counted(tokens.input_tokens, "token"),
+        tokens.cached_tokens,
+        tokens.output_tokens
+    )
+}
+
+fn agent(agent: &AgentReport) -> String {
+    let version = agent.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
+    let conversation = agent.conversation.as_ref().map(|id| format!(", conversation {id}")).unwrap_or_default();
+    let status = &agent.status;
+    let state = if status.state == State::Ended {
+        String::new()
+    } else {
+        format!("{} for {} ({}), ", status.state, plain::span(status.state_since, None), status.state_reason)
+    };
+    let errors = agent
+        .last_api_error
+        .as_ref()
+        .map(|last| format!(", {} (the last: {})", counted(agent.api_errors, "API error"), excerpt(last, 80)));
+    format!(
+        "{}{version}: {state}{}{}{conversation}",
+        agent.name,
+        counted(agent.steps, "step"),
+        errors.unwrap_or_default()
+    )
+}
+
+fn checkpoint(run: &RunReport) -> Vec<String> {
+    let Some((reference, newest)) = run.checkpoint.as_ref().zip(run.checkpoints.last()) else {
+        let otherwise =
+            if run.is_live() { "nothing has been saved yet" } else { "there was no uncommitted work in its worktree" };
+        return vec![format!("none: {}", run.checkpoint_problem.as_deref().unwrap_or(otherwise))];
+    };
+    let mut lines =
+        vec![format!("{reference}, {} at {}", counted(newest.files, "changed file"), plain::local_time(newest.at))];
+    lines.extend(run.checkpoint_problem.as_ref().map(|problem| format!("a later one failed: {problem}")));
+    lines.extend((newest.files > 0).then(|| format!("`loopwarden restore {}` brings it back", run.id)));
+    if run.checkpoints.len() > 1 {
+        lines.push(format!("`git reflog {reference}` lists the earlier ones, for `restore --from`"));
+    }
+    lines
+}
