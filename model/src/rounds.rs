@@ -32,12 +32,8 @@ impl RunReport {
     /// Gives the last attempt, if it left no note, a round made of what was observed.
     pub(crate) fn add_observed_round(&mut self, at: Timestamp) {
         if self.attempts > 0 && self.rounds.last().is_none_or(|round| round.attempt < self.attempts) {
-            self.rounds.push(Round {
-                attempt: self.attempts,
-                at,
-                source: RoundSource::Observed,
-                note: self.observed_note(),
-            });
+            let round = Round { attempt: self.attempts, at, source: RoundSource::Observed, note: self.observed_note() };
+            crate::report::keep(&mut self.rounds, round);
         }
     }
 
@@ -63,7 +59,7 @@ impl RunReport {
             .then(|| "success is the agent's claim, and nothing verified it".to_owned());
         Note {
             input: Some(prompt.unwrap_or_else(|| excerpt(&self.command.join(" "), 200))),
-            action: Some(if action.is_empty() { "no step was seen yet".to_owned() } else { action.join("; ") }),
+            action: Some(if action.is_empty() { "no step was seen".to_owned() } else { action.join("; ") }),
             evidence: commits.chain(checks).chain(self.checkpoint.clone()).chain(conversations).collect(),
             unconfirmed: claim.into_iter().chain(self.blind_spots.iter().cloned()).collect(),
             should_continue: Some(self.is_live()),

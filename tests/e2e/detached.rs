@@ -51,7 +51,7 @@ fn promise_no_dialog_is_answered() {
     let sandbox = Sandbox::new();
     sandbox.run(
         &format!("--detach {OVERNIGHT} --set stall.action=nudge --set stall.quiet=1s --set stall.patience.person=1s"),
-        "stty raw; echo 'Do you want to proceed? [y/N]'; exec cat >typed",
+        "stty raw; printf 'Do you want to proceed? [y/N] '; dd bs=1 of=typed; echo done",
     );
     eventually("the dialog's incident", || (sandbox.open_kinds() == ["needs_human"]).then_some(()));
     assert_has(text(&sandbox.loopwarden("send last y --wait 1s").stderr), "no agent there has a prompt");

@@ -226,3 +226,24 @@ fn the_heartbeat_follows_an_edit_and_a_bad_edit_changes_nothing() {
         |beats| eventually("heartbeats", || (new.requests().len() >= beats).then(|| old.requests().len()));
     assert_eq!(old_beats_after(2), old_beats_after(6));
 }
+
+#[test]
+fn serve_does_not_repeat_what_another_daemon_sent_to_the_same_secret_address() {
+    let pager = Receiver::start();
+    let sandbox =
+        Sandbox::with_policy(&format!("[[notify]]\nkind = 'webhook'\nurl = '{}/?token=made-up-0123456789'", pager.url));
+    let pages = |count| eventually("the pages", || Some(pager.accepted()).filter(|pages| pages.len() >= count));
+    let served = sandbox.serve("");
+    sandbox.run("--task first", "exit 1");
+    pages(1);
+    eventually("the receipt", || (sandbox.json("notify outbox") == json!([])).then_some(()));
+    drop(served);
+    sandbox.run("--task second", "exit 1");
+    eventually("the other daemon to leave", || sandbox.daemons_on_demand().is_empty().then_some(()));
+    let _served = sandbox.serve("");
+    sandbox.run("--task third", "exit 1");
+    assert_eq!(
+        pages(3).iter().map(|page| page.json()["run"]["task"].clone()).collect::<Vec<_>>(),
+        ["first", "second", "third"]
+    );
+}

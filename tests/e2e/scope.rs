@@ -40,10 +40,16 @@ fn a_last_moment_change_is_caught_and_earlier_or_verifications_own_are_not() {
 }
 
 #[test]
-fn a_dot_allows_every_path_and_a_files_content_is_no_command() {
-    let sandbox = Sandbox::with_policy("scope.allow = ['.']\nrisk.commands = ['git push*']");
-    let write = STEP.replace("\"ls\"", r#"{"content":"make && git push"}"#);
-    assert!(sandbox.run("", &format!("mkdir src; touch a src/b; {write}")).status.success());
+fn rules_catch_no_more_than_they_say() {
+    let sandbox = Sandbox::with_policy("scope.allow = ['.']\nrisk = { paths = ['./db/'], commands = ['git push*'] }");
+    let contents = [
+        r#"{"content":"make && git push"}"#,
+        r#""{ \"content\": \"make && git push\" }""#,
+        r#""*** Begin Patch +Run `git push`""#,
+    ];
+    let writes = contents.map(|input| STEP.replace("\"ls\"", input)).join("; ");
+    assert!(sandbox.run("", &format!("mkdir -p src/db; touch a src/db/b; {writes}")).status.success());
+    assert_eq!(sandbox.report()["agents"][0]["steps"], 3);
 }
 
 #[test]
@@ -56,6 +62,9 @@ fn approving_another_incident_does_not_approve_the_draft() {
     assert_eq!((sandbox.open_kinds(), &sandbox.report()["state"]), (vec![json!("approval")], &json!("needs_human")));
     sandbox.sh("loopwarden approve last; loopwarden wait last");
     assert_eq!(sandbox.report()["review"], "approved");
+    sandbox.run("", "true");
+    let other = sandbox.report()["incidents"][0]["id"].take();
+    assert_has(sandbox.sh(&format!("! loopwarden approve {other} 2>&1")), "waits for approval");
 }
 
 #[test]

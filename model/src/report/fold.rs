@@ -291,7 +291,7 @@ impl RunReport {
     }
 }
 
-fn keep<T>(list: &mut Vec<T>, item: T) {
+pub fn keep<T>(list: &mut Vec<T>, item: T) {
     if list.len() == KEPT {
         list.remove(0);
     }

@@ -2,6 +2,8 @@
 
 mod fold;
 
+pub(crate) use fold::keep;
+
 use crate::{
     AgentId, AgentKind, Baseline, Cause, CheckStatus, Commit, Ending, Finding, Incident, LeftOut, Mode, Outcome,
     Process, ProcessId, Quota, Receipt, Repository, Resources, Review, Round, RunId, Session, Signal, Spared, State,

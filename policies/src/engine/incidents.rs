@@ -4,7 +4,7 @@ use super::Engine;
 use super::subject::Subject;
 use loopwarden_model::{Action, AgentId, Finding, Incident, IncidentKind};
 
-/// A cause that can pass while the run lives.
+/// A cause that has one incident for as long as it lasts.
 #[derive(Clone, PartialEq)]
 pub enum Topic {
     Loop(AgentId),
@@ -16,6 +16,8 @@ pub enum Topic {
     Unpriced,
     /// The agent was to go on, and has not.
     Restart,
+    /// The one that is left may die too, while it closes the run.
+    Supervisor,
 }
 
 #[derive(Default)]

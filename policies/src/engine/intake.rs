@@ -55,7 +55,7 @@ impl Engine {
             }
             Observation::TimeLost { duration } => self.clock.lose(*duration),
             Observation::SupervisorDied { .. } | Observation::RunLost => {
-                self.open_incident(IncidentKind::Supervisor, self.verdict().cause.summary);
+                self.open_lasting(Topic::Supervisor, IncidentKind::Supervisor, self.verdict().cause.summary);
             }
             Observation::WatchEnded { has_ended: true } if self.has_notifier => {
                 self.open_incident(IncidentKind::Failure, self.verdict().cause.summary);

@@ -135,3 +135,12 @@ fn a_kill_is_traced_to_the_term_before_it() {
     let summary = "the guard died by SIGKILL after 10m 5s, following SIGTERM from pid 9 (timeout 600) after 10m";
     assert_eq!(trial.engine.verdict().cause.summary, summary);
 }
+
+#[test]
+fn the_death_of_both_supervisors_is_one_incident() {
+    let mut trial = Trial::new(Mode::Enforce, &[]);
+    trial
+        .at(5, Observation::SupervisorDied { role: Role::Guard, ending: None, launcher: None })
+        .at(5, Observation::RunLost);
+    assert_eq!(trial.incidents().len(), 1);
+}

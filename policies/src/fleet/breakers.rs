@@ -127,17 +127,17 @@ impl Breakers {
         }
     }
 
-    fn opening(&self, name: &str) -> Option<&Trip> {
+    fn trip_of(&self, name: &str) -> Option<&Trip> {
         self.0.get(name)?.open.as_ref()
     }
 
     pub(super) fn is_closed(&self, name: &str) -> bool {
-        self.opening(name).is_none()
+        self.trip_of(name).is_none()
     }
 
     /// A spent quota or a lost login holds no call, so that the agent sees the provider's own answer.
     pub(super) fn holds_calls(&self, name: &str, now: Timestamp) -> Option<String> {
-        let open = self.opening(name).filter(|open| now < open.until)?;
+        let open = self.trip_of(name).filter(|open| now < open.until)?;
         (!matches!(open.reason, Reason::Provider(kind) if !kind.is_passing())).then(|| open.describe(name, now))
     }
 
@@ -191,18 +191,19 @@ impl Fleet {
         // A person who trips `command:sh` means every script, whatever its digest.
         let is_digest = |end: &str| end.len() == 6 && end.chars().all(|digit| digit.is_ascii_hexdigit());
         let program = guest.member.command.rsplit_once('-').filter(|(_, end)| is_digest(end));
-        around(&guest.member).into_iter().chain(program.map(|(program, _)| format!("command:{program}"))).find_map(
-            |name| {
-                let open = self.memory.breakers.opening(&name)?;
-                let applies = self.policies(guest).any(|policy| match open.reason {
-                    Reason::ByHand => true,
-                    Reason::CrashLoop | Reason::StartsFail => policy.breaker.failures.0.is_some(),
-                    Reason::Provider(_) => policy.breaker.provider_errors.0.is_some(),
-                });
-                let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != guest.member.run);
-                (applies && (self.now < open.until || is_taken)).then(|| open.describe(&name, self.now))
-            },
-        )
+        let is_by_hand =
+            |name: &String| self.memory.breakers.trip_of(name).is_some_and(|open| open.reason == Reason::ByHand);
+        let all_scripts = program.map(|(program, _)| format!("command:{program}")).filter(is_by_hand);
+        around(&guest.member).into_iter().chain(all_scripts).find_map(|name| {
+            let open = self.memory.breakers.trip_of(&name)?;
+            let applies = self.policies(guest).any(|policy| match open.reason {
+                Reason::ByHand => true,
+                Reason::CrashLoop | Reason::StartsFail => policy.breaker.failures.0.is_some(),
+                Reason::Provider(_) => policy.breaker.provider_errors.0.is_some(),
+            });
+            let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != guest.member.run);
+            (applies && (self.now < open.until || is_taken)).then(|| open.describe(&name, self.now))
+        })
     }
 
     fn open_breaker(&mut self, run: &RunId, name: &str, (reason, why): (Reason, String), told: Option<Timestamp>) {
@@ -263,7 +264,7 @@ impl Fleet {
             return;
         }
         let breakers = &mut self.memory.breakers;
-        let is_graver = breakers.opening(&name).is_some_and(|open| {
+        let is_graver = breakers.trip_of(&name).is_some_and(|open| {
             matches!(open.reason, Reason::Provider(known) if known.is_passing() && (!kind.is_passing() || until > Some(open.until)))
         });
         let what = breakers.0.get(&name).map_or(0, |breaker| breaker.failed.len()).to_string();

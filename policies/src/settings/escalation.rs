@@ -73,23 +73,33 @@ fn from_the_top(pattern: &str) -> &str {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(with = "Vec<String>", inline)]
-pub struct Guarded(Globs);
+pub struct Guarded {
+    anywhere: Globs,
+    /// Those written from `./` or `/`.
+    anchored: Globs,
+}
 
 impl TryFrom<Vec<String>> for Guarded {
     type Error = globset::Error;
 
     fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
-        Globs::new(patterns.iter().map(|pattern| from_the_top(pattern))).map(Self)
+        let (anchored, anywhere): (Vec<_>, Vec<_>) =
+            patterns.iter().partition(|pattern| pattern.starts_with('/') || pattern.starts_with("./"));
+        let globs = |patterns: Vec<&String>| Globs::new(patterns.into_iter().map(|pattern| from_the_top(pattern)));
+        Ok(Self { anywhere: globs(anywhere)?, anchored: globs(anchored)? })
     }
 }
 
 impl Guarded {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.anywhere.is_empty() && self.anchored.is_empty()
     }
 
     pub fn matches(&self, path: &std::path::Path) -> bool {
-        path.ancestors().any(|place| place.file_name().is_some() && self.0.matches(place))
+        path.ancestors().any(|place| {
+            place.file_name().is_some()
+                && (self.anywhere.matches(place) || self.anchored.matches_text(&place.to_string_lossy()))
+        })
     }
 }
 
@@ -133,7 +143,7 @@ pub struct RestartSettings {
     pub retries: u32,
     /// The wait before the first. It doubles each time, up to 32 times.
     pub backoff: Period,
-    /// Also run a command again whose conversation cannot be resumed. Setting `retries` yourself turns this on.
+    /// Also run a command again whose conversation cannot be resumed. Setting `retries` above 0 yourself turns this on.
     pub any_command: bool,
 }
 

@@ -2,8 +2,7 @@
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
-use super::arguments::has_option;
-use super::arguments::{drop_flags, insert, position, take_options};
+use super::arguments::{drop_flags, has_option, insert, position, take_options};
 use super::routing::{ANTHROPIC, Router};
 use super::transcript::{Family, Row};
 use crate::files::{list, read_json};

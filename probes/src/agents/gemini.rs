@@ -2,8 +2,7 @@
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
-use super::arguments::has_option;
-use super::arguments::{insert, position, take_options};
+use super::arguments::{has_option, insert, position, take_options};
 use super::routing::{Router, Service};
 use super::transcript::{Family, Row};
 use crate::files::list;

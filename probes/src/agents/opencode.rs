@@ -4,8 +4,7 @@
 
 use super::accounts::{Variables, billing, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
-use super::arguments::has_option;
-use super::arguments::{drop_flags, insert, position, take_options};
+use super::arguments::{drop_flags, has_option, insert, position, take_options};
 use super::routing::{ANTHROPIC, OPENAI, Router, Service};
 use crate::json::{input_text, number, sum, text};
 use crate::processes::Entry;

@@ -14,8 +14,9 @@ pub use refusal::Refusal;
 use crate::agents::PROFILES;
 use crate::processes::Entry;
 use good_start::GoodStart;
-use loopwarden_model::TroubleKind;
-use loopwarden_model::{AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, Verdict};
+use loopwarden_model::{
+    AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, TroubleKind, Verdict,
+};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -43,7 +44,7 @@ pub struct Examiner {
     directory: PathBuf,
     program: OsString,
     /// Where the task's last good run is described.
-    baseline_file: Option<PathBuf>,
+    good_start_file: Option<PathBuf>,
     version: Option<String>,
     oom_kills: Option<u64>,
     known_files: Vec<PathBuf>,
@@ -54,14 +55,14 @@ pub struct Examiner {
 }
 
 impl Examiner {
-    pub fn new(directory: PathBuf, program: OsString, baseline_file: Option<PathBuf>) -> Self {
+    pub fn new(directory: PathBuf, program: OsString, good_start_file: Option<PathBuf>) -> Self {
         let known_files =
             PROFILES.into_iter().flat_map(|profile| (profile.known_files)(&|name| std::env::var_os(name))).collect();
         let (suspicions, reported) = Default::default();
         Self {
             directory,
             program,
-            baseline_file,
+            good_start_file,
             version: None,
             oom_kills: exhaustion::oom_kills(),
             known_files,
@@ -131,16 +132,17 @@ impl Examiner {
 
     /// `output` is the last that the run printed.
     pub fn conclude(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
-        let baseline = || GoodStart::of(&self.program, self.version.clone());
+        let good_start = || GoodStart::of(&self.program, self.version.clone());
         match verdict.outcome {
             Outcome::Done | Outcome::Verified => {
-                self.baseline_file.as_ref().map(|file| baseline().store(file));
+                self.good_start_file.as_ref().map(|file| good_start().store(file));
                 return Vec::new();
             }
             Outcome::Stopped | Outcome::HandedOver | Outcome::Lost => return Vec::new(),
             Outcome::Failed => {}
         }
-        let mut findings = self.baseline_file.as_ref().map(|file| baseline().changes_since(file)).unwrap_or_default();
+        let mut findings =
+            self.good_start_file.as_ref().map(|file| good_start().changes_since(file)).unwrap_or_default();
         findings.append(&mut self.suspicions);
         findings.reverse();
         findings.extend(aftermath::examine(&self.directory, output));

@@ -44,11 +44,12 @@ impl Call {
 
 /// The shell command in a call's input, which is either the command itself or a JSON object.
 pub fn shell_command(input: &str) -> Option<String> {
-    if !input.starts_with("{\"") {
-        return Some(input.to_owned());
+    match serde_json::from_str::<serde_json::Map<_, _>>(input) {
+        Ok(fields) => ["command", "cmd"].into_iter().find_map(|key| fields.get(key)?.as_str()).map(str::to_owned),
+        // An object that was cut short, or one of Codex's patches.
+        Err(_) if input.starts_with("{\"") || input.starts_with("*** Begin Patch") => None,
+        Err(_) => Some(input.to_owned()),
     }
-    let fields: serde_json::Value = serde_json::from_str(input).ok()?;
-    ["command", "cmd"].into_iter().find_map(|key| fields[key].as_str()).map(str::to_owned)
 }
 
 /// Six hex digits, to make a name unique.

@@ -98,8 +98,8 @@ impl Session {
                 read.ids.iter().flat_map(|entry| entry.map.keys().map(|host| (host, entry.get::<String>(host))));
             let reports: Vec<(_, Vec<SpendRow>)> =
                 reports.filter_map(|(host, json)| Some((host, serde_json::from_str(&json?).ok()?))).collect();
-            let rows = reports.iter().flat_map(|(host, tallies)| {
-                tallies.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != self.host), tally))
+            let rows = reports.iter().flat_map(|(host, rows)| {
+                rows.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != self.host), tally))
             });
             self.ledger.note_shared_spend(rows)?;
             self.ledger.store_memo(&stream, &last.id)?;

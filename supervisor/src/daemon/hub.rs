@@ -2,6 +2,7 @@
 
 use super::Daemon;
 use super::upkeep::Complaint;
+use crate::ledger::Ledger;
 use crate::link::daemon::{FromDaemon, PULSE};
 use crate::link::home::{Home, Shelf};
 use crate::link::journal;
@@ -10,7 +11,7 @@ use loopwarden_model::{Member, RunId, Word};
 use loopwarden_policies::Policy;
 use loopwarden_policies::fleet::{Effect, Fleet, Memory};
 use loopwarden_probes::files;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
@@ -27,7 +28,7 @@ pub struct Hub {
     /// An earlier daemon's guests, which may hold places.
     expected: BTreeSet<RunId>,
     /// Incidents to raise and clear, which wait for the ledger.
-    chores: Vec<Effect>,
+    chores: VecDeque<Effect>,
     wake_timer: Arc<Notify>,
     wake_clerk: Arc<Notify>,
     pub wake_cluster: Option<std::sync::mpsc::SyncSender<()>>,
@@ -47,7 +48,7 @@ impl Hub {
             fleet,
             lines: BTreeMap::new(),
             expected,
-            chores: Vec::new(),
+            chores: VecDeque::new(),
             wake_timer: Arc::default(),
             wake_clerk: Arc::default(),
             wake_cluster: None,
@@ -95,7 +96,7 @@ impl Hub {
                     drop(self.lines.get(&run).map(|line| line.send(FromDaemon::Directive(directive))));
                 }
                 chore => {
-                    self.chores.push(chore);
+                    self.chores.push_back(chore);
                     self.wake_clerk.notify_one();
                 }
             }
@@ -143,30 +144,31 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
             let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
             hub.carry_out(effects);
         }
-        let (chores, memory) = {
-            let hub = &mut daemon.state().hub;
-            (std::mem::take(&mut hub.chores), hub.fleet.memory.clone())
+        let (has_chores, memory) = {
+            let hub = &daemon.state().hub;
+            (!hub.chores.is_empty(), hub.fleet.memory.clone())
         };
-        if !chores.is_empty() || memory != stored {
-            let (storing, owed) = (daemon.clone(), chores.clone());
-            let do_chores = move |ledger: &mut crate::ledger::Ledger| {
-                for chore in owed {
-                    match chore {
-                        Effect::Raise { topic, kind, run, group, summary } => {
-                            ledger.raise(&topic, kind, Some(&run), group, &summary)?;
-                        }
-                        Effect::Clear(topic) => ledger.clear(&topic)?,
-                        Effect::Tell(..) => {}
-                    }
-                }
-                Ok(storing.state().hub.store(&ledger.home))
-            };
-            let done = daemon.with_ledger(do_chores).await;
-            // The engine raises a topic only once, so what the ledger has not taken is tried again.
-            done.is_err().then(|| drop(daemon.state().hub.chores.splice(..0, chores)));
-            let trouble = done.flatten().map(|()| stored = memory).err();
+        if has_chores || memory != stored {
+            let storing = daemon.clone();
+            let done = daemon.with_ledger(move |ledger| do_chores(&storing, ledger)).await;
+            let trouble = done.map(|()| stored = memory).err();
             complaint.set(trouble.map(|error| format!("breakers and their incidents could not be stored: {error:#}")));
         }
         let _ = timeout(READ_SPEND_EVERY, wake.notified()).await;
     }
+}
+
+/// A chore stays until the ledger has taken it, since the engine raises a topic only once.
+fn do_chores(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
+    while let Some(chore) = { daemon.state().hub.chores.front().cloned() } {
+        match chore {
+            Effect::Raise { topic, kind, run, group, summary } => {
+                ledger.raise(&topic, kind, Some(&run), group, &summary)?;
+            }
+            Effect::Clear(topic) => ledger.clear(&topic)?,
+            Effect::Tell(..) => {}
+        }
+        daemon.state().hub.chores.pop_front();
+    }
+    daemon.state().hub.store(&ledger.home)
 }

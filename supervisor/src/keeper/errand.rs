@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 /// The run around it does these.
 const LEFT_OUT: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
+
 #[derive(Default)]
 enum State {
     #[default]

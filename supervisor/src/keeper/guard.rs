@@ -103,7 +103,11 @@ impl Guard {
                 return Ok(verdict.exit.clone());
             }
             (agent, checkpoint) = (resumed.agent_process, resumed.last_checkpoint);
-            run.opening.repository = resumed.opening.repository;
+            if run.opening.repository != resumed.opening.repository {
+                // Where the keeper stood in that worktree's reflog is not known.
+                run.opening.repository = resumed.opening.repository;
+                run.links.reflog = run.opening.repository.as_ref().map_or(0, loopwarden_probes::commits::mark);
+            }
             resumed.recorder.keep_time_of(&run.recorder);
             // The old recorder holds the journal's lock, which must last until this process ends.
             std::mem::forget(std::mem::replace(&mut run.recorder, resumed.recorder));

@@ -37,7 +37,7 @@ impl Tie {
         Ok((Self(Arc::new(one)), Self(Arc::new(other))))
     }
 
-    /// Never waits: a peer that is hundreds of words behind is stopped or dead.
+    /// Never waits: a peer that is hundreds of tugs behind is stopped or dead.
     pub fn send(&self, tug: &Tug) {
         let _ = crate::link::control::send(&self.0, tug);
     }
@@ -52,7 +52,7 @@ impl Tie {
         match line {
             Ok(0) => Heard::Gone,
             Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Heard::Nothing, Heard::Tug),
-            // The peer died with words unread, which is reported ahead of the words that it sent.
+            // The peer died with tugs unread, which is reported ahead of the tugs that it sent.
             Err(Errno::ECONNRESET) => self.listen(),
             Err(_) => Heard::Nothing,
         }

@@ -36,6 +36,13 @@ struct State {
     calls: HashMap<u64, UnboundedSender<Option<String>>>,
 }
 
+fn still_holds(said_at: Instant, word: &Word) -> bool {
+    match word {
+        Word::TroubleRecalled { said: (Trouble { until: Some(until), .. }, _), .. } => *until > jiff::Timestamp::now(),
+        _ => said_at.elapsed() < STORED_WITHIN * 3,
+    }
+}
+
 impl Liaison {
     pub fn new(home: Home, hello: Hello) -> Self {
         let state = State { hello, writer: None, wants_turn: false, trouble: None, calls: HashMap::new() };
@@ -55,7 +62,7 @@ impl Liaison {
         line.get_ref().set_read_timeout(Some(daemon::PULSE * 3))?;
         let mut state = lock(&self.state);
         state.writer = Some(line.get_ref().try_clone()?);
-        if let Some((_, word)) = state.trouble.take() {
+        if let Some((_, word)) = state.trouble.take().filter(|(said_at, word)| still_holds(*said_at, word)) {
             state.trouble = Some((Instant::now(), word.clone()));
             state.say(word);
         }

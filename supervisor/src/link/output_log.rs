@@ -122,7 +122,6 @@ impl OutputLog {
             }
             let more_may_follow = !closed && last_output.elapsed() < LONGEST_HOLD;
             held.append(&mut bytes.into());
-
             let rest = held.split_off(held.len() - if more_may_follow { unfinished(&held) } else { 0 });
             let _ = append(run_folder, &redact::bytes(&std::mem::replace(&mut held, rest)), size / 2);
             if closed {

@@ -19,7 +19,6 @@ pub fn reveal(key: &str, secret: &Secret) -> Result<String> {
         }
         Secret::File(path) => {
             let place = || format!("`{key}` names the file {}", path.display());
-
             let text = std::fs::read_to_string(super::home::expand_tilde(path)).with_context(place)?;
             let text = text.trim_start_matches('\u{feff}').trim();
             ensure!(!text.is_empty(), "{}, which is empty", place());

@@ -12,6 +12,7 @@ enum Routine {
     Evidence,
     Work,
     Activity(Option<AgentId>),
+    Peak,
     Resources,
     Busy(Option<AgentId>),
 }
@@ -22,13 +23,21 @@ pub struct Tally {
     held: BTreeMap<Routine, Entry>,
     /// Whether the last status of the run, or of an agent, showed it at work.
     is_busy: BTreeMap<Option<AgentId>, bool>,
+    peak_memory: u64,
     began: Duration,
     written_at: Duration,
 }
 
 impl Tally {
     pub fn new(began: Duration) -> Self {
-        Self { counts: BTreeMap::new(), held: BTreeMap::new(), is_busy: BTreeMap::new(), began, written_at: began }
+        Self {
+            counts: BTreeMap::new(),
+            held: BTreeMap::new(),
+            is_busy: BTreeMap::new(),
+            peak_memory: 0,
+            began,
+            written_at: began,
+        }
     }
 
     /// Returns what to write in place of the entry.
@@ -64,6 +73,11 @@ impl Tally {
             Entry::Observed(Observation::EvidenceSeen { commit: None, .. }) => Routine::Evidence,
             Entry::Observed(Observation::WorkSeen { .. }) => Routine::Work,
             Entry::Observed(Observation::ActivityChanged { agent, .. }) => Routine::Activity(agent.clone()),
+            Entry::Observed(Observation::ResourcesMeasured(reading)) if reading.memory > self.peak_memory => {
+                self.peak_memory = reading.memory;
+                self.held.remove(&Routine::Resources);
+                Routine::Peak
+            }
             Entry::Observed(Observation::ResourcesMeasured(_)) => Routine::Resources,
             Entry::Decided(Action::SetStatus { agent, status }) => {
                 let is_busy = matches!(status.state, State::Working | State::WaitingOnModel | State::WaitingOnTool);

@@ -4,7 +4,7 @@ use super::planner::{Owed, owed};
 use super::services::{Failure, deliver};
 use super::{Book, Channel, Message, SERVE};
 use crate::ledger::Ledger;
-use crate::ledger::outbox::{Passage, Waiting};
+use crate::ledger::outbox::{Passage, Posted, Waiting};
 use crate::link::journal;
 use crate::link::secrets::Credentials;
 use crate::lock;
@@ -40,6 +40,8 @@ pub struct Postman {
     sending: JoinSet<(Destination, Waiting, Result<(), Failure>)>,
     /// For each notifier, why its last message failed, until one arrives there.
     troubles: BTreeMap<String, String>,
+    /// Incidents about which only `serve` has anything left to send.
+    left_for_serve: BTreeSet<String>,
 }
 
 /// What is left after a round.
@@ -49,6 +51,15 @@ pub enum Left {
     /// Reminders, and messages that are held back.
     Later,
     Undelivered,
+}
+
+/// A run's secret that went with an earlier daemon no longer shows that its notifier was also one of `serve`'s. Its name must.
+fn has_had_it(channel: &Channel, all: &[Channel], posted: &[Posted]) -> bool {
+    let was_sent = |twin: &Channel| posted.iter().any(|row| row.channel == twin.key && row.state == Passage::Sent);
+    let is_twin = |twin: &&Channel| {
+        !twin.key.starts_with(SERVE) && twin.credentials.is_err() && twin.notifier.name() == channel.notifier.name()
+    };
+    channel.key.starts_with(SERVE) && all.iter().filter(is_twin).any(was_sent)
 }
 
 impl Postman {
@@ -61,6 +72,7 @@ impl Postman {
             busy: BTreeMap::new(),
             sending: JoinSet::new(),
             troubles: BTreeMap::new(),
+            left_for_serve: BTreeSet::new(),
         }
     }
 
@@ -99,9 +111,10 @@ impl Postman {
     fn plan(&mut self) -> Result<Left> {
         let (now, zone, mut left) = (Timestamp::now(), jiff::tz::TimeZone::system(), Left::Nothing);
         let (mut untold, mut gathering, owes_serve) = (self.ledger.untold()?, BTreeSet::new(), self.owes_serve()?);
+        untold.retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
         // The one that stands for the others was the first to be read, and need not be the oldest.
         untold.sort_by_key(|incident| incident.same_as.is_some());
-        for incident in untold.into_iter().filter(|incident| self.is_mine(incident.origin.as_ref())) {
+        for incident in untold {
             let channels = self.channels(incident.origin.as_ref());
             let is_early = now < incident.reached_at + GATHER_FOR
                 || incident.same_as.as_ref().is_some_and(|lead| gathering.contains(lead));
@@ -117,7 +130,7 @@ impl Postman {
                 .transpose()?
                 .is_some_and(|rows| !rows.is_empty());
             let (posted, mut is_done) = (self.ledger.posted(&incident.id)?, true);
-            for channel in channels.iter().filter(|_| !is_covered) {
+            for channel in channels.iter().filter(|channel| !is_covered && !has_had_it(channel, &channels, &posted)) {
                 let owed = owed(channel, &incident, &posted, now, &zone);
                 is_done &= owed == Owed::Nothing;
                 if let Owed::Now(event) = owed {
@@ -132,7 +145,9 @@ impl Postman {
             }
             if !is_done {
                 left = Left::Later;
-            } else if !owes_serve {
+            } else if owes_serve {
+                self.left_for_serve.insert(incident.id);
+            } else {
                 self.ledger.mark_told(&incident.id)?;
             }
         }
