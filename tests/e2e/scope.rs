@@ -68,6 +68,17 @@ fn approving_another_incident_does_not_approve_the_draft() {
 }
 
 #[test]
+fn approving_another_incident_leaves_a_failed_run_waiting() {
+    let sandbox = Sandbox::with_policy("verify = [{ command = 'false' }]\nrestart.retries = 1\nbudget.tokens = 100");
+    sandbox.run("--detach", "true");
+    let report = sandbox.report_when("the hand-over", |run| run["state"] == "needs_human");
+    assert_eq!(column(&report["incidents"], "kind"), ["unmetered", "verification"]);
+    sandbox.sh(&format!("loopwarden approve {}", report["incidents"][0]["id"]));
+    sandbox.sh("loopwarden reply last again");
+    assert_eq!(sandbox.report_when("another attempt", |run| number(&run["attempts"]) > 2)["id"], report["id"]);
+}
+
+#[test]
 fn a_scope_that_cannot_be_checked_refuses_the_run() {
     let output = Sandbox::new().run("--set scope.autonomy=advise", "true");
     assert_eq!(output.status.code(), Some(125));

@@ -269,8 +269,8 @@ impl Engine {
         let kind = self.ladder.failure.as_ref().map(|failure| failure.kind).filter(|_| is_awaited);
         let is_about_another =
             self.ladder.incident.as_ref().is_some_and(|(own, _)| own != incident && !incident.is_empty());
-        // A draft or a breach is approved by name, and never along with something else.
-        if *answer == Answer::Approve && is_about_another && kind.is_some_and(IncidentKind::needs_approval) {
+        // What was handed over is approved by name, and never along with something else.
+        if *answer == Answer::Approve && is_about_another && is_awaited {
             return;
         }
         self.claims.excuse_breaches(*answer == Answer::Approve);
