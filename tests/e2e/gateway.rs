@@ -197,6 +197,19 @@ fn a_call_held_too_long_gets_a_429_and_a_spent_budget_a_402() {
 }
 
 #[test]
+fn a_limit_on_calls_says_that_it_needs_the_gateway() {
+    let sandbox = Sandbox::new();
+    for limit in ["requests=9/min", "tokens=9/min", "concurrent_calls=9"] {
+        let output = sandbox.run(&format!("--set provider.{limit}"), "true");
+        assert!(output.status.success());
+        assert_has(text(&output.stderr), "need gateway.enabled");
+    }
+    for options in ["--set provider.account=team", "--set provider.requests=9/min --set gateway.enabled=true"] {
+        assert_eq!(text(&sandbox.run(options, "true").stderr), "");
+    }
+}
+
+#[test]
 fn concurrent_calls_are_limited_across_runs() {
     let (sandbox, (upstream, most)) = (Sandbox::new(), slow_upstream(Duration::from_millis(50)));
     let runs = [0; 3].map(|_| Gated::start(&sandbox, &upstream, "--set provider.concurrent_calls=2"));

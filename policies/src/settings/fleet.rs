@@ -57,6 +57,12 @@ pub struct ProviderSettings {
     pub concurrent_calls: Most,
 }
 
+impl ProviderSettings {
+    pub fn has_limits(&self) -> bool {
+        self.requests.0.is_some() || self.tokens.0.is_some() || self.concurrent_calls.0.is_some()
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GatewaySettings {

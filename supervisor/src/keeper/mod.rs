@@ -42,7 +42,7 @@ use crate::link::control;
 use crate::{os, platform, signals};
 use anyhow::{Context, Result};
 use conductor::Conductor;
-use loopwarden_model::{Ending, Observation, ProcessId};
+use loopwarden_model::{Ending, Mode, Observation, ProcessId};
 use loopwarden_probes::processes::{self, BACKGROUND_NAME, Entry, Tree, own_pid};
 use outlook::Outlook;
 use terminal::Pty;
@@ -63,7 +63,11 @@ pub fn launch(mut run: Run) -> Result<Ending> {
 
 fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     run.links.listener = run.folder().and_then(|folder| control::listen(&folder).ok());
-    run.policy.gateway.enabled.then(|| run.route());
+    if run.policy.gateway.enabled {
+        run.route();
+    } else if run.policy.provider.has_limits() && run.opening.mode == Mode::Enforce && !run.opening.is_job {
+        run.recorder.voice.say("the limits in [provider] do not hold this run: they need gateway.enabled".to_owned());
+    }
     let mut line = membership::join(&mut run);
     if let Some(ending) = queue::wait_for_turn(&mut run, &mut line)? {
         return Ok(ending);
