@@ -9,13 +9,14 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+pub fn seconds(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
 pub fn median_seconds(repeats: usize, mut work: impl FnMut()) -> f64 {
-    let time = |_| {
-        let start = Instant::now();
-        work();
-        start.elapsed().as_secs_f64()
-    };
-    median((0..repeats).map(time).collect())
+    median((0..repeats).map(|_| seconds(&mut work)).collect())
 }
 
 pub fn first_number(text: &str) -> f64 {

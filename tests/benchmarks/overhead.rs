@@ -5,7 +5,7 @@ mod figures;
 #[path = "../support/mod.rs"]
 mod support;
 
-use figures::{cpu_seconds, median_seconds, pss_mib};
+use figures::{cpu_seconds, median, median_seconds, pss_mib, seconds};
 use loopwarden_probes::processes::Entry;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -34,8 +34,11 @@ fn supervisord(sandbox: &Sandbox, agent: &[&str]) -> Command {
     prefixed(sandbox, &["supervisord", "-c", &name], &[])
 }
 
-fn start_up(sandbox: &Sandbox, wrap: Wrap) -> f64 {
-    1000.0 * median_seconds(301, || assert!(wrap(sandbox, &["true"]).stdout(Stdio::null()).status().unwrap().success()))
+/// The two take turns, so that a slow spell of the host falls on both.
+fn start_ups(sandbox: &Sandbox, wraps: [Wrap; 2]) -> [f64; 2] {
+    let start = |wrap: Wrap| assert!(wrap(sandbox, &["true"]).stdout(Stdio::null()).status().unwrap().success());
+    let rounds: Vec<_> = (0..301).map(|_| wraps.map(|wrap| seconds(|| start(wrap)))).collect();
+    [0, 1].map(|which| 1000.0 * median(rounds.iter().map(|round| round[which]).collect()))
 }
 
 /// supervisord does not end with its program, so this is the time until the program runs.
@@ -84,9 +87,10 @@ fn main() {
     let tini: Wrap = |sandbox, agent| prefixed(sandbox, &["tini", "-s", "-g", "--"], agent);
     let (plain, repository) = (Sandbox::new(), Sandbox::with_repository());
     println!("{:<12} {:>9} {:>12} {:>9} {:>11}", "", "start, ms", "in git, ms", "PSS, MiB", "idle CPU, %");
+    let [outside, inside] = [&plain, &repository].map(|sandbox| start_ups(sandbox, [loopwarden, tini]));
     let starts = [
-        ("loopwarden", loopwarden, start_up(&plain, loopwarden), start_up(&repository, loopwarden)),
-        ("tini", tini, start_up(&plain, tini), start_up(&repository, tini)),
+        ("loopwarden", loopwarden, outside[0], inside[0]),
+        ("tini", tini, outside[1], inside[1]),
         ("supervisord", supervisord, start_up_of_supervisord(&plain), start_up_of_supervisord(&repository)),
     ];
     for (name, wrap, start, start_in_git) in starts {
