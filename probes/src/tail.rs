@@ -43,6 +43,7 @@ impl Tail {
     }
 
     /// Gives the disk back all but the newest of what has been read. The file keeps its length, so writers notice nothing.
+    #[cfg_attr(not(target_os = "linux"), expect(clippy::unused_self, reason = "holes are made only on Linux"))]
     pub fn release(&self) {
         #[cfg(target_os = "linux")]
         if self.offset > BYTES_PER_READ
