@@ -5,7 +5,7 @@ mod figures;
 #[path = "../support/mod.rs"]
 mod support;
 
-use figures::{kibibytes, median_seconds};
+use figures::{kibibytes, median_seconds, seconds};
 use loopwarden_model::RunId;
 use std::fs;
 use support::{CALL, FAILED_STEP, STEP, Sandbox};
@@ -42,7 +42,7 @@ fn main() {
             sandbox.write(&format!("../state/runs/{id}/journal.jsonl"), journal);
             sandbox.write(&format!("../state/ended/{id}"), "");
         }
-        let intake = median_seconds(1, || drop(sandbox.loopwarden("ps")));
+        let intake = seconds(|| drop(sandbox.loopwarden("ps")));
         let served = sandbox.serve("");
         let series = served.metrics().lines().filter(|line| !line.starts_with('#')).count();
         let scrape = 1000.0 * median_seconds(31, || drop(served.metrics()));

@@ -1,7 +1,7 @@
 //! What a run may change, and a person's verdict on it.
 
 use crate::support::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 const COMMIT: &str = "git add -A; commit work";
 
@@ -52,13 +52,19 @@ fn rules_catch_no_more_than_they_say() {
     assert_eq!(sandbox.report()["agents"][0]["steps"], 3);
 }
 
+/// Has a run handed over for `kind`, and approves the incident that a budget with no meter opens beside it.
+fn approve_another_incident(policy: &str, kind: &str) -> (Sandbox, Value) {
+    let sandbox = Sandbox::with_policy(&format!("{policy}\nbudget.tokens = 100"));
+    sandbox.run("--detach", "true");
+    let report = sandbox.report_when("the hand-over", |run| run["state"] == "needs_human");
+    assert_eq!(column(&report["incidents"], "kind"), ["unmetered", kind]);
+    sandbox.sh(&format!("loopwarden approve {}", report["incidents"][0]["id"]));
+    (sandbox, report)
+}
+
 #[test]
 fn approving_another_incident_does_not_approve_the_draft() {
-    let sandbox = Sandbox::with_policy("scope.autonomy = 'draft'\nbudget.tokens = 100");
-    sandbox.run("--detach", "true");
-    let report = sandbox.report_when("the draft", |run| run["state"] == "needs_human");
-    assert_eq!(column(&report["incidents"], "kind"), ["unmetered", "approval"]);
-    sandbox.sh(&format!("loopwarden approve {}", report["incidents"][0]["id"]));
+    let (sandbox, _) = approve_another_incident("scope.autonomy = 'draft'", "approval");
     assert_eq!((sandbox.open_kinds(), &sandbox.report()["state"]), (vec![json!("approval")], &json!("needs_human")));
     sandbox.sh("loopwarden approve last; loopwarden wait last");
     assert_eq!(sandbox.report()["review"], "approved");
@@ -69,11 +75,8 @@ fn approving_another_incident_does_not_approve_the_draft() {
 
 #[test]
 fn approving_another_incident_leaves_a_failed_run_waiting() {
-    let sandbox = Sandbox::with_policy("verify = [{ command = 'false' }]\nrestart.retries = 1\nbudget.tokens = 100");
-    sandbox.run("--detach", "true");
-    let report = sandbox.report_when("the hand-over", |run| run["state"] == "needs_human");
-    assert_eq!(column(&report["incidents"], "kind"), ["unmetered", "verification"]);
-    sandbox.sh(&format!("loopwarden approve {}", report["incidents"][0]["id"]));
+    let (sandbox, report) =
+        approve_another_incident("verify = [{ command = 'false' }]\nrestart.retries = 1", "verification");
     sandbox.sh("loopwarden reply last again");
     assert_eq!(sandbox.report_when("another attempt", |run| number(&run["attempts"]) > 2)["id"], report["id"]);
 }

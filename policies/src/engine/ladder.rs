@@ -266,7 +266,7 @@ impl Engine {
     pub(super) fn take_answer(&mut self, incident: &str, answer: &Answer) {
         self.actions.push(Action::ResolveIncident { id: incident.to_owned() });
         let is_awaited = matches!(self.ladder.phase, Phase::HandedOver { .. });
-        let kind = self.ladder.failure.as_ref().map(|failure| failure.kind).filter(|_| is_awaited);
+        let kind = self.ladder.failure.as_ref().map(|failure| failure.kind);
         let is_about_another =
             self.ladder.incident.as_ref().is_some_and(|(own, _)| own != incident && !incident.is_empty());
         // What was handed over is approved by name, and never along with something else.
