@@ -3,10 +3,10 @@
 //! A live run takes it on its socket. An ended one gets it as a last record, and is started again for a reply.
 
 use crate::checkpoint::revert;
-use crate::ledger::Ledger;
-use crate::link::control::{self, Request};
-use crate::link::home::{Home, Shelf, open_private, take_turn};
-use crate::link::journal;
+use crate::ipc::control::{self, Request};
+use crate::store::home::{Home, Shelf, open_private, take_turn};
+use crate::store::journal;
+use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, bail, ensure};
 use loopwarden_model::{Answer, CauseKind, Entry, Mode, Observation, Outcome, Review, RunReport};
 use loopwarden_policies::feedback;
@@ -185,7 +185,7 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
         conversation: run.conversation().map(str::to_owned),
         message: message.to_owned(),
     })?)?;
-    let mut command = crate::platform::own_command();
+    let mut command = crate::os::platform::own_command();
     command
         .args(["run", "--detach", &format!("--task={}", run.task), "--again"])
         .arg(file.path())
@@ -194,7 +194,7 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
         .args(&run.command);
     home.pass_to(&mut command);
     let output = command.current_dir(&*run.directory).stdin(Stdio::null()).output()?;
-    ensure!(output.status.success(), "{}", crate::voice::overhear(&output.stderr));
+    ensure!(output.status.success(), "{}", crate::os::stderr::overhear(&output.stderr));
     Ok(format!("run {} goes on as {}", run.id, String::from_utf8_lossy(&output.stdout).trim()))
 }
 

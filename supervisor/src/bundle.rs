@@ -2,8 +2,8 @@
 //!
 //! Both are made from the journal and the log, which were redacted as they were written.
 
-use crate::link::home::{Home, Shelf};
-use crate::link::{journal, output_log};
+use crate::store::home::{Home, Shelf};
+use crate::store::{journal, output_log};
 use anyhow::{Context, Result};
 use loopwarden_model::text::printable;
 use loopwarden_model::{Entry, Observation, RunId, RunReport};

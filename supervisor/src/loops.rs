@@ -1,9 +1,9 @@
 //! Turns a loop's firings into runs. Each is stored with its run's id before anything starts, so none starts twice.
 
-use crate::ledger::Ledger;
-use crate::ledger::firings::{Fate, Firing};
-use crate::link::home::{Home, create_private_folder, expand_tilde, open_private, take_turn};
-use crate::link::task_lock::TaskLock;
+use crate::store::home::{Home, create_private_folder, expand_tilde, open_private, take_turn};
+use crate::store::ledger::Ledger;
+use crate::store::ledger::firings::{Fate, Firing};
+use crate::store::task_lock::TaskLock;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use loopwarden_model::{AgentKind, IncidentKind, RunId, default_label};
@@ -92,12 +92,12 @@ impl<'a> Starter<'a> {
     fn start(&self, definition: &Loop, home: &Home, run: &RunId) -> Result<()> {
         let directory = expand_tilde(&definition.directory);
         ensure!(directory.is_dir(), "{} is no folder", directory.display());
-        let mut command = crate::platform::own_command();
+        let mut command = crate::os::platform::own_command();
         command.args(["run", "--detach", "--firing", run.as_str()]).arg(format!("--task={}", definition.name.0));
         command.args(self.choice).arg("--").args(definition.words()).current_dir(directory).stdin(Stdio::null());
         home.pass_to(&mut command);
         let output = command.output()?;
-        ensure!(output.status.success(), "{}", crate::voice::overhear(&output.stderr));
+        ensure!(output.status.success(), "{}", crate::os::stderr::overhear(&output.stderr));
         Ok(())
     }
 }

@@ -4,23 +4,20 @@ mod answers;
 mod bundle;
 mod checkpoint;
 mod cli;
-mod console;
 mod daemon;
 mod evolution;
 mod export;
 mod gateway;
+mod ipc;
 mod keeper;
-mod ledger;
-mod link;
 mod loops;
 mod notify;
 mod os;
-mod platform;
+mod recovery;
 mod retention;
 mod siblings;
-mod signals;
+mod store;
 mod views;
-mod voice;
 
 /// What these mutexes guard stays whole if a holder panics, and a supervisor must go on.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
@@ -33,5 +30,5 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 }
 
 fn main() {
-    os::end_as(&cli::main());
+    os::signals::end_as(&cli::main());
 }

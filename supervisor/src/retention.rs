@@ -1,8 +1,8 @@
 //! Removes old runs with their checkpoints, and never a live run, an open incident or the only copy of someone's work.
 
 use crate::checkpoint::discard;
-use crate::ledger::Ledger;
-use crate::link::home::Shelf;
+use crate::store::home::Shelf;
+use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use loopwarden_model::RunId;
@@ -46,7 +46,7 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
         let remove = || {
             ensure!(!in_trouble.contains(&run.id), "it has an open incident; `loopwarden ack {name}` settles that");
             // It may still be sending its telemetry, or be waited for.
-            ensure!(!crate::link::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
+            ensure!(!crate::store::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
             discard::ensure_copied(&run)?;
             if !is_dry_run {
                 // In this order, so that whoever is killed in between leaves the next one something to find.

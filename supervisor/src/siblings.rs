@@ -1,7 +1,7 @@
 //! What only shows when runs are seen side by side: duplicate work, a group that is dying, and an orchestrator's ghosts.
 
-use crate::ledger::Ledger;
-use crate::link::recorder::Recorder;
+use crate::store::ledger::Ledger;
+use crate::store::recorder::Recorder;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{CauseKind, IncidentKind, Outcome, RunReport, default_label};

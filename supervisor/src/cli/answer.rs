@@ -3,9 +3,9 @@
 use super::incidents::Subject;
 use super::{Reporting, Target, print};
 use crate::answers::{self, Deed};
-use crate::ledger::Ledger;
-use crate::link::control::{self, Request};
-use crate::link::home::Home;
+use crate::ipc::control::{self, Request};
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use loopwarden_model::{AgentId, Answer, RunReport};

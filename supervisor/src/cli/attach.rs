@@ -1,11 +1,12 @@
 //! `attach`: makes this terminal a window on a run's own.
 
-use super::{Target, control::ask};
-use crate::console::{self, RawMode};
+use super::Target;
+use super::control::ask;
+use crate::ipc::control::{self, Request, Typing};
 use crate::keeper::SCREEN_RESET;
-use crate::link::control::{self, Request, Typing};
-use crate::voice::say;
-use crate::{os, signals};
+use crate::os::console::{self, RawMode};
+use crate::os::stderr::say;
+use crate::os::{self, signals};
 use anyhow::Result;
 use nix::libc::{SIGCONT, SIGWINCH};
 use nix::poll::PollTimeout;

@@ -2,8 +2,8 @@
 
 use super::print;
 use crate::daemon;
-use crate::link::daemon::{FromDaemon, ToDaemon, reach};
-use crate::link::home::{Home, create_private_folder};
+use crate::ipc::daemon::{FromDaemon, ToDaemon, reach};
+use crate::store::home::{Home, create_private_folder};
 use crate::views::plain;
 use anyhow::{Result, bail, ensure};
 use clap::{Args, Subcommand};

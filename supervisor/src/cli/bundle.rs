@@ -2,7 +2,7 @@
 
 use super::{Reporting, print};
 use crate::bundle::Bundle;
-use crate::ledger::Ledger;
+use crate::store::ledger::Ledger;
 use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;

@@ -1,7 +1,7 @@
 //! The options by which any command chooses a policy.
 
 use crate::evolution::{self, Evolution};
-use crate::link::home;
+use crate::store::home;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::Opening;
@@ -71,7 +71,7 @@ impl Choice {
     /// With the blocks that hold where we are.
     pub fn load_here(&self) -> Result<Loaded> {
         let directory = std::env::current_dir().unwrap_or_default();
-        let surroundings = Some(Surroundings { directory: &directory, variable: &crate::link::secrets::variable });
+        let surroundings = Some(Surroundings { directory: &directory, variable: &crate::store::secrets::variable });
         self.load_reviewed(&Request { surroundings, ..Request::default() })
     }
 
@@ -80,7 +80,7 @@ impl Choice {
         let loaded = self.load_for(request)?;
         let review = || Evolution::new(loaded.clone()).and_then(|evolution| evolution.review()).ok()?;
         let Some(summary) = (!loaded.variants.is_empty()).then(review).flatten() else { return Ok(loaded) };
-        crate::voice::say(summary);
+        crate::os::stderr::say(summary);
         self.load_for(request)
     }
 

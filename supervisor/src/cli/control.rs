@@ -1,9 +1,9 @@
 //! The commands that speak to a live run, or wait for its end.
 
 use super::{Reporting, Target, print};
-use crate::ledger::Ledger;
-use crate::link::control::{self, Request};
-use crate::link::journal;
+use crate::ipc::control::{self, Request};
+use crate::store::journal;
+use crate::store::ledger::Ledger;
 use anyhow::{Context, Result};
 use loopwarden_model::{Ending, RunId, RunReport};
 use std::io::BufReader;
@@ -37,6 +37,6 @@ pub fn wait(options: &Reporting) -> Result<Ending> {
 }
 
 pub fn ended(id: &RunId) -> Result<RunReport> {
-    journal::wait_until_released(&crate::link::home::Home::locate()?.journal(id))?;
+    journal::wait_until_released(&crate::store::home::Home::locate()?.journal(id))?;
     Ledger::open()?.find(id.as_str())
 }

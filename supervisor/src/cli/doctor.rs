@@ -2,9 +2,9 @@
 
 use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
-use crate::link::home::{Home, Shelf};
-use crate::link::journal;
 use crate::os;
+use crate::store::home::{Home, Shelf};
+use crate::store::journal;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::text::{counted, excerpt};
@@ -91,7 +91,7 @@ fn sweep() -> Item {
             orphan that drops its environment, takes one that carries the run's mark for the run's, and sees no network use";
         return amiss(Status::Warning, "sweep", summary, "read docs/macos.md");
     }
-    if processes::proc_is_ours() && crate::platform::take_in_orphans().is_ok() {
+    if processes::proc_is_ours() && crate::os::platform::take_in_orphans().is_ok() {
         return fine("sweep", "subreapers work, and /proc shows our processes");
     }
     amiss(

@@ -1,7 +1,7 @@
 //! `health`: a run's health as an exit status, for an exec probe.
 
 use super::{Reporting, print};
-use crate::ledger::Ledger;
+use crate::store::ledger::Ledger;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::{CheckKind, Ending, Health, State};

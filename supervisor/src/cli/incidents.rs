@@ -1,9 +1,9 @@
 //! `incidents` and `ack`.
 
 use super::print;
-use crate::ledger::Ledger;
-use crate::ledger::incidents::IncidentReport;
-use crate::link::home::Home;
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
+use crate::store::ledger::incidents::IncidentReport;
 use crate::views::plain;
 use anyhow::Result;
 use clap::Args;

@@ -1,13 +1,13 @@
 //! `job`: lets an agent start something long without waiting for it or leaking it. A job is a child run with a deadline.
 
 use super::{Reporting, SUCCESS, control, logs, print, ps, run};
-use crate::ledger::Ledger;
-use crate::link::home::{Home, Shelf};
-use crate::link::journal;
-use crate::link::output_log::Reader;
-use crate::link::recorder::Recorder;
+use crate::os::stderr::say;
+use crate::store::home::{Home, Shelf};
+use crate::store::journal;
+use crate::store::ledger::Ledger;
+use crate::store::output_log::Reader;
+use crate::store::recorder::Recorder;
 use crate::views::plain;
-use crate::voice::say;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use loopwarden_model::text::rounded;
@@ -51,7 +51,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
     let surrounding = || {
         let home = Home::locate()?;
         let parent =
-            run::live_parent(&home, &crate::link::secrets::variable).context("`job` works only inside a run")?;
+            run::live_parent(&home, &crate::store::secrets::variable).context("`job` works only inside a run")?;
         anyhow::Ok((home, parent))
     };
     match &options.action {

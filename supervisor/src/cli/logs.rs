@@ -1,11 +1,11 @@
 //! `logs`: the output that a run kept, as plain text.
 
 use super::{Target, print};
-use crate::ledger::Ledger;
-use crate::link::home::Shelf;
-use crate::link::journal;
-use crate::link::output_log::Reader;
-use crate::voice::say;
+use crate::os::stderr::say;
+use crate::store::home::Shelf;
+use crate::store::journal;
+use crate::store::ledger::Ledger;
+use crate::store::output_log::Reader;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_probes::escapes;

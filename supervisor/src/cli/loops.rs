@@ -2,9 +2,9 @@
 
 use super::choice::Choice;
 use super::print;
-use crate::ledger::Ledger;
-use crate::link::home::Home;
 use crate::loops::{LARGEST_PAYLOAD, Starter};
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
 use crate::views::plain;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
@@ -57,7 +57,7 @@ pub fn execute(options: &Options) -> Result<()> {
         (Some(_), _) if options.json => print::json(&firing),
         (Some(run), _) => {
             if is_repeat || firing.state == "waiting" {
-                crate::voice::say(if is_repeat {
+                crate::os::stderr::say(if is_repeat {
                     "this event has come before"
                 } else {
                     "it is queued; `serve` starts it in its turn"

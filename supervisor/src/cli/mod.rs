@@ -34,8 +34,8 @@ mod slo;
 mod top;
 mod watch;
 
-use crate::link::control::Request;
-use crate::voice::say;
+use crate::ipc::control::Request;
+use crate::os::stderr::say;
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loopwarden_model::Ending;
@@ -194,7 +194,7 @@ pub fn main() -> Ending {
     execute(command).unwrap_or_else(|error| {
         // As other programs do under `| head`.
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
-            return Ending::Signal(crate::signals::name(nix::libc::SIGPIPE));
+            return Ending::Signal(crate::os::signals::name(nix::libc::SIGPIPE));
         }
         say(format_args!("{error:#}"));
         if passes_status { Ending::REFUSED } else { FAILURE }
@@ -251,7 +251,7 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Completions { shell } => manual::print_completions(shell)?,
         Command::Man { folder } => manual::write_pages(&folder)?,
         Command::Demo => demo::demo()?,
-        Command::Drain => crate::keeper::relay::drain(),
+        Command::Drain => crate::keeper::io::relay::drain(),
     }
     Ok(SUCCESS)
 }

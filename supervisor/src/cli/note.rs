@@ -1,7 +1,7 @@
 //! `note`: appends one round of work to the steps file of the run that it is inside.
 
-use crate::link::home::{JOURNAL, open_private};
-use crate::link::journal;
+use crate::store::home::{JOURNAL, open_private};
+use crate::store::journal;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use loopwarden_model::Note;

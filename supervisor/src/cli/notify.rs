@@ -2,8 +2,8 @@
 
 use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
-use crate::ledger::Ledger;
 use crate::notify::{self, Channel, Message};
+use crate::store::ledger::Ledger;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use loopwarden_model::Ending;

@@ -2,7 +2,7 @@
 
 use super::choice::Choice;
 use super::{learning, print, sharing};
-use crate::link::home;
+use crate::store::home;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};

@@ -2,8 +2,8 @@
 
 use super::choice::Choice;
 use super::print;
-use crate::ledger::Ledger;
 use crate::retention;
+use crate::store::ledger::Ledger;
 use anyhow::{Result, ensure};
 use clap::Args;
 use loopwarden_model::text::{bytes, counted};

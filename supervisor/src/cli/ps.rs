@@ -1,7 +1,7 @@
 //! `ps`: one line a run.
 
 use super::print;
-use crate::ledger::Ledger;
+use crate::store::ledger::Ledger;
 use crate::views::plain;
 use anyhow::Result;
 use clap::Args;

@@ -2,8 +2,8 @@
 
 use super::choice::Choice;
 use super::print;
-use crate::ledger::Ledger;
-use crate::link::journal;
+use crate::store::journal;
+use crate::store::ledger::Ledger;
 use crate::views::plain;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};

@@ -1,11 +1,10 @@
 //! `report`: the night on one page.
 
 use super::print;
-use crate::ledger::Ledger;
+use crate::store::ledger::Ledger;
 use crate::views::document::{Document, Section};
-use crate::views::money;
 use crate::views::night::{Ended, Night};
-use crate::views::plain;
+use crate::views::{money, plain};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use jiff::tz::TimeZone;

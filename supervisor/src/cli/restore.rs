@@ -2,8 +2,8 @@
 
 use super::{FAILURE, Reporting, SUCCESS, print};
 use crate::checkpoint::restore;
-use crate::ledger::Ledger;
-use crate::voice::say;
+use crate::os::stderr::say;
+use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use loopwarden_model::text::counted;

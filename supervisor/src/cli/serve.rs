@@ -3,8 +3,8 @@
 use super::choice::Choice;
 use super::print;
 use crate::daemon;
-use crate::link::home::{self, Home};
-use crate::link::secrets;
+use crate::store::home::{self, Home};
+use crate::store::secrets;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use std::io::Write;

@@ -5,7 +5,7 @@ use super::print;
 use crate::evolution::Evolution;
 use crate::evolution::artifact::{Artifact, LARGEST, Publisher};
 use crate::evolution::remote::Remote;
-use crate::voice::say;
+use crate::os::stderr::say;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};

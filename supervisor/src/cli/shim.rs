@@ -2,9 +2,9 @@
 
 use super::choice::Choice;
 use super::print;
-use crate::link::home::Home;
-use crate::link::{journal, secrets};
-use crate::voice::say;
+use crate::os::stderr::say;
+use crate::store::home::Home;
+use crate::store::{journal, secrets};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use loopwarden_model::{Ending, RunId};
@@ -104,7 +104,7 @@ pub fn execute(options: &Options) -> Result<()> {
     match &options.action {
         Action::List => {}
         Action::Install { policy, names } => {
-            crate::link::home::create_private_folder(&home.state)?;
+            crate::store::home::create_private_folder(&home.state)?;
             for new in install(&chosen.clone().unwrap_or_else(|| home.state.join("shims")), policy, names)? {
                 shims.retain(|shim| shim.path != new.path);
                 shims.push(new);

@@ -1,7 +1,7 @@
 //! `show`: one run.
 
 use super::{Reporting, print};
-use crate::ledger::Ledger;
+use crate::store::ledger::Ledger;
 use anyhow::Result;
 use std::io::{Write, stdout};
 

@@ -2,9 +2,9 @@
 
 use super::choice::Choice;
 use super::print;
-use crate::ledger::Ledger;
-use crate::ledger::overrides::{Override, SloReport};
-use crate::link::home::Home;
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
+use crate::store::ledger::overrides::{Override, SloReport};
 use crate::views::plain;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};

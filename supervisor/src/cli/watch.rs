@@ -45,7 +45,7 @@ pub fn watch(Options { target, naming, policy }: Options) -> Result<Ending> {
         .and_then(|directory| std::env::set_current_dir(directory).ok())
         .with_context(|| format!("process {pid} cannot be read; is it another user's?"))?;
     if let Some(run) =
-        run::live_parent(&crate::link::home::Home::locate()?, &|name| process.variable(name)?.into_string().ok())
+        run::live_parent(&crate::store::home::Home::locate()?, &|name| process.variable(name)?.into_string().ok())
     {
         anyhow::bail!("process {pid} is supervised already, by run {run}");
     }
@@ -53,5 +53,5 @@ pub fn watch(Options { target, naming, policy }: Options) -> Result<Ending> {
         .filter(|words| !words.is_empty())
         .unwrap_or_else(|| vec![process.name.clone().into()]);
     let run = run::prepare(run::Options::watching(naming, policy, command), Some(&process))?;
-    crate::keeper::onlooker::watch(run, &process)
+    crate::keeper::watch::watch(run, &process)
 }

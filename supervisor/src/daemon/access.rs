@@ -1,6 +1,6 @@
 //! Who may use the port. Loopback is no protection from another user of the host, or from a page in a browser.
 
-use crate::link::home::{Home, create_once};
+use crate::store::home::{Home, create_once};
 use anyhow::{Context, Result, ensure};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -65,6 +65,6 @@ pub fn bears(headers: &HeaderMap, secret: &str) -> bool {
 
 /// The token of a daemon whose policy names none. It is made once, for this user alone.
 pub fn made_token(home: &Home) -> Result<String> {
-    create_once(&home.token(), || Ok(crate::link::secrets::unguessable()? + "\n"))?;
-    crate::link::secrets::reveal("the daemon", &loopwarden_policies::Secret::File(home.token()))
+    create_once(&home.token(), || Ok(crate::store::secrets::unguessable()? + "\n"))?;
+    crate::store::secrets::reveal("the daemon", &loopwarden_policies::Secret::File(home.token()))
 }

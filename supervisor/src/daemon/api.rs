@@ -3,8 +3,8 @@
 use super::access::{Access, Denial};
 use super::{Daemon, aside, figures, page, triggers};
 use crate::answers::{self, Deed};
-use crate::ledger::{Audience, Ledger, Unknown};
-use crate::link::control::{self, Request as Command};
+use crate::ipc::control::{self, Request as Command};
+use crate::store::ledger::{Audience, Ledger, Unknown};
 use anyhow::{Context, Result};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, MatchedPath, Path, Query, Request, State};

@@ -1,10 +1,10 @@
 //! Takes this host's turns at the Valkey that hosts share, on a thread of its own.
 
 use super::Daemon;
-use super::upkeep::Complaint;
-use crate::ledger::Ledger;
-use crate::ledger::spend::SpendRow;
-use crate::link::daemon::Cluster;
+use super::background::Complaint;
+use crate::ipc::daemon::Cluster;
+use crate::store::ledger::Ledger;
+use crate::store::ledger::spend::SpendRow;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use loopwarden_policies::fleet::Presence;

@@ -1,10 +1,10 @@
 //! Sends runs' telemetry to their collectors. Each signal of each collector goes at its own pace, so none holds up another.
 
+use super::background::Complaint;
 use super::own_spans::OwnSpans;
-use super::upkeep::Complaint;
 use super::{Daemon, aside};
 use crate::export::Feed;
-use crate::ledger::Audience;
+use crate::store::ledger::Audience;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::Export;

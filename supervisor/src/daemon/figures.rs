@@ -1,8 +1,8 @@
 //! The metrics at one moment, for a scrape or for a collector.
 
 use super::Daemon;
-use crate::ledger::Audience;
-use crate::ledger::outbox::Passage;
+use crate::store::ledger::Audience;
+use crate::store::ledger::outbox::Passage;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_policies::fleet::Breakers;

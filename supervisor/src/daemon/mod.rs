@@ -4,28 +4,29 @@
 
 mod access;
 mod api;
+mod background;
 mod cluster;
 mod exports;
 mod figures;
-mod guests;
-mod hub;
+mod fleet_driver;
+mod notifications;
 mod own_spans;
 mod page;
-mod post;
-mod seat;
+mod run_connections;
+mod singleton_lock;
+mod telegram;
 mod triggers;
-mod upkeep;
 
 pub use access::made_token;
-pub use hub::remembered;
+pub use fleet_driver::remembered;
 
-use crate::ledger::{Audience, Ledger, lost};
-use crate::link::daemon::Cluster;
-use crate::link::home::{Home, Shelf};
-use crate::link::{journal, secrets};
-use crate::lock;
+use crate::ipc::daemon::Cluster;
 use crate::notify::{Book, Channel, SERVE};
-use crate::voice::say;
+use crate::os::stderr::say;
+use crate::store::home::{Home, Shelf};
+use crate::store::ledger::{Audience, Ledger};
+use crate::store::{journal, secrets};
+use crate::{lock, recovery};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_policies::{Loaded, Objective, Policy};
@@ -71,10 +72,10 @@ struct State {
     objectives: BTreeMap<String, Objective>,
     /// The live runs that need a daemon.
     guests: usize,
-    hub: hub::Hub,
+    hub: fleet_driver::Hub,
     cluster: Option<Cluster>,
     heartbeats: BTreeSet<String>,
-    own_heartbeat: Option<(post::Heartbeat, tokio::task::JoinHandle<()>)>,
+    own_heartbeat: Option<(notifications::Heartbeat, tokio::task::JoinHandle<()>)>,
     /// That of its port, once it has one.
     address: Option<SocketAddr>,
     exports: exports::Exports,
@@ -133,7 +134,7 @@ impl Daemon {
                 .map(|url| secrets::address("escalate.heartbeat", url))
                 .transpose()?;
             cluster.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
-            post::change_own_heartbeat(self, heartbeat.map(|url| (url, policy.escalate.heartbeat_every.0)));
+            notifications::change_own_heartbeat(self, heartbeat.map(|url| (url, policy.escalate.heartbeat_every.0)));
             lock(&self.book).own = Some(Channel::all(&policy, SERVE, None));
             self.state().hub.fleet.own_policy = Some(policy.clone());
         }
@@ -168,11 +169,11 @@ async fn drain(daemon: &Arc<Daemon>) {
     let sent = async {
         let _ = daemon
             .with_fresh_ledger(|ledger| {
-                lost::close_all(&ledger.home);
+                recovery::close_all(&ledger.home);
                 ledger.catch_up()
             })
             .await;
-        tokio::join!(exports::drain(daemon), post::drain(daemon))
+        tokio::join!(exports::drain(daemon), notifications::drain(daemon))
     };
     let _ = timeout(SEND_WITHIN, sent).await;
 }
@@ -181,7 +182,7 @@ async fn drain(daemon: &Arc<Daemon>) {
 pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> Result<()> {
     let home = Home::locate()?;
     if is_on_demand {
-        seat::leave_the_run(&home)?;
+        singleton_lock::leave_the_run(&home)?;
     }
     // A mistake in the user's file is the next run's to report, and must not take the daemon from the live ones.
     let policy = source().map(|loaded| loaded.policy).or_else(|error| {
@@ -201,12 +202,12 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         ))
     };
     let own = (!is_on_demand).then(own).transpose()?;
-    let Some((_seat, socket)) = seat::take(&home, is_on_demand)? else { return Ok(()) };
+    let Some((_seat, socket)) = singleton_lock::take(&home, is_on_demand)? else { return Ok(()) };
     let state = State {
         policy: policy.clone(),
         objectives: BTreeMap::new(),
         guests: 0,
-        hub: hub::Hub::new(&home),
+        hub: fleet_driver::Hub::new(&home),
         cluster: None,
         heartbeats: BTreeSet::new(),
         own_heartbeat: None,
@@ -239,11 +240,11 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
                 exports::adopt(&daemon, &target);
             }
         }
-        tokio::spawn(guests::welcome(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
-        upkeep::begin(&daemon, source);
-        tokio::spawn(hub::keep_time(daemon.clone()));
-        tokio::spawn(hub::keep_books(daemon.clone()));
-        post::begin(daemon.clone());
+        tokio::spawn(run_connections::welcome(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
+        background::begin(&daemon, source);
+        tokio::spawn(fleet_driver::keep_time(daemon.clone()));
+        tokio::spawn(fleet_driver::keep_books(daemon.clone()));
+        notifications::begin(daemon.clone());
         tokio::select! {
             _ = terminated.recv() => drain(&daemon).await,
             _ = interrupted.recv() => drain(&daemon).await,

@@ -1,8 +1,8 @@
 //! The web page, and the two routes that it needs besides the rest of the API.
 
 use super::api::{Served, Shared};
-use crate::link::home::Shelf;
-use crate::link::{output_log, secrets};
+use crate::store::home::Shelf;
+use crate::store::{output_log, secrets};
 use crate::views::overview::Overview;
 use axum::Json;
 use axum::extract::{Path, State};

@@ -1,11 +1,11 @@
 //! Starts the loops of `serve`'s policy: on their schedules, and by webhook.
 
 use super::api::{Failure, Served, Shared};
-use super::upkeep::Complaint;
+use super::background::Complaint;
 use super::{Daemon, aside};
-use crate::ledger::Ledger;
-use crate::link::secrets;
 use crate::loops::Starter;
+use crate::store::ledger::Ledger;
+use crate::store::secrets;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};

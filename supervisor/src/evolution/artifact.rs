@@ -1,7 +1,7 @@
 //! A variant as it is shared: signed with Ed25519, and named by the SHA-256 of what is signed.
 
 use super::store::Store;
-use crate::link::home::create_once;
+use crate::store::home::create_once;
 use anyhow::{Context, Result, anyhow, ensure};
 use loopwarden_policies::Loaded;
 use loopwarden_policies::evolution::{Trial, Variant};

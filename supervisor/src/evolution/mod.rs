@@ -4,9 +4,9 @@ pub mod artifact;
 pub mod remote;
 pub mod store;
 
-use crate::ledger::Ledger;
-use crate::link::home::Home;
-use crate::link::journal;
+use crate::store::home::Home;
+use crate::store::journal;
+use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use artifact::Artifact;
 use jiff::Timestamp;

@@ -2,7 +2,7 @@
 
 use super::artifact::{Artifact, LARGEST, TOO_LARGE};
 use super::store::Store;
-use crate::link::home::{create_private_folder, take_turn};
+use crate::store::home::{create_private_folder, take_turn};
 use anyhow::{Context, Result, anyhow, ensure};
 use loopwarden_policies::Policy;
 use loopwarden_probes::{command, worktree};

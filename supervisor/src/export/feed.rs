@@ -1,7 +1,7 @@
 //! Turns what journals have gained into batches of spans or of log lines.
 
-use crate::link::home::Home;
-use crate::link::journal;
+use crate::store::home::Home;
+use crate::store::journal;
 use loopwarden_model::RunId;
 use loopwarden_telemetry::otlp::{Narrator, Payload, Signal};
 use std::collections::BTreeMap;

@@ -2,7 +2,7 @@
 //!
 //! One with a secret is not kept. It waits until a run with the same settings, or `serve`, brings it again.
 
-use crate::link::home::{Home, create_private_folder};
+use crate::store::home::{Home, create_private_folder};
 use anyhow::Result;
 use loopwarden_telemetry::otlp::Target;
 use std::path::PathBuf;

@@ -2,15 +2,15 @@
 //!
 //! It lives in the keeper, so that no credential reaches the daemon and no daemon's death cuts a stream.
 
-mod leave;
+mod budget_reservation;
+mod call_admission;
 mod meter;
-mod purse;
 mod relay;
 mod routes;
 
 pub use routes::{Plan, account, restored_variables};
 
-use crate::link::liaison::Liaison;
+use crate::ipc::daemon_client::Liaison;
 use anyhow::Result;
 use loopwarden_model::{Member, Observation};
 use loopwarden_policies::Policy;
@@ -31,8 +31,8 @@ pub struct Gateway {
     policy: Policy,
     /// A run that only records holds and refuses nothing.
     is_enforcing: bool,
-    purse: purse::Purse,
-    leave: leave::Leave,
+    purse: budget_reservation::Purse,
+    leave: call_admission::Leave,
     ears: Ears,
     pub relayed: Arc<Relayed>,
     /// Calls that have begun and have not been metered.
@@ -54,8 +54,8 @@ impl Gateway {
         let gateway = Arc::new(Self {
             token: plan.token,
             routes: plan.routes.into_iter().map(routes::Upstream::new).collect(),
-            purse: purse::Purse::default(),
-            leave: leave::Leave::new(member, policy.clone(), liaison),
+            purse: budget_reservation::Purse::default(),
+            leave: call_admission::Leave::new(member, policy.clone(), liaison),
             policy,
             is_enforcing,
             ears,

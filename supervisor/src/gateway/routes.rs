@@ -1,6 +1,6 @@
 //! Which upstream a request goes to. Only those that were fixed before the agent started can be reached.
 
-use crate::link::secrets;
+use crate::store::secrets;
 use anyhow::{Context, Result};
 use loopwarden_model::AgentKind;
 use loopwarden_policies::Policy;

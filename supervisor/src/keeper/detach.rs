@@ -1,10 +1,11 @@
 //! Moves a run out of its launcher's reach: another session, and none of its descriptors.
 
-use super::outlook::Outlook;
-use super::{Run, start, supervise};
-use crate::link::control;
+use super::process::spawn;
+use super::workers::probe_setup::Outlook;
+use super::{Run, supervise};
+use crate::ipc::control;
 use crate::os;
-use crate::voice::say;
+use crate::os::stderr::say;
 use anyhow::{Context, Result};
 use loopwarden_model::Ending;
 use std::io::{BufReader, IsTerminal, Write, stdin};
@@ -22,8 +23,8 @@ pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
     if os::fork()?.is_none() {
         drop(launchers_end);
         nix::unistd::setsid()?;
-        crate::platform::name_as_background();
-        start::let_go_of_descriptors(false);
+        crate::os::platform::name_as_background();
+        spawn::let_go_of_descriptors(false);
         nix::unistd::dup2_stderr(std::io::stdout())?;
         run.links.launcher = Some(keepers_end);
         return supervise(run, outlook);

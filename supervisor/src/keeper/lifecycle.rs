@@ -1,18 +1,18 @@
 //! A run from its start to the closing routine, which is the same however it ends and whoever is left to do it.
 
-use super::conductor::{Conductor, Duty, End};
+use super::admission::membership;
 use super::detach::Start;
-use super::job::Job;
-use super::membership;
-use super::outlook::{self, Outlook};
+use super::event_loop::{Conductor, Duty, End};
+use super::process::job_control::Job;
+use super::process::spawn::{Failure, Started};
+use super::process::sweep::Sweep;
 use super::restart::Descriptors;
-use super::start::{Failure, Started};
-use super::sweep::Sweep;
-use super::workers::Request;
+use super::workers::probe_setup::{self, Outlook};
+use super::workers::probes::Request;
 use crate::checkpoint::Occasion;
 use crate::gateway::{Ears, Gateway};
-use crate::link::control;
-use crate::link::home::create_private_folder;
+use crate::ipc::control;
+use crate::store::home::create_private_folder;
 use loopwarden_model::{Aftermath, Checkpoint, Confidence, Ending, Finding, Mode, Observation, Outcome, Verdict, Word};
 use loopwarden_probes::changes::Changes;
 use loopwarden_probes::processes::{Tree, is_portable, own_pid};
@@ -50,7 +50,7 @@ impl Conductor {
                 let counted = self.gateway.as_ref().map(|gateway| gateway.relayed.clone());
                 self.crew.start_watching(
                     outlook.watch(&self.run, process, at, relayed, terminal, counted),
-                    outlook::examiner(&self.run),
+                    probe_setup::examiner(&self.run),
                 );
                 if let Some(errno) = untraced {
                     let why = if is_portable() { "the portable back end".to_owned() } else { errno.to_string() };

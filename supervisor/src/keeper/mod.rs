@@ -2,51 +2,34 @@
 //!
 //! Whichever of the two is killed, the other ends the run by the same closing routine.
 
-mod checks;
-mod commands;
-mod conductor;
-mod crew;
+mod admission;
 mod detach;
-mod errand;
-mod guard;
-mod job;
+mod event_loop;
+pub mod io;
 mod lifecycle;
-mod mediator;
-mod membership;
-mod objectives;
-pub mod onlooker;
-mod outlook;
-mod pause;
-mod queue;
-mod reaper;
-pub mod relay;
+mod process;
 mod requests;
 mod restart;
 mod run;
-mod scope;
-mod sparing;
-mod start;
-mod sweep;
-mod terminal;
-mod tie;
-#[cfg_attr(not(target_os = "linux"), path = "trace/absent.rs")]
-mod trace;
-mod turns;
+pub mod watch;
 mod workers;
 
-pub use job::SCREEN_RESET;
+pub use process::job_control::SCREEN_RESET;
+pub use process::trace::Tracer;
 pub use run::{Links, Run};
-pub use trace::Tracer;
 
-use crate::link::control;
-use crate::{os, platform, signals};
+use crate::ipc::control;
+use crate::os::{self, platform, signals};
+use admission::{membership, objectives, queue};
 use anyhow::{Context, Result};
-use conductor::Conductor;
+use event_loop::Conductor;
+use io::terminal::Pty;
 use loopwarden_model::{Ending, Mode, Observation, ProcessId};
 use loopwarden_probes::processes::{self, BACKGROUND_NAME, Entry, Tree, own_pid};
-use outlook::Outlook;
-use terminal::Pty;
-use tie::Tie;
+use process::guard_channel::Tie;
+use process::{guard, guard_channel, job_control, reaper, spawn, trace};
+use workers::probe_setup::Outlook;
+use workers::scope;
 
 fn own_process() -> ProcessId {
     Entry::read(own_pid()).map_or(ProcessId { pid: own_pid(), start: 0 }, |own| own.id)
@@ -83,7 +66,7 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     run.mark_reflog();
     platform::take_in_orphans().context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
-    let origin = job::Origin::note();
+    let origin = job_control::Origin::note();
     // A shell that execs us leaves us its own children.
     let strangers = Tree::supervised().entries.into_iter().map(|entry| entry.id).collect();
     processes::claim(run.opening.id.as_str());
@@ -96,9 +79,9 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
     drop(guards_end);
     platform::take_in_orphans()?;
     let (signals, (events, inbox), (orders, desk)) =
-        (signals::Receiver::new()?, conductor::channel(), reaper::orders()?);
+        (signals::Receiver::new()?, event_loop::channel(), reaper::orders()?);
     let mut tracer = trace::Tracer::default();
-    let started = start::agent(&run, &origin, pty, &mut tracer);
+    let started = spawn::agent(&run, &origin, pty, &mut tracer);
     let mut conductor = Conductor::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));
     let agent = started.as_ref().ok().map(|started| started.job.agent.pid);
     let ending = reaper::reap_during(&signals, Some(&keepers_end), (agent, tracer, Some(desk)), &events, move || {
@@ -107,6 +90,6 @@ fn supervise(mut run: Run, outlook: Outlook) -> Result<Ending> {
         conductor.begin(started, outlook, scope);
         conductor.conduct()
     })?;
-    keepers_end.send(&tie::Tug::Finished(ending));
+    keepers_end.send(&guard_channel::Tug::Finished(ending));
     Ok(Ending::Code(0))
 }

@@ -1,11 +1,11 @@
 //! What the keeper does when a command on its socket asks, and the same deeds when the engine does.
 
-use super::conductor::{Conductor, Event};
-use super::pause::Pause;
-use super::workers::{self, Letter};
+use super::event_loop::{Conductor, Event};
+use super::process::pause::Pause;
+use super::workers::probes::{self, Letter};
 use crate::checkpoint::Occasion;
-use crate::link::control::{self, Reply, Request};
-use crate::signals::Arrival;
+use crate::ipc::control::{self, Reply, Request};
+use crate::os::signals::Arrival;
 use loopwarden_model::{AgentId, Answer, Observation, Process};
 use loopwarden_probes::redact;
 use nix::libc::SIGCONT;
@@ -72,7 +72,7 @@ impl Conductor {
         if self.job.is_none() || self.pause.is_some() {
             return done(Err("its agent is not running just now".to_owned()));
         }
-        self.crew.ask_watcher(workers::Request::Send(Letter { agent, text, until: Instant::now() + wait, done }));
+        self.crew.ask_watcher(probes::Request::Send(Letter { agent, text, until: Instant::now() + wait, done }));
     }
 
     /// For the engine, which is told how it went.

@@ -1,8 +1,8 @@
 //! Starts the agent again: in the same conversation where it can be resumed, and with a file that says why.
 
-use super::conductor::{Conductor, Duty, End};
-use super::job::{Job, Seat};
-use super::start;
+use super::event_loop::{Conductor, Duty, End};
+use super::process::job_control::{Job, Seat};
+use super::process::spawn;
 use crate::notify::Message;
 use crate::os::{self, Placement};
 use loopwarden_model::{Ending, Finding, FindingKind, Observation, ProcessId};
@@ -88,7 +88,7 @@ impl Conductor {
 
     fn next_command(&mut self, message: &str) -> io::Result<Command> {
         let resumed = self.run.resumed(message);
-        let mut command = start::command(
+        let mut command = spawn::command(
             &self.run,
             resumed.as_ref().unwrap_or(&self.run.arguments),
             self.run.recorder.report.attempts + 1,
@@ -114,7 +114,7 @@ impl Conductor {
         self.crew.finished(Duty::Start);
         match started {
             Ok((process, at)) => {
-                self.crew.ask_watcher(super::workers::Request::Follow(process, at));
+                self.crew.ask_watcher(super::workers::probes::Request::Follow(process, at));
                 self.attempt_started(Job::new(process, self.seat));
             }
             Err(error) => {

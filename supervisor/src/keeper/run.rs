@@ -2,13 +2,13 @@
 
 use super::detach;
 use crate::bundle::Bundle;
-use crate::export::courier::Courier;
-use crate::export::own_post::OwnPost;
-use crate::link::control;
-use crate::link::home::Shelf;
-use crate::link::liaison::Liaison;
-use crate::link::recorder::Recorder;
-use crate::link::task_lock::TaskLock;
+use crate::export::otlp_sender::Courier;
+use crate::ipc::control;
+use crate::ipc::daemon_client::Liaison;
+use crate::notify::run_notifier::OwnPost;
+use crate::store::home::Shelf;
+use crate::store::recorder::Recorder;
+use crate::store::task_lock::TaskLock;
 use crate::{gateway, os};
 use anyhow::Context;
 use loopwarden_model::{Ending, Export, Mode, Observation, Opening, Repository, Slowdown};

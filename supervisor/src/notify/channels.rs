@@ -1,9 +1,9 @@
 //! Which notifiers an incident has, and their secrets, which are only ever in memory.
 
-use crate::link::home::Home;
-use crate::link::journal;
-use crate::link::recorder::Recorder;
-use crate::link::secrets::Credentials;
+use crate::store::home::Home;
+use crate::store::journal;
+use crate::store::recorder::Recorder;
+use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
 use loopwarden_policies::{Notifier, Policy};
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
 //! The one message that every tier gets. Its fields are public interface, and the doc comments become its JSON Schema.
 
-use crate::ledger::incidents::IncidentReport;
+use crate::store::ledger::incidents::IncidentReport;
 use jiff::Timestamp;
 use loopwarden_model::text::{counted, excerpt, printable};
 use loopwarden_model::{Incident, IncidentKind, RunReport, Severity};

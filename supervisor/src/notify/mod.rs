@@ -2,12 +2,12 @@
 
 mod channels;
 mod message;
+mod outbox_sender;
 mod planner;
-mod postman;
+pub mod run_notifier;
 mod services;
-pub mod telegram;
 
 pub use channels::{Book, Channel, SERVE};
 pub use message::Message;
-pub use postman::{Left, Postman};
-pub use services::{deliver, signed};
+pub use outbox_sender::{Left, Postman};
+pub use services::{TELEGRAM, deliver, signed};

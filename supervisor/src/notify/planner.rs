@@ -1,8 +1,8 @@
 //! Decides which notifier is owed which message about an incident, from what it has been given so far.
 
 use super::Channel;
-use crate::ledger::incidents::IncidentReport;
-use crate::ledger::outbox::{Passage, Posted};
+use crate::store::ledger::incidents::IncidentReport;
+use crate::store::ledger::outbox::{Passage, Posted};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use loopwarden_model::Severity;

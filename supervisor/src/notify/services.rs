@@ -1,7 +1,7 @@
 //! Puts a message in each service's own shape and sends it. An agent's text cannot mention, link or format in any.
 
 use super::{Channel, Message};
-use crate::link::secrets::Credentials;
+use crate::store::secrets::Credentials;
 use anyhow::Result;
 use loopwarden_model::Severity;
 use loopwarden_policies::Service;
@@ -154,7 +154,7 @@ fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> R
 }
 
 async fn run_command(channel: &Channel, script: &str, message: &Message) -> Result<()> {
-    let mut shell = crate::platform::own_command();
+    let mut shell = crate::os::platform::own_command();
     shell.args(["unblocked", "--", "sh", "-c", script]);
     channel.directory.as_ref().filter(|directory| directory.exists()).map(|directory| shell.current_dir(directory));
     let input = serde_json::to_string(message)? + "\n";

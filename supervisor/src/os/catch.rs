@@ -1,4 +1,5 @@
 //! A signal handler that writes each signal and its sender to a pipe, for systems with no signalfd.
+#![allow(unsafe_code)]
 
 use nix::errno::Errno;
 use nix::libc;
@@ -29,7 +30,7 @@ pub fn catch(signal: Signal, pipe: BorrowedFd<'_>) -> bool {
     // SAFETY: the handler only reads an atomic and writes to a pipe.
     match unsafe { sigaction(signal, &action) } {
         Ok(before) if matches!(before.handler(), SigHandler::SigIgn) => {
-            super::set_ignored(signal as i32, true);
+            super::sys::set_ignored(signal as i32, true);
             false
         }
         result => result.is_ok(),

@@ -1,4 +1,5 @@
 //! The two ptrace requests that nix cannot make.
+#![allow(unsafe_code)]
 
 use nix::libc;
 use nix::unistd::Pid;

@@ -1,7 +1,7 @@
 //! What a stretch of time brought. Field names here are public interface.
 
-use crate::ledger::Ledger;
-use crate::ledger::incidents::IncidentReport;
+use crate::store::ledger::Ledger;
+use crate::store::ledger::incidents::IncidentReport;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{Cause, CauseKind, Commit, Cost, Finding, Outcome, RunId, RunReport};

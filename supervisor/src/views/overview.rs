@@ -1,7 +1,7 @@
 //! The fleet at a glance. Field names here are public interface.
 
-use crate::ledger::Ledger;
-use crate::ledger::incidents::IncidentReport;
+use crate::store::ledger::Ledger;
+use crate::store::ledger::incidents::IncidentReport;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{AgentKind, Cost, Outcome, RunId, RunReport, State};

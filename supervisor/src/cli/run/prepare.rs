@@ -1,14 +1,15 @@
 //! Settles a run's policy and identity, and opens its record.
 
 use super::Options;
-use crate::keeper::{self, Run, relay};
-use crate::ledger::{Ledger, lost};
-use crate::link::home::Home;
-use crate::link::recorder::Recorder;
-use crate::link::task_lock::TaskLock;
-use crate::link::{journal, secrets};
-use crate::voice::say;
-use crate::{export, os};
+use crate::keeper::io::relay;
+use crate::keeper::{self, Run};
+use crate::os::stderr::say;
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
+use crate::store::recorder::Recorder;
+use crate::store::task_lock::TaskLock;
+use crate::store::{journal, secrets};
+use crate::{export, os, recovery};
 use anyhow::{Context, Result, ensure};
 use loopwarden_model::{Export, JOURNAL_FORMAT, Mode, Opening, RunId, RunReport, StoredPath, default_label};
 use loopwarden_policies::{Policy, Surroundings};
@@ -91,7 +92,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         policy: redact::json(loaded.freeze()),
         policy_name: loaded.name,
     };
-    home.iter().for_each(lost::close_all);
+    home.iter().for_each(recovery::close_all);
     // Before anything is written, so that no signal leaves a run that is lost without ever having started.
     let inherited = os::take_over_signals()?;
     let is_named = options.naming.task.is_some();

@@ -3,8 +3,8 @@
 mod draw;
 
 use crate::answers::{self, Deed};
-use crate::ledger::Ledger;
-use crate::link::control::{self, Request};
+use crate::ipc::control::{self, Request};
+use crate::store::ledger::Ledger;
 use crate::views::overview::{Overview, Row};
 use anyhow::{Result, ensure};
 use loopwarden_model::{Answer, RunId};
@@ -80,7 +80,7 @@ impl Top {
                 self.notice = self.take(key, terminal).unwrap_or_else(|error| format!("{error:#}"));
             }
             if read_at.elapsed() >= READ_EVERY {
-                crate::ledger::lost::close_all(&self.ledger.home);
+                crate::recovery::close_all(&self.ledger.home);
                 self.ledger.catch_up()?;
                 (self.overview, read_at) = (Overview::read(&self.ledger)?, Instant::now());
             }
@@ -125,12 +125,12 @@ impl Top {
 /// In a process of its own, since attaching takes over the signals and the keyboard.
 fn attach(id: &RunId, terminal: &mut DefaultTerminal) -> Result<String> {
     ratatui::restore();
-    let mut command = crate::platform::own_command();
+    let mut command = crate::os::platform::own_command();
     let ended = command
         .args(["attach", id.as_str()])
         .stderr(std::process::Stdio::piped())
         .spawn()
         .and_then(std::process::Child::wait_with_output);
     *terminal = ratatui::try_init()?;
-    Ok(crate::voice::overhear(&ended?.stderr))
+    Ok(crate::os::stderr::overhear(&ended?.stderr))
 }

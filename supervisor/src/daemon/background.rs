@@ -1,0 +1,147 @@
+//! What the daemon does unasked: follows the journals and its policy, closes lost runs, prunes, and leaves when idle.
+
+use super::{Daemon, PolicySource, aside, exports};
+use crate::os::stderr::say;
+use crate::store::ledger::Ledger;
+use crate::{recovery, retention};
+use loopwarden_model::text::counted;
+use loopwarden_policies::RetentionSettings;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use tokio::time::sleep;
+use tracing::Instrument;
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
+/// Sooner than an idle daemon leaves. It rests longer where a review is costly.
+const SIBLINGS_EVERY: Duration = Duration::from_secs(5);
+const ADOPT_EVERY: Duration = Duration::from_hours(1);
+const PRUNE_EVERY: Duration = Duration::from_hours(1);
+/// Longer than a live run takes to find a new daemon, and than the gap in a shell loop.
+const IDLE_FOR: Duration = Duration::from_secs(10);
+
+pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
+    for target in crate::export::targets::kept(&daemon.home) {
+        exports::adopt(daemon, &target);
+    }
+    tokio::spawn(follow(daemon.clone()));
+    tokio::spawn(review_objectives(daemon.clone()));
+    tokio::spawn(review_siblings(daemon.home.clone()));
+    (!daemon.is_on_demand).then(|| tokio::spawn(adopt_variants(source.clone())));
+    tokio::spawn(review(daemon.clone(), source));
+}
+
+/// Says a lasting trouble once.
+#[derive(Default)]
+pub struct Complaint(Option<String>);
+
+impl Complaint {
+    pub fn set(&mut self, trouble: Option<String>) {
+        trouble.as_ref().filter(|_| trouble != self.0).inspect(|trouble| say(trouble));
+        self.0 = trouble;
+    }
+}
+
+async fn follow(daemon: Arc<Daemon>) {
+    let mut complaint = Complaint::default();
+    loop {
+        complaint.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
+        sleep(FOLLOW_EVERY).await;
+    }
+}
+
+async fn review_objectives(daemon: Arc<Daemon>) {
+    loop {
+        let objectives = daemon.objectives();
+        if !objectives.is_empty() {
+            let _ = daemon.with_ledger(move |ledger| ledger.review_standings(&objectives, None)).await;
+        }
+        sleep(OBJECTIVES_EVERY).await;
+    }
+}
+
+/// With a ledger of its own, since it waits for git.
+async fn review_siblings(home: crate::store::home::Home) {
+    loop {
+        let (home, began) = (home.clone(), Instant::now());
+        let _ = aside(move || crate::siblings::review(&Ledger::open_on_disk(&home)?)).await;
+        sleep(SIBLINGS_EVERY.max(began.elapsed() * 100)).await;
+    }
+}
+
+/// The automatic mode of evolution.
+async fn adopt_variants(source: PolicySource) {
+    let mut complaint = Complaint::default();
+    loop {
+        let source = source.clone();
+        let adopted = aside(move || {
+            let Some(loaded) = Some(source()?).filter(|loaded| loaded.policy.evolution.automatic) else {
+                return Ok(None);
+            };
+            let evolution = crate::evolution::Evolution::new(loaded)?;
+            evolution.adopt_unasked(&evolution.published(|_, _| {})?, &evolution.cases()?)
+        });
+        complaint.set(adopted.await.unwrap_or_else(|error| Some(format!("no variant was adopted: {error:#}"))));
+        sleep(ADOPT_EVERY).await;
+    }
+}
+
+async fn review(daemon: Arc<Daemon>, source: PolicySource) {
+    let (mut complaint, mut needed_at) = (Complaint::default(), Instant::now());
+    loop {
+        let (home, source) = (daemon.home.clone(), source.clone());
+        let policy = aside(move || {
+            recovery::close_all(&home);
+            source()
+        });
+        let policy = policy.await.and_then(|policy| daemon.adopt_policy(policy.policy));
+        daemon.is_policy_valid.store(policy.is_ok(), Relaxed);
+        complaint.set(policy.err().map(|error| format!("{error:#}; the last good policy stays in force")));
+        let retention = daemon.state().policy.retention.clone();
+        prune_soon(&daemon, retention);
+        if is_needed(&daemon).await {
+            needed_at = Instant::now();
+        }
+        // With its lock gone, a second daemon could start beside it.
+        if !daemon.home.daemon_lock().exists() || daemon.is_on_demand && needed_at.elapsed() > IDLE_FOR {
+            daemon.leave.notify_one();
+        }
+        sleep(REVIEW_EVERY).await;
+    }
+}
+
+async fn is_needed(daemon: &Arc<Daemon>) -> bool {
+    let is_busy = {
+        let state = daemon.state();
+        let is_watched = state.address.is_some() || !state.heartbeats.is_empty();
+        is_watched || state.guests > 0 || state.exports.is_busy() || state.hub.fleet.has_business()
+    };
+    let takes_answers = crate::lock(&daemon.book).known().any(|channel| !channel.notifier.answers_from.is_empty());
+    is_busy
+        || daemon.has_post.load(Relaxed)
+        || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
+}
+
+/// Unless that was done within the hour.
+pub fn prune_soon(daemon: &Arc<Daemon>, settings: RetentionSettings) {
+    let (home, stamp) = (daemon.home.clone(), daemon.home.state.join("pruned"));
+    let is_recent = || {
+        stamp
+            .metadata()
+            .and_then(|found| found.modified())
+            .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < PRUNE_EVERY))
+    };
+    if !settings.is_set() || is_recent() || std::fs::write(&stamp, "\n").is_err() {
+        return;
+    }
+    let prune = async move {
+        match aside(move || retention::prune(&Ledger::open_on_disk(&home)?, &settings, false)).await {
+            Ok(pruned) if pruned.removed.is_empty() => {}
+            Ok(pruned) => say(format_args!("retention removed {}", counted(pruned.removed.len(), "run"))),
+            Err(error) => say(format_args!("retention failed: {error:#}")),
+        }
+    };
+    tokio::spawn(prune.instrument(tracing::info_span!("prune")));
+}

@@ -1,0 +1,174 @@
+//! Joins the fleet engine to the runs' lines, the clock and the ledger.
+
+use super::Daemon;
+use super::background::Complaint;
+use crate::ipc::daemon::{FromDaemon, PULSE};
+use crate::store::home::{Home, Shelf};
+use crate::store::journal;
+use crate::store::ledger::Ledger;
+use jiff::Timestamp;
+use loopwarden_model::{Member, RunId, Word};
+use loopwarden_policies::Policy;
+use loopwarden_policies::fleet::{Effect, Fleet, Memory};
+use loopwarden_probes::files;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::timeout;
+
+/// Longer than a live run takes to find a new daemon.
+const ALL_RETURN_WITHIN: Duration = Duration::from_secs(4);
+const READ_SPEND_EVERY: Duration = Duration::from_millis(250);
+
+pub struct Hub {
+    pub fleet: Fleet,
+    lines: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
+    /// An earlier daemon's guests, which may hold places.
+    expected: BTreeSet<RunId>,
+    /// Incidents to raise and clear, which wait for the ledger.
+    chores: VecDeque<Effect>,
+    wake_timer: Arc<Notify>,
+    wake_clerk: Arc<Notify>,
+    pub wake_cluster: Option<std::sync::mpsc::SyncSender<()>>,
+}
+
+pub fn remembered(home: &Home) -> Memory {
+    files::read_json(&home.fleet_memory()).unwrap_or_default()
+}
+
+impl Hub {
+    pub fn new(home: &Home) -> Self {
+        let was_guest = |run: &RunId| home.guest_mark(run).exists() && journal::is_held(&home.journal(run));
+        let expected: BTreeSet<_> = home.list(Shelf::Live).into_iter().filter(was_guest).collect();
+        let mut fleet = Fleet::default();
+        (fleet.memory, fleet.is_incomplete) = (remembered(home), !expected.is_empty());
+        Self {
+            fleet,
+            lines: BTreeMap::new(),
+            expected,
+            chores: VecDeque::new(),
+            wake_timer: Arc::default(),
+            wake_clerk: Arc::default(),
+            wake_cluster: None,
+        }
+    }
+
+    pub fn arrive(&mut self, member: Member, policy: Policy, has_place: bool, line: UnboundedSender<FromDaemon>) {
+        self.expected.remove(&member.run);
+        self.lines.insert(member.run.clone(), line);
+        self.fleet.arrive(member, policy, has_place);
+        self.wake_clerk.notify_one();
+        self.advance();
+    }
+
+    /// Unless the run has come back on another line.
+    pub fn leave(&mut self, run: &RunId, line: &UnboundedSender<FromDaemon>) {
+        if self.lines.get(run).is_some_and(|newest| newest.same_channel(line)) {
+            self.lines.remove(run);
+            self.fleet.leave(run);
+            self.ask_for_turn();
+            self.advance();
+        }
+    }
+
+    pub fn hear(&mut self, run: &RunId, word: Word) {
+        let effects = self.fleet.hear(Timestamp::now(), run, word);
+        self.carry_out(effects);
+        self.fleet.next_deadline().inspect(|_| self.wake_timer.notify_one());
+        self.ask_for_turn();
+    }
+
+    fn ask_for_turn(&self) {
+        self.wake_cluster.as_ref().map(|wake| wake.try_send(()));
+    }
+
+    pub fn store(&mut self, home: &Home) -> anyhow::Result<()> {
+        self.advance();
+        files::replace_json(&home.fleet_memory(), &self.fleet.memory)
+    }
+
+    pub fn carry_out(&mut self, effects: Vec<Effect>) {
+        for effect in effects {
+            match effect {
+                Effect::Tell(run, directive) => {
+                    drop(self.lines.get(&run).map(|line| line.send(FromDaemon::Directive(directive))));
+                }
+                chore => {
+                    self.chores.push_back(chore);
+                    self.wake_clerk.notify_one();
+                }
+            }
+        }
+    }
+
+    fn advance(&mut self) {
+        self.fleet.is_incomplete = !self.expected.is_empty();
+        let effects = self.fleet.advance(Timestamp::now());
+        self.carry_out(effects);
+    }
+}
+
+pub async fn keep_time(daemon: Arc<Daemon>) {
+    let (began, wake, mut pulsed) = (Instant::now(), daemon.state().hub.wake_timer.clone(), Instant::now());
+    loop {
+        let due = {
+            let hub = &mut daemon.state().hub;
+            hub.expected.retain(|_| began.elapsed() < ALL_RETURN_WITHIN);
+            hub.advance();
+            if pulsed.elapsed() >= PULSE {
+                pulsed = Instant::now();
+                hub.lines.values().for_each(|line| drop(line.send(FromDaemon::Pulse)));
+            }
+            hub.fleet.next_deadline()
+        };
+        let wait = due
+            .map_or(Duration::from_secs(1), |due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        let _ = timeout(wait, wake.notified()).await;
+    }
+}
+
+/// Does what needs the disk, so that no call waits for it.
+pub async fn keep_books(daemon: Arc<Daemon>) {
+    let (wake, mut stored) = (daemon.state().hub.wake_clerk.clone(), remembered(&daemon.home));
+    let mut complaint = Complaint::default();
+    loop {
+        let (questions, runs) = daemon.state().hub.fleet.questions();
+        if !questions.is_empty() {
+            let sharers = daemon.state().hub.fleet.sharers();
+            // A ledger that cannot be read holds no launch.
+            let spent =
+                daemon.with_fresh_ledger(move |ledger| ledger.spent(questions, sharers)).await.unwrap_or_default();
+            let hub = &mut daemon.state().hub;
+            let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
+            hub.carry_out(effects);
+        }
+        let (has_chores, memory) = {
+            let hub = &daemon.state().hub;
+            (!hub.chores.is_empty(), hub.fleet.memory.clone())
+        };
+        if has_chores || memory != stored {
+            let storing = daemon.clone();
+            let done = daemon.with_ledger(move |ledger| do_chores(&storing, ledger)).await;
+            let trouble = done.map(|()| stored = memory).err();
+            complaint.set(trouble.map(|error| format!("breakers and their incidents could not be stored: {error:#}")));
+        }
+        let _ = timeout(READ_SPEND_EVERY, wake.notified()).await;
+    }
+}
+
+/// A chore stays until the ledger has taken it, since the engine raises a topic only once.
+fn do_chores(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
+    while let Some(chore) = { daemon.state().hub.chores.front().cloned() } {
+        match chore {
+            Effect::Raise { topic, kind, run, group, summary } => {
+                ledger.raise(&topic, kind, Some(&run), group, &summary)?;
+            }
+            Effect::Clear(topic) => ledger.clear(&topic)?,
+            Effect::Tell(..) => {}
+        }
+        daemon.state().hub.chores.pop_front();
+    }
+    daemon.state().hub.store(&ledger.home)
+}

@@ -1,0 +1,114 @@
+//! The daemon's side of telling people: the outbox, the heartbeat, and answers from Telegram.
+
+use super::Daemon;
+use super::background::Complaint;
+use super::telegram::Bot;
+use crate::lock;
+use crate::notify::{Channel, Left, Postman};
+use crate::store::ledger::Ledger;
+use crate::store::secrets::Credentials;
+use anyhow::Result;
+use loopwarden_telemetry::web;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+/// A URL, and how often to call it.
+pub type Heartbeat = (String, Duration);
+
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// On a thread of its own, where it may wait for the disk without holding up a call.
+fn apart<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
+    std::thread::spawn(move || crate::runtime().map(|runtime| runtime.block_on(work())));
+}
+
+pub fn begin(daemon: Arc<Daemon>) {
+    apart(async move || {
+        let (mut complaint, mut bots) = (Complaint::default(), BTreeSet::new());
+        loop {
+            let failure = keep_posting(&daemon, &mut complaint, &mut bots).await.err();
+            complaint.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));
+            daemon.has_post.store(false, Relaxed);
+            sleep(TRY_AGAIN_AFTER).await;
+        }
+    });
+}
+
+async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mut BTreeSet<Credentials>) -> Result<()> {
+    let mut postman = Postman::new(Ledger::open_on_disk(&daemon.home)?, daemon.book.clone(), None);
+    loop {
+        postman.is_hurried |= lock(&daemon.last_post).is_some();
+        let left = postman.round()?;
+        daemon.has_post.store(left > Left::Nothing, Relaxed);
+        lock(&daemon.last_post).take_if(|_| postman.is_hurried && left < Left::Undelivered);
+        let polled: Vec<_> = lock(&daemon.book)
+            .known()
+            .filter(|channel| !channel.notifier.answers_from.is_empty())
+            .filter_map(|channel| channel.credentials.clone().ok())
+            .collect();
+        for credentials in polled.into_iter().filter(|credentials| bots.insert(credentials.clone())) {
+            let daemon = daemon.clone();
+            apart(async move || poll(&daemon, &credentials).await);
+        }
+        postman.rest().await?;
+        complaint.set(postman.trouble().map(|trouble| format!("a message has not arrived at {trouble}")));
+    }
+}
+
+/// Returns once every message that is due has arrived.
+pub async fn drain(daemon: &Daemon) {
+    let (hurry, delivered) = tokio::sync::oneshot::channel();
+    *lock(&daemon.last_post) = Some(hurry);
+    let _ = delivered.await;
+}
+
+async fn poll(daemon: &Daemon, credentials: &Credentials) {
+    let channels = || {
+        lock(&daemon.book)
+            .known()
+            .filter(|channel| channel.credentials.as_ref() == Ok(credentials))
+            .cloned()
+            .collect::<Vec<Channel>>()
+    };
+    let mut complaint = Complaint::default();
+    loop {
+        let polled = async { Bot::new(credentials)?.poll(&daemon.home, channels).await }.await;
+        sleep(if polled.is_ok() { TRY_AGAIN_AFTER / 10 } else { TRY_AGAIN_AFTER * 3 }).await;
+        complaint.set(polled.err().map(|error| format!("Telegram cannot be polled: {error:#}")));
+    }
+}
+
+/// A run's heartbeat goes on after that run, since it speaks for the daemon.
+pub fn beat_for_a_run(daemon: &Arc<Daemon>, url: &str, every: Duration) {
+    let is_own = daemon.state().own_heartbeat.as_ref().is_some_and(|((own, _), _)| own == url);
+    if !is_own && daemon.state().heartbeats.insert(url.to_owned()) {
+        beat(daemon, (url.to_owned(), every));
+    }
+}
+
+pub fn change_own_heartbeat(daemon: &Arc<Daemon>, wanted: Option<Heartbeat>) {
+    let own = &mut daemon.state().own_heartbeat;
+    own.take_if(|(beating, _)| Some(&*beating) != wanted.as_ref()).inspect(|(_, task)| task.abort());
+    *own = own.take().or_else(|| wanted.map(|wanted| (wanted.clone(), beat(daemon, wanted))));
+}
+
+/// Calls the URL for as long as the daemon lives and can read its ledger.
+fn beat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<()> {
+    let daemon = daemon.clone();
+    tokio::spawn(async move {
+        let mut complaint = Complaint::default();
+        while daemon.revision.subscribe().wait_for(Option::is_some).await.is_ok() {
+            let call = async {
+                let sent =
+                    web::client_for(&url.parse()?).timeout(Duration::from_secs(10)).build()?.get(&url).send().await;
+                sent.and_then(reqwest::Response::error_for_status).map_err(|error| anyhow::anyhow!(web::explain(error)))
+            };
+            complaint.set(call.await.err().map(|error| format!("the heartbeat does not arrive: {error:#}")));
+            sleep(every.max(TRY_AGAIN_AFTER / 10)).await;
+        }
+    })
+}

@@ -1,0 +1,130 @@
+//! Serves the socket on which runs speak to the daemon. A run is a guest for as long as its line is open.
+
+use super::access::Access;
+use super::{Daemon, api, background, cluster, exports, notifications};
+use crate::ipc::control::LONGEST_MESSAGE;
+use crate::ipc::daemon::{FromDaemon, Hello, ToDaemon, Welcome};
+use anyhow::Result;
+use loopwarden_policies::{Loaded, Policy};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc::unbounded_channel;
+
+pub async fn welcome(daemon: Arc<Daemon>, socket: UnixListener) {
+    loop {
+        match socket.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(host(daemon.clone(), stream))),
+            // Most likely out of descriptors, which trying again at once would not cure.
+            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+/// `None` once the line has closed.
+async fn receive(line: &mut BufReader<OwnedReadHalf>) -> Option<ToDaemon> {
+    loop {
+        let mut message = Vec::new();
+        (&mut *line).take(LONGEST_MESSAGE).read_until(b'\n', &mut message).await.ok().filter(|length| *length > 0)?;
+        // A newer run may say things that this daemon does not know.
+        if let Ok(message) = serde_json::from_slice(&message) {
+            return Some(message);
+        }
+    }
+}
+
+async fn send(line: &mut OwnedWriteHalf, message: &FromDaemon) -> Result<()> {
+    Ok(line.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await?)
+}
+
+async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
+    let (reader, mut writer) = stream.into_split();
+    let mut reader = BufReader::new(reader);
+    let answer = match receive(&mut reader).await {
+        Some(ToDaemon::Hello(hello)) => return attend(&daemon, *hello, reader, writer).await,
+        Some(ToDaemon::MakeWay) if daemon.is_on_demand => {
+            daemon.leave.notify_one();
+            return Ok(());
+        }
+        Some(ToDaemon::MakeWay) => {
+            let address = daemon.state().address.map(|address| format!(" on http://{address}"));
+            let (address, pid) = (address.unwrap_or_default(), std::process::id());
+            FromDaemon::Refused(format!("`loopwarden serve` is running already{address}, as pid {pid}"))
+        }
+        Some(ToDaemon::Trip { name, why, until }) => {
+            daemon.state().hub.fleet.memory.breakers.trip(&name, why, until);
+            remember(&daemon)
+        }
+        Some(ToDaemon::Reset(name)) if daemon.state().hub.fleet.reset_breaker(&name) => remember(&daemon),
+        Some(ToDaemon::Reset(name)) => {
+            FromDaemon::Refused(format!("there is no breaker `{name}`; `loopwarden breakers` lists them"))
+        }
+        Some(ToDaemon::Word(_)) | None => return Ok(()),
+    };
+    send(&mut writer, &answer).await
+}
+
+/// A person's order is on disk before they are told that it holds.
+fn remember(daemon: &Daemon) -> FromDaemon {
+    daemon
+        .state()
+        .hub
+        .store(&daemon.home)
+        .map_or_else(|error| FromDaemon::Refused(format!("{error:#}")), |()| FromDaemon::Pulse)
+}
+
+async fn attend(
+    daemon: &Arc<Daemon>,
+    hello: Hello,
+    mut reader: BufReader<OwnedReadHalf>,
+    mut writer: OwnedWriteHalf,
+) -> Result<()> {
+    let policy = Loaded::thaw("", &hello.policy)?.policy;
+    let (run, need, (line, mut outgoing)) =
+        (hello.member.run.clone(), usize::from(hello.is_needed), unbounded_channel());
+    daemon.state().hub.arrive(hello.member.clone(), policy.clone(), hello.has_place, line.clone());
+    daemon.state().guests += need;
+    let complaint = admit(daemon, hello, policy).err().map(|error| format!("{error:#}"));
+    let has_notifier = crate::lock(&daemon.book).has_own() == Some(true);
+    let speak = async {
+        let mut next = Some(FromDaemon::Welcome(Welcome { complaint, has_notifier }));
+        while let Some(message) = next
+            && send(&mut writer, &message).await.is_ok()
+        {
+            next = outgoing.recv().await;
+        }
+        // What a run said last is still to be read.
+        std::future::pending::<()>().await;
+    };
+    let listen = async {
+        while let Some(ToDaemon::Word(word)) = receive(&mut reader).await {
+            daemon.state().hub.hear(&run, word);
+        }
+    };
+    tokio::select! { () = speak => {}, () = listen => {} }
+    daemon.state().guests -= need;
+    daemon.state().hub.leave(&run, &line);
+    Ok(())
+}
+
+fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
+    let _span = tracing::info_span!("admit run", loopwarden.run = hello.member.run.as_str()).entered();
+    let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
+    hello.otlp.inspect(|target| exports::adopt(daemon, target));
+    crate::lock(&daemon.book).enter(&daemon.home, &hello.member.run, &policy, hello.notifiers);
+    hello.heartbeat.inspect(|url| notifications::beat_for_a_run(daemon, url, policy.escalate.heartbeat_every.0));
+    daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
+    if daemon.is_on_demand {
+        background::prune_soon(daemon, policy.retention);
+    }
+    if let Some(address) = policy.serve.listen.0.filter(|_| daemon.state().address.is_none()) {
+        anyhow::ensure!(
+            hello.token.is_some() == policy.serve.token.0.is_some(),
+            "no port was opened without its token"
+        );
+        api::open(daemon, address.0, Access::new(&daemon.home, address.0, hello.token, &policy.serve.hosts)?)?;
+    }
+    joined.map(drop)
+}

@@ -1,0 +1,100 @@
+//! Takes answers from a Telegram chat, from the users that policy names. Only one program may poll a bot.
+
+use crate::answers::{self, Deed};
+use crate::notify::Channel;
+use crate::notify::TELEGRAM;
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
+use crate::store::secrets::Credentials;
+use anyhow::{Context, Result, anyhow};
+use loopwarden_model::Answer;
+use loopwarden_telemetry::web;
+use serde_json::{Value, json};
+use std::time::Duration;
+
+const POLL_SECONDS: u64 = 25;
+
+pub struct Bot {
+    client: reqwest::Client,
+    url: String,
+    /// Its place in the updates is remembered under this name.
+    memo: String,
+}
+
+impl Bot {
+    pub fn new(credentials: &Credentials) -> Result<Self> {
+        let url = format!(
+            "{}/bot{}",
+            credentials.url.as_deref().unwrap_or(TELEGRAM).trim_end_matches('/'),
+            credentials.token.as_deref().unwrap_or_default()
+        );
+        let client = web::client_for(&url.parse()?).timeout(Duration::from_secs(POLL_SECONDS + 10)).build()?;
+        Ok(Self { client, memo: format!("telegram {:016x}", xxhash_rust::xxh3::xxh3_64(url.as_bytes())), url })
+    }
+
+    async fn call(&self, method: &str, body: Value) -> Result<Value> {
+        let request = self
+            .client
+            .post(format!("{}/{method}", self.url))
+            .header("content-type", "application/json")
+            .body(body.to_string());
+        let answer = async { request.send().await?.error_for_status()?.bytes().await }
+            .await
+            .map_err(|error| anyhow!(web::explain(error)))?;
+        Ok(serde_json::from_slice::<Value>(&answer)?["result"].take())
+    }
+
+    /// One long poll. An update that comes again after a crash finds its incident answered already.
+    pub async fn poll(&self, home: &Home, channels: impl Fn() -> Vec<Channel>) -> Result<()> {
+        let offset: i64 = Ledger::open_on_disk(home)?.memo(&self.memo)?;
+        let updates = self
+            .call(
+                "getUpdates",
+                json!({ "offset": offset, "timeout": POLL_SECONDS, "allowed_updates": ["message", "callback_query"] }),
+            )
+            .await?;
+        for update in updates.as_array().context("Telegram's answer is no list")? {
+            let (query, mut ledger) = (&update["callback_query"], Ledger::open_on_disk(home)?);
+            let (source, message) =
+                if query.is_object() { (query, &query["message"]) } else { (&update["message"], &update["message"]) };
+            let sender = source["from"]["id"]
+                .as_i64()
+                .filter(|id| channels().iter().any(|channel| channel.notifier.answers_from.contains(id)));
+            let result = sender.zip(understood(source)).map(|(sender, (incident, deed))| {
+                answers::apply(&mut ledger, &incident, &deed, &format!("Telegram user {sender}"))
+                    .unwrap_or_else(|error| format!("{error:#}"))
+            });
+            ledger.store_memo(&self.memo, &update["update_id"].as_i64().map_or(offset, |id| id + 1))?;
+            if let Some(text) = result {
+                let (method, body) = if query.is_object() {
+                    (
+                        "answerCallbackQuery",
+                        json!({ "callback_query_id": query["id"], "text": loopwarden_model::text::excerpt(&text, 200) }),
+                    )
+                } else {
+                    (
+                        "sendMessage",
+                        json!({ "chat_id": message["chat"]["id"], "entities": [{ "type": "pre", "offset": 0, "length": text.encode_utf16().count() }], "text": text }),
+                    )
+                };
+                let _ = self.call(method, body).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A button, a command such as `/reply ID TEXT`, or a reply to one of our messages.
+fn understood(source: &Value) -> Option<(String, Deed)> {
+    let text = source["data"].as_str().or(source["text"].as_str())?.trim();
+    // The choices come last, so no text of an agent's can stand in for them.
+    let quoted = source["reply_to_message"]["text"]
+        .as_str()
+        .and_then(|ours| ours.rsplit_once("\nloopwarden ack ")?.1.split_whitespace().next());
+    if let Some(incident) = quoted.filter(|_| !text.starts_with('/')) {
+        return Some((incident.to_owned(), Deed::Answer(Answer::Reply(text.to_owned()))));
+    }
+    let mut words = text.trim_start_matches("loopwarden ").trim_start_matches('/').splitn(3, char::is_whitespace);
+    let (verb, incident) = (words.next()?.split('@').next()?, words.next().or(quoted)?);
+    Some((incident.to_owned(), Deed::named(verb, words.next())?))
+}

@@ -1,0 +1,140 @@
+//! Sends one run's telemetry from a thread of its own, as the run goes and for a bounded time at its end.
+
+use super::Feed;
+use crate::store::home::Home;
+use crate::store::journal;
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use loopwarden_model::{RunId, RunReport};
+use loopwarden_policies::Objective;
+use loopwarden_telemetry::metrics::{Groups, Snapshot};
+use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+use tokio::sync::watch;
+
+/// The promise is five seconds, and the rest of the closing takes a little.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(4);
+const SEND_EVERY: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+/// A collector that is plainly down should not cost every run the whole wait.
+const TRIES: u32 = 3;
+
+type Problems = Arc<Mutex<BTreeMap<Signal, String>>>;
+
+pub struct Courier {
+    closed: watch::Sender<bool>,
+    /// Closes when the thread ends.
+    done: mpsc::Receiver<()>,
+    /// Why each signal that has not arrived whole has not.
+    problems: Problems,
+}
+
+struct Shipment {
+    home: Home,
+    id: RunId,
+    target: Target,
+    objectives: Vec<Objective>,
+    closed: watch::Receiver<bool>,
+    problems: Problems,
+}
+
+impl Courier {
+    pub fn start(home: Home, id: RunId, target: Target, objectives: Vec<Objective>) -> Self {
+        let ((sender, closed), (working, done)) = (watch::channel(false), mpsc::channel());
+        let client = |signal| Some((signal, Client::new(&target, signal, "run", id.as_str())?));
+        let clients: Vec<_> = [Signal::Traces, Signal::Metrics, Signal::Logs].into_iter().filter_map(client).collect();
+        let problems = Problems::new(Mutex::new(
+            clients.iter().map(|(signal, _)| (*signal, "no answer in time".to_owned())).collect(),
+        ));
+        let shipment = Shipment { home, id, target, objectives, closed, problems: problems.clone() };
+        let _ = std::thread::Builder::new().spawn(move || {
+            let runtime = crate::runtime()?;
+            runtime.block_on(join_all(clients.into_iter().map(|(signal, client)| shipment.deliver(signal, client))));
+            drop(working);
+            std::io::Result::Ok(())
+        });
+        Self { closed: sender, done, problems }
+    }
+
+    /// Call it once the journal is closed. Returns what could not be delivered, if anything.
+    pub fn finish(self) -> Option<String> {
+        self.closed.send_replace(true);
+        let _ = self.done.recv_timeout(LONGEST_WAIT);
+        let problems = crate::lock(&self.problems);
+        let problems: Vec<_> = problems.iter().map(|(signal, why)| format!("{signal} ({why})")).collect();
+        (!problems.is_empty())
+            .then(|| format!("the OTLP collector did not get all of this run's {}", problems.join(", ")))
+    }
+}
+
+#[derive(Default)]
+struct Figures {
+    report: RunReport,
+    groups: Groups,
+    cursor: u64,
+    pushed: Pushed,
+}
+
+impl Shipment {
+    async fn deliver(&self, signal: Signal, mut client: Client) {
+        let mut feed = Feed::new(self.home.clone(), signal, self.target.with_content);
+        let (mut figures, mut unsent) = (Figures::default(), vec![(self.id.clone(), 0)]);
+        let (mut closed, mut refused) = (self.closed.clone(), None);
+        loop {
+            let is_last = *closed.borrow_and_update();
+            let (payload, pause) = if signal == Signal::Metrics {
+                (self.points(&mut figures), self.target.metrics_every)
+            } else {
+                let payload;
+                (payload, unsent) = feed.gather(&unsent);
+                (payload, SEND_EVERY)
+            };
+            let may_have_more = signal != Signal::Metrics && !payload.is_empty();
+            let mut tries = 0;
+            loop {
+                let Err(failure) = client.send(payload.clone()).await else {
+                    figures.pushed.confirm();
+                    break;
+                };
+                self.note(signal, Some(failure.reason.clone()));
+                tries += u32::from(*self.closed.borrow());
+                if tries == TRIES {
+                    return;
+                } else if failure.is_final {
+                    refused = Some(failure.reason);
+                    break;
+                }
+                let _ = tokio::time::timeout(if tries > 0 { RETRY_AFTER } else { SEND_EVERY }, closed.changed()).await;
+            }
+            if is_last && !may_have_more {
+                return self.note(signal, refused);
+            }
+            if !may_have_more {
+                let _ = tokio::time::timeout(pause, closed.wait_for(|closed| *closed)).await;
+            }
+        }
+    }
+
+    fn note(&self, signal: Signal, problem: Option<String>) {
+        let mut problems = crate::lock(&self.problems);
+        problems.remove(&signal);
+        problems.extend(problem.map(|why| (signal, why)));
+    }
+
+    fn points(&self, Figures { report, groups, cursor, pushed }: &mut Figures) -> Payload {
+        let read = journal::read(&self.home.journal(&self.id), *cursor, |record| {
+            groups.count(report, &record);
+            report.absorb(record);
+        });
+        *cursor = read.unwrap_or(*cursor);
+        let waiting = report.incidents.iter().filter(|incident| !incident.resolved && incident.tier == 3);
+        let waiting: Vec<_> = waiting.map(|_| (report.agent, report.label.clone())).collect();
+        let mut snapshot = Snapshot::new(groups.clone(), std::slice::from_ref(report), &waiting);
+        for objective in &self.objectives {
+            snapshot.add_objective(objective, report.delivery().as_slice());
+        }
+        Payload::Metrics(pushed.points(snapshot, Timestamp::now()))
+    }
+}

@@ -1,0 +1,81 @@
+//! The socket on which a keeper takes commands. Only the run's user can reach its folder.
+
+use crate::os::platform::by_short_path;
+use crate::store::home::{Home, Shelf};
+use anyhow::{Context, Result, anyhow, bail};
+use loopwarden_model::{AgentId, Answer, RunReport};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+
+pub const SOCKET: &str = "control.sock";
+pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+pub const LONGEST_MESSAGE: u64 = 1 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Stop,
+    Pause,
+    Resume,
+    /// After the reply, the keeper sends the terminal's bytes and the client sends [`Typing`].
+    Attach,
+    /// `wait` is for a busy agent's prompt.
+    Send {
+        agent: Option<AgentId>,
+        text: String,
+        wait: Duration,
+    },
+    Answer {
+        incident: String,
+        answer: Answer,
+        by: String,
+    },
+    Fail {
+        log: String,
+    },
+}
+
+pub type Reply = Result<(), String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Typing {
+    Keys(Vec<u8>),
+    Resize { rows: u16, columns: u16 },
+}
+
+pub fn listen(folder: &Path) -> io::Result<UnixListener> {
+    by_short_path(folder, SOCKET, UnixListener::bind)
+}
+
+pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+/// `None` once the other side has gone, or talks nonsense.
+pub fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> Option<T> {
+    let mut line = Vec::new();
+    stream.take(LONGEST_MESSAGE).read_until(b'\n', &mut line).ok()?;
+    serde_json::from_slice(&line).ok()
+}
+
+pub fn ask(home: &Home, run: &RunReport, request: &Request) -> Result<BufReader<UnixStream>> {
+    if let Some(cause) = &run.cause {
+        bail!("run {} has ended: {}", run.id, cause.summary);
+    }
+    let stream = by_short_path(&home.path(Shelf::Runs, &run.id), SOCKET, UnixStream::connect)
+        .context("the run's keeper cannot be reached")?;
+    let more = if let Request::Send { wait, .. } = request { *wait + ANSWER_WITHIN } else { Duration::ZERO };
+    stream.set_read_timeout(Some(ANSWER_WITHIN + more))?;
+    send(&stream, request)?;
+    let mut stream = BufReader::new(stream);
+    receive::<Reply>(&mut stream).context("the run's keeper did not answer")?.map_err(|refusal| anyhow!(refusal))?;
+    stream.get_ref().set_read_timeout(None)?;
+    Ok(stream)
+}

@@ -1,0 +1,120 @@
+//! The socket between runs and the daemon, and how a run starts the daemon. Only their user can reach its folder.
+
+use super::control;
+use crate::os::platform;
+use crate::store::home::{Home, open_private};
+use crate::store::secrets::Credentials;
+use anyhow::{Context, Result, bail};
+use loopwarden_model::{Directive, Member, Word};
+use loopwarden_telemetry::otlp::Target;
+use serde::{Deserialize, Serialize};
+use std::io::BufReader;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+pub const SOCKET: &str = "daemon.sock";
+pub const LOG: &str = "daemon.log";
+const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+pub const PULSE: Duration = Duration::from_secs(5);
+const TRY_EVERY: Duration = Duration::from_millis(5);
+/// All that a daemon started by a run sees of that run's environment.
+const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR LOOPWARDEN_BACKEND \
+    HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy";
+
+/// What a run says first, and again to each daemon that follows. Its secrets stay in the daemon's memory.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hello {
+    pub member: Member,
+    /// Otherwise it joins a daemon that is there, and keeps none from leaving.
+    pub is_needed: bool,
+    pub has_place: bool,
+    pub policy: serde_json::Value,
+    pub otlp: Option<Target>,
+    pub token: Option<String>,
+    pub heartbeat: Option<String>,
+    /// One for each of the policy's notifiers.
+    pub notifiers: Vec<Option<Credentials>>,
+    pub cluster: Option<Cluster>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    pub url: String,
+    pub name: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToDaemon {
+    Hello(Box<Hello>),
+    /// From `serve`, to a daemon that a run started.
+    MakeWay,
+    Word(Word),
+    Trip {
+        name: String,
+        why: String,
+        until: jiff::Timestamp,
+    },
+    Reset(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Welcome {
+    /// What the daemon could not do for the run.
+    pub complaint: Option<String>,
+    #[serde(default)]
+    pub has_notifier: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromDaemon {
+    Welcome(Welcome),
+    Refused(String),
+    Directive(Directive),
+    /// It is alive, or has done as it was told.
+    Pulse,
+}
+
+pub type Line = BufReader<UnixStream>;
+
+/// Speaks to a daemon that is there.
+pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Line, FromDaemon)> {
+    let stream = platform::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
+    stream.set_read_timeout(Some(ANSWERS_WITHIN))?;
+    stream.set_write_timeout(Some(ANSWERS_WITHIN))?;
+    control::send(&stream, message)?;
+    let mut line = BufReader::new(stream);
+    let answer = control::receive(&mut line).context("it does not answer")?;
+    line.get_ref().set_read_timeout(None)?;
+    Ok((line, answer))
+}
+
+/// Starts a daemon if there is none, and leaves it in `started` to be collected.
+pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Result<(Line, FromDaemon)> {
+    let began = Instant::now();
+    for tries in 0u32.. {
+        match ask(home, message) {
+            Ok(answered) => return Ok(answered),
+            Err(error) if began.elapsed() > ANSWERS_WITHIN => {
+                bail!("the daemon cannot be reached ({error:#}); {} may say why", home.state.join(LOG).display())
+            }
+            Err(_) => started.take_if(|daemon| !matches!(daemon.try_wait(), Ok(None))),
+        };
+        // One that finds another at work leaves at once, and that other may be about to leave too.
+        if started.is_none() && tries % 100 == 0 {
+            *started = Some(start(home).context("the daemon cannot be started")?);
+        }
+        std::thread::sleep(TRY_EVERY);
+    }
+    unreachable!("the time runs out first")
+}
+
+fn start(home: &Home) -> std::io::Result<Child> {
+    let mut daemon = platform::own_command();
+    daemon.args(["serve", "--on-demand"]).current_dir("/").env_clear();
+    daemon.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
+    home.pass_to(&mut daemon);
+    daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open_private(&home.state.join(LOG))?).spawn()
+}

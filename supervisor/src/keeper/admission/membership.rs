@@ -1,0 +1,119 @@
+//! Makes a run one of the fleet: works out the groups that it belongs to, and tells the daemon.
+
+use crate::gateway;
+use crate::ipc::daemon::{Hello, Line};
+use crate::ipc::daemon_client::Liaison;
+use crate::keeper::Run;
+use crate::store::secrets::{self, Credentials};
+use jiff::Timestamp;
+use loopwarden_model::{AgentKind, CauseKind, Export, Finish, Member, Mode, Observation, Verdict};
+use loopwarden_probes::steps::short_digest;
+use std::path::Path;
+use std::sync::Arc;
+
+/// With these, the program says nothing of what is run.
+const INTERPRETERS: [&str; 12] =
+    ["sh", "bash", "dash", "zsh", "env", "python", "node", "npx", "uv", "uvx", "timeout", "docker"];
+
+const START_LASTS: std::time::Duration = std::time::Duration::from_secs(10);
+
+pub fn member(run: &Run) -> Member {
+    let opening = &run.opening;
+    let program = Path::new(&opening.command[0]).file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let command = if INTERPRETERS.contains(&program.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.'))
+    {
+        format!("{program}-{}", short_digest(opening.command.join("\0").as_bytes()))
+    } else {
+        program
+    };
+    let named = run.policy.provider.account.0.as_ref().map(|name| name.0.clone());
+    let routed = || run.links.gateway.as_ref().and_then(gateway::Plan::account);
+    let of_cli = || (opening.agent != AgentKind::Custom).then(|| gateway::account(&run.arguments, opening.detached))?;
+    Member {
+        run: opening.id.clone(),
+        launched_at: run.recorder.report.started_at,
+        is_child: opening.parent.is_some() && !opening.detached,
+        task: opening.task.clone(),
+        is_named: run.is_named,
+        agent: opening.agent,
+        account: named.or_else(routed).or_else(of_cli).unwrap_or_else(|| command.clone()),
+        command,
+        label: opening.label.clone(),
+        slowdowns: run.links.slowdowns.clone(),
+    }
+}
+
+/// How the run counts toward its breakers; not at all if it was ended from outside, or by its provider.
+pub fn finish(run: &Run, has_progressed: bool) -> Option<Finish> {
+    let (Verdict { outcome, cause, .. }, report) = (run.recorder.verdict(), &run.recorder.report);
+    let why = match cause.kind {
+        _ if outcome.is_success() || cause.kind == CauseKind::Approval => return Some(Finish::Succeeded),
+        _ if run.opening.mode != Mode::Enforce || run.recorder.engine.has_provider_trouble() => return None,
+        CauseKind::Exited | CauseKind::Crashed | CauseKind::StartFailed => cause.summary,
+        // Their summaries may quote the agent, and this one may leave the host.
+        CauseKind::Stall | CauseKind::Health | CauseKind::Limit | CauseKind::Verification => {
+            format!("the cause was {}", cause.kind)
+        }
+        _ => return None,
+    };
+    let is_brief = Timestamp::now() < report.started_at + START_LASTS * report.attempts.max(1);
+    Some(Finish::Failed { why, at_start: !has_progressed && is_brief && cause.kind != CauseKind::Verification })
+}
+
+/// A run that needs no daemon starts none, and still joins one that is there, whose limits hold for all.
+pub fn join(run: &mut Run) -> Option<Line> {
+    let (policy, opening) = (&run.policy, &run.opening);
+    let is_exported = matches!(opening.export, Some(Export::ByDaemon { .. }));
+    let is_shared = opening.mode == Mode::Enforce && (policy.needs_admission() || policy.gateway.enabled);
+    let pages = opening.mode != Mode::Child && !opening.delivers_itself && !policy.notify.0.is_empty();
+    let is_hosted =
+        policy.serve.listen.0.is_some() || policy.retention.is_set() || policy.escalate.heartbeat.0.is_some();
+    let is_needed = is_exported || is_shared || pages || is_hosted;
+    let home =
+        run.recorder.home().filter(|home| !opening.is_job && (is_needed || home.daemon_lock().exists()))?.clone();
+    let mut complaints = Vec::new();
+    let mut or_complain = |error: anyhow::Error| complaints.push(format!("{error:#}"));
+    let hello = Hello {
+        member: member(run),
+        is_needed,
+        has_place: opening.mode != Mode::Enforce,
+        policy: opening.policy.clone(),
+        otlp: run.otlp.clone().filter(|_| is_exported),
+        token: policy
+            .serve
+            .token
+            .0
+            .as_ref()
+            .and_then(|secret| secrets::reveal("serve.token", secret).map_err(&mut or_complain).ok()),
+        heartbeat: policy
+            .escalate
+            .heartbeat
+            .0
+            .as_ref()
+            .and_then(|url| secrets::address("escalate.heartbeat", url).map_err(&mut or_complain).ok()),
+        cluster: secrets::cluster(&policy.cluster).map_err(&mut or_complain).ok().flatten(),
+        notifiers: policy
+            .notify
+            .0
+            .iter()
+            .map(|notifier| Credentials::reveal(notifier).map_err(&mut or_complain).ok())
+            .collect(),
+    };
+    let liaison = Arc::new(Liaison::new(home, hello));
+    let line = match liaison.connect(&mut None) {
+        Ok((line, welcome)) => {
+            complaints.extend(welcome.complaint);
+            welcome.has_notifier.then(|| run.recorder.observe(Observation::NotifierFound));
+            Some(line)
+        }
+        Err(error) => {
+            is_needed.then(|| or_complain(error));
+            None
+        }
+    };
+    for complaint in complaints {
+        run.recorder.voice.say(format!("{complaint}; the run goes on"));
+    }
+    run.links.liaison = (is_needed || line.is_some()).then_some(liaison);
+    line
+}

@@ -1,0 +1,43 @@
+//! Serves the run's socket, on which commands such as `stop` and `attach` reach it.
+
+use super::terminal::Terminal;
+use crate::ipc::control::{self, ANSWER_WITHIN, Reply, Request};
+use crate::keeper::event_loop::{Event, Events};
+use loopwarden_probes::processes;
+use std::io::{self, BufReader};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread;
+
+pub fn serve(listener: &UnixListener, events: &Events, terminal: Option<&Arc<Terminal>>) {
+    for client in listener.incoming() {
+        let Ok(client) = client else {
+            // Most likely out of descriptors, which trying again at once would not cure.
+            thread::sleep(ANSWER_WITHIN / 10);
+            continue;
+        };
+        let (events, terminal) = (events.clone(), terminal.cloned());
+        let _ = thread::Builder::new().spawn(move || serve_one(client, &events, terminal.as_deref()));
+    }
+}
+
+pub fn sender(client: &UnixStream) -> Option<loopwarden_model::Process> {
+    crate::os::platform::pid_of_peer(client).map(processes::describe)
+}
+
+fn serve_one(client: UnixStream, events: &Events, terminal: Option<&Terminal>) -> io::Result<()> {
+    client.set_read_timeout(Some(ANSWER_WITHIN))?;
+    let mut stream = BufReader::new(client.try_clone()?);
+    match (control::receive(&mut stream), terminal) {
+        (Some(Request::Attach), Some(terminal)) => {
+            control::send(&client, &Reply::Ok(()))?;
+            terminal.attach(stream)
+        }
+        (Some(request), _) => {
+            let by = sender(&client);
+            events.send(Event::Command { request, by, client });
+            Ok(())
+        }
+        (None, _) => control::send(&client, &Reply::Err("the run's keeper does not know this request".to_owned())),
+    }
+}

@@ -1,0 +1,128 @@
+//! Carries the agent's output to the launcher unchanged, and shows each chunk to a listener on the way.
+
+use crate::keeper::BACKGROUND_NAME;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::SigSet;
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, PipeReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+
+const CHUNK: usize = 64 << 10;
+/// More than a pipe or a terminal holds. What comes after that is from a process that was spared.
+const MOST_AFTER_THE_END: usize = 2 << 20;
+
+pub struct Stream {
+    pub source: File,
+    pub destination: Option<File>,
+}
+
+/// Where standard output goes, if it goes there directly and so stays out of the log.
+pub fn direct_output() -> Option<String> {
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned().ok()?);
+    let place = || crate::os::platform::path_of(output.as_fd()).unwrap_or_default().display().to_string();
+    (!needs_relay(&output)).then(place)
+}
+
+/// A terminal must stay one, and a file or a device keeps its offsets and its errors.
+fn needs_relay(destination: &File) -> bool {
+    destination.metadata().is_ok_and(|found| {
+        let is_null = found.file_type().is_char_device()
+            && std::fs::metadata("/dev/null").is_ok_and(|null| null.rdev() == found.rdev());
+        !destination.is_terminal() && (found.file_type().is_fifo() || found.file_type().is_socket() || is_null)
+    })
+}
+
+/// Puts pipes of ours before the launcher's output and errors, and returns the two that the agent is to write to.
+pub fn interpose() -> io::Result<(Vec<Stream>, [File; 2])> {
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let errors = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+    let identity = |file: &File| file.metadata().map(|found| (found.dev(), found.ino()));
+    // Two pipes to one place would put lines out of order.
+    let is_shared = identity(&output)? == identity(&errors)?;
+    let mut streams = Vec::new();
+    let mut pipe_to = |destination: File| {
+        let (source, entry) = io::pipe()?;
+        // After `3>&1`, what goes to 3 must not overtake what goes to 1.
+        if destination.metadata()?.file_type().is_fifo() {
+            crate::os::redirect_inherited(destination.as_fd(), entry.as_fd());
+        }
+        streams.push(Stream { source: OwnedFd::from(source).into(), destination: Some(destination) });
+        io::Result::Ok(File::from(OwnedFd::from(entry)))
+    };
+    let is_relayed = needs_relay(&output);
+    let output = if is_relayed { pipe_to(output)? } else { output };
+    let errors = match (is_shared && is_relayed, needs_relay(&errors)) {
+        (true, _) => output.try_clone()?,
+        (false, true) => pipe_to(errors)?,
+        (false, false) => errors,
+    };
+    Ok((streams, [output, errors]))
+}
+
+impl Stream {
+    /// Relays until the output ends, or until `run_ended` closes and what was written has been passed on.
+    /// Fails when the reader has left; dropping the stream then breaks the agent's pipe as the reader did ours.
+    pub fn relay(&mut self, run_ended: &PipeReader, mut listener: impl FnMut(&[u8])) -> io::Result<()> {
+        let mut chunk = vec![0; CHUNK];
+        let mut after_the_end = 0;
+        loop {
+            let readable =
+                [self.source.as_fd(), run_ended.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
+            let reader =
+                self.destination.iter().map(|destination| PollFd::new(destination.as_fd(), PollFlags::empty()));
+            let mut watched: Vec<_> = readable.into_iter().chain(reader).collect();
+            let _ = poll(&mut watched, PollTimeout::NONE);
+            let [has_output, has_ended, reader_left] =
+                [0, 1, 2].map(|at| watched.get(at).and_then(PollFd::any) == Some(true));
+            if has_output && after_the_end < MOST_AFTER_THE_END {
+                // A terminal ends with an error, and a pipe with nothing.
+                let length = self.source.read(&mut chunk).unwrap_or(0);
+                if length == 0 {
+                    return Ok(());
+                }
+                listener(&chunk[..length]);
+                self.destination.as_ref().map(|destination| write_all(destination, &chunk[..length])).transpose()?;
+                after_the_end += if has_ended { length } else { 0 };
+            } else if reader_left {
+                return Err(ErrorKind::BrokenPipe.into());
+            } else if has_ended {
+                // The last bytes and the end may have come after the source was looked at.
+                if after_the_end >= MOST_AFTER_THE_END || poll(&mut watched[..1], PollTimeout::ZERO) == Ok(0) {
+                    return self.leave_to_drain();
+                }
+            }
+        }
+    }
+
+    /// A process that was spared still holds the other end, and would die of SIGPIPE with nobody reading.
+    fn leave_to_drain(&self) -> io::Result<()> {
+        let mut drain = crate::os::platform::own_command();
+        drain.arg0(BACKGROUND_NAME).arg("drain").current_dir("/").env_clear().process_group(0);
+        let _ = drain.stdin(self.source.try_clone()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        Ok(())
+    }
+}
+
+/// Reads and discards until the last writer has gone.
+pub fn drain() {
+    // The keeper that started us had every signal blocked.
+    let _ = SigSet::empty().thread_set_mask();
+    let _ = io::copy(&mut io::stdin(), &mut io::sink());
+}
+
+/// The launcher may have made its end non-blocking.
+fn write_all(mut destination: &File, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match destination.write(bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                let _ = poll(&mut [PollFd::new(destination.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

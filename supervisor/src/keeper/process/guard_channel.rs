@@ -1,0 +1,66 @@
+//! The line between guard and keeper. Its closing tells each that the other has died.
+
+use crate::os::signals::Arrival;
+use loopwarden_model::{Ending, ProcessId};
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
+use serde::{Deserialize, Serialize};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Tug {
+    /// To the keeper: the guard got this signal.
+    Signal(Arrival),
+    /// To the guard: pass on every signal that has come. The guard then says it back.
+    CatchUp,
+    /// To the guard: the agent stopped, so stop too. With `whole_group`, so does the launcher's process group.
+    Suspend { agent: ProcessId, signal: i32, whole_group: bool },
+    /// To the guard: the run is closed.
+    Finished(Ending),
+}
+
+pub enum Heard {
+    Tug(Tug),
+    Nothing,
+    Gone,
+}
+
+#[derive(Clone)]
+pub struct Tie(Arc<UnixStream>);
+
+impl Tie {
+    pub fn pair() -> std::io::Result<(Self, Self)> {
+        let (one, other) = UnixStream::pair()?;
+        one.set_nonblocking(true).and_then(|()| other.set_nonblocking(true))?;
+        Ok((Self(Arc::new(one)), Self(Arc::new(other))))
+    }
+
+    /// Never waits: a peer that is hundreds of tugs behind is stopped or dead.
+    pub fn send(&self, tug: &Tug) {
+        let _ = crate::ipc::control::send(&self.0, tug);
+    }
+
+    pub fn listen(&self) -> Heard {
+        let mut packet = [0; 4096];
+        // One line at a time, so that the socket stays readable while more wait.
+        let line = recv(self.0.as_raw_fd(), &mut packet, MsgFlags::MSG_PEEK).and_then(|waiting| {
+            let end = packet[..waiting].iter().position(|byte| *byte == b'\n').map_or(waiting, |at| at + 1);
+            if end == 0 { Ok(0) } else { recv(self.0.as_raw_fd(), &mut packet[..end], MsgFlags::empty()) }
+        });
+        match line {
+            Ok(0) => Heard::Gone,
+            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Heard::Nothing, Heard::Tug),
+            // The peer died with tugs unread, which is reported ahead of the tugs that it sent.
+            Err(Errno::ECONNRESET) => self.listen(),
+            Err(_) => Heard::Nothing,
+        }
+    }
+}
+
+impl AsFd for Tie {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,170 @@
+//! Job control: which process group the agent is in, who holds the terminal, and which signals it still needs.
+
+use super::guard_channel::{Tie, Tug};
+use crate::os::signals::{self, Arrival};
+use crate::os::{self, console};
+use loopwarden_model::{Ending, ProcessId};
+use loopwarden_probes::processes::Entry;
+use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+use nix::sys::termios::{SetArg, tcsetattr};
+use nix::unistd::{Pid, getpgrp, getsid, tcgetpgrp, tcsetpgrp};
+use std::fs::File;
+use std::io::{Write, stdin, stdout};
+use std::os::fd::AsFd;
+
+/// Leaves the alternate screen, shows the cursor, and turns off colours, mouse reports and bracketed paste.
+pub const SCREEN_RESET: &[u8] =
+    b"\x1b[?1047l\x1b[?25h\x1b[m\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[<u";
+
+/// Where the launcher started us.
+pub struct Origin {
+    pub guard: Pid,
+    pub group: Pid,
+    leads_session: bool,
+    /// The terminal and its modes, if our group holds it and it is both our input and our output.
+    terminal: Option<(File, nix::libc::termios)>,
+}
+
+impl Origin {
+    pub fn note() -> Self {
+        let held = console::is_foreground() && tcgetpgrp(stdout()) == Ok(getpgrp());
+        let terminal = stdout().as_fd().try_clone_to_owned().ok().filter(|_| held).map(File::from);
+        let terminal = terminal.zip(nix::sys::termios::tcgetattr(stdin()).ok().map(Into::into));
+        Self { guard: Pid::this(), group: getpgrp(), leads_session: getsid(None) == Ok(Pid::this()), terminal }
+    }
+
+    pub fn terminal(&self) -> Option<&File> {
+        self.terminal.as_ref().map(|(terminal, _)| terminal)
+    }
+
+    /// The terminal, unless we have been put in the background.
+    pub fn held_terminal(&self) -> Option<&File> {
+        self.terminal().filter(|_| self.is_foreground(self.group))
+    }
+
+    fn is_foreground(&self, group: Pid) -> bool {
+        self.terminal().is_some_and(|terminal| tcgetpgrp(terminal) == Ok(group))
+    }
+
+    fn give_terminal(&self, group: Pid) {
+        self.terminal().map(|terminal| tcsetpgrp(terminal, group));
+    }
+
+    /// Takes the terminal back from a group that has died, but never from a shell that has moved on.
+    pub fn reclaim_terminal(&self) {
+        let holder = self.terminal().and_then(|terminal| tcgetpgrp(terminal).ok());
+        if holder.is_some_and(|holder| nix::sys::signal::killpg(holder, None) == Err(nix::errno::Errno::ESRCH)) {
+            self.give_terminal(self.group);
+        }
+    }
+
+    /// For a full-screen agent that we ended before it could tidy up.
+    pub fn mend_terminal(&self) {
+        if let Some((terminal, modes)) = self.terminal.as_ref().filter(|_| self.is_foreground(self.group))
+            && nix::sys::termios::tcgetattr(terminal).is_ok_and(|now| now.local_flags.bits() != modes.c_lflag)
+        {
+            let _ = tcsetattr(terminal, SetArg::TCSANOW, &(*modes).into());
+            let _ = (&*terminal).write_all(&[SCREEN_RESET, b"\r\n"].concat());
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Seat {
+    /// In the launcher's process group, where the terminal's signals reach it directly.
+    WithLauncher,
+    /// In a group of its own, to which we lend the launcher's terminal.
+    Foreground,
+    /// On a terminal of ours.
+    OwnTerminal,
+}
+
+pub struct Job {
+    pub agent: ProcessId,
+    seat: Seat,
+    guard_is_stopped: bool,
+    passed_on: Vec<i32>,
+}
+
+impl Job {
+    pub fn new(agent: ProcessId, seat: Seat) -> Self {
+        Self { agent, seat, guard_is_stopped: false, passed_on: Vec::new() }
+    }
+
+    fn group(&self) -> Pid {
+        Pid::from_raw(self.agent.pid)
+    }
+
+    pub fn pass_on(&mut self, arrival: &Arrival, origin: &Origin) {
+        let number = arrival.number;
+        // A hang-up goes to the session's leader alone; the terminal's other signals go to a whole group.
+        let went_to_group = arrival.from_kernel
+            && (matches!(number, SIGINT | SIGQUIT | SIGTSTP | SIGTTIN | SIGTTOU | SIGWINCH)
+                || matches!(number, SIGHUP | SIGCONT) && !origin.leads_session);
+        let has_it = went_to_group && self.seat == Seat::WithLauncher || arrival.is_from(self.agent.pid);
+        if has_it || Entry::find(self.agent).is_none() {
+            return;
+        }
+        if number == SIGCONT && self.seat == Seat::Foreground && origin.is_foreground(origin.group) {
+            origin.give_terminal(self.group());
+        }
+        let to_group = self.seat != Seat::WithLauncher && (went_to_group || matches!(number, SIGCONT | SIGTSTP));
+        os::kill(Pid::from_raw(if to_group { -self.agent.pid } else { self.agent.pid }), number);
+        if !self.passed_on.contains(&number) {
+            self.passed_on.push(number);
+        }
+    }
+
+    /// Shows the launcher's shell the stop that it would have seen.
+    pub fn stopped(&mut self, signal: i32, origin: &Origin, guard: &Tie) {
+        let is_lent = self.seat == Seat::Foreground;
+        if is_lent && matches!(signal, SIGTTIN | SIGTTOU) && origin.is_foreground(origin.group) {
+            // `fg` on a job that was running sends no signal, so this is the first that we hear of it.
+            origin.give_terminal(self.group());
+            return os::kill(Pid::from_raw(-self.agent.pid), SIGCONT);
+        }
+        let held_terminal = is_lent && origin.is_foreground(self.group());
+        if held_terminal {
+            origin.give_terminal(origin.group);
+        }
+        if signal != SIGSTOP {
+            guard.send(&Tug::Suspend { agent: self.agent, signal, whole_group: held_terminal });
+        } else if held_terminal {
+            os::kill(origin.guard, SIGSTOP);
+        } else if self.seat == Seat::OwnTerminal {
+            guard.send(&Tug::Suspend { agent: self.agent, signal: SIGTSTP, whole_group: false });
+        } else {
+            return;
+        }
+        self.guard_is_stopped = true;
+    }
+
+    /// The agent continued or ended.
+    fn wake_guard(&mut self, origin: &Origin) {
+        if std::mem::take(&mut self.guard_is_stopped) && nix::unistd::getppid() == origin.guard {
+            os::kill(origin.guard, SIGCONT);
+        }
+    }
+
+    pub fn continued(&mut self, origin: &Origin) {
+        if self.seat == Seat::Foreground && origin.is_foreground(origin.group) {
+            origin.give_terminal(self.group());
+        }
+        self.wake_guard(origin);
+    }
+
+    pub fn ended(&mut self, ending: &Ending, origin: &Origin) {
+        self.wake_guard(origin);
+        if self.seat != Seat::Foreground || !origin.is_foreground(self.group()) {
+            return;
+        }
+        origin.give_terminal(origin.group);
+        // Ctrl-C reached only the agent's group. A script that loops over us stops only if it gets it too.
+        if let Ending::Signal(signal) = ending
+            && let number @ (SIGINT | SIGQUIT) = signals::number(signal)
+            && !self.passed_on.contains(&number)
+        {
+            os::kill(Pid::from_raw(-origin.group.as_raw()), number);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Starts the agent as the launcher would have, apart from a few variables and the pipes that we relay.
+
+use super::job_control::{Job, Origin, Seat};
+use super::trace::Tracer;
+use crate::keeper::Run;
+use crate::keeper::io::relay::{self, Stream};
+use crate::keeper::io::terminal::Pty;
+use crate::keeper::restart::Descriptors;
+use crate::os::{self, Placement};
+use loopwarden_model::{AgentKind, Ending, Finding, Mode};
+use loopwarden_probes::forensics::Refusal;
+use loopwarden_probes::processes;
+use nix::errno::Errno;
+use nix::unistd::{Pid, dup2_stdin, dup2_stdout, setpgid};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+pub struct Started {
+    pub job: Job,
+    pub streams: Vec<Stream>,
+    pub pty: Option<Pty>,
+    pub kept: Option<Descriptors>,
+    pub at: jiff::Timestamp,
+    /// Why there is no trace, though policy wants one.
+    pub untraced: Option<Errno>,
+}
+
+pub struct Failure {
+    pub reason: String,
+    pub exit: Ending,
+    pub finding: Option<Box<Finding>>,
+}
+
+pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) -> Result<Started, Failure> {
+    let program = run.arguments[0].display();
+    let own_failure = |error| Failure {
+        reason: format!("cannot prepare to start {program}: {error}"),
+        exit: Ending::REFUSED,
+        finding: None,
+    };
+    let resumed = run.briefing.as_ref().and_then(|message| run.resumed(message));
+    let mut command = command(run, resumed.as_ref().unwrap_or(&run.arguments), 1);
+    command.envs(run.briefing.iter().flat_map(|message| run.leave_feedback(message)));
+    let (streams, mut standard, seat) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
+    standard.connect(&mut command, false).map_err(own_failure)?;
+    // While we hold them, their other ends cannot see the agent close them.
+    let can_be_told = run.policy.restart.any_command || run.opening.agent != AgentKind::Custom;
+    let may_return = run.opening.mode == Mode::Enforce && can_be_told && run.policy.may_start_again();
+    let kept = Some(standard).filter(|_| may_return || run.opening.detached);
+    let at = jiff::Timestamp::now();
+    let (child, go, mut failure) = fork_waiting(command).map_err(own_failure)?;
+    // Out of the launcher's group, so that a KILL to that group leaves the keeper to sweep.
+    let _leads_a_session = setpgid(Pid::from_raw(0), Pid::from_raw(0));
+    let untraced = Tracer::attach(child, run.policy.trace.mode).map(|attached| *tracer = attached).err();
+    drop(go);
+    tracer.follow_until_exec(child);
+    let mut errno = [0; 4];
+    if failure.read_exact(&mut errno).is_ok() {
+        let errno = Errno::from_raw(i32::from_ne_bytes(errno));
+        let (why, exit) = if errno == Errno::ENOENT {
+            ("not found", Ending::NOT_FOUND)
+        } else {
+            (errno.desc(), Ending::NOT_EXECUTABLE)
+        };
+        let finding = Refusal::of_start(&run.arguments[0], errno).map(Box::new);
+        // Collected here, so that the terminal can be taken back from its group.
+        let _ = nix::sys::wait::waitpid(child, None);
+        return Err(Failure { reason: format!("cannot start {program}: {why}"), exit, finding });
+    }
+    let_go_of_descriptors(false);
+    let agent = processes::adopt(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
+    Ok(Started { job: Job::new(agent, seat), streams, pty, kept, at, untraced })
+}
+
+/// The child starts the command when the first pipe closes, so that the trace misses nothing, and the second says why it could not.
+fn fork_waiting(mut command: Command) -> io::Result<(Pid, io::PipeWriter, io::PipeReader)> {
+    let ((mut wait, go), (failure, mut report)) = (io::pipe()?, io::pipe()?);
+    if let Some(child) = os::fork()? {
+        return Ok((child, go, failure));
+    }
+    drop(go);
+    let _ = wait.read(&mut [0]);
+    let _ = report.write_all(&command.exec().raw_os_error().unwrap_or(nix::libc::EINVAL).to_ne_bytes());
+    os::abandon_child()
+}
+
+/// Variables to set, and with no value to remove.
+pub type Environment = Vec<(OsString, Option<OsString>)>;
+
+/// What every process of the run is told. An errand's are told of the run that sent it.
+pub fn environment(run: &Run, attempt: u32) -> Environment {
+    let steps = run.recorder.home().map_or_else(|| "/dev/null".into(), |home| home.steps_file(&run.opening.id));
+    let own = [
+        ("LOOPWARDEN_RUN", Some(run.opening.id.as_str().into())),
+        ("LOOPWARDEN_TASK", Some(run.opening.task.clone().into())),
+        ("LOOPWARDEN_ATTEMPT", Some(attempt.to_string().into())),
+        ("LOOPWARDEN_STEPS", Some(steps.into())),
+        (
+            "LOOPWARDEN_PAYLOAD",
+            run.recorder.home().map(|home| home.payload(&run.opening.id)).filter(|file| file.exists()).map(Into::into),
+        ),
+        ("LOOPWARDEN_FEEDBACK", None),
+        ("LOOPWARDEN_MESSAGE", None),
+        ("TRACEPARENT", Some(loopwarden_telemetry::trace_context::for_agent(&run.opening, attempt).into())),
+    ];
+    // A detached run outlives the gateway of the run around it.
+    let restored = crate::gateway::restored_variables().into_iter().filter(|_| run.opening.detached);
+    let own = own.into_iter().filter(|_| !run.is_errand).map(|(name, value)| (name.into(), value));
+    own.chain(restored.map(|(name, value)| (name.into(), value.map(Into::into)))).collect()
+}
+
+pub fn apply(command: &mut Command, environment: Environment) {
+    for (name, value) in environment {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+}
+
+pub fn command(run: &Run, arguments: &[OsString], attempt: u32) -> Command {
+    let mut command = Command::new(&arguments[0]);
+    apply(command.args(&arguments[1..]), environment(run, attempt));
+    command.envs(run.links.routing.clone());
+    if processes::is_portable() {
+        // A detached run's orphans are nothing to the runs around it.
+        let around = std::env::var(processes::MARK).ok().filter(|_| !run.opening.detached);
+        command.env(processes::MARK, format!("{} {}", run.opening.id, around.unwrap_or_default()).trim_end());
+    }
+    if let Some(folder) = &run.private_tmux {
+        // Inside a pane, TMUX would lead back to the user's server.
+        command.env("TMUX_TMPDIR", folder).env_remove("TMUX").env_remove("TMUX_PANE");
+    }
+    if run.wants_pty && std::env::var_os("TERM").is_none() {
+        command.env("TERM", "xterm-256color");
+    }
+    command
+}
+
+fn connect(
+    command: &mut Command,
+    run: &Run,
+    origin: &Origin,
+    pty: Option<&Pty>,
+) -> io::Result<(Vec<Stream>, Descriptors, Seat)> {
+    if let Some(pty) = pty {
+        nix::unistd::setsid()?;
+        rustix::process::ioctl_tiocsctty(&pty.slave)?;
+        let standard = Descriptors::keep([pty.slave.try_clone()?, pty.slave.try_clone()?, pty.slave.try_clone()?]);
+        os::start_as_inherited(command, run.inherited, Placement::Lead(pty.slave.as_fd()), true);
+        let destination = (!run.opening.detached).then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
+        return Ok((
+            vec![Stream { source: pty.master.try_clone()?, destination: destination.map(File::from) }],
+            standard,
+            Seat::OwnTerminal,
+        ));
+    }
+    let (placement, seat) = match origin.terminal() {
+        Some(terminal) => (Placement::Lead(terminal.as_fd()), Seat::Foreground),
+        None => (Placement::Join(origin.group), Seat::WithLauncher),
+    };
+    os::start_as_inherited(command, run.inherited, placement, false);
+    let (streams, [output, errors]) = relay::interpose()?;
+    Ok((streams, Descriptors::keep([io::stdin().as_fd().try_clone_to_owned()?.into(), output, errors]), seat))
+}
+
+/// Leaves the launcher's descriptors to the agent, so that their other ends see it close them.
+/// Standard error stays, for our own messages.
+pub fn let_go_of_descriptors(keep_console: bool) {
+    os::close_inherited_descriptors();
+    if !keep_console && let Ok(nothing) = File::options().read(true).write(true).open("/dev/null") {
+        let _ = dup2_stdin(&nothing).and_then(|()| dup2_stdout(&nothing));
+    }
+}

@@ -1,0 +1,65 @@
+//! Asks the mediator what to do about an incident. Silence or nonsense is a wish to escalate.
+
+use super::helper_run::Errand;
+use crate::notify::{self, Message};
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
+use crate::store::secrets;
+use anyhow::{Context, Result, bail, ensure};
+use loopwarden_model::{Incident, Mediation, RunReport};
+use loopwarden_policies::MediatorSettings;
+use loopwarden_probes::redact;
+use loopwarden_telemetry::web;
+
+const LONGEST_ANSWER: usize = 128 << 10;
+const ADVICE_WIDTH: usize = 8000;
+
+pub fn ask(errand: &Errand, settings: &MediatorSettings, run: &RunReport, incident: &Incident) -> Mediation {
+    let others = Home::locate().and_then(|home| Ledger::open_on_disk(&home)?.runs(false)).unwrap_or_default();
+    let message =
+        Message::of_run(run, incident, "mediate", settings.content || settings.command.0.is_some()).beside(&others);
+    let clean = |text: String| redact::text(&text[..text.floor_char_boundary(ADVICE_WIDTH)]);
+    match fetch(errand, settings, &message).and_then(|answer| decision(&String::from_utf8_lossy(&answer))) {
+        Ok(Mediation::Retry { advice }) => Mediation::Retry { advice: clean(advice) },
+        Ok(Mediation::Stop { reason }) => Mediation::Stop { reason: clean(reason) },
+        Ok(Mediation::Escalate { reason }) => Mediation::Escalate { reason: clean(reason) },
+        Err(error) => Mediation::Escalate { reason: clean(format!("{error:#}")) },
+    }
+}
+
+fn fetch(errand: &Errand, settings: &MediatorSettings, message: &Message) -> Result<Vec<u8>> {
+    let body = serde_json::to_vec(message)?;
+    if let Some(script) = &settings.command.0 {
+        let (failure, answer) = errand.run(script, Some(&body), Some(settings.timeout.0))?;
+        return failure.map_or(Ok(answer), |failure| bail!("it {failure}"));
+    }
+    let url: reqwest::Url =
+        secrets::address("mediator.url", settings.url.0.as_ref().context("there is no mediator")?)?.parse()?;
+    let key = settings.secret.0.as_ref().map(|secret| secrets::reveal("mediator.secret", secret)).transpose()?;
+    let request = notify::signed(
+        web::client_for(&url).timeout(settings.timeout.0).build()?.post(url),
+        &message.id,
+        body,
+        key.as_deref(),
+    );
+    crate::runtime()?.block_on(async {
+        let explain = |error| anyhow::anyhow!(web::explain(error));
+        let (mut response, mut answer) = (request.send().await.map_err(explain)?, Vec::new());
+        ensure!(response.status().is_success(), "it answered {}", response.status());
+        while let Some(chunk) = response.chunk().await.map_err(explain)? {
+            answer.extend(chunk);
+            ensure!(answer.len() <= LONGEST_ANSWER, "its answer is over 128 KiB");
+        }
+        Ok(answer)
+    })
+}
+
+/// The last object that is a decision, since a model puts words and fences around it.
+fn decision(answer: &str) -> Result<Mediation> {
+    let at = |(start, _): (usize, &str)| serde_json::Deserializer::from_str(&answer[start..]).into_iter().next()?.ok();
+    answer
+        .rmatch_indices('{')
+        .take(1000)
+        .find_map(at)
+        .context("its answer holds no {\"decision\": \"retry\", \"stop\" or \"escalate\"}")
+}

@@ -1,0 +1,135 @@
+//! Tells the probes where to look, and what the task's earlier runs have to say before this one starts.
+
+use crate::keeper::Run;
+use loopwarden_model::{Action, Ending, Mode, ProcessId};
+use loopwarden_policies::StallAction;
+use loopwarden_probes::forensics::Examiner;
+use loopwarden_probes::history::History;
+use loopwarden_probes::host;
+use loopwarden_probes::resources::Vigilance;
+use loopwarden_probes::screen::OwnTerminal;
+use loopwarden_probes::watch::{Place, Setup, Source, Watch};
+use loopwarden_probes::wire::Relayed;
+use std::io::{IsTerminal, stdout};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A shell loop that ignores our status would otherwise fill the disk with refusals.
+pub const REFUSAL_TAKES: Duration = Duration::from_secs(1);
+
+pub struct Outlook {
+    place: Place,
+    /// Files that change without being the agent's work.
+    pub excluded: Vec<PathBuf>,
+    /// The files that output goes straight to, each with its length before the run.
+    output_files: Vec<(PathBuf, u64)>,
+    is_output_whole: bool,
+    is_remembered: bool,
+}
+
+pub fn examiner(run: &Run) -> Examiner {
+    let baseline = run.recorder.home().map(|home| home.task_file(&run.opening.task, "good.json"));
+    Examiner::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline)
+}
+
+impl Outlook {
+    pub fn new(run: &Run) -> Self {
+        let file = |descriptor| {
+            let path = crate::os::platform::path_of(descriptor)?;
+            path.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| (path, found.len()))
+        };
+        let mut output_files: Vec<_> =
+            [stdout().as_fd(), std::io::stderr().as_fd()].into_iter().filter_map(file).collect();
+        output_files.dedup();
+        let home = run.recorder.home();
+        let state = home.and_then(|home| home.state.canonicalize().ok());
+        let excluded: Vec<_> =
+            output_files.iter().map(|(path, _)| path.clone()).chain(state).chain(run.artifacts.clone()).collect();
+        let history =
+            home.map(|home| History::new(home.task_file(&run.opening.task, "json"), run.policy.stall.slow_poll.0));
+        // Without a name to say that two runs are one task, a variable may be what tells them apart.
+        let values = std::env::vars_os().filter(|_| !run.is_named).map(|(_, value)| value);
+        let words: Vec<_> = run.arguments.iter().cloned().chain(values).collect();
+        let command_digest = xxhash_rust::xxh3::xxh3_64(words.join("\0".as_ref()).as_bytes());
+        let place = Place::new(&run.opening.directory, excluded.clone(), history, command_digest);
+        let is_output_whole =
+            run.opening.direct_output.is_none() || !output_files.is_empty() && !stdout().is_terminal();
+        // Repeating a plain command is the user's own business if policy only warns, or if each run is fed something.
+        let is_fed = std::io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .and_then(|input| std::fs::File::from(input).metadata())
+            .is_ok_and(|input| input.is_file() || input.file_type().is_fifo());
+        let is_remembered = run.is_named || run.policy.stall.action == StallAction::Stop && !is_fed;
+        Self { place, excluded, output_files, is_output_whole, is_remembered }
+    }
+
+    /// Closes the run unstarted if that is what the engine makes of the task's history.
+    pub fn refuse_a_stalled_task(&mut self, run: &mut Run) -> Option<Ending> {
+        let mut is_refused = false;
+        for action in run.recorder.observe(self.place.recall(run.policy.stall.runs.0?)?) {
+            is_refused |= matches!(action, Action::StopRun { .. });
+            if let Action::OpenIncident(incident) = action {
+                run.recorder.voice.say(incident.summary);
+            }
+        }
+        if !is_refused {
+            return None;
+        }
+        run.recorder.voice.say(
+            "the run was not started; a change to the files or a pause of stall.slow_poll lets the task run again"
+                .to_owned(),
+        );
+        let ending = run.close();
+        std::thread::sleep(REFUSAL_TAKES);
+        self.place.record_refusal();
+        Some(ending)
+    }
+
+    pub fn watch(
+        self,
+        run: &Run,
+        command: ProcessId,
+        started: jiff::Timestamp,
+        mut output: Vec<Source>,
+        terminal: Option<OwnTerminal>,
+        relayed: Option<Arc<Relayed>>,
+    ) -> Watch {
+        output.extend(
+            self.output_files.into_iter().filter(|_| !run.wants_pty).map(|(path, length)| Source::File(path, length)),
+        );
+        let risky =
+            Some(run.policy.risk.commands.clone()).filter(|globs| !globs.is_empty() && run.opening.mode != Mode::Child);
+        Watch::new(Setup {
+            relayed,
+            is_risky: risky.map(|globs| Box::new(move |line: &str| globs.matches_text(line)) as _),
+            command,
+            started,
+            place: self.place,
+            steps_file: run.recorder.home().map(|home| home.steps_file(&run.opening.id)),
+            parents_steps_file: run
+                .recorder
+                .home()
+                .zip(run.opening.parent.as_ref())
+                .filter(|_| !run.opening.detached)
+                .map(|(home, parent)| home.steps_file(parent)),
+            output,
+            is_output_whole: self.is_output_whole,
+            terminal,
+            vigilance: Vigilance {
+                every: run.policy.limits.reading_interval(),
+                exact_memory_above: run
+                    .policy
+                    .limits
+                    .reading_interval()
+                    .and_then(|_| run.policy.limits.memory.bytes(host::memory().map(|memory| memory.total))),
+            },
+            shortest_patience: run.policy.stall.shortest_patience(),
+            is_remembered: self.is_remembered,
+        })
+    }
+}

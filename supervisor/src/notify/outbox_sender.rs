@@ -1,0 +1,209 @@
+//! Fills the outbox and empties it. A row is marked only after its receiver took it, so a death in between repeats it.
+
+use super::planner::{Owed, owed};
+use super::services::{Failure, deliver};
+use super::{Book, Channel, Message, SERVE};
+use crate::lock;
+use crate::store::journal;
+use crate::store::ledger::Ledger;
+use crate::store::ledger::outbox::{Passage, Posted, Waiting};
+use crate::store::secrets::Credentials;
+use anyhow::Result;
+use jiff::Timestamp;
+use loopwarden_model::RunId;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::task::JoinSet;
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// Runs that die of one cause do so within this time, and are told of together.
+const GATHER_FOR: Duration = Duration::from_secs(2);
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
+const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
+
+/// The memo that says whether `serve` had notifiers when it last ran.
+const SERVE_LISTENS: &str = "serve has notifiers";
+
+type Destination = Option<Credentials>;
+
+pub struct Postman {
+    ledger: Ledger,
+    book: Arc<Mutex<Book>>,
+    /// A run that sends its own messages.
+    only: Option<RunId>,
+    /// It is about to exit, so a fallback is used at the first failure and nothing is gathered.
+    pub is_hurried: bool,
+    /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
+    busy: BTreeMap<Destination, Option<Instant>>,
+    sending: JoinSet<(Destination, Waiting, Result<(), Failure>)>,
+    /// For each notifier, why its last message failed, until one arrives there.
+    troubles: BTreeMap<String, String>,
+    /// Incidents about which only `serve` has anything left to send.
+    left_for_serve: BTreeSet<String>,
+}
+
+/// What is left after a round.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Left {
+    Nothing,
+    /// Reminders, and messages that are held back.
+    Later,
+    Undelivered,
+}
+
+/// A run's secret that went with an earlier daemon no longer shows that its notifier was also one of `serve`'s. Its name must.
+fn has_had_it(channel: &Channel, all: &[Channel], posted: &[Posted]) -> bool {
+    let was_sent = |twin: &Channel| posted.iter().any(|row| row.channel == twin.key && row.state == Passage::Sent);
+    let is_twin = |twin: &&Channel| {
+        !twin.key.starts_with(SERVE) && twin.credentials.is_err() && twin.notifier.name() == channel.notifier.name()
+    };
+    channel.key.starts_with(SERVE) && all.iter().filter(is_twin).any(was_sent)
+}
+
+impl Postman {
+    pub fn new(ledger: Ledger, book: Arc<Mutex<Book>>, only: Option<RunId>) -> Self {
+        Self {
+            ledger,
+            book,
+            only,
+            is_hurried: false,
+            busy: BTreeMap::new(),
+            sending: JoinSet::new(),
+            troubles: BTreeMap::new(),
+            left_for_serve: BTreeSet::new(),
+        }
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        self.troubles.values().cloned().reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    /// Whether `serve` is owed messages that only it can send, so that their incidents must be left untold.
+    fn owes_serve(&self) -> Result<bool> {
+        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, lock(&self.book).has_own());
+        own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_LISTENS, &own)).transpose()?;
+        Ok(stored && own.is_none())
+    }
+
+    fn is_mine(&self, origin: Option<&RunId>) -> bool {
+        let sends_itself = |run: &RunId| {
+            let path = self.ledger.home.journal(run);
+            journal::is_held(&path) && journal::opening(&path).is_ok_and(|opening| opening.delivers_itself)
+        };
+        self.only.as_ref().map_or_else(|| !origin.is_some_and(sends_itself), |only| origin == Some(only))
+    }
+
+    fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
+        let mut channels = lock(&self.book).channels(&self.ledger.home, origin);
+        channels.iter_mut().filter(|_| self.is_hurried).for_each(|channel| channel.fallback_after = Duration::ZERO);
+        channels
+    }
+
+    pub fn round(&mut self) -> Result<Left> {
+        if self.only.is_some() {
+            self.ledger.catch_up()?;
+        }
+        Ok(self.plan()?.max(self.dispatch()?))
+    }
+
+    fn plan(&mut self) -> Result<Left> {
+        let (now, zone, mut left) = (Timestamp::now(), jiff::tz::TimeZone::system(), Left::Nothing);
+        let (mut untold, mut gathering, owes_serve) = (self.ledger.untold()?, BTreeSet::new(), self.owes_serve()?);
+        untold.retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
+        // The one that stands for the others was the first to be read, and need not be the oldest.
+        untold.sort_by_key(|incident| incident.same_as.is_some());
+        for incident in untold {
+            let channels = self.channels(incident.origin.as_ref());
+            let is_early = now < incident.reached_at + GATHER_FOR
+                || incident.same_as.as_ref().is_some_and(|lead| gathering.contains(lead));
+            if incident.may_be_shared && !channels.is_empty() && !self.is_hurried && is_early {
+                gathering.insert(incident.id);
+                left = Left::Later;
+                continue;
+            }
+            let is_covered = incident
+                .same_as
+                .as_ref()
+                .map(|lead| self.ledger.posted(lead))
+                .transpose()?
+                .is_some_and(|rows| !rows.is_empty());
+            let (posted, mut is_done) = (self.ledger.posted(&incident.id)?, true);
+            for channel in channels.iter().filter(|channel| !is_covered && !has_had_it(channel, &channels, &posted)) {
+                let owed = owed(channel, &incident, &posted, now, &zone);
+                is_done &= owed == Owed::Nothing;
+                if let Owed::Now(event) = owed {
+                    let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
+                    let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
+                    self.ledger.post(
+                        &incident,
+                        &channel.key,
+                        &Message::of_incident(&incident, run.as_ref(), (event, number), channel.notifier.has_content()),
+                    )?;
+                }
+            }
+            if !is_done {
+                left = Left::Later;
+            } else if owes_serve {
+                self.left_for_serve.insert(incident.id);
+            } else {
+                self.ledger.mark_told(&incident.id)?;
+            }
+        }
+        Ok(left)
+    }
+
+    fn dispatch(&mut self) -> Result<Left> {
+        self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
+        let mut left = Left::Nothing;
+        for row in self.ledger.next_in_line()? {
+            let is_left_for_serve = row.channel.starts_with(SERVE) && lock(&self.book).own.is_none();
+            if is_left_for_serve || !self.is_mine(row.origin.as_ref()) {
+                continue;
+            }
+            left = Left::Undelivered;
+            let Some(channel) =
+                self.channels(row.origin.as_ref()).into_iter().find(|channel| channel.key == row.channel)
+            else {
+                self.ledger.mark_posted(
+                    row.id,
+                    Passage::Dead,
+                    Some("its notifier is no longer in the policy"),
+                    Timestamp::now(),
+                )?;
+                continue;
+            };
+            let destination = channel.credentials.clone().ok();
+            if row.due <= Timestamp::now() && !self.busy.contains_key(&destination) {
+                self.busy.insert(destination.clone(), None);
+                self.sending.spawn(async move {
+                    let sent = deliver(&channel, &row.message).await;
+                    (destination, row, sent)
+                });
+            }
+        }
+        Ok(left)
+    }
+
+    /// Waits for a delivery to end, or for the time of the next round.
+    pub async fn rest(&mut self) -> Result<()> {
+        let (destination, row, sent) = tokio::select! {
+            Some(ended) = self.sending.join_next() => ended?,
+            () = tokio::time::sleep(LOOK_EVERY) => return Ok(()),
+        };
+        self.busy.remove(&destination);
+        let now = Timestamp::now();
+        self.troubles.remove(&row.channel);
+        let Err(Failure { reason, is_final, retry_after }) = sent else {
+            return self.ledger.mark_posted(row.id, Passage::Sent, None, now);
+        };
+        self.troubles.insert(row.channel.clone(), format!("{}: {reason}", Channel::name_in(&row.channel)));
+        let backoff =
+            retry_after.unwrap_or(LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.saturating_pow(row.tries.min(10))));
+        // The other messages for it wait as well: for as long as it asked, or for a moment.
+        self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));
+        let state = if is_final || now > row.at + GIVE_UP_AFTER { Passage::Dead } else { Passage::Waiting };
+        self.ledger.mark_posted(row.id, state, Some(&reason), now + backoff)
+    }
+}

@@ -1,0 +1,68 @@
+//! Sends one run's messages from a thread of its own, where its host ends with it.
+
+use super::{Book, Left, Postman};
+use crate::export::otlp_sender::LONGEST_WAIT;
+use crate::lock;
+use crate::store::home::Home;
+use crate::store::ledger::Ledger;
+use crate::store::secrets::Credentials;
+use loopwarden_model::RunId;
+use loopwarden_policies::Policy;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Instant;
+
+pub struct OwnPost {
+    is_closed: Arc<AtomicBool>,
+    /// Closes when the thread ends.
+    done: mpsc::Receiver<()>,
+    problem: Arc<Mutex<Option<String>>>,
+}
+
+impl OwnPost {
+    pub fn start(home: Home, id: RunId, policy: &Policy) -> Self {
+        let mut book = Book::default();
+        book.enter(
+            &home,
+            &id,
+            policy,
+            policy.notify.0.iter().map(|notifier| Credentials::reveal(notifier).ok()).collect(),
+        );
+        let (working, done) = mpsc::channel();
+        let post = Self {
+            is_closed: Arc::default(),
+            done,
+            problem: Arc::new(Mutex::new(Some("no answer in time".to_owned()))),
+        };
+        let (is_closed, problem) = (post.is_closed.clone(), post.problem.clone());
+        let _ = std::thread::Builder::new().spawn(move || {
+            let deliver = async {
+                let mut postman = Postman::new(Ledger::open_on_disk(&home)?, Arc::new(Mutex::new(book)), Some(id));
+                loop {
+                    postman.is_hurried = is_closed.load(SeqCst);
+                    if postman.round()? < Left::Undelivered && postman.is_hurried {
+                        return anyhow::Ok(postman.trouble());
+                    }
+                    postman.rest().await?;
+                    postman.trouble().map(|trouble| lock(&problem).replace(trouble));
+                }
+            };
+            let delivered = crate::runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(deliver));
+            *lock(&problem) = delivered.unwrap_or_else(|error| Some(format!("{error:#}")));
+            drop(working);
+        });
+        post
+    }
+
+    /// Call it once the journal is closed.
+    pub fn hurry(&self) -> Instant {
+        self.is_closed.store(true, SeqCst);
+        Instant::now()
+    }
+
+    /// Returns what could not be delivered, if anything.
+    pub fn finish(self, hurried_at: Instant) -> Option<String> {
+        let _ = self.done.recv_timeout(LONGEST_WAIT.saturating_sub(hurried_at.elapsed()));
+        lock(&self.problem).as_ref().map(|problem| format!("a message about this run was not delivered ({problem})"))
+    }
+}

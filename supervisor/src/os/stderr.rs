@@ -1,0 +1,49 @@
+//! Our own messages. They go to stderr, as plain text, and a failure to write one is never an error.
+
+use super::console::has_room;
+use loopwarden_model::text::printable;
+use rustix::termios::{LocalModes, OutputModes, tcgetattr};
+use std::fmt::Display;
+use std::io::{Write, stderr};
+
+const MOST_HELD: usize = 100;
+/// A write this short cannot block on a pipe that has room.
+const LONGEST_MESSAGE: usize = 4000;
+
+pub fn say(message: impl Display) {
+    let message = printable(&message.to_string());
+    let is_raw = tcgetattr(stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
+    let line_end = if is_raw { "\r\n" } else { "\n" };
+    let _ = stderr().write_all(
+        format!("loopwarden: {}{line_end}", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]).as_bytes(),
+    );
+}
+
+/// What another process of ours said, to be said again.
+pub fn overhear(stderr: &[u8]) -> String {
+    String::from_utf8_lossy(stderr).trim().trim_start_matches("loopwarden: ").to_owned()
+}
+
+/// Speaks during a run, but never over a full-screen program and never into a pipe that would make us wait.
+#[derive(Default)]
+pub struct Voice {
+    held: Vec<String>,
+}
+
+impl Voice {
+    pub fn say(&mut self, message: String) {
+        if self.held.len() < MOST_HELD {
+            self.held.push(message);
+        }
+        let is_full_screen = tcgetattr(stderr()).is_ok_and(|modes| !modes.local_modes.contains(LocalModes::ICANON));
+        if !is_full_screen {
+            self.release();
+        }
+    }
+
+    pub fn release(&mut self) {
+        while !self.held.is_empty() && has_room(stderr()) {
+            say(self.held.remove(0));
+        }
+    }
+}

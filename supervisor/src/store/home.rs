@@ -1,0 +1,177 @@
+//! Where config and state live, and the markers that let a command find what changed without reading every run.
+
+use anyhow::{Context, Result};
+use loopwarden_model::RunId;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+pub const JOURNAL: &str = "journal.jsonl";
+
+#[derive(Clone)]
+pub struct Home {
+    pub state: PathBuf,
+}
+
+/// A folder of the state, whose entries are named by run id.
+#[derive(Clone, Copy)]
+pub enum Shelf {
+    Runs,
+    /// A marker for each run that has not been closed.
+    Live,
+    /// A marker for each closed run that the ledger has yet to read to its end.
+    Ended,
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn folder(xdg_variable: &str, below_home: &str) -> Option<PathBuf> {
+    if let Some(home) = variable("LOOPWARDEN_HOME") {
+        return std::path::absolute(home).ok();
+    }
+    Some(xdg_folder(xdg_variable, below_home)?.join("loopwarden"))
+}
+
+pub fn xdg_folder(xdg_variable: &str, below_home: &str) -> Option<PathBuf> {
+    variable(xdg_variable).filter(|path| path.is_absolute()).or_else(|| Some(variable("HOME")?.join(below_home)))
+}
+
+pub fn user_policy() -> Option<PathBuf> {
+    Some(folder("XDG_CONFIG_HOME", ".config")?.join("policy.toml"))
+}
+
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Opens a file for reading and appending, and creates it for this user alone.
+pub fn open_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)
+}
+
+/// A lock on the file, which lasts until it is dropped.
+pub fn take_turn(path: &Path) -> io::Result<File> {
+    open_private(path).and_then(|file| file.lock().map(|()| file))
+}
+
+/// Makes a private file unless it is there. Of two that try at once, one wins whole.
+pub fn create_once<T: AsRef<[u8]>>(path: &Path, content: impl FnOnce() -> Result<T>) -> Result<()> {
+    if let Some(folder) = path.parent().filter(|_| !path.exists()) {
+        create_private_folder(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(content()?.as_ref())?;
+        let _made_by_another = file.persist_noclobber(path);
+    }
+    Ok(())
+}
+
+pub fn expand_tilde(path: &Path) -> PathBuf {
+    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.to_owned(), |(rest, home)| home.join(rest))
+}
+
+impl Home {
+    pub fn locate() -> Result<Self> {
+        Ok(Self { state: folder("XDG_STATE_HOME", ".local/state").context("neither HOME nor LOOPWARDEN_HOME is set")? })
+    }
+
+    /// For a command that starts in another directory, where a relative name would lead elsewhere.
+    pub fn pass_to(&self, command: &mut std::process::Command) {
+        variable("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &self.state));
+    }
+
+    fn shelf(&self, shelf: Shelf) -> PathBuf {
+        self.state.join(match shelf {
+            Shelf::Runs => "runs",
+            Shelf::Live => "live",
+            Shelf::Ended => "ended",
+        })
+    }
+
+    pub fn path(&self, shelf: Shelf, id: &RunId) -> PathBuf {
+        self.shelf(shelf).join(id.as_str())
+    }
+
+    pub fn list(&self, shelf: Shelf) -> Vec<RunId> {
+        let entries = fs::read_dir(self.shelf(shelf)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| RunId::parse(entry.file_name().to_str()?)).collect()
+    }
+
+    /// Fails if the id was ever used here.
+    pub fn create_run(&self, id: &RunId) -> io::Result<()> {
+        let shelves = [Shelf::Runs, Shelf::Live, Shelf::Ended].map(|shelf| self.shelf(shelf));
+        shelves.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))?;
+        DirBuilder::new().mode(0o700).create(self.path(Shelf::Runs, id))
+    }
+
+    pub fn journal(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join(JOURNAL)
+    }
+
+    pub fn steps_file(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("steps.jsonl")
+    }
+
+    /// What a webhook or `loop start` gave the run.
+    pub fn payload(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("payload")
+    }
+
+    /// Where a payload waits for its run, under that run's id.
+    pub fn payloads(&self) -> PathBuf {
+        self.state.join("payloads")
+    }
+
+    pub fn daemon_lock(&self) -> PathBuf {
+        self.state.join("daemon.lock")
+    }
+
+    pub fn daemon_address(&self) -> PathBuf {
+        self.state.join("daemon.json")
+    }
+
+    pub fn fleet_memory(&self) -> PathBuf {
+        self.state.join("fleet.json")
+    }
+
+    /// It exists for a run that a daemon has known, which the next daemon then waits for.
+    pub fn guest_mark(&self, id: &RunId) -> PathBuf {
+        self.path(Shelf::Runs, id).join("guest")
+    }
+
+    pub fn token(&self) -> PathBuf {
+        self.state.join("token")
+    }
+
+    /// It exists while the task's last run has failed.
+    pub fn failure_mark(&self, task: &str) -> PathBuf {
+        self.task_file(task, "failed")
+    }
+
+    pub fn tasks(&self) -> PathBuf {
+        self.state.join("tasks")
+    }
+
+    /// Named by digest, since a task's name may hold any character.
+    pub fn task_file(&self, task: &str, extension: &str) -> PathBuf {
+        self.tasks().join(format!("{:032x}.{extension}", xxhash_rust::xxh3::xxh3_128(task.as_bytes())))
+    }
+
+    pub fn mark_live(&self, id: &RunId) -> io::Result<()> {
+        open_private(&self.path(Shelf::Live, id)).map(drop)
+    }
+
+    pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
+        // Steps are stored as the agent wrote them, so only the journal's redacted excerpts outlive the run.
+        // The agent's settings may hold its keys.
+        for file in [self.steps_file(id), self.guest_mark(id)]
+            .into_iter()
+            .chain([crate::ipc::control::SOCKET, "settings.json"].map(|name| self.path(Shelf::Runs, id).join(name)))
+        {
+            let _ = fs::remove_file(file);
+        }
+        fs::rename(self.path(Shelf::Live, id), self.path(Shelf::Ended, id))
+    }
+}

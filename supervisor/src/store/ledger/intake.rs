@@ -1,0 +1,121 @@
+//! Reads what the journals have gained. All that a record changes is stored in one transaction with the cursor that
+//! passes it, so whoever is killed at any line has counted it once or not yet.
+
+use super::{Audience, Ledger, figures, incidents, progress, spend};
+use crate::os::stderr::say;
+use crate::store::home::{Home, Shelf};
+use crate::store::journal;
+use anyhow::{Result, bail};
+use loopwarden_model::{Entry, Record, RunId, RunReport};
+use loopwarden_telemetry::metrics::Groups;
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use std::collections::BTreeMap;
+
+const FORMAT: u32 = 2;
+
+impl Ledger {
+    /// Returns the ended runs that are now stored whole.
+    pub(super) fn read_journals(&mut self) -> Result<Vec<RunId>> {
+        let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // Live before ended, so that a run which ends in between is on one list at least.
+        let mut unread = self.home.list(Shelf::Live);
+        let mut ended = self.home.list(Shelf::Ended);
+        match transaction.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            // Format 1 held nothing that the journals do not.
+            0 | 1 => {
+                transaction.execute_batch(concat!("DROP TABLE IF EXISTS runs;", include_str!("schema.sql")))?;
+                transaction.pragma_update(None, "user_version", FORMAT)?;
+                unread = self.home.list(Shelf::Runs);
+            }
+            FORMAT => unread.extend(ended.iter().cloned()),
+            newer => bail!("it has ledger format {newer}, which needs a newer loopwarden"),
+        }
+        // A success resolves what came before it.
+        unread.sort_by_cached_key(|id| self.home.journal(id).metadata().and_then(|found| found.modified()).ok());
+        let mut intake = Intake { database: &transaction, totals: BTreeMap::new() };
+        for id in unread {
+            if let Err(error) = intake.read(&self.home, &id)?
+                && self.home.journal(&id).exists()
+            {
+                say(format_args!("run {id} is left out: {error:#}"));
+                ended.retain(|other| *other != id);
+            }
+        }
+        for (audience, groups) in &intake.totals {
+            figures::store_totals(&transaction, audience, groups)?;
+        }
+        transaction.commit()?;
+        Ok(ended)
+    }
+}
+
+struct Intake<'a> {
+    database: &'a Connection,
+    /// Of the audiences that have gained something.
+    totals: BTreeMap<Audience, Groups>,
+}
+
+impl Intake<'_> {
+    /// The inner error is the journal's, and costs only this run.
+    fn read(&mut self, home: &Home, id: &RunId) -> Result<Result<()>> {
+        let (path, database) = (home.journal(id), self.database);
+        let length = path.metadata().map_or(0, |found| found.len().cast_signed());
+        let query = "SELECT cursor, seq, audience, iif(cursor = ?, '', report) FROM runs WHERE id = ?";
+        let stored =
+            database.prepare_cached(query)?.query_row((length, id.as_str()), |row| row.try_into()).optional()?;
+        let (cursor, counted, audience, report): (i64, i64, String, String) = stored.unwrap_or_default();
+        if cursor == length {
+            return Ok(Ok(()));
+        }
+        // A report that this release cannot read is made again, from records that are not counted again.
+        let stored = serde_json::from_str::<RunReport>(&report).map(|report| (cursor.cast_unsigned(), report));
+        let ((start, mut report), mut audience) = (stored.unwrap_or_default(), Audience(audience));
+        let (mut last, mut taken) = (None, Ok(()));
+        let read = journal::read_while(&path, start, |record| {
+            if let Entry::Opened(opening) = &record.entry {
+                audience = Audience::of(opening.export.as_ref());
+            }
+            last = Some((record.seq.cast_signed(), record.at.as_microsecond()));
+            if record.seq.cast_signed() > counted {
+                taken = self.take(&audience, &mut report, record);
+            } else {
+                report.absorb(record);
+            }
+            taken.is_ok()
+        });
+        taken?;
+        if let Some((seq, touched)) = last.filter(|_| report.id == *id) {
+            // After a failed read, the next one starts over.
+            let (cursor, json) = (read.as_ref().map_or(0, |end| end.cast_signed()), serde_json::to_string(&report)?);
+            let store = "INSERT INTO runs (id, task, started, audience, touched, live, cursor, seq, report)
+                VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
+                ON CONFLICT DO UPDATE SET touched = ?5, live = ?6, cursor = ?7, seq = max(seq, ?8), report = ?9";
+            let (started, live) = (report.started_at.as_microsecond(), report.is_live());
+            let row = params![id.as_str(), report.task, started, audience.0, touched, live, cursor, seq, json];
+            database.prepare_cached(store)?.execute(row)?;
+        }
+        Ok(read.map(drop))
+    }
+
+    fn take(&mut self, audience: &Audience, report: &mut RunReport, record: Record) -> Result<()> {
+        for audience in [audience.clone(), Audience::everyone()] {
+            if !self.totals.contains_key(&audience) {
+                self.totals.insert(audience.clone(), figures::totals(self.database, &audience)?);
+            }
+            self.totals.entry(audience).or_default().count(report, &record);
+        }
+        spend::add(self.database, report, &record)?;
+        let notice = loopwarden_telemetry::notice::Notice::if_news(report, &record);
+        let at = record.at;
+        report.absorb(record);
+        let Some(notice) = notice else { return Ok(()) };
+        if notice.event.starts_with("incident_") || matches!(notice.event, "run_ended" | "failure_reported") {
+            incidents::follow(self.database, audience, report, at)?;
+            report
+                .delivery()
+                .map(|result| figures::store_result(self.database, &report.id, audience, &result))
+                .transpose()?;
+        }
+        progress::announce(self.database, Some(report), notice, at)
+    }
+}

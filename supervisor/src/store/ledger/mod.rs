@@ -1,0 +1,200 @@
+//! The index of all runs: SQLite, filled from the journals by whichever command needs it, and rebuilt if deleted.
+
+mod figures;
+pub mod firings;
+pub mod incidents;
+mod intake;
+pub mod outbox;
+pub mod overrides;
+mod progress;
+pub mod spend;
+
+use super::home::{Home, Shelf, create_private_folder, open_private};
+use crate::os::stderr::say;
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use loopwarden_model::{Export, RunId, RunReport};
+use rusqlite::{Connection, Params, Row};
+use std::time::Duration;
+
+pub struct Ledger {
+    pub home: Home,
+    database: Connection,
+}
+
+/// Who a run's telemetry is for.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Audience(String);
+
+impl Audience {
+    /// The sum of all the others.
+    pub fn everyone() -> Self {
+        Self("*".to_owned())
+    }
+
+    /// Runs that named no collector go to the daemon's own, if it has one.
+    pub fn of(export: Option<&Export>) -> Self {
+        Self(match export {
+            None => String::new(),
+            Some(Export::ByItself) => "itself".to_owned(),
+            Some(Export::ByDaemon { target }) => target.clone(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+/// A name that leads to no run or incident, or to several.
+#[derive(Debug)]
+pub struct Unknown(String);
+
+impl std::fmt::Display for Unknown {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+fn time(row: &Row<'_>, column: &str) -> Result<Timestamp> {
+    Ok(Timestamp::from_microsecond(row.get(column)?)?)
+}
+
+fn run_id(row: &Row<'_>, column: &str) -> Result<Option<RunId>> {
+    Ok(row.get_ref(column)?.as_str_or_null()?.and_then(RunId::parse))
+}
+
+fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: &str) -> Result<T> {
+    Ok(serde_json::from_str(row.get_ref(column)?.as_str()?)?)
+}
+
+impl Ledger {
+    /// Closes lost runs and reads what the journals have gained. A ledger that cannot be used is made in memory.
+    pub fn open() -> Result<Self> {
+        let home = Home::locate()?;
+        // A command that only reads leaves no folder behind.
+        let on_disk = if home.state.exists() { Self::open_on_disk(&home) } else { Err(anyhow::anyhow!("no state")) };
+        on_disk.or_else(|error| {
+            if home.state.exists() {
+                say(format_args!("{error:#}; reading the journals instead"));
+            }
+            let mut ledger = Self { home, database: Connection::open_in_memory()? };
+            ledger.read_journals()?;
+            Ok(ledger)
+        })
+    }
+
+    /// For whoever has something to store.
+    pub fn open_on_disk(home: &Home) -> Result<Self> {
+        crate::recovery::close_all(home);
+        let path = home.state.join("ledger.sqlite");
+        let open = || {
+            // Made here, since SQLite would let everyone read it. Closing any handle on it would drop SQLite's locks.
+            if !path.exists() {
+                create_private_folder(&home.state)?;
+                open_private(&path)?;
+            }
+            let mut ledger = Self { home: home.clone(), database: Connection::open(&path)? };
+            ledger.database.busy_timeout(Duration::from_secs(30))?;
+            ledger.catch_up()?;
+            anyhow::Ok(ledger)
+        };
+        open().map_err(|error| anyhow::anyhow!("{} cannot be used ({error:#})", path.display()))
+    }
+
+    pub fn catch_up(&mut self) -> Result<()> {
+        let is_in_memory = self.database.path().is_none_or(str::is_empty);
+        // The state folder may have been made, or become usable, since.
+        if is_in_memory
+            && self.home.state.exists()
+            && let Ok(on_disk) = Self::open_on_disk(&self.home)
+        {
+            *self = on_disk;
+            return Ok(());
+        }
+        // The markers are for the ledger on disk.
+        for id in self.read_journals()?.into_iter().filter(|_| !is_in_memory) {
+            let _ = std::fs::remove_file(self.home.path(Shelf::Ended, &id));
+        }
+        Ok(())
+    }
+
+    /// Differs after any change, by this process or another.
+    pub fn revision(&self) -> Result<(i64, u64)> {
+        Ok((self.database.pragma_query_value(None, "data_version", |row| row.get(0))?, self.database.total_changes()))
+    }
+
+    fn rows<T>(&self, query: &str, parameters: impl Params, read: impl Fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {
+        self.database.prepare_cached(query)?.query_and_then(parameters, read)?.collect()
+    }
+
+    fn select(&self, clauses: &str, parameters: impl Params) -> Result<Vec<RunReport>> {
+        let report = |row: &Row<'_>| Ok(json::<RunReport>(row, "report")?.with_observed_round());
+        self.rows(&format!("SELECT report FROM runs {clauses}"), parameters, report)
+    }
+
+    /// Newest first.
+    pub fn runs(&self, with_ended: bool) -> Result<Vec<RunReport>> {
+        self.select(if with_ended { "ORDER BY started DESC" } else { "WHERE live ORDER BY started DESC" }, [])
+    }
+
+    /// The live ones and the last `most_ended` that ended after that moment, newest first.
+    pub fn runs_since(&self, moment: Timestamp, most_ended: u32) -> Result<Vec<RunReport>> {
+        let mut runs = self.runs(false)?;
+        let ended = "WHERE NOT live AND touched > ? ORDER BY touched DESC LIMIT ?";
+        runs.extend(self.select(ended, (moment.as_microsecond(), most_ended))?);
+        runs.retain(|run| run.ended_at.is_none_or(|end| end > moment));
+        runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
+        Ok(runs)
+    }
+
+    /// The live ones and then those that ended after that moment, the latest first, with only one in memory at a time.
+    pub fn visit_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
+        let _one_view = self.database.unchecked_transaction()?;
+        self.runs(false)?.into_iter().for_each(&mut visit);
+        let mut ended = self
+            .database
+            .prepare_cached("SELECT report FROM runs WHERE NOT live AND touched > ? ORDER BY touched DESC")?;
+        for run in ended.query_and_then([moment.as_microsecond()], |row| json::<RunReport>(row, "report"))? {
+            Some(run?).filter(|run| run.ended_at > Some(moment)).map(&mut visit);
+        }
+        Ok(())
+    }
+
+    /// Newest first.
+    pub fn runs_before(&self, moment: Timestamp, limit: u32) -> Result<Vec<RunReport>> {
+        self.select("WHERE started < ? ORDER BY started DESC LIMIT ?", (moment.as_microsecond(), limit))
+    }
+
+    /// `last`, a task's name, a run's id or a unique prefix of one, in that order.
+    pub fn find(&self, name: &str) -> Result<RunReport> {
+        let (by_task, none) = if name == "last" {
+            (self.select("ORDER BY started DESC LIMIT 1", [])?, "there are no runs yet".to_owned())
+        } else {
+            let none = format!("no task or run is called `{name}`; `loopwarden ps --all` lists them");
+            (self.select("WHERE task = ? ORDER BY started DESC LIMIT 1", [name])?, none)
+        };
+        let by_id = || self.select("WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", [name]);
+        let mut runs = if by_task.is_empty() { by_id()? } else { by_task };
+        if let [one, other] = &runs[..] {
+            bail!(Unknown(format!("`{name}` could be {} or {}; type more of the id", one.id, other.id)));
+        }
+        runs.pop().ok_or_else(|| anyhow::Error::msg(Unknown(none)))
+    }
+
+    pub fn run(&self, id: &RunId) -> Result<Option<RunReport>> {
+        Ok(self.select("WHERE id = ?", [id.as_str()])?.pop())
+    }
+
+    /// Each with the time of its last record, oldest first.
+    pub fn ended_runs(&self) -> Result<Vec<(String, Timestamp)>> {
+        let query = "SELECT id, touched FROM runs WHERE NOT live ORDER BY touched";
+        self.rows(query, [], |row| Ok((row.get("id")?, time(row, "touched")?)))
+    }
+
+    /// Counters and objectives keep what the run gave them.
+    pub fn forget(&self, id: &RunId) -> Result<()> {
+        self.database.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
+        Ok(self.database.execute("DELETE FROM runs WHERE id = ?", [id.as_str()]).map(drop)?)
+    }
+}

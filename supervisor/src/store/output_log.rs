@@ -1,0 +1,175 @@
+//! Keeps the newest of a run's output, redacted. A slow or full disk loses log, and never holds up the agent.
+
+use super::home::open_private;
+use loopwarden_probes::redact;
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+const MOST_WAITING: usize = 8 << 20;
+const GATHER_FOR: Duration = Duration::from_millis(50);
+/// In a flood most bytes are lost anyway, so the log steps back and leaves the processor to the agent.
+const GATHER_IN_FLOOD_FOR: Duration = Duration::from_millis(500);
+/// An unfinished line waits for its end, so that a secret is not cut in two, within these bounds.
+const LONGEST_HELD_LINE: usize = 16 << 10;
+/// A private key spans many lines, and waits likewise.
+const KEY_START: &[u8] = b"-----BEGIN ";
+const KEY_END: &[u8] = b"-----END ";
+const LONGEST_HOLD: Duration = Duration::from_secs(3);
+
+/// The older and the newer half of the log.
+fn files(run_folder: &Path) -> [PathBuf; 2] {
+    [run_folder.join("output.old"), run_folder.join("output.log")]
+}
+
+/// At most this many of the log's last bytes.
+pub fn end(run_folder: &Path, most: u64) -> Vec<u8> {
+    let mut end = Vec::new();
+    for mut file in files(run_folder).iter().rev().filter_map(|path| File::open(path).ok()) {
+        let (mut part, room) = (Vec::new(), most - end.len() as u64);
+        let start = file.metadata().map_or(0, |found| found.len()).saturating_sub(room);
+        let _ = file.seek(SeekFrom::Start(start)).and_then(|_| file.take(room).read_to_end(&mut part));
+        end.splice(..0, part);
+    }
+    end
+}
+
+/// Follows the log from one half to the next.
+pub struct Reader {
+    open: Option<File>,
+    older: PathBuf,
+    newer: PathBuf,
+}
+
+impl Reader {
+    pub fn new(run_folder: &Path) -> Self {
+        let [older, newer] = files(run_folder);
+        Self { open: File::open(&older).ok(), older, newer }
+    }
+
+    pub fn read(&mut self) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        // Looked at first: if the log has moved on by now, the open file has its last bytes.
+        let newest = fs::metadata(&self.newer).ok().map(|found| found.ino());
+        if let Some(open) = &mut self.open {
+            open.read_to_end(&mut bytes)?;
+            if newest.is_none() || newest == Some(open.metadata()?.ino()) {
+                return Ok(bytes);
+            }
+            if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
+                crate::os::stderr::say("some output is missing here: more than run.log_size came before it was read");
+            }
+        }
+        self.open = File::open(&self.newer).ok();
+        self.open.as_mut().map(|open| open.read_to_end(&mut bytes)).transpose()?;
+        Ok(bytes)
+    }
+}
+
+#[derive(Default)]
+struct Waiting {
+    bytes: VecDeque<u8>,
+    dropped: usize,
+    closed: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct OutputLog(Arc<(Mutex<Waiting>, Condvar)>);
+
+impl OutputLog {
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        crate::lock(&self.0.0)
+    }
+
+    pub fn push(&self, bytes: &[u8]) {
+        let mut waiting = self.waiting();
+        if waiting.bytes.is_empty() {
+            self.0.1.notify_one();
+        }
+        let excess = (waiting.bytes.len() + bytes.len()).saturating_sub(MOST_WAITING);
+        waiting.bytes.drain(..excess);
+        waiting.dropped += excess;
+        waiting.bytes.extend(bytes);
+    }
+
+    pub fn close(&self) {
+        self.waiting().closed = true;
+        self.0.1.notify_one();
+    }
+
+    pub fn write_until_closed(&self, run_folder: &Path, size: u64) {
+        let (mut held, mut gather, mut last_output) = (Vec::new(), GATHER_FOR, Instant::now());
+        loop {
+            let idle = |waiting: &mut Waiting| held.is_empty() && waiting.bytes.is_empty() && !waiting.closed;
+            let Ok(waiting) = self.0.1.wait_while(self.waiting(), idle) else { return };
+            let Ok((mut waiting, _)) = self.0.1.wait_timeout_while(waiting, gather, |waiting| !waiting.closed) else {
+                return;
+            };
+            let closed = waiting.closed;
+            let Waiting { bytes, dropped, .. } =
+                std::mem::replace(&mut *waiting, Waiting { closed, ..Waiting::default() });
+            drop(waiting);
+            gather = if dropped > 0 { GATHER_IN_FLOOD_FOR } else { GATHER_FOR };
+            if dropped > 0 {
+                held.extend(format!("\n[loopwarden: {dropped} bytes came too fast to keep]\n").bytes());
+            }
+            if !bytes.is_empty() {
+                last_output = Instant::now();
+            }
+            let more_may_follow = !closed && last_output.elapsed() < LONGEST_HOLD;
+            held.append(&mut bytes.into());
+            let rest = held.split_off(held.len() - if more_may_follow { unfinished(&held) } else { 0 });
+            let _ = append(run_folder, &redact::bytes(&std::mem::replace(&mut held, rest)), size / 2);
+            if closed {
+                return;
+            }
+        }
+    }
+}
+
+/// How many of the last bytes belong to a line or a key that has yet to end.
+fn unfinished(bytes: &[u8]) -> usize {
+    let since = |mark: &[u8]| {
+        Some(bytes.windows(mark.len()).rev().take(LONGEST_HELD_LINE).position(|part| part == mark)? + mark.len())
+    };
+    let line = since(b"\n").map(|length| length - 1).or((bytes.len() < LONGEST_HELD_LINE).then_some(bytes.len()));
+    let has_ended = |key: &usize| since(KEY_END).is_some_and(|end| end < *key && Some(end) > line);
+    since(KEY_START).filter(|key| !has_ended(key)).max(line).unwrap_or(0)
+}
+
+fn append(run_folder: &Path, mut bytes: &[u8], half: u64) -> io::Result<()> {
+    let [older, newer] = files(run_folder);
+    let half = usize::try_from(half).unwrap_or(usize::MAX).max(1);
+    bytes = &bytes[bytes.len().saturating_sub(half.saturating_mul(2))..];
+    while !bytes.is_empty() {
+        let mut file = open_private(&newer)?;
+        let room = half.saturating_sub(usize::try_from(file.metadata()?.len()).unwrap_or(half));
+        let (fits, rest) = bytes.split_at(room.min(bytes.len()));
+        file.write_all(fits)?;
+        if !rest.is_empty() {
+            fs::rename(&newer, &older)?;
+        }
+        bytes = rest;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_key_is_held_back_only_until_its_last_line() {
+        for (written, held) in [
+            ("one\n", "tw"),
+            ("one\n", "-----BEGIN K-----\nAAAA\n"),
+            ("one\n", "-----BEGIN K-----\nAAAA\n-----END K"),
+            ("-----BEGIN K-----\nAAAA\n-----END K-----\nnext\n", ""),
+            ("-----BEGIN K-----\nAAAA\n-----END K-----\n", "-----BEGIN K-----\n"),
+        ] {
+            assert_eq!(super::unfinished([written, held].concat().as_bytes()), held.len(), "{held}");
+        }
+    }
+}
