@@ -27,7 +27,8 @@ pub enum Action {
         summary: String,
     },
     /// Wait this long, counted from a time on the wall clock if there is one, and then for the fleet's leave.
-    AwaitTurn {
+    #[serde(rename = "await_turn")]
+    AwaitAdmission {
         from: Option<Timestamp>,
         #[serde(rename = "wait_ms", with = "crate::millis")]
         wait: Duration,

@@ -20,7 +20,7 @@ pub struct Verification {
 
 /// What is known of an attempt once it is over and all that it wrote has been read.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Aftermath {
+pub struct AttemptReview {
     /// Its conversation can be resumed.
     pub is_resumable: bool,
     /// Its output's last lines, redacted, and their digest.

@@ -1,6 +1,6 @@
 //! What a run and the fleet engine say to each other.
 
-use crate::{AgentKind, Cause, Quota, RunId, Spend, Trouble};
+use crate::{AgentKind, Cause, ProviderError, Quota, RunId, Spend};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -34,20 +34,23 @@ pub struct Slowdown {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Word {
+pub enum RunMessage {
     /// It would start its agent, or have it go on.
-    WantsTurn,
+    #[serde(rename = "wants_turn")]
+    WantsAdmission,
     /// Its agent took a step or got an answer, so the command can start.
     Progressed,
     /// What an adapter saw of a call: `None` is an answer.
-    ProviderSaid(Option<(Trouble, String)>),
+    #[serde(rename = "provider_said")]
+    ProviderAnswered(Option<(ProviderError, String)>),
     /// What the daemon before this one may not have heard or stored.
-    TroubleRecalled {
+    #[serde(rename = "trouble_recalled")]
+    ProviderErrorRecalled {
         account: String,
-        said: (Trouble, String),
+        said: (ProviderError, String),
     },
     QuotaRead(Quota),
-    Finished(Finish),
+    Finished(RunResult),
     WantsCall {
         call: u64,
         account: String,
@@ -55,7 +58,7 @@ pub enum Word {
     },
     CallAnswered {
         call: u64,
-        trouble: Option<(Trouble, String)>,
+        trouble: Option<(ProviderError, String)>,
     },
     /// Also for a call that gave up waiting.
     CallEnded {
@@ -66,7 +69,7 @@ pub enum Word {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Finish {
+pub enum RunResult {
     Succeeded,
     Failed { why: String, at_start: bool },
 }

@@ -1,9 +1,9 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    Activity, Aftermath, AgentId, AgentKind, Answer, Baseline, Cause, Checkpoint, Ending, Evidence, Finding, Health,
-    LeftOut, Mediation, ModelCall, Note, Process, ProcessId, Quota, Receipt, Repository, Resource, Resources, Signal,
-    Spared, Step, TreeLine, Trouble, Verification,
+    Activity, AgentId, AgentKind, Answer, AttemptReview, Baseline, Cause, Checkpoint, Ending, Evidence, Finding,
+    Health, LeftOut, Mediation, ModelCall, Note, Process, ProcessId, ProviderError, Quota, Receipt, Repository,
+    Resource, Resources, Signal, Spared, Step, TreeLine, Verification,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -105,7 +105,7 @@ pub enum Observation {
         agent: AgentId,
         error: String,
         #[serde(default)]
-        trouble: Option<Trouble>,
+        trouble: Option<ProviderError>,
     },
     /// A call went through the gateway, and its usage could not be read.
     CallUnmetered {
@@ -120,9 +120,10 @@ pub enum Observation {
         is_spent: bool,
         is_shared: bool,
     },
-    /// What [`crate::Action::AwaitTurn`] waited for.
-    TurnCame,
-    AttemptSettled(Aftermath),
+    /// What [`crate::Action::AwaitAdmission`] waited for.
+    #[serde(rename = "turn_came")]
+    Admitted,
+    AttemptSettled(AttemptReview),
     Verified {
         results: Vec<Verification>,
     },
@@ -162,10 +163,11 @@ pub enum Observation {
         agent: Option<AgentId>,
         reason: String,
     },
-    /// `was_barren`: it took steps, and the run had seen every one of them.
+    /// `had_nothing_new`: it took steps, and the run had seen every one of them.
     AgentLeft {
         agent: AgentId,
-        was_barren: bool,
+        #[serde(rename = "was_barren")]
+        had_nothing_new: bool,
     },
 
     /// `age` is that of the newest change.
@@ -197,7 +199,8 @@ pub enum Observation {
     },
     /// The runs just before this one that brought its task nothing new.
     TaskRecalled {
-        barren_runs: u32,
+        #[serde(rename = "barren_runs")]
+        runs_with_nothing_new: u32,
         #[serde(rename = "spent_ms", with = "crate::millis")]
         spent: Duration,
     },

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trouble {
-    pub kind: TroubleKind,
+pub struct ProviderError {
+    pub kind: ProviderErrorKind,
     /// When the provider said that it ends.
     pub until: Option<Timestamp>,
 }
@@ -14,14 +14,14 @@ pub struct Trouble {
 #[derive(Clone, Copy, Debug, strum::Display, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum TroubleKind {
+pub enum ProviderErrorKind {
     Throttled,
     Overloaded,
     QuotaSpent,
     LoginLost,
 }
 
-impl TroubleKind {
+impl ProviderErrorKind {
     /// Trying again soon may cure it.
     pub fn is_passing(self) -> bool {
         self <= Self::Overloaded

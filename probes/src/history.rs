@@ -14,7 +14,8 @@ const REMEMBERED: usize = 4096;
 #[derive(Default, Serialize, Deserialize)]
 struct Stored {
     last_ended: Timestamp,
-    barren_runs: u32,
+    #[serde(rename = "barren_runs")]
+    runs_with_nothing_new: u32,
     barren_since: Timestamp,
     /// Oldest first.
     digests: Vec<u64>,
@@ -57,11 +58,15 @@ impl History {
     }
 
     /// `present` yields digests of the state that this run starts in. Anything new there is reason to try again.
-    pub fn recall(&self, barren_runs: u32, present: impl FnOnce() -> Option<Vec<u64>>) -> Option<Observation> {
-        let stored = Some(self.load()).filter(|stored| stored.barren_runs >= barren_runs)?;
+    pub fn recall(
+        &self,
+        runs_with_nothing_new: u32,
+        present: impl FnOnce() -> Option<Vec<u64>>,
+    ) -> Option<Observation> {
+        let stored = Some(self.load()).filter(|stored| stored.runs_with_nothing_new >= runs_with_nothing_new)?;
         let spent = stored.last_ended.duration_since(stored.barren_since).unsigned_abs();
         let is_known = present()?.iter().all(|digest| stored.digests.contains(digest));
-        is_known.then_some(Observation::TaskRecalled { barren_runs: stored.barren_runs, spent })
+        is_known.then_some(Observation::TaskRecalled { runs_with_nothing_new: stored.runs_with_nothing_new, spent })
     }
 
     /// `harvest` is `None` when what the run brought is unknown.
@@ -71,9 +76,12 @@ impl History {
         let is_unknown = harvest.is_none();
         let brought = harvest.unwrap_or_default().0.into_iter().chain(state.iter().copied());
         stored.digests.extend(brought.filter(|digest| !known.contains(digest)));
-        stored.barren_runs =
-            if is_unknown || stored.digests.len() > known.len() { 0 } else { stored.barren_runs.saturating_add(1) };
-        if stored.barren_runs <= 1 {
+        stored.runs_with_nothing_new = if is_unknown || stored.digests.len() > known.len() {
+            0
+        } else {
+            stored.runs_with_nothing_new.saturating_add(1)
+        };
+        if stored.runs_with_nothing_new <= 1 {
             stored.barren_since = self.started;
         }
         stored.digests.drain(..stored.digests.len().saturating_sub(REMEMBERED));

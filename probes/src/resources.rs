@@ -18,7 +18,7 @@ const READ_AT_REST_EVERY: Duration = Duration::from_secs(5);
 
 /// What policy needs of the readings.
 #[derive(Clone, Copy, Default)]
-pub struct Vigilance {
+pub struct ReadingSettings {
     /// A reading at least this often, changed or not; `None` when no limit is set.
     pub every: Option<Duration>,
     /// Above this, shared pages are counted once, which is slower.
@@ -27,7 +27,7 @@ pub struct Vigilance {
 
 pub struct Meter {
     pub command: ProcessId,
-    vigilance: Vigilance,
+    reading_settings: ReadingSettings,
     /// The size of each file that is open for writing, when it was first seen.
     first_sizes: HashMap<(u64, u64), u64>,
     read_at: Instant,
@@ -35,19 +35,19 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(command: ProcessId, vigilance: Vigilance) -> Self {
-        Self { command, vigilance, first_sizes: HashMap::new(), read_at: Instant::now(), reported: None }
+    pub fn new(command: ProcessId, reading_settings: ReadingSettings) -> Self {
+        Self { command, reading_settings, first_sizes: HashMap::new(), read_at: Instant::now(), reported: None }
     }
 
     /// A reading, if one is due and tells something new.
     pub(crate) fn look(&mut self, tree: &Tree, agents: &Agents) -> Option<Resources> {
-        let every = self.vigilance.every;
+        let every = self.reading_settings.every;
         if self.read_at.elapsed() < every.map_or(READ_AT_REST_EVERY, |every| every.min(Duration::from_millis(500))) {
             return None;
         }
         self.read_at = Instant::now();
         let mut now = self.measure(tree, agents, false);
-        if self.vigilance.exact_memory_above.is_some_and(|limit| now.memory > limit) {
+        if self.reading_settings.exact_memory_above.is_some_and(|limit| now.memory > limit) {
             now = self.measure(tree, agents, true);
         }
         let differs = |one: u64, other: u64, least: u64| one.abs_diff(other) > least.max(one.min(other) / 10);
@@ -122,7 +122,7 @@ impl Meter {
             let branch = &mut branches[index];
             branch.memory += process.memory(is_exact).unwrap_or(0);
             branch.processes += 1;
-            if self.vigilance.every.is_some() {
+            if self.reading_settings.every.is_some() {
                 // An agent's counters take in those of every tool that it has collected.
                 let stored = process.io().filter(|_| branch.role != BranchRole::Agent).map_or(0, |io| io.stored);
                 let grown = self.most_grown(process, &earlier_sizes);

@@ -3,7 +3,7 @@
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
-use loopwarden_model::{Trouble, TroubleKind};
+use loopwarden_model::{ProviderError, ProviderErrorKind};
 use regex::Regex;
 use std::sync::LazyLock;
 
@@ -28,24 +28,26 @@ fn pattern(text: &str) -> Regex {
 }
 
 /// `error` is a provider's answer or a CLI's account of one, and never a tool's output.
-pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<Trouble> {
+pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<ProviderError> {
     static STATUS: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"(?-u)(?:^|[ (\[=\x22]|:\x20?[\x20]|\x22:)(40[12]|429|50[0234]|529)\b"));
     let lower = error.to_lowercase();
     let has = |marks: &[&str]| marks.iter().any(|mark| lower.contains(mark));
     let kind = match status.or_else(|| STATUS.captures(error)?[1].parse().ok()) {
         _ if has(&[OWN_MARK]) => return None,
-        Some(402) => TroubleKind::QuotaSpent,
-        None | Some(400 | 403 | 429) if has(&QUOTA) => TroubleKind::QuotaSpent,
-        Some(401) => TroubleKind::LoginLost,
-        None | Some(400 | 403) if has(&LOGIN) => TroubleKind::LoginLost,
-        Some(429) => TroubleKind::Throttled,
-        Some(500 | 502..=504 | 529) => TroubleKind::Overloaded,
-        None if has(&["rate limit", "rate_limit", "too many requests", "resource_exhausted"]) => TroubleKind::Throttled,
-        None if has(&["overloaded", "high demand"]) => TroubleKind::Overloaded,
+        Some(402) => ProviderErrorKind::QuotaSpent,
+        None | Some(400 | 403 | 429) if has(&QUOTA) => ProviderErrorKind::QuotaSpent,
+        Some(401) => ProviderErrorKind::LoginLost,
+        None | Some(400 | 403) if has(&LOGIN) => ProviderErrorKind::LoginLost,
+        Some(429) => ProviderErrorKind::Throttled,
+        Some(500 | 502..=504 | 529) => ProviderErrorKind::Overloaded,
+        None if has(&["rate limit", "rate_limit", "too many requests", "resource_exhausted"]) => {
+            ProviderErrorKind::Throttled
+        }
+        None if has(&["overloaded", "high demand"]) => ProviderErrorKind::Overloaded,
         _ => return None,
     };
-    Some(Trouble { kind, until: in_fields(error, now).or_else(|| on_the_clock(error, now, TimeZone::system())) })
+    Some(ProviderError { kind, until: in_fields(error, now).or_else(|| on_the_clock(error, now, TimeZone::system())) })
 }
 
 fn in_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
@@ -87,7 +89,7 @@ fn on_the_clock(error: &str, now: Timestamp, local: TimeZone) -> Option<Timestam
 #[cfg(test)]
 mod tests {
     use super::*;
-    use TroubleKind::{LoginLost, Overloaded, QuotaSpent, Throttled};
+    use ProviderErrorKind::{LoginLost, Overloaded, QuotaSpent, Throttled};
 
     fn now() -> Timestamp {
         "2026-12-31T22:00:00Z".parse().unwrap()

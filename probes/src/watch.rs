@@ -2,13 +2,13 @@
 
 pub use crate::evidence::output::{Sample, Source};
 
-use crate::agents::{Agents, IsRisky, Obstacle};
+use crate::agents::{Agents, IsRisky, SendError};
 use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::Work;
 use crate::history::{Harvest, History};
 use crate::processes::{Entry, Tree};
-use crate::resources::{Meter, Vigilance};
+use crate::resources::{Meter, ReadingSettings};
 use crate::screen::{OwnTerminal, Screens};
 use crate::wire::{Exchange, Relayed};
 use crate::{redact, waiting};
@@ -25,14 +25,14 @@ const SHORTEST_WINDOW: Duration = Duration::from_millis(250);
 const LONGEST_WINDOW: Duration = Duration::from_secs(10);
 
 /// Where a run works, and how its task is remembered.
-pub struct Place {
+pub struct Workspace {
     files: Files,
     history: Option<History>,
     /// Of the command line, which differs from run to run in a batch.
     command_digest: u64,
 }
 
-impl Place {
+impl Workspace {
     pub fn new(
         directory: &std::path::Path,
         excluded: Vec<PathBuf>,
@@ -46,9 +46,11 @@ impl Place {
         files.look().ok().and(files.last.as_ref()).map(|fingerprint| fingerprint.digest)
     }
 
-    /// What the task's last runs say about this one, if at least `barren_runs` of them brought nothing.
-    pub fn recall(&mut self, barren_runs: u32) -> Option<Observation> {
-        self.history.as_ref()?.recall(barren_runs, || Some(vec![Self::state(&mut self.files)?, self.command_digest]))
+    /// What the task's last runs say about this one, if at least `runs_with_nothing_new` of them brought nothing.
+    pub fn recall(&mut self, runs_with_nothing_new: u32) -> Option<Observation> {
+        self.history
+            .as_ref()?
+            .recall(runs_with_nothing_new, || Some(vec![Self::state(&mut self.files)?, self.command_digest]))
     }
 
     /// Keeps the count going for a run that was not started, since the loop around it goes on.
@@ -60,7 +62,7 @@ impl Place {
 pub struct Setup {
     pub command: ProcessId,
     pub started: Timestamp,
-    pub place: Place,
+    pub place: Workspace,
     pub steps_file: Option<PathBuf>,
     /// A parent judges its child's steps, so they are passed up.
     pub parents_steps_file: Option<PathBuf>,
@@ -71,7 +73,7 @@ pub struct Setup {
     pub shortest_patience: Option<Duration>,
     /// Remember this run even if it held no agent.
     pub is_remembered: bool,
-    pub vigilance: Vigilance,
+    pub reading_settings: ReadingSettings,
     pub relayed: Option<Arc<Relayed>>,
     pub is_risky: Option<IsRisky>,
 }
@@ -79,7 +81,7 @@ pub struct Setup {
 #[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Watch {
     command: ProcessId,
-    place: Place,
+    place: Workspace,
     is_remembered: bool,
     agents: Agents,
     screens: Screens,
@@ -113,7 +115,7 @@ impl Watch {
             is_output_whole: setup.is_output_whole,
             printed: Harvest::default(),
             work: Work::new(setup.command),
-            meter: Meter::new(setup.command, setup.vigilance),
+            meter: Meter::new(setup.command, setup.reading_settings),
             last_screen: Vec::new(),
             window: setup
                 .shortest_patience
@@ -158,7 +160,7 @@ impl Watch {
         observations
     }
 
-    pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), Obstacle> {
+    pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), SendError> {
         self.last_news = Instant::now();
         self.agents.send(agent, text, &self.tree(), &mut self.screens)
     }

@@ -4,7 +4,7 @@
 
 use crate::checkpoint::revert;
 use crate::ipc::control::{self, Request};
-use crate::store::home::{Home, Shelf, open_private, take_turn};
+use crate::store::home::{Folder, Home, lock_file, open_private};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +14,7 @@ use loopwarden_probes::{processes, redact};
 use std::io::Write;
 use std::process::Stdio;
 
-pub enum Deed {
+pub enum PersonAction {
     Acknowledge,
     Answer(Answer),
     RejectAndRevert,
@@ -24,7 +24,7 @@ pub enum Deed {
     Retry(Option<String>),
 }
 
-impl Deed {
+impl PersonAction {
     pub fn named(verb: &str, text: Option<&str>) -> Option<Self> {
         let text = text.map(str::trim).filter(|text| !text.is_empty());
         Some(match verb {
@@ -40,8 +40,8 @@ impl Deed {
 }
 
 /// `name` is an incident, or a run for its newest. Returns what was done, in words.
-pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<String> {
-    if matches!(deed, Deed::Acknowledge) {
+pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -> Result<String> {
+    if matches!(action, PersonAction::Acknowledge) {
         return Ok(format!(
             "acknowledged {}",
             ledger.acknowledge(name)?.iter().map(|incident| &*incident.id).collect::<Vec<_>>().join(", ")
@@ -53,7 +53,7 @@ pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<S
         None => ledger.find(name)?.id,
     };
     // Of two answers at once, the second finds the first in the journal.
-    let _turn = take_turn(&ledger.home.path(Shelf::Runs, &id).join("answer.lock"))?;
+    let _turn = lock_file(&ledger.home.path(Folder::Runs, &id).join("answer.lock"))?;
     ledger.catch_up()?;
     let (run, home) = (ledger.find(id.as_str())?, ledger.home.clone());
     let newest = || {
@@ -65,10 +65,10 @@ pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<S
             .map(|incident| incident.id.clone())
     };
     let incident = named.map(|incident| incident.id).or_else(newest).unwrap_or_default();
-    let done = match deed {
-        Deed::Acknowledge => unreachable!("it needs no run"),
-        Deed::Answer(answer) => self::answer(&home, &run, incident, answer, by)?,
-        Deed::RejectAndRevert => {
+    let done = match action {
+        PersonAction::Acknowledge => unreachable!("it needs no run"),
+        PersonAction::Answer(answer) => self::answer(&home, &run, incident, answer, by)?,
+        PersonAction::RejectAndRevert => {
             revert::ensure_possible(&run)?;
             if run.review != Some(Review::Rejected) {
                 self::answer(&home, &run, incident, &Answer::Reject, by)?;
@@ -77,14 +77,16 @@ pub fn apply(ledger: &mut Ledger, name: &str, deed: &Deed, by: &str) -> Result<S
             ledger.catch_up()?;
             revert::revert(&ledger.find(id.as_str())?)?
         }
-        Deed::Fail(log) if run.is_live() => control::ask(&home, &run, &Request::Fail { log: log.clone() })
+        PersonAction::Fail(log) if run.is_live() => control::ask(&home, &run, &Request::Fail { log: log.clone() })
             .map(|_| format!("run {id} has the failure"))?,
-        Deed::Fail(log) => {
+        PersonAction::Fail(log) => {
             let again = start_again(&home, &run, &feedback::after_outside_failure(log))?;
             append(&home, &run, Observation::FailureReported { log: log.clone() }).map(|()| again)?
         }
-        Deed::Retry(_) if run.is_live() && run.attempt_started_at.is_some() => bail!("run {id} is still at work"),
-        Deed::Retry(text) => {
+        PersonAction::Retry(_) if run.is_live() && run.attempt_started_at.is_some() => {
+            bail!("run {id} is still at work")
+        }
+        PersonAction::Retry(text) => {
             let text = text.clone().unwrap_or_else(|| "Go on with the task.".to_owned());
             if run.is_live() {
                 self::answer(&home, &run, incident, &Answer::Reply(text), by)?
@@ -147,7 +149,7 @@ fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &
 fn append(home: &Home, run: &RunReport, observation: Observation) -> Result<()> {
     let (mut writer, records) = journal::Writer::resume(&home.journal(&run.id))?;
     writer.append(records.last().map(|last| last.elapsed).unwrap_or_default(), Entry::Observed(observation))?;
-    Ok(open_private(&home.path(Shelf::Ended, &run.id)).map(drop)?)
+    Ok(open_private(&home.path(Folder::Ended, &run.id)).map(drop)?)
 }
 
 /// A lost run's agent may still be at work, and a second one would fight it.
@@ -179,8 +181,8 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
         crate::checkpoint::restore::restore(repository, &checkpoint.commit, &checkpoint.worktree)?;
     }
     ensure!(run.directory.is_dir(), "{} is gone, and no checkpoint brings it back", run.directory.display());
-    let mut file = tempfile::NamedTempFile::new_in(home.path(Shelf::Runs, &run.id))?;
-    file.write_all(&serde_json::to_vec(&Again {
+    let mut file = tempfile::NamedTempFile::new_in(home.path(Folder::Runs, &run.id))?;
+    file.write_all(&serde_json::to_vec(&RestartRequest {
         run: run.id.clone(),
         conversation: run.conversation().map(str::to_owned),
         message: message.to_owned(),
@@ -194,13 +196,13 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
         .args(&run.command);
     home.pass_to(&mut command);
     let output = command.current_dir(&*run.directory).stdin(Stdio::null()).output()?;
-    ensure!(output.status.success(), "{}", crate::os::stderr::overhear(&output.stderr));
+    ensure!(output.status.success(), "{}", crate::os::stderr::message_from_stderr(&output.stderr));
     Ok(format!("run {} goes on as {}", run.id, String::from_utf8_lossy(&output.stdout).trim()))
 }
 
 /// What a run that follows another is given.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Again {
+pub struct RestartRequest {
     pub run: loopwarden_model::RunId,
     pub conversation: Option<String>,
     pub message: String,

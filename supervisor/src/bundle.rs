@@ -2,7 +2,7 @@
 //!
 //! Both are made from the journal and the log, which were redacted as they were written.
 
-use crate::store::home::{Home, Shelf};
+use crate::store::home::{Folder, Home};
 use crate::store::{journal, output_log};
 use anyhow::{Context, Result};
 use loopwarden_model::text::printable;
@@ -44,7 +44,7 @@ impl Bundle {
         if let Some(pids) = report.pids.filter(|_| report.is_live() && opening.pid_space == processes::pid_space()) {
             tree = Tree::below(pids.keeper).lines();
         }
-        let log = output_log::end(&home.path(Shelf::Runs, id), OUTPUT_KEPT);
+        let log = output_log::end(&home.path(Folder::Runs, id), OUTPUT_KEPT);
         let output = String::from_utf8_lossy(&escapes::strip(&log)).into_owned();
         let kernel = nix::sys::utsname::uname()
             .ok()
@@ -70,7 +70,7 @@ impl Bundle {
         write(file, format!("{:#}\n", self.json))
     }
 
-    pub fn leave_artifacts(&self, folder: &Path) -> Result<()> {
+    pub fn write_artifacts(&self, folder: &Path) -> Result<()> {
         self.write(&folder.join("bundle.json"))?;
         write(&folder.join("summary.md"), self.summary()?)?;
         let patch = folder.join("checkpoint.patch");

@@ -1,6 +1,6 @@
 //! Turns a loop's firings into runs. Each is stored with its run's id before anything starts, so none starts twice.
 
-use crate::store::home::{Home, create_private_folder, expand_tilde, open_private, take_turn};
+use crate::store::home::{Home, create_private_folder, expand_tilde, lock_file, open_private};
 use crate::store::ledger::Ledger;
 use crate::store::ledger::firings::{Fate, Firing};
 use crate::store::task_lock::TaskLock;
@@ -26,7 +26,7 @@ pub struct Starter<'a> {
 impl<'a> Starter<'a> {
     pub fn new(ledger: &'a Ledger, choice: &'a [String]) -> Result<Self> {
         create_private_folder(&ledger.home.payloads())?;
-        let turn = take_turn(&ledger.home.state.join("loops.lock"))?;
+        let turn = lock_file(&ledger.home.state.join("loops.lock"))?;
         Ok(Self { ledger, choice, _turn: turn })
     }
 
@@ -97,7 +97,7 @@ impl<'a> Starter<'a> {
         command.args(self.choice).arg("--").args(definition.words()).current_dir(directory).stdin(Stdio::null());
         home.pass_to(&mut command);
         let output = command.output()?;
-        ensure!(output.status.success(), "{}", crate::os::stderr::overhear(&output.stderr));
+        ensure!(output.status.success(), "{}", crate::os::stderr::message_from_stderr(&output.stderr));
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Closes the runs whose guard and keeper both died. With descent no longer provable, leftovers are only listed.
 
 use crate::checkpoint::{Checkpointer, Occasion};
-use crate::store::home::{Home, Shelf};
+use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use crate::store::recorder::{Recorder, Resumed};
 use anyhow::Result;
@@ -10,7 +10,7 @@ use loopwarden_probes::processes::{self, Entry, Tree};
 use std::fs::File;
 
 pub fn close_all(home: &Home) {
-    for id in home.list(Shelf::Live) {
+    for id in home.list(Folder::Live) {
         if !journal::is_held(&home.journal(&id)) {
             // A run that cannot be closed now stays marked, and the next command tries again.
             let _ = close(home, &id);
@@ -20,7 +20,7 @@ pub fn close_all(home: &Home) {
 
 fn close(home: &Home, id: &RunId) -> Result<()> {
     // Commands that find the same lost run take turns, and the later ones find it closed.
-    let marker = File::open(home.path(Shelf::Live, id))?;
+    let marker = File::open(home.path(Folder::Live, id))?;
     marker.lock()?;
     if !home.journal(id).exists() {
         return Ok(home.mark_ended(id)?);

@@ -1,7 +1,7 @@
 //! Removes old runs with their checkpoints, and never a live run, an open incident or the only copy of someone's work.
 
 use crate::checkpoint::discard;
-use crate::store::home::Shelf;
+use crate::store::home::Folder;
 use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -30,10 +30,10 @@ pub struct Kept {
 
 pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) -> Result<Pruned> {
     let size = |id: RunId| {
-        let files = fs::read_dir(ledger.home.path(Shelf::Runs, &id)).into_iter().flatten().flatten();
+        let files = fs::read_dir(ledger.home.path(Folder::Runs, &id)).into_iter().flatten().flatten();
         (id.to_string(), files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum())
     };
-    let sizes: HashMap<String, u64> = ledger.home.list(Shelf::Runs).into_iter().map(size).collect();
+    let sizes: HashMap<String, u64> = ledger.home.list(Folder::Runs).into_iter().map(size).collect();
     let in_trouble: BTreeSet<RunId> =
         ledger.incidents(false)?.into_iter().filter_map(|incident| incident.run).collect();
     let (mut pruned, now) = (Pruned { remaining_bytes: sizes.values().sum(), ..Pruned::default() }, Timestamp::now());
@@ -51,7 +51,7 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
             if !is_dry_run {
                 // In this order, so that whoever is killed in between leaves the next one something to find.
                 discard::remove_ref(&run)?;
-                let folder = ledger.home.path(Shelf::Runs, &run.id);
+                let folder = ledger.home.path(Folder::Runs, &run.id);
                 folder
                     .exists()
                     .then(|| fs::remove_dir_all(&folder))

@@ -55,7 +55,7 @@ fn policy(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
 fn values(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
     let mut loaded = DEFAULTS.clone();
     if loaded.set(&format!("{}={}", bytes.choose(&DEFAULTS.settings)?.key, words.text(bytes)?)).is_ok() {
-        assert!(Loaded::thaw("", &loaded.freeze()).is_ok(), "a journal could not give this policy back");
+        assert!(Loaded::from_json("", &loaded.to_json()).is_ok(), "a journal could not give this policy back");
     }
     Ok(())
 }

@@ -153,7 +153,7 @@ impl RunReport {
             Observation::Answered { incident, answer, by } => self.answer(&incident, &answer, &by),
             Observation::CallsHeld { .. }
             | Observation::BudgetReached { .. }
-            | Observation::TurnCame
+            | Observation::Admitted
             | Observation::AttemptSettled(_)
             | Observation::ScopeChecked { .. }
             | Observation::MessageSent { .. }
@@ -256,7 +256,7 @@ impl RunReport {
             Action::Send { agent: None, .. } => self.retry("told at its prompt"),
             Action::StopRun { .. }
             | Action::Look
-            | Action::AwaitTurn { .. }
+            | Action::AwaitAdmission { .. }
             | Action::StartAttempt { .. }
             | Action::Send { .. }
             | Action::Verify

@@ -5,7 +5,7 @@ use super::ladder::{Failure, Phase};
 use crate::settings::escalation::Autonomy;
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{
-    Action, Activity, Aftermath, Cause, CauseKind, Confidence, Ending, IncidentKind, Mode, Outcome, Verdict,
+    Action, Activity, AttemptReview, Cause, CauseKind, Confidence, Ending, IncidentKind, Mode, Outcome, Verdict,
     Verification,
 };
 use std::collections::BTreeSet;
@@ -78,7 +78,7 @@ impl Engine {
     }
 
     /// All that the attempt wrote has been read, so it can be told whether the run is over.
-    pub(super) fn settle_attempt(&mut self, aftermath: &Aftermath) {
+    pub(super) fn settle_attempt(&mut self, aftermath: &AttemptReview) {
         self.judge_metering();
         self.claims.tolerated.clear();
         self.claims.is_dirty |= self.ladder.phase == Phase::Verifying;
@@ -135,7 +135,7 @@ impl Engine {
         }
     }
 
-    fn failure_of(&self, verdict: &Verdict, aftermath: &Aftermath) -> Failure {
+    fn failure_of(&self, verdict: &Verdict, aftermath: &AttemptReview) -> Failure {
         let (cause, trouble) = (verdict.cause.clone(), self.parking.trouble.map(|trouble| trouble.kind));
         let kind = match cause.kind {
             CauseKind::Stall => IncidentKind::Stall,
@@ -157,7 +157,8 @@ impl Engine {
             kind,
             cause,
             evidence: words.map(|words| format!("Its output ended with:\n{words}")).unwrap_or_default(),
-            digest: (!trouble.is_some_and(loopwarden_model::TroubleKind::is_passing)).then(|| digest_of(&sameness)),
+            digest: (!trouble.is_some_and(loopwarden_model::ProviderErrorKind::is_passing))
+                .then(|| digest_of(&sameness)),
             is_mendable: !is_barred && !is_the_fleets,
         }
     }

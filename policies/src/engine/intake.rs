@@ -73,7 +73,9 @@ impl Engine {
             }
 
             Observation::CheckpointSaved(_) => self.resolve(&Topic::Checkpoint),
-            Observation::TaskRecalled { barren_runs, spent } => self.judge_task(*barren_runs, *spent),
+            Observation::TaskRecalled { runs_with_nothing_new, spent } => {
+                self.judge_task(*runs_with_nothing_new, *spent);
+            }
             Observation::LookTaken => {
                 for suspect in self.suspects() {
                     self.treat_loop(&suspect);
@@ -133,7 +135,7 @@ impl Engine {
             Observation::AttemptSettled(aftermath) => self.settle_attempt(aftermath),
             Observation::ScopeChecked { breaches, is_whole } => self.judge_scope(breaches, *is_whole),
             _ if !self.circumstances.is_running() => {}
-            Observation::TurnCame => {
+            Observation::Admitted => {
                 std::mem::take(&mut self.is_queued).then(|| self.clock.resume());
                 self.take_turn();
             }
@@ -157,8 +159,8 @@ impl Engine {
                 self.claims.is_interactive |= *is_interactive;
                 self.agents.insert(agent.clone(), found);
             }
-            Observation::AgentLeft { agent, was_barren } => {
-                if self.agents.remove(agent).is_some_and(|agent| agent.is_successor && *was_barren) {
+            Observation::AgentLeft { agent, had_nothing_new } => {
+                if self.agents.remove(agent).is_some_and(|agent| agent.is_successor && *had_nothing_new) {
                     self.succession.barren += 1;
                 } else {
                     (self.succession.barren, self.succession.since) = (0, now);

@@ -167,7 +167,7 @@ impl Engine {
 
     fn retry(&mut self, advice: Option<&str>, wait: Duration) {
         self.enter(Phase::Retrying { message: self.feedback(advice) });
-        self.actions.push(Action::AwaitTurn { from: None, wait });
+        self.actions.push(Action::AwaitAdmission { from: None, wait });
     }
 
     pub(super) fn take_turn(&mut self) {
@@ -299,7 +299,7 @@ impl Engine {
                 self.close_case();
                 self.actions.extend(is_awaited.then_some(Action::Thaw));
                 self.enter(Phase::Retrying { message });
-                self.actions.push(Action::AwaitTurn { from: None, wait: Duration::ZERO });
+                self.actions.push(Action::AwaitAdmission { from: None, wait: Duration::ZERO });
             }
         }
     }

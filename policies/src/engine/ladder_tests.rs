@@ -1,8 +1,8 @@
 use super::tests::Trial;
 use super::*;
 use loopwarden_model::{
-    Aftermath, AgentKind, Answer, Ending, Evidence, Mediation, ModelCall, Outcome, ProcessId, Signal, Tokens, Trouble,
-    TroubleKind, Verification,
+    AgentKind, Answer, AttemptReview, Ending, Evidence, Mediation, ModelCall, Outcome, ProcessId, ProviderError,
+    ProviderErrorKind, Signal, Tokens, Verification,
 };
 
 pub fn started() -> Observation {
@@ -27,7 +27,7 @@ pub fn at_the_limit() -> Observation {
     Observation::ApiFailed {
         agent: agent(),
         error: String::new(),
-        trouble: Some(Trouble { kind: TroubleKind::QuotaSpent, until: None }),
+        trouble: Some(ProviderError { kind: ProviderErrorKind::QuotaSpent, until: None }),
     }
 }
 
@@ -73,17 +73,17 @@ impl Trial {
 
     pub fn exits(&mut self, second: u64, code: u8) -> &mut Self {
         self.at(second, Observation::AttemptEnded { ending: Ending::Code(code) });
-        self.at(second, Observation::AttemptSettled(Aftermath { is_resumable: true, ..Aftermath::default() }))
+        self.at(second, Observation::AttemptSettled(AttemptReview { is_resumable: true, ..AttemptReview::default() }))
     }
 
     fn again(&mut self, second: u64) -> &mut Self {
-        self.at(second, Observation::TurnCame).at(second, started())
+        self.at(second, Observation::Admitted).at(second, started())
     }
 
     /// Waits in seconds, tiers, and the things done.
     fn story(&self) -> String {
         let word = |(_, action): &(Duration, Action)| match action {
-            Action::AwaitTurn { wait, .. } => Some(format!("{}s", wait.as_secs())),
+            Action::AwaitAdmission { wait, .. } => Some(format!("{}s", wait.as_secs())),
             Action::OpenIncident(incident) => Some(format!("{}:{}", incident.kind, incident.tier)),
             Action::MoveIncident { tier: tier @ 2.., .. } => Some(format!("tier{tier}")),
             Action::StartAttempt { .. } => Some("start".to_owned()),
@@ -161,7 +161,7 @@ fn a_parked_interface_needs_nobody_and_is_not_typed_into_if_it_went_on_by_itself
         trial.at(1, at_the_limit()).at(1, doing(Activity::IdleAfterError { error: String::new() })).wait_until(800);
         assert_eq!(trial.state(), State::Parked);
         goes_on.then(|| trial.at(850, doing(Activity::Thinking)));
-        assert_eq!(trial.at(901, Observation::TurnCame).story(), expected);
+        assert_eq!(trial.at(901, Observation::Admitted).story(), expected);
     }
 }
 
@@ -174,7 +174,7 @@ fn an_interfaces_last_verdict_is_its_outcome_however_its_terminal_closes() {
             .turn(1, used(1))
             .turn(2, changed())
             .at(3, checked(false))
-            .at(5, Observation::TurnCame)
+            .at(5, Observation::Admitted)
             .turn(6, used(1))
             .at(7, checked(passes));
         assert!(trial.story().starts_with("verify verification:1 2s send verify"), "{}", trial.story());
@@ -192,7 +192,7 @@ fn a_breach_is_never_retried_and_counts_again_at_the_end_unless_it_was_approved(
         assert_eq!(trial.at(1, breach()).state(), State::NeedsHuman);
         trial
             .at(2, Observation::Answered { incident: String::new(), answer, by: String::new() })
-            .at(2, Observation::TurnCame);
+            .at(2, Observation::Admitted);
         assert_eq!(trial.at(3, breach()).exits(4, 0).outcome(), Some(outcome));
     }
 }

@@ -5,7 +5,7 @@ use super::incidents::Topic;
 use super::ladder::Phase;
 use jiff::Timestamp;
 use loopwarden_model::text::{moment, rounded};
-use loopwarden_model::{Action, Activity, AgentId, IncidentKind, Mode, Quota, Trouble, TroubleKind};
+use loopwarden_model::{Action, Activity, AgentId, IncidentKind, Mode, ProviderError, ProviderErrorKind, Quota};
 use std::time::Duration;
 
 const GO_ON: &str = "The usage limit has been reset. Go on with the task from where you stopped.";
@@ -13,7 +13,7 @@ const GO_ON: &str = "The usage limit has been reset. Go on with the task from wh
 #[derive(Default)]
 pub struct Parking {
     /// The provider's last refusal, until a call is answered.
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<ProviderError>,
     /// The reset that a share of the plan was last waited for, so that a run which was resumed by hand goes on.
     frozen_until: Option<Timestamp>,
     /// When work must have restarted, on the watched clock.
@@ -21,10 +21,10 @@ pub struct Parking {
 }
 
 impl Engine {
-    pub(super) fn note_trouble(&mut self, agent: &AgentId, trouble: Trouble) {
+    pub(super) fn note_trouble(&mut self, agent: &AgentId, trouble: ProviderError) {
         // An adapter may tell of the same refusal as the gateway did, without its time.
         let known = self.parking.trouble.filter(|known| known.kind == trouble.kind).and_then(|known| known.until);
-        self.parking.trouble = Some(Trouble { until: trouble.until.or(known), ..trouble });
+        self.parking.trouble = Some(ProviderError { until: trouble.until.or(known), ..trouble });
         let is_the_fleets = !trouble.kind.is_passing() && self.policy.breaker.provider_errors.0.is_some();
         self.update(Some(agent), |agent| agent.is_excused = is_the_fleets);
     }
@@ -35,13 +35,13 @@ impl Engine {
     }
 
     /// The limit that this run should wait for.
-    pub(super) fn usage_limit(&self) -> Option<Trouble> {
+    pub(super) fn usage_limit(&self) -> Option<ProviderError> {
         self.parking.trouble.filter(|trouble| {
-            trouble.kind == TroubleKind::QuotaSpent && self.policy.quota.park && self.mode == Mode::Enforce
+            trouble.kind == ProviderErrorKind::QuotaSpent && self.policy.quota.park && self.mode == Mode::Enforce
         })
     }
 
-    pub(super) fn park(&mut self, limit: Trouble) {
+    pub(super) fn park(&mut self, limit: ProviderError) {
         let settings = &self.policy.quota;
         let (wait, reason) = match limit.until {
             Some(reset) => (settings.margin.0, format!("its usage limit resets at {}", moment(reset))),
@@ -52,7 +52,7 @@ impl Engine {
         };
         self.parking = Parking { frozen_until: self.parking.frozen_until, ..Parking::default() };
         self.enter(Phase::Parked { reason });
-        self.actions.push(Action::AwaitTurn { from: limit.until, wait });
+        self.actions.push(Action::AwaitAdmission { from: limit.until, wait });
     }
 
     /// Parks an interface that has stopped at the limit. It stays as it is, and may go on by itself.
@@ -85,7 +85,7 @@ impl Engine {
             self.enforce(Action::Freeze { reason: reason.clone() });
             if self.mode == Mode::Enforce {
                 self.enter(Phase::Frozen { reason });
-                self.actions.push(Action::AwaitTurn { from: quota.resets_at, wait });
+                self.actions.push(Action::AwaitAdmission { from: quota.resets_at, wait });
             }
         }
     }

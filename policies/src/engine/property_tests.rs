@@ -85,7 +85,7 @@ impl World {
 
     fn exit(&mut self, code: u8) {
         if std::mem::take(&mut self.is_live) {
-            self.see(Observation::AgentLeft { agent: agent(), was_barren: false });
+            self.see(Observation::AgentLeft { agent: agent(), had_nothing_new: false });
             self.trial.exits(self.second, code);
         }
     }
@@ -97,7 +97,7 @@ impl World {
             self.obeyed += 1;
             match action {
                 Action::StopRun { .. } => self.exit(143),
-                Action::AwaitTurn { .. } => self.see(Observation::TurnCame),
+                Action::AwaitAdmission { .. } => self.see(Observation::Admitted),
                 Action::StartAttempt { .. } => self.start(),
                 Action::Verify => self.see(checked(goes_well)),
                 Action::AskMediator { .. } => self.see(Observation::MediatorAnswered(if goes_well {

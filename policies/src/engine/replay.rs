@@ -18,13 +18,13 @@ pub fn exactly(engine: &mut Engine, records: impl IntoIterator<Item = Record>) -
 }
 
 /// Tries another policy on a journal. Its timers fall between the records, where a look finds nothing new.
-pub struct Rehearsal {
+pub struct PolicyReplay {
     engine: Engine,
     /// Its incidents and stops.
     pub decided: Vec<(Duration, Action)>,
 }
 
-impl Rehearsal {
+impl PolicyReplay {
     pub fn new(engine: Engine) -> Self {
         Self { engine, decided: Vec::new() }
     }
@@ -67,10 +67,10 @@ impl Rehearsal {
 
 /// The first stall in a list of steps, each with its agent: the step's number, from 1, and the verdict.
 pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Step)>) -> Option<(usize, String)> {
-    let (mut rehearsal, mut now) = (Rehearsal::new(engine), Duration::ZERO);
+    let (mut policy_replay, mut now) = (PolicyReplay::new(engine), Duration::ZERO);
     (1..).zip(steps).find_map(|(number, (agent, step))| {
-        if !rehearsal.engine.agents.contains_key(&agent) {
-            rehearsal.observe(
+        if !policy_replay.engine.agents.contains_key(&agent) {
+            policy_replay.observe(
                 now,
                 &Observation::AgentFound {
                     agent: agent.clone(),
@@ -83,8 +83,8 @@ pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Ste
             );
         }
         now += step.duration;
-        rehearsal.observe(now, &Observation::StepTaken { agent, step });
-        rehearsal.decided.drain(..).find_map(|(_, action)| match action {
+        policy_replay.observe(now, &Observation::StepTaken { agent, step });
+        policy_replay.decided.drain(..).find_map(|(_, action)| match action {
             Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall => Some((number, incident.summary)),
             _ => None,
         })

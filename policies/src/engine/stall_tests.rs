@@ -255,7 +255,7 @@ fn a_script_that_starts_agent_after_agent_for_nothing_is_a_stall() {
             let start = round * (10 + gap);
             trial
                 .at(start, found("a", AgentKind::Claude, 5))
-                .at(start + 10, Observation::AgentLeft { agent: name("a"), was_barren: round > 0 });
+                .at(start + 10, Observation::AgentLeft { agent: name("a"), had_nothing_new: round > 0 });
         }
         assert_eq!(stopped_at(trial), expected);
     }

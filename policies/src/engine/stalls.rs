@@ -187,11 +187,11 @@ impl Engine {
         }
     }
 
-    pub(super) fn judge_task(&mut self, barren_runs: u32, spent: Duration) {
-        if self.policy.stall.runs.0.is_none_or(|runs| barren_runs < runs) {
+    pub(super) fn judge_task(&mut self, runs_with_nothing_new: u32, spent: Duration) {
+        if self.policy.stall.runs.0.is_none_or(|runs| runs_with_nothing_new < runs) {
             return;
         }
-        let (runs, spent) = (counted(barren_runs, "run"), rounded(spent));
+        let (runs, spent) = (counted(runs_with_nothing_new, "run"), rounded(spent));
         let summary = format!("the task stalled: its last {runs} in a row, over {spent}, brought nothing new");
         self.open_incident(IncidentKind::Stall, summary.clone());
         if self.may_stop() {

@@ -1,6 +1,6 @@
 //! One ended run as something to learn from: what became of each attempt, and what a person told it.
 
-use crate::replay::Rehearsal;
+use crate::replay::PolicyReplay;
 use crate::{Engine, Loaded, Policy};
 use loopwarden_model::{Action, Answer, CauseKind, Entry, IncidentKind, Mode, Observation, Record, RunId, RunReport};
 use serde::Serialize;
@@ -66,7 +66,7 @@ pub(super) struct Stop {
 
 impl Attempt {
     pub fn replay(&self, policy: &Policy) -> Stop {
-        let mut rehearsal = Rehearsal::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
+        let mut policy_replay = PolicyReplay::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
         let (mut stop, mut news_at) = (Stop::default(), Duration::ZERO);
         for record in &self.records {
             let Entry::Observed(observation) = &record.entry else { continue };
@@ -74,9 +74,9 @@ impl Attempt {
                 stop.is_final &= !observation.is_evidence();
                 continue;
             }
-            rehearsal.take(record);
+            policy_replay.take(record);
             let is_stall = |(_, action): &(_, Action)| matches!(action, Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall);
-            let flagged_at = rehearsal.decided.drain(..).find(is_stall).map(|(at, _)| at);
+            let flagged_at = policy_replay.decided.drain(..).find(is_stall).map(|(at, _)| at);
             stop.since_news = flagged_at.unwrap_or(record.elapsed).saturating_sub(news_at);
             (stop.is_flagged, stop.is_final) =
                 (flagged_at.is_some(), flagged_at.is_some() && !observation.is_evidence());
@@ -94,7 +94,7 @@ impl Case {
     /// `None` for a journal that never opened or has not closed.
     pub fn read(records: Vec<Record>) -> Option<Self> {
         let Entry::Opened(opening) = &records.first()?.entry else { return None };
-        let mut engine = Engine::for_run(opening, Loaded::thaw("", &opening.policy).ok()?.policy);
+        let mut engine = Engine::for_run(opening, Loaded::from_json("", &opening.policy).ok()?.policy);
         let mut case = Self { report: RunReport::default(), attempts: Vec::new(), reply: None, feedback: Vec::new() };
         let mut began = None;
         for record in records {
@@ -166,7 +166,7 @@ impl Case {
     pub fn class(&self, all: &[Self]) -> Option<Class> {
         let (last, result) = (self.attempts.last(), self.report.delivery());
         let has_stalled = |fate| last.is_some_and(|last| last.fate == fate && last.had_stall);
-        let was_barren = || {
+        let had_nothing_new = || {
             let Some(last) = last.filter(|last| last.fate == Fate::Abandoned) else { return false };
             let news = last
                 .records
@@ -177,7 +177,7 @@ impl Case {
         Some(match result {
             _ if self.reply.is_some() && self.was_cured(all) => Class::ManualRecovery,
             _ if has_stalled(Fate::Healthy) => Class::FalseAlarm,
-            _ if has_stalled(Fate::Abandoned) || was_barren() => Class::LateStop,
+            _ if has_stalled(Fate::Abandoned) || had_nothing_new() => Class::LateStop,
             Some(result) if !result.has_succeeded && !self.report.outcome?.is_success() => Class::HardFailure,
             Some(result) if !result.has_succeeded || self.report.retries > 0 => Class::Rework,
             _ => return None,

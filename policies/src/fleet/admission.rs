@@ -26,14 +26,14 @@ impl Fleet {
             match (&directive, &mut guest.waiting) {
                 (Directive::Wait(reason), Some((_, told))) if told.as_ref() == Some(reason) => continue,
                 (Directive::Wait(reason), Some((_, told))) => *told = Some(reason.clone()),
-                _ => (guest.waiting, guest.has_place) = (None, guest.has_place || has_changed),
+                _ => (guest.waiting, guest.is_admitted) = (None, guest.is_admitted || has_changed),
             }
             self.effects.push(Effect::Tell(run, directive));
         }
     }
 
     fn placed(&self, in_group: impl Fn(&Member) -> bool) -> usize {
-        let here = self.guests.values().filter(|peer| peer.has_place).map(|peer| &peer.member);
+        let here = self.guests.values().filter(|peer| peer.is_admitted).map(|peer| &peer.member);
         here.chain(self.placed_elsewhere()).filter(|peer| !peer.is_child && in_group(peer)).count()
     }
 
@@ -54,7 +54,7 @@ impl Fleet {
         } else if guest.member.is_child {
             return Some(Directive::Go);
         }
-        let is_release = told.is_some() || guest.has_place;
+        let is_release = told.is_some() || guest.is_admitted;
         let rate = self.rate_of(self.asked(guest, |_| true, |policy| policy.admission.launches.0));
         let obstacle = self.tripped(guest).or_else(|| self.low_on_quota(guest)).or_else(|| self.crowded(guest));
         // A newcomer does not pass those that are being let go one by one.
@@ -87,7 +87,7 @@ impl Fleet {
 
     fn crowded(&self, guest: &Guest) -> Option<String> {
         type Bulkhead<'a> = (&'a str, fn(&Policy) -> Option<u32>, &'a dyn Fn(&Member) -> bool);
-        let own = Some(&guest.member).filter(|_| !guest.has_place)?;
+        let own = Some(&guest.member).filter(|_| !guest.is_admitted)?;
         let bulkheads: [Bulkhead<'_>; 4] = [
             ("runs", |policy| policy.admission.runs.0, &|_| true),
             ("per_agent", |policy| policy.admission.per_agent.0, &|peer| peer.agent == own.agent),

@@ -4,7 +4,7 @@ use super::{Fleet, Guest};
 use crate::settings::fleet::BreakerSettings;
 use jiff::Timestamp;
 use loopwarden_model::text::{counted, moment};
-use loopwarden_model::{IncidentKind, Member, RunId, Trouble, TroubleKind};
+use loopwarden_model::{IncidentKind, Member, ProviderError, ProviderErrorKind, RunId};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -39,7 +39,7 @@ enum Reason {
     StartsFail,
     ByHand,
     #[serde(untagged)]
-    Provider(TroubleKind),
+    Provider(ProviderErrorKind),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -216,10 +216,10 @@ impl Fleet {
             .insert(Trip { reason, why, until, is_firm: told.is_some(), probe: None })
             .describe(name, self.now);
         let kind = match reason {
-            Reason::Provider(TroubleKind::Throttled) => IncidentKind::Throttled,
-            Reason::Provider(TroubleKind::Overloaded) => IncidentKind::Overloaded,
-            Reason::Provider(TroubleKind::QuotaSpent) => IncidentKind::Quota,
-            Reason::Provider(TroubleKind::LoginLost) => IncidentKind::Login,
+            Reason::Provider(ProviderErrorKind::Throttled) => IncidentKind::Throttled,
+            Reason::Provider(ProviderErrorKind::Overloaded) => IncidentKind::Overloaded,
+            Reason::Provider(ProviderErrorKind::QuotaSpent) => IncidentKind::Quota,
+            Reason::Provider(ProviderErrorKind::LoginLost) => IncidentKind::Login,
             Reason::CrashLoop | Reason::StartsFail | Reason::ByHand => IncidentKind::Breaker,
         };
         // A graver trouble is another cause.
@@ -253,9 +253,9 @@ impl Fleet {
         }
     }
 
-    pub(super) fn judge_provider(&mut self, run: &RunId, account: &str, said: Option<(Trouble, String)>) {
+    pub(super) fn judge_provider(&mut self, run: &RunId, account: &str, said: Option<(ProviderError, String)>) {
         let (name, now, guest) = (of_account(account), self.now, &self.guests[run]);
-        let Some((Trouble { kind, until }, error)) = said else { return self.memory.breakers.close(&name, now) };
+        let Some((ProviderError { kind, until }, error)) = said else { return self.memory.breakers.close(&name, now) };
         let most = self.policies(guest).filter_map(|policy| policy.breaker.provider_errors.0).min();
         let until = until
             .filter(|until| *until > now)

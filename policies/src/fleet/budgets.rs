@@ -94,10 +94,10 @@ impl Fleet {
             let Some(guest) = self.guests.get_mut(run) else { continue };
             let before = std::mem::replace(&mut guest.budget, Standing { is_read: true, told: told.clone() }).told;
             if let Some((summary, is_spent)) =
-                told.filter(|(_, is_spent)| guest.has_place && before.is_none_or(|(_, was)| was != *is_spent))
+                told.filter(|(_, is_spent)| guest.is_admitted && before.is_none_or(|(_, was)| was != *is_spent))
             {
                 self.effects.push(Effect::Tell(run.clone(), Directive::Budget { summary, is_spent }));
-            } else if !guest.has_place {
+            } else if !guest.is_admitted {
                 // It is told once it has started.
                 guest.budget.told.take_if(|(_, is_spent)| !*is_spent);
             }

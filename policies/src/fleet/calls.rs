@@ -5,7 +5,7 @@ use super::pace::Pace;
 use super::{Effect, Fleet, Guest, breakers};
 use crate::settings::units::Rate;
 use jiff::Timestamp;
-use loopwarden_model::{Directive, Member, RunId, Spend, Trouble};
+use loopwarden_model::{Directive, Member, ProviderError, RunId, Spend};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -65,7 +65,7 @@ impl Provider {
 }
 
 impl Fleet {
-    pub(super) fn note_answer(&mut self, run: &RunId, id: u64, trouble: Option<(Trouble, String)>) {
+    pub(super) fn note_answer(&mut self, run: &RunId, id: u64, trouble: Option<(ProviderError, String)>) {
         let now = self.now;
         let account = self.providers.iter_mut().find_map(|(account, provider)| {
             provider.calls.iter_mut().find(|call| call.run == *run && call.id == id)?.went_well =

@@ -83,7 +83,7 @@ impl Fleet {
         self.cluster = Some(Cluster { last_turn: now, others: Some(hosts) });
         let effects = self.advance(now);
         self.cluster = Some(Cluster { last_turn: now, others: None });
-        placed.extend(self.guests.values().filter(|guest| guest.has_place).map(|guest| guest.member.clone()));
+        placed.extend(self.guests.values().filter(|guest| guest.is_admitted).map(|guest| guest.member.clone()));
         let requests = self.providers.iter().map(|(account, provider)| (account.clone(), provider.requests)).collect();
         let presence = Presence { at: now, placed, calls: self.own_uses(), launches: self.launches, requests };
         (effects, presence, self.memory.breakers.clone())
@@ -139,7 +139,7 @@ impl Fleet {
     }
 
     pub(super) fn claimed_elsewhere(&self, guest: &Guest) -> Option<String> {
-        let task = Some(&guest.member.task).filter(|_| guest.member.is_named && !guest.has_place)?;
+        let task = Some(&guest.member.task).filter(|_| guest.member.is_named && !guest.is_admitted)?;
         self.others().find_map(|(host, presence)| {
             let holder = presence.placed.iter().find(|member| member.is_named && member.task == *task)?;
             Some(format!("task `{task}` already has the live run {} on {host}", holder.run))

@@ -17,7 +17,7 @@ pub use cluster::Presence;
 
 use crate::Policy;
 use jiff::Timestamp;
-use loopwarden_model::{AgentKind, Directive, Finish, IncidentKind, Member, Quota, RunId, Spend, Word};
+use loopwarden_model::{AgentKind, Directive, IncidentKind, Member, Quota, RunId, RunMessage, RunResult, Spend};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -56,7 +56,7 @@ pub struct Memory {
 struct Guest {
     member: Member,
     policy: Policy,
-    has_place: bool,
+    is_admitted: bool,
     /// Since when it has wanted a turn, and the last reason that it was given.
     waiting: Option<(Timestamp, Option<String>)>,
     budget: budgets::Standing,
@@ -80,11 +80,11 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// `has_place`: its agent has been started, under an earlier daemon or none.
-    pub fn arrive(&mut self, member: Member, policy: Policy, has_place: bool) {
+    /// `is_admitted`: its agent has been started, under an earlier daemon or none.
+    pub fn arrive(&mut self, member: Member, policy: Policy, is_admitted: bool) {
         self.leave(&member.run);
         let budget = budgets::Standing::default();
-        self.guests.insert(member.run.clone(), Guest { member, policy, has_place, waiting: None, budget });
+        self.guests.insert(member.run.clone(), Guest { member, policy, is_admitted, waiting: None, budget });
     }
 
     /// Frees all that it held.
@@ -94,35 +94,35 @@ impl Fleet {
         self.memory.breakers.forget_probe(run);
     }
 
-    pub fn hear(&mut self, now: Timestamp, run: &RunId, word: Word) -> Vec<Effect> {
+    pub fn hear(&mut self, now: Timestamp, run: &RunId, word: RunMessage) -> Vec<Effect> {
         self.now = now;
         let Some(guest) = self.guests.get_mut(run) else { return Vec::new() };
         match word {
-            Word::WantsTurn => {
-                guest.waiting = Some((if guest.has_place { now } else { guest.member.launched_at }, None));
+            RunMessage::WantsAdmission => {
+                guest.waiting = Some((if guest.is_admitted { now } else { guest.member.launched_at }, None));
             }
-            Word::Progressed => self.memory.breakers.close(&breakers::of_command(&guest.member), now),
-            Word::ProviderSaid(said) => {
+            RunMessage::Progressed => self.memory.breakers.close(&breakers::of_command(&guest.member), now),
+            RunMessage::ProviderAnswered(said) => {
                 let account = guest.member.account.clone();
                 self.judge_provider(run, &account, said);
             }
-            Word::TroubleRecalled { account, said } => self.judge_provider(run, &account, Some(said)),
-            Word::QuotaRead(quota) => self.note_quota(run, quota),
-            Word::Finished(Finish::Succeeded) => {
+            RunMessage::ProviderErrorRecalled { account, said } => self.judge_provider(run, &account, Some(said)),
+            RunMessage::QuotaRead(quota) => self.note_quota(run, quota),
+            RunMessage::Finished(RunResult::Succeeded) => {
                 for name in [breakers::of_task(&guest.member), breakers::of_command(&guest.member)] {
                     self.memory.breakers.close(&name, now);
                 }
             }
-            Word::Finished(Finish::Failed { why, at_start }) => self.judge_failure(run, &why, at_start),
-            Word::WantsCall { call, account, estimate } => {
+            RunMessage::Finished(RunResult::Failed { why, at_start }) => self.judge_failure(run, &why, at_start),
+            RunMessage::WantsCall { call, account, estimate } => {
                 self.providers.entry(account).or_default().enqueue(run.clone(), call, estimate);
                 return self.finish_calls();
             }
-            Word::CallAnswered { call, trouble } => {
+            RunMessage::CallAnswered { call, trouble } => {
                 self.note_answer(run, call, trouble);
                 return self.finish_calls();
             }
-            Word::CallEnded { call, used } => {
+            RunMessage::CallEnded { call, used } => {
                 self.settle(run, call, used);
                 return self.finish_calls();
             }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{Request, load};
-use loopwarden_model::{Trouble, TroubleKind};
+use loopwarden_model::{ProviderError, ProviderErrorKind};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -53,7 +53,7 @@ fn pick<T: Clone>(index: Index, list: &[T]) -> Option<T> {
 }
 
 impl World {
-    fn say(&mut self, run: &RunId, word: Word) {
+    fn say(&mut self, run: &RunId, word: RunMessage) {
         let Some((host, _)) = self.runs.get(run) else { return };
         let effects = self.hosts[*host].hear(self.now, run, word);
         self.obey(effects);
@@ -124,13 +124,16 @@ impl World {
                 };
                 self.hosts[host].arrive(member, policy.clone(), false);
                 self.runs.insert(run.clone(), (host, task));
-                self.say(&run, Word::WantsTurn);
+                self.say(&run, RunMessage::WantsAdmission);
             }
             Event::End { run, has_failed } => self.finish(&pick(run, &self.placed)?, has_failed),
             Event::Call(run) => {
                 let run = pick(run, &self.placed)?;
                 self.held.push((run.clone(), self.numbers));
-                self.say(&run, Word::WantsCall { call: self.numbers, account: String::new(), estimate: ONE_CALL });
+                self.say(
+                    &run,
+                    RunMessage::WantsCall { call: self.numbers, account: String::new(), estimate: ONE_CALL },
+                );
             }
             Event::Answer { call, is_throttled } => self.answer(&pick(call, &self.in_flight)?, is_throttled),
         }
@@ -138,18 +141,22 @@ impl World {
     }
 
     fn finish(&mut self, run: &RunId, has_failed: bool) {
-        let failed = Finish::Failed { why: String::new(), at_start: true };
-        self.say(run, Word::Finished(if has_failed { failed } else { Finish::Succeeded }));
+        let failed = RunResult::Failed { why: String::new(), at_start: true };
+        self.say(run, RunMessage::Finished(if has_failed { failed } else { RunResult::Succeeded }));
         self.end(run);
     }
 
     fn answer(&mut self, (run, call): &(RunId, u64), is_throttled: bool) {
-        let trouble = Trouble { kind: TroubleKind::Throttled, until: Some(self.now + Duration::from_secs(5)) };
-        self.say(run, Word::CallAnswered { call: *call, trouble: is_throttled.then(|| (trouble, String::new())) });
+        let trouble =
+            ProviderError { kind: ProviderErrorKind::Throttled, until: Some(self.now + Duration::from_secs(5)) };
+        self.say(
+            run,
+            RunMessage::CallAnswered { call: *call, trouble: is_throttled.then(|| (trouble, String::new())) },
+        );
         let used = if is_throttled { Spend::default() } else { ONE_CALL };
         self.spent = self.spent + used;
         self.in_flight.retain(|(_, id)| id != call);
-        self.say(run, Word::CallEnded { call: *call, used });
+        self.say(run, RunMessage::CallEnded { call: *call, used });
     }
 }
 

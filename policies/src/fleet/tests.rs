@@ -1,6 +1,6 @@
 use super::*;
 use crate::{Request, load};
-use loopwarden_model::{QuotaWindow, Trouble, TroubleKind};
+use loopwarden_model::{ProviderError, ProviderErrorKind, QuotaWindow};
 
 /// A fleet driven in seconds, whose runs are numbers.
 #[derive(Default)]
@@ -19,12 +19,12 @@ fn id(run: u64) -> RunId {
     RunId::from_random(run)
 }
 
-fn trouble(kind: TroubleKind, until: Option<i64>) -> (Trouble, String) {
-    (Trouble { kind, until: until.map(at) }, "no".to_owned())
+fn trouble(kind: ProviderErrorKind, until: Option<i64>) -> (ProviderError, String) {
+    (ProviderError { kind, until: until.map(at) }, "no".to_owned())
 }
 
-fn failed(at_start: bool) -> Word {
-    Word::Finished(Finish::Failed { why: "it crashed".to_owned(), at_start })
+fn failed(at_start: bool) -> RunMessage {
+    RunMessage::Finished(RunResult::Failed { why: "it crashed".to_owned(), at_start })
 }
 
 impl Trial {
@@ -32,7 +32,7 @@ impl Trial {
         Self { sets: sets.split_whitespace().map(str::to_owned).collect(), ..Self::default() }
     }
 
-    fn say(&mut self, run: u64, word: Word) -> &mut Self {
+    fn say(&mut self, run: u64, word: RunMessage) -> &mut Self {
         let effects = self.fleet.hear(at(self.second), &id(run), word);
         self.effects.extend(effects.into_iter().map(|effect| (self.second, effect)));
         self
@@ -44,7 +44,7 @@ impl Trial {
         let member =
             Member { run: id(run), launched_at, task: group.to_owned(), label: group.to_owned(), ..Member::default() };
         self.fleet.arrive(member, load(&Request { sets: &self.sets, ..Request::default() }).unwrap().policy, false);
-        self.say(run, Word::WantsTurn)
+        self.say(run, RunMessage::WantsAdmission)
     }
 
     fn end(&mut self, run: u64) -> &mut Self {
@@ -53,7 +53,10 @@ impl Trial {
     }
 
     fn call(&mut self, run: u64, call: u64, tokens: u64) -> &mut Self {
-        self.say(run, Word::WantsCall { call, account: String::new(), estimate: Spend { tokens, cost: 0.0, calls: 1 } })
+        self.say(
+            run,
+            RunMessage::WantsCall { call, account: String::new(), estimate: Spend { tokens, cost: 0.0, calls: 1 } },
+        )
     }
 
     fn until(&mut self, second: i64) -> &mut Self {
@@ -143,7 +146,7 @@ fn a_crash_loop_opens_once_probes_alone_backs_off_and_closes_on_survival() {
 fn a_command_that_starts_for_no_task_is_held_and_a_vanished_probe_frees_its_place() {
     let mut trial = Trial::new("breaker.failures=2 breaker.cooldown=10s");
     trial.launch(1, "a").say(1, failed(true)).launch(2, "b").say(2, failed(true));
-    trial.launch(3, "c").launch(4, "d").launch(5, "e").until(15).end(3).until(20).say(4, Word::Progressed);
+    trial.launch(3, "c").launch(4, "d").launch(5, "e").until(15).end(3).until(20).say(4, RunMessage::Progressed);
     assert_eq!(trial.started()[2..], [(3, 10), (4, 16), (5, 20)]);
 }
 
@@ -152,10 +155,10 @@ fn twenty_lost_logins_are_one_incident_and_throttling_is_another() {
     let mut trial = Trial::new("breaker.provider_errors=3");
     trial.launch(1, "a");
     for (kind, expected) in
-        [(TroubleKind::Throttled, &["throttled"][..]), (TroubleKind::LoginLost, &["throttled", "login"])]
+        [(ProviderErrorKind::Throttled, &["throttled"][..]), (ProviderErrorKind::LoginLost, &["throttled", "login"])]
     {
         for _ in 0..20 {
-            trial.say(1, Word::ProviderSaid(Some(trouble(kind, None))));
+            trial.say(1, RunMessage::ProviderAnswered(Some(trouble(kind, None))));
         }
         assert_eq!(trial.incidents(), expected);
     }
@@ -166,8 +169,8 @@ fn a_spent_quota_holds_launches_until_its_reset_across_a_restart() {
     let mut trial = Trial::new("breaker.provider_errors=3");
     trial
         .launch(1, "a")
-        .say(1, Word::ProviderSaid(Some(trouble(TroubleKind::QuotaSpent, Some(500)))))
-        .say(1, Word::ProviderSaid(None));
+        .say(1, RunMessage::ProviderAnswered(Some(trouble(ProviderErrorKind::QuotaSpent, Some(500)))))
+        .say(1, RunMessage::ProviderAnswered(None));
     let memory = serde_json::from_str(&serde_json::to_string(&trial.fleet.memory).unwrap()).unwrap();
     trial.fleet = Fleet { memory, ..Fleet::default() };
     assert_eq!(trial.launch(2, "a").until(600).started()[1], (2, 500));
@@ -176,7 +179,7 @@ fn a_spent_quota_holds_launches_until_its_reset_across_a_restart() {
 #[test]
 fn a_used_share_of_the_week_holds_launches_and_one_of_a_session_does_not() {
     let mut trial = Trial::new("quota.hold_at=80% quota.window=week");
-    let used = |window| Word::QuotaRead(Quota { window, used: 0.8, resets_at: Some(at(50)) });
+    let used = |window| RunMessage::QuotaRead(Quota { window, used: 0.8, resets_at: Some(at(50)) });
     trial
         .launch(1, "a")
         .say(1, used(QuotaWindow::Session))
@@ -193,8 +196,8 @@ fn a_crowd_meets_retry_after_once_and_follows_one_probe() {
     for run in 1..=4 {
         trial.launch(run, "a").call(run, run, 0);
     }
-    trial.say(1, Word::CallAnswered { call: 1, trouble: Some(trouble(TroubleKind::Throttled, Some(30))) });
-    trial.until(33).say(2, Word::CallAnswered { call: 2, trouble: None });
+    trial.say(1, RunMessage::CallAnswered { call: 1, trouble: Some(trouble(ProviderErrorKind::Throttled, Some(30))) });
+    trial.until(33).say(2, RunMessage::CallAnswered { call: 2, trouble: None });
     assert_eq!(trial.sent(), [(1, 0), (2, 30), (3, 33), (4, 33)]);
 }
 
@@ -202,7 +205,7 @@ fn a_crowd_meets_retry_after_once_and_follows_one_probe() {
 fn calls_wait_for_a_free_slot_and_for_tokens_and_a_killed_run_frees_its_own() {
     let mut trial = Trial::new("provider.concurrent_calls=1 provider.tokens=1000/min");
     trial.launch(1, "a").launch(2, "a").call(1, 1, 10).call(2, 2, 5000).call(2, 3, 10).until(5).end(1).until(10);
-    trial.say(2, Word::CallEnded { call: 2, used: Spend { tokens: 1000, cost: 0.0, calls: 1 } });
+    trial.say(2, RunMessage::CallEnded { call: 2, used: Spend { tokens: 1000, cost: 0.0, calls: 1 } });
     assert_eq!(trial.until(99).sent(), [(1, 0), (2, 6), (3, 70)]);
 }
 

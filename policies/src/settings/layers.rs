@@ -190,13 +190,13 @@ impl Loaded {
     }
 
     /// Every value, for a journal to keep.
-    pub fn freeze(&self) -> serde_json::Value {
+    pub fn to_json(&self) -> serde_json::Value {
         serde_json::json!(self.table())
     }
 
     /// The policy that a journal kept. Keys that it predates take their defaults.
-    pub fn thaw(name: &str, frozen: &serde_json::Value) -> Result<Self, PolicyError> {
-        let table = Table::deserialize(frozen).map_err(|error| mistake("the journal's policy", error))?;
+    pub fn from_json(name: &str, stored: &serde_json::Value) -> Result<Self, PolicyError> {
+        let table = Table::deserialize(stored).map_err(|error| mistake("the journal's policy", error))?;
         let mut changes = Vec::new();
         flatten("", &table, &mut |key, value| changes.push(Setting { key, value, source: "journal".to_owned() }));
         let mut loaded = Self::defaults(name.to_owned());

@@ -80,16 +80,16 @@ fn later_layers_win_and_a_preset_lies_under_all_that_the_user_wrote() {
 #[test]
 fn a_starter_file_equals_its_preset_with_or_without_its_comments() {
     for (name, _) in PRESETS {
-        let preset = load(&Request { policy: Some(Path::new(name)), ..Request::default() }).unwrap().freeze();
+        let preset = load(&Request { policy: Some(Path::new(name)), ..Request::default() }).unwrap().to_json();
         let text = starter(name).unwrap();
-        assert_eq!(from_file(&text).unwrap().freeze(), preset);
-        assert_eq!(from_file(text.replace("\n# ", "\n").replace("extends", "#")).unwrap().freeze(), preset);
+        assert_eq!(from_file(&text).unwrap().to_json(), preset);
+        assert_eq!(from_file(text.replace("\n# ", "\n").replace("extends", "#")).unwrap().to_json(), preset);
     }
 }
 
 #[test]
 fn a_frozen_policy_thaws_even_when_it_predates_a_key() {
-    let thawed = Loaded::thaw("old", &serde_json::json!({"run": {"grace": "7s"}})).unwrap();
+    let thawed = Loaded::from_json("old", &serde_json::json!({"run": {"grace": "7s"}})).unwrap();
     assert_eq!((thawed.policy.run.grace.0, thawed.policy.stall.steps.0), (Duration::from_secs(7), 10));
 }
 

@@ -7,7 +7,7 @@ use crate::processes::Entry;
 use crate::screen::Screen;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, Trouble};
+use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, Quota};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -55,7 +55,7 @@ pub enum Reading {
     },
     Quota(Quota),
     Prompt(String),
-    ApiError(String, Option<Trouble>),
+    ApiError(String, Option<ProviderError>),
     Missed(String),
 }
 

@@ -24,7 +24,7 @@ pub struct Traits {
 }
 
 /// What the agents of one run share.
-pub struct Roster {
+pub struct AgentRegistry {
     pub command: ProcessId,
     /// What the gateway has counted already, if there is one.
     pub relayed: Option<Arc<Relayed>>,
@@ -46,7 +46,7 @@ pub struct Agent {
     threads: Vec<(String, Memory)>,
 }
 
-impl Roster {
+impl AgentRegistry {
     pub fn new(command: ProcessId) -> Self {
         Self {
             command,
@@ -169,7 +169,7 @@ impl Agent {
     }
 
     pub fn left(&self) -> Observation {
-        Observation::AgentLeft { agent: self.name.clone(), was_barren: self.has_yielded == Some(false) }
+        Observation::AgentLeft { agent: self.name.clone(), had_nothing_new: self.has_yielded == Some(false) }
     }
 
     fn memory(&mut self, thread: String) -> &mut Memory {

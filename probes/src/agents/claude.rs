@@ -11,7 +11,7 @@ use crate::processes::{Entry, is_portable};
 use crate::steps::Call;
 use crate::trouble::classify;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens, Trouble, TroubleKind};
+use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, ProviderErrorKind, Tokens};
 use serde_json::Value;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -176,10 +176,10 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     }
 }
 
-fn trouble(row: &Value, error: &str) -> Option<Trouble> {
+fn trouble(row: &Value, error: &str) -> Option<ProviderError> {
     if row["quotaLimits"]["status"] == "rejected" {
         let until = row["quotaLimits"]["resetsAt"].as_i64().and_then(|second| Timestamp::from_second(second).ok());
-        return Some(Trouble { kind: TroubleKind::QuotaSpent, until });
+        return Some(ProviderError { kind: ProviderErrorKind::QuotaSpent, until });
     }
     classify(row["apiErrorStatus"].as_u64().or(row["error"]["status"].as_u64()), error, Timestamp::now())
 }

@@ -9,7 +9,7 @@ use crate::processes::Entry;
 use crate::steps::Call;
 use crate::trouble::classify;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, Quota, QuotaWindow, Tokens, Trouble, TroubleKind};
+use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, ProviderErrorKind, Quota, QuotaWindow, Tokens};
 use serde_json::Value;
 use std::path::Path;
 use std::time::Duration;
@@ -155,9 +155,9 @@ impl Thread {
             ("event_msg", "task_started") => row.enter(Activity::Thinking),
             ("event_msg", "task_complete") if payload["error"].is_object() => {
                 let error = text(&payload["error"]["message"]);
-                let reset = |kind| Quota::last_reset(&self.quotas).filter(|_| kind == TroubleKind::QuotaSpent);
+                let reset = |kind| Quota::last_reset(&self.quotas).filter(|_| kind == ProviderErrorKind::QuotaSpent);
                 let trouble = classify(None, &error, Timestamp::now())
-                    .map(|Trouble { kind, until }| Trouble { kind, until: reset(kind).or(until) });
+                    .map(|ProviderError { kind, until }| ProviderError { kind, until: reset(kind).or(until) });
                 row.fail(error, trouble, true);
             }
             ("event_msg", "task_complete" | "turn_aborted") => row.enter(Activity::Idle),

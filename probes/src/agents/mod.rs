@@ -22,7 +22,7 @@ pub use adapter::PROFILES;
 pub use agent::IsRisky;
 pub use codex_launch::{fit_for_parking, without_shared_daemon};
 pub use routing::{Route, Router};
-pub use typing::Obstacle;
+pub use typing::SendError;
 
 use crate::evidence::work::Ownership;
 use crate::history::Harvest;
@@ -30,7 +30,7 @@ use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
 use crate::wire::{Exchange, Relayed};
 use adapter::{Profile, Reading, profile_of};
-use agent::{Agent, Roster, Traits};
+use agent::{Agent, AgentRegistry, Traits};
 use jiff::Timestamp;
 use loopwarden_model::{AgentId, AgentKind, BranchRole, Observation, ProcessId};
 use running::Running;
@@ -59,7 +59,7 @@ pub(crate) struct Agents {
     steps_file: Option<StepsFile>,
     /// Who the gateway's calls are put down to when no CLI is running: the last one, or else an agent known only by them.
     caller: Option<Agent>,
-    roster: Roster,
+    registry: AgentRegistry,
 }
 
 impl Agents {
@@ -70,16 +70,16 @@ impl Agents {
             has_had_adapter: false,
             steps_file: steps_file.map(|file| StepsFile::new(file, parents.map(|parents| (parents, command.pid)))),
             caller: None,
-            roster: Roster::new(command),
+            registry: AgentRegistry::new(command),
         }
     }
 
     pub fn equip(&mut self, relayed: Option<Arc<Relayed>>, is_risky: Option<IsRisky>) {
-        (self.roster.relayed, self.roster.is_risky) = (relayed, is_risky);
+        (self.registry.relayed, self.registry.is_risky) = (relayed, is_risky);
     }
 
     pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
-        (self.roster.command, self.since, self.caller) = (command, since, None);
+        (self.registry.command, self.since, self.caller) = (command, since, None);
         self.steps_file.as_mut().map(StepsFile::forget_agents);
     }
 
@@ -88,10 +88,11 @@ impl Agents {
             |running: &Running| exchange.conversation.is_some() && running.conversation == exchange.conversation;
         let has_steps = self.has_had_adapter || self.steps_file.as_ref().is_some_and(StepsFile::has_agents);
         if let Some(place) = self.running.iter().position(is_theirs).or((!self.running.is_empty()).then_some(0)) {
-            self.caller = Some(self.running[place].enrol(&mut self.roster).namesake());
+            self.caller = Some(self.running[place].enrol(&mut self.registry).namesake());
         }
-        let caller =
-            self.caller.get_or_insert_with(|| self.roster.enrol("gateway", AgentKind::Custom, None, Traits::default()));
+        let caller = self
+            .caller
+            .get_or_insert_with(|| self.registry.enrol("gateway", AgentKind::Custom, None, Traits::default()));
         let steps = exchange.steps.into_iter().filter(|_| !has_steps).map(|call| Reading::Step {
             id: None,
             thread: exchange.thread.clone(),
@@ -100,14 +101,14 @@ impl Agents {
         let mut readings: Vec<_> = steps.chain(exchange.quotas.into_iter().map(Reading::Quota)).collect();
         match exchange.usage {
             Some(Ok(call)) => readings.push(Reading::Usage { id: None, call }),
-            Some(Err(reason)) => self.roster.observations.push(Observation::CallUnmetered { reason }),
+            Some(Err(reason)) => self.registry.observations.push(Observation::CallUnmetered { reason }),
             None => {}
         }
         readings.extend(exchange.failure.map(|(trouble, error)| Reading::ApiError(error, trouble)));
         for reading in readings {
-            self.roster.record(caller, reading);
+            self.registry.record(caller, reading);
         }
-        std::mem::take(&mut self.roster.observations)
+        std::mem::take(&mut self.registry.observations)
     }
 
     /// With no name, the run must have just one agent with an interface.
@@ -117,7 +118,7 @@ impl Agents {
         text: &str,
         tree: &Tree,
         screens: &mut Screens,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), SendError> {
         let is_meant = |running: &&Running| {
             running.is_interactive()
                 && name.is_none_or(|name| running.agent.as_ref().is_some_and(|agent| agent.name == *name))
@@ -149,21 +150,21 @@ impl Agents {
             if own.is_empty() && running.processes.iter().any(|id| is_running(*id)) {
                 return true;
             }
-            running.read(&own, tree, screens, &mut self.roster);
+            running.read(&own, tree, screens, &mut self.registry);
             let stays = !own.is_empty() || running.is_behind();
             let left = running.agent.as_ref().filter(|_| !stays).map(Agent::left);
-            self.roster.observations.extend(left);
+            self.registry.observations.extend(left);
             stays
         });
         // An adapter sees each command, and a script's are seen only while they run.
-        if self.roster.is_risky.is_some() && !self.has_had_adapter {
-            let tools = tree.entries.iter().filter(|entry| entry.id != self.roster.command && !entry.is_fork);
-            tools.map(Entry::command).collect::<Vec<_>>().iter().for_each(|line| self.roster.check_command(line));
+        if self.registry.is_risky.is_some() && !self.has_had_adapter {
+            let tools = tree.entries.iter().filter(|entry| entry.id != self.registry.command && !entry.is_fork);
+            tools.map(Entry::command).collect::<Vec<_>>().iter().for_each(|line| self.registry.check_command(line));
         }
         if let Some(file) = &mut self.steps_file {
-            file.read(tree, &mut self.roster);
+            file.read(tree, &mut self.registry);
         }
-        std::mem::take(&mut self.roster.observations)
+        std::mem::take(&mut self.registry.observations)
     }
 
     pub fn end_last_line(&self) {
@@ -183,12 +184,12 @@ impl Agents {
     }
 
     pub fn has_found_any(&self) -> bool {
-        !self.roster.is_empty()
+        !self.registry.is_empty()
     }
 
     /// The digests of every step and note.
     pub fn take_harvest(&mut self) -> Harvest {
-        std::mem::take(&mut self.roster.harvest)
+        std::mem::take(&mut self.registry.harvest)
     }
 
     pub fn includes(&self, process: &Entry) -> bool {

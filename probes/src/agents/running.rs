@@ -2,8 +2,8 @@
 
 use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
-use super::agent::{Agent, QUOTED, Roster, Traits};
-use super::typing::Obstacle;
+use super::agent::{Agent, AgentRegistry, QUOTED, Traits};
+use super::typing::SendError;
 use crate::processes::{BACKGROUND_NAME, Entry, Tree};
 use crate::screen::{Screen, Screens};
 use crate::{redact, waiting};
@@ -99,7 +99,7 @@ impl Running {
     }
 
     /// `own` is empty once it has ended.
-    pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, roster: &mut Roster) {
+    pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, registry: &mut AgentRegistry) {
         let mut readings = Vec::new();
         self.adapter.read(own, &mut readings);
         let told = self.adapter.activities();
@@ -117,26 +117,26 @@ impl Running {
         self.conversation = conversations.next_back().or(self.conversation.take());
         // A whole turn may fit between two looks, and its end is news although the agent was idle at both.
         self.reported.take_if(|_| readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))));
-        let agent = self.enrol(roster);
+        let agent = self.enrol(registry);
         for reading in readings {
-            roster.take(agent, reading);
+            registry.take(agent, reading);
         }
         let agent = Some(agent.name.clone());
         if let Some((activity, is_unseen)) = now.filter(|now| self.reported.as_ref() != Some(now)) {
             if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) = (&activity, told.first()) {
                 // A title puts the tool's name before an object.
                 let object = call.split_once(' ').map(|(_, input)| input).filter(|input| input.starts_with("{\""));
-                roster.check_command(object.unwrap_or(call));
+                registry.check_command(object.unwrap_or(call));
             }
             self.reported = Some((activity.clone(), is_unseen));
-            roster.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });
+            registry.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });
         }
     }
 
-    pub fn enrol(&mut self, roster: &mut Roster) -> &mut Agent {
+    pub fn enrol(&mut self, registry: &mut AgentRegistry) -> &mut Agent {
         let (kind, launcher) = (self.profile.kind, self.processes[0]);
         let agent =
-            self.agent.get_or_insert_with(|| roster.enrol(&kind.to_string(), kind, Some(launcher), self.traits));
+            self.agent.get_or_insert_with(|| registry.enrol(&kind.to_string(), kind, Some(launcher), self.traits));
         agent.is_subscription = self.is_subscription;
         agent
     }
@@ -146,12 +146,12 @@ impl Running {
     }
 
     /// Whether its conversation waits for a prompt, as far as that can be told without its screen.
-    pub fn is_at_rest(&self) -> Result<(), Obstacle> {
+    pub fn is_at_rest(&self) -> Result<(), SendError> {
         match self.reported {
             _ if self.trust == Trust::UnknownVersion => Err("this version's screens are not known".into()),
             Some((Activity::Dialog { .. }, _)) => Err("a dialog is open, and only a person answers one".into()),
             _ if self.adapter.activities().first().is_none_or(Activity::is_at_rest) => Ok(()),
-            _ => Err(Obstacle::BUSY),
+            _ => Err(SendError::BUSY),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The agents that report their own steps, and the notes, that come through `LOOPWARDEN_STEPS`.
 
 use super::adapter::Reading;
-use super::agent::{Agent, Roster, Traits};
+use super::agent::{Agent, AgentRegistry, Traits};
 use crate::processes::{Tree, is_running};
 use crate::redact;
 use crate::steps::format::{StepLine, parse_line};
@@ -49,15 +49,15 @@ impl StepsFile {
         let _ = File::options().append(true).open(&self.tail.path).and_then(|mut file| file.write_all(b"\n"));
     }
 
-    pub fn read(&mut self, tree: &Tree, roster: &mut Roster) {
+    pub fn read(&mut self, tree: &Tree, registry: &mut AgentRegistry) {
         // Found before the file is read, so that no last step comes after its agent has left.
         let has_ended = |process: &ProcessId| !is_running(*process);
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
-        let mut take = |bytes: Option<&[u8]>, roster: &mut Roster| -> Result<(), String> {
+        let mut take = |bytes: Option<&[u8]>, registry: &mut AgentRegistry| -> Result<(), String> {
             let line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
             self.parents.as_ref().zip(bytes).map(|((file, pid), line)| pass_up(line, file, *pid));
             if let Some(note) = &line.note {
-                take_note(note, roster);
+                take_note(note, registry);
             }
             let key = (redact::quote(line.agent.as_deref().unwrap_or("agent"), NAME_WIDTH), line.pid);
             let usage = line.model_call()?.map(|call| Reading::Usage { id: None, call });
@@ -75,26 +75,26 @@ impl StepsFile {
                 return Err(format!("a run may have {MOST_AGENTS} agents at once"));
             }
             let (agent, _) = self.agents.entry(key).or_insert_with_key(|(name, _)| {
-                (roster.enrol(name, AgentKind::Custom, process, Traits::default()), process)
+                (registry.enrol(name, AgentKind::Custom, process, Traits::default()), process)
             });
-            usage.into_iter().chain(step).for_each(|reading| roster.take(agent, reading));
+            usage.into_iter().chain(step).for_each(|reading| registry.take(agent, reading));
             Ok(())
         };
         // The file appears when someone first appends to it.
         let _ = self.tail.read(|line| {
-            if let Err(why) = take(line.bytes, roster)
+            if let Err(why) = take(line.bytes, registry)
                 && self.bad_lines < MOST_NAMED
             {
                 self.bad_lines += 1;
                 let reason =
                     format!("line {} of LOOPWARDEN_STEPS was skipped: {}", line.number, redact::quote(&why, 200));
-                roster.observations.push(Observation::ReadingMissed { agent: None, reason });
+                registry.observations.push(Observation::ReadingMissed { agent: None, reason });
             }
         });
         self.tail.release();
         let left =
             self.agents.extract_if(.., |_, (_, process)| process.is_some_and(|process| ended.contains(&process)));
-        roster.observations.extend(left.map(|(_, (agent, _))| agent.left()));
+        registry.observations.extend(left.map(|(_, (agent, _))| agent.left()));
     }
 }
 
@@ -105,7 +105,7 @@ fn pass_up(line: &[u8], file: &Path, pid: i32) -> Option<()> {
     File::options().append(true).create(true).mode(0o600).open(file).ok()?.write_all(line.as_bytes()).ok()
 }
 
-fn take_note(note: &Note, roster: &mut Roster) {
+fn take_note(note: &Note, registry: &mut AgentRegistry) {
     let quote = |text: &String| redact::quote(text, NOTE_WIDTH);
     let quote_all = |items: &[String]| items.iter().take(MOST_NOTE_ITEMS).map(quote).collect();
     let (input, action) = (note.input.as_ref().map(quote), note.action.as_ref().map(quote));
@@ -117,7 +117,7 @@ fn take_note(note: &Note, roster: &mut Roster) {
         should_continue: note.should_continue,
     };
     let gist = crate::steps::mask::gist(format!("{note:?}").as_bytes()).unwrap_or_default();
-    roster.harvest.add(gist);
-    let is_new = roster.is_first(Some(&gist.to_string()));
-    roster.observations.push(Observation::NoteTaken { note, is_new });
+    registry.harvest.add(gist);
+    let is_new = registry.is_first(Some(&gist.to_string()));
+    registry.observations.push(Observation::NoteTaken { note, is_new });
 }

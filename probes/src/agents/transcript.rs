@@ -6,7 +6,7 @@ use crate::json::text;
 use crate::steps::Call;
 use crate::tail::Tail;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, ModelCall, Trouble};
+use loopwarden_model::{Activity, ModelCall, ProviderError};
 use serde_json::Value;
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -86,7 +86,7 @@ impl Row<'_> {
     }
 
     /// `is_last`: it will not try again.
-    pub fn fail(&mut self, error: String, trouble: Option<Trouble>, is_last: bool) {
+    pub fn fail(&mut self, error: String, trouble: Option<ProviderError>, is_last: bool) {
         self.readings.push(Reading::ApiError(error.clone(), trouble));
         let is_throttled = trouble.is_some_and(|trouble| trouble.kind.is_passing());
         self.enter(if is_last {

@@ -9,25 +9,25 @@ use std::time::{Duration, Instant};
 const BEFORE_ENTER: Duration = Duration::from_millis(300);
 const SHOWS_WITHIN: Duration = Duration::from_secs(5);
 
-pub enum Obstacle {
+pub enum SendError {
     /// It may be gone later.
     Passing(&'static str),
     Other(String),
 }
 
-impl Obstacle {
+impl SendError {
     pub(super) const BUSY: Self = Self::Passing("the agent did not come to its prompt in time");
 }
 
-impl<T: Into<String>> From<T> for Obstacle {
+impl<T: Into<String>> From<T> for SendError {
     fn from(why: T) -> Self {
         Self::Other(why.into())
     }
 }
 
 /// With no text, it submits what is typed there. The caller has seen that the conversation is at rest.
-pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text: &str) -> Result<(), Obstacle> {
-    let look = |screens: &mut Screens| -> Result<Screen, Obstacle> {
+pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text: &str) -> Result<(), SendError> {
+    let look = |screens: &mut Screens| -> Result<Screen, SendError> {
         let screen = screens
             .read_afresh(processes)
             .ok_or("its screen cannot be seen; start it in tmux, or with --pty or --detach")?;
@@ -35,11 +35,11 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
     };
     let screen = look(screens)?;
     match (screen.typed(), text.is_empty()) {
-        _ if (profile.is_busy)(&screen) => return Err(Obstacle::BUSY),
+        _ if (profile.is_busy)(&screen) => return Err(SendError::BUSY),
         // It may be our last message, which the transcript can show before the screen is redrawn.
-        (Some(_), false) => return Err(Obstacle::Passing("someone has typed at its prompt, and has not sent it")),
+        (Some(_), false) => return Err(SendError::Passing("someone has typed at its prompt, and has not sent it")),
         (None, true) => return Ok(()),
-        (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(Obstacle::BUSY),
+        (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(SendError::BUSY),
         (None, false) => {
             // An escape would end the paste, and what followed would be keys.
             let plain: String =

@@ -15,7 +15,7 @@ use crate::agents::PROFILES;
 use crate::processes::Entry;
 use good_start::GoodStart;
 use loopwarden_model::{
-    AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, TroubleKind, Verdict,
+    AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, ProviderErrorKind, Verdict,
 };
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -119,7 +119,7 @@ impl Examiner {
                     self.version = self.version.take().or_else(|| version.clone());
                 }
                 Observation::ApiFailed { error, trouble, .. } => {
-                    let is_lost = trouble.is_some_and(|trouble| trouble.kind == TroubleKind::LoginLost);
+                    let is_lost = trouble.is_some_and(|trouble| trouble.kind == ProviderErrorKind::LoginLost);
                     let line = aftermath::line_about_login(error).or(is_lost.then_some(error));
                     findings
                         .extend(line.map(|line| aftermath::lost_login(line, Basis::Observed).with(Confidence::High)));

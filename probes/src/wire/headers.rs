@@ -2,7 +2,7 @@
 
 use crate::trouble;
 use jiff::{SignedDuration, Timestamp};
-use loopwarden_model::{Quota, QuotaWindow, Trouble, TroubleKind};
+use loopwarden_model::{ProviderError, ProviderErrorKind, Quota, QuotaWindow};
 
 pub type Headers<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -44,14 +44,14 @@ fn retry_after(headers: Headers<'_>, now: Timestamp) -> Option<Timestamp> {
     }
 }
 
-pub fn trouble(status: u16, headers: Headers<'_>, body: &str, now: Timestamp) -> Option<Trouble> {
+pub fn trouble(status: u16, headers: Headers<'_>, body: &str, now: Timestamp) -> Option<ProviderError> {
     if status == 429 && headers("anthropic-ratelimit-unified-status").is_some_and(|status| status == "rejected") {
-        return Some(Trouble {
-            kind: TroubleKind::QuotaSpent,
+        return Some(ProviderError {
+            kind: ProviderErrorKind::QuotaSpent,
             until: moment(headers, "anthropic-ratelimit-unified-reset"),
         });
     }
-    let Trouble { kind, until } = trouble::classify(Some(status.into()), body, now)?;
-    let spent = || Quota::last_reset(&quotas(headers)).filter(|_| kind == TroubleKind::QuotaSpent);
-    Some(Trouble { kind, until: spent().or_else(|| retry_after(headers, now)).or(until) })
+    let ProviderError { kind, until } = trouble::classify(Some(status.into()), body, now)?;
+    let spent = || Quota::last_reset(&quotas(headers)).filter(|_| kind == ProviderErrorKind::QuotaSpent);
+    Some(ProviderError { kind, until: spent().or_else(|| retry_after(headers, now)).or(until) })
 }

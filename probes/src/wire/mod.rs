@@ -8,7 +8,7 @@ pub use reply::Reply;
 pub use request::Request;
 
 use crate::steps::Call;
-use loopwarden_model::{ModelCall, Quota, Trouble};
+use loopwarden_model::{ModelCall, ProviderError, Quota};
 use std::borrow::Cow;
 use std::io::Read;
 use std::sync::atomic::AtomicU64;
@@ -23,7 +23,7 @@ pub struct Exchange {
     pub conversation: Option<String>,
     /// The error is why it could not be counted.
     pub usage: Option<Result<ModelCall, String>>,
-    pub failure: Option<(Option<Trouble>, String)>,
+    pub failure: Option<(Option<ProviderError>, String)>,
     pub quotas: Vec<Quota>,
     /// Tells a script's conversations apart.
     pub thread: String,

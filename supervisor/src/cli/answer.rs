@@ -2,7 +2,7 @@
 
 use super::incidents::Subject;
 use super::{Reporting, Target, print};
-use crate::answers::{self, Deed};
+use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
@@ -72,25 +72,29 @@ pub struct SendOptions {
     wait: Period,
 }
 
-fn apply(name: &str, deed: &Deed, as_json: bool) -> Result<()> {
-    let done = answers::apply(&mut Ledger::open_on_disk(&Home::locate()?)?, name, deed, &super::user())?;
+fn apply(name: &str, action: &PersonAction, as_json: bool) -> Result<()> {
+    let done = answers::apply(&mut Ledger::open_on_disk(&Home::locate()?)?, name, action, &super::user())?;
     if as_json { print::json(&serde_json::json!({ "result": done })) } else { print::table([[done]]) }
 }
 
 pub fn reply(ReplyOptions { subject, text }: ReplyOptions) -> Result<()> {
-    apply(&subject.incident, &Deed::Answer(Answer::Reply(text)), subject.json)
+    apply(&subject.incident, &PersonAction::Answer(Answer::Reply(text)), subject.json)
 }
 
 pub fn approve(subject: &Subject) -> Result<()> {
-    apply(&subject.incident, &Deed::Answer(Answer::Approve), subject.json)
+    apply(&subject.incident, &PersonAction::Answer(Answer::Approve), subject.json)
 }
 
 pub fn reject(RejectOptions { subject, revert }: &RejectOptions) -> Result<()> {
-    apply(&subject.incident, &if *revert { Deed::RejectAndRevert } else { Deed::Answer(Answer::Reject) }, subject.json)
+    apply(
+        &subject.incident,
+        &if *revert { PersonAction::RejectAndRevert } else { PersonAction::Answer(Answer::Reject) },
+        subject.json,
+    )
 }
 
 pub fn retry(RetryOptions { reporting, text }: RetryOptions) -> Result<()> {
-    apply(&reporting.target.run, &Deed::Retry(text), reporting.json)
+    apply(&reporting.target.run, &PersonAction::Retry(text), reporting.json)
 }
 
 pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
@@ -100,7 +104,7 @@ pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
     };
     let log = loopwarden_probes::excerpts::shortened(&loopwarden_probes::excerpts::ends_of(source));
     ensure!(!log.is_empty(), "{} holds no text", file.display());
-    apply(&reporting.target.run, &Deed::Fail(log), reporting.json)
+    apply(&reporting.target.run, &PersonAction::Fail(log), reporting.json)
 }
 
 /// Returns once the agent's own transcript shows the message.

@@ -5,7 +5,7 @@ use super::control::ask;
 use crate::ipc::control::{self, Request, Typing};
 use crate::keeper::SCREEN_RESET;
 use crate::os::console::{self, RawMode};
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::os::{self, signals};
 use anyhow::Result;
 use nix::libc::{SIGCONT, SIGWINCH};
@@ -26,7 +26,11 @@ pub fn attach(target: &Target) -> Result<()> {
         stdout().write_all(&[SCREEN_RESET, b"\r\n"].concat())?;
     }
     drop(raw);
-    say(if was_left? { format!("left run {id}, which goes on") } else { format!("run {id} closed its terminal") });
+    print_message(if was_left? {
+        format!("left run {id}, which goes on")
+    } else {
+        format!("run {id} closed its terminal")
+    });
     Ok(())
 }
 
@@ -49,8 +53,8 @@ fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
             let length = output.len();
             keeper.consume(length);
         }
-        if let Some(arrival) = signals.take() {
-            match arrival.number {
+        if let Some(received) = signals.take() {
+            match received.number {
                 SIGWINCH | SIGCONT => drop(resize()),
                 _ => return Ok(true),
             }

@@ -58,7 +58,7 @@ impl Choice {
         if self.name().is_some() {
             return self.load();
         }
-        let mut loaded = Loaded::thaw(&opening.policy_name, &opening.policy)?;
+        let mut loaded = Loaded::from_json(&opening.policy_name, &opening.policy)?;
         self.sets.iter().try_for_each(|set| loaded.set(set))?;
         Ok(loaded)
     }
@@ -80,7 +80,7 @@ impl Choice {
         let loaded = self.load_for(request)?;
         let review = || Evolution::new(loaded.clone()).and_then(|evolution| evolution.review()).ok()?;
         let Some(summary) = (!loaded.variants.is_empty()).then(review).flatten() else { return Ok(loaded) };
-        crate::os::stderr::say(summary);
+        crate::os::stderr::print_message(summary);
         self.load_for(request)
     }
 

@@ -3,7 +3,7 @@
 use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
 use crate::os;
-use crate::store::home::{Home, Shelf};
+use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use anyhow::Result;
 use clap::Args;
@@ -91,7 +91,7 @@ fn sweep() -> Item {
             orphan that drops its environment, takes one that carries the run's mark for the run's, and sees no network use";
         return amiss(Status::Warning, "sweep", summary, "read docs/macos.md");
     }
-    if processes::proc_is_ours() && crate::os::platform::take_in_orphans().is_ok() {
+    if processes::proc_is_ours() && crate::os::platform::become_subreaper().is_ok() {
         return fine("sweep", "subreapers work, and /proc shows our processes");
     }
     amiss(
@@ -188,7 +188,7 @@ fn leftovers(home: &Home) -> Vec<Item> {
             format!("run {id} has ended, and left {}: {}", counted(processes.len(), "process"), commands.join(", "));
         amiss(Status::Warning, "leftovers", summary, format!("if nobody uses them, `kill {}`", pids.join(" ")))
     });
-    let lost = home.list(Shelf::Live).into_iter().filter(has_ended).map(|id| {
+    let lost = home.list(Folder::Live).into_iter().filter(has_ended).map(|id| {
         amiss(
             Status::Warning,
             "leftovers",

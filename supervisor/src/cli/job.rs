@@ -1,8 +1,8 @@
 //! `job`: lets an agent start something long without waiting for it or leaking it. A job is a child run with a deadline.
 
 use super::{Reporting, SUCCESS, control, logs, print, ps, run};
-use crate::os::stderr::say;
-use crate::store::home::{Home, Shelf};
+use crate::os::stderr::print_message;
+use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use crate::store::output_log::Reader;
@@ -87,7 +87,7 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
     let mut job = Command::new(std::env::current_exe()?);
     job.args(["run", "--job", id.as_str()]).args(sets.map(|set| format!("--set={set}"))).arg("--").args(command);
     let mut job = job.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    let (began, mut log) = (Instant::now(), Reader::new(&home.path(Shelf::Runs, &id)));
+    let (began, mut log) = (Instant::now(), Reader::new(&home.path(Folder::Runs, &id)));
     loop {
         let has_ended = job.try_wait()?.is_some();
         stdout().write_all(&log.read()?).and_then(|()| stdout().flush())?;
@@ -96,15 +96,15 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
                 .context("the job could not be recorded; may this process write to the state folder?")?;
             job.cause
                 .filter(|cause| cause.kind != loopwarden_model::CauseKind::Exited)
-                .inspect(|cause| say(&cause.summary));
+                .inspect(|cause| print_message(&cause.summary));
             return job.exit.context("the job's end could not be recorded");
         }
         if began.elapsed() >= policy.job.foreground.0
             && journal::is_held(&home.journal(&id))
-            && home.path(Shelf::Live, &id).exists()
+            && home.path(Folder::Live, &id).exists()
         {
             let limit = rounded(policy.job.limit.0);
-            say(format_args!(
+            print_message(format_args!(
                 "still running, for {limit} at most: `loopwarden job status {id}`, and likewise `logs` and `stop`"
             ));
             writeln!(stdout(), "{id}")?;

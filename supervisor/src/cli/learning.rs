@@ -4,7 +4,7 @@ use super::policy::Chosen;
 use super::{print, run};
 use crate::evolution::Evolution;
 use crate::evolution::artifact::Artifact;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::store::home::Home;
 use crate::store::recorder::Recorder;
 use crate::store::secrets;
@@ -132,7 +132,7 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
         () => format!("`loopwarden policy adopt ID` adopts one. {UNKNOWABLE}"),
     };
     if as_json {
-        candidates.is_empty().then(|| say(verdict));
+        candidates.is_empty().then(|| print_message(verdict));
         return print::json(&candidates);
     }
     for candidate in &candidates {

@@ -1,8 +1,8 @@
 //! `logs`: the output that a run kept, as plain text.
 
 use super::{Target, print};
-use crate::os::stderr::say;
-use crate::store::home::Shelf;
+use crate::os::stderr::print_message;
+use crate::store::home::Folder;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use crate::store::output_log::Reader;
@@ -33,9 +33,9 @@ pub fn print(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&options.target.run)?;
     if let Some(place) = &run.direct_output {
-        say(format_args!("the output went straight to {place} and is not in the log; --pty would log it"));
+        print_message(format_args!("the output went straight to {place} and is not in the log; --pty would log it"));
     }
-    let mut reader = Reader::new(&ledger.home.path(Shelf::Runs, &run.id));
+    let mut reader = Reader::new(&ledger.home.path(Folder::Runs, &run.id));
     loop {
         let is_last = !options.follow || !journal::is_held(&ledger.home.journal(&run.id));
         let output = reader.read()?;

@@ -57,7 +57,7 @@ pub fn execute(options: &Options) -> Result<()> {
         (Some(_), _) if options.json => print::json(&firing),
         (Some(run), _) => {
             if is_repeat || firing.state == "waiting" {
-                crate::os::stderr::say(if is_repeat {
+                crate::os::stderr::print_message(if is_repeat {
                     "this event has come before"
                 } else {
                     "it is queued; `serve` starts it in its turn"

@@ -35,7 +35,7 @@ mod top;
 mod watch;
 
 use crate::ipc::control::Request;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loopwarden_model::Ending;
@@ -196,7 +196,7 @@ pub fn main() -> Ending {
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
             return Ending::Signal(crate::os::signals::name(nix::libc::SIGPIPE));
         }
-        say(format_args!("{error:#}"));
+        print_message(format_args!("{error:#}"));
         if passes_status { Ending::REFUSED } else { FAILURE }
     })
 }
@@ -213,7 +213,7 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Unblocked { command } => {
             nix::sys::signal::SigSet::empty().thread_set_mask()?;
             let (program, arguments) = command.split_first().context("no command")?;
-            say(std::process::Command::new(program).args(arguments).exec());
+            print_message(std::process::Command::new(program).args(arguments).exec());
             return Ok(Ending::NOT_FOUND);
         }
         Command::Watch(options) => return watch::watch(options),

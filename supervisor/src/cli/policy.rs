@@ -73,7 +73,7 @@ pub fn execute(command: &Command) -> Result<()> {
             let loaded = subject.load()?;
             let sources = loaded.settings.iter().map(|setting| (setting.key.clone(), setting.source.clone().into()));
             let sources: serde_json::Map<_, _> = sources.collect();
-            print::json(&serde_json::json!({ "name": loaded.name, "values": loaded.freeze(), "sources": sources }))
+            print::json(&serde_json::json!({ "name": loaded.name, "values": loaded.to_json(), "sources": sources }))
         }
         Command::Show(subject) => {
             let settings = subject.load()?.settings.into_iter();

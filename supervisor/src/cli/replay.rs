@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Action, Entry, Mode, Opening, RunId};
-use loopwarden_policies::replay::{Rehearsal, first_stall};
+use loopwarden_policies::replay::{PolicyReplay, first_stall};
 use loopwarden_policies::{Engine, Policy};
 use loopwarden_probes::steps::recording::{Recording, recordings};
 use serde_json::json;
@@ -69,26 +69,26 @@ fn replay_steps(file: &Path, policy: &Policy, as_json: bool) -> Result<()> {
 fn replay_run(name: &str, options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(name)?;
-    let mut rehearsal = None;
-    journal::read(&ledger.home.journal(&run.id), 0, |record| match (&record.entry, &mut rehearsal) {
+    let mut policy_replay = None;
+    journal::read(&ledger.home.journal(&run.id), 0, |record| match (&record.entry, &mut policy_replay) {
         (Entry::Opened(opening), None) => {
             let begin = |loaded: loopwarden_policies::Loaded| {
                 (
                     loaded.name,
-                    Rehearsal::new(Engine::for_run(
+                    PolicyReplay::new(Engine::for_run(
                         &Opening { mode: Mode::Enforce, ..*opening.clone() },
                         loaded.policy,
                     )),
                 )
             };
-            rehearsal = Some(options.policy.load_in_place_of(opening).map(begin));
+            policy_replay = Some(options.policy.load_in_place_of(opening).map(begin));
         }
-        (_, Some(Ok((_, rehearsal)))) => rehearsal.take(&record),
+        (_, Some(Ok((_, policy_replay)))) => policy_replay.take(&record),
         _ => {}
     })?;
-    let (policy, rehearsal) = rehearsal.context("the run's journal has no first record")??;
+    let (policy, policy_replay) = policy_replay.context("the run's journal has no first record")??;
     let decisions: Vec<_> =
-        rehearsal.decided.iter().filter_map(|(at, action)| Some((*at, describe(action)?))).collect();
+        policy_replay.decided.iter().filter_map(|(at, action)| Some((*at, describe(action)?))).collect();
     let first_stop = decisions.iter().position(|(_, (action, _))| action.starts_with("stop"));
     let decisions = &decisions[..first_stop.map_or(decisions.len(), |stop| stop + 1)];
     if options.json {
@@ -125,7 +125,7 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         Action::Verify => Some(("verify", "the agent claims to be done")),
         Action::AskMediator { .. } => Some(("ask_mediator", "retries have not cured it")),
         Action::ResolveIncident { .. }
-        | Action::AwaitTurn { .. }
+        | Action::AwaitAdmission { .. }
         | Action::Thaw
         | Action::SetStatus { .. }
         | Action::SetHealth { .. }

@@ -2,7 +2,7 @@
 
 use super::{FAILURE, Reporting, SUCCESS, print};
 use crate::checkpoint::restore;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -66,7 +66,7 @@ pub fn restore(options: &Options) -> Result<Ending> {
     if newer.is_empty() {
         return Ok(SUCCESS);
     }
-    say(format_args!(
+    print_message(format_args!(
         "{} changed since the checkpoint; `--into NEW_FOLDER` restores beside them",
         counted(newer.len(), "file")
     ));
@@ -89,7 +89,7 @@ pub fn claim(run: &RunReport) -> Result<()> {
     );
     let result = restore::restore(repository, &checkpoint.commit, &here.worktree)?;
     for path in result.newer {
-        say(format_args!("{} is newer here than in the checkpoint, and is kept", path.display()));
+        print_message(format_args!("{} is newer here than in the checkpoint, and is kept", path.display()));
     }
     Ok(())
 }

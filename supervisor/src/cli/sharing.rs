@@ -5,7 +5,7 @@ use super::print;
 use crate::evolution::Evolution;
 use crate::evolution::artifact::{Artifact, LARGEST, Publisher};
 use crate::evolution::remote::Remote;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};
@@ -58,7 +58,7 @@ fn tell(chosen: &Chosen, entry: &Value, line: String) -> Result<()> {
 }
 
 fn complain(name: &str, why: &anyhow::Error) {
-    say(format_args!("{name:.12} is refused: {why:#}"));
+    print_message(format_args!("{name:.12} is refused: {why:#}"));
 }
 
 pub fn execute(command: &Command) -> Result<()> {
@@ -140,7 +140,7 @@ fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
     assessed.sort_by_key(|(_, assessment)| {
         (!assessment.recommended, assessment.replay.map_or(usize::MAX, |trial| trial.candidate.false_stops))
     });
-    evolution.adopt_unasked(&artifacts, &cases)?.into_iter().for_each(say);
+    evolution.adopt_unasked(&artifacts, &cases)?.into_iter().for_each(print_message);
     if as_json {
         let merged = assessed.iter().map(|(artifact, assessment)| {
             let mut entry = entry(artifact);

@@ -2,7 +2,7 @@
 
 use super::choice::Choice;
 use super::print;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::store::home::Home;
 use crate::store::{journal, secrets};
 use anyhow::{Context, Result, ensure};
@@ -159,7 +159,7 @@ fn install(folder: &Path, choice: &Choice, names: &[String]) -> Result<Vec<Shim>
         )?;
         file.persist(folder.join(name))?;
         if on_path(name).iter().all(|file| is_shim(file)) {
-            say(format_args!("there is no {name} on this PATH for the shim to run"));
+            print_message(format_args!("there is no {name} on this PATH for the shim to run"));
         }
         let policy = policy.as_ref().map(|option| option.trim_start_matches("--policy=").to_owned());
         anyhow::Ok(Shim { name: name.clone(), path: folder.join(name), policy, active: false })
@@ -217,6 +217,6 @@ pub fn become_real(command: &[OsString]) -> Ending {
     } else {
         std::process::Command::new(&command[0]).args(&command[1..]).env(PASSES, passes).exec().to_string()
     };
-    say(format_args!("cannot run {}: {why}", command[0].display()));
+    print_message(format_args!("cannot run {}: {why}", command[0].display()));
     Ending::NOT_EXECUTABLE
 }

@@ -2,7 +2,7 @@
 
 use super::access::{Access, Denial};
 use super::{Daemon, aside, figures, page, triggers};
-use crate::answers::{self, Deed};
+use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request as Command};
 use crate::store::ledger::{Audience, Ledger, Unknown};
 use anyhow::{Context, Result};
@@ -30,9 +30,9 @@ const MOST_LISTED: u32 = 1000;
 
 pub type Shared = State<Arc<Daemon>>;
 
-pub struct Failure(pub StatusCode, pub String);
+pub struct ApiError(pub StatusCode, pub String);
 
-impl From<anyhow::Error> for Failure {
+impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         Self(
             if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE },
@@ -41,20 +41,20 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
-impl From<Denial> for Failure {
+impl From<Denial> for ApiError {
     fn from((status, why): Denial) -> Self {
         Self(status, why.to_owned())
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         (self.0, challenge, Json(json!({ "error": self.1 }))).into_response()
     }
 }
 
-pub type Served = Result<Response, Failure>;
+pub type Served = Result<Response, ApiError>;
 
 /// Returns the address that it got, which differs from the one asked for if that had port 0.
 pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result<SocketAddr> {
@@ -78,9 +78,9 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
         .route("/api/v1/runs/{run}/output", get(page::output))
         .route("/", get(page::shell))
         .route(HOOKS, post(triggers::hook).layer(DefaultBodyLimit::max(crate::loops::LARGEST_PAYLOAD)))
-        .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
+        .fallback(async || ApiError(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
         .method_not_allowed_fallback(async || {
-            Failure(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method".to_owned())
+            ApiError(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method".to_owned())
         })
         .layer(from_fn_with_state(Arc::new(access), gate));
     tokio::spawn(
@@ -112,7 +112,7 @@ async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -
 
 async fn metrics(State(daemon): Shared) -> Served {
     // No token guards this route, so the reason stays in the daemon's log.
-    let unready = |_| Failure(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
+    let unready = |_| ApiError(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
     let text = figures::snapshot(&daemon, Audience::everyone())
         .await
         .map_err(unready)?
@@ -158,26 +158,26 @@ struct Words {
 
 async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Served {
     let words = if body.is_empty() { Ok(Words::default()) } else { serde_json::from_slice(&body) };
-    let Words { text, by, revert } = words.map_err(|error| Failure(StatusCode::BAD_REQUEST, error.to_string()))?;
-    let deed = match (Deed::named(&command, text.as_deref()), command.as_str()) {
-        (_, "reject") if revert => Deed::RejectAndRevert,
-        (Some(deed), _) => deed,
-        (None, "reply" | "fail") => return Err(Failure(StatusCode::BAD_REQUEST, format!("{command} needs a `text`"))),
-        (None, _) => return Err(Failure(StatusCode::NOT_FOUND, "there is no such command".to_owned())),
+    let Words { text, by, revert } = words.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.to_string()))?;
+    let action = match (PersonAction::named(&command, text.as_deref()), command.as_str()) {
+        (_, "reject") if revert => PersonAction::RejectAndRevert,
+        (Some(action), _) => action,
+        (None, "reply" | "fail") => return Err(ApiError(StatusCode::BAD_REQUEST, format!("{command} needs a `text`"))),
+        (None, _) => return Err(ApiError(StatusCode::NOT_FOUND, "there is no such command".to_owned())),
     };
     let by = by.map_or_else(
         || "the API".to_owned(),
         |by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)),
     );
     // With a ledger of its own, since it may wait for a run to close.
-    let done = aside(move || answers::apply(&mut Ledger::open_on_disk(&daemon.home)?, &name, &deed, &by)).await;
+    let done = aside(move || answers::apply(&mut Ledger::open_on_disk(&daemon.home)?, &name, &action, &by)).await;
     let status =
         |error: &anyhow::Error| if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };
-    Ok(Json(json!({ "result": done.map_err(|error| Failure(status(&error), format!("{error:#}")))? })).into_response())
+    Ok(Json(json!({ "result": done.map_err(|error| ApiError(status(&error), format!("{error:#}")))? })).into_response())
 }
 
 async fn breakers(State(daemon): Shared) -> Response {
-    Json(daemon.state().hub.fleet.memory.breakers.report(Timestamp::now())).into_response()
+    Json(daemon.state().driver.fleet.memory.breakers.report(Timestamp::now())).into_response()
 }
 
 async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Served {
@@ -190,7 +190,7 @@ async fn command(State(daemon): Shared, Path((name, command)): Path<(String, Str
     let (run, home) = (daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?, daemon.home.clone());
     let id = run.id.clone();
     let asked = aside(move || control::ask(&home, &run, &command)).await;
-    asked.map_err(|error| Failure(StatusCode::CONFLICT, format!("{error:#}")))?;
+    asked.map_err(|error| ApiError(StatusCode::CONFLICT, format!("{error:#}")))?;
     Ok((StatusCode::ACCEPTED, Json(json!({ "id": id }))).into_response())
 }
 

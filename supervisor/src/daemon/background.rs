@@ -1,7 +1,7 @@
 //! What the daemon does unasked: follows the journals and its policy, closes lost runs, prunes, and leaves when idle.
 
 use super::{Daemon, PolicySource, aside, exports};
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::store::ledger::Ledger;
 use crate::{recovery, retention};
 use loopwarden_model::text::counted;
@@ -35,17 +35,17 @@ pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
 
 /// Says a lasting trouble once.
 #[derive(Default)]
-pub struct Complaint(Option<String>);
+pub struct ErrorLog(Option<String>);
 
-impl Complaint {
+impl ErrorLog {
     pub fn set(&mut self, trouble: Option<String>) {
-        trouble.as_ref().filter(|_| trouble != self.0).inspect(|trouble| say(trouble));
+        trouble.as_ref().filter(|_| trouble != self.0).inspect(|trouble| print_message(trouble));
         self.0 = trouble;
     }
 }
 
 async fn follow(daemon: Arc<Daemon>) {
-    let mut complaint = Complaint::default();
+    let mut complaint = ErrorLog::default();
     loop {
         complaint.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
         sleep(FOLLOW_EVERY).await;
@@ -73,7 +73,7 @@ async fn review_siblings(home: crate::store::home::Home) {
 
 /// The automatic mode of evolution.
 async fn adopt_variants(source: PolicySource) {
-    let mut complaint = Complaint::default();
+    let mut complaint = ErrorLog::default();
     loop {
         let source = source.clone();
         let adopted = aside(move || {
@@ -89,7 +89,7 @@ async fn adopt_variants(source: PolicySource) {
 }
 
 async fn review(daemon: Arc<Daemon>, source: PolicySource) {
-    let (mut complaint, mut needed_at) = (Complaint::default(), Instant::now());
+    let (mut complaint, mut needed_at) = (ErrorLog::default(), Instant::now());
     loop {
         let (home, source) = (daemon.home.clone(), source.clone());
         let policy = aside(move || {
@@ -116,9 +116,9 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
     let is_busy = {
         let state = daemon.state();
         let is_watched = state.address.is_some() || !state.heartbeats.is_empty();
-        is_watched || state.guests > 0 || state.exports.is_busy() || state.hub.fleet.has_business()
+        is_watched || state.guests > 0 || state.exports.is_busy() || state.driver.fleet.has_business()
     };
-    let takes_answers = crate::lock(&daemon.book).known().any(|channel| !channel.notifier.answers_from.is_empty());
+    let takes_answers = crate::lock(&daemon.registry).known().any(|channel| !channel.notifier.answers_from.is_empty());
     is_busy
         || daemon.has_post.load(Relaxed)
         || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
@@ -139,8 +139,8 @@ pub fn prune_soon(daemon: &Arc<Daemon>, settings: RetentionSettings) {
     let prune = async move {
         match aside(move || retention::prune(&Ledger::open_on_disk(&home)?, &settings, false)).await {
             Ok(pruned) if pruned.removed.is_empty() => {}
-            Ok(pruned) => say(format_args!("retention removed {}", counted(pruned.removed.len(), "run"))),
-            Err(error) => say(format_args!("retention failed: {error:#}")),
+            Ok(pruned) => print_message(format_args!("retention removed {}", counted(pruned.removed.len(), "run"))),
+            Err(error) => print_message(format_args!("retention failed: {error:#}")),
         }
     };
     tokio::spawn(prune.instrument(tracing::info_span!("prune")));

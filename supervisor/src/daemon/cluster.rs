@@ -1,7 +1,7 @@
 //! Takes this host's turns at the Valkey that hosts share, on a thread of its own.
 
 use super::Daemon;
-use super::background::Complaint;
+use super::background::ErrorLog;
 use crate::ipc::daemon::Cluster;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::spend::SpendRow;
@@ -33,15 +33,15 @@ pub fn join(daemon: &Arc<Daemon>, cluster: Cluster, may_move: bool) -> Result<()
     ensure!(may_move || !is_other, "the daemon has joined another cluster, and this run is counted there");
     if state.cluster.replace(cluster).is_none() {
         let ((wake, woken), daemon) = (mpsc::sync_channel(1), daemon.clone());
-        state.hub.fleet.join_cluster(Timestamp::now());
-        state.hub.wake_cluster = Some(wake);
+        state.driver.fleet.join_cluster(Timestamp::now());
+        state.driver.wake_cluster = Some(wake);
         std::thread::spawn(move || keep_sharing(&daemon, &woken));
     }
     Ok(())
 }
 
 fn keep_sharing(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
-    let (mut complaint, mut open) = (Complaint::default(), None::<Session>);
+    let (mut complaint, mut open) = (ErrorLog::default(), None::<Session>);
     while let Some(cluster) = { daemon.state().cluster.clone() } {
         let session = open.take().filter(|session| session.cluster == cluster);
         let shared = session.map_or_else(|| Session::open(daemon, cluster), Ok).and_then(|mut session| {
@@ -52,13 +52,13 @@ fn keep_sharing(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
         let trouble = shared.map(|session| open = Some(session)).err().map(|error| error.to_string());
         if let Some(why) = &trouble {
             let mut state = daemon.state();
-            let effects = state.hub.fleet.miss_turn(Timestamp::now(), why);
-            state.hub.carry_out(effects);
+            let effects = state.driver.fleet.miss_turn(Timestamp::now(), why);
+            state.driver.carry_out(effects);
             drop(state);
             std::thread::sleep(TURN_EVERY);
         }
         complaint.set(trouble.map(|why| format!("Valkey cannot be used: {why}")));
-        let is_waiting = daemon.state().hub.fleet.next_deadline().is_some();
+        let is_waiting = daemon.state().driver.fleet.next_deadline().is_some();
         let _ = woken.recv_timeout(if is_waiting { TURN_EVERY / 5 } else { TURN_EVERY });
     }
 }
@@ -107,10 +107,10 @@ impl Session {
         }
         // So that a launch in this turn is judged by it.
         if has_news {
-            let (questions, runs) = daemon.state().hub.fleet.questions();
-            let (spent, hub) = (self.ledger.spent(questions, 1)?, &mut daemon.state().hub);
-            let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
-            hub.carry_out(effects);
+            let (questions, runs) = daemon.state().driver.fleet.questions();
+            let (spent, driver) = (self.ledger.spent(questions, 1)?, &mut daemon.state().driver);
+            let effects = driver.fleet.take_answers(Timestamp::now(), spent, &runs);
+            driver.carry_out(effects);
         }
         Ok(())
     }
@@ -136,14 +136,14 @@ impl Session {
             .transpose()
             .context("its breakers need a newer loopwarden")?;
         let (effects, presence, agreed) =
-            daemon.state().hub.fleet.take_turn(Timestamp::now(), &self.host, present, theirs);
+            daemon.state().driver.fleet.take_turn(Timestamp::now(), &self.host, present, theirs);
         let said = (&self.host, serde_json::to_string(&presence)?, serde_json::to_string(&agreed)?);
         let is_stored = redis::cmd("EVAL").arg((END_TURN, 3, turn, hosts, breakers)).arg(said).query(&mut self.valkey);
         // Only now, so that nothing starts before the other hosts can know of it.
-        let hub = &mut daemon.state().hub;
-        hub.carry_out(effects);
+        let driver = &mut daemon.state().driver;
+        driver.carry_out(effects);
         if is_stored? {
-            hub.fleet.memory.agreed = agreed;
+            driver.fleet.memory.agreed = agreed;
         }
         Ok(())
     }

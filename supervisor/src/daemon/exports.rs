@@ -1,6 +1,6 @@
 //! Sends runs' telemetry to their collectors. Each signal of each collector goes at its own pace, so none holds up another.
 
-use super::background::Complaint;
+use super::background::ErrorLog;
 use super::own_spans::OwnSpans;
 use super::{Daemon, aside};
 use crate::export::Feed;
@@ -48,7 +48,7 @@ pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
             continue;
         };
         daemon.state().exports.senders.insert(key.clone(), Some(Instant::now()));
-        let mut sender = Sender { daemon: daemon.clone(), key, client, complaint: Complaint::default() };
+        let mut sender = Sender { daemon: daemon.clone(), key, client, complaint: ErrorLog::default() };
         let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
         tokio::spawn(async move {
             // A ledger that cannot be used is complained of elsewhere.
@@ -78,7 +78,7 @@ struct Sender {
     daemon: Arc<Daemon>,
     key: (Audience, Signal),
     client: Client,
-    complaint: Complaint,
+    complaint: ErrorLog,
 }
 
 impl Sender {

@@ -2,7 +2,7 @@
 
 use super::Daemon;
 use crate::store::ledger::Audience;
-use crate::store::ledger::outbox::Passage;
+use crate::store::ledger::outbox::DeliveryState;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_policies::fleet::Breakers;
@@ -22,7 +22,7 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
                 is_whole.then(|| snapshot.add_standing(objective, &results, Timestamp::now()));
             }
             let owed = if is_whole { ledger.undelivered()? } else { return Ok(snapshot) };
-            for state in [Passage::Waiting, Passage::Dead] {
+            for state in [DeliveryState::Waiting, DeliveryState::Dead] {
                 snapshot.set(
                     &catalog::UNDELIVERED,
                     &[&state.to_string()],
@@ -34,7 +34,7 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
         .await?;
     if is_whole {
         let state = daemon.state();
-        let (exports, breakers) = (&state.exports, state.hub.fleet.memory.breakers.report(Timestamp::now()));
+        let (exports, breakers) = (&state.exports, state.driver.fleet.memory.breakers.report(Timestamp::now()));
         for scope in Breakers::SCOPES {
             let open = breakers.iter().filter(|breaker| breaker.state != "closed" && breaker.name.starts_with(scope));
             snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));

@@ -1,13 +1,13 @@
 //! Joins the fleet engine to the runs' lines, the clock and the ledger.
 
 use super::Daemon;
-use super::background::Complaint;
-use crate::ipc::daemon::{FromDaemon, PULSE};
-use crate::store::home::{Home, Shelf};
+use super::background::ErrorLog;
+use crate::ipc::daemon::{FromDaemon, KEEP_ALIVE_EVERY};
+use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use jiff::Timestamp;
-use loopwarden_model::{Member, RunId, Word};
+use loopwarden_model::{Member, RunId, RunMessage};
 use loopwarden_policies::Policy;
 use loopwarden_policies::fleet::{Effect, Fleet, Memory};
 use loopwarden_probes::files;
@@ -22,7 +22,7 @@ use tokio::time::timeout;
 const ALL_RETURN_WITHIN: Duration = Duration::from_secs(4);
 const READ_SPEND_EVERY: Duration = Duration::from_millis(250);
 
-pub struct Hub {
+pub struct FleetDriver {
     pub fleet: Fleet,
     lines: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
     /// An earlier daemon's guests, which may hold places.
@@ -38,10 +38,10 @@ pub fn remembered(home: &Home) -> Memory {
     files::read_json(&home.fleet_memory()).unwrap_or_default()
 }
 
-impl Hub {
+impl FleetDriver {
     pub fn new(home: &Home) -> Self {
-        let was_guest = |run: &RunId| home.guest_mark(run).exists() && journal::is_held(&home.journal(run));
-        let expected: BTreeSet<_> = home.list(Shelf::Live).into_iter().filter(was_guest).collect();
+        let was_guest = |run: &RunId| home.daemon_marker(run).exists() && journal::is_held(&home.journal(run));
+        let expected: BTreeSet<_> = home.list(Folder::Live).into_iter().filter(was_guest).collect();
         let mut fleet = Fleet::default();
         (fleet.memory, fleet.is_incomplete) = (remembered(home), !expected.is_empty());
         Self {
@@ -55,10 +55,10 @@ impl Hub {
         }
     }
 
-    pub fn arrive(&mut self, member: Member, policy: Policy, has_place: bool, line: UnboundedSender<FromDaemon>) {
+    pub fn arrive(&mut self, member: Member, policy: Policy, is_admitted: bool, line: UnboundedSender<FromDaemon>) {
         self.expected.remove(&member.run);
         self.lines.insert(member.run.clone(), line);
-        self.fleet.arrive(member, policy, has_place);
+        self.fleet.arrive(member, policy, is_admitted);
         self.wake_clerk.notify_one();
         self.advance();
     }
@@ -73,7 +73,7 @@ impl Hub {
         }
     }
 
-    pub fn hear(&mut self, run: &RunId, word: Word) {
+    pub fn hear(&mut self, run: &RunId, word: RunMessage) {
         let effects = self.fleet.hear(Timestamp::now(), run, word);
         self.carry_out(effects);
         self.fleet.next_deadline().inspect(|_| self.wake_timer.notify_one());
@@ -111,17 +111,17 @@ impl Hub {
 }
 
 pub async fn keep_time(daemon: Arc<Daemon>) {
-    let (began, wake, mut pulsed) = (Instant::now(), daemon.state().hub.wake_timer.clone(), Instant::now());
+    let (began, wake, mut pulsed) = (Instant::now(), daemon.state().driver.wake_timer.clone(), Instant::now());
     loop {
         let due = {
-            let hub = &mut daemon.state().hub;
-            hub.expected.retain(|_| began.elapsed() < ALL_RETURN_WITHIN);
-            hub.advance();
-            if pulsed.elapsed() >= PULSE {
+            let driver = &mut daemon.state().driver;
+            driver.expected.retain(|_| began.elapsed() < ALL_RETURN_WITHIN);
+            driver.advance();
+            if pulsed.elapsed() >= KEEP_ALIVE_EVERY {
                 pulsed = Instant::now();
-                hub.lines.values().for_each(|line| drop(line.send(FromDaemon::Pulse)));
+                driver.lines.values().for_each(|line| drop(line.send(FromDaemon::KeepAlive)));
             }
-            hub.fleet.next_deadline()
+            driver.fleet.next_deadline()
         };
         let wait = due
             .map_or(Duration::from_secs(1), |due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
@@ -131,22 +131,22 @@ pub async fn keep_time(daemon: Arc<Daemon>) {
 
 /// Does what needs the disk, so that no call waits for it.
 pub async fn keep_books(daemon: Arc<Daemon>) {
-    let (wake, mut stored) = (daemon.state().hub.wake_clerk.clone(), remembered(&daemon.home));
-    let mut complaint = Complaint::default();
+    let (wake, mut stored) = (daemon.state().driver.wake_clerk.clone(), remembered(&daemon.home));
+    let mut complaint = ErrorLog::default();
     loop {
-        let (questions, runs) = daemon.state().hub.fleet.questions();
+        let (questions, runs) = daemon.state().driver.fleet.questions();
         if !questions.is_empty() {
-            let sharers = daemon.state().hub.fleet.sharers();
+            let sharers = daemon.state().driver.fleet.sharers();
             // A ledger that cannot be read holds no launch.
             let spent =
                 daemon.with_fresh_ledger(move |ledger| ledger.spent(questions, sharers)).await.unwrap_or_default();
-            let hub = &mut daemon.state().hub;
-            let effects = hub.fleet.take_answers(Timestamp::now(), spent, &runs);
-            hub.carry_out(effects);
+            let driver = &mut daemon.state().driver;
+            let effects = driver.fleet.take_answers(Timestamp::now(), spent, &runs);
+            driver.carry_out(effects);
         }
         let (has_chores, memory) = {
-            let hub = &daemon.state().hub;
-            (!hub.chores.is_empty(), hub.fleet.memory.clone())
+            let driver = &daemon.state().driver;
+            (!driver.chores.is_empty(), driver.fleet.memory.clone())
         };
         if has_chores || memory != stored {
             let storing = daemon.clone();
@@ -160,7 +160,7 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
 
 /// A chore stays until the ledger has taken it, since the engine raises a topic only once.
 fn do_chores(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
-    while let Some(chore) = { daemon.state().hub.chores.front().cloned() } {
+    while let Some(chore) = { daemon.state().driver.chores.front().cloned() } {
         match chore {
             Effect::Raise { topic, kind, run, group, summary } => {
                 ledger.raise(&topic, kind, Some(&run), group, &summary)?;
@@ -168,7 +168,7 @@ fn do_chores(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
             Effect::Clear(topic) => ledger.clear(&topic)?,
             Effect::Tell(..) => {}
         }
-        daemon.state().hub.chores.pop_front();
+        daemon.state().driver.chores.pop_front();
     }
-    daemon.state().hub.store(&ledger.home)
+    daemon.state().driver.store(&ledger.home)
 }

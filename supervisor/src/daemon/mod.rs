@@ -21,9 +21,9 @@ pub use access::made_token;
 pub use fleet_driver::remembered;
 
 use crate::ipc::daemon::Cluster;
-use crate::notify::{Book, Channel, SERVE};
-use crate::os::stderr::say;
-use crate::store::home::{Home, Shelf};
+use crate::notify::{Channel, ChannelRegistry, SERVE};
+use crate::os::stderr::print_message;
+use crate::store::home::{Folder, Home};
 use crate::store::ledger::{Audience, Ledger};
 use crate::store::{journal, secrets};
 use crate::{lock, recovery};
@@ -57,7 +57,7 @@ struct Daemon {
     /// The ledger's revision; `None` while it cannot be read.
     revision: watch::Sender<Option<(i64, u64)>>,
     is_policy_valid: AtomicBool,
-    book: Arc<Mutex<Book>>,
+    registry: Arc<Mutex<ChannelRegistry>>,
     /// A message is owed, now or later.
     has_post: AtomicBool,
     /// It has been told to end. The postman takes the sender, and drops it once nothing is left to deliver.
@@ -72,7 +72,7 @@ struct State {
     objectives: BTreeMap<String, Objective>,
     /// The live runs that need a daemon.
     guests: usize,
-    hub: fleet_driver::Hub,
+    driver: fleet_driver::FleetDriver,
     cluster: Option<Cluster>,
     heartbeats: BTreeSet<String>,
     own_heartbeat: Option<(notifications::Heartbeat, tokio::task::JoinHandle<()>)>,
@@ -135,8 +135,8 @@ impl Daemon {
                 .transpose()?;
             cluster.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
             notifications::change_own_heartbeat(self, heartbeat.map(|url| (url, policy.escalate.heartbeat_every.0)));
-            lock(&self.book).own = Some(Channel::all(&policy, SERVE, None));
-            self.state().hub.fleet.own_policy = Some(policy.clone());
+            lock(&self.registry).own = Some(Channel::all(&policy, SERVE, None));
+            self.state().driver.fleet.own_policy = Some(policy.clone());
         }
         self.state().policy = policy;
         Ok(())
@@ -161,7 +161,7 @@ impl Daemon {
 async fn drain(daemon: &Arc<Daemon>) {
     let (within, home) = (daemon.state().policy.serve.drain.0, &daemon.home);
     let runs_end = async {
-        while home.list(Shelf::Live).iter().any(|run| journal::is_held(&home.journal(run))) {
+        while home.list(Folder::Live).iter().any(|run| journal::is_held(&home.journal(run))) {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
@@ -207,7 +207,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         policy: policy.clone(),
         objectives: BTreeMap::new(),
         guests: 0,
-        hub: fleet_driver::Hub::new(&home),
+        driver: fleet_driver::FleetDriver::new(&home),
         cluster: None,
         heartbeats: BTreeSet::new(),
         own_heartbeat: None,
@@ -222,7 +222,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         ledger: Mutex::default(),
         revision: watch::Sender::new(None),
         is_policy_valid: true.into(),
-        book: Arc::default(),
+        registry: Arc::default(),
         has_post: true.into(),
         last_post: Mutex::default(),
         state: Mutex::new(state),
@@ -233,7 +233,7 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         daemon.adopt_policy(policy)?;
         if let Some((access, target)) = own {
-            say(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
+            print_message(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
             tokio::spawn(triggers::keep_schedules(daemon.clone()));
             if let Some(target) = target {
                 exports::begin(&daemon, &target, &Audience::of(None), Some(&own_spans::collect()));

@@ -1,10 +1,10 @@
 //! The daemon's side of telling people: the outbox, the heartbeat, and answers from Telegram.
 
 use super::Daemon;
-use super::background::Complaint;
+use super::background::ErrorLog;
 use super::telegram::Bot;
 use crate::lock;
-use crate::notify::{Channel, Left, Postman};
+use crate::notify::{Channel, Left, OutboxSender};
 use crate::store::ledger::Ledger;
 use crate::store::secrets::Credentials;
 use anyhow::Result;
@@ -28,7 +28,7 @@ fn apart<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
 
 pub fn begin(daemon: Arc<Daemon>) {
     apart(async move || {
-        let (mut complaint, mut bots) = (Complaint::default(), BTreeSet::new());
+        let (mut complaint, mut bots) = (ErrorLog::default(), BTreeSet::new());
         loop {
             let failure = keep_posting(&daemon, &mut complaint, &mut bots).await.err();
             complaint.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));
@@ -38,14 +38,14 @@ pub fn begin(daemon: Arc<Daemon>) {
     });
 }
 
-async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mut BTreeSet<Credentials>) -> Result<()> {
-    let mut postman = Postman::new(Ledger::open_on_disk(&daemon.home)?, daemon.book.clone(), None);
+async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut ErrorLog, bots: &mut BTreeSet<Credentials>) -> Result<()> {
+    let mut sender = OutboxSender::new(Ledger::open_on_disk(&daemon.home)?, daemon.registry.clone(), None);
     loop {
-        postman.is_hurried |= lock(&daemon.last_post).is_some();
-        let left = postman.round()?;
+        sender.is_hurried |= lock(&daemon.last_post).is_some();
+        let left = sender.round()?;
         daemon.has_post.store(left > Left::Nothing, Relaxed);
-        lock(&daemon.last_post).take_if(|_| postman.is_hurried && left < Left::Undelivered);
-        let polled: Vec<_> = lock(&daemon.book)
+        lock(&daemon.last_post).take_if(|_| sender.is_hurried && left < Left::Undelivered);
+        let polled: Vec<_> = lock(&daemon.registry)
             .known()
             .filter(|channel| !channel.notifier.answers_from.is_empty())
             .filter_map(|channel| channel.credentials.clone().ok())
@@ -54,8 +54,8 @@ async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut Complaint, bots: &mu
             let daemon = daemon.clone();
             apart(async move || poll(&daemon, &credentials).await);
         }
-        postman.rest().await?;
-        complaint.set(postman.trouble().map(|trouble| format!("a message has not arrived at {trouble}")));
+        sender.rest().await?;
+        complaint.set(sender.trouble().map(|trouble| format!("a message has not arrived at {trouble}")));
     }
 }
 
@@ -68,13 +68,13 @@ pub async fn drain(daemon: &Daemon) {
 
 async fn poll(daemon: &Daemon, credentials: &Credentials) {
     let channels = || {
-        lock(&daemon.book)
+        lock(&daemon.registry)
             .known()
             .filter(|channel| channel.credentials.as_ref() == Ok(credentials))
             .cloned()
             .collect::<Vec<Channel>>()
     };
-    let mut complaint = Complaint::default();
+    let mut complaint = ErrorLog::default();
     loop {
         let polled = async { Bot::new(credentials)?.poll(&daemon.home, channels).await }.await;
         sleep(if polled.is_ok() { TRY_AGAIN_AFTER / 10 } else { TRY_AGAIN_AFTER * 3 }).await;
@@ -100,7 +100,7 @@ pub fn change_own_heartbeat(daemon: &Arc<Daemon>, wanted: Option<Heartbeat>) {
 fn beat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<()> {
     let daemon = daemon.clone();
     tokio::spawn(async move {
-        let mut complaint = Complaint::default();
+        let mut complaint = ErrorLog::default();
         while daemon.revision.subscribe().wait_for(Option::is_some).await.is_ok() {
             let call = async {
                 let sent =

@@ -1,7 +1,7 @@
 //! The web page, and the two routes that it needs besides the rest of the API.
 
 use super::api::{Served, Shared};
-use crate::store::home::Shelf;
+use crate::store::home::Folder;
 use crate::store::{output_log, secrets};
 use crate::views::overview::Overview;
 use axum::Json;
@@ -43,7 +43,7 @@ pub async fn overview(State(daemon): Shared) -> Served {
 pub async fn output(State(daemon): Shared, Path(name): Path<String>) -> Served {
     let read = daemon.with_ledger(move |ledger| {
         let id = ledger.find(&name)?.id;
-        let end = output_log::end(&ledger.home.path(Shelf::Runs, &id), OUTPUT_SHOWN);
+        let end = output_log::end(&ledger.home.path(Folder::Runs, &id), OUTPUT_SHOWN);
         Ok(json!({ "id": id, "output": String::from_utf8_lossy(&escapes::strip(&end)) }))
     });
     Ok(Json(read.await?).into_response())

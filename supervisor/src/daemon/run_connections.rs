@@ -44,24 +44,24 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
     let mut reader = BufReader::new(reader);
     let answer = match receive(&mut reader).await {
         Some(ToDaemon::Hello(hello)) => return attend(&daemon, *hello, reader, writer).await,
-        Some(ToDaemon::MakeWay) if daemon.is_on_demand => {
+        Some(ToDaemon::Shutdown) if daemon.is_on_demand => {
             daemon.leave.notify_one();
             return Ok(());
         }
-        Some(ToDaemon::MakeWay) => {
+        Some(ToDaemon::Shutdown) => {
             let address = daemon.state().address.map(|address| format!(" on http://{address}"));
             let (address, pid) = (address.unwrap_or_default(), std::process::id());
             FromDaemon::Refused(format!("`loopwarden serve` is running already{address}, as pid {pid}"))
         }
         Some(ToDaemon::Trip { name, why, until }) => {
-            daemon.state().hub.fleet.memory.breakers.trip(&name, why, until);
+            daemon.state().driver.fleet.memory.breakers.trip(&name, why, until);
             remember(&daemon)
         }
-        Some(ToDaemon::Reset(name)) if daemon.state().hub.fleet.reset_breaker(&name) => remember(&daemon),
+        Some(ToDaemon::Reset(name)) if daemon.state().driver.fleet.reset_breaker(&name) => remember(&daemon),
         Some(ToDaemon::Reset(name)) => {
             FromDaemon::Refused(format!("there is no breaker `{name}`; `loopwarden breakers` lists them"))
         }
-        Some(ToDaemon::Word(_)) | None => return Ok(()),
+        Some(ToDaemon::RunMessage(_)) | None => return Ok(()),
     };
     send(&mut writer, &answer).await
 }
@@ -70,9 +70,9 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
 fn remember(daemon: &Daemon) -> FromDaemon {
     daemon
         .state()
-        .hub
+        .driver
         .store(&daemon.home)
-        .map_or_else(|error| FromDaemon::Refused(format!("{error:#}")), |()| FromDaemon::Pulse)
+        .map_or_else(|error| FromDaemon::Refused(format!("{error:#}")), |()| FromDaemon::KeepAlive)
 }
 
 async fn attend(
@@ -81,13 +81,13 @@ async fn attend(
     mut reader: BufReader<OwnedReadHalf>,
     mut writer: OwnedWriteHalf,
 ) -> Result<()> {
-    let policy = Loaded::thaw("", &hello.policy)?.policy;
+    let policy = Loaded::from_json("", &hello.policy)?.policy;
     let (run, need, (line, mut outgoing)) =
         (hello.member.run.clone(), usize::from(hello.is_needed), unbounded_channel());
-    daemon.state().hub.arrive(hello.member.clone(), policy.clone(), hello.has_place, line.clone());
+    daemon.state().driver.arrive(hello.member.clone(), policy.clone(), hello.is_admitted, line.clone());
     daemon.state().guests += need;
     let complaint = admit(daemon, hello, policy).err().map(|error| format!("{error:#}"));
-    let has_notifier = crate::lock(&daemon.book).has_own() == Some(true);
+    let has_notifier = crate::lock(&daemon.registry).has_own() == Some(true);
     let speak = async {
         let mut next = Some(FromDaemon::Welcome(Welcome { complaint, has_notifier }));
         while let Some(message) = next
@@ -99,13 +99,13 @@ async fn attend(
         std::future::pending::<()>().await;
     };
     let listen = async {
-        while let Some(ToDaemon::Word(word)) = receive(&mut reader).await {
-            daemon.state().hub.hear(&run, word);
+        while let Some(ToDaemon::RunMessage(word)) = receive(&mut reader).await {
+            daemon.state().driver.hear(&run, word);
         }
     };
     tokio::select! { () = speak => {}, () = listen => {} }
     daemon.state().guests -= need;
-    daemon.state().hub.leave(&run, &line);
+    daemon.state().driver.leave(&run, &line);
     Ok(())
 }
 
@@ -113,7 +113,7 @@ fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
     let _span = tracing::info_span!("admit run", loopwarden.run = hello.member.run.as_str()).entered();
     let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
     hello.otlp.inspect(|target| exports::adopt(daemon, target));
-    crate::lock(&daemon.book).enter(&daemon.home, &hello.member.run, &policy, hello.notifiers);
+    crate::lock(&daemon.registry).enter(&daemon.home, &hello.member.run, &policy, hello.notifiers);
     hello.heartbeat.inspect(|url| notifications::beat_for_a_run(daemon, url, policy.escalate.heartbeat_every.0));
     daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
     if daemon.is_on_demand {

@@ -32,7 +32,7 @@ pub fn take(home: &Home, is_on_demand: bool) -> Result<Option<(File, UnixListene
         if is_on_demand {
             return Ok(None);
         }
-        match daemon::ask(home, &ToDaemon::MakeWay) {
+        match daemon::ask(home, &ToDaemon::Shutdown) {
             Ok((_, FromDaemon::Refused(why))) => bail!(why),
             _ if began.elapsed() > MAKES_WAY_WITHIN => {
                 bail!("another daemon holds {}, and does not answer", home.daemon_lock().display())

@@ -1,6 +1,6 @@
 //! Takes answers from a Telegram chat, from the users that policy names. Only one program may poll a bot.
 
-use crate::answers::{self, Deed};
+use crate::answers::{self, PersonAction};
 use crate::notify::Channel;
 use crate::notify::TELEGRAM;
 use crate::store::home::Home;
@@ -60,8 +60,8 @@ impl Bot {
             let sender = source["from"]["id"]
                 .as_i64()
                 .filter(|id| channels().iter().any(|channel| channel.notifier.answers_from.contains(id)));
-            let result = sender.zip(understood(source)).map(|(sender, (incident, deed))| {
-                answers::apply(&mut ledger, &incident, &deed, &format!("Telegram user {sender}"))
+            let result = sender.zip(understood(source)).map(|(sender, (incident, action))| {
+                answers::apply(&mut ledger, &incident, &action, &format!("Telegram user {sender}"))
                     .unwrap_or_else(|error| format!("{error:#}"))
             });
             ledger.store_memo(&self.memo, &update["update_id"].as_i64().map_or(offset, |id| id + 1))?;
@@ -85,16 +85,16 @@ impl Bot {
 }
 
 /// A button, a command such as `/reply ID TEXT`, or a reply to one of our messages.
-fn understood(source: &Value) -> Option<(String, Deed)> {
+fn understood(source: &Value) -> Option<(String, PersonAction)> {
     let text = source["data"].as_str().or(source["text"].as_str())?.trim();
     // The choices come last, so no text of an agent's can stand in for them.
     let quoted = source["reply_to_message"]["text"]
         .as_str()
         .and_then(|ours| ours.rsplit_once("\nloopwarden ack ")?.1.split_whitespace().next());
     if let Some(incident) = quoted.filter(|_| !text.starts_with('/')) {
-        return Some((incident.to_owned(), Deed::Answer(Answer::Reply(text.to_owned()))));
+        return Some((incident.to_owned(), PersonAction::Answer(Answer::Reply(text.to_owned()))));
     }
     let mut words = text.trim_start_matches("loopwarden ").trim_start_matches('/').splitn(3, char::is_whitespace);
     let (verb, incident) = (words.next()?.split('@').next()?, words.next().or(quoted)?);
-    Some((incident.to_owned(), Deed::named(verb, words.next())?))
+    Some((incident.to_owned(), PersonAction::named(verb, words.next())?))
 }

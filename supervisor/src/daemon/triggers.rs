@@ -1,7 +1,7 @@
 //! Starts the loops of `serve`'s policy: on their schedules, and by webhook.
 
-use super::api::{Failure, Served, Shared};
-use super::background::Complaint;
+use super::api::{ApiError, Served, Shared};
+use super::background::ErrorLog;
 use super::{Daemon, aside};
 use crate::loops::Starter;
 use crate::store::ledger::Ledger;
@@ -19,7 +19,7 @@ use std::time::Duration;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn keep_schedules(daemon: Arc<Daemon>) {
-    let [mut complaint, mut of_secrets] = [Complaint::default(), Complaint::default()];
+    let [mut complaint, mut of_secrets] = [ErrorLog::default(), ErrorLog::default()];
     loop {
         let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
         of_secrets.set(loops.iter().find_map(|definition| {
@@ -54,7 +54,7 @@ pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: Head
     });
     let Some(definition) = definition.filter(|_| is_genuine) else {
         let why = "send the loop's secret as a bearer token, or sign the body with it in X-Hub-Signature-256";
-        return Err(Failure(StatusCode::UNAUTHORIZED, why.to_owned()));
+        return Err(ApiError(StatusCode::UNAUTHORIZED, why.to_owned()));
     };
     if header("x-github-event") == Some("ping") {
         return Ok(StatusCode::NO_CONTENT.into_response());

@@ -81,7 +81,7 @@ impl Evolution {
     /// `None` for advice, which no replay can try.
     pub fn trial(&self, change: &Change, cases: &[Case]) -> Result<Option<Trial>> {
         let changed = change.over(&self.loaded).map_err(|why| anyhow!(why))?;
-        ensure!(changed.freeze() != self.loaded.freeze(), "it is in force already");
+        ensure!(changed.to_json() != self.loaded.to_json(), "it is in force already");
         Ok(matches!(change, Change::Threshold { .. }).then(|| Trial::of(cases, &self.loaded, &changed)))
     }
 

@@ -2,7 +2,7 @@
 
 use super::artifact::{Artifact, LARGEST, TOO_LARGE};
 use super::store::Store;
-use crate::store::home::{create_private_folder, take_turn};
+use crate::store::home::{create_private_folder, lock_file};
 use anyhow::{Context, Result, anyhow, ensure};
 use loopwarden_policies::Policy;
 use loopwarden_probes::{command, worktree};
@@ -33,7 +33,7 @@ impl Remote {
         let url = std::fs::canonicalize(url).map_or_else(|_| url.clone(), |path| path.display().to_string());
         let cache = store.folder.join("remote.git");
         create_private_folder(&cache)?;
-        let turn = take_turn(&store.folder.join("remote.lock"))?;
+        let turn = lock_file(&store.folder.join("remote.lock"))?;
         let remote = Self { url, cache, _turn: turn };
         remote.git(&["init", "-q", "--bare"], b"").map(|_| remote)
     }

@@ -1,7 +1,7 @@
 //! The `evolution` folder: what has been adopted, and apart from that what has been imported.
 
 use super::artifact::Artifact;
-use crate::store::home::{Home, create_private_folder, take_turn};
+use crate::store::home::{Home, create_private_folder, lock_file};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use loopwarden_policies::Loaded;
@@ -51,7 +51,7 @@ impl Store {
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Vec<Adoption>) -> Result<T>) -> Result<T> {
         create_private_folder(&self.folder)?;
-        let _turn = take_turn(&self.folder.join("lock"))?;
+        let _turn = lock_file(&self.folder.join("lock"))?;
         let mut adoptions = self.adoptions()?;
         let result = change(&mut adoptions)?;
         replace_json(&self.folder.join("adopted.json"), &adoptions).map(|()| result)
@@ -83,8 +83,8 @@ impl Store {
 pub fn overlays(loaded: &Loaded) -> Vec<Overlay> {
     let identity = super::identity(&loaded.name, &std::env::current_dir().unwrap_or_default());
     let adoptions = Home::locate().and_then(|home| Store::of(&home).adoptions());
-    let adoptions =
-        adoptions.inspect_err(|error| crate::os::stderr::say(format_args!("no variant is in force: {error:#}")));
+    let adoptions = adoptions
+        .inspect_err(|error| crate::os::stderr::print_message(format_args!("no variant is in force: {error:#}")));
     let is_denied = |publisher: &String| loaded.policy.evolution.deny.iter().any(|denied| denied.0 == *publisher);
     let stands = |adoption: &Adoption| {
         adoption.policy == identity

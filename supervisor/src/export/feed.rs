@@ -3,7 +3,7 @@
 use crate::store::home::Home;
 use crate::store::journal;
 use loopwarden_model::RunId;
-use loopwarden_telemetry::otlp::{Narrator, Payload, Signal};
+use loopwarden_telemetry::otlp::{Payload, Signal, SpanBuilder};
 use std::collections::BTreeMap;
 
 const BATCH: usize = 512;
@@ -13,7 +13,7 @@ pub struct Feed {
     signal: Signal,
     with_content: bool,
     /// Each with its place in the journal.
-    readers: BTreeMap<RunId, (Narrator, u64)>,
+    readers: BTreeMap<RunId, (SpanBuilder, u64)>,
 }
 
 impl Feed {
@@ -26,25 +26,25 @@ impl Feed {
         let (mut spans, mut lines, mut reached) = (Vec::new(), Vec::new(), Vec::new());
         for (id, sent) in unsent {
             let path = self.home.journal(id);
-            let begin = || Some((Narrator::new(&journal::opening(&path).ok()?, self.with_content), 0));
-            let Some((mut narrator, cursor)) = self.readers.remove(id).or_else(begin) else {
+            let begin = || Some((SpanBuilder::new(&journal::opening(&path).ok()?, self.with_content), 0));
+            let Some((mut builder, cursor)) = self.readers.remove(id).or_else(begin) else {
                 reached.push((id.clone(), u64::MAX));
                 continue;
             };
             let mut last = *sent;
             let read = journal::read_while(&path, cursor, |record| {
                 match self.signal {
-                    _ if record.seq <= *sent || narrator.report.is_job => {}
-                    Signal::Logs => lines.extend(narrator.log(&record)),
-                    Signal::Traces | Signal::Metrics => spans.extend(narrator.spans(&record)),
+                    _ if record.seq <= *sent || builder.report.is_job => {}
+                    Signal::Logs => lines.extend(builder.log(&record)),
+                    Signal::Traces | Signal::Metrics => spans.extend(builder.spans(&record)),
                 }
                 last = last.max(record.seq);
-                narrator.report.absorb(record);
+                builder.report.absorb(record);
                 spans.len() + lines.len() < BATCH
             });
             reached.push((id.clone(), last));
-            if let Some(cursor) = read.ok().filter(|_| narrator.report.is_live()) {
-                self.readers.insert(id.clone(), (narrator, cursor));
+            if let Some(cursor) = read.ok().filter(|_| builder.report.is_live()) {
+                self.readers.insert(id.clone(), (builder, cursor));
             }
             if spans.len() + lines.len() >= BATCH {
                 break;

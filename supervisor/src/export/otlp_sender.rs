@@ -23,7 +23,7 @@ const TRIES: u32 = 3;
 
 type Problems = Arc<Mutex<BTreeMap<Signal, String>>>;
 
-pub struct Courier {
+pub struct OtlpSender {
     closed: watch::Sender<bool>,
     /// Closes when the thread ends.
     done: mpsc::Receiver<()>,
@@ -40,7 +40,7 @@ struct Shipment {
     problems: Problems,
 }
 
-impl Courier {
+impl OtlpSender {
     pub fn start(home: Home, id: RunId, target: Target, objectives: Vec<Objective>) -> Self {
         let ((sender, closed), (working, done)) = (watch::channel(false), mpsc::channel());
         let client = |signal| Some((signal, Client::new(&target, signal, "run", id.as_str())?));

@@ -8,13 +8,13 @@ use std::sync::Mutex;
 use tokio::sync::Notify;
 
 #[derive(Default)]
-pub struct Purse {
+pub struct BudgetReservations {
     /// What is spent, and what each call in flight has reserved.
     state: Mutex<(Spend, BTreeMap<u64, Spend>)>,
     settled: Notify,
 }
 
-impl Purse {
+impl BudgetReservations {
     /// The error says which budget is spent.
     pub async fn reserve(&self, call: u64, estimate: Spend, policy: &Policy) -> Result<(), String> {
         let allowance = policy.budget.of_run();

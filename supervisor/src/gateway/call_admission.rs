@@ -1,10 +1,10 @@
 //! Asks the fleet whether a call may go. With the daemon gone, the same engine answers here, for this run alone.
 
 use super::meter::Ended;
-use crate::ipc::daemon_client::Liaison;
+use crate::ipc::daemon_client::DaemonClient;
 use crate::lock;
 use jiff::Timestamp;
-use loopwarden_model::{Directive, Member, RunId, Spend, Trouble, Word};
+use loopwarden_model::{Directive, Member, ProviderError, RunId, RunMessage, Spend};
 use loopwarden_policies::Policy;
 use loopwarden_policies::fleet::{Effect, Fleet};
 use std::collections::BTreeMap;
@@ -16,29 +16,33 @@ use tokio::time::{sleep, timeout};
 const ANSWERS_WITHIN: Duration = Duration::from_secs(1);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(25);
 
-pub struct Leave {
+pub struct CallAdmission {
     run: RunId,
-    liaison: Option<Arc<Liaison>>,
+    daemon_client: Option<Arc<DaemonClient>>,
     /// With its last word on each call that has not had it yet.
     alone: Mutex<(Fleet, BTreeMap<u64, Option<String>>)>,
 }
 
-impl Leave {
-    pub fn new(member: Member, policy: Policy, liaison: Option<Arc<Liaison>>) -> Self {
+impl CallAdmission {
+    pub fn new(member: Member, policy: Policy, daemon_client: Option<Arc<DaemonClient>>) -> Self {
         // A child's calls pass its parent's gateway too, and would wait there for the place that they hold here.
-        let (run, liaison, mut fleet) = (member.run.clone(), liaison.filter(|_| !member.is_child), Fleet::default());
+        let (run, daemon_client, mut fleet) =
+            (member.run.clone(), daemon_client.filter(|_| !member.is_child), Fleet::default());
         fleet.arrive(member, policy, true);
-        Self { run, liaison, alone: Mutex::new((fleet, BTreeMap::new())) }
+        Self { run, daemon_client, alone: Mutex::new((fleet, BTreeMap::new())) }
     }
 
     /// Returns when the call may go, and meanwhile says why it is held.
     pub async fn ask(&self, call: u64, account: &str, estimate: Spend, mut held: impl FnMut(String)) {
-        let word = || Word::WantsCall { call, account: account.to_owned(), estimate };
-        if let Some(liaison) = &self.liaison
-            && let Some(mut answers) = liaison.ask_about(call, word())
+        let word = || RunMessage::WantsCall { call, account: account.to_owned(), estimate };
+        if let Some(daemon_client) = &self.daemon_client
+            && let Some(mut answers) = daemon_client.ask_about_call(call, word())
         {
-            let mut answer =
-                timeout(ANSWERS_WITHIN, answers.recv()).await.inspect_err(|_| liaison.hang_up()).ok().flatten();
+            let mut answer = timeout(ANSWERS_WITHIN, answers.recv())
+                .await
+                .inspect_err(|_| daemon_client.disconnect())
+                .ok()
+                .flatten();
             while let Some(obstacle) = answer {
                 let Some(reason) = obstacle else { return };
                 held(reason);
@@ -57,24 +61,24 @@ impl Leave {
         }
     }
 
-    pub fn note_answer(&self, ended: &Ended, trouble: Option<(Trouble, String)>) {
-        if let Some((liaison, account)) = self.liaison.as_ref().zip(ended.account.as_deref()) {
-            liaison.keep_answer(Some(account), trouble.clone());
+    pub fn note_answer(&self, ended: &Ended, trouble: Option<(ProviderError, String)>) {
+        if let Some((daemon_client, account)) = self.daemon_client.as_ref().zip(ended.account.as_deref()) {
+            daemon_client.remember_provider_answer(Some(account), trouble.clone());
         }
-        self.tell(Word::CallAnswered { call: ended.call, trouble });
+        self.tell(RunMessage::CallAnswered { call: ended.call, trouble });
     }
 
     /// Either may have let the call go, and the other ignores it.
-    pub fn tell(&self, word: Word) {
-        self.liaison.as_ref().inspect(|liaison| liaison.say(word.clone()));
+    pub fn tell(&self, word: RunMessage) {
+        self.daemon_client.as_ref().inspect(|daemon_client| daemon_client.send(word.clone()));
         self.hear_alone(Some(word));
     }
 
-    fn hear_alone(&self, word: Option<Word>) {
+    fn hear_alone(&self, word: Option<RunMessage>) {
         let ((fleet, answers), now) = (&mut *lock(&self.alone), Timestamp::now());
         let effects = match word {
             Some(word) => {
-                if let Word::CallEnded { call, .. } = &word {
+                if let RunMessage::CallEnded { call, .. } = &word {
                     answers.remove(call);
                 }
                 fleet.hear(now, &self.run, word)

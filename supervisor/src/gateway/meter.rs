@@ -4,7 +4,7 @@ use super::Gateway;
 use axum::body::Bytes;
 use axum::http::{HeaderMap, StatusCode, header};
 use jiff::Timestamp;
-use loopwarden_model::{ModelCall, Spend, Tokens, Trouble, Word};
+use loopwarden_model::{ModelCall, ProviderError, RunMessage, Spend, Tokens};
 use loopwarden_probes::wire::{self, Exchange, LARGEST_READ, Reply, Request};
 use loopwarden_probes::{redact, trouble};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,12 +29,12 @@ pub struct Ended {
     /// `None` if no answer came.
     pub head: Option<(StatusCode, HeaderMap)>,
     response: Vec<u8>,
-    pub failure: Option<(Option<Trouble>, String)>,
+    pub failure: Option<(Option<ProviderError>, String)>,
     took: Duration,
 }
 
 /// Dropping it ends the call, as happens when the client hangs up.
-pub struct Ticket {
+pub struct CallRecord {
     gateway: Arc<Gateway>,
     pub began: Instant,
     pub so_far: Ended,
@@ -44,7 +44,7 @@ pub fn text_of(headers: &HeaderMap, name: &str) -> Option<String> {
     Some(headers.get(name)?.to_str().ok()?.to_owned())
 }
 
-impl Ticket {
+impl CallRecord {
     pub fn new(gateway: &Arc<Gateway>, headers: &HeaderMap, request: Bytes) -> Self {
         gateway.unsettled.fetch_add(1, Relaxed);
         let conversation = ["x-claude-code-session-id", "session-id", "x-session-id"]
@@ -81,7 +81,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for CallRecord {
     fn drop(&mut self) {
         let ended = Ended { took: self.began.elapsed(), ..std::mem::take(&mut self.so_far) };
         let _ = self.gateway.meter.send(ended);
@@ -101,7 +101,7 @@ impl Gateway {
             |_| Exchange { usage: Some(Err("a call's answer could not be read".to_owned())), ..Exchange::default() };
         let exchange = catch_unwind(AssertUnwindSafe(|| self.read(ended))).unwrap_or_else(unreadable);
         if let Some((Some(trouble), error)) = exchange.failure.clone().filter(|_| ended.failure.is_none()) {
-            self.leave.note_answer(ended, Some((trouble, error)));
+            self.admission.note_answer(ended, Some((trouble, error)));
         }
         let used = match &exchange.usage {
             Some(Ok(call)) => self.priced(call),
@@ -109,10 +109,10 @@ impl Gateway {
             None => Spend::default(),
         };
         if exchange.usage.is_some() || exchange.failure.is_some() {
-            (self.ears.metered)(exchange);
+            (self.callbacks.metered)(exchange);
         }
-        self.leave.tell(Word::CallEnded { call: ended.call, used });
-        self.purse.settle(ended.call, used);
+        self.admission.tell(RunMessage::CallEnded { call: ended.call, used });
+        self.reservations.settle(ended.call, used);
         self.unsettled.fetch_sub(1, Relaxed);
     }
 

@@ -10,7 +10,7 @@ mod routes;
 
 pub use routes::{Plan, account, restored_variables};
 
-use crate::ipc::daemon_client::Liaison;
+use crate::ipc::daemon_client::DaemonClient;
 use anyhow::Result;
 use loopwarden_model::{Member, Observation};
 use loopwarden_policies::Policy;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Where the gateway reports.
-pub struct Ears {
+pub struct Callbacks {
     /// Before the agent hears of a hold or a refusal.
     pub observe: Box<dyn Fn(Observation) + Send + Sync>,
     pub metered: Box<dyn Fn(Exchange) + Send + Sync>,
@@ -31,9 +31,9 @@ pub struct Gateway {
     policy: Policy,
     /// A run that only records holds and refuses nothing.
     is_enforcing: bool,
-    purse: budget_reservation::Purse,
-    leave: call_admission::Leave,
-    ears: Ears,
+    reservations: budget_reservation::BudgetReservations,
+    admission: call_admission::CallAdmission,
+    callbacks: Callbacks,
     pub relayed: Arc<Relayed>,
     /// Calls that have begun and have not been metered.
     unsettled: AtomicUsize,
@@ -47,18 +47,18 @@ impl Gateway {
         policy: Policy,
         member: Member,
         is_enforcing: bool,
-        liaison: Option<Arc<Liaison>>,
-        ears: Ears,
+        daemon_client: Option<Arc<DaemonClient>>,
+        callbacks: Callbacks,
     ) -> Result<Arc<Self>> {
         let (meter, ended) = std::sync::mpsc::channel();
         let gateway = Arc::new(Self {
             token: plan.token,
             routes: plan.routes.into_iter().map(routes::Upstream::new).collect(),
-            purse: budget_reservation::Purse::default(),
-            leave: call_admission::Leave::new(member, policy.clone(), liaison),
+            reservations: budget_reservation::BudgetReservations::default(),
+            admission: call_admission::CallAdmission::new(member, policy.clone(), daemon_client),
             policy,
             is_enforcing,
-            ears,
+            callbacks,
             meter,
             relayed: Arc::default(),
             held: AtomicUsize::new(0),

@@ -1,7 +1,7 @@
 //! Carries one request and its answer. It refuses only in the two ways that real clients handle well: 402 for good, and
 //! 429 with a Retry-After of a minute at most.
 
-use super::meter::{Ticket, text_of};
+use super::meter::{CallRecord, text_of};
 use super::{Gateway, routes};
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use jiff::Timestamp;
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Observation, Trouble};
+use loopwarden_model::{Observation, ProviderError};
 use loopwarden_probes::trouble::OWN_MARK;
 use loopwarden_probes::{redact, wire};
 use loopwarden_telemetry::web;
@@ -82,14 +82,14 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
             "a request must arrive whole, and be 256 MiB at most",
         );
     };
-    let mut ticket = (head.method == Method::POST && wire::is_model_call(rest))
-        .then(|| Ticket::new(&gateway, &head.headers, body.clone()));
-    if let Some(ticket) = ticket.as_mut().filter(|_| gateway.is_enforcing) {
+    let mut record = (head.method == Method::POST && wire::is_model_call(rest))
+        .then(|| CallRecord::new(&gateway, &head.headers, body.clone()));
+    if let Some(record) = record.as_mut().filter(|_| gateway.is_enforcing) {
         let account = gateway.policy.provider.account.0.as_ref().map_or(&upstream.route.account, |name| &name.0);
-        if let Some(refusal) = gateway.admit(ticket, account).await {
+        if let Some(refusal) = gateway.admit(record, account).await {
             return refusal;
         }
-        (ticket.began, ticket.so_far.account) = (std::time::Instant::now(), Some(account.clone()));
+        (record.began, record.so_far.account) = (std::time::Instant::now(), Some(account.clone()));
     }
     let patience = gateway.policy.gateway.patience.0.filter(|_| gateway.is_enforcing).unwrap_or(NEVER);
     let sent = async {
@@ -100,11 +100,11 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
         answer.map_err(web::explain)
     };
     match sent.await {
-        Ok(answer) => gateway.pass_back(answer, ticket).await,
+        Ok(answer) => gateway.pass_back(answer, record).await,
         Err(why) => {
             let why: String = format!("the upstream failed: {why}");
-            if let Some(ticket) = &mut ticket {
-                gateway.note_failure(ticket, None, &why);
+            if let Some(record) = &mut record {
+                gateway.note_failure(record, None, &why);
             }
             refusal(StatusCode::BAD_GATEWAY, "api_error", &why)
         }
@@ -117,35 +117,35 @@ struct Holding<'a>(&'a Gateway);
 impl Drop for Holding<'_> {
     fn drop(&mut self) {
         if self.0.held.fetch_sub(1, Relaxed) == 1 {
-            (self.0.ears.observe)(Observation::CallsHeld { reason: None });
+            (self.0.callbacks.observe)(Observation::CallsHeld { reason: None });
         }
     }
 }
 
 impl Gateway {
     /// Returns the refusal, if the call may not go.
-    async fn admit(&self, ticket: &Ticket, account: &str) -> Option<Response> {
-        let (call, estimate) = (ticket.so_far.call, ticket.estimate());
+    async fn admit(&self, record: &CallRecord, account: &str) -> Option<Response> {
+        let (call, estimate) = (record.so_far.call, record.estimate());
         let reason = Mutex::new("the budget is nearly spent, so calls go one at a time".to_owned());
-        let mut leave = std::pin::pin!(async {
-            self.purse.reserve(call, estimate, &self.policy).await?;
-            self.leave.ask(call, account, estimate, |why| *crate::lock(&reason) = why).await;
+        let mut admission = std::pin::pin!(async {
+            self.reservations.reserve(call, estimate, &self.policy).await?;
+            self.admission.ask(call, account, estimate, |why| *crate::lock(&reason) = why).await;
             Ok::<_, String>(())
         });
         let (hold, began) = (self.policy.gateway.hold.0, Instant::now());
-        let mut given = timeout(HOLD_SHOWS_AFTER.min(hold), &mut leave).await;
+        let mut given = timeout(HOLD_SHOWS_AFTER.min(hold), &mut admission).await;
         if given.is_err() {
             self.held.fetch_add(1, Relaxed);
             let _holding = Holding(self);
-            (self.ears.observe)(Observation::CallsHeld {
+            (self.callbacks.observe)(Observation::CallsHeld {
                 reason: Some(format!("a call is held: {}", crate::lock(&reason))),
             });
-            given = timeout_at(began + hold, &mut leave).await;
+            given = timeout_at(began + hold, &mut admission).await;
         }
         match given {
             Ok(Ok(())) => None,
             Ok(Err(summary)) => {
-                (self.ears.observe)(Observation::BudgetReached {
+                (self.callbacks.observe)(Observation::BudgetReached {
                     summary: summary.clone(),
                     is_spent: true,
                     is_shared: false,
@@ -156,15 +156,15 @@ impl Gateway {
         }
     }
 
-    fn note_failure(&self, ticket: &mut Ticket, trouble: Option<Trouble>, error: &str) {
+    fn note_failure(&self, record: &mut CallRecord, trouble: Option<ProviderError>, error: &str) {
         self.relayed.failed.fetch_add(1, Relaxed);
-        ticket.so_far.failure = Some((trouble, redact::quote(error, 300)));
+        record.so_far.failure = Some((trouble, redact::quote(error, 300)));
     }
 
-    async fn pass_back(self: Arc<Self>, mut answer: reqwest::Response, mut ticket: Option<Ticket>) -> Response {
+    async fn pass_back(self: Arc<Self>, mut answer: reqwest::Response, mut record: Option<CallRecord>) -> Response {
         let (status, headers) = (answer.status(), end_to_end(std::mem::take(answer.headers_mut())));
         let mut first = None;
-        if let Some(ticket) = &mut ticket {
+        if let Some(record) = &mut record {
             if status.is_success() {
                 self.relayed.answered.fetch_add(1, Relaxed);
             } else {
@@ -177,13 +177,13 @@ impl Gateway {
                 let error = String::from_utf8_lossy(&start);
                 let trouble =
                     wire::headers::trouble(status.as_u16(), &|name| text_of(&headers, name), &error, Timestamp::now());
-                self.note_failure(ticket, trouble, &format!("{} {error}", status.as_u16()));
+                self.note_failure(record, trouble, &format!("{} {error}", status.as_u16()));
             }
-            let trouble = ticket.so_far.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));
-            self.leave.note_answer(&ticket.so_far, trouble);
-            ticket.so_far.head = Some((status, headers.clone()));
+            let trouble = record.so_far.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));
+            self.admission.note_answer(&record.so_far, trouble);
+            record.so_far.head = Some((status, headers.clone()));
         }
-        let flow = Flow { gateway: self, answer, ticket, first, last_progress: Instant::now() };
+        let flow = Flow { gateway: self, answer, record, first, last_progress: Instant::now() };
         let chunks =
             stream::try_unfold(flow, async |mut flow| Ok::<_, String>(flow.next().await?.map(|chunk| (chunk, flow))));
         let mut response = Response::new(Body::from_stream(chunks));
@@ -196,7 +196,7 @@ impl Gateway {
 struct Flow {
     gateway: Arc<Gateway>,
     answer: reqwest::Response,
-    ticket: Option<Ticket>,
+    record: Option<CallRecord>,
     first: Option<Bytes>,
     last_progress: Instant,
 }
@@ -209,7 +209,7 @@ impl Flow {
         }
         let settings = &self.gateway.policy.gateway;
         let limit = |limit: Option<Duration>| {
-            limit.filter(|_| self.ticket.is_some() && self.gateway.is_enforcing).unwrap_or(NEVER)
+            limit.filter(|_| self.record.is_some() && self.gateway.is_enforcing).unwrap_or(NEVER)
         };
         let due = (Instant::now() + limit(settings.silence.0)).min(self.last_progress + limit(settings.patience.0));
         let chunk = match timeout_at(due, self.answer.chunk()).await {
@@ -218,13 +218,13 @@ impl Flow {
                 Err(format!("the stream brought nothing for {}, and was failed", rounded(self.last_progress.elapsed())))
             }
         };
-        match (&chunk, &mut self.ticket) {
-            (Ok(Some(chunk)), Some(ticket)) if chunk.len() > 200 || !wire::is_keep_alive(chunk) => {
+        match (&chunk, &mut self.record) {
+            (Ok(Some(chunk)), Some(record)) if chunk.len() > 200 || !wire::is_keep_alive(chunk) => {
                 self.last_progress = Instant::now();
-                ticket.copy(chunk);
+                record.copy(chunk);
             }
-            (Ok(Some(chunk)), Some(ticket)) => ticket.copy(chunk),
-            (Err(why), Some(ticket)) => self.gateway.note_failure(ticket, None, why),
+            (Ok(Some(chunk)), Some(record)) => record.copy(chunk),
+            (Err(why), Some(record)) => self.gateway.note_failure(record, None, why),
             _ => {}
         }
         chunk

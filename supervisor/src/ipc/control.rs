@@ -1,7 +1,7 @@
 //! The socket on which a keeper takes commands. Only the run's user can reach its folder.
 
 use crate::os::platform::by_short_path;
-use crate::store::home::{Home, Shelf};
+use crate::store::home::{Folder, Home};
 use anyhow::{Context, Result, anyhow, bail};
 use loopwarden_model::{AgentId, Answer, RunReport};
 use serde::de::DeserializeOwned;
@@ -69,7 +69,7 @@ pub fn ask(home: &Home, run: &RunReport, request: &Request) -> Result<BufReader<
     if let Some(cause) = &run.cause {
         bail!("run {} has ended: {}", run.id, cause.summary);
     }
-    let stream = by_short_path(&home.path(Shelf::Runs, &run.id), SOCKET, UnixStream::connect)
+    let stream = by_short_path(&home.path(Folder::Runs, &run.id), SOCKET, UnixStream::connect)
         .context("the run's keeper cannot be reached")?;
     let more = if let Request::Send { wait, .. } = request { *wait + ANSWER_WITHIN } else { Duration::ZERO };
     stream.set_read_timeout(Some(ANSWER_WITHIN + more))?;

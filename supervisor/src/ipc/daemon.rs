@@ -5,7 +5,7 @@ use crate::os::platform;
 use crate::store::home::{Home, open_private};
 use crate::store::secrets::Credentials;
 use anyhow::{Context, Result, bail};
-use loopwarden_model::{Directive, Member, Word};
+use loopwarden_model::{Directive, Member, RunMessage};
 use loopwarden_telemetry::otlp::Target;
 use serde::{Deserialize, Serialize};
 use std::io::BufReader;
@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub const SOCKET: &str = "daemon.sock";
 pub const LOG: &str = "daemon.log";
 const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
-pub const PULSE: Duration = Duration::from_secs(5);
+pub const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(5);
 /// All that a daemon started by a run sees of that run's environment.
 const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR LOOPWARDEN_BACKEND \
@@ -28,7 +28,8 @@ pub struct Hello {
     pub member: Member,
     /// Otherwise it joins a daemon that is there, and keeps none from leaving.
     pub is_needed: bool,
-    pub has_place: bool,
+    #[serde(rename = "has_place")]
+    pub is_admitted: bool,
     pub policy: serde_json::Value,
     pub otlp: Option<Target>,
     pub token: Option<String>,
@@ -49,8 +50,10 @@ pub struct Cluster {
 pub enum ToDaemon {
     Hello(Box<Hello>),
     /// From `serve`, to a daemon that a run started.
-    MakeWay,
-    Word(Word),
+    #[serde(rename = "make_way")]
+    Shutdown,
+    #[serde(rename = "word")]
+    RunMessage(RunMessage),
     Trip {
         name: String,
         why: String,
@@ -74,25 +77,26 @@ pub enum FromDaemon {
     Refused(String),
     Directive(Directive),
     /// It is alive, or has done as it was told.
-    Pulse,
+    #[serde(rename = "pulse")]
+    KeepAlive,
 }
 
-pub type Line = BufReader<UnixStream>;
+pub type Connection = BufReader<UnixStream>;
 
 /// Speaks to a daemon that is there.
-pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Line, FromDaemon)> {
+pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Connection, FromDaemon)> {
     let stream = platform::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
     stream.set_read_timeout(Some(ANSWERS_WITHIN))?;
     stream.set_write_timeout(Some(ANSWERS_WITHIN))?;
     control::send(&stream, message)?;
-    let mut line = BufReader::new(stream);
-    let answer = control::receive(&mut line).context("it does not answer")?;
-    line.get_ref().set_read_timeout(None)?;
-    Ok((line, answer))
+    let mut connection = BufReader::new(stream);
+    let answer = control::receive(&mut connection).context("it does not answer")?;
+    connection.get_ref().set_read_timeout(None)?;
+    Ok((connection, answer))
 }
 
 /// Starts a daemon if there is none, and leaves it in `started` to be collected.
-pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Result<(Line, FromDaemon)> {
+pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Result<(Connection, FromDaemon)> {
     let began = Instant::now();
     for tries in 0u32.. {
         match ask(home, message) {

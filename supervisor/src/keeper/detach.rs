@@ -1,11 +1,11 @@
 //! Moves a run out of its launcher's reach: another session, and none of its descriptors.
 
 use super::process::spawn;
-use super::workers::probe_setup::Outlook;
+use super::workers::probe_setup::ProbeSetup;
 use super::{Run, supervise};
 use crate::ipc::control;
 use crate::os;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use anyhow::{Context, Result};
 use loopwarden_model::Ending;
 use std::io::{BufReader, IsTerminal, Write, stdin};
@@ -15,19 +15,19 @@ use std::os::unix::net::UnixStream;
 pub type Start = Result<(), (String, Ending)>;
 
 /// Prints the run's id once the agent has started.
-pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
+pub fn detach(mut run: Run, probe_setup: ProbeSetup) -> Result<Ending> {
     if rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0) && !stdin().is_terminal() {
-        say("standard input does not reach a detached run; redirect it inside, as in: -- sh -c 'CMD <FILE'");
+        print_message("standard input does not reach a detached run; redirect it inside, as in: -- sh -c 'CMD <FILE'");
     }
     let (launchers_end, keepers_end) = UnixStream::pair()?;
     if os::fork()?.is_none() {
         drop(launchers_end);
         nix::unistd::setsid()?;
         crate::os::platform::name_as_background();
-        spawn::let_go_of_descriptors(false);
+        spawn::release_descriptors(false);
         nix::unistd::dup2_stderr(std::io::stdout())?;
-        run.links.launcher = Some(keepers_end);
-        return supervise(run, outlook);
+        run.connections.launcher = Some(keepers_end);
+        return supervise(run, probe_setup);
     }
     drop(keepers_end);
     match control::receive::<Start>(&mut BufReader::new(launchers_end)).context("the detached run could not start")? {
@@ -36,7 +36,7 @@ pub fn detach(mut run: Run, outlook: Outlook) -> Result<Ending> {
             Ok(Ending::Code(0))
         }
         Err((reason, exit)) => {
-            say(reason);
+            print_message(reason);
             Ok(exit)
         }
     }

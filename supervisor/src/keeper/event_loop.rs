@@ -2,21 +2,22 @@
 
 use super::Run;
 use super::admission::directives::Turn;
-use super::process::guard_channel::{Tie, Tug};
-use super::process::job_control::{Job, Origin, Seat};
+use super::process::guard_channel::{GuardChannel, GuardMessage};
+use super::process::job_control::{AgentGroup, AgentProcess, Origin};
 use super::process::pause::Pause;
 use super::process::sparing::Sparing;
 use super::process::sweep::Sweep;
 use super::restart::Descriptors;
-use super::workers::Crew;
-use super::workers::helper_run::Errand;
+use super::workers::Workers;
+use super::workers::helper_run::HelperRun;
 use super::workers::probes;
 use crate::checkpoint::Occasion;
 use crate::gateway::Gateway;
 use crate::ipc::control::Request;
-use crate::os::signals::{self, Arrival};
+use crate::os::signals::{self, ReceivedSignal};
 use loopwarden_model::{
-    Action, Aftermath, Directive, Ending, Incident, IncidentKind, Mode, Observation, Process, ProcessId, Role, State,
+    Action, AttemptReview, Directive, Ending, Incident, IncidentKind, Mode, Observation, Process, ProcessId, Role,
+    State,
 };
 use loopwarden_probes::forensics::Refusal;
 use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
@@ -32,7 +33,7 @@ const MOST_EVENTS_WAITING: usize = 256;
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 
 pub enum Event {
-    Signal(Arrival),
+    Signal(ReceivedSignal),
     AgentChanged(WaitStatus),
     Refused(Refusal),
     GuardCaughtUp,
@@ -40,7 +41,7 @@ pub enum Event {
     Observed(Observation),
     Directed(Directive),
     StartedAgain(std::io::Result<(ProcessId, jiff::Timestamp)>),
-    Reviewed(Aftermath),
+    Reviewed(AttemptReview),
     Command {
         request: Request,
         by: Option<Process>,
@@ -48,11 +49,11 @@ pub enum Event {
     },
     /// Under `--pty`, nobody reads the output any more.
     ConsoleLost,
-    Finished(Duty),
+    Finished(Work),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Duty {
+pub enum Work {
     Checkpoint,
     Check,
     Watcher,
@@ -61,7 +62,7 @@ pub enum Duty {
     Log,
     GuardsAnswer,
     Scope,
-    Errand,
+    HelperRun,
     Start,
 }
 
@@ -100,13 +101,13 @@ pub enum End {
     SupervisorDied,
 }
 
-pub struct Conductor {
+pub struct EventLoop {
     pub run: Run,
     pub origin: Origin,
     inbox: Receiver<Event>,
-    pub crew: Crew,
-    pub guard: Option<Tie>,
-    pub job: Option<Job>,
+    pub workers: Workers,
+    pub guard: Option<GuardChannel>,
+    pub agent_process: Option<AgentProcess>,
     pub sparing: Sparing,
     pub sweeps: Vec<Sweep>,
     pub end: Option<End>,
@@ -116,30 +117,35 @@ pub struct Conductor {
     pub gateway: Option<Arc<Gateway>>,
     pub streams: Option<Descriptors>,
     /// Where the attempt that is being started sits.
-    pub seat: Seat,
+    pub agent_group: AgentGroup,
     pub turn: Option<Turn>,
-    pub errand: Option<Errand>,
-    pub aftermath: Option<Aftermath>,
+    pub helper: Option<HelperRun>,
+    pub aftermath: Option<AttemptReview>,
     /// What the next attempt is told, once the engine wants one.
     pub next_message: Option<String>,
     /// An agent has taken a step or had an answer.
     pub has_progressed: bool,
     /// Signals that wait for a checkpoint or a start, and when they stop waiting.
-    held: Option<(Vec<Arrival>, Instant)>,
+    held: Option<(Vec<ReceivedSignal>, Instant)>,
 }
 
-impl Conductor {
-    pub fn new(run: Run, origin: Origin, (events, inbox): (Events, Receiver<Event>), guard: Option<Tie>) -> Self {
+impl EventLoop {
+    pub fn new(
+        run: Run,
+        origin: Origin,
+        (events, inbox): (Events, Receiver<Event>),
+        guard: Option<GuardChannel>,
+    ) -> Self {
         let (by_policy, private_tmux) = (run.policy.sweep.spare.clone(), run.private_tmux.clone());
-        let sparing = Sparing { by_policy, private_tmux, agent: None, strangers: Vec::new() };
-        let (crew, sweeps) = (Crew::new(events), Vec::new());
+        let sparing = Sparing { by_policy, private_tmux, agent: None, foreign: Vec::new() };
+        let (workers, sweeps) = (Workers::new(events), Vec::new());
         Self {
             run,
             origin,
             inbox,
-            crew,
+            workers,
             guard,
-            job: None,
+            agent_process: None,
             sparing,
             sweeps,
             end: None,
@@ -147,9 +153,9 @@ impl Conductor {
             pause: None,
             gateway: None,
             streams: None,
-            seat: Seat::WithLauncher,
+            agent_group: AgentGroup::WithLauncher,
             turn: None,
-            errand: None,
+            helper: None,
             aftermath: None,
             next_message: None,
             has_progressed: false,
@@ -187,11 +193,11 @@ impl Conductor {
             let actions = self.run.recorder.advance();
             self.carry_out(actions);
         }
-        self.ask_for_turn_if_due();
-        let is_ready = !self.crew.is_busy_with(Duty::Checkpoint) && !self.crew.is_busy_with(Duty::Start);
-        if let Some((arrivals, _)) = self.held.take_if(|(_, until)| is_ready || *until <= now) {
-            for arrival in &arrivals {
-                self.pass_on(arrival);
+        self.ask_for_admission_if_due();
+        let is_ready = !self.workers.is_busy_with(Work::Checkpoint) && !self.workers.is_busy_with(Work::Start);
+        if let Some((signals, _)) = self.held.take_if(|(_, until)| is_ready || *until <= now) {
+            for received in &signals {
+                self.pass_on(received);
             }
         }
         let due = self.sweeps.iter_mut().filter(|sweep| sweep.due.is_some_and(|due| due <= now));
@@ -204,13 +210,13 @@ impl Conductor {
 
     fn take(&mut self, event: Event) {
         match event {
-            Event::Signal(arrival) => self.take_signal(arrival),
+            Event::Signal(received) => self.take_signal(received),
             Event::AgentChanged(status) => self.follow_agent(status),
-            Event::Refused(refusal) => self.crew.ask_watcher(probes::Request::Examine(refusal)),
-            Event::GuardCaughtUp => self.crew.finished(Duty::GuardsAnswer),
+            Event::Refused(refusal) => self.workers.ask_watcher(probes::Request::Examine(refusal)),
+            Event::GuardCaughtUp => self.workers.finished(Work::GuardsAnswer),
             Event::GuardDied => {
                 self.guard = None;
-                self.crew.finished(Duty::GuardsAnswer);
+                self.workers.finished(Work::GuardsAnswer);
                 self.supervisor_died(Role::Guard, None);
             }
             Event::Observed(observation) => self.observe(observation),
@@ -218,15 +224,15 @@ impl Conductor {
             Event::StartedAgain(started) => self.started_again(started),
             Event::Reviewed(aftermath) => self.aftermath = Some(aftermath),
             Event::Command { request, by, client } => self.obey(request, by, client),
-            Event::ConsoleLost => self.pass_on(&Arrival { number: SIGHUP, sender: None, from_kernel: true }),
-            Event::Finished(duty) => self.crew.finished(duty),
+            Event::ConsoleLost => self.pass_on(&ReceivedSignal { number: SIGHUP, sender: None, from_kernel: true }),
+            Event::Finished(work) => self.workers.finished(work),
         }
     }
 
     pub fn observe(&mut self, observation: Observation) {
         if let Observation::WorktreeEntered(repository) = &observation {
             self.run.enter_worktree(repository);
-            self.crew.move_checkpoints(&self.run);
+            self.workers.move_checkpoints(&self.run);
         }
         // Not only at the end, when an orchestrator may have removed the worktree.
         if matches!(
@@ -254,13 +260,13 @@ impl Conductor {
                     // Whoever is at the terminal can see for themselves what waits for them there.
                     let is_on_screen = matches!(kind, IncidentKind::NeedsHuman | IncidentKind::Silence);
                     if !is_on_screen || !std::io::stderr().is_terminal() {
-                        self.run.recorder.voice.say(summary);
+                        self.run.recorder.stderr.print(summary);
                     }
                 }
                 Action::SetStatus { agent: None, status } if status.state == State::Parked => {
-                    self.run.recorder.voice.say(format!("the run is parked: {}", status.reason));
+                    self.run.recorder.stderr.print(format!("the run is parked: {}", status.reason));
                 }
-                Action::AwaitTurn { from, wait } => {
+                Action::AwaitAdmission { from, wait } => {
                     self.turn = Some(Turn::NotBefore(from.unwrap_or_else(jiff::Timestamp::now) + wait));
                 }
                 Action::StartAttempt { message, .. } => self.next_message = Some(message),
@@ -270,14 +276,14 @@ impl Conductor {
                 Action::Freeze { reason } => self.freeze(reason),
                 Action::Thaw => self.resume(),
                 Action::Look => {
-                    self.crew.expect(Duty::Look);
-                    self.crew.ask_watcher(probes::Request::Look);
+                    self.workers.expect(Work::Look);
+                    self.workers.ask_watcher(probes::Request::Look);
                 }
                 Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
                 Action::StopProcess { process, .. } | Action::StopTool { process, .. } => {
                     let agent = matches!(action, Action::StopProcess { .. }).then_some(process);
                     let sparing = Sparing { agent, ..self.sparing.clone() };
-                    self.crew.checkpoint(Occasion::Routine);
+                    self.workers.checkpoint(Occasion::Routine);
                     self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
                 }
                 Action::OpenIncident(_)
@@ -296,23 +302,25 @@ impl Conductor {
         self.end.get_or_insert(End::SupervisorDied);
     }
 
-    fn take_signal(&mut self, arrival: Arrival) {
-        if !matches!(arrival.number, SIGWINCH | SIGURG | SIGCONT | SIGTSTP | SIGTTIN | SIGTTOU) {
+    fn take_signal(&mut self, received: ReceivedSignal) {
+        if !matches!(received.number, SIGWINCH | SIGURG | SIGCONT | SIGTSTP | SIGTTIN | SIGTTOU) {
             self.observe(Observation::SignalReceived {
-                signal: signals::name(arrival.number),
-                sender: arrival.sender.clone(),
+                signal: signals::name(received.number),
+                sender: received.sender.clone(),
             });
         }
-        if signals::name(arrival.number).asks_to_end() {
+        if signals::name(received.number).asks_to_end() {
             self.asked_to_end = Some(Instant::now());
         }
-        if matches!(arrival.number, SIGTERM | SIGHUP) && self.held.is_none() && self.crew.checkpoint(Occasion::Teardown)
+        if matches!(received.number, SIGTERM | SIGHUP)
+            && self.held.is_none()
+            && self.workers.checkpoint(Occasion::Teardown)
         {
             self.hold_signals();
         }
         match &mut self.held {
-            Some((arrivals, _)) => arrivals.push(arrival),
-            None => self.pass_on(&arrival),
+            Some((signals, _)) => signals.push(received),
+            None => self.pass_on(&received),
         }
     }
 
@@ -320,34 +328,34 @@ impl Conductor {
         self.held.get_or_insert((Vec::new(), Instant::now() + LONGEST_HOLD));
     }
 
-    pub fn pass_on(&mut self, arrival: &Arrival) {
-        if let Some(job) = &mut self.job {
-            job.pass_on(arrival, &self.origin);
+    pub fn pass_on(&mut self, received: &ReceivedSignal) {
+        if let Some(agent_process) = &mut self.agent_process {
+            agent_process.pass_on(received, &self.origin);
         }
         // A frozen agent could not answer.
-        if matches!(arrival.number, SIGTERM | SIGHUP | SIGINT | SIGCONT) {
+        if matches!(received.number, SIGTERM | SIGHUP | SIGINT | SIGCONT) {
             self.resume();
         }
     }
 
     fn follow_agent(&mut self, status: WaitStatus) {
-        let Some(job) = &mut self.job else { return };
+        let Some(agent_process) = &mut self.agent_process else { return };
         if let Some(ending) = signals::ending(status) {
-            job.ended(&ending, &self.origin);
-            self.job = None;
+            agent_process.ended(&ending, &self.origin);
+            self.agent_process = None;
             if self.end.is_some() {
                 return self.observe(Observation::AttemptEnded { ending });
             }
             // A signal to the launcher's whole group may have ended the agent before the guard could report it.
             if let Some(guard) = &self.guard {
-                guard.send(&Tug::CatchUp);
-                self.crew.expect(Duty::GuardsAnswer);
+                guard.send(&GuardMessage::CatchUp);
+                self.workers.expect(Work::GuardsAnswer);
             }
             self.end = Some(End::AgentEnded(ending));
         } else if let Some(signal) = status.stopping_signal() {
             if self.pause.is_none() && self.end.is_none() {
                 if let Some(guard) = self.guard.as_ref().filter(|_| !self.run.opening.detached) {
-                    job.stopped(signal, &self.origin, guard);
+                    agent_process.stopped(signal, &self.origin, guard);
                 }
                 self.pause = Some(Pause::default());
                 self.observe(Observation::RunPaused {
@@ -355,7 +363,7 @@ impl Conductor {
                 });
             }
         } else {
-            job.continued(&self.origin);
+            agent_process.continued(&self.origin);
             self.resume();
         }
     }
@@ -364,7 +372,7 @@ impl Conductor {
         if let Some(pause) = self.pause.take() {
             pause.end();
             self.observe(Observation::RunResumed);
-            self.crew.restart_checks();
+            self.workers.restart_checks();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Starts the agent again: in the same conversation where it can be resumed, and with a file that says why.
 
-use super::event_loop::{Conductor, Duty, End};
-use super::process::job_control::{Job, Seat};
+use super::event_loop::{End, EventLoop, Work};
+use super::process::job_control::{AgentGroup, AgentProcess};
 use super::process::spawn;
 use crate::notify::Message;
 use crate::os::{self, Placement};
@@ -46,7 +46,7 @@ impl Descriptors {
     }
 }
 
-impl Conductor {
+impl EventLoop {
     /// Notes which conversation the attempt had, and returns whether another attempt can go on with it or start it over.
     pub fn review_conversation(&mut self) -> bool {
         let report = &self.run.recorder.report;
@@ -78,9 +78,9 @@ impl Conductor {
         match self.next_command(message) {
             Ok(order) => {
                 self.hold_signals();
-                self.crew.expect(Duty::Start);
-                self.crew.orders.as_ref().inspect(|orders| orders.start(order, self.run.policy.trace.mode));
-                self.work_while(None, |run| run.crew.is_busy_with(Duty::Start));
+                self.workers.expect(Work::Start);
+                self.workers.spawner.as_ref().inspect(|spawner| spawner.start(order, self.run.policy.trace.mode));
+                self.work_while(None, |run| run.workers.is_busy_with(Work::Start));
             }
             Err(error) => self.started_again(Err(error)),
         }
@@ -93,16 +93,16 @@ impl Conductor {
             resumed.as_ref().unwrap_or(&self.run.arguments),
             self.run.recorder.report.attempts + 1,
         );
-        command.envs(self.run.leave_feedback(message));
+        command.envs(self.run.write_feedback(message));
         // An agent that moved to another worktree has its conversation there.
         self.run.moved_to().filter(|_| resumed.is_some()).map(|worktree| command.current_dir(worktree));
         let streams = self.streams.as_mut().ok_or_else(|| io::Error::other("its input and output were not kept"))?;
         streams.connect(&mut command, resumed.is_some())?;
         let terminal = if self.run.wants_pty { Some(&streams.files[0]) } else { self.origin.held_terminal() };
-        self.seat = match terminal {
-            Some(_) if self.run.wants_pty => Seat::OwnTerminal,
-            Some(_) => Seat::Foreground,
-            None => Seat::WithLauncher,
+        self.agent_group = match terminal {
+            Some(_) if self.run.wants_pty => AgentGroup::OwnTerminal,
+            Some(_) => AgentGroup::Foreground,
+            None => AgentGroup::WithLauncher,
         };
         let placement =
             terminal.map_or(Placement::Join(self.origin.group), |terminal| Placement::Lead(terminal.as_fd()));
@@ -111,15 +111,15 @@ impl Conductor {
     }
 
     pub fn started_again(&mut self, started: io::Result<(ProcessId, jiff::Timestamp)>) {
-        self.crew.finished(Duty::Start);
+        self.workers.finished(Work::Start);
         match started {
             Ok((process, at)) => {
-                self.crew.ask_watcher(super::workers::probes::Request::Follow(process, at));
-                self.attempt_started(Job::new(process, self.seat));
+                self.workers.ask_watcher(super::workers::probes::Request::Follow(process, at));
+                self.attempt_started(AgentProcess::new(process, self.agent_group));
             }
             Err(error) => {
                 let reason = format!("cannot start {} again: {error}", self.run.arguments[0].display());
-                self.run.recorder.voice.say(reason.clone());
+                self.run.recorder.stderr.print(reason.clone());
                 self.observe(Observation::StartFailed { reason, exit: Ending::REFUSED });
                 self.end = Some(End::NeverStarted);
             }
@@ -133,7 +133,7 @@ impl super::Run {
     }
 
     /// Writes why the agent is started again, as text and as a message, and returns the variables that name the files.
-    pub(super) fn leave_feedback(&self, text: &str) -> Vec<(&'static str, OsString)> {
+    pub(super) fn write_feedback(&self, text: &str) -> Vec<(&'static str, OsString)> {
         let report = &self.recorder.report;
         let message = report.incidents.last().map(|incident| Message::of_run(report, incident, "retry", true));
         let message =

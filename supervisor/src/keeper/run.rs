@@ -2,11 +2,11 @@
 
 use super::detach;
 use crate::bundle::Bundle;
-use crate::export::otlp_sender::Courier;
+use crate::export::otlp_sender::OtlpSender;
 use crate::ipc::control;
-use crate::ipc::daemon_client::Liaison;
-use crate::notify::run_notifier::OwnPost;
-use crate::store::home::Shelf;
+use crate::ipc::daemon_client::DaemonClient;
+use crate::notify::run_notifier::RunNotifier;
+use crate::store::home::Folder;
 use crate::store::recorder::Recorder;
 use crate::store::task_lock::TaskLock;
 use crate::{gateway, os};
@@ -35,36 +35,36 @@ pub struct Run {
     /// The user named the task.
     pub is_named: bool,
     /// It is another run's verification or mediator.
-    pub is_errand: bool,
+    pub is_helper: bool,
     /// The conversation that the next attempt goes on with.
     pub conversation: Option<String>,
     /// What the first attempt is told, if this run follows another.
     pub briefing: Option<String>,
     pub otlp: Option<Target>,
-    pub links: Links,
+    pub connections: Connections,
 }
 
 /// What a run gains on its way to the start.
 #[derive(Default)]
-pub struct Links {
+pub struct Connections {
     /// Where `--detach` waits to hear whether the agent started.
     pub(super) launcher: Option<UnixStream>,
     pub(super) listener: Option<UnixListener>,
-    pub(super) liaison: Option<Arc<Liaison>>,
+    pub(super) daemon_client: Option<Arc<DaemonClient>>,
     pub(super) gateway: Option<gateway::Plan>,
     /// The variables that lead to the gateway.
     pub(super) routing: Vec<(String, String)>,
     pub(super) slowdowns: Vec<Slowdown>,
     /// How far the worktree's reflog has been read.
     pub(super) reflog: u64,
-    pub(super) courier: Option<Courier>,
-    pub(super) post: Option<OwnPost>,
+    pub(super) otlp_sender: Option<OtlpSender>,
+    pub(super) post: Option<RunNotifier>,
 }
 
 impl Run {
     /// `None` if it has no record.
     pub(super) fn folder(&self) -> Option<PathBuf> {
-        Some(self.recorder.home()?.path(Shelf::Runs, &self.opening.id))
+        Some(self.recorder.home()?.path(Folder::Runs, &self.opening.id))
     }
 
     /// The worktree that the agent has moved to, if it has left the one that it began in.
@@ -79,30 +79,30 @@ impl Run {
         self.mark_reflog();
     }
 
-    pub(super) fn start_courier(&mut self) {
+    pub(super) fn start_senders(&mut self) {
         if let Some(home) = self.recorder.home().filter(|_| self.opening.export == Some(Export::ByItself))
             && let Some(target) = self.otlp.take()
         {
-            self.links.courier =
-                Some(Courier::start(home.clone(), self.opening.id.clone(), target, self.policy.slo.0.clone()));
+            self.connections.otlp_sender =
+                Some(OtlpSender::start(home.clone(), self.opening.id.clone(), target, self.policy.slo.0.clone()));
         }
         let pages =
             self.opening.delivers_itself && self.opening.mode != Mode::Child && !self.policy.notify.0.is_empty();
-        if let Some(home) = self.recorder.home().filter(|_| pages && self.links.post.is_none()) {
-            self.links.post = Some(OwnPost::start(home.clone(), self.opening.id.clone(), &self.policy));
+        if let Some(home) = self.recorder.home().filter(|_| pages && self.connections.post.is_none()) {
+            self.connections.post = Some(RunNotifier::start(home.clone(), self.opening.id.clone(), &self.policy));
         }
     }
 
     /// Commits from here on are the run's.
     pub(super) fn mark_reflog(&mut self) {
-        self.links.reflog = self.opening.repository.as_ref().map_or(0, commits::mark);
+        self.connections.reflog = self.opening.repository.as_ref().map_or(0, commits::mark);
         self.read_branch();
     }
 
     pub(super) fn read_branch(&mut self) {
         let Some(repository) = &self.opening.repository else { return };
         let (branch, mut commits) =
-            (commits::branch(repository), commits::made_since(repository, &mut self.links.reflog));
+            (commits::branch(repository), commits::made_since(repository, &mut self.connections.reflog));
         // A guard that takes over reads from the run's start.
         let told = self
             .recorder
@@ -121,13 +121,13 @@ impl Run {
         match gateway::Plan::new(&self.arguments, &self.policy, self.opening.detached, self.folder()) {
             Ok(plan) => {
                 for gap in &plan.gaps {
-                    self.recorder.voice.say(gap.clone());
+                    self.recorder.stderr.print(gap.clone());
                     self.recorder.observe(Observation::ReadingMissed { agent: None, reason: gap.clone() });
                 }
-                (self.arguments, self.links.routing) = (plan.arguments.clone(), plan.variables.clone());
-                self.links.gateway = Some(plan);
+                (self.arguments, self.connections.routing) = (plan.arguments.clone(), plan.variables.clone());
+                self.connections.gateway = Some(plan);
             }
-            Err(error) => self.recorder.voice.say(format!("{error:#}; the run goes on without the gateway")),
+            Err(error) => self.recorder.stderr.print(format!("{error:#}; the run goes on without the gateway")),
         }
     }
 
@@ -136,7 +136,7 @@ impl Run {
         let verdict = self.recorder.verdict();
         let refusal = detach::Start::Err((verdict.cause.summary, verdict.exit));
         let ending = self.close();
-        self.links.launcher.take().map(|launcher| control::send(&launcher, &refusal));
+        self.connections.launcher.take().map(|launcher| control::send(&launcher, &refusal));
         ending
     }
 
@@ -148,15 +148,17 @@ impl Run {
         self.recorder.close();
         if let Some(folder) = &self.artifacts {
             let home = self.recorder.home().context("the run has no record");
-            if let Err(error) = home.and_then(|home| Bundle::gather(home, &self.opening.id)?.leave_artifacts(folder)) {
-                self.recorder.voice.say(format!("the artifacts are not complete: {error:#}"));
+            if let Err(error) = home.and_then(|home| Bundle::gather(home, &self.opening.id)?.write_artifacts(folder)) {
+                self.recorder.stderr.print(format!("the artifacts are not complete: {error:#}"));
             }
         }
-        self.start_courier();
-        let post = self.links.post.take().map(|post| (post.hurry(), post));
-        let problems =
-            [self.links.courier.take().and_then(Courier::finish), post.and_then(|(since, post)| post.finish(since))];
-        problems.into_iter().flatten().for_each(|problem| self.recorder.voice.say(problem));
+        self.start_senders();
+        let post = self.connections.post.take().map(|post| (post.hurry(), post));
+        let problems = [
+            self.connections.otlp_sender.take().and_then(OtlpSender::finish),
+            post.and_then(|(since, post)| post.finish(since)),
+        ];
+        problems.into_iter().flatten().for_each(|problem| self.recorder.stderr.print(problem));
         self.recorder.verdict().exit
     }
 }

@@ -2,10 +2,10 @@
 
 use super::Run;
 use super::admission::membership;
-use super::event_loop::{self, Duty, Event};
+use super::event_loop::{self, Event, Work};
 use super::io::control_socket;
-use super::workers::Crew;
-use super::workers::probe_setup::{self, Outlook};
+use super::workers::Workers;
+use super::workers::probe_setup::{self, ProbeSetup};
 use super::workers::probes::Request;
 use crate::checkpoint::Occasion;
 use crate::ipc::control;
@@ -26,35 +26,38 @@ const LIMITS: [&str; 4] = [
 pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     let folder = run.folder().context("the run has no record")?;
     let (listener, signals) = (control::listen(&folder)?, Receiver::new()?);
-    let ((events, inbox), line) = (event_loop::channel(), membership::join(&mut run));
-    let (mut crew, started) = (Crew::new(events.clone()), jiff::Timestamp::now() - target.age());
+    let ((events, inbox), connection) = (event_loop::channel(), membership::join(&mut run));
+    let (mut workers, started) = (Workers::new(events.clone()), jiff::Timestamp::now() - target.age());
     run.recorder
-        .voice
-        .say(format!("watching pid {} as run {}; Ctrl-C ends only the watching", target.id.pid, run.opening.id));
+        .stderr
+        .print(format!("watching pid {} as run {}; Ctrl-C ends only the watching", target.id.pid, run.opening.id));
     run.recorder.observe(Observation::AttemptStarted { process: target.id, guard: own_pid(), keeper: own_pid() });
     for reason in LIMITS.map(str::to_owned) {
-        run.recorder.voice.say(reason.clone());
+        run.recorder.stderr.print(reason.clone());
         run.recorder.observe(Observation::ReadingMissed { agent: None, reason });
     }
-    let watch = Outlook::new(&run).watch(&run, target.id, started, Vec::new(), None, None);
-    crew.start_watching(watch.from_outside(), probe_setup::examiner(&run));
-    crew.start_checkpoints(&run, None);
+    let watch = ProbeSetup::new(&run).watch(&run, target.id, started, Vec::new(), None, None);
+    workers.start_watching(watch.from_outside(), probe_setup::examiner(&run));
+    workers.start_checkpoints(&run, None);
     run.mark_reflog();
     std::thread::spawn(move || control_socket::serve(&listener, &events, None));
-    run.links.liaison.clone().map(|liaison| std::thread::spawn(move || liaison.keep(line, drop)));
+    run.connections
+        .daemon_client
+        .clone()
+        .map(|daemon_client| std::thread::spawn(move || daemon_client.run_forever(connection, drop)));
     let mut end = None;
-    while end.is_none() || crew.is_busy_with(Duty::Watcher) || crew.is_busy_with(Duty::Checkpoint) {
-        let mut is_left = signals.take().is_some_and(|arrival| arrival.asks_to_end());
+    while end.is_none() || workers.is_busy_with(Work::Watcher) || workers.is_busy_with(Work::Checkpoint) {
+        let mut is_left = signals.take().is_some_and(|received| received.asks_to_end());
         let actions = match inbox.recv_timeout(LOOK_EVERY) {
             Ok(Event::Observed(observation)) => {
                 if let Observation::WorktreeEntered(repository) = &observation {
                     run.enter_worktree(repository);
-                    crew.move_checkpoints(&run);
+                    workers.move_checkpoints(&run);
                 }
                 run.recorder.observe(observation)
             }
-            Ok(Event::Finished(duty)) => {
-                crew.finished(duty);
+            Ok(Event::Finished(work)) => {
+                workers.finished(work);
                 continue;
             }
             Ok(Event::Command { request, client, .. }) => {
@@ -66,21 +69,21 @@ pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
         };
         for action in actions {
             match action {
-                Action::Look => crew.ask_watcher(Request::Look),
-                Action::OpenIncident(incident) => run.recorder.voice.say(incident.summary),
+                Action::Look => workers.ask_watcher(Request::Look),
+                Action::OpenIncident(incident) => run.recorder.stderr.print(incident.summary),
                 _ => {}
             }
         }
         let has_ended = !processes::is_running(target.id);
         if end.is_none() && (is_left || has_ended) {
             end = Some(Observation::WatchEnded { has_ended });
-            crew.checkpoint(Occasion::Routine);
-            crew.ask_watcher(Request::Look);
-            crew.ask_watcher(Request::Finish);
+            workers.checkpoint(Occasion::Routine);
+            workers.ask_watcher(Request::Look);
+            workers.ask_watcher(Request::Finish);
         }
     }
     run.read_branch();
     end.map(|end| run.recorder.observe(end));
-    run.recorder.voice.say(run.recorder.verdict().cause.summary);
+    run.recorder.stderr.print(run.recorder.verdict().cause.summary);
     Ok(run.close())
 }

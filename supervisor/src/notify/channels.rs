@@ -50,13 +50,13 @@ impl Channel {
 }
 
 #[derive(Default)]
-pub struct Book {
+pub struct ChannelRegistry {
     /// Those of `serve`, which hear of every run. `None` in any other process.
     pub own: Option<Vec<Channel>>,
     runs: BTreeMap<RunId, (Instant, Vec<Channel>)>,
 }
 
-impl Book {
+impl ChannelRegistry {
     /// `given` is what the run itself found, in its own environment.
     pub fn enter(&mut self, home: &Home, run: &RunId, policy: &Policy, given: Vec<Option<Credentials>>) {
         let directory = journal::opening(&home.journal(run))

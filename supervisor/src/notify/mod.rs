@@ -7,7 +7,7 @@ mod planner;
 pub mod run_notifier;
 mod services;
 
-pub use channels::{Book, Channel, SERVE};
+pub use channels::{Channel, ChannelRegistry, SERVE};
 pub use message::Message;
-pub use outbox_sender::{Left, Postman};
+pub use outbox_sender::{Left, OutboxSender};
 pub use services::{TELEGRAM, deliver, signed};

@@ -1,12 +1,12 @@
 //! Fills the outbox and empties it. A row is marked only after its receiver took it, so a death in between repeats it.
 
 use super::planner::{Owed, owed};
-use super::services::{Failure, deliver};
-use super::{Book, Channel, Message, SERVE};
+use super::services::{DeliveryError, deliver};
+use super::{Channel, ChannelRegistry, Message, SERVE};
 use crate::lock;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
-use crate::store::ledger::outbox::{Passage, Posted, Waiting};
+use crate::store::ledger::outbox::{DeliveryState, Posted, Waiting};
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -28,16 +28,16 @@ const SERVE_LISTENS: &str = "serve has notifiers";
 
 type Destination = Option<Credentials>;
 
-pub struct Postman {
+pub struct OutboxSender {
     ledger: Ledger,
-    book: Arc<Mutex<Book>>,
+    registry: Arc<Mutex<ChannelRegistry>>,
     /// A run that sends its own messages.
     only: Option<RunId>,
     /// It is about to exit, so a fallback is used at the first failure and nothing is gathered.
     pub is_hurried: bool,
     /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
     busy: BTreeMap<Destination, Option<Instant>>,
-    sending: JoinSet<(Destination, Waiting, Result<(), Failure>)>,
+    sending: JoinSet<(Destination, Waiting, Result<(), DeliveryError>)>,
     /// For each notifier, why its last message failed, until one arrives there.
     troubles: BTreeMap<String, String>,
     /// Incidents about which only `serve` has anything left to send.
@@ -55,18 +55,19 @@ pub enum Left {
 
 /// A run's secret that went with an earlier daemon no longer shows that its notifier was also one of `serve`'s. Its name must.
 fn has_had_it(channel: &Channel, all: &[Channel], posted: &[Posted]) -> bool {
-    let was_sent = |twin: &Channel| posted.iter().any(|row| row.channel == twin.key && row.state == Passage::Sent);
+    let was_sent =
+        |twin: &Channel| posted.iter().any(|row| row.channel == twin.key && row.state == DeliveryState::Sent);
     let is_twin = |twin: &&Channel| {
         !twin.key.starts_with(SERVE) && twin.credentials.is_err() && twin.notifier.name() == channel.notifier.name()
     };
     channel.key.starts_with(SERVE) && all.iter().filter(is_twin).any(was_sent)
 }
 
-impl Postman {
-    pub fn new(ledger: Ledger, book: Arc<Mutex<Book>>, only: Option<RunId>) -> Self {
+impl OutboxSender {
+    pub fn new(ledger: Ledger, registry: Arc<Mutex<ChannelRegistry>>, only: Option<RunId>) -> Self {
         Self {
             ledger,
-            book,
+            registry,
             only,
             is_hurried: false,
             busy: BTreeMap::new(),
@@ -82,7 +83,7 @@ impl Postman {
 
     /// Whether `serve` is owed messages that only it can send, so that their incidents must be left untold.
     fn owes_serve(&self) -> Result<bool> {
-        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, lock(&self.book).has_own());
+        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, lock(&self.registry).has_own());
         own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_LISTENS, &own)).transpose()?;
         Ok(stored && own.is_none())
     }
@@ -96,7 +97,7 @@ impl Postman {
     }
 
     fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
-        let mut channels = lock(&self.book).channels(&self.ledger.home, origin);
+        let mut channels = lock(&self.registry).channels(&self.ledger.home, origin);
         channels.iter_mut().filter(|_| self.is_hurried).for_each(|channel| channel.fallback_after = Duration::ZERO);
         channels
     }
@@ -158,7 +159,7 @@ impl Postman {
         self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
         let mut left = Left::Nothing;
         for row in self.ledger.next_in_line()? {
-            let is_left_for_serve = row.channel.starts_with(SERVE) && lock(&self.book).own.is_none();
+            let is_left_for_serve = row.channel.starts_with(SERVE) && lock(&self.registry).own.is_none();
             if is_left_for_serve || !self.is_mine(row.origin.as_ref()) {
                 continue;
             }
@@ -168,7 +169,7 @@ impl Postman {
             else {
                 self.ledger.mark_posted(
                     row.id,
-                    Passage::Dead,
+                    DeliveryState::Dead,
                     Some("its notifier is no longer in the policy"),
                     Timestamp::now(),
                 )?;
@@ -195,15 +196,15 @@ impl Postman {
         self.busy.remove(&destination);
         let now = Timestamp::now();
         self.troubles.remove(&row.channel);
-        let Err(Failure { reason, is_final, retry_after }) = sent else {
-            return self.ledger.mark_posted(row.id, Passage::Sent, None, now);
+        let Err(DeliveryError { reason, is_final, retry_after }) = sent else {
+            return self.ledger.mark_posted(row.id, DeliveryState::Sent, None, now);
         };
         self.troubles.insert(row.channel.clone(), format!("{}: {reason}", Channel::name_in(&row.channel)));
         let backoff =
             retry_after.unwrap_or(LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.saturating_pow(row.tries.min(10))));
         // The other messages for it wait as well: for as long as it asked, or for a moment.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));
-        let state = if is_final || now > row.at + GIVE_UP_AFTER { Passage::Dead } else { Passage::Waiting };
+        let state = if is_final || now > row.at + GIVE_UP_AFTER { DeliveryState::Dead } else { DeliveryState::Waiting };
         self.ledger.mark_posted(row.id, state, Some(&reason), now + backoff)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Channel;
 use crate::store::ledger::incidents::IncidentReport;
-use crate::store::ledger::outbox::{Passage, Posted};
+use crate::store::ledger::outbox::{DeliveryState, Posted};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use loopwarden_model::Severity;
@@ -30,11 +30,11 @@ pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now
         _ if notifier.severity.is_some_and(|least| severity < least) => Owed::Nothing,
         None if notifier.fallback => {
             let has_failed = |row: &Posted| {
-                row.state == Passage::Dead
-                    || row.state == Passage::Waiting
+                row.state == DeliveryState::Dead
+                    || row.state == DeliveryState::Waiting
                         && row.failing_since.is_some_and(|since| now >= since + channel.fallback_after)
             };
-            match (posted.iter().any(has_failed), posted.iter().any(|row| row.state == Passage::Waiting)) {
+            match (posted.iter().any(has_failed), posted.iter().any(|row| row.state == DeliveryState::Waiting)) {
                 (true, _) => when(now, "opened"),
                 (false, true) => Owed::Later,
                 (false, false) => Owed::Nothing,
@@ -46,7 +46,7 @@ pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now
         Some(last) if last.event == "resolved" => Owed::Nothing,
         Some(_) if is_alert && !is_open => Owed::Now("resolved"),
         Some(last) => match if is_alert { Some(ALERT_LASTS) } else { notifier.remind.and_then(|remind| remind.0) } {
-            Some(_) if is_open && last.state == Passage::Waiting => Owed::Later,
+            Some(_) if is_open && last.state == DeliveryState::Waiting => Owed::Later,
             Some(every) if is_open && is_alert => {
                 if now >= last.at + every {
                     Owed::Now("reminder")
@@ -94,7 +94,7 @@ mod tests {
         let posted = sent.map(|time| Posted {
             channel: channel.key.clone(),
             event: "opened".to_owned(),
-            state: Passage::Sent,
+            state: DeliveryState::Sent,
             at: at(time),
             failing_since: None,
         });

@@ -1,6 +1,6 @@
 //! Sends one run's messages from a thread of its own, where its host ends with it.
 
-use super::{Book, Left, Postman};
+use super::{ChannelRegistry, Left, OutboxSender};
 use crate::export::otlp_sender::LONGEST_WAIT;
 use crate::lock;
 use crate::store::home::Home;
@@ -12,17 +12,17 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
-pub struct OwnPost {
+pub struct RunNotifier {
     is_closed: Arc<AtomicBool>,
     /// Closes when the thread ends.
     done: mpsc::Receiver<()>,
     problem: Arc<Mutex<Option<String>>>,
 }
 
-impl OwnPost {
+impl RunNotifier {
     pub fn start(home: Home, id: RunId, policy: &Policy) -> Self {
-        let mut book = Book::default();
-        book.enter(
+        let mut registry = ChannelRegistry::default();
+        registry.enter(
             &home,
             &id,
             policy,
@@ -37,14 +37,15 @@ impl OwnPost {
         let (is_closed, problem) = (post.is_closed.clone(), post.problem.clone());
         let _ = std::thread::Builder::new().spawn(move || {
             let deliver = async {
-                let mut postman = Postman::new(Ledger::open_on_disk(&home)?, Arc::new(Mutex::new(book)), Some(id));
+                let mut sender =
+                    OutboxSender::new(Ledger::open_on_disk(&home)?, Arc::new(Mutex::new(registry)), Some(id));
                 loop {
-                    postman.is_hurried = is_closed.load(SeqCst);
-                    if postman.round()? < Left::Undelivered && postman.is_hurried {
-                        return anyhow::Ok(postman.trouble());
+                    sender.is_hurried = is_closed.load(SeqCst);
+                    if sender.round()? < Left::Undelivered && sender.is_hurried {
+                        return anyhow::Ok(sender.trouble());
                     }
-                    postman.rest().await?;
-                    postman.trouble().map(|trouble| lock(&problem).replace(trouble));
+                    sender.rest().await?;
+                    sender.trouble().map(|trouble| lock(&problem).replace(trouble));
                 }
             };
             let delivered = crate::runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(deliver));

@@ -21,14 +21,14 @@ const LONGEST_ACCOUNT: usize = 1650;
 pub const TELEGRAM: &str = "https://api.telegram.org";
 const OPENCLAW: &str = "http://127.0.0.1:18789";
 
-pub struct Failure {
+pub struct DeliveryError {
     pub reason: String,
     /// The receiver will never take it.
     pub is_final: bool,
     pub retry_after: Option<Duration>,
 }
 
-impl Failure {
+impl DeliveryError {
     fn passing(reason: String) -> Self {
         Self { reason, is_final: false, retry_after: None }
     }
@@ -166,14 +166,16 @@ async fn run_command(channel: &Channel, script: &str, message: &Message) -> Resu
     .await?
 }
 
-pub async fn deliver(channel: &Channel, message: &Message) -> Result<(), Failure> {
-    let credentials = channel.credentials.as_ref().map_err(|why| Failure::passing(why.clone()))?;
+pub async fn deliver(channel: &Channel, message: &Message) -> Result<(), DeliveryError> {
+    let credentials = channel.credentials.as_ref().map_err(|why| DeliveryError::passing(why.clone()))?;
     if let Some(script) = &credentials.command {
-        return run_command(channel, script, message).await.map_err(|error| Failure::passing(format!("{error:#}")));
+        return run_command(channel, script, message)
+            .await
+            .map_err(|error| DeliveryError::passing(format!("{error:#}")));
     }
     let request = request(channel, credentials, message)
-        .map_err(|error| Failure { is_final: true, ..Failure::passing(format!("{error:#}")) })?;
-    let mut answer = request.send().await.map_err(|error| Failure::passing(web::explain(error)))?;
+        .map_err(|error| DeliveryError { is_final: true, ..DeliveryError::passing(format!("{error:#}")) })?;
+    let mut answer = request.send().await.map_err(|error| DeliveryError::passing(web::explain(error)))?;
     let status = answer.status();
     if status.is_success() {
         return Ok(());
@@ -186,7 +188,7 @@ pub async fn deliver(channel: &Channel, message: &Message) -> Result<(), Failure
         .or(body["parameters"]["retry_after"].as_f64())
         .or(in_header)
         .filter(|_| status == 429);
-    Err(Failure {
+    Err(DeliveryError {
         reason: format!("it answered {status}"),
         is_final: !status.is_server_error() && !matches!(status.as_u16(), 408 | 425 | 429),
         retry_after: seconds

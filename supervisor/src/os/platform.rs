@@ -22,7 +22,7 @@ pub fn own_command() -> Command {
 
 /// Has the orphans below this process handed to it, where that can be done.
 #[cfg_attr(not(target_os = "linux"), expect(clippy::unnecessary_wraps, reason = "it can fail on Linux"))]
-pub fn take_in_orphans() -> io::Result<()> {
+pub fn become_subreaper() -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if !is_portable() {
         nix::sys::prctl::set_child_subreaper(true)?;

@@ -20,14 +20,14 @@ const FAULTS: [Signal; 4] = [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Si
 
 /// A signal that came to the guard or the keeper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct ReceivedSignal {
     pub number: i32,
     pub sender: Option<Process>,
     /// The kernel sends a terminal's signals to a whole process group.
     pub from_kernel: bool,
 }
 
-impl Arrival {
+impl ReceivedSignal {
     #[cfg_attr(not(target_os = "linux"), expect(unused_variables, reason = "only Linux has a code for the kernel"))]
     fn new(number: i32, pid: i32, code: i32) -> Self {
         #[cfg(target_os = "linux")]
@@ -73,19 +73,19 @@ impl Receiver {
     }
 
     /// The next that has come. Never waits.
-    pub fn take(&self) -> Option<Arrival> {
+    pub fn take(&self) -> Option<ReceivedSignal> {
         match self {
             #[cfg(target_os = "linux")]
             Self::Descriptor(signals) => {
                 let info = signals.read_signal().ok()??;
-                Some(Arrival::new(info.ssi_signo.cast_signed(), info.ssi_pid.cast_signed(), info.ssi_code))
+                Some(ReceivedSignal::new(info.ssi_signo.cast_signed(), info.ssi_pid.cast_signed(), info.ssi_code))
             }
             Self::Handler { reading, caught, .. } => {
                 let (mut note, mut reading) = (catch::Note::default(), reading);
                 unblocked(*caught, || ());
                 reading.read_exact(note.as_flattened_mut()).ok()?;
                 let [number, pid, code] = note.map(i32::from_ne_bytes);
-                Some(Arrival::new(number, pid, code))
+                Some(ReceivedSignal::new(number, pid, code))
             }
         }
     }

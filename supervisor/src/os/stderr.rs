@@ -10,7 +10,7 @@ const MOST_HELD: usize = 100;
 /// A write this short cannot block on a pipe that has room.
 const LONGEST_MESSAGE: usize = 4000;
 
-pub fn say(message: impl Display) {
+pub fn print_message(message: impl Display) {
     let message = printable(&message.to_string());
     let is_raw = tcgetattr(stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
     let line_end = if is_raw { "\r\n" } else { "\n" };
@@ -20,18 +20,18 @@ pub fn say(message: impl Display) {
 }
 
 /// What another process of ours said, to be said again.
-pub fn overhear(stderr: &[u8]) -> String {
+pub fn message_from_stderr(stderr: &[u8]) -> String {
     String::from_utf8_lossy(stderr).trim().trim_start_matches("loopwarden: ").to_owned()
 }
 
 /// Speaks during a run, but never over a full-screen program and never into a pipe that would make us wait.
 #[derive(Default)]
-pub struct Voice {
+pub struct DeferredStderr {
     held: Vec<String>,
 }
 
-impl Voice {
-    pub fn say(&mut self, message: String) {
+impl DeferredStderr {
+    pub fn print(&mut self, message: String) {
         if self.held.len() < MOST_HELD {
             self.held.push(message);
         }
@@ -43,7 +43,7 @@ impl Voice {
 
     pub fn release(&mut self) {
         while !self.held.is_empty() && has_room(stderr()) {
-            say(self.held.remove(0));
+            print_message(self.held.remove(0));
         }
     }
 }

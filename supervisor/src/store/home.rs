@@ -16,7 +16,7 @@ pub struct Home {
 
 /// A folder of the state, whose entries are named by run id.
 #[derive(Clone, Copy)]
-pub enum Shelf {
+pub enum Folder {
     Runs,
     /// A marker for each run that has not been closed.
     Live,
@@ -53,7 +53,7 @@ pub fn open_private(path: &Path) -> io::Result<File> {
 }
 
 /// A lock on the file, which lasts until it is dropped.
-pub fn take_turn(path: &Path) -> io::Result<File> {
+pub fn lock_file(path: &Path) -> io::Result<File> {
     open_private(path).and_then(|file| file.lock().map(|()| file))
 }
 
@@ -82,41 +82,41 @@ impl Home {
         variable("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &self.state));
     }
 
-    fn shelf(&self, shelf: Shelf) -> PathBuf {
+    fn shelf(&self, shelf: Folder) -> PathBuf {
         self.state.join(match shelf {
-            Shelf::Runs => "runs",
-            Shelf::Live => "live",
-            Shelf::Ended => "ended",
+            Folder::Runs => "runs",
+            Folder::Live => "live",
+            Folder::Ended => "ended",
         })
     }
 
-    pub fn path(&self, shelf: Shelf, id: &RunId) -> PathBuf {
+    pub fn path(&self, shelf: Folder, id: &RunId) -> PathBuf {
         self.shelf(shelf).join(id.as_str())
     }
 
-    pub fn list(&self, shelf: Shelf) -> Vec<RunId> {
+    pub fn list(&self, shelf: Folder) -> Vec<RunId> {
         let entries = fs::read_dir(self.shelf(shelf)).into_iter().flatten().flatten();
         entries.filter_map(|entry| RunId::parse(entry.file_name().to_str()?)).collect()
     }
 
     /// Fails if the id was ever used here.
     pub fn create_run(&self, id: &RunId) -> io::Result<()> {
-        let shelves = [Shelf::Runs, Shelf::Live, Shelf::Ended].map(|shelf| self.shelf(shelf));
+        let shelves = [Folder::Runs, Folder::Live, Folder::Ended].map(|shelf| self.shelf(shelf));
         shelves.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))?;
-        DirBuilder::new().mode(0o700).create(self.path(Shelf::Runs, id))
+        DirBuilder::new().mode(0o700).create(self.path(Folder::Runs, id))
     }
 
     pub fn journal(&self, id: &RunId) -> PathBuf {
-        self.path(Shelf::Runs, id).join(JOURNAL)
+        self.path(Folder::Runs, id).join(JOURNAL)
     }
 
     pub fn steps_file(&self, id: &RunId) -> PathBuf {
-        self.path(Shelf::Runs, id).join("steps.jsonl")
+        self.path(Folder::Runs, id).join("steps.jsonl")
     }
 
     /// What a webhook or `loop start` gave the run.
     pub fn payload(&self, id: &RunId) -> PathBuf {
-        self.path(Shelf::Runs, id).join("payload")
+        self.path(Folder::Runs, id).join("payload")
     }
 
     /// Where a payload waits for its run, under that run's id.
@@ -137,8 +137,8 @@ impl Home {
     }
 
     /// It exists for a run that a daemon has known, which the next daemon then waits for.
-    pub fn guest_mark(&self, id: &RunId) -> PathBuf {
-        self.path(Shelf::Runs, id).join("guest")
+    pub fn daemon_marker(&self, id: &RunId) -> PathBuf {
+        self.path(Folder::Runs, id).join("guest")
     }
 
     pub fn token(&self) -> PathBuf {
@@ -160,18 +160,18 @@ impl Home {
     }
 
     pub fn mark_live(&self, id: &RunId) -> io::Result<()> {
-        open_private(&self.path(Shelf::Live, id)).map(drop)
+        open_private(&self.path(Folder::Live, id)).map(drop)
     }
 
     pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
         // Steps are stored as the agent wrote them, so only the journal's redacted excerpts outlive the run.
         // The agent's settings may hold its keys.
-        for file in [self.steps_file(id), self.guest_mark(id)]
+        for file in [self.steps_file(id), self.daemon_marker(id)]
             .into_iter()
-            .chain([crate::ipc::control::SOCKET, "settings.json"].map(|name| self.path(Shelf::Runs, id).join(name)))
+            .chain([crate::ipc::control::SOCKET, "settings.json"].map(|name| self.path(Folder::Runs, id).join(name)))
         {
             let _ = fs::remove_file(file);
         }
-        fs::rename(self.path(Shelf::Live, id), self.path(Shelf::Ended, id))
+        fs::rename(self.path(Folder::Live, id), self.path(Folder::Ended, id))
     }
 }

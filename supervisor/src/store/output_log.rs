@@ -61,7 +61,9 @@ impl Reader {
                 return Ok(bytes);
             }
             if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
-                crate::os::stderr::say("some output is missing here: more than run.log_size came before it was read");
+                crate::os::stderr::print_message(
+                    "some output is missing here: more than run.log_size came before it was read",
+                );
             }
         }
         self.open = File::open(&self.newer).ok();

@@ -4,8 +4,8 @@
 
 use super::home::Home;
 use super::journal::Writer;
-use super::thinning::Tally;
-use crate::os::stderr::Voice;
+use super::thinning::Thinning;
+use crate::os::stderr::DeferredStderr;
 use anyhow::Result;
 use loopwarden_model::{
     Action, Checkpoint, Entry, Observation, Opening, Outcome, ProcessId, Record, RunId, RunReport, Verdict,
@@ -18,13 +18,13 @@ pub struct Recorder {
     home: Option<Home>,
     journal: Option<Writer>,
     /// Once the journal is full.
-    tally: Option<Tally>,
+    thinning: Option<Thinning>,
     warned: bool,
     pub engine: Engine,
     /// All that has been recorded so far.
     pub report: RunReport,
     began: Instant,
-    pub voice: Voice,
+    pub stderr: DeferredStderr,
 }
 
 impl Recorder {
@@ -50,8 +50,8 @@ impl Recorder {
         let engine = Engine::for_run(opening, policy.clone());
         let mut report = RunReport::default();
         report.open(opening.clone(), jiff::Timestamp::now());
-        let (began, voice) = (Instant::now(), Voice::default());
-        Self { home: None, journal: None, tally: None, warned: false, engine, report, began, voice }
+        let (began, stderr) = (Instant::now(), DeferredStderr::default());
+        Self { home: None, journal: None, thinning: None, warned: false, engine, report, began, stderr }
     }
 
     /// Takes up a journal whose writer died, with the engine as that writer left it.
@@ -60,7 +60,7 @@ impl Recorder {
         let Some(Entry::Opened(mut opening)) = records.first().map(|first| first.entry.clone()) else {
             anyhow::bail!("the journal of run {id} has no first record");
         };
-        let policy = Loaded::thaw(&opening.policy_name, &opening.policy)?.policy;
+        let policy = Loaded::from_json(&opening.policy_name, &opening.policy)?.policy;
         let mut recorder =
             Self { home: Some(home.clone()), journal: Some(journal), ..Self::unrecorded(&opening, &policy) };
         let elapsed = records.last().map(|last| last.elapsed).unwrap_or_default();
@@ -85,7 +85,7 @@ impl Recorder {
     /// The policy that another run was started with.
     pub fn policy_of(home: &Home, id: &RunId) -> Result<Policy> {
         let opening = super::journal::opening(&home.journal(id))?;
-        Ok(Loaded::thaw(&opening.policy_name, &opening.policy)?.policy)
+        Ok(Loaded::from_json(&opening.policy_name, &opening.policy)?.policy)
     }
 
     /// Goes on with the clock of `earlier`, which belongs to the same run and boot.
@@ -158,8 +158,8 @@ impl Recorder {
         let written = if journal.length < self.engine.policy().run.journal_size.0 {
             journal.append(now, entry)
         } else {
-            self.tally
-                .get_or_insert_with(|| Tally::new(now))
+            self.thinning
+                .get_or_insert_with(|| Thinning::new(now))
                 .thin(now, entry)
                 .into_iter()
                 .try_for_each(|entry| journal.append(now, entry))
@@ -169,7 +169,7 @@ impl Recorder {
 
     fn warn_unrecorded(&mut self, why: &dyn std::fmt::Display) {
         if !std::mem::replace(&mut self.warned, true) {
-            self.voice.say(format!("the record of this run cannot be written ({why}); the run goes on"));
+            self.stderr.print(format!("the record of this run cannot be written ({why}); the run goes on"));
         }
     }
 }

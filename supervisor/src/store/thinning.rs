@@ -17,7 +17,7 @@ enum Routine {
     Busy(Option<AgentId>),
 }
 
-pub struct Tally {
+pub struct Thinning {
     /// Steps, failed steps and the last one's title.
     counts: BTreeMap<AgentId, (u64, u64, String)>,
     held: BTreeMap<Routine, Entry>,
@@ -28,7 +28,7 @@ pub struct Tally {
     written_at: Duration,
 }
 
-impl Tally {
+impl Thinning {
     pub fn new(began: Duration) -> Self {
         Self {
             counts: BTreeMap::new(),
@@ -57,8 +57,8 @@ impl Tally {
             return kept.into_iter().collect();
         }
         self.written_at = now;
-        let tally = |(agent, (steps, failed, last))| Observation::StepsTallied { agent, steps, failed, last };
-        let tallies = std::mem::take(&mut self.counts).into_iter().map(tally).map(Entry::Observed);
+        let thinning = |(agent, (steps, failed, last))| Observation::StepsTallied { agent, steps, failed, last };
+        let tallies = std::mem::take(&mut self.counts).into_iter().map(thinning).map(Entry::Observed);
         tallies.chain(std::mem::take(&mut self.held).into_values()).chain(kept).collect()
     }
 
@@ -104,8 +104,8 @@ mod tests {
         let status = |state, second: u64| {
             Entry::Decided(Action::SetStatus { agent: None, status: Status::new(state, second.to_string()) })
         };
-        let (mut tally, week) = (Tally::new(Duration::ZERO), 7 * 24 * 3600);
-        let mut thin = |state, second| tally.thin(Duration::from_secs(second), status(state, second));
+        let (mut thinning, week) = (Thinning::new(Duration::ZERO), 7 * 24 * 3600);
+        let mut thin = |state, second| thinning.thin(Duration::from_secs(second), status(state, second));
         let written = (0..week).step_by(5).flat_map(|second| thin(State::Working, second)).count();
         assert!((90..=110).contains(&written), "{written}");
         assert_eq!(thin(State::NeedsHuman, week), [status(State::Working, week - 5), status(State::NeedsHuman, week)]);

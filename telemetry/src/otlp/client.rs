@@ -41,13 +41,13 @@ impl Payload {
 }
 
 #[derive(Clone)]
-pub struct Failure {
+pub struct ExportError {
     pub reason: String,
     /// The collector will never take this, so it is not tried again.
     pub is_final: bool,
 }
 
-impl From<anyhow::Error> for Failure {
+impl From<anyhow::Error> for ExportError {
     fn from(error: anyhow::Error) -> Self {
         Self { reason: format!("{error:#}"), is_final: true }
     }
@@ -79,7 +79,7 @@ impl Client {
         Some(Self { endpoint, resource, transport: None })
     }
 
-    pub async fn send(&mut self, payload: Payload) -> Result<(), Failure> {
+    pub async fn send(&mut self, payload: Payload) -> Result<(), ExportError> {
         if payload.is_empty() {
             return Ok(());
         }
@@ -124,7 +124,7 @@ impl Client {
                 }
             }
         };
-        let late = |_| Failure { reason: "no answer in time".to_owned(), is_final: false };
+        let late = |_| ExportError { reason: "no answer in time".to_owned(), is_final: false };
         tokio::time::timeout(self.endpoint.timeout, sent).await.map_err(late)?
     }
 
@@ -153,22 +153,26 @@ impl Client {
         &self,
         client: &reqwest::Client,
         request: &(impl prost::Message + serde::Serialize),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ExportError> {
         let (headers, body) = self.encode(request)?;
         let sent = client.post(&self.endpoint.url).headers(headers).body(body).send().await;
-        let status = sent.map_err(|error| Failure { reason: web::explain(error), is_final: false })?.status();
+        let status = sent.map_err(|error| ExportError { reason: web::explain(error), is_final: false })?.status();
         let is_final = !matches!(status.as_u16(), 408 | 429 | 502..=504);
-        if status.is_success() { Ok(()) } else { Err(Failure { reason: format!("it answered {status}"), is_final }) }
+        if status.is_success() {
+            Ok(())
+        } else {
+            Err(ExportError { reason: format!("it answered {status}"), is_final })
+        }
     }
 }
 
-fn refusal(status: &tonic::Status) -> Failure {
+fn refusal(status: &tonic::Status) -> ExportError {
     use Code::{Aborted, Cancelled, DataLoss, DeadlineExceeded, OutOfRange, ResourceExhausted, Unavailable, Unknown};
     let may_pass = matches!(
         status.code(),
         Aborted | Cancelled | DataLoss | DeadlineExceeded | OutOfRange | ResourceExhausted | Unavailable | Unknown
     );
-    Failure { reason: status.code().description().to_lowercase(), is_final: !may_pass }
+    ExportError { reason: status.code().description().to_lowercase(), is_final: !may_pass }
 }
 
 fn connect(endpoint: &Endpoint) -> Result<Transport> {

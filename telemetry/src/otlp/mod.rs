@@ -7,7 +7,7 @@ mod points;
 mod spans;
 mod target;
 
-pub use client::{Client, Failure, Payload};
+pub use client::{Client, ExportError, Payload};
 pub use points::Pushed;
-pub use spans::Narrator;
+pub use spans::SpanBuilder;
 pub use target::{Signal, Target, is_sampled};

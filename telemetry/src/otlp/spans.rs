@@ -14,7 +14,7 @@ use opentelemetry_proto::tonic::trace::v1::{Span, Status};
 use serde_json::{Value, json};
 use std::time::Duration;
 
-pub struct Narrator {
+pub struct SpanBuilder {
     pub report: RunReport,
     launcher: SpanContext,
     starts_trace: bool,
@@ -44,7 +44,7 @@ fn priced(cost: Option<&Cost>) -> Value {
     cost.map(facts).unwrap_or_default()
 }
 
-impl Narrator {
+impl SpanBuilder {
     pub fn new(opening: &Opening, with_content: bool) -> Self {
         let (id, task, label) = (opening.id.clone(), opening.task.clone(), opening.label.clone());
         Self {

@@ -6,9 +6,9 @@ pub use prepare::{live_parent, prepare};
 
 use super::choice::Choice;
 use super::shim;
-use crate::answers::Again;
+use crate::answers::RestartRequest;
 use crate::keeper;
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::store::home::Home;
 use crate::store::journal;
 use anyhow::{Context, Result, ensure};
@@ -65,11 +65,11 @@ pub struct Options {
     #[arg(long, hide = true)]
     shim: bool,
     /// A verification or a mediator, which leaves no record of its own
-    #[arg(long, hide = true)]
-    errand: bool,
+    #[arg(long = "errand", hide = true)]
+    helper: bool,
     /// The file in which `retry` or `reply` names the run to go on from
     #[arg(long, hide = true, value_parser = again)]
-    again: Option<Again>,
+    again: Option<RestartRequest>,
     /// The agent's command line
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -86,7 +86,7 @@ fn run_id(id: &str) -> Result<RunId> {
     RunId::parse(id).context("not a run's id")
 }
 
-fn again(file: &str) -> Result<Again> {
+fn again(file: &str) -> Result<RestartRequest> {
     Ok(serde_json::from_slice(&std::fs::read(file)?)?)
 }
 
@@ -99,7 +99,7 @@ impl Options {
         let choice = self.policy.clone().with("run.label", self.naming.label.clone());
         if let Some(again) = &self.again {
             let opening = journal::opening(&Home::locate()?.journal(&again.run))?;
-            return Ok(Loaded::thaw(&opening.policy_name, &opening.policy)?);
+            return Ok(Loaded::from_json(&opening.policy_name, &opening.policy)?);
         } else if self.is_ours() {
             return choice.load_sets_alone();
         }
@@ -145,7 +145,7 @@ impl Options {
 
     /// It does a piece of another run's work.
     fn is_ours(&self) -> bool {
-        self.job.is_some() || self.errand
+        self.job.is_some() || self.helper
     }
 }
 
@@ -161,7 +161,7 @@ pub fn run(options: Options) -> Result<Ending> {
     );
     match (prepare(options, None), real) {
         (Err(error), Some(real)) => {
-            say(format_args!("{error:#}; {} runs unsupervised", real[0].display()));
+            print_message(format_args!("{error:#}; {} runs unsupervised", real[0].display()));
             Ok(shim::become_real(&real))
         }
         (run, _) => keeper::launch(run?),

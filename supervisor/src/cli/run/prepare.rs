@@ -3,7 +3,7 @@
 use super::Options;
 use crate::keeper::io::relay;
 use crate::keeper::{self, Run};
-use crate::os::stderr::say;
+use crate::os::stderr::print_message;
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
 use crate::store::recorder::Recorder;
@@ -29,12 +29,12 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let variable = |name: &str| {
         watched.map_or_else(|| secrets::variable(name), |process| process.variable(name)?.into_string().ok())
     };
-    let home = if options.errand { Err(anyhow::anyhow!("an errand has no record")) } else { Home::locate() };
+    let home = if options.helper { Err(anyhow::anyhow!("an errand has no record")) } else { Home::locate() };
     let parent = home.as_ref().ok().and_then(|home| live_parent(home, &variable));
     let (directory, is_ours) = (std::env::current_dir().unwrap_or_default(), options.is_ours());
     let session = orchestrator::session(&variable).filter(|_| parent.is_none() && !is_ours && options.firing.is_none());
     let loaded = options.policy(Surroundings { directory: &directory, variable: &variable }, session.as_ref())?;
-    if options.errand {
+    if options.helper {
         // The keeper that started us had every signal blocked.
         nix::sys::signal::SigSet::empty().thread_set_mask()?;
     }
@@ -89,7 +89,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         ),
         follows: options.again.as_ref().map(|again| again.run.clone()),
         variants: loaded.variants.clone(),
-        policy: redact::json(loaded.freeze()),
+        policy: redact::json(loaded.to_json()),
         policy_name: loaded.name,
     };
     home.iter().for_each(recovery::close_all);
@@ -103,7 +103,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let private_tmux = (mode != Mode::WatchOnly && loaded.policy.run.private_tmux)
         .then(|| private_tmux_folder(home.as_ref().ok()))
         .flatten();
-    let recorder = if options.errand {
+    let recorder = if options.helper {
         Recorder::unrecorded(&opening, &loaded.policy)
     } else {
         Recorder::open(home, &opening, &loaded.policy)
@@ -122,11 +122,11 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         wants_pty,
         artifacts,
         is_named,
-        is_errand: options.errand,
+        is_helper: options.helper,
         conversation,
         briefing,
         otlp,
-        links: keeper::Links::default(),
+        connections: keeper::Connections::default(),
     })
 }
 
@@ -149,7 +149,7 @@ fn trace() -> (String, bool) {
 /// A mistake here costs the telemetry, and never the run.
 fn choose_export(policy: &Policy, home: Option<&Home>, delivers_itself: bool) -> Option<(Target, Export)> {
     let target = secrets::otlp_target(&policy.otlp)
-        .inspect_err(|error| say(format_args!("nothing is exported: {error:#}")))
+        .inspect_err(|error| print_message(format_args!("nothing is exported: {error:#}")))
         .ok()??;
     if delivers_itself {
         return Some((target, Export::ByItself));
@@ -182,7 +182,7 @@ fn private_tmux_folder(home: Option<&Home>) -> Option<PathBuf> {
     let mut parents = ["/tmp".into(), std::env::temp_dir()].into_iter().chain(home.map(|home| home.state.clone()));
     let folder = parents.find_map(|parent| tempfile::Builder::new().prefix("loopwarden-").tempdir_in(parent).ok());
     folder.and_then(|folder| folder.keep().canonicalize().ok()).or_else(|| {
-        say("no folder can be written for a private tmux; the run goes on");
+        print_message("no folder can be written for a private tmux; the run goes on");
         None
     })
 }

@@ -2,7 +2,7 @@
 
 mod draw;
 
-use crate::answers::{self, Deed};
+use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request};
 use crate::store::ledger::Ledger;
 use crate::views::overview::{Overview, Row};
@@ -90,10 +90,10 @@ impl Top {
     /// Returns what there is to say about it.
     fn take(&mut self, key: KeyEvent, terminal: &mut DefaultTerminal) -> Result<String> {
         let Some(id) = self.chosen.clone() else { return Ok(String::new()) };
-        let mut answer = |deed| answers::apply(&mut self.ledger, id.as_str(), &deed, &super::user());
+        let mut answer = |action| answers::apply(&mut self.ledger, id.as_str(), &action, &super::user());
         match (std::mem::replace(&mut self.asking, Asking::Nothing), key.code) {
             (Asking::Reply(text), KeyCode::Enter) if !text.trim().is_empty() => {
-                return answer(Deed::Answer(Answer::Reply(text)));
+                return answer(PersonAction::Answer(Answer::Reply(text)));
             }
             (Asking::Reply(_), KeyCode::Esc) => {}
             (Asking::Reply(mut text), code) => {
@@ -113,7 +113,7 @@ impl Top {
                 KeyCode::PageUp => self.move_by(-20),
                 KeyCode::Char('s') => self.asking = Asking::WhetherToStop,
                 KeyCode::Char('r') => self.asking = Asking::Reply(String::new()),
-                KeyCode::Char('x') => return answer(Deed::Acknowledge),
+                KeyCode::Char('x') => return answer(PersonAction::Acknowledge),
                 KeyCode::Char('a') => return attach(&id, terminal),
                 _ => {}
             },
@@ -132,5 +132,5 @@ fn attach(id: &RunId, terminal: &mut DefaultTerminal) -> Result<String> {
         .spawn()
         .and_then(std::process::Child::wait_with_output);
     *terminal = ratatui::try_init()?;
-    Ok(crate::os::stderr::overhear(&ended?.stderr))
+    Ok(crate::os::stderr::message_from_stderr(&ended?.stderr))
 }

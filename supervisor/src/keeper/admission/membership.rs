@@ -1,12 +1,12 @@
 //! Makes a run one of the fleet: works out the groups that it belongs to, and tells the daemon.
 
 use crate::gateway;
-use crate::ipc::daemon::{Hello, Line};
-use crate::ipc::daemon_client::Liaison;
+use crate::ipc::daemon::{Connection, Hello};
+use crate::ipc::daemon_client::DaemonClient;
 use crate::keeper::Run;
 use crate::store::secrets::{self, Credentials};
 use jiff::Timestamp;
-use loopwarden_model::{AgentKind, CauseKind, Export, Finish, Member, Mode, Observation, Verdict};
+use loopwarden_model::{AgentKind, CauseKind, Export, Member, Mode, Observation, RunResult, Verdict};
 use loopwarden_probes::steps::short_digest;
 use std::path::Path;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub fn member(run: &Run) -> Member {
         program
     };
     let named = run.policy.provider.account.0.as_ref().map(|name| name.0.clone());
-    let routed = || run.links.gateway.as_ref().and_then(gateway::Plan::account);
+    let routed = || run.connections.gateway.as_ref().and_then(gateway::Plan::account);
     let of_cli = || (opening.agent != AgentKind::Custom).then(|| gateway::account(&run.arguments, opening.detached))?;
     Member {
         run: opening.id.clone(),
@@ -39,15 +39,15 @@ pub fn member(run: &Run) -> Member {
         account: named.or_else(routed).or_else(of_cli).unwrap_or_else(|| command.clone()),
         command,
         label: opening.label.clone(),
-        slowdowns: run.links.slowdowns.clone(),
+        slowdowns: run.connections.slowdowns.clone(),
     }
 }
 
 /// How the run counts toward its breakers; not at all if it was ended from outside, or by its provider.
-pub fn finish(run: &Run, has_progressed: bool) -> Option<Finish> {
+pub fn finish(run: &Run, has_progressed: bool) -> Option<RunResult> {
     let (Verdict { outcome, cause, .. }, report) = (run.recorder.verdict(), &run.recorder.report);
     let why = match cause.kind {
-        _ if outcome.is_success() || cause.kind == CauseKind::Approval => return Some(Finish::Succeeded),
+        _ if outcome.is_success() || cause.kind == CauseKind::Approval => return Some(RunResult::Succeeded),
         _ if run.opening.mode != Mode::Enforce || run.recorder.engine.has_provider_trouble() => return None,
         CauseKind::Exited | CauseKind::Crashed | CauseKind::StartFailed => cause.summary,
         // Their summaries may quote the agent, and this one may leave the host.
@@ -57,11 +57,11 @@ pub fn finish(run: &Run, has_progressed: bool) -> Option<Finish> {
         _ => return None,
     };
     let is_brief = Timestamp::now() < report.started_at + START_LASTS * report.attempts.max(1);
-    Some(Finish::Failed { why, at_start: !has_progressed && is_brief && cause.kind != CauseKind::Verification })
+    Some(RunResult::Failed { why, at_start: !has_progressed && is_brief && cause.kind != CauseKind::Verification })
 }
 
 /// A run that needs no daemon starts none, and still joins one that is there, whose limits hold for all.
-pub fn join(run: &mut Run) -> Option<Line> {
+pub fn join(run: &mut Run) -> Option<Connection> {
     let (policy, opening) = (&run.policy, &run.opening);
     let is_exported = matches!(opening.export, Some(Export::ByDaemon { .. }));
     let is_shared = opening.mode == Mode::Enforce && (policy.needs_admission() || policy.gateway.enabled);
@@ -76,7 +76,7 @@ pub fn join(run: &mut Run) -> Option<Line> {
     let hello = Hello {
         member: member(run),
         is_needed,
-        has_place: opening.mode != Mode::Enforce,
+        is_admitted: opening.mode != Mode::Enforce,
         policy: opening.policy.clone(),
         otlp: run.otlp.clone().filter(|_| is_exported),
         token: policy
@@ -99,12 +99,12 @@ pub fn join(run: &mut Run) -> Option<Line> {
             .map(|notifier| Credentials::reveal(notifier).map_err(&mut or_complain).ok())
             .collect(),
     };
-    let liaison = Arc::new(Liaison::new(home, hello));
-    let line = match liaison.connect(&mut None) {
-        Ok((line, welcome)) => {
+    let daemon_client = Arc::new(DaemonClient::new(home, hello));
+    let connection = match daemon_client.connect(&mut None) {
+        Ok((connection, welcome)) => {
             complaints.extend(welcome.complaint);
             welcome.has_notifier.then(|| run.recorder.observe(Observation::NotifierFound));
-            Some(line)
+            Some(connection)
         }
         Err(error) => {
             is_needed.then(|| or_complain(error));
@@ -112,8 +112,8 @@ pub fn join(run: &mut Run) -> Option<Line> {
         }
     };
     for complaint in complaints {
-        run.recorder.voice.say(format!("{complaint}; the run goes on"));
+        run.recorder.stderr.print(format!("{complaint}; the run goes on"));
     }
-    run.links.liaison = (is_needed || line.is_some()).then_some(liaison);
-    line
+    run.connections.daemon_client = (is_needed || connection.is_some()).then_some(daemon_client);
+    connection
 }

@@ -13,20 +13,21 @@ pub fn heed(run: &mut Run) -> Option<Ending> {
     let home = run.recorder.home().filter(|_| !objectives.is_empty())?;
     let reports =
         Ledger::open_on_disk(home).and_then(|ledger| ledger.review_standings(&objectives, Some(&run.opening.id)));
-    let reports = reports.inspect_err(|error| run.recorder.voice.say(format!("no SLO was checked: {error:#}"))).ok()?;
+    let reports =
+        reports.inspect_err(|error| run.recorder.stderr.print(format!("no SLO was checked: {error:#}"))).ok()?;
     for (objective, report) in
         objectives.iter().zip(reports).filter(|(_, report)| report.standing.spent && !report.overridden)
     {
         let summary = report.standing.why_spent();
-        run.recorder.voice.say(summary.clone());
+        run.recorder.stderr.print(summary.clone());
         if let WhenSpent::Slow(runs) = objective.when_spent {
             let (slo, agent, label) = (objective.name.clone(), objective.agent, objective.label.clone());
-            run.links.slowdowns.push(Slowdown { slo, agent, label, runs });
+            run.connections.slowdowns.push(Slowdown { slo, agent, label, runs });
         } else if objective.when_spent == WhenSpent::Freeze {
             let actions = run.recorder.observe(Observation::LaunchRefused(Cause::new(CauseKind::Frozen, summary)));
             if actions.iter().any(|action| matches!(action, Action::StopRun { .. })) {
                 let name = &objective.name;
-                run.recorder.voice.say(format!(
+                run.recorder.stderr.print(format!(
                     "launches are frozen; `loopwarden slo override '{name}' --reason TEXT` lets them go on"
                 ));
                 return Some(run.close());

@@ -1,12 +1,12 @@
 //! Holds a new run while the host is saturated, and then until the fleet lets it start.
 
 use crate::ipc::control::{self, Request};
-use crate::ipc::daemon::{Line, PULSE};
+use crate::ipc::daemon::{Connection, KEEP_ALIVE_EVERY};
 use crate::keeper::Run;
 use crate::keeper::detach::Start;
 use crate::keeper::io::control_socket;
 use crate::keeper::workers::probe_setup::REFUSAL_TAKES;
-use crate::os::signals::{self, Arrival, Receiver};
+use crate::os::signals::{self, ReceivedSignal, Receiver};
 use loopwarden_model::text::{bytes, rounded};
 use loopwarden_model::{Directive, Ending, Mode, Observation};
 use loopwarden_policies::Policy;
@@ -34,17 +34,17 @@ fn saturation(policy: &Policy) -> Option<String> {
 }
 
 /// Returns an ending if the run was refused, or told to end while it waited.
-pub fn wait_for_turn(run: &mut Run, line: &mut Option<Line>) -> anyhow::Result<Option<Ending>> {
+pub fn wait_for_admission(run: &mut Run, connection: &mut Option<Connection>) -> anyhow::Result<Option<Ending>> {
     let is_over = run.opening.mode == Mode::Enforce && {
         let signals = Receiver::new()?;
-        wait_for_room(run, &signals).and_then(|()| wait_for_leave(run, &signals, line)).is_none()
+        wait_for_room(run, &signals).and_then(|()| wait_for_leave(run, &signals, connection)).is_none()
     };
     if is_over {
         let ending = run.close_unstarted();
         (ending == Ending::REFUSED).then(|| std::thread::sleep(REFUSAL_TAKES));
         return Ok(Some(ending));
     }
-    run.links.liaison.as_ref().inspect(|liaison| liaison.take_place());
+    run.connections.daemon_client.as_ref().inspect(|daemon_client| daemon_client.mark_admitted());
     Ok(None)
 }
 
@@ -60,43 +60,44 @@ fn wait_for_room(run: &mut Run, signals: &Receiver) -> Option<()> {
 }
 
 /// `None` if the run has ended. With no daemon to be had, or one that has hung, it goes on.
-fn wait_for_leave(run: &mut Run, signals: &Receiver, line: &mut Option<Line>) -> Option<()> {
-    let Some(liaison) = run.links.liaison.clone() else { return Some(()) };
-    liaison.ask_for_turn();
-    let mut give_up_at = Instant::now() + PULSE;
-    while let Some(open) = line.as_mut().filter(|_| Instant::now() < give_up_at) {
+fn wait_for_leave(run: &mut Run, signals: &Receiver, connection: &mut Option<Connection>) -> Option<()> {
+    let Some(daemon_client) = run.connections.daemon_client.clone() else { return Some(()) };
+    daemon_client.ask_for_admission();
+    let mut give_up_at = Instant::now() + KEEP_ALIVE_EVERY;
+    while let Some(open) = connection.as_mut().filter(|_| Instant::now() < give_up_at) {
         if open.buffer().is_empty() && !rest(run, signals, Some(open), LOOK_EVERY.start)? {
             continue;
         }
-        give_up_at = Instant::now() + PULSE * 3;
-        match liaison.listen(open) {
-            None => *line = liaison.connect(&mut None).ok().map(|(line, _)| line),
+        give_up_at = Instant::now() + KEEP_ALIVE_EVERY * 3;
+        match daemon_client.listen(open) {
+            None => *connection = daemon_client.connect(&mut None).ok().map(|(connection, _)| connection),
             Some(Some(Directive::Go)) => return Some(()),
             Some(Some(Directive::Wait(reason))) => announce(run, reason, run.policy.admission.max_wait.0),
             Some(Some(Directive::Refuse(cause))) => {
-                run.recorder.voice.say(format!("the run was not started: {}", cause.summary));
+                run.recorder.stderr.print(format!("the run was not started: {}", cause.summary));
                 run.recorder.observe(Observation::LaunchRefused(cause));
                 return None;
             }
             Some(_) => {}
         }
     }
-    line.is_some().then(|| run.recorder.voice.say("the daemon does not answer; the run goes on".to_owned()));
+    connection.is_some().then(|| run.recorder.stderr.print("the daemon does not answer; the run goes on".to_owned()));
     Some(())
 }
 
 fn announce(run: &mut Run, reason: String, max_wait: Option<Duration>) {
     if run.recorder.report.queued_as.is_none() {
         let at_most = max_wait.map(|limit| format!(", for {} at most", rounded(limit))).unwrap_or_default();
-        run.recorder.voice.say(format!("waiting to start{at_most}: {reason}"));
+        run.recorder.stderr.print(format!("waiting to start{at_most}: {reason}"));
     }
     run.recorder.observe(Observation::RunQueued { reason, process: crate::keeper::own_process() });
-    run.links.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
+    run.connections.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
 }
 
 /// Takes commands and signals for a while. Returns whether the daemon has spoken, or `None` if the run has ended.
-fn rest(run: &mut Run, signals: &Receiver, line: Option<&Line>, milliseconds: u16) -> Option<bool> {
-    let sources = [run.links.listener.as_ref().map(AsFd::as_fd), line.map(|line| line.get_ref().as_fd())];
+fn rest(run: &mut Run, signals: &Receiver, connection: Option<&Connection>, milliseconds: u16) -> Option<bool> {
+    let sources =
+        [run.connections.listener.as_ref().map(AsFd::as_fd), connection.map(|connection| connection.get_ref().as_fd())];
     let [has_client, has_word] = signals.wait(sources, milliseconds);
     let has_ended = take_signal(run, signals).is_some() || has_client && obey(run).is_some();
     (!has_ended).then_some(has_word)
@@ -104,7 +105,7 @@ fn rest(run: &mut Run, signals: &Receiver, line: Option<&Line>, milliseconds: u1
 
 /// `None` unless it ends the run.
 fn obey(run: &mut Run) -> Option<()> {
-    let (client, _) = run.links.listener.as_ref()?.accept().ok()?;
+    let (client, _) = run.connections.listener.as_ref()?.accept().ok()?;
     client.set_read_timeout(Some(control::ANSWER_WITHIN)).ok()?;
     let is_stop = matches!(control::receive(&mut BufReader::new(&client))?, Request::Stop);
     let by = control_socket::sender(&client);
@@ -114,7 +115,8 @@ fn obey(run: &mut Run) -> Option<()> {
 
 /// `None` unless it ends the run.
 fn take_signal(run: &mut Run, signals: &Receiver) -> Option<()> {
-    let Arrival { number, sender, .. } = std::iter::from_fn(|| signals.take()).find(Arrival::asks_to_end)?;
+    let ReceivedSignal { number, sender, .. } =
+        std::iter::from_fn(|| signals.take()).find(ReceivedSignal::asks_to_end)?;
     let signal = signals::name(number);
     run.recorder.observe(Observation::SignalReceived { signal: signal.clone(), sender });
     run.recorder.observe(Observation::AttemptEnded { ending: Ending::Signal(signal) });

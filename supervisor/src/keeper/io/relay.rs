@@ -91,14 +91,14 @@ impl Stream {
             } else if has_ended {
                 // The last bytes and the end may have come after the source was looked at.
                 if after_the_end >= MOST_AFTER_THE_END || poll(&mut watched[..1], PollTimeout::ZERO) == Ok(0) {
-                    return self.leave_to_drain();
+                    return self.spawn_drain();
                 }
             }
         }
     }
 
     /// A process that was spared still holds the other end, and would die of SIGPIPE with nobody reading.
-    fn leave_to_drain(&self) -> io::Result<()> {
+    fn spawn_drain(&self) -> io::Result<()> {
         let mut drain = crate::os::platform::own_command();
         drain.arg0(BACKGROUND_NAME).arg("drain").current_dir("/").env_clear().process_group(0);
         let _ = drain.stdin(self.source.try_clone()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn();

@@ -1,13 +1,13 @@
 //! The process that the launcher sees. It passes signals on, stops when the agent stops, and ends as the agent ended.
 
-use super::guard_channel::{Heard, Tie, Tug};
+use super::guard_channel::{GuardChannel, GuardMessage, Incoming};
 use super::job_control::Origin;
 use super::{reaper, spawn};
 use crate::keeper::Run;
-use crate::keeper::event_loop::{self, Conductor};
+use crate::keeper::event_loop::{self, EventLoop};
 use crate::keeper::io::terminal::Pty;
 use crate::os::console::{self, RawMode};
-use crate::os::signals::{self, Arrival, Receiver};
+use crate::os::signals::{self, ReceivedSignal, Receiver};
 use crate::store::recorder::Recorder;
 use anyhow::Result;
 use loopwarden_model::{Ending, ProcessId, Role};
@@ -21,9 +21,9 @@ use std::os::fd::AsFd;
 
 pub struct Guard {
     pub keeper: Pid,
-    pub tie: Tie,
+    pub channel: GuardChannel,
     /// Children that this process had before the run.
-    pub strangers: Vec<ProcessId>,
+    pub foreign: Vec<ProcessId>,
     pub origin: Origin,
 }
 
@@ -38,7 +38,7 @@ impl Guard {
         let signals = Receiver::new()?;
         let pty = pty.filter(|_| !run.opening.detached);
         let mut window = pty.map(|pty| Window { raw: RawMode::enter(), master: pty.feed_from_stdin() });
-        spawn::let_go_of_descriptors(window.is_some());
+        spawn::release_descriptors(window.is_some());
         let (mut finished, mut keeper_ended) = (None, None);
         let keeper_ended = loop {
             self.pass_on_signals(&signals, window.as_mut());
@@ -48,51 +48,55 @@ impl Guard {
                     .filter_map(|(_, status)| signals::ending(status))
                     .last()
             });
-            let tie = match (self.tie.listen(), keeper_ended.clone()) {
-                (Heard::Tug(tug), _) => {
-                    finished = self.answer(tug, &signals, window.as_mut()).or(finished);
+            let channel = match (self.channel.listen(), keeper_ended.clone()) {
+                (Incoming::GuardMessage(message), _) => {
+                    finished = self.answer(message, &signals, window.as_mut()).or(finished);
                     continue;
                 }
-                (Heard::Nothing | Heard::Gone, Some(ending)) => break ending,
-                (Heard::Nothing, None) => Some(self.tie.as_fd()),
-                (Heard::Gone, None) => None,
+                (Incoming::Nothing | Incoming::Gone, Some(ending)) => break ending,
+                (Incoming::Nothing, None) => Some(self.channel.as_fd()),
+                (Incoming::Gone, None) => None,
             };
-            signals.wait([tie], PollTimeout::NONE);
+            signals.wait([channel], PollTimeout::NONE);
         };
         drop(window);
         finished.map_or_else(|| self.take_over(run, keeper_ended, &signals), Ok)
     }
 
     fn pass_on_signals(&self, signals: &Receiver, mut window: Option<&mut Window>) {
-        while let Some(arrival) = signals.take() {
-            if let (Some(window), SIGWINCH | SIGCONT) = (&mut window, arrival.number) {
+        while let Some(received) = signals.take() {
+            if let (Some(window), SIGWINCH | SIGCONT) = (&mut window, received.number) {
                 window.raw = window.raw.take().or_else(RawMode::enter);
                 console::size().inspect(|size| console::resize(&window.master, *size));
             }
-            let is_own_doing = [Pid::this(), self.keeper].iter().any(|pid| arrival.is_from(pid.as_raw()));
-            if arrival.number != SIGCHLD && !is_own_doing {
-                self.tie.send(&Tug::Signal(arrival));
+            let is_own_doing = [Pid::this(), self.keeper].iter().any(|pid| received.is_from(pid.as_raw()));
+            if received.number != SIGCHLD && !is_own_doing {
+                self.channel.send(&GuardMessage::Signal(received));
             }
         }
     }
 
     /// Returns the run's ending, if that is the tug.
-    fn answer(&self, tug: Tug, signals: &Receiver, mut window: Option<&mut Window>) -> Option<Ending> {
-        match tug {
-            Tug::Finished(ending) => return Some(ending),
-            Tug::CatchUp => {
+    fn answer(&self, message: GuardMessage, signals: &Receiver, mut window: Option<&mut Window>) -> Option<Ending> {
+        match message {
+            GuardMessage::Finished(ending) => return Some(ending),
+            GuardMessage::CatchUp => {
                 self.pass_on_signals(signals, window);
-                self.tie.send(&Tug::CatchUp);
+                self.channel.send(&GuardMessage::CatchUp);
             }
-            Tug::Suspend { agent, signal, whole_group } => {
+            GuardMessage::Suspend { agent, signal, whole_group } => {
                 window.as_mut().map(|window| window.raw.take());
                 if suspend(signals, agent, Signal::try_from(signal).ok()?, whole_group) {
                     // Either we were continued, or the kernel ignored the stop because no shell could undo it.
-                    self.tie.send(&Tug::Signal(Arrival { number: SIGCONT, sender: None, from_kernel: false }));
+                    self.channel.send(&GuardMessage::Signal(ReceivedSignal {
+                        number: SIGCONT,
+                        sender: None,
+                        from_kernel: false,
+                    }));
                 }
                 let _ = kill(Pid::this(), Signal::SIGCONT);
             }
-            Tug::Signal(_) => {}
+            GuardMessage::Signal(_) => {}
         }
         None
     }
@@ -107,7 +111,7 @@ impl Guard {
             if run.opening.repository != resumed.opening.repository {
                 // Where the keeper stood in that worktree's reflog is not known.
                 run.opening.repository = resumed.opening.repository;
-                run.links.reflog = run.opening.repository.as_ref().map_or(0, loopwarden_probes::commits::mark);
+                run.connections.reflog = run.opening.repository.as_ref().map_or(0, loopwarden_probes::commits::mark);
             }
             resumed.recorder.keep_time_of(&run.recorder);
             // The old recorder holds the journal's lock, which must last until this process ends.
@@ -115,12 +119,12 @@ impl Guard {
         }
         agent.filter(|agent| processes::is_running(*agent)).map(|agent| processes::adopt(agent.pid));
         let (events, inbox) = event_loop::channel();
-        let mut conductor = Conductor::new(run, self.origin, (events.clone(), inbox), None);
-        (conductor.sparing.agent, conductor.sparing.strangers) = (agent, self.strangers);
+        let mut event_loop = EventLoop::new(run, self.origin, (events.clone(), inbox), None);
+        (event_loop.sparing.agent, event_loop.sparing.foreign) = (agent, self.foreign);
         reaper::reap_during(signals, None, (None, super::trace::Tracer::default(), None), &events, move || {
-            conductor.crew.start_checkpoints(&conductor.run, checkpoint);
-            conductor.supervisor_died(Role::Keeper, Some(keeper_ended));
-            conductor.conduct()
+            event_loop.workers.start_checkpoints(&event_loop.run, checkpoint);
+            event_loop.supervisor_died(Role::Keeper, Some(keeper_ended));
+            event_loop.conduct()
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The line between guard and keeper. Its closing tells each that the other has died.
 
-use crate::os::signals::Arrival;
+use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{Ending, ProcessId};
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
@@ -10,9 +10,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Tug {
+pub enum GuardMessage {
     /// To the keeper: the guard got this signal.
-    Signal(Arrival),
+    Signal(ReceivedSignal),
     /// To the guard: pass on every signal that has come. The guard then says it back.
     CatchUp,
     /// To the guard: the agent stopped, so stop too. With `whole_group`, so does the launcher's process group.
@@ -21,16 +21,16 @@ pub enum Tug {
     Finished(Ending),
 }
 
-pub enum Heard {
-    Tug(Tug),
+pub enum Incoming {
+    GuardMessage(GuardMessage),
     Nothing,
     Gone,
 }
 
 #[derive(Clone)]
-pub struct Tie(Arc<UnixStream>);
+pub struct GuardChannel(Arc<UnixStream>);
 
-impl Tie {
+impl GuardChannel {
     pub fn pair() -> std::io::Result<(Self, Self)> {
         let (one, other) = UnixStream::pair()?;
         one.set_nonblocking(true).and_then(|()| other.set_nonblocking(true))?;
@@ -38,11 +38,11 @@ impl Tie {
     }
 
     /// Never waits: a peer that is hundreds of tugs behind is stopped or dead.
-    pub fn send(&self, tug: &Tug) {
-        let _ = crate::ipc::control::send(&self.0, tug);
+    pub fn send(&self, message: &GuardMessage) {
+        let _ = crate::ipc::control::send(&self.0, message);
     }
 
-    pub fn listen(&self) -> Heard {
+    pub fn listen(&self) -> Incoming {
         let mut packet = [0; 4096];
         // One line at a time, so that the socket stays readable while more wait.
         let line = recv(self.0.as_raw_fd(), &mut packet, MsgFlags::MSG_PEEK).and_then(|waiting| {
@@ -50,16 +50,16 @@ impl Tie {
             if end == 0 { Ok(0) } else { recv(self.0.as_raw_fd(), &mut packet[..end], MsgFlags::empty()) }
         });
         match line {
-            Ok(0) => Heard::Gone,
-            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Heard::Nothing, Heard::Tug),
+            Ok(0) => Incoming::Gone,
+            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Incoming::Nothing, Incoming::GuardMessage),
             // The peer died with tugs unread, which is reported ahead of the tugs that it sent.
             Err(Errno::ECONNRESET) => self.listen(),
-            Err(_) => Heard::Nothing,
+            Err(_) => Incoming::Nothing,
         }
     }
 }
 
-impl AsFd for Tie {
+impl AsFd for GuardChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,7 +1,7 @@
 //! Job control: which process group the agent is in, who holds the terminal, and which signals it still needs.
 
-use super::guard_channel::{Tie, Tug};
-use crate::os::signals::{self, Arrival};
+use super::guard_channel::{GuardChannel, GuardMessage};
+use crate::os::signals::{self, ReceivedSignal};
 use crate::os::{self, console};
 use loopwarden_model::{Ending, ProcessId};
 use loopwarden_probes::processes::Entry;
@@ -59,7 +59,7 @@ impl Origin {
     }
 
     /// For a full-screen agent that we ended before it could tidy up.
-    pub fn mend_terminal(&self) {
+    pub fn reset_terminal(&self) {
         if let Some((terminal, modes)) = self.terminal.as_ref().filter(|_| self.is_foreground(self.group))
             && nix::sys::termios::tcgetattr(terminal).is_ok_and(|now| now.local_flags.bits() != modes.c_lflag)
         {
@@ -70,7 +70,7 @@ impl Origin {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Seat {
+pub enum AgentGroup {
     /// In the launcher's process group, where the terminal's signals reach it directly.
     WithLauncher,
     /// In a group of its own, to which we lend the launcher's terminal.
@@ -79,36 +79,37 @@ pub enum Seat {
     OwnTerminal,
 }
 
-pub struct Job {
+pub struct AgentProcess {
     pub agent: ProcessId,
-    seat: Seat,
+    agent_group: AgentGroup,
     guard_is_stopped: bool,
     passed_on: Vec<i32>,
 }
 
-impl Job {
-    pub fn new(agent: ProcessId, seat: Seat) -> Self {
-        Self { agent, seat, guard_is_stopped: false, passed_on: Vec::new() }
+impl AgentProcess {
+    pub fn new(agent: ProcessId, agent_group: AgentGroup) -> Self {
+        Self { agent, agent_group, guard_is_stopped: false, passed_on: Vec::new() }
     }
 
     fn group(&self) -> Pid {
         Pid::from_raw(self.agent.pid)
     }
 
-    pub fn pass_on(&mut self, arrival: &Arrival, origin: &Origin) {
-        let number = arrival.number;
+    pub fn pass_on(&mut self, received: &ReceivedSignal, origin: &Origin) {
+        let number = received.number;
         // A hang-up goes to the session's leader alone; the terminal's other signals go to a whole group.
-        let went_to_group = arrival.from_kernel
+        let went_to_group = received.from_kernel
             && (matches!(number, SIGINT | SIGQUIT | SIGTSTP | SIGTTIN | SIGTTOU | SIGWINCH)
                 || matches!(number, SIGHUP | SIGCONT) && !origin.leads_session);
-        let has_it = went_to_group && self.seat == Seat::WithLauncher || arrival.is_from(self.agent.pid);
+        let has_it = went_to_group && self.agent_group == AgentGroup::WithLauncher || received.is_from(self.agent.pid);
         if has_it || Entry::find(self.agent).is_none() {
             return;
         }
-        if number == SIGCONT && self.seat == Seat::Foreground && origin.is_foreground(origin.group) {
+        if number == SIGCONT && self.agent_group == AgentGroup::Foreground && origin.is_foreground(origin.group) {
             origin.give_terminal(self.group());
         }
-        let to_group = self.seat != Seat::WithLauncher && (went_to_group || matches!(number, SIGCONT | SIGTSTP));
+        let to_group =
+            self.agent_group != AgentGroup::WithLauncher && (went_to_group || matches!(number, SIGCONT | SIGTSTP));
         os::kill(Pid::from_raw(if to_group { -self.agent.pid } else { self.agent.pid }), number);
         if !self.passed_on.contains(&number) {
             self.passed_on.push(number);
@@ -116,8 +117,8 @@ impl Job {
     }
 
     /// Shows the launcher's shell the stop that it would have seen.
-    pub fn stopped(&mut self, signal: i32, origin: &Origin, guard: &Tie) {
-        let is_lent = self.seat == Seat::Foreground;
+    pub fn stopped(&mut self, signal: i32, origin: &Origin, guard: &GuardChannel) {
+        let is_lent = self.agent_group == AgentGroup::Foreground;
         if is_lent && matches!(signal, SIGTTIN | SIGTTOU) && origin.is_foreground(origin.group) {
             // `fg` on a job that was running sends no signal, so this is the first that we hear of it.
             origin.give_terminal(self.group());
@@ -128,11 +129,11 @@ impl Job {
             origin.give_terminal(origin.group);
         }
         if signal != SIGSTOP {
-            guard.send(&Tug::Suspend { agent: self.agent, signal, whole_group: held_terminal });
+            guard.send(&GuardMessage::Suspend { agent: self.agent, signal, whole_group: held_terminal });
         } else if held_terminal {
             os::kill(origin.guard, SIGSTOP);
-        } else if self.seat == Seat::OwnTerminal {
-            guard.send(&Tug::Suspend { agent: self.agent, signal: SIGTSTP, whole_group: false });
+        } else if self.agent_group == AgentGroup::OwnTerminal {
+            guard.send(&GuardMessage::Suspend { agent: self.agent, signal: SIGTSTP, whole_group: false });
         } else {
             return;
         }
@@ -147,7 +148,7 @@ impl Job {
     }
 
     pub fn continued(&mut self, origin: &Origin) {
-        if self.seat == Seat::Foreground && origin.is_foreground(origin.group) {
+        if self.agent_group == AgentGroup::Foreground && origin.is_foreground(origin.group) {
             origin.give_terminal(self.group());
         }
         self.wake_guard(origin);
@@ -155,7 +156,7 @@ impl Job {
 
     pub fn ended(&mut self, ending: &Ending, origin: &Origin) {
         self.wake_guard(origin);
-        if self.seat != Seat::Foreground || !origin.is_foreground(self.group()) {
+        if self.agent_group != AgentGroup::Foreground || !origin.is_foreground(self.group()) {
             return;
         }
         origin.give_terminal(origin.group);

@@ -1,6 +1,6 @@
 //! Freezes a run's processes and thaws them, leaving out what a sweep would spare.
 
-use super::sparing::{Fate, Judge, Sparing};
+use super::sparing::{Classifier, Disposition, Sparing};
 use crate::os::signals;
 use loopwarden_model::ProcessId;
 use loopwarden_probes::processes::Tree;
@@ -14,13 +14,14 @@ pub struct Pause(Vec<ProcessId>);
 
 impl Pause {
     pub fn begin(sparing: Sparing) -> Self {
-        let (mut judge, mut stopped) = (Judge::new(sparing), Vec::new());
+        let (mut classifier, mut stopped) = (Classifier::new(sparing), Vec::new());
         // A process may fork just before it stops, so look again until nothing is new.
         for _ in 0..MOST_ROUNDS {
             let (tree, before) = (Tree::supervised(), stopped.len());
             for entry in &tree.entries {
-                let is_new =
-                    judge.fate(entry, &tree) == Fate::Ours && !entry.is_stopped && !stopped.contains(&entry.id);
+                let is_new = classifier.disposition(entry, &tree) == Disposition::Ours
+                    && !entry.is_stopped
+                    && !stopped.contains(&entry.id);
                 if is_new && signals::send(entry.id, Signal::SIGSTOP).is_ok() {
                     stopped.push(entry.id);
                 }

@@ -1,9 +1,9 @@
 //! The first thread: it collects children, answers the trace, takes signals and reports them. It decides nothing.
 
-use super::guard_channel::{Heard, Tie, Tug};
+use super::guard_channel::{GuardChannel, GuardMessage, Incoming};
 use super::trace::Tracer;
 use crate::keeper::event_loop::{Event, Events};
-use crate::os::signals::{self, Arrival};
+use crate::os::signals::{self, ReceivedSignal};
 use anyhow::{Result, anyhow};
 use loopwarden_policies::TraceMode;
 use loopwarden_probes::processes::{self, own_pid};
@@ -21,21 +21,21 @@ use std::time::Instant;
 const MOST_AT_ONCE: usize = 256;
 
 /// How the conductor has a later attempt started by the first thread, whose children are the run's tree.
-pub struct Orders(Sender<(Command, TraceMode)>, PipeWriter);
-pub struct Desk(Receiver<(Command, TraceMode)>, PipeReader);
+pub struct SpawnSender(Sender<(Command, TraceMode)>, PipeWriter);
+pub struct SpawnReceiver(Receiver<(Command, TraceMode)>, PipeReader);
 
-pub fn orders() -> io::Result<(Orders, Desk)> {
+pub fn spawner() -> io::Result<(SpawnSender, SpawnReceiver)> {
     let ((sender, receiver), (bell, rope)) = (channel(), io::pipe()?);
-    Ok((Orders(sender, rope), Desk(receiver, bell)))
+    Ok((SpawnSender(sender, rope), SpawnReceiver(receiver, bell)))
 }
 
-impl Orders {
+impl SpawnSender {
     pub fn start(&self, command: Command, mode: TraceMode) {
         let _ = self.0.send((command, mode)).map(|()| (&self.1).write_all(&[0]));
     }
 }
 
-impl Desk {
+impl SpawnReceiver {
     /// Returns the new agent's pid, if one was ordered and has started.
     fn fill(&self, tracer: &mut Tracer, events: &Events) -> Option<i32> {
         let (mut command, mode) = self.0.try_recv().ok()?;
@@ -71,8 +71,8 @@ pub fn collect(child: Option<i32>) -> impl Iterator<Item = (i32, WaitStatus)> {
 /// Runs `work` on another thread, and reaps until it returns.
 pub fn reap_during<T: Send + 'static>(
     signals: &signals::Receiver,
-    mut guard: Option<&Tie>,
-    (mut agent, mut tracer, desk): (Option<i32>, Tracer, Option<Desk>),
+    mut guard: Option<&GuardChannel>,
+    (mut agent, mut tracer, spawn_requests): (Option<i32>, Tracer, Option<SpawnReceiver>),
     events: &Events,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
@@ -82,12 +82,12 @@ pub fn reap_during<T: Send + 'static>(
         work()
     })?;
     loop {
-        while let Some(arrival) = signals.take() {
-            if arrival.number != libc::SIGCHLD && !arrival.is_from(own_pid()) {
-                events.send(Event::Signal(Arrival { from_kernel: false, ..arrival }));
+        while let Some(received) = signals.take() {
+            if received.number != libc::SIGCHLD && !received.is_from(own_pid()) {
+                events.send(Event::Signal(ReceivedSignal { from_kernel: false, ..received }));
             }
         }
-        agent = desk.as_ref().and_then(|desk| desk.fill(&mut tracer, events)).or(agent);
+        agent = spawn_requests.as_ref().and_then(|spawn_requests| spawn_requests.fill(&mut tracer, events)).or(agent);
         let mut collected = 0;
         for (pid, status) in collect(agent).take(MOST_AT_ONCE) {
             collected += 1;
@@ -98,18 +98,22 @@ pub fn reap_during<T: Send + 'static>(
             }
         }
         tracer.keep_time();
-        while let Some(tie) = guard {
-            match tie.listen() {
-                Heard::Tug(Tug::Signal(arrival)) => events.send(Event::Signal(arrival)),
-                Heard::Tug(_) => events.send(Event::GuardCaughtUp),
-                Heard::Gone => {
+        while let Some(channel) = guard {
+            match channel.listen() {
+                Incoming::GuardMessage(GuardMessage::Signal(received)) => events.send(Event::Signal(received)),
+                Incoming::GuardMessage(_) => events.send(Event::GuardCaughtUp),
+                Incoming::Gone => {
                     events.send(Event::GuardDied);
                     guard = None;
                 }
-                Heard::Nothing => break,
+                Incoming::Nothing => break,
             }
         }
-        let sources = [Some(done.as_fd()), guard.map(Tie::as_fd), desk.as_ref().map(|desk| desk.1.as_fd())];
+        let sources = [
+            Some(done.as_fd()),
+            guard.map(GuardChannel::as_fd),
+            spawn_requests.as_ref().map(|spawn_requests| spawn_requests.1.as_fd()),
+        ];
         let due = if collected == MOST_AT_ONCE { Some(Instant::now()) } else { tracer.next_deadline() };
         let milliseconds = due.map(|due| due.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000));
         let timeout = milliseconds.and_then(|wait| PollTimeout::try_from(wait).ok()).unwrap_or(PollTimeout::NONE);

@@ -26,22 +26,22 @@ pub struct Sparing {
     pub agent: Option<ProcessId>,
     pub private_tmux: Option<PathBuf>,
     /// Not of this run at all, so neither signalled nor listed.
-    pub strangers: Vec<ProcessId>,
+    pub foreign: Vec<ProcessId>,
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Fate {
+pub enum Disposition {
     Ours,
     Spared(String),
     /// Whether it serves anyone else shows only once the run's own clients have gone.
     Server,
-    Stranger,
+    Foreign,
 }
 
 /// The fates of one sweep. Each process is judged once, and passes its fate to its descendants.
-pub struct Judge {
+pub struct Classifier {
     sparing: Sparing,
-    fates: HashMap<ProcessId, Fate>,
+    dispositions: HashMap<ProcessId, Disposition>,
     own_panes: HashSet<i32>,
 }
 
@@ -58,80 +58,82 @@ fn is_application(entry: &Entry) -> bool {
         && bundles.any(|bundle| bundle.parent().is_some_and(|folder| folder.ends_with("Applications")))
 }
 
-impl Judge {
+impl Classifier {
     pub fn new(sparing: Sparing) -> Self {
-        let fates = sparing.strangers.iter().map(|stranger| (*stranger, Fate::Stranger)).collect();
-        Self { sparing, fates, own_panes: HashSet::new() }
+        let dispositions = sparing.foreign.iter().map(|process| (*process, Disposition::Foreign)).collect();
+        Self { sparing, dispositions, own_panes: HashSet::new() }
     }
 
     /// Parents must be asked about before their children.
-    pub fn fate(&mut self, entry: &Entry, tree: &Tree) -> Fate {
-        if let Some(known) = self.fates.get(&entry.id) {
+    pub fn disposition(&mut self, entry: &Entry, tree: &Tree) -> Disposition {
+        if let Some(known) = self.dispositions.get(&entry.id) {
             return known.clone();
         }
-        let inherited = tree.get(entry.parent).and_then(|parent| self.fates.get(&parent.id)).cloned();
-        let fate = match inherited {
-            Some(fate) if fate != Fate::Ours && !self.own_panes.contains(&entry.id.pid) => fate,
-            _ if Some(entry.id) == self.sparing.agent => Fate::Ours,
+        let inherited = tree.get(entry.parent).and_then(|parent| self.dispositions.get(&parent.id)).cloned();
+        let disposition = match inherited {
+            Some(disposition) if disposition != Disposition::Ours && !self.own_panes.contains(&entry.id.pid) => {
+                disposition
+            }
+            _ if Some(entry.id) == self.sparing.agent => Disposition::Ours,
             _ => self.examine(entry),
         };
-        self.fates.insert(entry.id, fate.clone());
-        fate
+        self.dispositions.insert(entry.id, disposition.clone());
+        disposition
     }
 
     pub fn spare(&mut self, process: ProcessId, reason: &str) {
-        self.fates.insert(process, Fate::Spared(reason.to_owned()));
+        self.dispositions.insert(process, Disposition::Spared(reason.to_owned()));
     }
 
     /// Settles the fate of each server, and of what it started.
-    pub fn judge_servers(&mut self, tree: &Tree) {
+    pub fn classify_servers(&mut self, tree: &Tree) {
         for entry in &tree.entries {
-            if self.fates.get(&entry.id) == Some(&Fate::Server) {
-                let parents = tree.get(entry.parent).and_then(|parent| self.fates.get(&parent.id));
-                let fate = match (parents, servers::has_clients(entry)) {
-                    (Some(spared @ Fate::Spared(_)), _) => spared.clone(),
-                    (_, Ok(false)) => Fate::Ours,
-                    (_, Ok(true)) => Fate::Spared("a server with a client outside the run".to_owned()),
-                    (_, Err(_)) => Fate::Spared("a server whose clients cannot be seen".to_owned()),
+            if self.dispositions.get(&entry.id) == Some(&Disposition::Server) {
+                let parents = tree.get(entry.parent).and_then(|parent| self.dispositions.get(&parent.id));
+                let disposition = match (parents, servers::has_clients(entry)) {
+                    (Some(spared @ Disposition::Spared(_)), _) => spared.clone(),
+                    (_, Ok(false)) => Disposition::Ours,
+                    (_, Ok(true)) => Disposition::Spared("a server with a client outside the run".to_owned()),
+                    (_, Err(_)) => Disposition::Spared("a server whose clients cannot be seen".to_owned()),
                 };
-                self.fates.insert(entry.id, fate);
+                self.dispositions.insert(entry.id, disposition);
             }
         }
     }
 
-    fn examine(&mut self, entry: &Entry) -> Fate {
+    fn examine(&mut self, entry: &Entry) -> Disposition {
         let line = entry.arguments().join(" ".as_ref()).to_string_lossy().into_owned();
         let has_any = |marks: &[&str]| marks.iter().any(|mark| line.contains(mark));
         if is_named(entry, BACKGROUND_NAME) {
-            Fate::Spared("a detached run, or a helper of one that ended".to_owned())
+            Disposition::Spared("a detached run, or a helper of one that ended".to_owned())
         } else if self.sparing.by_policy.matches(&entry.program())
             || self.sparing.by_policy.matches(entry.name.as_ref())
         {
-            Fate::Spared("named in sweep.spare".to_owned())
+            Disposition::Spared("named in sweep.spare".to_owned())
         } else if (is_named(entry, DESKTOP) || is_application(entry)) && !has_any(&AUTOMATION) {
-            Fate::Spared("a desktop program".to_owned())
+            Disposition::Spared("a desktop program".to_owned())
         } else if entry.name == "tmux: server" {
             self.examine_tmux(entry)
         } else if is_named(entry, SERVERS) || has_any(&SERVER_MARKS) && !is_named(entry, "sh bash dash zsh") {
-            Fate::Server
+            Disposition::Server
         } else {
-            Fate::Ours
+            Disposition::Ours
         }
     }
 
-    fn examine_tmux(&mut self, server: &Entry) -> Fate {
+    fn examine_tmux(&mut self, server: &Entry) -> Disposition {
         let is_private = |folder: &PathBuf| servers::socket_path(server).is_ok_and(|socket| socket.starts_with(folder));
         if self.sparing.private_tmux.as_ref().is_some_and(is_private) {
-            return Fate::Ours;
+            return Disposition::Ours;
         }
         let Ok(panes) = servers::tmux_panes(server) else {
-            return Fate::Spared("a tmux server that did not say what it hosts".to_owned());
+            return Disposition::Spared("a tmux server that did not say what it hosts".to_owned());
         };
         self.own_panes.extend(panes.iter().filter(|pane| pane.is_founders).map(|pane| pane.pid));
         if panes.iter().all(|pane| pane.is_founders) {
-            Fate::Ours
+            Disposition::Ours
         } else {
-            Fate::Spared("a tmux server with a session that may be someone else's".to_owned())
+            Disposition::Spared("a tmux server with a session that may be someone else's".to_owned())
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Starts the agent as the launcher would have, apart from a few variables and the pipes that we relay.
 
-use super::job_control::{Job, Origin, Seat};
+use super::job_control::{AgentGroup, AgentProcess, Origin};
 use super::trace::Tracer;
 use crate::keeper::Run;
 use crate::keeper::io::relay::{self, Stream};
@@ -20,7 +20,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 pub struct Started {
-    pub job: Job,
+    pub agent_process: AgentProcess,
     pub streams: Vec<Stream>,
     pub pty: Option<Pty>,
     pub kept: Option<Descriptors>,
@@ -29,23 +29,23 @@ pub struct Started {
     pub untraced: Option<Errno>,
 }
 
-pub struct Failure {
+pub struct SpawnError {
     pub reason: String,
     pub exit: Ending,
     pub finding: Option<Box<Finding>>,
 }
 
-pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) -> Result<Started, Failure> {
+pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) -> Result<Started, SpawnError> {
     let program = run.arguments[0].display();
-    let own_failure = |error| Failure {
+    let own_failure = |error| SpawnError {
         reason: format!("cannot prepare to start {program}: {error}"),
         exit: Ending::REFUSED,
         finding: None,
     };
     let resumed = run.briefing.as_ref().and_then(|message| run.resumed(message));
     let mut command = command(run, resumed.as_ref().unwrap_or(&run.arguments), 1);
-    command.envs(run.briefing.iter().flat_map(|message| run.leave_feedback(message)));
-    let (streams, mut standard, seat) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
+    command.envs(run.briefing.iter().flat_map(|message| run.write_feedback(message)));
+    let (streams, mut standard, agent_group) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
     standard.connect(&mut command, false).map_err(own_failure)?;
     // While we hold them, their other ends cannot see the agent close them.
     let can_be_told = run.policy.restart.any_command || run.opening.agent != AgentKind::Custom;
@@ -69,11 +69,11 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
         let finding = Refusal::of_start(&run.arguments[0], errno).map(Box::new);
         // Collected here, so that the terminal can be taken back from its group.
         let _ = nix::sys::wait::waitpid(child, None);
-        return Err(Failure { reason: format!("cannot start {program}: {why}"), exit, finding });
+        return Err(SpawnError { reason: format!("cannot start {program}: {why}"), exit, finding });
     }
-    let_go_of_descriptors(false);
+    release_descriptors(false);
     let agent = processes::adopt(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
-    Ok(Started { job: Job::new(agent, seat), streams, pty, kept, at, untraced })
+    Ok(Started { agent_process: AgentProcess::new(agent, agent_group), streams, pty, kept, at, untraced })
 }
 
 /// The child starts the command when the first pipe closes, so that the trace misses nothing, and the second says why it could not.
@@ -109,7 +109,7 @@ pub fn environment(run: &Run, attempt: u32) -> Environment {
     ];
     // A detached run outlives the gateway of the run around it.
     let restored = crate::gateway::restored_variables().into_iter().filter(|_| run.opening.detached);
-    let own = own.into_iter().filter(|_| !run.is_errand).map(|(name, value)| (name.into(), value));
+    let own = own.into_iter().filter(|_| !run.is_helper).map(|(name, value)| (name.into(), value));
     own.chain(restored.map(|(name, value)| (name.into(), value.map(Into::into)))).collect()
 }
 
@@ -125,7 +125,7 @@ pub fn apply(command: &mut Command, environment: Environment) {
 pub fn command(run: &Run, arguments: &[OsString], attempt: u32) -> Command {
     let mut command = Command::new(&arguments[0]);
     apply(command.args(&arguments[1..]), environment(run, attempt));
-    command.envs(run.links.routing.clone());
+    command.envs(run.connections.routing.clone());
     if processes::is_portable() {
         // A detached run's orphans are nothing to the runs around it.
         let around = std::env::var(processes::MARK).ok().filter(|_| !run.opening.detached);
@@ -146,7 +146,7 @@ fn connect(
     run: &Run,
     origin: &Origin,
     pty: Option<&Pty>,
-) -> io::Result<(Vec<Stream>, Descriptors, Seat)> {
+) -> io::Result<(Vec<Stream>, Descriptors, AgentGroup)> {
     if let Some(pty) = pty {
         nix::unistd::setsid()?;
         rustix::process::ioctl_tiocsctty(&pty.slave)?;
@@ -156,21 +156,21 @@ fn connect(
         return Ok((
             vec![Stream { source: pty.master.try_clone()?, destination: destination.map(File::from) }],
             standard,
-            Seat::OwnTerminal,
+            AgentGroup::OwnTerminal,
         ));
     }
-    let (placement, seat) = match origin.terminal() {
-        Some(terminal) => (Placement::Lead(terminal.as_fd()), Seat::Foreground),
-        None => (Placement::Join(origin.group), Seat::WithLauncher),
+    let (placement, agent_group) = match origin.terminal() {
+        Some(terminal) => (Placement::Lead(terminal.as_fd()), AgentGroup::Foreground),
+        None => (Placement::Join(origin.group), AgentGroup::WithLauncher),
     };
     os::start_as_inherited(command, run.inherited, placement, false);
     let (streams, [output, errors]) = relay::interpose()?;
-    Ok((streams, Descriptors::keep([io::stdin().as_fd().try_clone_to_owned()?.into(), output, errors]), seat))
+    Ok((streams, Descriptors::keep([io::stdin().as_fd().try_clone_to_owned()?.into(), output, errors]), agent_group))
 }
 
 /// Leaves the launcher's descriptors to the agent, so that their other ends see it close them.
 /// Standard error stays, for our own messages.
-pub fn let_go_of_descriptors(keep_console: bool) {
+pub fn release_descriptors(keep_console: bool) {
     os::close_inherited_descriptors();
     if !keep_console && let Ok(nothing) = File::options().read(true).write(true).open("/dev/null") {
         let _ = dup2_stdin(&nothing).and_then(|()| dup2_stdout(&nothing));

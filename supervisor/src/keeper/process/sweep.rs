@@ -1,6 +1,6 @@
 //! Ends processes: TERM, the grace period, then KILL until none is left but the spared. It never waits itself.
 
-use super::sparing::{Fate, Judge, Sparing};
+use super::sparing::{Classifier, Disposition, Sparing};
 use crate::os::signals;
 use loopwarden_model::{Observation, ProcessId, Receipt, Spared};
 use loopwarden_probes::processes::{Entry, Tree};
@@ -16,7 +16,7 @@ const INNER_RUN_CLOSES_WITHIN: Duration = Duration::from_secs(2);
 const KILL_WORKS_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Sweep {
-    judge: Judge,
+    classifier: Classifier,
     /// The processes to end and their descendants; `None` for the whole run.
     scope: Option<HashSet<ProcessId>>,
     begin_at: Instant,
@@ -35,7 +35,7 @@ impl Sweep {
         let (now, scope) = (Instant::now(), root.map(|root| HashSet::from([root])));
         let (has_asked_all, signalled) = Default::default();
         Self {
-            judge: Judge::new(sparing),
+            classifier: Classifier::new(sparing),
             scope,
             begin_at: now + settle,
             grace,
@@ -48,8 +48,8 @@ impl Sweep {
 
     /// Lists the run's processes without signalling any.
     pub fn spare_all(sparing: Sparing, reason: &str) -> Vec<Observation> {
-        let (mut judge, tree) = (Judge::new(sparing), Tree::supervised());
-        let own = tree.entries.iter().filter(|entry| judge.fate(entry, &tree) != Fate::Stranger);
+        let (mut classifier, tree) = (Classifier::new(sparing), Tree::supervised());
+        let own = tree.entries.iter().filter(|entry| classifier.disposition(entry, &tree) != Disposition::Foreign);
         own.map(|entry| spared(entry, reason.to_owned())).collect()
     }
 
@@ -65,25 +65,29 @@ impl Sweep {
             scope.extend(family.iter().map(|entry| entry.id));
             tree = Tree { entries: family.into_iter().cloned().collect(), in_flux: false };
         }
-        let fates: Vec<_> = tree.entries.iter().map(|entry| (entry, self.judge.fate(entry, &tree))).collect();
-        let targets: Vec<&Entry> =
-            fates.iter().filter(|(_, fate)| *fate == Fate::Ours).map(|(entry, _)| *entry).collect();
+        let dispositions: Vec<_> =
+            tree.entries.iter().map(|entry| (entry, self.classifier.disposition(entry, &tree))).collect();
+        let targets: Vec<&Entry> = dispositions
+            .iter()
+            .filter(|(_, disposition)| *disposition == Disposition::Ours)
+            .map(|(entry, _)| *entry)
+            .collect();
         let kill_at = *self.kill_at.get_or_insert(now + self.grace);
         let is_hopeless = now > kill_at + KILL_WORKS_WITHIN;
         if !is_hopeless && (tree.in_flux || !targets.is_empty()) {
             return self.signal(&targets, &tree, now.checked_duration_since(kill_at));
         }
-        if fates.iter().any(|(_, fate)| *fate == Fate::Server) {
-            self.judge.judge_servers(&tree);
+        if dispositions.iter().any(|(_, disposition)| *disposition == Disposition::Server) {
+            self.classifier.classify_servers(&tree);
             (self.kill_at, self.has_asked_all) = (None, false);
             return Vec::new();
         }
         self.due = None;
-        let survivors = fates.into_iter().filter(|_| self.scope.is_none());
-        let listed = survivors.filter_map(|(entry, fate)| match fate {
-            Fate::Spared(reason) => Some(spared(entry, reason)),
-            Fate::Ours => Some(spared(entry, "it outlived SIGKILL, stuck in the kernel".to_owned())),
-            Fate::Server | Fate::Stranger => None,
+        let survivors = dispositions.into_iter().filter(|_| self.scope.is_none());
+        let listed = survivors.filter_map(|(entry, disposition)| match disposition {
+            Disposition::Spared(reason) => Some(spared(entry, reason)),
+            Disposition::Ours => Some(spared(entry, "it outlived SIGKILL, stuck in the kernel".to_owned())),
+            Disposition::Server | Disposition::Foreign => None,
         });
         listed.collect()
     }
@@ -118,7 +122,7 @@ impl Sweep {
             }
             Err(Errno::ESRCH) => None,
             Err(_) => {
-                self.judge.spare(entry.id, "it belongs to another user");
+                self.classifier.spare(entry.id, "it belongs to another user");
                 None
             }
         };

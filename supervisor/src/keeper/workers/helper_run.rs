@@ -1,6 +1,6 @@
 //! Runs a policy's command under a guard and keeper of its own, so that it is bounded and leaves nothing behind.
 
-use crate::keeper::event_loop::{Conductor, Duty, Event};
+use crate::keeper::event_loop::{Event, EventLoop, Work};
 use crate::keeper::process::spawn;
 use crate::lock;
 use crate::os::signals;
@@ -29,46 +29,46 @@ enum State {
 }
 
 #[derive(Clone)]
-pub struct Errand {
+pub struct HelperRun {
     state: Arc<Mutex<State>>,
     directory: PathBuf,
     variables: spawn::Environment,
     grace: Duration,
 }
 
-impl Conductor {
+impl EventLoop {
     pub fn verify(&mut self) {
-        let (checks, errand) = (self.run.policy.verify.clone(), self.new_errand());
-        let scope = self.crew.scope.clone();
-        self.crew.spawn(Duty::Errand, move |events| {
-            let results = super::scope::excusing(scope.as_ref(), || errand.verify(&checks));
-            errand.is_wanted().then(|| events.send(Event::Observed(Observation::Verified { results })));
+        let (checks, helper) = (self.run.policy.verify.clone(), self.new_helper());
+        let scope = self.workers.scope.clone();
+        self.workers.spawn(Work::HelperRun, move |events| {
+            let results = super::scope::excusing(scope.as_ref(), || helper.verify(&checks));
+            helper.is_wanted().then(|| events.send(Event::Observed(Observation::Verified { results })));
         });
     }
 
     pub fn ask_mediator(&mut self, incident: &str) {
-        let (settings, errand, report) =
-            (self.run.policy.mediator.clone(), self.new_errand(), self.run.recorder.report.clone());
+        let (settings, helper, report) =
+            (self.run.policy.mediator.clone(), self.new_helper(), self.run.recorder.report.clone());
         let Some(incident) = report.incidents.iter().find(|own| own.id == incident).cloned() else { return };
-        self.crew.spawn(Duty::Errand, move |events| {
-            let mediation = super::mediator::ask(&errand, &settings, &report, &incident);
-            errand.is_wanted().then(|| events.send(Event::Observed(Observation::MediatorAnswered(mediation))));
+        self.workers.spawn(Work::HelperRun, move |events| {
+            let mediation = super::mediator::ask(&helper, &settings, &report, &incident);
+            helper.is_wanted().then(|| events.send(Event::Observed(Observation::MediatorAnswered(mediation))));
         });
     }
 
     /// There is one at a time.
-    fn new_errand(&mut self) -> Errand {
-        self.cancel_errand();
+    fn new_helper(&mut self) -> HelperRun {
+        self.cancel_helper();
         let directory = self.run.moved_to().unwrap_or(&self.run.opening.directory).to_owned();
         let variables = spawn::environment(&self.run, self.run.recorder.report.attempts);
-        self.errand
-            .insert(Errand { state: Arc::default(), directory, variables, grace: self.run.policy.run.grace.0 })
+        self.helper
+            .insert(HelperRun { state: Arc::default(), directory, variables, grace: self.run.policy.run.grace.0 })
             .clone()
     }
 
-    pub fn cancel_errand(&mut self) {
-        if let Some(errand) = self.errand.take()
-            && let State::Running(guard) = std::mem::replace(&mut *lock(&errand.state), State::Cancelled)
+    pub fn cancel_helper(&mut self) {
+        if let Some(helper) = self.helper.take()
+            && let State::Running(guard) = std::mem::replace(&mut *lock(&helper.state), State::Cancelled)
         {
             // Its own command may ignore TERM, and its keeper answers its guard's death with a whole sweep.
             let _ = signals::send(guard, nix::sys::signal::Signal::SIGKILL);
@@ -76,7 +76,7 @@ impl Conductor {
     }
 }
 
-impl Errand {
+impl HelperRun {
     pub fn is_wanted(&self) -> bool {
         !matches!(*lock(&self.state), State::Cancelled)
     }

@@ -1,6 +1,6 @@
 //! Asks the mediator what to do about an incident. Silence or nonsense is a wish to escalate.
 
-use super::helper_run::Errand;
+use super::helper_run::HelperRun;
 use crate::notify::{self, Message};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
@@ -14,12 +14,12 @@ use loopwarden_telemetry::web;
 const LONGEST_ANSWER: usize = 128 << 10;
 const ADVICE_WIDTH: usize = 8000;
 
-pub fn ask(errand: &Errand, settings: &MediatorSettings, run: &RunReport, incident: &Incident) -> Mediation {
+pub fn ask(helper: &HelperRun, settings: &MediatorSettings, run: &RunReport, incident: &Incident) -> Mediation {
     let others = Home::locate().and_then(|home| Ledger::open_on_disk(&home)?.runs(false)).unwrap_or_default();
     let message =
         Message::of_run(run, incident, "mediate", settings.content || settings.command.0.is_some()).beside(&others);
     let clean = |text: String| redact::text(&text[..text.floor_char_boundary(ADVICE_WIDTH)]);
-    match fetch(errand, settings, &message).and_then(|answer| decision(&String::from_utf8_lossy(&answer))) {
+    match fetch(helper, settings, &message).and_then(|answer| decision(&String::from_utf8_lossy(&answer))) {
         Ok(Mediation::Retry { advice }) => Mediation::Retry { advice: clean(advice) },
         Ok(Mediation::Stop { reason }) => Mediation::Stop { reason: clean(reason) },
         Ok(Mediation::Escalate { reason }) => Mediation::Escalate { reason: clean(reason) },
@@ -27,10 +27,10 @@ pub fn ask(errand: &Errand, settings: &MediatorSettings, run: &RunReport, incide
     }
 }
 
-fn fetch(errand: &Errand, settings: &MediatorSettings, message: &Message) -> Result<Vec<u8>> {
+fn fetch(helper: &HelperRun, settings: &MediatorSettings, message: &Message) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(message)?;
     if let Some(script) = &settings.command.0 {
-        let (failure, answer) = errand.run(script, Some(&body), Some(settings.timeout.0))?;
+        let (failure, answer) = helper.run(script, Some(&body), Some(settings.timeout.0))?;
         return failure.map_or(Ok(answer), |failure| bail!("it {failure}"));
     }
     let url: reqwest::Url =

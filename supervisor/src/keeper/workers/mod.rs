@@ -9,11 +9,11 @@ pub mod scope;
 
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::keeper::Run;
-use crate::keeper::event_loop::{Duty, Event, Events};
+use crate::keeper::event_loop::{Event, Events, Work};
 use crate::keeper::io::control_socket;
 use crate::keeper::io::relay::Stream;
 use crate::keeper::io::terminal::{Pty, Terminal};
-use crate::keeper::process::reaper::Orders;
+use crate::keeper::process::reaper::SpawnSender;
 use crate::keeper::process::spawn;
 use crate::store::output_log::OutputLog;
 use health::Checker;
@@ -32,11 +32,11 @@ use std::thread;
 /// Those that are waiting will see whatever a further request would.
 const MOST_CHECKPOINTS_OWED: usize = 2;
 
-pub struct Crew {
+pub struct Workers {
     pub events: Events,
-    pub orders: Option<Orders>,
+    pub spawner: Option<SpawnSender>,
     pub scope: Option<Sender<scope::Request>>,
-    owed: Vec<Duty>,
+    pending: Vec<Work>,
     checkpoints: Option<Sender<Saving>>,
     pub watching: Sender<Request>,
     /// Until the watcher starts.
@@ -48,22 +48,22 @@ pub struct Crew {
 }
 
 /// Reports a duty as finished however its thread ends.
-struct Owed(Events, Duty);
+struct FinishOnDrop(Events, Work);
 
-impl Drop for Owed {
+impl Drop for FinishOnDrop {
     fn drop(&mut self) {
         self.0.send(Event::Finished(self.1));
     }
 }
 
-impl Crew {
+impl Workers {
     pub fn new(events: Events) -> Self {
         let (watching, for_watcher) = channel();
         Self {
             events,
-            orders: None,
+            spawner: None,
             scope: None,
-            owed: Vec::new(),
+            pending: Vec::new(),
             checkpoints: None,
             watching,
             for_watcher: Some(for_watcher),
@@ -73,24 +73,24 @@ impl Crew {
         }
     }
 
-    pub fn expect(&mut self, duty: Duty) {
-        self.owed.push(duty);
+    pub fn expect(&mut self, work: Work) {
+        self.pending.push(work);
     }
 
-    pub fn finished(&mut self, duty: Duty) {
-        self.owed.extract_if(.., |owed| *owed == duty).next();
+    pub fn finished(&mut self, work: Work) {
+        self.pending.extract_if(.., |pending| *pending == work).next();
     }
 
-    pub fn is_busy_with(&self, duty: Duty) -> bool {
-        self.owed.contains(&duty)
+    pub fn is_busy_with(&self, work: Work) -> bool {
+        self.pending.contains(&work)
     }
 
-    pub fn spawn(&mut self, duty: Duty, work: impl FnOnce(&Events) + Send + 'static) {
-        self.expect(duty);
-        let owed = Owed(self.events.clone(), duty);
+    pub fn spawn(&mut self, work: Work, body: impl FnOnce(&Events) + Send + 'static) {
+        self.expect(work);
+        let pending = FinishOnDrop(self.events.clone(), work);
         let _ = thread::Builder::new().spawn(move || {
-            let owed = owed;
-            work(&owed.0);
+            let pending = pending;
+            body(&pending.0);
         });
     }
 
@@ -116,17 +116,17 @@ impl Crew {
 
     /// Asks for a checkpoint, and returns whether one is coming.
     pub fn checkpoint(&mut self, occasion: Occasion) -> bool {
-        if self.owed.iter().filter(|owed| **owed == Duty::Checkpoint).count() < MOST_CHECKPOINTS_OWED
+        if self.pending.iter().filter(|pending| **pending == Work::Checkpoint).count() < MOST_CHECKPOINTS_OWED
             && self.checkpoints.as_ref().is_some_and(|requests| requests.send(Saving::Now(occasion)).is_ok())
         {
-            self.expect(Duty::Checkpoint);
+            self.expect(Work::Checkpoint);
         }
-        self.is_busy_with(Duty::Checkpoint)
+        self.is_busy_with(Work::Checkpoint)
     }
 
     pub fn start_watching(&mut self, watch: Watch, examiner: Examiner) {
         let Some(requests) = self.for_watcher.take() else { return };
-        self.spawn(Duty::Watcher, move |events| probes::watch(watch, examiner, &requests, events));
+        self.spawn(Work::Watcher, move |events| probes::watch(watch, examiner, &requests, events));
     }
 
     pub fn ask_watcher(&self, request: Request) {
@@ -141,7 +141,7 @@ impl Crew {
 
     pub fn conclude_scope(&mut self) {
         if self.scope.as_ref().is_some_and(|scope| scope.send(scope::Request::Conclude).is_ok()) {
-            self.expect(Duty::Scope);
+            self.expect(Work::Scope);
         }
     }
 
@@ -157,7 +157,7 @@ impl Crew {
             };
             let (checking, wake) = channel();
             self.checking.push(checking);
-            self.spawn(Duty::Check, move |events| checker.keep_checking(&wake, events));
+            self.spawn(Work::Check, move |events| checker.keep_checking(&wake, events));
         }
     }
 
@@ -181,7 +181,7 @@ impl Crew {
         let size = run.policy.run.log_size.0;
         if let Some(folder) = run.folder().filter(|_| size > 0 && !streams.is_empty()) {
             let log = self.log.insert(OutputLog::default()).clone();
-            self.spawn(Duty::Log, move |_| log.write_until_closed(&folder, size));
+            self.spawn(Work::Log, move |_| log.write_until_closed(&folder, size));
         }
         let has_console = streams.iter().any(|stream| stream.destination.as_ref().is_some_and(File::is_terminal));
         // We hold the slave side, so that the output does not end if the agent closes it for a while.
@@ -202,11 +202,11 @@ impl Crew {
             let (run_ended, log, terminal) = (run_ended.try_clone()?, self.log.clone(), terminal.clone());
             let sample = Sample::default();
             sources.push(Source::Relayed(sample.clone()));
-            self.spawn(Duty::Relay, move |events| {
-                relay(stream, &run_ended, &Audience { log, terminal, sample }, events);
+            self.spawn(Work::Relay, move |events| {
+                relay(stream, &run_ended, &OutputReaders { log, terminal, sample }, events);
             });
         }
-        if let Some(listener) = run.links.listener.take() {
+        if let Some(listener) = run.connections.listener.take() {
             let events = self.events.clone();
             thread::Builder::new().spawn(move || control_socket::serve(&listener, &events, terminal.as_ref()))?;
         }
@@ -227,19 +227,19 @@ impl Crew {
 }
 
 /// Who sees the output on its way.
-struct Audience {
+struct OutputReaders {
     log: Option<OutputLog>,
     terminal: Option<Arc<Terminal>>,
     sample: Sample,
 }
 
-fn relay(mut stream: Stream, run_ended: &io::PipeReader, audience: &Audience, events: &Events) {
+fn relay(mut stream: Stream, run_ended: &io::PipeReader, readers: &OutputReaders, events: &Events) {
     let listener = |output: &[u8]| {
-        audience.log.as_ref().inspect(|log| log.push(output));
-        audience.terminal.as_ref().inspect(|terminal| terminal.show(output));
-        audience.sample.push(output);
+        readers.log.as_ref().inspect(|log| log.push(output));
+        readers.terminal.as_ref().inspect(|terminal| terminal.show(output));
+        readers.sample.push(output);
     };
-    if stream.relay(run_ended, listener).is_err() && audience.terminal.is_some() {
+    if stream.relay(run_ended, listener).is_err() && readers.terminal.is_some() {
         events.send(Event::ConsoleLost);
         stream.destination = None;
         let _ = stream.relay(run_ended, listener);

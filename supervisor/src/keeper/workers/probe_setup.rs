@@ -6,9 +6,9 @@ use loopwarden_policies::StallAction;
 use loopwarden_probes::forensics::Examiner;
 use loopwarden_probes::history::History;
 use loopwarden_probes::host;
-use loopwarden_probes::resources::Vigilance;
+use loopwarden_probes::resources::ReadingSettings;
 use loopwarden_probes::screen::OwnTerminal;
-use loopwarden_probes::watch::{Place, Setup, Source, Watch};
+use loopwarden_probes::watch::{Setup, Source, Watch, Workspace};
 use loopwarden_probes::wire::Relayed;
 use std::io::{IsTerminal, stdout};
 use std::os::fd::AsFd;
@@ -21,8 +21,8 @@ use std::time::Duration;
 /// A shell loop that ignores our status would otherwise fill the disk with refusals.
 pub const REFUSAL_TAKES: Duration = Duration::from_secs(1);
 
-pub struct Outlook {
-    place: Place,
+pub struct ProbeSetup {
+    place: Workspace,
     /// Files that change without being the agent's work.
     pub excluded: Vec<PathBuf>,
     /// The files that output goes straight to, each with its length before the run.
@@ -36,7 +36,7 @@ pub fn examiner(run: &Run) -> Examiner {
     Examiner::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline)
 }
 
-impl Outlook {
+impl ProbeSetup {
     pub fn new(run: &Run) -> Self {
         let file = |descriptor| {
             let path = crate::os::platform::path_of(descriptor)?;
@@ -55,7 +55,7 @@ impl Outlook {
         let values = std::env::vars_os().filter(|_| !run.is_named).map(|(_, value)| value);
         let words: Vec<_> = run.arguments.iter().cloned().chain(values).collect();
         let command_digest = xxhash_rust::xxh3::xxh3_64(words.join("\0".as_ref()).as_bytes());
-        let place = Place::new(&run.opening.directory, excluded.clone(), history, command_digest);
+        let place = Workspace::new(&run.opening.directory, excluded.clone(), history, command_digest);
         let is_output_whole =
             run.opening.direct_output.is_none() || !output_files.is_empty() && !stdout().is_terminal();
         // Repeating a plain command is the user's own business if policy only warns, or if each run is fed something.
@@ -74,13 +74,13 @@ impl Outlook {
         for action in run.recorder.observe(self.place.recall(run.policy.stall.runs.0?)?) {
             is_refused |= matches!(action, Action::StopRun { .. });
             if let Action::OpenIncident(incident) = action {
-                run.recorder.voice.say(incident.summary);
+                run.recorder.stderr.print(incident.summary);
             }
         }
         if !is_refused {
             return None;
         }
-        run.recorder.voice.say(
+        run.recorder.stderr.print(
             "the run was not started; a change to the files or a pause of stall.slow_poll lets the task run again"
                 .to_owned(),
         );
@@ -120,7 +120,7 @@ impl Outlook {
             output,
             is_output_whole: self.is_output_whole,
             terminal,
-            vigilance: Vigilance {
+            reading_settings: ReadingSettings {
                 every: run.policy.limits.reading_interval(),
                 exact_memory_above: run
                     .policy

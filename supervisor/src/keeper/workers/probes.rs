@@ -2,9 +2,9 @@
 
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::ipc::control::Reply;
-use crate::keeper::event_loop::{Duty, Event, Events};
-use loopwarden_model::{Aftermath, AgentId, Observation, Outcome, ProcessId, Repository, Verdict};
-use loopwarden_probes::agents::Obstacle;
+use crate::keeper::event_loop::{Event, Events, Work};
+use loopwarden_model::{AgentId, AttemptReview, Observation, Outcome, ProcessId, Repository, Verdict};
+use loopwarden_probes::agents::SendError;
 use loopwarden_probes::forensics::{Examiner, Refusal};
 use loopwarden_probes::steps;
 use loopwarden_probes::watch::Watch;
@@ -21,7 +21,7 @@ pub enum Request {
     Look,
     Examine(Refusal),
     Metered(Box<Exchange>),
-    Send(Letter),
+    Send(PendingInput),
     /// The attempt is over, with this verdict so far. The flag: what follows depends on whether it changed any file.
     Review(Verdict, bool),
     /// Another attempt has started.
@@ -30,7 +30,7 @@ pub enum Request {
 }
 
 /// A message that waits for an agent's prompt.
-pub struct Letter {
+pub struct PendingInput {
     pub agent: Option<AgentId>,
     pub text: String,
     pub until: Instant,
@@ -39,7 +39,7 @@ pub struct Letter {
 
 /// Looks at the run until it is finished, and thoroughly whenever asked.
 pub fn watch(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, events: &Events) {
-    let watcher = Watcher { watch, examiner, events, letters: VecDeque::new(), last_look: Instant::now() };
+    let watcher = Watcher { watch, examiner, events, inputs: VecDeque::new(), last_look: Instant::now() };
     if catch_unwind(AssertUnwindSafe(|| watcher.keep(requests))).is_err() {
         let reason = "the probes failed, so nothing later was seen or judged".to_owned();
         events.report([Observation::ReadingMissed { agent: None, reason }]);
@@ -50,7 +50,7 @@ struct Watcher<'a> {
     watch: Watch,
     examiner: Examiner,
     events: &'a Events,
-    letters: VecDeque<Letter>,
+    inputs: VecDeque<PendingInput>,
     last_look: Instant,
 }
 
@@ -65,12 +65,12 @@ impl Watcher<'_> {
                     let observations = self.watch.take_exchange(*exchange);
                     self.report(observations);
                 }
-                Ok(Request::Send(letter)) => self.letters.push_back(letter),
+                Ok(Request::Send(input)) => self.inputs.push_back(input),
                 Ok(Request::Follow(command, started)) => self.watch.follow(command, started),
                 Ok(Request::Look) => {
                     self.look(pause, |watch| watch.look(true));
                     self.events.report([Observation::LookTaken]);
-                    self.events.send(Event::Finished(Duty::Look));
+                    self.events.send(Event::Finished(Work::Look));
                 }
                 Ok(Request::Review(verdict, needs_files)) => {
                     self.look(pause, Watch::read_agents_finally);
@@ -107,18 +107,18 @@ impl Watcher<'_> {
 
     /// Only just after a look, so that what is known of the agent is fresh.
     fn deliver(&mut self) {
-        let Some(letter) = self.letters.pop_front() else { return };
-        let sent = match self.watch.send(letter.agent.as_ref(), &letter.text) {
-            Err(Obstacle::Passing(_)) if Instant::now() < letter.until => return self.letters.push_front(letter),
-            Err(Obstacle::Passing(why)) => Err(why.to_owned()),
-            Err(Obstacle::Other(why)) => Err(why),
+        let Some(input) = self.inputs.pop_front() else { return };
+        let sent = match self.watch.send(input.agent.as_ref(), &input.text) {
+            Err(SendError::Passing(_)) if Instant::now() < input.until => return self.inputs.push_front(input),
+            Err(SendError::Passing(why)) => Err(why.to_owned()),
+            Err(SendError::Other(why)) => Err(why),
             Ok(()) => Ok(()),
         };
-        (letter.done)(sent);
+        (input.done)(sent);
     }
 
     fn review(&mut self, verdict: &Verdict, needs_files: bool) {
-        self.letters.drain(..).for_each(|letter| (letter.done)(Err("the agent has ended".to_owned())));
+        self.inputs.drain(..).for_each(|input| (input.done)(Err("the agent has ended".to_owned())));
         self.events.report(self.watch.look_at_files_finally(needs_files));
         let (output, lines) =
             if verdict.outcome == Outcome::Done { Default::default() } else { self.watch.last_words() };
@@ -126,7 +126,7 @@ impl Watcher<'_> {
         self.events.report(self.examiner.conclude(verdict, &output));
         self.events.report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }));
         let last_words = loopwarden_probes::excerpts::shortened(output.as_bytes());
-        self.events.send(Event::Reviewed(Aftermath {
+        self.events.send(Event::Reviewed(AttemptReview {
             is_resumable: false,
             digest: steps::digest(&last_words),
             last_words,
@@ -156,7 +156,7 @@ pub fn save(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &
             news.unwrap_or_else(|_| vec![Observation::CheckpointFailed { reason: "an internal error".to_owned() }]);
         events.report(news);
         if request.is_some() {
-            events.send(Event::Finished(Duty::Checkpoint));
+            events.send(Event::Finished(Work::Checkpoint));
         }
     }
 }

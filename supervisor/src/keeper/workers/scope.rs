@@ -2,7 +2,7 @@
 
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::keeper::Run;
-use crate::keeper::event_loop::{Duty, Event, Events};
+use crate::keeper::event_loop::{Event, Events, Work};
 use anyhow::{Context, Result};
 use loopwarden_model::{Baseline, Checkpoint, Mode, Observation};
 use loopwarden_policies::{Autonomy, Policy};
@@ -120,7 +120,7 @@ pub fn watch(mut changes: Changes, policy: &Policy, requests: &Receiver<Request>
             read.into_iter()
                 .filter_map(|changed| changed.head)
                 .for_each(|commit| report(Observation::HeadRead { commit }));
-            events.send(Event::Finished(Duty::Scope));
+            events.send(Event::Finished(Work::Scope));
         }
         rest = LOOK_EVERY.max(began.elapsed() * RESTS);
     }

@@ -2,8 +2,8 @@
 //! passes it, so whoever is killed at any line has counted it once or not yet.
 
 use super::{Audience, Ledger, figures, incidents, progress, spend};
-use crate::os::stderr::say;
-use crate::store::home::{Home, Shelf};
+use crate::os::stderr::print_message;
+use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use anyhow::{Result, bail};
 use loopwarden_model::{Entry, Record, RunId, RunReport};
@@ -18,14 +18,14 @@ impl Ledger {
     pub(super) fn read_journals(&mut self) -> Result<Vec<RunId>> {
         let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         // Live before ended, so that a run which ends in between is on one list at least.
-        let mut unread = self.home.list(Shelf::Live);
-        let mut ended = self.home.list(Shelf::Ended);
+        let mut unread = self.home.list(Folder::Live);
+        let mut ended = self.home.list(Folder::Ended);
         match transaction.pragma_query_value(None, "user_version", |row| row.get(0))? {
             // Format 1 held nothing that the journals do not.
             0 | 1 => {
                 transaction.execute_batch(concat!("DROP TABLE IF EXISTS runs;", include_str!("schema.sql")))?;
                 transaction.pragma_update(None, "user_version", FORMAT)?;
-                unread = self.home.list(Shelf::Runs);
+                unread = self.home.list(Folder::Runs);
             }
             FORMAT => unread.extend(ended.iter().cloned()),
             newer => bail!("it has ledger format {newer}, which needs a newer loopwarden"),
@@ -37,7 +37,7 @@ impl Ledger {
             if let Err(error) = intake.read(&self.home, &id)?
                 && self.home.journal(&id).exists()
             {
-                say(format_args!("run {id} is left out: {error:#}"));
+                print_message(format_args!("run {id} is left out: {error:#}"));
                 ended.retain(|other| *other != id);
             }
         }

@@ -9,8 +9,8 @@ pub mod overrides;
 mod progress;
 pub mod spend;
 
-use super::home::{Home, Shelf, create_private_folder, open_private};
-use crate::os::stderr::say;
+use super::home::{Folder, Home, create_private_folder, open_private};
+use crate::os::stderr::print_message;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use loopwarden_model::{Export, RunId, RunReport};
@@ -76,7 +76,7 @@ impl Ledger {
         let on_disk = if home.state.exists() { Self::open_on_disk(&home) } else { Err(anyhow::anyhow!("no state")) };
         on_disk.or_else(|error| {
             if home.state.exists() {
-                say(format_args!("{error:#}; reading the journals instead"));
+                print_message(format_args!("{error:#}; reading the journals instead"));
             }
             let mut ledger = Self { home, database: Connection::open_in_memory()? };
             ledger.read_journals()?;
@@ -114,7 +114,7 @@ impl Ledger {
         }
         // The markers are for the ledger on disk.
         for id in self.read_journals()?.into_iter().filter(|_| !is_in_memory) {
-            let _ = std::fs::remove_file(self.home.path(Shelf::Ended, &id));
+            let _ = std::fs::remove_file(self.home.path(Folder::Ended, &id));
         }
         Ok(())
     }

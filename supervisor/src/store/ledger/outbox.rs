@@ -14,7 +14,7 @@ const WORTH_TELLING: SignedDuration = SignedDuration::from_hours(7 * 24);
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Passage {
+pub enum DeliveryState {
     Waiting,
     Sent,
     Dead,
@@ -23,7 +23,7 @@ pub enum Passage {
 pub struct Posted {
     pub channel: String,
     pub event: String,
-    pub state: Passage,
+    pub state: DeliveryState,
     pub at: Timestamp,
     pub failing_since: Option<Timestamp>,
 }
@@ -43,7 +43,7 @@ pub struct Waiting {
 pub struct Undelivered {
     pub key: String,
     pub notifier: String,
-    pub state: Passage,
+    pub state: DeliveryState,
     pub tries: u32,
     pub problem: Option<String>,
 }
@@ -113,7 +113,7 @@ impl Ledger {
         })
     }
 
-    pub fn mark_posted(&self, id: i64, state: Passage, problem: Option<&str>, due: Timestamp) -> Result<()> {
+    pub fn mark_posted(&self, id: i64, state: DeliveryState, problem: Option<&str>, due: Timestamp) -> Result<()> {
         let change = "UPDATE outbox SET state = ?, problem = ?, due = ?, tries = tries + 1, failing_since = coalesce(failing_since, ?) WHERE id = ?";
         Ok(self
             .database

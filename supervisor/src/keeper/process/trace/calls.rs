@@ -22,7 +22,7 @@ pub struct Call {
 pub enum Intent {
     Ordinary,
     /// A traced program does not get the privileges of its setuid bit, and cannot ask to be traced by its parent.
-    Leave,
+    Detach,
     /// It is about to trace this process, or its own.
     Debug {
         target: Pid,
@@ -171,9 +171,9 @@ impl Call {
             program.metadata().is_ok_and(|found| found.mode() & SETUID_OR_SETGID != 0 || has_capabilities())
         };
         match self.number {
-            libc::SYS_execve if self.path(Place::Path(0)).is_none_or(is_privileged) => Intent::Leave,
-            libc::SYS_execveat if self.path(Place::At(0)).is_none_or(is_privileged) => Intent::Leave,
-            libc::SYS_ptrace if self.arguments[0] == u64::from(libc::PTRACE_TRACEME) => Intent::Leave,
+            libc::SYS_execve if self.path(Place::Path(0)).is_none_or(is_privileged) => Intent::Detach,
+            libc::SYS_execveat if self.path(Place::At(0)).is_none_or(is_privileged) => Intent::Detach,
+            libc::SYS_ptrace if self.arguments[0] == u64::from(libc::PTRACE_TRACEME) => Intent::Detach,
             libc::SYS_ptrace
                 if [libc::PTRACE_ATTACH, libc::PTRACE_SEIZE].map(u64::from).contains(&self.arguments[0]) =>
             {

@@ -30,7 +30,7 @@ struct Tracee {
     call: Option<Call>,
     /// The last library that it looked for in vain.
     missing_library: Option<Refusal>,
-    must_leave: bool,
+    must_detach: bool,
 }
 
 #[derive(Default)]
@@ -106,7 +106,7 @@ impl Tracer {
                 let _ = ptrace::interrupt(*thread);
             }
         }
-        let are_free = self.waiting.is_empty() || !self.tracees.values().any(|tracee| tracee.must_leave);
+        let are_free = self.waiting.is_empty() || !self.tracees.values().any(|tracee| tracee.must_detach);
         for (debugger, _) in self.waiting.extract_if(.., |(_, until)| are_free || *until <= now) {
             let stays = self.tracees.contains_key(&debugger);
             os::resume_tracee(debugger, if stays { Resume::UntilSyscall } else { Resume::Detach }, 0);
@@ -127,11 +127,11 @@ impl Tracer {
             return false;
         }
         let mut tracee = self.tracees.remove(&thread).unwrap_or_default();
-        let (mut stays, mut deliver) = (!self.is_over && !tracee.must_leave, 0);
+        let (mut stays, mut deliver) = (!self.is_over && !tracee.must_detach, 0);
         match (event, signal) {
             (0, SYSCALL_TRAP) => match self.at_syscall(thread, &mut tracee) {
                 Intent::Ordinary => {}
-                Intent::Leave => stays = false,
+                Intent::Detach => stays = false,
                 Intent::Debug { target, is_own } => {
                     // A debugger stays traced, since it may attach to another of ours next.
                     self.tracees.extend((stays && !is_own).then_some((thread, tracee)));
@@ -178,7 +178,7 @@ impl Tracer {
                 Intent::Ordinary
             }
             // A 32-bit program, or a kernel before 5.3: we cannot tell what it is about to do.
-            None => Intent::Leave,
+            None => Intent::Detach,
         }
     }
 
@@ -188,7 +188,7 @@ impl Tracer {
         for target in threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).map(Pid::from_raw) {
             // This fails unless it is ours, and finds a child that has yet to report its first stop.
             if target != debugger && ptrace::interrupt(target).is_ok() {
-                self.tracees.entry(target).or_default().must_leave = true;
+                self.tracees.entry(target).or_default().must_detach = true;
             }
         }
         self.waiting.push((debugger, Instant::now() + HANDOVER));
