@@ -1,6 +1,6 @@
 //! What the engine decides.
 
-use crate::{AgentId, Cause, CheckStatus, ProcessId, Status};
+use crate::{AgentId, Cause, CheckStatus, Outcome, ProcessId, SensitiveText, Slowdown, Status};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -15,44 +15,64 @@ pub enum Action {
         status: Status,
     },
     OpenIncident(Incident),
-    /// Its cause has passed.
+    /// The incident's cause has passed.
     ResolveIncident {
         id: String,
     },
-    /// The same trouble has gone to another tier, or has come back in another form.
+    /// The incident has gone to another tier, or its failure has come back in another form.
     MoveIncident {
         id: String,
         tier: u8,
         kind: IncidentKind,
         summary: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        headline: Option<String>,
     },
-    /// Wait this long, counted from a time on the wall clock if there is one, and then for the fleet's leave.
+    /// Tell the fleet of this limit, which a spent error budget sets.
+    SlowDown(Slowdown),
+    /// The host is saturated. Measure it again in a moment.
+    AwaitHost {
+        reason: String,
+    },
+    /// Wait this long, counted from `from` or else from now, and then until the fleet admits the run.
     #[serde(rename = "await_turn")]
     AwaitAdmission {
         from: Option<Timestamp>,
         #[serde(rename = "wait_ms", with = "crate::millis")]
         wait: Duration,
     },
+    StartFirstAttempt,
     /// Start the agent again, with this message. Going on after a usage limit is no retry.
     StartAttempt {
-        message: String,
+        message: SensitiveText,
         is_retry: bool,
     },
     /// Type this at the agent's idle prompt. With no text, submit what is typed there.
     Send {
         agent: Option<AgentId>,
-        text: String,
+        text: SensitiveText,
+    },
+    /// Sweep the attempt's processes, save its work and read all that it wrote. Then report `AttemptSettled`.
+    Settle {
+        ended_by: AttemptEnd,
     },
     Verify,
     AskMediator {
         incident: String,
     },
+    /// End this work, and never report its result.
+    Cancel {
+        work: Cancellable,
+    },
+    /// The verdict is final. Write the last record and exit.
+    Close,
     Freeze {
         reason: String,
     },
     Thaw,
-    /// Read everything afresh, because a patience is running out.
+    /// Run every probe now, since a verdict depends on a fresh reading. Then report `LookTaken`.
     Look,
+    /// Records why the run is stopped. The `Settle` or `Close` that follows does the stopping.
     StopRun {
         cause: Cause,
     },
@@ -61,7 +81,7 @@ pub enum Action {
         process: ProcessId,
         cause: Cause,
     },
-    /// The same, unless the sweep would spare it.
+    /// Like `StopProcess`, unless the sweep would spare the process.
     StopTool {
         process: ProcessId,
         cause: Cause,
@@ -78,27 +98,62 @@ pub enum Action {
 }
 
 impl Action {
-    /// Why it stops something, if it does.
+    /// The cause, if this action stops something.
     pub fn cause(&self) -> Option<&Cause> {
-        match self {
-            Self::StopRun { cause } | Self::StopProcess { cause, .. } | Self::StopTool { cause, .. } => Some(cause),
-            _ => None,
+        if let Self::StopRun { cause } | Self::StopProcess { cause, .. } | Self::StopTool { cause, .. } = self {
+            Some(cause)
+        } else {
+            None
         }
     }
+}
+
+/// What first brought an attempt to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AttemptEnd {
+    AgentExit,
+    Stop,
+    FailedStart,
+    SupervisorDeath,
+    /// `watch` is over. Its processes are not ours, so nothing is swept.
+    EndOfWatch,
+}
+
+/// Work that belongs to one phase of a run, and must not outlast that phase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cancellable {
+    Admission,
+    Verification,
+    Mediation,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incident {
     pub id: String,
     pub kind: IncidentKind,
-    /// Who has it: 1 is the agent, 2 a mediator, 3 a person.
+    /// Who must act: 1 is the agent, 2 a mediator, 3 a person.
     pub tier: u8,
     pub summary: String,
+    /// The summary without what it quotes of a command or its output, for messages that may carry no content.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headline: Option<String>,
     #[serde(default)]
     pub resolved: bool,
-    /// Incidents of different runs that have this in common are one.
+    /// Incidents of different runs that have the same value here are announced together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub common_cause: Option<String>,
+}
+
+impl Incident {
+    /// Whether the end of its run resolves the incident.
+    pub fn ends_with_run(&self, outcome: Outcome) -> bool {
+        use IncidentKind::{BudgetWarning, Checkpoint, NeedsHuman, Silence, Unmetered};
+        let is_about_waiting = matches!(self.kind, NeedsHuman | Silence | BudgetWarning);
+        let is_lasting_loss = matches!(self.kind, Checkpoint | Unmetered);
+        is_about_waiting || !is_lasting_loss && (self.tier < 3 || outcome.is_success())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Display, EnumString, VariantNames, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,7 +161,7 @@ pub struct Incident {
 #[strum(serialize_all = "snake_case")]
 pub enum IncidentKind {
     Stall,
-    /// It would be a stall, if the screen could be seen.
+    /// The agent is silent, and may be waiting on a screen that cannot be seen.
     Silence,
     NeedsHuman,
     Deadline,
@@ -119,9 +174,9 @@ pub enum IncidentKind {
     ErrorBudget,
     Budget,
     BudgetWarning,
-    /// A budget that nothing counts toward.
+    /// A budget is set, and some or all spending is not counted.
     Unmetered,
-    /// A task's or a command's.
+    /// The circuit breaker of a task or a command is open.
     Breaker,
     Throttled,
     Overloaded,
@@ -142,7 +197,7 @@ pub enum IncidentKind {
     Trigger,
     /// A variant of the policy burned the error budget.
     Rollback,
-    /// What hosts share cannot be reached.
+    /// The Valkey server that hosts share cannot be reached.
     Cluster,
 }
 
@@ -176,7 +231,21 @@ impl IncidentKind {
             | Self::Silence
             | Self::Throttled
             | Self::Unmetered => Severity::Warning,
-            _ => Severity::Critical,
+            Self::Breaker
+            | Self::Budget
+            | Self::Deadline
+            | Self::Failure
+            | Self::Finding
+            | Self::Ghost
+            | Self::GroupLoss
+            | Self::Health
+            | Self::Login
+            | Self::NeedsHuman
+            | Self::Scope
+            | Self::Stall
+            | Self::Supervisor
+            | Self::Trigger
+            | Self::Verification => Severity::Critical,
         }
     }
 }

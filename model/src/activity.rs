@@ -7,7 +7,7 @@ use strum::Display;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "doing", rename_all = "snake_case")]
 pub enum Activity {
-    /// Only the generic evidence tells.
+    /// No adapter knows, so only output, files and resource use show what the agent does.
     #[default]
     Unknown,
     /// A headless agent before its first model call.
@@ -44,7 +44,7 @@ pub enum Activity {
 }
 
 impl Activity {
-    /// Its turn is over.
+    /// Whether the agent's turn is over.
     pub fn is_at_rest(&self) -> bool {
         matches!(self, Self::Idle | Self::IdleAfterError { .. })
     }

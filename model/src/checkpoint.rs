@@ -47,7 +47,7 @@ pub enum Omission {
     Unreadable,
 }
 
-/// One that a run made.
+/// A commit that a run made.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Commit {
     pub id: String,

@@ -12,21 +12,21 @@ pub struct Delivery {
     pub has_succeeded: bool,
     pub is_rework: bool,
     pub needed_a_person: bool,
-    /// From its launch, the time in a queue included.
+    /// The time from launch to end, including time in the queue.
     pub took: Duration,
 }
 
 impl RunReport {
-    /// `None` for what says nothing of the service: a job, a draft not yet judged, or a run that policy never started or its user ended.
+    /// `None` for runs that no SLO counts: jobs, undecided drafts, refused launches, and runs that their user stopped.
     pub fn delivery(&self) -> Option<Delivery> {
         let (ended_at, outcome, cause) = (self.ended_at?, self.outcome?, self.cause.as_ref()?.kind);
         // TERM is how a launcher's timeout ends a run. Ctrl-C and a closed terminal are a person's wish.
         let was_terminated = self.exit == Some(Ending::Signal(Signal::TERM))
             || self.signals.iter().any(|received| received.signal == Signal::TERM);
-        let was_wished = matches!(cause, CauseKind::Requested | CauseKind::Unobserved)
+        let was_stopped_by_user = matches!(cause, CauseKind::Requested | CauseKind::Unobserved)
             || cause == CauseKind::Signalled && !was_terminated;
         let is_undecided = cause == CauseKind::Approval && self.review.is_none();
-        if self.is_job || is_undecided || outcome == Outcome::Stopped && (was_wished || self.attempts == 0) {
+        if self.is_job || is_undecided || outcome == Outcome::Stopped && (was_stopped_by_user || self.attempts == 0) {
             return None;
         }
         Some(Delivery {

@@ -1,17 +1,18 @@
-//! What is checked when an agent claims to be done, and what comes back from those who are asked for help.
+//! The checks on an agent's work, and the answers that a mediator or a person gives when they fail.
 
+use crate::{SensitiveText, StoredPath};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// One `[[verify]]` command's result.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Verification {
     pub command: String,
     pub passed: bool,
     /// Such as `exited with status 1`.
     pub ending: String,
-    /// The end of it, redacted.
-    pub output: String,
+    /// The start and the end of the output.
+    pub output: SensitiveText,
     /// Equal for outputs that differ only in times and ids.
     pub digest: u64,
     #[serde(rename = "duration_ms", with = "crate::millis")]
@@ -19,21 +20,31 @@ pub struct Verification {
 }
 
 /// What is known of an attempt once it is over and all that it wrote has been read.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AttemptReview {
-    /// Its conversation can be resumed.
+    /// Another attempt can go on with the same conversation.
     pub is_resumable: bool,
-    /// Its output's last lines, redacted, and their digest.
-    pub last_words: String,
+    #[serde(rename = "last_words")]
+    pub last_output: SensitiveText,
+    /// The digest of `last_output`.
     pub digest: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A path that differs from how the run found it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChangedFile {
+    pub path: StoredPath,
+    /// Finding this out costs a git call, so it is true only for tests under `risk.deleted_tests`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_deleted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "decision", rename_all = "snake_case")]
 pub enum Mediation {
     Retry {
         #[serde(default)]
-        advice: String,
+        advice: SensitiveText,
     },
     Stop {
         #[serde(default)]
@@ -45,24 +56,34 @@ pub enum Mediation {
     },
 }
 
-impl std::fmt::Display for Mediation {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (verb, text) = match self {
-            Self::Retry { advice } => ("advised a retry", advice),
-            Self::Stop { reason } => ("stopped it", reason),
-            Self::Escalate { reason } => ("escalated", reason),
-        };
-        write!(formatter, "the mediator {verb}: {}", crate::text::excerpt(text, 200))
+impl Mediation {
+    /// What the mediator decided, and its own words.
+    pub fn describe(&self) -> (&'static str, &str) {
+        match self {
+            Self::Retry { advice } => ("the mediator advised a retry", advice.redacted()),
+            Self::Stop { reason } => ("the mediator stopped it", reason),
+            Self::Escalate { reason } => ("the mediator escalated", reason),
+        }
     }
 }
 
-/// A person's.
+/// A person's answer to an incident. A reply is a plain string on its way to the run, and `SensitiveText` from there on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Answer {
-    Reply(String),
+pub enum Answer<Text = String> {
+    Reply(Text),
     Approve,
     Reject,
+}
+
+impl Answer {
+    pub fn with_text(&self, convert: impl FnOnce(&str) -> SensitiveText) -> Answer<SensitiveText> {
+        match self {
+            Self::Reply(text) => Answer::Reply(convert(text)),
+            Self::Approve => Answer::Approve,
+            Self::Reject => Answer::Reject,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, strum::Display, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +99,6 @@ pub enum Review {
 pub struct Baseline {
     /// `None` on a branch with no commit yet.
     pub head: Option<String>,
-    /// A commit on top of that with the changes that were there already, if there were any.
+    /// A commit on top of `head` with the uncommitted changes, if there were any.
     pub uncommitted: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! Why an agent failed, or cannot do its work, and what would cure it.
+//! Why an agent failed, or cannot do its work, and how to fix it.
 
 use serde::{Deserialize, Serialize};
 use strum::Display;
@@ -45,7 +45,7 @@ pub enum Basis {
     Observed,
 }
 
-/// How likely it is to be what went wrong.
+/// How likely a finding is to be the cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Confidence {
@@ -59,7 +59,7 @@ pub enum Confidence {
 const MOST_KEPT: usize = 20;
 
 impl Finding {
-    /// The first of a ranked list, unless it is a mere guess.
+    /// The first finding of a ranked list, unless its confidence is low.
     pub fn likeliest(ranked: &[Self]) -> Option<&Self> {
         ranked.first().filter(|finding| finding.confidence > Confidence::Low)
     }
@@ -83,7 +83,7 @@ impl Finding {
         Self { confidence, ..self }
     }
 
-    /// Puts it in a list that is best first, where the later of two equals is the nearer to the failure.
+    /// Inserts the finding into a list that is best first. Of two equals the later wins, being nearer to the failure.
     /// Returns false if the list had this culprit already.
     pub fn rank_among(self, findings: &mut Vec<Self>) -> bool {
         let rank = |finding: &Self| (finding.confidence, finding.basis);

@@ -1,4 +1,4 @@
-//! What a run and the fleet engine say to each other.
+//! The messages between a run and the fleet engine.
 
 use crate::{AgentKind, Cause, ProviderError, Quota, RunId, Spend};
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Member {
     pub run: RunId,
     pub launched_at: Timestamp,
-    /// It is part of work that has been let in, so it never waits and takes no place.
+    /// The run is part of admitted work, so it never waits and counts toward no concurrency limit.
     pub is_child: bool,
     pub task: String,
     /// The user named the task, so it has one live run at most.
@@ -20,11 +20,11 @@ pub struct Member {
     pub command: String,
     pub account: String,
     pub label: String,
-    /// What spent error budgets allow.
+    /// Concurrency limits from SLOs whose error budget is spent.
     pub slowdowns: Vec<Slowdown>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slowdown {
     pub slo: String,
     pub agent: Option<AgentKind>,
@@ -35,15 +35,15 @@ pub struct Slowdown {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunMessage {
-    /// It would start its agent, or have it go on.
+    /// The run asks to start its agent, or to let a waiting agent go on.
     #[serde(rename = "wants_turn")]
     WantsAdmission,
-    /// Its agent took a step or got an answer, so the command can start.
+    /// The agent took a step or got an answer, which proves that the command can start.
     Progressed,
-    /// What an adapter saw of a call: `None` is an answer.
+    /// How a call ended, as an adapter saw it. `None` is a success.
     #[serde(rename = "provider_said")]
     ProviderAnswered(Option<(ProviderError, String)>),
-    /// What the daemon before this one may not have heard or stored.
+    /// An error that the previous daemon may not have received or stored.
     #[serde(rename = "trouble_recalled")]
     ProviderErrorRecalled {
         account: String,
@@ -60,7 +60,7 @@ pub enum RunMessage {
         call: u64,
         trouble: Option<(ProviderError, String)>,
     },
-    /// Also for a call that gave up waiting.
+    /// Also sent for a call that gave up waiting.
     CallEnded {
         call: u64,
         used: Spend,
@@ -80,7 +80,7 @@ pub enum Directive {
     Go,
     Wait(String),
     Refuse(Cause),
-    /// With no reason to hold it, it may go.
+    /// The call may go once `held` is `None`.
     Call {
         call: u64,
         held: Option<String>,

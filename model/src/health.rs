@@ -18,7 +18,7 @@ pub enum CheckKind {
 #[strum(serialize_all = "snake_case")]
 pub enum Health {
     Unhealthy,
-    /// It has not run yet, or cannot.
+    /// The check has not run yet, or cannot run.
     Unknown,
     Healthy,
 }

@@ -1,9 +1,9 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    Activity, AgentId, AgentKind, Answer, AttemptReview, Baseline, Cause, Checkpoint, Ending, Evidence, Finding,
-    Health, LeftOut, Mediation, ModelCall, Note, Process, ProcessId, ProviderError, Quota, Receipt, Repository,
-    Resource, Resources, Signal, Spared, Step, TreeLine, Verification,
+    Activity, AgentId, AgentKind, Answer, AttemptReview, Baseline, Cause, ChangedFile, Checkpoint, Ending, Evidence,
+    Finding, Health, HostReading, LeftOut, Mediation, ModelCall, Note, Process, ProcessId, ProviderError, Quota,
+    Receipt, Repository, Resource, Resources, SensitiveText, Signal, Spared, Step, StoredPath, TreeLine, Verification,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -20,7 +20,13 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Observation {
-    /// `process` is the one that waits, since there is no keeper yet.
+    /// An SLO that covers this run has spent its error budget, and nobody has overridden that.
+    ErrorBudgetSpent {
+        slo: String,
+        summary: String,
+    },
+    HostMeasured(HostReading),
+    /// The host or the fleet makes the run wait. `process` is our waiting process, since there may be no keeper yet.
     RunQueued {
         reason: String,
         process: ProcessId,
@@ -51,12 +57,22 @@ pub enum Observation {
     RunLost,
     /// The daemon has a notifier of its own, which hears of this run's incidents.
     NotifierFound,
-    /// Policy will not have the agent started.
+    /// The fleet refuses to start the agent.
     LaunchRefused(Cause),
 
     StopRequested {
         by: Option<Process>,
     },
+    PauseRequested {
+        by: Option<Process>,
+    },
+    ResumeRequested,
+    /// Job control has stopped the agent. `is_attended`: it has a shell or a viewer that could continue it.
+    AgentSuspended {
+        signal: Signal,
+        is_attended: bool,
+    },
+    /// The keeper has frozen the run's processes.
     RunPaused {
         reason: String,
     },
@@ -68,10 +84,10 @@ pub enum Observation {
         kind: AgentKind,
         process: Option<ProcessId>,
         is_command: bool,
-        /// It is in a detached run of its own, which the fleet's figures take it from.
+        /// The agent is in a detached run of its own, and the fleet's figures count it there.
         #[serde(default)]
         is_detached: bool,
-        /// It has an interface, and waits for prompts.
+        /// The agent has an interface, and waits for prompts.
         #[serde(default)]
         is_interactive: bool,
     },
@@ -84,7 +100,7 @@ pub enum Observation {
         agent: AgentId,
         step: Step,
     },
-    /// Stands for steps in a journal that has passed `run.journal_size`.
+    /// Replaces single steps in a journal that has passed `run.journal_size`.
     StepsTallied {
         agent: AgentId,
         steps: u64,
@@ -111,7 +127,7 @@ pub enum Observation {
     CallUnmetered {
         reason: String,
     },
-    /// The gateway is holding a call; with no reason, it has let the last one go.
+    /// The gateway is holding a call; no reason means that it holds none any more.
     CallsHeld {
         reason: Option<String>,
     },
@@ -120,7 +136,7 @@ pub enum Observation {
         is_spent: bool,
         is_shared: bool,
     },
-    /// What [`crate::Action::AwaitAdmission`] waited for.
+    /// The wait that [`crate::Action::AwaitAdmission`] began is over.
     #[serde(rename = "turn_came")]
     Admitted,
     AttemptSettled(AttemptReview),
@@ -132,12 +148,25 @@ pub enum Observation {
     HeadRead {
         commit: String,
     },
-    /// `is_whole`: these are all the paths that are out of bounds now. Otherwise they are commands.
+    /// How the set of paths that differ from the run's start has changed since the last report.
+    FilesChanged {
+        changed: Vec<ChangedFile>,
+        restored: Vec<StoredPath>,
+    },
+    /// The changed paths could not be read at an attempt's end.
+    ChangesUnreadable {
+        reason: String,
+    },
+    /// The agent ran a command that matches `risk.commands`.
+    RiskyCommandSeen {
+        command: String,
+    },
+    /// Only in older journals: breaches as sentences. `is_whole`: they are all the files out of scope, and not commands.
     ScopeChecked {
         breaches: Vec<String>,
         is_whole: bool,
     },
-    /// With no problem, it was typed and submitted.
+    /// No problem means that the text was typed and submitted.
     MessageSent {
         text: String,
         problem: Option<String>,
@@ -145,14 +174,14 @@ pub enum Observation {
     MediatorAnswered(Mediation),
     Answered {
         incident: String,
-        answer: Answer,
+        answer: Answer<SensitiveText>,
         by: String,
     },
-    /// By `loopwarden fail`: the end of a log.
+    /// A log that `loopwarden fail` brought.
     FailureReported {
-        log: String,
+        log: SensitiveText,
     },
-    /// Without an agent, it is the command's. `is_unseen`: it has a screen that could show otherwise.
+    /// No agent means the wrapped command. `is_unseen`: its screen cannot be read, and may show something else.
     ActivityChanged {
         agent: Option<AgentId>,
         activity: Activity,
@@ -163,14 +192,14 @@ pub enum Observation {
         agent: Option<AgentId>,
         reason: String,
     },
-    /// `had_nothing_new`: it took steps, and the run had seen every one of them.
+    /// `had_nothing_new`: the agent took steps, and all were repeats of earlier agents' steps.
     AgentLeft {
         agent: AgentId,
         #[serde(rename = "was_barren")]
         had_nothing_new: bool,
     },
 
-    /// `age` is that of the newest change.
+    /// `age` is the time since the newest change.
     EvidenceSeen {
         evidence: Evidence,
         commit: Option<String>,
@@ -179,7 +208,7 @@ pub enum Observation {
     },
     /// The agent has moved its work here, or made a repository where there was none.
     WorktreeEntered(Repository),
-    /// Without an agent, it may be any agent's. `age` is that of the job which does the work.
+    /// No agent means that the work may be any agent's. `age` is the age of the process that does the work.
     WorkSeen {
         agent: Option<AgentId>,
         resource: Resource,
@@ -197,7 +226,7 @@ pub enum Observation {
         #[serde(rename = "duration_ms", with = "crate::millis")]
         duration: Duration,
     },
-    /// The runs just before this one that brought its task nothing new.
+    /// How many of the task's latest runs in a row brought nothing new, and how long they took.
     TaskRecalled {
         #[serde(rename = "barren_runs")]
         runs_with_nothing_new: u32,
@@ -216,7 +245,7 @@ pub enum Observation {
     },
 
     FindingMade(Finding),
-    /// `check` counts the policy's checks from 0. Results that only repeat a settled one are left out.
+    /// `check` counts the policy's checks from 0. Repeats beyond the check's thresholds are left out.
     HealthChecked {
         check: usize,
         result: Health,
@@ -245,13 +274,10 @@ pub enum Observation {
 }
 
 impl Observation {
-    /// Whether it is something new. Output alone is only a sign of life.
+    /// Whether the observation shows progress. Output alone is only a sign of life.
     pub fn is_evidence(&self) -> bool {
-        match self {
-            Self::StepTaken { step, .. } => step.novelty.new_result,
-            Self::EvidenceSeen { evidence, .. } => *evidence != Evidence::Output,
-            Self::NoteTaken { is_new, .. } => *is_new,
-            _ => false,
-        }
+        matches!(self, Self::StepTaken { step, .. } if step.novelty.new_result)
+            || matches!(self, Self::EvidenceSeen { evidence, .. } if *evidence != Evidence::Output)
+            || matches!(self, Self::NoteTaken { is_new: true, .. })
     }
 }

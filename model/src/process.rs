@@ -30,14 +30,16 @@ pub struct Signal(pub Cow<'static, str>);
 
 impl Signal {
     pub const KILL: Self = Self(Cow::Borrowed("SIGKILL"));
+    pub const STOP: Self = Self(Cow::Borrowed("SIGSTOP"));
+    pub const TSTP: Self = Self(Cow::Borrowed("SIGTSTP"));
     pub const TERM: Self = Self(Cow::Borrowed("SIGTERM"));
 
-    /// Sent to make a program leave, and so often answered with an ordinary exit.
+    /// Whether the signal asks a program to end. Programs often answer such a signal with an ordinary exit.
     pub fn asks_to_end(&self) -> bool {
         matches!(&*self.0, "SIGTERM" | "SIGHUP" | "SIGINT" | "SIGQUIT")
     }
 
-    /// Raised by the program's own fault.
+    /// Whether the signal comes from a fault in the program itself.
     pub fn is_crash(&self) -> bool {
         matches!(&*self.0, "SIGSEGV" | "SIGBUS" | "SIGILL" | "SIGFPE" | "SIGABRT" | "SIGTRAP" | "SIGSYS")
     }
@@ -57,7 +59,7 @@ pub enum Ending {
 }
 
 impl Ending {
-    /// Verification failed, or a person has the run.
+    /// Verification failed, or the run was handed over to a person.
     pub const HANDED_OVER: Self = Self::Code(123);
     pub const STOPPED: Self = Self::Code(124);
     pub const REFUSED: Self = Self::Code(125);

@@ -35,7 +35,7 @@ pub struct Opening {
     pub id: RunId,
     pub task: String,
     pub parent: Option<RunId>,
-    /// Redacted.
+    /// The command line, redacted.
     pub command: Vec<String>,
     pub directory: StoredPath,
     pub repository: Option<Repository>,
@@ -49,26 +49,26 @@ pub struct Opening {
     pub starts_trace: bool,
     #[serde(default)]
     pub export: Option<Export>,
-    /// What the command itself is.
+    /// Which agent CLI the wrapped command is.
     #[serde(default)]
     pub agent: AgentKind,
     #[serde(default = "default_label")]
     pub label: String,
     #[serde(default)]
     pub is_job: bool,
-    /// Its host ends with it, so it sends its own messages and telemetry.
+    /// The host ends with the run, so the run sends its own messages and telemetry.
     #[serde(default)]
     pub delivers_itself: bool,
     /// The task's last run did not succeed.
     #[serde(default)]
     pub follows_failure: bool,
-    /// Agent Orchestrator's, if that started it.
+    /// The Agent Orchestrator session that started the run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub session: Option<Session>,
     /// The run that `retry`, `reply` or `fail` started this one from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub follows: Option<RunId>,
-    /// Those that are laid over its policy.
+    /// The adopted variants that change the policy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variants: Vec<String>,
     pub mode: Mode,

@@ -11,8 +11,16 @@ pub struct Resources {
     pub processes: u32,
     /// The most memory that the host or the container has.
     pub memory_capacity: Option<u64>,
-    /// The leaders in each measure, and not every branch.
+    /// Only the branches that lead in some measure.
     pub branches: Vec<Branch>,
+}
+
+/// How busy the host is. A figure that policy does not limit is not read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostReading {
+    /// Bytes in use, and bytes in all.
+    pub memory: Option<(u64, u64)>,
+    pub load_per_core: Option<f64>,
 }
 
 /// One process with its descendants, less those that are branches of their own.
@@ -28,7 +36,7 @@ pub struct Branch {
     /// Branches with this very command line, itself included.
     pub copies: u32,
     pub written: u64,
-    /// The file that it has made grow most, and the room left beside it.
+    /// The file that the branch has grown most, and the free bytes on that file's disk.
     pub file: Option<(String, u64)>,
     /// A terminal of its own, such as a tool's shell session.
     pub terminal: Option<String>,
@@ -42,7 +50,7 @@ pub enum BranchRole {
     /// A part of an agent that is no tool call, such as an MCP server.
     Helper,
     Tool,
-    /// Its tool call has ended, or its parent has.
+    /// A process that outlived its tool call or its parent.
     Leftover,
 }
 

@@ -44,9 +44,9 @@ pub struct ModelCall {
     #[serde(rename = "duration_ms", with = "crate::millis::optional")]
     pub duration: Option<Duration>,
     pub is_subscription: bool,
-    /// It went through the gateway.
+    /// The call went through the gateway.
     pub is_relayed: bool,
-    /// By the run's price table. `None` is unpriced, not free.
+    /// The cost by the run's price table. `None` is unpriced, not free.
     pub cost: Option<Cost>,
 }
 
@@ -54,7 +54,7 @@ pub struct ModelCall {
 pub struct Cost {
     pub amount: f64,
     pub currency: String,
-    /// Some of it is what a subscription's use would have cost by the token.
+    /// Part of the amount is what a subscription's calls would have cost if billed by the token.
     pub notional: bool,
 }
 
@@ -69,7 +69,7 @@ impl fmt::Display for Cost {
 pub struct Usage {
     #[serde(flatten)]
     pub tokens: Tokens,
-    /// Of the calls that have a price.
+    /// The cost of the calls that have a price.
     pub cost: Option<Cost>,
 }
 

@@ -28,7 +28,7 @@ pub enum Reply {
     Ordinary,
     /// Nothing but an exit status, as from a search with no match.
     Silent,
-    /// It reads as an error, from a pipeline that hides the exit status.
+    /// The output reads as an error, from a pipeline that hides the exit status.
     HiddenError,
 }
 

@@ -59,7 +59,7 @@ pub enum CauseKind {
     StartFailed,
     /// An objective has spent its error budget, and policy freezes launches.
     Frozen,
-    /// It waited for its turn for `admission.max_wait`.
+    /// The run was not admitted within `admission.max_wait`.
     NotAdmitted,
     Budget,
     Verification,
@@ -67,7 +67,7 @@ pub enum CauseKind {
     /// A draft that waits for a person.
     Approval,
     Rejected,
-    /// It was only watched, so how it ended is not known.
+    /// The process was only watched, so its exit status is not known.
     Unobserved,
     Lost,
 }

@@ -1,6 +1,7 @@
 //! Cuts a command's output down to what a prompt or a message can hold.
 
 use crate::{escapes, redact};
+use loopwarden_model::SensitiveText;
 use std::collections::VecDeque;
 use std::io::Read;
 
@@ -20,12 +21,25 @@ pub fn ends_of(mut stream: impl Read) -> Vec<u8> {
     start
 }
 
-/// Redacted, without terminal control, and short enough for a prompt.
-pub fn shortened(output: &[u8]) -> String {
-    let text = redact::text(&String::from_utf8_lossy(&escapes::strip(output))).replace("\r\n", "\n");
-    let (text, (start, end)) = (text.trim(), OUTPUT_KEPT);
-    if text.len() <= start + end {
-        return text.to_owned();
-    }
-    format!("{}\n[…]\n{}", &text[..text.floor_char_boundary(start)], &text[text.ceil_char_boundary(text.len() - end)..])
+/// The output without terminal control, and short enough for a prompt.
+pub fn shortened(output: &[u8]) -> SensitiveText {
+    // Redaction comes first, since a secret that is cut short may lose its shape.
+    sensitive(&String::from_utf8_lossy(&escapes::strip(output))).map(|text| {
+        let text = text.replace("\r\n", "\n");
+        let text = text.trim();
+        let (start, end) = OUTPUT_KEPT;
+        if text.len() <= start + end {
+            return text.to_owned();
+        }
+        format!(
+            "{}\n[…]\n{}",
+            &text[..text.floor_char_boundary(start)],
+            &text[text.ceil_char_boundary(text.len() - end)..]
+        )
+    })
+}
+
+/// The text as it is for the agent, and redacted for everything else.
+pub fn sensitive(text: &str) -> SensitiveText {
+    SensitiveText::new(text.to_owned(), redact::text(text))
 }

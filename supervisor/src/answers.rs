@@ -1,16 +1,17 @@
 //! Carries a person's answer to its run, once, whether it came by a command, the API or a chat.
 //!
-//! A live run takes it on its socket. An ended one gets it as a last record, and is started again for a reply.
+//! A live run takes it on its socket. An ended run gets it as a last record, and a reply starts that run again.
 
 use crate::checkpoint::revert;
-use crate::ipc::control::{self, Request};
+use crate::ipc::control::{self, LONGEST_TEXT, Request};
 use crate::store::home::{Folder, Home, lock_file, open_private};
 use crate::store::journal;
+use crate::store::launch::Launch;
 use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, bail, ensure};
-use loopwarden_model::{Answer, CauseKind, Entry, Mode, Observation, Outcome, Review, RunReport};
+use loopwarden_model::{Answer, CauseKind, Entry, Mode, Observation, Outcome, Review, RunReport, SensitiveText};
 use loopwarden_policies::feedback;
-use loopwarden_probes::{processes, redact};
+use loopwarden_probes::{excerpts, processes};
 use std::io::Write;
 use std::process::Stdio;
 
@@ -19,7 +20,7 @@ pub enum PersonAction {
     Answer(Answer),
     RejectAndRevert,
     /// With the end of a log.
-    Fail(String),
+    Fail(SensitiveText),
     /// With a message for the agent.
     Retry(Option<String>),
 }
@@ -33,13 +34,13 @@ impl PersonAction {
             "reject" => Self::Answer(Answer::Reject),
             "reply" => Self::Answer(Answer::Reply(text?.to_owned())),
             "retry" => Self::Retry(text.map(str::to_owned)),
-            "fail" => Self::Fail(loopwarden_probes::excerpts::shortened(text?.as_bytes())),
+            "fail" => Self::Fail(excerpts::shortened(text?.as_bytes())),
             _ => return None,
         })
     }
 }
 
-/// `name` is an incident, or a run for its newest. Returns what was done, in words.
+/// `name` is an incident, or a run, which stands for its most pressing incident. Returns what was done, in words.
 pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -> Result<String> {
     if matches!(action, PersonAction::Acknowledge) {
         return Ok(format!(
@@ -47,13 +48,17 @@ pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -
             ledger.acknowledge(name)?.iter().map(|incident| &*incident.id).collect::<Vec<_>>().join(", ")
         ));
     }
+    if let PersonAction::Answer(Answer::Reply(text)) | PersonAction::Retry(Some(text)) = action {
+        ensure!(text.len() <= LONGEST_TEXT, "the message has {} bytes, and the limit is {LONGEST_TEXT}", text.len());
+        ensure!(!text.contains('\0'), "the message holds a NUL character, which no agent can be given");
+    }
     let named = ledger.find_incidents(name).unwrap_or_default().into_iter().find(|incident| incident.id == name);
     let id = match &named {
         Some(incident) => incident.run.clone().context("an incident of the whole fleet can only be acknowledged")?,
         None => ledger.find(name)?.id,
     };
     // Of two answers at once, the second finds the first in the journal.
-    let _turn = lock_file(&ledger.home.path(Folder::Runs, &id).join("answer.lock"))?;
+    let _lock = lock_file(&ledger.home.path(Folder::Runs, &id).join("answer.lock"))?;
     ledger.catch_up()?;
     let (run, home) = (ledger.find(id.as_str())?, ledger.home.clone());
     let newest = || {
@@ -77,10 +82,14 @@ pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -
             ledger.catch_up()?;
             revert::revert(&ledger.find(id.as_str())?)?
         }
-        PersonAction::Fail(log) if run.is_live() => control::ask(&home, &run, &Request::Fail { log: log.clone() })
-            .map(|_| format!("run {id} has the failure"))?,
+        PersonAction::Fail(log) if run.is_live() => control::ask(
+            &home,
+            &run,
+            &Request::Fail { log: log.redacted().to_owned(), original: Some(log.original().to_owned()) },
+        )
+        .map(|_| format!("run {id} has the failure"))?,
         PersonAction::Fail(log) => {
-            let again = start_again(&home, &run, &feedback::after_outside_failure(log))?;
+            let again = start_again(&home, &run, feedback::after_outside_failure(log).original())?;
             append(&home, &run, Observation::FailureReported { log: log.clone() }).map(|()| again)?
         }
         PersonAction::Retry(_) if run.is_live() && run.attempt_started_at.is_some() => {
@@ -108,7 +117,7 @@ fn briefing(run: &RunReport, text: &str) -> String {
         .verifications
         .iter()
         .find(|check| !check.passed)
-        .map(|check| format!("Its output ended with:\n{}\n\n", check.output));
+        .map(|check| format!("Its output ended with:\n{}\n\n", check.output.redacted()));
     [cause, output.unwrap_or_default(), feedback::from_a_person(text)].concat()
 }
 
@@ -117,7 +126,7 @@ fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &
     if let Some(review) = run.review.filter(|_| !is_reply) {
         bail!("run {} has been {review} already", run.id);
     }
-    // An answer that let the run go on does not keep its result from being judged.
+    // A run that went on after one answer can still have its result approved or rejected.
     let is_repeat =
         run.answered.contains(&incident) && (is_reply || run.is_live()) && !(incident.is_empty() && run.is_live());
     ensure!(
@@ -138,11 +147,12 @@ fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &
             draft.id
         );
     }
-    let (done, answer) = match answer {
-        Answer::Reply(text) => (start_again(home, run, &briefing(run, text))?, Answer::Reply(redact::text(text))),
-        Answer::Approve => (format!("run {id} is approved"), Answer::Approve),
-        Answer::Reject => (format!("run {id} is rejected"), Answer::Reject),
+    let done = match answer {
+        Answer::Reply(text) => start_again(home, run, &briefing(run, text))?,
+        Answer::Approve => format!("run {id} is approved"),
+        Answer::Reject => format!("run {id} is rejected"),
     };
+    let answer = answer.with_text(excerpts::sensitive);
     append(home, run, Observation::Answered { incident, answer, by }).map(|()| done)
 }
 
@@ -152,23 +162,20 @@ fn append(home: &Home, run: &RunReport, observation: Observation) -> Result<()> 
     Ok(open_private(&home.path(Folder::Ended, &run.id)).map(drop)?)
 }
 
-/// A lost run's agent may still be at work, and a second one would fight it.
+/// A lost run's agent may still be at work, and a second agent would interfere with it.
 pub fn ensure_abandoned(run: &RunReport) -> Result<()> {
     ensure!(!run.is_live(), "run {} is still live", run.id);
     let agent =
         run.pids.filter(|_| run.outcome == Some(Outcome::Lost)).and_then(|pids| processes::Entry::read(pids.agent));
     match agent.filter(|agent| agent.variable("LOOPWARDEN_RUN").is_some_and(|id| id == run.id.as_str())) {
-        Some(agent) => bail!("the agent of run {} lives on, as pid {}; end it first", run.id, agent.id.pid),
+        Some(agent) => bail!("the agent of run {} is still running, as pid {}; end it first", run.id, agent.id.pid),
         None => Ok(()),
     }
 }
 
-/// As a new, detached run of the same task, policy, directory and conversation, with our own environment.
+/// Starts a new, detached run with the same task, policy, directory and conversation, in our own environment.
 fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
-    ensure!(
-        !run.command.iter().any(|word| word.contains("[redacted]")),
-        "its command line held a secret, which was not stored; start it again yourself"
-    );
+    let launch = Launch::read(home, &run.id)?;
     ensure_abandoned(run)?;
     ensure!(
         run.cause.as_ref().is_none_or(|cause| cause.kind != CauseKind::Unobserved),
@@ -193,14 +200,14 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
         .arg(file.path())
         .args((run.mode == Mode::WatchOnly).then_some("--watch-only"))
         .arg("--")
-        .args(&run.command);
+        .args(launch.command);
     home.pass_to(&mut command);
     let output = command.current_dir(&*run.directory).stdin(Stdio::null()).output()?;
     ensure!(output.status.success(), "{}", crate::os::stderr::message_from_stderr(&output.stderr));
     Ok(format!("run {} goes on as {}", run.id, String::from_utf8_lossy(&output.stdout).trim()))
 }
 
-/// What a run that follows another is given.
+/// What `run --again` reads: the run to follow, and what to tell its agent.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct RestartRequest {
     pub run: loopwarden_model::RunId,

@@ -36,7 +36,7 @@ impl Notice {
                 let facts = json!({ "incident": incident.id, "kind": incident.kind, "tier": incident.tier });
                 ("incident_opened", true, facts, Some(incident.summary.clone()))
             }
-            Entry::Decided(Action::MoveIncident { id, tier, kind, summary }) => {
+            Entry::Decided(Action::MoveIncident { id, tier, kind, summary, .. }) => {
                 ("incident_moved", true, json!({ "incident": id, "kind": kind, "tier": tier }), Some(summary.clone()))
             }
             Entry::Observed(Observation::Answered { incident, .. }) => {

@@ -56,7 +56,7 @@ fn a_child_counts_toward_its_parents_budget() {
 fn a_budget_that_nothing_meters_is_an_incident() {
     let sandbox = Sandbox::new();
     let output = sandbox.run("--set budget.tokens=1000", "true");
-    assert_has(text(&output.stderr), "nothing meters this run");
+    assert_has(text(&output.stderr), "nothing measures what this run spends");
     let output = sandbox.run("--set budget.cost=1", &CALL.replace("claude-haiku-4-5", "home-made"));
     assert_has(text(&output.stderr), "no budget of money counts home-made");
 }

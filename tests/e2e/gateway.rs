@@ -202,7 +202,7 @@ fn a_limit_on_calls_says_that_it_needs_the_gateway() {
     for limit in ["requests=9/min", "tokens=9/min", "concurrent_calls=9"] {
         let output = sandbox.run(&format!("--set provider.{limit}"), "true");
         assert!(output.status.success());
-        assert_has(text(&output.stderr), "need gateway.enabled");
+        assert_has(text(&output.stderr), "set gateway.enabled");
     }
     for options in ["--set provider.account=team", "--set provider.requests=9/min --set gateway.enabled=true"] {
         assert_eq!(text(&sandbox.run(options, "true").stderr), "");

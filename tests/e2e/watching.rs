@@ -27,7 +27,7 @@ fn watch_observes_a_running_process_and_never_signals_it() {
     sandbox.report_when("the second watch", |run| run["id"] != report["id"] && run["attempts"] == 1);
     agent.kill().and_then(|()| agent.wait()).unwrap();
     finish(&mut second);
-    assert_has(&sandbox.report()["cause"]["summary"], "how is not known");
+    assert_has(&sandbox.report()["cause"]["summary"], "its exit status is not known");
 }
 
 #[test]

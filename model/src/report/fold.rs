@@ -1,9 +1,10 @@
 //! Brings a report up to date with each record of its journal.
 
 use super::{AgentReport, CheckpointReport, DatedStatus, Pids, RunReport, SignalReport};
+use crate::text::excerpt;
 use crate::{
     Action, AgentId, AgentKind, Answer, Entry, IncidentKind, ModelCall, Observation, Opening, Record, Review, Round,
-    RoundSource, State, Status, Usage, Verdict,
+    RoundSource, SensitiveText, State, Status, Usage, Verdict,
 };
 use jiff::Timestamp;
 
@@ -142,16 +143,27 @@ impl RunReport {
             Observation::ProcessSwept(receipt) => {
                 // A process that needed KILL after TERM is listed once, with the signal that ended it.
                 self.swept.retain(|earlier| earlier.pid != receipt.pid);
-                self.swept.push(receipt);
+                keep(&mut self.swept, receipt);
             }
-            Observation::ProcessSpared(spared) => self.spared.push(spared),
+            Observation::ProcessSpared(spared) => keep(&mut self.spared, spared),
             Observation::Verified { results } => self.verifications = results,
             Observation::BaselineTaken(baseline) => self.baseline = Some(baseline),
             Observation::HeadRead { commit } => self.head = Some(commit),
             Observation::FailureReported { .. } => self.failed_outside = true,
-            Observation::MediatorAnswered(mediation) => keep(&mut self.tried, mediation.to_string()),
+            Observation::MediatorAnswered(mediation) => {
+                let (decision, words) = mediation.describe();
+                self.note_tried(decision.to_owned(), Some(words));
+            }
             Observation::Answered { incident, answer, by } => self.answer(&incident, &answer, &by),
             Observation::CallsHeld { .. }
+            | Observation::ErrorBudgetSpent { .. }
+            | Observation::HostMeasured(_)
+            | Observation::PauseRequested { .. }
+            | Observation::ResumeRequested
+            | Observation::AgentSuspended { .. }
+            | Observation::FilesChanged { .. }
+            | Observation::ChangesUnreadable { .. }
+            | Observation::RiskyCommandSeen { .. }
             | Observation::BudgetReached { .. }
             | Observation::Admitted
             | Observation::AttemptSettled(_)
@@ -206,16 +218,22 @@ impl RunReport {
 
     fn retry(&mut self, how: &str) {
         self.retries += 1;
-        let climbing = self.incidents.iter().rfind(|incident| incident.tier < 3 && !incident.resolved);
-        let after = climbing
+        let escalating = self.incidents.iter().rfind(|incident| incident.tier < 3 && !incident.resolved);
+        let after = escalating
             .or(self.incidents.last())
             .map(|incident| format!(" after its {}", incident.kind))
             .unwrap_or_default();
-        keep(&mut self.tried, format!("retry {}: the agent was {how}{after}", self.retries));
+        self.note_tried(format!("retry {}: the agent was {how}{after}", self.retries), None);
     }
 
-    fn answer(&mut self, id: &str, answer: &Answer, by: &str) {
-        // To approve of one change while the run goes on says nothing of its result.
+    fn note_tried(&mut self, headline: String, quote: Option<&str>) {
+        let quote = quote.map(|quote| format!(": {}", excerpt(quote, 200))).unwrap_or_default();
+        keep(&mut self.tried, format!("{headline}{quote}"));
+        keep(&mut self.tried_headlines, headline);
+    }
+
+    fn answer(&mut self, id: &str, answer: &Answer<SensitiveText>, by: &str) {
+        // Approving one change while the run goes on does not approve the run's result.
         let is_interim = self.is_live()
             && self.incidents.iter().any(|incident| incident.id == id && incident.kind != IncidentKind::Approval);
         let (verb, review) = match answer {
@@ -225,7 +243,7 @@ impl RunReport {
         };
         keep(&mut self.answered, id.to_owned());
         self.review = review.or(self.review);
-        keep(&mut self.tried, format!("{by} {verb}"));
+        self.note_tried(format!("{by} {verb}"), None);
         let has_ended = !self.is_live();
         self.incidents.iter_mut().for_each(|incident| incident.resolved |= incident.id == id || has_ended);
     }
@@ -241,14 +259,17 @@ impl RunReport {
                 self.incidents.iter_mut().for_each(|incident| incident.resolved |= incident.id == id);
             }
             Action::Withhold { withheld } => {
-                withheld.cause().into_iter().for_each(|cause| keep(&mut self.withheld, cause.clone()));
+                if let Some(cause) = withheld.cause() {
+                    keep(&mut self.withheld, cause.clone());
+                }
             }
             Action::SetHealth { check, status } => {
                 self.checks.splice(check.min(self.checks.len())..(check + 1).min(self.checks.len()), [status]);
             }
             Action::StopProcess { cause, .. } | Action::StopTool { cause, .. } => keep(&mut self.stopped, cause),
-            Action::MoveIncident { id, tier, kind, summary } => {
+            Action::MoveIncident { id, tier, kind, summary, headline } => {
                 if let Some(incident) = self.incidents.iter_mut().find(|incident| incident.id == id) {
+                    incident.headline = headline.or(incident.headline.take().filter(|_| incident.kind == kind));
                     (incident.tier, incident.kind, incident.summary) = (tier, kind, summary);
                 }
             }
@@ -256,6 +277,12 @@ impl RunReport {
             Action::Send { agent: None, .. } => self.retry("told at its prompt"),
             Action::StopRun { .. }
             | Action::Look
+            | Action::SlowDown(_)
+            | Action::AwaitHost { .. }
+            | Action::StartFirstAttempt
+            | Action::Settle { .. }
+            | Action::Cancel { .. }
+            | Action::Close
             | Action::AwaitAdmission { .. }
             | Action::StartAttempt { .. }
             | Action::Send { .. }
@@ -271,13 +298,7 @@ impl RunReport {
             agent.status.set(Status::new(State::Ended, "the run ended"), at);
         }
         for incident in &mut self.incidents {
-            incident.resolved |= match incident.kind {
-                // Nothing waits any more.
-                IncidentKind::NeedsHuman | IncidentKind::Silence | IncidentKind::BudgetWarning => true,
-                IncidentKind::Checkpoint | IncidentKind::Unmetered => false,
-                _ if incident.tier < 3 => true,
-                _ => verdict.outcome.is_success(),
-            };
+            incident.resolved |= incident.ends_with_run(verdict.outcome);
         }
         self.status.set(Status::new(State::Ended, &verdict.cause.summary), at);
         (self.outcome, self.cause, self.exit) = (Some(verdict.outcome), Some(verdict.cause), Some(verdict.exit));

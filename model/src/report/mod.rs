@@ -23,7 +23,7 @@ pub struct RunReport {
     pub agent: AgentKind,
     pub parent: Option<RunId>,
     pub session: Option<Session>,
-    /// The start of the first that any of its agents got.
+    /// The start of the first prompt that any agent got.
     pub prompt: Option<String>,
     pub follows: Option<RunId>,
     pub variants: Vec<String>,
@@ -37,7 +37,7 @@ pub struct RunReport {
     pub direct_output: Option<String>,
     pub launcher: Option<Process>,
     pub pids: Option<Pids>,
-    /// The process that waited for the host to have room.
+    /// Our process that waited in the queue.
     pub queued_as: Option<ProcessId>,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -55,31 +55,33 @@ pub struct RunReport {
     /// What HEAD was seen to move to.
     pub commits: Vec<String>,
     pub branch: Option<String>,
-    /// The commits that were made in its worktree, oldest first.
+    /// The commits that were made in the run's worktree, oldest first.
     pub committed: Vec<Commit>,
     pub usage: Option<Usage>,
     pub model_calls: u64,
-    /// Calls through the gateway that are in no usage.
+    /// Calls through the gateway whose usage could not be read.
     pub unmetered_calls: u64,
     pub cache_hit_rate: Option<f64>,
-    /// Their calls are in the tokens and not in the cost.
+    /// Models with no known price. Their calls count as tokens, and not as cost.
     pub unpriced_models: Vec<String>,
     pub usage_since_evidence: Option<Usage>,
     /// The newest reading of each of the plan's windows.
     pub quotas: Vec<Quota>,
     pub incidents: Vec<Incident>,
-    /// The newest round's, up to the first that failed.
+    /// The results of the newest verification, up to the first command that failed.
     pub verifications: Vec<Verification>,
-    /// What was done about its failures, oldest first.
+    /// What was done about the run's failures, oldest first.
     pub tried: Vec<String>,
+    /// `tried` without a mediator's words, which may quote the agent's output.
+    pub tried_headlines: Vec<String>,
     pub retries: u32,
     /// The incidents that a person has answered.
     pub answered: Vec<String>,
     pub review: Option<Review>,
-    /// A check outside the run found its work wanting.
+    /// `loopwarden fail` reported a failure of the run's work.
     pub failed_outside: bool,
     pub baseline: Option<Baseline>,
-    /// What HEAD was at its end, if there is a baseline.
+    /// What HEAD was at the run's end, if there is a baseline.
     pub head: Option<String>,
     /// Best first.
     pub findings: Vec<Finding>,
@@ -132,13 +134,13 @@ pub struct AgentReport {
     pub kind: AgentKind,
     pub pid: Option<i32>,
     pub is_detached: bool,
-    /// It is the command that was wrapped.
+    /// The agent is the wrapped command itself.
     pub is_command: bool,
     pub version: Option<String>,
     pub conversation: Option<String>,
     #[serde(flatten)]
     pub status: DatedStatus,
-    /// The start of the newest one.
+    /// The start of the newest prompt.
     pub prompt: Option<String>,
     pub prompts: u64,
     pub steps: u64,
@@ -162,22 +164,22 @@ impl RunReport {
         self.outcome.is_none()
     }
 
-    /// The agent, unless another run answers for its steps and calls: the run around this one, or a detached one inside.
+    /// The agent, unless another run counts its steps and calls: the parent run, or a detached child run.
     pub fn own_agent(&self, name: &AgentId) -> Option<&AgentReport> {
         self.agents.iter().rfind(|agent| agent.name == *name).filter(|agent| !agent.is_detached && !self.is_inner())
     }
 
-    /// That of the wrapped command, if it is an agent CLI.
+    /// The wrapped command's conversation, if that command is an agent CLI.
     pub fn conversation(&self) -> Option<&str> {
         self.agents.iter().rev().filter(|agent| agent.is_command).find_map(|agent| agent.conversation.as_deref())
     }
 
-    /// Its processes are part of another run's tree.
+    /// Whether the run's processes are part of another run's tree.
     pub fn is_inner(&self) -> bool {
         self.parent.is_some() && !self.detached
     }
 
-    /// A child's and a job's troubles are their parent's to raise.
+    /// A child run or a job raises no incidents, because its parent run does.
     pub fn raises_incidents(&self) -> bool {
         self.mode != Mode::Child && !self.is_job
     }

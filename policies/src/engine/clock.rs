@@ -1,44 +1,44 @@
-//! The run's own time, which stands still while the run is paused.
+//! The run's clocks. Active time counts toward the deadline, and watched time counts toward a stall.
 
 use std::time::Duration;
+
+/// Why the run's processes do not run.
+pub enum Halt {
+    /// Policy, a person or their shell wants this, so both clocks stop.
+    Paused(String),
+    /// Nobody asked for this, so the deadline runs on.
+    Stuck(String),
+}
 
 #[derive(Default)]
 pub struct Clock {
     now: Duration,
     active: Duration,
-    /// Active time in which nobody was watching, as when the host was frozen.
-    lost: Duration,
-    paused: Option<String>,
-    /// No agent runs, and the run waits for a reset or a person.
-    is_resting: bool,
+    /// Active time in which silence meant nothing, as when the host was frozen.
+    unwatched: Duration,
+    pub halt: Option<Halt>,
+    /// The run waits for admission, a usage limit or a person, so both clocks stop.
+    pub is_waiting: bool,
 }
 
 impl Clock {
+    pub fn waiting() -> Self {
+        Self { is_waiting: true, ..Self::default() }
+    }
+
     pub fn advance(&mut self, now: Duration) {
-        if self.is_running() {
-            self.active += now.saturating_sub(self.now);
+        let passed = now.saturating_sub(self.now);
+        self.now += passed;
+        if self.is_active() {
+            self.active += passed;
         }
-        self.now = self.now.max(now);
+        if self.halt.is_some() {
+            self.discount(passed);
+        }
     }
 
-    fn is_running(&self) -> bool {
-        self.paused.is_none() && !self.is_resting
-    }
-
-    pub fn rest(&mut self, is_resting: bool) {
-        self.is_resting = is_resting;
-    }
-
-    pub fn pause(&mut self, reason: &str) {
-        self.paused = Some(reason.to_owned());
-    }
-
-    pub fn resume(&mut self) {
-        self.paused = None;
-    }
-
-    pub fn paused_because(&self) -> Option<&str> {
-        self.paused.as_deref()
+    fn is_active(&self) -> bool {
+        !matches!(self.halt, Some(Halt::Paused(_))) && !self.is_waiting
     }
 
     pub fn now(&self) -> Duration {
@@ -49,23 +49,24 @@ impl Clock {
         self.active
     }
 
-    pub fn lose(&mut self, duration: Duration) {
-        if self.is_running() {
-            self.lost = self.active.min(self.lost + duration);
+    /// Takes time that has just passed out of the watched time.
+    pub fn discount(&mut self, duration: Duration) {
+        if self.is_active() {
+            self.unwatched = self.active.min(self.unwatched + duration);
         }
     }
 
-    /// The time that counts toward a stall.
     pub fn watched(&self) -> Duration {
-        self.active.saturating_sub(self.lost)
+        self.active.saturating_sub(self.unwatched)
     }
 
+    /// The elapsed time at which the watched time will be `target`, unless that clock is stopped.
     pub fn when_watched_reaches(&self, target: Duration) -> Option<Duration> {
-        self.when_active_reaches(target + self.lost)
+        self.when_active_reaches(target + self.unwatched).filter(|_| self.halt.is_none())
     }
 
-    /// The elapsed time at which the active time will be `target`; never, while paused.
+    /// The elapsed time at which the active time will be `target`, unless that clock is stopped.
     pub fn when_active_reaches(&self, target: Duration) -> Option<Duration> {
-        self.is_running().then(|| self.now + target.saturating_sub(self.active))
+        self.is_active().then(|| self.now + target.saturating_sub(self.active))
     }
 }

@@ -1,24 +1,25 @@
-//! What an agent is told of a failure, and the digests by which advice is matched to one.
+//! What an agent is told of a failure, and the digests by which stored advice is matched to a failure.
 
 use super::Engine;
-use super::ladder::Failure;
-use loopwarden_model::{Cause, CauseKind, Finding, IncidentKind};
+use super::escalation::Failure;
+use loopwarden_model::{Cause, CauseKind, Finding, IncidentKind, SensitiveText};
 
-const MEND_IT: &str = "Find the cause, mend it, and finish the task.";
+const FIX_IT: &str = "Find the cause, fix it, and finish the task.";
 
-pub(super) fn outside_failure(log: &str) -> (Cause, String) {
-    (Cause::new(CauseKind::Verification, "a check outside the run failed"), format!("Its log ended with:\n{log}"))
+/// The cause and the evidence for a log that `loopwarden fail` brought.
+pub(super) fn outside_failure(log: &SensitiveText) -> (Cause, SensitiveText) {
+    let evidence = log.map(|log| format!("Its log ended with:\n{log}"));
+    (Cause::new(CauseKind::Verification, "a check outside the run failed"), evidence)
 }
 
-fn problem(cause: &Cause, evidence: &str) -> String {
-    let gap = if evidence.is_empty() { "" } else { "\n\n" };
-    format!("The work is not done: {}.{gap}{evidence}", cause.summary)
+fn problem(cause: &Cause, evidence: SensitiveText) -> SensitiveText {
+    SensitiveText::paragraphs([format!("The work is not done: {}.", cause.summary).into(), evidence])
 }
 
-/// For a run that has ended, and has no engine to say it.
-pub fn after_outside_failure(log: &str) -> String {
+/// The message for a run that has ended, and so has no engine.
+pub fn after_outside_failure(log: &SensitiveText) -> SensitiveText {
     let (cause, evidence) = outside_failure(log);
-    format!("{}\n\n{MEND_IT}", problem(&cause, &evidence))
+    SensitiveText::paragraphs([problem(&cause, evidence), FIX_IT.into()])
 }
 
 pub fn from_a_person(text: &str) -> String {
@@ -26,8 +27,8 @@ pub fn from_a_person(text: &str) -> String {
 }
 
 impl Engine {
-    pub(super) fn feedback(&self, advice: Option<&str>) -> String {
-        let problem = self.ladder.failure.as_ref().map(|failure| problem(&failure.cause, &failure.evidence));
+    pub(super) fn feedback(&self, advice: Option<SensitiveText>) -> SensitiveText {
+        let problem = self.escalation.failure.as_ref().map(|failure| problem(&failure.cause, failure.evidence.clone()));
         let finding =
             Finding::likeliest(&self.findings).map(|finding| format!("A likely cause: {}", finding.with_fix()));
         let (kind, causes) = self.failure_causes().unzip();
@@ -37,20 +38,15 @@ impl Engine {
         };
         let known =
             self.policy.advice.iter().filter(applies).map(|known| format!("This has helped before: {}", known.text));
-        let last = advice.unwrap_or(MEND_IT).to_owned();
-        problem.into_iter().chain(finding).chain(known).chain([last]).collect::<Vec<_>>().join("\n\n")
+        let hints = finding.into_iter().chain(known).map(SensitiveText::from);
+        SensitiveText::paragraphs(problem.into_iter().chain(hints).chain([advice.unwrap_or(FIX_IT.into())]))
     }
 
-    /// The last failure's kind and two digests of it: a narrow one that takes in its output, and a broad one that does not.
+    /// The last failure's kind and two digests: a narrow one that covers its output, and a broad one that does not.
     pub fn failure_causes(&self) -> Option<(IncidentKind, [String; 2])> {
-        let Failure { kind, cause, digest, .. } = self.ladder.failure.as_ref()?;
-        // Without the times, which differ from run to run.
-        let gist = match kind {
-            IncidentKind::Stall => cause.summary.split_once('`').map_or("", |(_, steps)| steps),
-            _ => cause.summary.split(" after ").next()?,
-        };
+        let Failure { kind, signature, digest, .. } = self.escalation.failure.as_ref()?;
         let hash = |output: Option<u64>| {
-            format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{kind} {gist} {output:?}").as_bytes()))
+            format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{kind} {signature} {output:?}").as_bytes()))
         };
         Some((*kind, [hash(Some(digest.unwrap_or_default())), hash(None)]))
     }

@@ -1,28 +1,45 @@
-//! Opens incidents, one for each cause, and resolves those whose cause has passed.
+//! Opens one incident for each cause, and resolves the incidents whose cause has passed.
 
 use super::Engine;
-use super::subject::Subject;
+use super::agent_state::AgentState;
+use super::escalation::{AGENT_TIER, PERSON_TIER};
 use loopwarden_model::{Action, AgentId, Finding, Incident, IncidentKind};
 
 /// A cause that has one incident for as long as it lasts.
 #[derive(Clone, PartialEq)]
 pub enum Topic {
     Loop(AgentId),
-    Patience(Option<AgentId>),
+    /// An agent, or else the wrapped command, has been silent for too long.
+    Silence(Option<AgentId>),
     Check(usize),
     Checkpoint,
     BudgetWarning,
     Unmetered,
     Unpriced,
-    /// The agent was to go on, and has not.
+    /// The agent was told to go on, and has not.
     Restart,
-    /// The one that is left may die too, while it closes the run.
+    /// Job control has stopped the agent.
+    Suspended,
+    /// The guard or the keeper died. The survivor may die too, which is the same incident.
     Supervisor,
 }
 
+/// See the fields of the same names in [`Incident`].
+pub struct Description {
+    pub summary: String,
+    pub headline: Option<String>,
+}
+
+impl From<String> for Description {
+    fn from(summary: String) -> Self {
+        Self { summary, headline: None }
+    }
+}
+
 #[derive(Default)]
-pub struct Register {
+pub struct Incidents {
     opened: u32,
+    /// The id of each topic's open incident.
     lasting: Vec<(Topic, String)>,
 }
 
@@ -31,69 +48,67 @@ impl Engine {
         self.incidents.opened > 0
     }
 
-    fn newest_incident(&self) -> String {
-        format!("{}-{}", self.id, self.incidents.opened)
+    pub(super) fn open_incident(&mut self, kind: IncidentKind, description: impl Into<Description>) {
+        self.open_at_tier(kind, description.into(), PERSON_TIER);
     }
 
-    pub(super) fn open_incident(&mut self, kind: IncidentKind, summary: String) {
-        self.open_at_tier(kind, summary, 3);
-    }
-
-    /// Five runs that one launcher ended, or that one file bars, have one cause.
-    fn common_cause(&self, kind: IncidentKind, summary: &str) -> Option<String> {
-        match kind {
-            IncidentKind::Finding => Some(summary.to_owned()),
-            IncidentKind::Supervisor => Some(format!("killed under {}", self.launcher?)),
-            IncidentKind::Failure => {
-                self.circumstances.terminator().map(|sender| format!("terminated by {sender}")).or_else(|| {
-                    let finding = Finding::likeliest(&self.findings).filter(|finding| finding.path.is_some())?;
-                    Some(format!("{:?} {:?}", finding.kind, finding.path))
-                })
-            }
-            _ => None,
+    /// Does nothing while this topic has an open incident.
+    pub(super) fn open_lasting(&mut self, topic: Topic, kind: IncidentKind, description: impl Into<Description>) {
+        if self.incidents.lasting.iter().all(|(open, _)| *open != topic) {
+            let id = self.open_at_tier(kind, description.into(), PERSON_TIER);
+            self.incidents.lasting.push((topic, id));
         }
     }
 
-    /// The incident that explains a stop goes to the agent first, if policy has it tried again.
-    pub(super) fn adopt_the_newest(&mut self) {
-        let tier = if self.has_lower_tiers() { 1 } else { 3 };
+    /// Returns the new incident's id.
+    pub(super) fn open_at_tier(
+        &mut self,
+        kind: IncidentKind,
+        Description { summary, headline }: Description,
+        tier: u8,
+    ) -> String {
+        self.incidents.opened += 1;
+        let id = format!("{}-{}", self.id, self.incidents.opened);
+        let common_cause = self.common_cause(kind, &summary);
+        let incident = Incident { id: id.clone(), kind, tier, summary, headline, resolved: false, common_cause };
+        self.actions.push(Action::OpenIncident(incident));
+        id
+    }
+
+    /// A key that is equal for runs that one launcher ended, or that one file blocks.
+    fn common_cause(&self, kind: IncidentKind, summary: &str) -> Option<String> {
+        if kind == IncidentKind::Finding {
+            Some(summary.to_owned())
+        } else if kind == IncidentKind::Supervisor {
+            Some(format!("killed under {}", self.launcher?))
+        } else if kind != IncidentKind::Failure {
+            None
+        } else if let Some(sender) = self.end_causes.sender_of_term() {
+            Some(format!("terminated by {sender}"))
+        } else {
+            let finding = Finding::likeliest(&self.findings).filter(|finding| finding.path.is_some())?;
+            Some(format!("{:?} {:?}", finding.kind, finding.path))
+        }
+    }
+
+    /// Makes the incident that was just opened for a stop the one that is escalated, starting at the lowest tier.
+    pub(super) fn escalate_newest_incident(&mut self) {
+        let tier = if self.has_lower_tiers() { AGENT_TIER } else { PERSON_TIER };
         let Some(Action::OpenIncident(incident)) = self.actions.last_mut() else { return };
         self.incidents.lasting.retain(|(_, id)| *id != incident.id);
-        if self.ladder.is_climbing() {
-            // The one that is climbing stands for it.
+        if self.escalation.is_below_person() {
+            // The incident that is being escalated already covers this failure.
             self.actions.pop();
             self.incidents.opened -= 1;
         } else {
             incident.tier = tier;
-            self.ladder.incident = Some((incident.id.clone(), tier));
+            self.escalation.incident = Some((incident.id.clone(), tier));
         }
     }
 
-    /// A failing check stays one incident from attempt to attempt.
-    pub(super) fn resolve_the_last_attempts(&mut self) {
-        self.resolve_all(|topic| matches!(topic, Topic::Loop(_) | Topic::Patience(_)));
-    }
-
-    pub(super) fn open_at_tier(&mut self, kind: IncidentKind, summary: String, tier: u8) -> String {
-        self.incidents.opened += 1;
-        let (id, common_cause) = (self.newest_incident(), self.common_cause(kind, &summary));
-        self.actions.push(Action::OpenIncident(Incident {
-            id: id.clone(),
-            kind,
-            tier,
-            summary,
-            resolved: false,
-            common_cause,
-        }));
-        id
-    }
-
-    /// Does nothing while this topic has an open incident.
-    pub(super) fn open_lasting(&mut self, topic: Topic, kind: IncidentKind, summary: String) {
-        if self.incidents.lasting.iter().all(|(open, _)| *open != topic) {
-            self.open_incident(kind, summary);
-            self.incidents.lasting.push((topic, self.newest_incident()));
-        }
+    /// For a new attempt. A failing health check stays one incident from attempt to attempt.
+    pub(super) fn resolve_stalls(&mut self) {
+        self.resolve_all(|topic| matches!(topic, Topic::Loop(_) | Topic::Silence(_)));
     }
 
     pub(super) fn resolve(&mut self, topic: &Topic) {
@@ -105,19 +120,13 @@ impl Engine {
         self.actions.extend(passed.map(|(_, id)| Action::ResolveIncident { id }));
     }
 
-    /// What an agent does while it is being stopped is no recovery.
     pub(super) fn resolve_recovered(&mut self) {
-        let is_patient = |subject: &Subject| subject.overdue.is_none() && !subject.is_treated;
-        let has_passed = |topic: &&Topic| match topic {
-            Topic::Loop(name) => self.agents.get(name).is_some_and(|agent| agent.looping.is_none()),
-            Topic::Patience(Some(name)) => self.agents.get(name).is_some_and(is_patient),
-            Topic::Patience(None) => is_patient(&self.whole),
-            _ => false,
-        };
-        let topics = self.incidents.lasting.iter().map(|(topic, _)| topic);
-        for topic in topics.filter(has_passed).filter(|_| self.circumstances.is_running()).cloned().collect::<Vec<_>>()
-        {
-            self.resolve(&topic);
+        let is_active = |agent: &AgentState| agent.overdue.is_none() && !agent.was_stopped;
+        let mut recovered = Vec::from_iter(is_active(&self.command).then_some(Topic::Silence(None)));
+        for (name, agent) in self.agents.iter().filter(|_| !self.incidents.lasting.is_empty()) {
+            recovered.extend(agent.looping.is_none().then(|| Topic::Loop(name.clone())));
+            recovered.extend(is_active(agent).then(|| Topic::Silence(Some(name.clone()))));
         }
+        self.resolve_all(|topic| recovered.contains(topic));
     }
 }

@@ -1,234 +1,228 @@
-//! Takes each observation to the part of the engine that it concerns.
+//! Routes each observation to the part of the engine that it concerns.
 
 use super::Engine;
+use super::agent_state::AgentState;
+use super::clock::Halt;
 use super::incidents::Topic;
-use super::ladder::Phase;
-use super::subject::Subject;
 use loopwarden_model::{
-    Action, Activity, AgentId, Cause, CauseKind, Confidence, Evidence, FindingKind, IncidentKind, Observation, State,
-    Status,
+    Action, Activity, AgentId, Cancellable, Cause, CauseKind, Confidence, Evidence, Finding, FindingKind, IncidentKind,
+    Observation, ProviderErrorKind, State, Status,
 };
+use std::time::Duration;
 
 impl Engine {
-    pub(super) fn follow_run(&mut self, observation: &Observation) {
+    #[expect(clippy::too_many_lines, reason = "one match, so that a new observation cannot be overlooked")]
+    pub(super) fn route(&mut self, observation: &Observation) {
+        let now = self.clock.watched();
         match observation {
-            Observation::StopRequested { .. }
-                if matches!(self.ladder.phase, Phase::HandedOver { .. }) && !self.ladder.is_agent_live() =>
-            {
-                self.conclude(Some(self.handed_over()));
+            Observation::TaskRecalled { runs_with_nothing_new, spent } => {
+                self.judge_task(*runs_with_nothing_new, *spent);
             }
+            Observation::ErrorBudgetSpent { slo, summary } => self.on_error_budget_spent(slo, summary),
+            Observation::HostMeasured(reading) => self.on_host_measured(*reading),
+            Observation::RunQueued { reason, .. } => self.on_queued(reason),
+            Observation::LaunchRefused(cause) => self.refuse_launch(cause.clone()),
+            Observation::Admitted => {
+                if self.finish(Cancellable::Admission) {
+                    self.on_admitted();
+                }
+            }
+            Observation::AttemptStarted { process, .. } => self.on_attempt_started(*process),
+            Observation::StartFailed { reason, exit } => self.on_start_failed(reason, exit),
+            Observation::AttemptEnded { ending } => self.on_agent_exited(ending),
+            Observation::AttemptSettled(review) => self.on_settled(review),
+            Observation::SignalReceived { signal, sender } => self.on_signal(signal, sender.as_ref()),
             Observation::StopRequested { by } => {
                 let by = by.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
                 self.stop_run(Cause::new(CauseKind::Requested, format!("stop was requested{by}")));
             }
-            Observation::RunQueued { reason, .. } => {
-                self.is_queued = true;
-                self.clock.pause(reason);
+            Observation::SupervisorDied { role, ending, launcher } => {
+                self.on_supervisor_died(*role, ending.as_ref(), launcher.as_ref());
             }
+            Observation::RunLost => self.on_run_lost(),
+            Observation::WatchEnded { has_ended } => self.on_watch_ended(*has_ended),
+
+            Observation::PauseRequested { by } => self.on_pause_requested(by.as_ref()),
+            Observation::ResumeRequested => self.on_resume_requested(),
+            Observation::AgentSuspended { signal, is_attended } => self.on_agent_suspended(signal, *is_attended),
+            Observation::RunPaused { reason } => self.clock.halt = Some(Halt::Paused(reason.clone())),
+            Observation::RunResumed => self.on_resumed(),
+            Observation::TimeLost { duration } => self.clock.discount(*duration),
+
+            Observation::FilesChanged { changed, restored } => self.on_files_changed(changed, restored),
+            Observation::ChangesUnreadable { reason } => self.on_changes_unreadable(reason),
+            Observation::RiskyCommandSeen { command } => self.on_risky_command(command),
+            Observation::ScopeChecked { breaches, is_whole } => self.on_recorded_breaches(breaches, *is_whole),
+            Observation::Verified { results } => self.on_verified(results),
+            Observation::FailureReported { log } => self.on_failure_reported(log),
+            Observation::MediatorAnswered(mediation) => self.on_mediated(mediation),
+            Observation::Answered { incident, answer, .. } => self.on_answer(incident, answer),
+            Observation::MessageSent { problem: Some(problem), .. } => self.on_message_unsent(problem),
             Observation::NotifierFound => self.has_notifier = true,
-            Observation::AttemptStarted { process, .. } => {
-                self.whole = Subject::new(self.clock.watched());
-                self.whole.process = Some(*process);
-                std::mem::take(&mut self.is_queued).then(|| self.clock.resume());
-                (self.checks, self.parking.trouble, self.claims.is_interactive, self.succession) = Default::default();
-                self.resolve_the_last_attempts();
-                self.announce_checks();
-            }
-            Observation::FindingMade(finding) => {
-                let is_new = finding.clone().rank_among(&mut self.findings);
-                // Twenty lost logins are the provider's one incident.
-                let is_the_fleets =
-                    finding.kind == FindingKind::LoginExpired && self.policy.breaker.provider_errors.0.is_some();
-                if is_new && finding.confidence == Confidence::High && !is_the_fleets {
-                    self.open_incident(IncidentKind::Finding, finding.with_fix());
-                }
-            }
+            Observation::FindingMade(finding) => self.on_finding(finding),
             Observation::HealthChecked { check, result, reason } => self.judge_check(*check, *result, reason),
             Observation::ResourcesMeasured(reading) => self.judge_resources(reading),
-            Observation::RunPaused { reason } => self.clock.pause(reason),
-            Observation::RunResumed => {
-                self.clock.resume();
-                self.resumed_at = self.clock.active();
-                if matches!(self.ladder.phase, Phase::Frozen { .. }) {
-                    self.enter(Phase::Working);
-                }
-            }
-            Observation::TimeLost { duration } => self.clock.lose(*duration),
-            Observation::SupervisorDied { .. } | Observation::RunLost => {
-                self.open_lasting(Topic::Supervisor, IncidentKind::Supervisor, self.verdict().cause.summary);
-            }
-            Observation::WatchEnded { has_ended: true } if self.has_notifier => {
-                self.open_incident(IncidentKind::Failure, self.verdict().cause.summary);
-            }
-            Observation::CheckpointFailed { reason } => {
-                self.open_lasting(
-                    Topic::Checkpoint,
-                    IncidentKind::Checkpoint,
-                    format!("no checkpoint was saved: {reason}"),
-                );
-            }
-            Observation::LaunchRefused(cause) => {
-                self.enforce(Action::StopRun { cause: cause.clone() });
-                self.whole.process.is_none().then(|| self.circumstances.refuse());
-            }
-
             Observation::CheckpointSaved(_) => self.resolve(&Topic::Checkpoint),
-            Observation::TaskRecalled { runs_with_nothing_new, spent } => {
-                self.judge_task(*runs_with_nothing_new, *spent);
+            Observation::CheckpointFailed { reason } => {
+                let summary = format!("no checkpoint was saved: {reason}");
+                self.open_lasting(Topic::Checkpoint, IncidentKind::Checkpoint, summary);
             }
-            Observation::LookTaken => {
-                for suspect in self.suspects() {
-                    self.treat_loop(&suspect);
-                }
-                if let Some(asked_at) = self.looking_since.take().filter(|_| self.circumstances.is_running()) {
-                    self.judge_silence(asked_at.min(self.clock.watched()));
-                }
-            }
-            _ => {}
-        }
-    }
 
-    /// Budgets, limits, claims and answers.
-    pub(super) fn follow_sequel(&mut self, observation: &Observation) {
-        match observation {
             Observation::TokensUsed { agent, call } => {
-                self.parking.trouble = None;
-                self.update(Some(agent), |agent| agent.is_excused = false);
+                self.parking.provider_error = None;
+                self.update(Some(agent), |agent| {
+                    agent.spend(call.tokens);
+                    agent.is_error_handled = false;
+                });
                 self.note_work();
                 self.count_call(call);
             }
-            Observation::StepTaken { .. } => self.note_work(),
-            Observation::CallUnmetered { reason } => self.count_blindly(reason),
-            Observation::ConversationFound { agent, .. } => {
-                self.spending.has_meter = true;
-                self.update(Some(agent), |agent| agent.has_conversation = true);
-            }
-            Observation::ApiFailed { agent, trouble: Some(trouble), .. } => self.note_trouble(agent, *trouble),
-            Observation::QuotaRead(quota) => self.judge_quota(quota),
+            Observation::CallUnmetered { reason } => self.count_unmetered_call(reason),
+            Observation::ApiFailed { agent, trouble: Some(error), .. } => self.on_provider_error(agent, *error),
+            Observation::QuotaRead(quota) => self.on_quota_read(quota),
             Observation::BudgetReached { summary, is_spent, is_shared } => {
                 self.reach_budget(summary.clone(), *is_spent, *is_shared);
             }
             Observation::CallsHeld { reason } => {
-                let now = self.clock.watched();
                 self.calls_held.clone_from(reason);
-                self.agents
-                    .values_mut()
-                    .chain([&mut self.whole])
-                    .for_each(|subject| subject.sign_of_life(now, "a call that we held"));
-            }
-            Observation::EvidenceSeen { evidence: Evidence::Files | Evidence::Commit, .. }
-                if !self.claims.is_absorbing || self.agents.values().any(|agent| agent.is_in_turn) =>
-            {
-                (self.claims.is_dirty, self.ladder.has_news) = (true, true);
-            }
-            Observation::NoteTaken { is_new: true, .. } => self.ladder.has_news = true,
-            Observation::LookTaken => {
-                self.claims.is_absorbing &= self.ladder.phase == Phase::Verifying;
-                self.end_turn();
-            }
-            Observation::SignalReceived { .. } if !self.ladder.is_agent_live() => {
-                if let Some(verdict) = self.circumstances.interruption(self.clock.now()) {
-                    let is_handed_over = matches!(self.ladder.phase, Phase::HandedOver { .. });
-                    self.conclude(Some(if is_handed_over { self.handed_over() } else { verdict }));
+                for agent in self.agents.values_mut().chain([&mut self.command]) {
+                    agent.sign_of_life(now, "a call that the gateway held");
                 }
             }
-            Observation::AttemptSettled(aftermath) => self.settle_attempt(aftermath),
-            Observation::ScopeChecked { breaches, is_whole } => self.judge_scope(breaches, *is_whole),
-            _ if !self.circumstances.is_running() => {}
-            Observation::Admitted => {
-                std::mem::take(&mut self.is_queued).then(|| self.clock.resume());
-                self.take_turn();
-            }
-            Observation::Verified { results } => self.take_verification(results),
-            Observation::MessageSent { problem: Some(problem), .. } => self.note_unsent(problem),
-            Observation::MediatorAnswered(mediation) => self.take_mediation(mediation),
-            Observation::Answered { incident, answer, .. } => self.take_answer(incident, answer),
-            Observation::FailureReported { log } => self.take_report(log),
-            _ => {}
-        }
-    }
 
-    pub(super) fn follow_agents(&mut self, observation: &Observation) {
-        let now = self.clock.watched();
-        match observation {
             Observation::AgentFound { agent, kind, process, is_command, is_interactive, .. } => {
-                let mut found = Subject::new(now);
-                found.is_successor = self.follow_succession();
+                let mut found = AgentState::new(now);
+                found.is_successor = self.extend_sequence();
                 (found.kind, found.process, found.is_command) = (Some(*kind), *process, *is_command);
                 found.is_interactive = *is_interactive;
-                self.claims.is_interactive |= *is_interactive;
+                self.verification.is_interactive |= *is_interactive;
                 self.agents.insert(agent.clone(), found);
             }
-            Observation::AgentLeft { agent, had_nothing_new } => {
-                if self.agents.remove(agent).is_some_and(|agent| agent.is_successor && *had_nothing_new) {
-                    self.succession.barren += 1;
-                } else {
-                    (self.succession.barren, self.succession.since) = (0, now);
-                }
-                self.succession.last_left = Some(now);
-                self.whole.sign_of_life(now, "an agent ended");
-                let status = Status::new(State::Ended, "its process ended");
-                self.actions.push(Action::SetStatus { agent: Some(agent.clone()), status });
+            Observation::AgentLeft { agent, had_nothing_new } => self.on_agent_left(agent, *had_nothing_new),
+            Observation::ConversationFound { agent, .. } => {
+                self.spending.has_meter = true;
+                self.update(Some(agent), |agent| agent.has_conversation = true);
             }
-            Observation::StepTaken { agent, step } => self.take_step(agent, step),
-            Observation::TokensUsed { agent, call } => self.update(Some(agent), |agent| agent.spend(call.tokens)),
             Observation::PromptReceived { agent, .. } => {
                 self.update(Some(agent), |agent| {
-                    agent.start_afresh(now, "a prompt");
+                    agent.reset(now, "a prompt");
                     agent.is_in_turn = true;
                 });
+                self.on_turn_started();
             }
-            Observation::ReadingMissed { agent, .. } => {
-                self.update(agent.as_ref(), |subject| subject.start_afresh(now, "something that could not be read"));
+            Observation::StepTaken { agent, step } => {
+                self.take_step(agent, step);
+                self.note_work();
             }
             // Only a replay sees these, and must not take them for silence.
             Observation::StepsTallied { agent, .. } => {
-                self.update(Some(agent), |agent| agent.start_afresh(now, "steps that were only counted"));
+                self.update(Some(agent), |agent| agent.reset(now, "steps that were only counted"));
+            }
+            Observation::ReadingMissed { agent, .. } => {
+                self.update(agent.as_ref(), |agent| agent.reset(now, "something that could not be read"));
             }
             Observation::ActivityChanged { agent, activity, is_unseen } => {
-                self.follow_activity(agent.as_ref(), activity, *is_unseen);
+                self.on_activity(agent.as_ref(), activity, *is_unseen);
             }
-            Observation::EvidenceSeen { evidence, age, .. } => {
-                self.credit_all(&evidence.to_string());
-                if *evidence != Evidence::Output {
-                    self.succession.barren = 0;
-                    // Among several agents, a change would most likely be another's.
-                    self.sole_agent().into_iter().for_each(|agent| agent.files_changed(now.saturating_sub(*age)));
-                }
-            }
+            Observation::EvidenceSeen { evidence, age, .. } => self.on_evidence(*evidence, *age),
             Observation::NoteTaken { is_new: true, .. } => {
                 self.credit_all("a note");
-                // A note does not say whose it is, so it speaks for an agent only if there is no other.
+                self.escalation.has_new_evidence = true;
+                // A note does not name its agent, so it counts for an agent only if there is no other.
                 if let Some(agent) = self.sole_agent() {
-                    agent.start_afresh(now, "a note");
+                    agent.reset(now, "a note");
                 }
             }
             Observation::WorkSeen { agent, resource, age } => {
-                let concerned =
+                let owners =
                     self.agents.iter_mut().filter(|(name, _)| agent.as_ref().is_none_or(|agent| agent == *name));
-                for subject in concerned.map(|(_, subject)| subject).chain([&mut self.whole]) {
-                    subject.work(now, *age, format!("sustained use of {resource}"));
+                for owner in owners.map(|(_, owner)| owner).chain([&mut self.command]) {
+                    owner.work(now, *age, format!("sustained use of {resource}"));
                 }
             }
-            _ => {}
+            Observation::LookTaken => self.on_look_taken(),
+
+            // These are only for the report.
+            Observation::ApiFailed { trouble: None, .. }
+            | Observation::BaselineTaken(_)
+            | Observation::BranchRead { .. }
+            | Observation::FilesLeftOut { .. }
+            | Observation::HeadRead { .. }
+            | Observation::MessageSent { problem: None, .. }
+            | Observation::NoteTaken { is_new: false, .. }
+            | Observation::ProcessSpared(_)
+            | Observation::ProcessSwept(_)
+            | Observation::ScreenRecorded { .. }
+            | Observation::TreeRecorded { .. }
+            | Observation::WorktreeEntered(_) => {}
         }
     }
 
-    fn follow_activity(&mut self, name: Option<&AgentId>, activity: &Activity, is_unseen: bool) {
+    fn on_finding(&mut self, finding: &Finding) {
+        let is_new = finding.clone().rank_among(&mut self.findings);
+        let has_fleet_incident =
+            finding.kind == FindingKind::LoginExpired && self.is_fleet_incident(ProviderErrorKind::LoginLost);
+        if is_new && finding.confidence == Confidence::High && !has_fleet_incident {
+            self.open_incident(IncidentKind::Finding, finding.with_fix());
+        }
+    }
+
+    fn on_agent_left(&mut self, name: &AgentId, had_nothing_new: bool) {
         let now = self.clock.watched();
-        let Some(subject) = self.subject(name) else { return };
-        subject.change_activity(now, activity, is_unseen);
+        if self.agents.remove(name).is_some_and(|agent| agent.is_successor && had_nothing_new) {
+            self.sequence.with_nothing_new += 1;
+        } else {
+            (self.sequence.with_nothing_new, self.sequence.since) = (0, now);
+        }
+        self.sequence.last_ended = Some(now);
+        self.command.sign_of_life(now, "an agent ended");
+        let status = Status::new(State::Ended, "its process ended");
+        self.actions.push(Action::SetStatus { agent: Some(name.clone()), status });
+    }
+
+    fn on_activity(&mut self, name: Option<&AgentId>, activity: &Activity, is_unseen: bool) {
+        let now = self.clock.watched();
+        let Some(agent) = self.agent_or_command(name) else { return };
+        agent.change_activity(now, activity, is_unseen);
         if *activity == Activity::Idle {
-            subject.start_afresh(now, "the end of a turn");
-            let ends_turn = std::mem::take(&mut subject.is_in_turn) && subject.is_interactive;
-            if ends_turn && (!self.policy.verify.is_empty() || self.has_lower_tiers() || self.claims.has_report()) {
-                self.claims.is_turn_over = true;
+            agent.reset(now, "the end of a turn");
+            let ends_turn = std::mem::take(&mut agent.is_in_turn) && agent.is_interactive;
+            if ends_turn && (self.needs_verification() || self.has_lower_tiers()) {
+                self.verification.is_turn_over = true;
                 self.actions.push(Action::Look);
             }
         }
     }
 
-    fn sole_agent(&mut self) -> Option<&mut Subject> {
+    fn on_evidence(&mut self, evidence: Evidence, age: Duration) {
+        self.credit_all(&evidence.to_string());
+        if evidence == Evidence::Output {
+            return;
+        }
+        self.sequence.with_nothing_new = 0;
+        let changed_at = self.clock.watched().saturating_sub(age);
+        // Among several agents, a change is most likely not the looping agent's.
+        if let Some(agent) = self.sole_agent() {
+            agent.files_changed(changed_at);
+        }
+        if !self.verification.expects_own_changes || self.agents.values().any(|agent| agent.is_in_turn) {
+            self.verification.has_unverified_changes = true;
+            self.escalation.has_new_evidence = true;
+        }
+    }
+
+    fn on_look_taken(&mut self) {
+        for name in self.possible_loops() {
+            self.handle_loop(&name);
+        }
+        if let Some(asked_at) = self.look_asked_at.take().filter(|_| self.phase.is_open()) {
+            self.judge_silence(asked_at.min(self.clock.watched()));
+        }
+        self.verification.expects_own_changes &= self.phase.is_verifying();
+        self.judge_turn();
+    }
+
+    fn sole_agent(&mut self) -> Option<&mut AgentState> {
         let is_alone = self.agents.len() == 1;
         self.agents.values_mut().next().filter(|_| is_alone)
     }

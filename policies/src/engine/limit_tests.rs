@@ -1,6 +1,6 @@
 use super::tests::Trial;
 use super::*;
-use loopwarden_model::{Branch, BranchRole, Health, ProcessId, Resources};
+use loopwarden_model::{Branch, BranchRole, Health, ProcessId, Resources, State};
 
 const MIB: u64 = 1 << 20;
 
@@ -9,9 +9,7 @@ fn process(pid: i32) -> ProcessId {
 }
 
 fn started(sets: &[&str]) -> Trial {
-    let mut trial = Trial::new(Mode::Enforce, sets);
-    trial.at(0, Observation::AttemptStarted { process: process(1), guard: 0, keeper: 0 });
-    trial
+    Trial::new(Mode::Enforce, sets)
 }
 
 /// The memory of pid 1, the agent, and then of its tools, in MiB. Each began with the run.
@@ -81,7 +79,7 @@ fn only_failures_in_a_row_count_and_unknown_counts_neither_way() {
 
 #[test]
 fn time_in_the_queue_is_not_the_runs() {
-    let mut trial = Trial::new(Mode::Enforce, &["run.deadline=1m"]);
+    let mut trial = Trial::queued(Mode::Enforce, &["run.deadline=1m"]);
     assert_eq!(
         trial.at(0, Observation::RunQueued { reason: String::new(), process: process(9) }).state(),
         State::Queued

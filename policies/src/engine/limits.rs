@@ -1,4 +1,4 @@
-//! Holds a run's tree to its limits, by ending the tool that broke one before any agent.
+//! Holds a run's tree to its limits, by ending the tool that broke a limit rather than an agent.
 
 use super::Engine;
 use crate::settings::schema::LimitSettings;
@@ -19,10 +19,13 @@ type Measure = fn(&Branch) -> u64;
 pub struct Readings {
     /// The readings of the last minute, and the one before them.
     recent: VecDeque<(Duration, Resources)>,
-    /// What we have told to end. One that is still there has been spared, or cannot be ended.
+    /// The processes that we have stopped. Any that is still there was spared, or cannot be ended.
     ended: VecDeque<ProcessId>,
-    resting_until: Duration,
-    /// When each tool began and each leftover became one, on the clock that stops in a pause.
+    /// After a stop, no other is made until the readings can show its effect.
+    cooldown_until: Duration,
+    /// The command that last broke a limit.
+    last_culprit: Option<String>,
+    /// The active time at which each process became a tool or a leftover.
     since: Vec<(ProcessId, BranchRole, Duration)>,
 }
 
@@ -70,7 +73,7 @@ impl Readings {
             return Some(Breach { excess, summary, share: Box::new(move |branch| self.rise(branch, memory)) });
         }
         let (excess, limit) = over(growth(written), limits.disk_growth.bytes(room.map(|(_, free)| *free)))?;
-        let outlook = room.map(|(file, free)| {
+        let forecast = room.map(|(file, free)| {
             format!(
                 "; at that rate {file} fills its disk within {}",
                 rounded(Duration::from_secs(free.saturating_mul(60) / (limit + excess) + 1))
@@ -83,14 +86,14 @@ impl Readings {
         );
         Some(Breach {
             excess,
-            summary: summary + &outlook.unwrap_or_default(),
+            summary: summary + &forecast.unwrap_or_default(),
             share: Box::new(move |branch| self.rise(branch, written)),
         })
     }
 }
 
-/// Why this branch has had its time, if it has.
-fn overstay(branch: &Branch, age: Duration, limits: &LimitSettings) -> Option<String> {
+/// How this branch breaks an age limit, if it does.
+fn age_breach(branch: &Branch, age: Duration, limits: &LimitSettings) -> Option<String> {
     let (key, limit) = match branch.role {
         BranchRole::Tool => ("tool_age", limits.tool_age.0?),
         BranchRole::Leftover => ("leftover_age", limits.leftover_age.0?),
@@ -114,7 +117,7 @@ impl Engine {
             (branch.process, branch.role, known.map_or(began, |(.., since)| *since))
         };
         self.readings.since = reading.branches.iter().map(since).collect();
-        if self.clock.paused_because().is_some() || !self.circumstances.is_running() {
+        if self.clock.halt.is_some() || !self.phase.is_agent_live() {
             return;
         }
         let mut tools: Vec<&Branch> =
@@ -132,7 +135,7 @@ impl Engine {
             let surplus = limits.copies.0.filter(|most| tool.copies.saturating_sub(*most) as usize > older);
             let too_many = surplus
                 .map(|most| format!("it is one of the oldest of {} copies, over limits.copies of {most}", tool.copies));
-            if let Some(why) = overstay(tool, now.saturating_sub(since), &limits)
+            if let Some(why) = age_breach(tool, now.saturating_sub(since), &limits)
                 .or(too_many)
                 .filter(|_| !self.readings.ended.contains(&tool.process))
             {
@@ -140,7 +143,7 @@ impl Engine {
             }
         }
         let Some(Breach { excess, summary, share }) =
-            self.readings.breach(reading, &limits).filter(|_| now >= self.readings.resting_until)
+            self.readings.breach(reading, &limits).filter(|_| now >= self.readings.cooldown_until)
         else {
             return;
         };
@@ -152,14 +155,14 @@ impl Engine {
         let culprit = match (tool, agent) {
             (Some(tool), _) if total(&mut of_role(false)) >= excess => Some(tool),
             (Some(tool), Some(agent)) if share(tool) > share(agent) => Some(tool),
-            // It is down to a tool that was spared, and ending anything else would not help.
+            // The excess belongs to a tool that was spared, and ending anything else would not help.
             _ if total(&mut tools.iter().copied()) >= excess => None,
             (_, agent) => agent,
         }
         .cloned();
         drop(share);
         if let Some(culprit) = culprit {
-            self.readings.resting_until = now + self.policy.run.grace.0 + SHOWS_WITHIN;
+            self.readings.cooldown_until = now + self.policy.run.grace.0 + SHOWS_WITHIN;
             self.end_branch(&culprit, &summary);
         }
     }
@@ -170,13 +173,13 @@ impl Engine {
         }
         self.readings.ended.push_back(branch.process);
         let summary = format!("`{}` (pid {}) broke a limit: {why}", excerpt(&branch.command, 80), branch.process.pid);
-        // A hundred copies are one cause.
-        if self.last_breach.replace(branch.command.clone()).is_none_or(|last| last != branch.command) {
+        // A hundred copies of one command are one incident.
+        if self.readings.last_culprit.replace(branch.command.clone()).is_none_or(|last| last != branch.command) {
             self.open_incident(IncidentKind::Limit, summary.clone());
         }
         let (process, cause) = (branch.process, Cause::new(CauseKind::Limit, summary));
         self.enforce(match branch.role {
-            BranchRole::Agent if Some(process) == self.whole.process => Action::StopRun { cause },
+            BranchRole::Agent if Some(process) == self.command.process => Action::StopRun { cause },
             BranchRole::Agent => Action::StopProcess { process, cause },
             BranchRole::Helper | BranchRole::Tool | BranchRole::Leftover => Action::StopTool { process, cause },
         });

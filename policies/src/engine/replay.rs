@@ -1,7 +1,7 @@
 //! Feeds the engine from a record instead of from the world.
 
 use super::Engine;
-use loopwarden_model::{Action, AgentId, AgentKind, Entry, IncidentKind, Observation, Record, Step};
+use loopwarden_model::{Action, AgentId, AgentKind, Entry, IncidentKind, Observation, ProcessId, Record, Step};
 use std::time::Duration;
 
 /// Brings `engine` to where the journal's writer had it, and returns what it decides and when.
@@ -20,7 +20,7 @@ pub fn exactly(engine: &mut Engine, records: impl IntoIterator<Item = Record>) -
 /// Tries another policy on a journal. Its timers fall between the records, where a look finds nothing new.
 pub struct PolicyReplay {
     engine: Engine,
-    /// Its incidents and stops.
+    /// All decisions but changes of status and resolved incidents.
     pub decided: Vec<(Duration, Action)>,
 }
 
@@ -56,10 +56,10 @@ impl PolicyReplay {
 
     fn keep(&mut self, now: Duration, actions: Vec<Action>) {
         for action in actions {
-            match action {
-                Action::SetStatus { .. } | Action::ResolveIncident { .. } => {}
-                Action::Look => self.observe(now, &Observation::LookTaken),
-                action => self.decided.push((now, action)),
+            if action == Action::Look {
+                self.observe(now, &Observation::LookTaken);
+            } else if !matches!(action, Action::SetStatus { .. } | Action::ResolveIncident { .. }) {
+                self.decided.push((now, action));
             }
         }
     }
@@ -68,6 +68,8 @@ impl PolicyReplay {
 /// The first stall in a list of steps, each with its agent: the step's number, from 1, and the verdict.
 pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Step)>) -> Option<(usize, String)> {
     let (mut policy_replay, mut now) = (PolicyReplay::new(engine), Duration::ZERO);
+    policy_replay
+        .observe(now, &Observation::AttemptStarted { process: ProcessId { pid: 0, start: 0 }, guard: 0, keeper: 0 });
     (1..).zip(steps).find_map(|(number, (agent, step))| {
         if !policy_replay.engine.agents.contains_key(&agent) {
             policy_replay.observe(
@@ -84,9 +86,9 @@ pub fn first_stall(engine: Engine, steps: impl IntoIterator<Item = (AgentId, Ste
         }
         now += step.duration;
         policy_replay.observe(now, &Observation::StepTaken { agent, step });
-        policy_replay.decided.drain(..).find_map(|(_, action)| match action {
-            Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall => Some((number, incident.summary)),
-            _ => None,
+        policy_replay.decided.drain(..).find_map(|(_, action)| {
+            let Action::OpenIncident(incident) = action else { return None };
+            (incident.kind == IncidentKind::Stall).then_some((number, incident.summary))
         })
     })
 }

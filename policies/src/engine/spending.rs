@@ -1,4 +1,4 @@
-//! Holds a run to its budgets, and says when nothing is counting.
+//! Holds a run to its budgets, and warns when spending is not measured.
 
 use super::Engine;
 use super::incidents::Topic;
@@ -35,7 +35,7 @@ impl Engine {
             spending.recent.retain(|(at, _)| now < *at + burn.period);
         }
         let burned = allowance.burned(spending.recent.iter().map(|(_, tokens)| tokens).sum(), budget.warn_at.0);
-        // With the daemon gone, this run alone may still be seen to have spent what several share.
+        // Even with the daemon gone, a run that alone has spent a shared budget is stopped.
         let shared = [(budget.of_task(), &budget.task), (budget.of_fleet(), &budget.fleet)]
             .into_iter()
             .filter(|(_, shared)| now < shared.window.0);
@@ -57,46 +57,48 @@ impl Engine {
             self.open_lasting(
                 Topic::Unpriced,
                 IncidentKind::Unmetered,
-                format!("no budget of money counts {model}: it has no [[price]]"),
+                format!("{model} has no known price, so your cost limit is not enforced. Add a `[[price]]` block."),
             );
         }
         self.resolve(&Topic::Unmetered);
     }
 
-    pub(super) fn count_blindly(&mut self, reason: &str) {
+    pub(super) fn count_unmetered_call(&mut self, reason: &str) {
         (self.spending.spent.calls, self.spending.has_meter) = (self.spending.spent.calls + 1, true);
         if self.policy.budget.all().iter().any(Allowance::counts_tokens) {
             self.open_lasting(
                 Topic::Unpriced,
                 IncidentKind::Unmetered,
-                format!("no budget counts the tokens of some calls: {reason}"),
+                format!("the tokens of some calls cannot be read, so your token limit does not count them: {reason}"),
             );
         }
     }
 
-    /// A shared budget's incident is the fleet's, so that it is one for all runs.
+    /// The fleet opens the incident for a shared budget, so that all runs have the same one.
     pub(super) fn reach_budget(&mut self, summary: String, is_spent: bool, is_shared: bool) {
         if !is_spent && !is_shared && !self.spending.is_stopped {
             self.open_lasting(Topic::BudgetWarning, IncidentKind::BudgetWarning, summary);
         } else if is_spent && !std::mem::replace(&mut self.spending.is_stopped, true) {
             self.resolve(&Topic::BudgetWarning);
-            (!is_shared).then(|| self.open_incident(IncidentKind::Budget, summary.clone()));
+            if !is_shared {
+                self.open_incident(IncidentKind::Budget, summary.clone());
+            }
             self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Budget, summary) });
         }
     }
 
-    /// On the watched clock.
+    /// The watched time at which to warn that nothing measures the run's spending.
     pub(super) fn unmetered_at(&self) -> Option<Duration> {
         (!self.spending.has_meter && !self.spending.is_unmetered && self.has_budget()).then_some(METERED_WITHIN)
     }
 
     pub(super) fn judge_metering(&mut self) {
         // An interface that waits for its first prompt has spent nothing.
-        let is_idle = |agent: &super::Subject| agent.activity == loopwarden_model::Activity::Idle;
+        let is_idle = |agent: &super::AgentState| agent.activity == loopwarden_model::Activity::Idle;
         if self.unmetered_at().is_some() {
             self.spending.is_unmetered = true;
             if !self.agents.values().any(is_idle) {
-                let cure = if self.policy.gateway.enabled {
+                let hint = if self.policy.gateway.enabled {
                     "no call has come through the gateway"
                 } else {
                     "turn on the gateway, or report `usage` in LOOPWARDEN_STEPS"
@@ -104,7 +106,7 @@ impl Engine {
                 self.open_lasting(
                     Topic::Unmetered,
                     IncidentKind::Unmetered,
-                    format!("a budget is set and nothing meters this run: {cure}"),
+                    format!("a budget is set, but nothing measures what this run spends: {hint}"),
                 );
             }
         }

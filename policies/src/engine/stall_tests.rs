@@ -1,6 +1,8 @@
 use super::tests::Trial;
 use super::*;
-use loopwarden_model::{AgentKind, Ending, Evidence, Novelty, Outcome, ProcessId, Reply, Resource, Step, Tokens};
+use loopwarden_model::{
+    Activity, AgentKind, Ending, Evidence, Novelty, Outcome, ProcessId, Reply, Resource, State, Step, Tokens,
+};
 
 const HOUR: u64 = 3600;
 
@@ -177,7 +179,7 @@ fn a_blocked_tool_is_stopped_alone_and_a_finished_agent_keeps_its_result() {
         .at(0, doing(Activity::Blocked { command: "less".into(), process: process(9) }))
         .at(125, doing(Activity::Finished { error: None }))
         .wait_until(HOUR);
-    assert_eq!((trial.engine.verdict().outcome, trial.engine.verdict().exit), (Outcome::Done, Ending::STOPPED));
+    assert_eq!((trial.verdict().outcome, trial.verdict().exit), (Outcome::Done, Ending::STOPPED));
     assert!(matches!(
         trial.stops()[..],
         [(120, Action::StopProcess { process: ProcessId { pid: 9, .. }, .. }), (245, Action::StopRun { .. })]
@@ -236,10 +238,7 @@ fn a_script_that_only_passes_on_its_agents_stop_was_stopped() {
         for second in 1..=12 {
             trial.at(second, step("a", 'F'));
         }
-        assert_eq!(
-            trial.at(13, Observation::AttemptEnded { ending: Ending::Code(code) }).engine.verdict().cause.kind,
-            kind
-        );
+        assert_eq!(trial.at(13, Observation::AttemptEnded { ending: Ending::Code(code) }).verdict().cause.kind, kind);
         assert!(matches!(trial.stops()[..], [(10, Action::StopProcess { .. })]));
     }
 }

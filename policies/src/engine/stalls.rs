@@ -1,57 +1,58 @@
-//! Routes evidence to the agents that it concerns, and picks the smallest cure for a stall.
+//! Routes evidence to the agents that it concerns, and picks the smallest stop that ends a stall.
 
 use super::Engine;
+use super::agent_state::AgentState;
 use super::incidents::Topic;
-use super::subject::Subject;
+use super::phase::Phase;
 use crate::settings::schema::StallAction;
 use loopwarden_model::text::{counted, rounded};
-use loopwarden_model::{Action, Activity, AgentId, AgentKind, Cause, CauseKind, IncidentKind, Step};
+use loopwarden_model::{
+    Action, Activity, AgentId, AgentKind, Cause, CauseKind, IncidentKind, Outcome, SensitiveText, Step,
+};
 use std::time::Duration;
 
 /// The agents that have run one after another in this run.
 #[derive(Clone, Copy, Default)]
-pub struct Succession {
-    /// How many in a row brought the run nothing new, and since when.
-    pub barren: u32,
+pub struct AgentSequence {
+    /// How many agents in a row brought nothing new, and since when.
+    pub with_nothing_new: u32,
     pub since: Duration,
-    pub last_left: Option<Duration>,
+    pub last_ended: Option<Duration>,
 }
 
 impl Engine {
-    /// `None` is the run as a whole.
-    pub(super) fn subject(&mut self, name: Option<&AgentId>) -> Option<&mut Subject> {
+    /// `None` is the wrapped command.
+    pub(super) fn agent_or_command(&mut self, name: Option<&AgentId>) -> Option<&mut AgentState> {
         match name {
             Some(name) => self.agents.get_mut(name),
-            None => Some(&mut self.whole),
+            None => Some(&mut self.command),
         }
     }
 
-    /// Those with a patience and a state of their own. An adapter knows more than the generic evidence does.
-    pub(super) fn judged(&self) -> impl Iterator<Item = (Option<&AgentId>, &Subject)> {
-        let has_adapter = |agent: &Subject| agent.kind != Some(AgentKind::Custom);
-        let whole =
-            (!self.agents.values().any(has_adapter) && self.ladder.is_agent_live()).then_some((None, &self.whole));
+    /// What silence is judged for: the agents that have an adapter, or else the wrapped command.
+    pub(super) fn judged(&self) -> impl Iterator<Item = (Option<&AgentId>, &AgentState)> {
+        let has_adapter = |agent: &AgentState| agent.kind != Some(AgentKind::Custom);
+        let command =
+            (!self.agents.values().any(has_adapter) && self.phase.is_agent_live()).then_some((None, &self.command));
         self.agents
             .iter()
             .filter(move |(_, agent)| has_adapter(agent))
             .map(|(name, agent)| (Some(name), agent))
-            .chain(whole)
+            .chain(command)
     }
 
-    /// Evidence from no agent in particular may be the doing of any that is not just waiting for its model.
+    /// Evidence that names no agent counts for every agent that could have caused it.
     pub(super) fn credit_all(&mut self, sign: &str) {
         let now = self.clock.watched();
-        for subject in self.agents.values_mut().chain([&mut self.whole]) {
-            match subject.activity {
-                _ if subject.kind.is_none() && !subject.waits_for_a_person() => subject.evidence(now, sign),
-                Activity::Unknown if subject.kind == Some(AgentKind::Custom) => {}
-                Activity::Unknown
-                | Activity::Starting { .. }
-                | Activity::RunningTool { .. }
-                | Activity::Finished { .. } => {
-                    subject.sign_of_life(now, sign);
-                }
-                _ => {}
+        for state in self.agents.values_mut().chain([&mut self.command]) {
+            let may_be_working = matches!(
+                state.activity,
+                Activity::Starting { .. } | Activity::RunningTool { .. } | Activity::Finished { .. }
+            ) || state.activity == Activity::Unknown && state.kind != Some(AgentKind::Custom);
+            if state.kind.is_none() && !state.waits_for_a_person() {
+                state.evidence(now, sign);
+            } else if may_be_working {
+                state.sign_of_life(now, sign);
             }
         }
     }
@@ -60,73 +61,78 @@ impl Engine {
         let (now, settings) = (self.clock.watched(), &self.policy.stall);
         let Some(agent) = self.agents.get_mut(name) else { return };
         agent.take_step(now, step, settings);
-        self.whole.sign_of_life(now, "a step");
+        self.command.sign_of_life(now, "a step");
         if agent.streak.length() < settings.steps.0 {
             self.credit_all("a step");
-        } else if agent.looping.is_some() || agent.streak.is_conclusive(settings) || !self.circumstances.is_running() {
-            self.treat_loop(name);
+        } else if agent.looping.is_some() || agent.streak.is_certain(settings) || !self.phase.is_open() {
+            self.handle_loop(name);
         }
     }
 
-    /// Agents whose repeats may yet be explained by a change to the files.
-    pub(super) fn suspects(&self) -> Vec<AgentId> {
+    /// Agents that repeat themselves, unless a fresh look finds that the files have changed.
+    pub(super) fn possible_loops(&self) -> Vec<AgentId> {
         self.agents
             .iter()
-            .filter(|(_, agent)| agent.is_suspect(&self.policy.stall))
+            .filter(|(_, agent)| agent.may_be_looping(&self.policy.stall))
             .map(|(name, _)| name.clone())
             .collect()
     }
 
-    pub(super) fn treat_loop(&mut self, name: &AgentId) {
+    pub(super) fn handle_loop(&mut self, name: &AgentId) {
         let Some(agent) = self.agents.get_mut(name) else { return };
-        let is_news = agent.looping.is_none();
-        if is_news {
-            agent.convict(self.clock.watched());
+        let is_new = agent.looping.is_none();
+        if is_new {
+            agent.mark_looping(self.clock.watched());
         }
-        let (summary, is_treated) =
-            (format!("{name} stalled: {}", agent.looping.as_deref().unwrap_or_default()), agent.is_treated);
-        if is_news {
+        let (summary, was_stopped) =
+            (format!("{name} stalled: {}", agent.looping.as_deref().unwrap_or_default()), agent.was_stopped);
+        // Released digests of stalls leave out the first character of the quoted steps.
+        self.stall_signature = agent.streak.quotes().chars().skip(1).collect();
+        if is_new {
             self.open_lasting(Topic::Loop(name.clone()), IncidentKind::Stall, summary.clone());
         }
-        if is_news && self.nudge(name, &summary) {
+        if is_new && self.nudge(name, &summary) {
             return;
         }
-        if !is_treated && self.stop_alone(name, Cause::new(CauseKind::Stall, summary)) {
-            self.agents.entry(name.clone()).and_modify(|agent| agent.is_treated = true);
+        if !was_stopped && self.stop_alone(name, Cause::new(CauseKind::Stall, summary)) {
+            self.agents.entry(name.clone()).and_modify(|agent| agent.was_stopped = true);
         }
     }
 
-    /// A script that starts one agent after another is a loop of its own. Returns whether this agent goes on with one.
-    pub(super) fn follow_succession(&mut self) -> bool {
-        let (now, Succession { barren, since, last_left }) = (self.clock.watched(), self.succession);
-        let is_soon = last_left.is_some_and(|left| self.policy.stall.slow_poll.0.is_none_or(|slow| now < left + slow));
+    /// A script that starts one agent after another is a loop of its own. Returns whether a new agent continues such a sequence.
+    pub(super) fn extend_sequence(&mut self) -> bool {
+        let (now, AgentSequence { with_nothing_new, since, last_ended }) = (self.clock.watched(), self.sequence);
+        let is_soon = last_ended.is_some_and(|left| self.policy.stall.slow_poll.0.is_none_or(|slow| now < left + slow));
         let follows = is_soon && self.agents.is_empty();
         if !follows {
-            self.succession = Succession::default();
-        } else if Some(barren) == self.policy.stall.runs.0 {
-            self.judge_task(barren, now.saturating_sub(since));
+            self.sequence = AgentSequence::default();
+        } else if Some(with_nothing_new) == self.policy.stall.runs.0 {
+            self.judge_task(with_nothing_new, now.saturating_sub(since));
         }
         follows
     }
 
-    /// Tells a stalled agent so by resuming its conversation, since nothing may be typed while it is busy.
+    /// Stops a stalled agent to resume it with a message, since nothing may be typed while it is busy.
     fn nudge(&mut self, name: &AgentId, summary: &str) -> bool {
         let can_resume = self.agents.get(name).is_some_and(|agent| agent.is_command && agent.has_conversation)
             && self.agents.len() == 1;
-        let is_wanted = self.policy.stall.action == StallAction::Nudge && self.circumstances.is_running() && can_resume;
-        is_wanted.then(|| self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Stall, summary) })).is_some()
+        let is_wanted = self.policy.stall.action == StallAction::Nudge && self.phase.is_open() && can_resume;
+        if is_wanted {
+            self.enforce(Action::StopRun { cause: Cause::new(CauseKind::Stall, summary) });
+        }
+        is_wanted
     }
 
     fn may_stop(&self) -> bool {
-        self.policy.stall.action == StallAction::Stop && self.circumstances.is_running()
+        self.policy.stall.action == StallAction::Stop && self.phase.is_open()
     }
 
-    /// Stops an agent, unless that would take a healthy one with it. Returns whether it did.
+    /// Stops an agent, unless that would take a healthy agent with it. Returns whether the agent was stopped.
     fn stop_alone(&mut self, name: &AgentId, cause: Cause) -> bool {
         let (agent, now) = (&self.agents[name], self.clock.watched());
         let process = agent.process.filter(|_| !agent.is_command);
-        // A framework's agent does not say when it has finished, so a long silence is taken for that.
-        let is_healthy = |other: &Subject| {
+        // A framework's agent does not say when it has finished, so a long silence counts as finished.
+        let is_healthy = |other: &AgentState| {
             let has_finished =
                 other.kind == Some(AgentKind::Custom) && other.due(&self.policy.stall).is_some_and(|due| due <= now);
             other.looping.is_none() && other.overdue.is_none() && !has_finished
@@ -141,7 +147,10 @@ impl Engine {
             (None, Activity::Finished { error }) => {
                 let has_succeeded = error.is_none();
                 self.enforce(Action::StopRun { cause });
-                self.circumstances.credit_result(has_succeeded);
+                if let Phase::Settling(settling) = &mut self.phase {
+                    // The agent had given its result, and only failed to exit.
+                    settling.verdict.outcome = if has_succeeded { Outcome::Done } else { Outcome::Failed };
+                }
             }
             (None, _) => self.enforce(Action::StopRun { cause }),
         }
@@ -149,24 +158,25 @@ impl Engine {
     }
 
     pub(super) fn next_silence(&self) -> Option<Duration> {
-        self.judged().filter_map(|(_, subject)| subject.due(&self.policy.stall)).min()
+        self.judged().filter_map(|(_, state)| state.due(&self.policy.stall)).min()
     }
 
-    /// Only after a fresh look, so that a probe which is late or dead condemns nobody.
+    /// Called only after a fresh look, so that a late or dead probe never causes a stop.
     pub(super) fn judge_silence(&mut self, looked_at: Duration) {
-        let is_due = |subject: &Subject| subject.due(&self.policy.stall).is_some_and(|due| due <= looked_at);
-        let due: Vec<_> = self.judged().filter(|(_, subject)| is_due(subject)).map(|(name, _)| name.cloned()).collect();
+        let is_due = |state: &AgentState| state.due(&self.policy.stall).is_some_and(|due| due <= looked_at);
+        let due: Vec<_> = self.judged().filter(|(_, state)| is_due(state)).map(|(name, _)| name.cloned()).collect();
         let now = self.clock.watched();
         for name in due {
-            let Some(subject) = self.subject(name.as_ref()) else { continue };
-            let why = subject.run_out_of_patience(now);
+            let Some(state) = self.agent_or_command(name.as_ref()) else { continue };
+            let why = state.mark_overdue(now);
             let (activity, is_unseen, needs_person) =
-                (subject.activity.clone(), subject.is_unseen, subject.waits_for_a_person());
+                (state.activity.clone(), state.is_unseen, state.waits_for_a_person());
             let who = name.as_ref().map_or("the command", |name| &name.0);
             let cause = Cause::new(CauseKind::Stall, format!("{who} stalled: {why}"));
-            let topic = Topic::Patience(name.clone());
+            self.stall_signature.clear();
+            let topic = Topic::Silence(name.clone());
             if matches!(activity, Activity::Unsent { .. }) && self.policy.stall.submit_unsent {
-                self.enforce(Action::Send { agent: name.clone(), text: String::new() });
+                self.enforce(Action::Send { agent: name.clone(), text: SensitiveText::default() });
             }
             if needs_person {
                 self.open_lasting(topic, IncidentKind::NeedsHuman, format!("{who} needs a person: {why}"));

@@ -1,6 +1,6 @@
 use super::*;
 use crate::{Request, load};
-use loopwarden_model::{Ending, Entry, Outcome, Process, Record, Role, Signal};
+use loopwarden_model::{AttemptReview, Ending, Entry, Outcome, Process, Record, Role, Signal, State};
 
 /// An engine with a journal beside it, driven in seconds.
 pub struct Trial {
@@ -13,7 +13,21 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// With its first attempt started, as pid 1.
     pub fn new(mode: Mode, sets: &[&str]) -> Self {
+        let mut trial = Self::queued(mode, sets);
+        trial.at(0, escalation_tests::started());
+        trial
+    }
+
+    /// The verdict, once any attempt that has ended is settled.
+    pub fn verdict(&mut self) -> Verdict {
+        self.at(self.engine.clock.now().as_secs(), Observation::AttemptSettled(AttemptReview::default()))
+            .engine
+            .verdict()
+    }
+
+    pub fn queued(mode: Mode, sets: &[&str]) -> Self {
         let sets: Vec<_> = sets.iter().map(ToString::to_string).collect();
         let engine = || {
             Engine::new(
@@ -104,7 +118,7 @@ fn only_an_enforcing_run_acts() {
     for mode in [Mode::Child, Mode::WatchOnly] {
         let mut trial = Trial::new(mode, &["run.deadline=1m"]);
         trial.at(100, Observation::AttemptEnded { ending: Ending::Code(0) });
-        assert_eq!(trial.engine.verdict().outcome, Outcome::Done);
+        assert_eq!(trial.verdict().outcome, Outcome::Done);
         assert!(matches!(trial.stops()[..], [(60, Action::Withhold { .. })]));
     }
 }
@@ -113,7 +127,7 @@ fn only_an_enforcing_run_acts() {
 fn the_first_thing_that_ends_a_run_is_its_cause() {
     let mut trial = Trial::new(Mode::Enforce, &["run.deadline=1m"]);
     trial.at(61, term_from(9)).at(62, Observation::AttemptEnded { ending: Ending::Signal(Signal::TERM) });
-    let verdict = trial.engine.verdict();
+    let verdict = trial.verdict();
     assert_eq!((verdict.cause.kind, verdict.exit), (CauseKind::Deadline, Ending::STOPPED));
 }
 
@@ -122,7 +136,7 @@ fn a_signal_that_was_survived_long_ago_is_not_the_cause() {
     for (ended_at, kind) in [(15, CauseKind::Signalled), (500, CauseKind::Exited)] {
         let mut trial = Trial::new(Mode::Enforce, &[]);
         trial.at(10, term_from(9)).at(ended_at, Observation::AttemptEnded { ending: Ending::Code(0) });
-        assert_eq!(trial.engine.verdict().cause.kind, kind);
+        assert_eq!(trial.verdict().cause.kind, kind);
     }
 }
 
@@ -133,7 +147,7 @@ fn a_kill_is_traced_to_the_term_before_it() {
         .at(600, term_from(9))
         .at(605, Observation::SupervisorDied { role: Role::Guard, ending: None, launcher: None });
     let summary = "the guard died by SIGKILL after 10m 5s, following SIGTERM from pid 9 (timeout 600) after 10m";
-    assert_eq!(trial.engine.verdict().cause.summary, summary);
+    assert_eq!(trial.verdict().cause.summary, summary);
 }
 
 #[test]

@@ -99,7 +99,11 @@ impl Case {
         let mut began = None;
         for record in records {
             if let Entry::Observed(Observation::Answered { answer: Answer::Reply(text), .. }) = &record.entry {
-                case.reply = engine.failure_causes().map(|(about, causes)| Reply { about, causes, text: text.clone() });
+                case.reply = engine.failure_causes().map(|(about, causes)| Reply {
+                    about,
+                    causes,
+                    text: text.redacted().to_owned(),
+                });
             }
             crate::replay::exactly(&mut engine, [record.clone()]);
             if matches!(record.entry, Entry::Observed(Observation::AttemptStarted { .. })) {
@@ -133,7 +137,7 @@ impl Case {
             match &record.entry {
                 Entry::Observed(Observation::AttemptSettled(_)) => began = None,
                 Entry::Decided(Action::StartAttempt { message: text, .. } | Action::Send { text, .. }) => {
-                    case.feedback.push(text.clone());
+                    case.feedback.push(text.redacted().to_owned());
                 }
                 _ => {}
             }

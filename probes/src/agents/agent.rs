@@ -95,13 +95,9 @@ impl AgentRegistry {
         let parts = line
             .split(['\n', ';', '&', '|', '(', ')', '`'])
             .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
-        let hits: Vec<_> = parts
-            .filter(|part| is_risky(part))
-            .map(|part| format!("`{}` is in risk.commands", redact::quote(&part, 100)))
-            .collect();
-        let breaches: Vec<_> = hits.into_iter().filter(|hit| self.counted.insert_text(hit)).collect();
-        self.observations
-            .extend((!breaches.is_empty()).then_some(Observation::ScopeChecked { breaches, is_whole: false }));
+        let risky: Vec<_> = parts.filter(|part| is_risky(part)).map(|part| redact::quote(&part, 100)).collect();
+        let new = risky.into_iter().filter(|command| self.counted.insert_text(&format!("risky {command}")));
+        self.observations.extend(new.map(|command| Observation::RiskyCommandSeen { command }));
     }
 
     /// What an adapter or a steps file tells, less the calls that the gateway has told of.

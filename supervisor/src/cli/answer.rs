@@ -1,9 +1,9 @@
-//! `reply`, `approve`, `reject`, `retry`, `fail` and `send`: a person's word to a run.
+//! `reply`, `approve`, `reject`, `retry`, `fail` and `send`: what a person tells a run.
 
 use super::incidents::Subject;
 use super::{Reporting, Target, print};
 use crate::answers::{self, PersonAction};
-use crate::ipc::control::{self, Request};
+use crate::ipc::control::{self, LONGEST_TEXT, Request};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
 use anyhow::{Context, Result, ensure};
@@ -13,7 +13,6 @@ use loopwarden_policies::Period;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-const LONGEST_TEXT: usize = 100_000;
 const CONFIRMS_WITHIN: Duration = Duration::from_secs(30);
 
 fn text(text: &str) -> Result<String> {
@@ -103,7 +102,7 @@ pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
         _ => Box::new(std::fs::File::open(file).with_context(|| format!("cannot read {}", file.display()))?),
     };
     let log = loopwarden_probes::excerpts::shortened(&loopwarden_probes::excerpts::ends_of(source));
-    ensure!(!log.is_empty(), "{} holds no text", file.display());
+    ensure!(!log.original().is_empty(), "{} holds no text", file.display());
     apply(&reporting.target.run, &PersonAction::Fail(log), reporting.json)
 }
 
@@ -123,7 +122,10 @@ pub fn send(options: SendOptions) -> Result<()> {
     while !is_command
         && ledger.catch_up().and_then(|()| ledger.find(run.id.as_str())).map(|now| prompts(&now))? == prompts(&run)
     {
-        ensure!(began.elapsed() < CONFIRMS_WITHIN, "the message was typed, and the agent has not taken it up");
+        ensure!(
+            began.elapsed() < CONFIRMS_WITHIN,
+            "the message was typed, but the agent's transcript does not show it"
+        );
         std::thread::sleep(Duration::from_millis(50));
     }
     Ok(())

@@ -21,7 +21,16 @@ pub fn report(options: &Options) -> Result<Ending> {
     let own = match run.status.state {
         State::Ended | State::Stalled => Health::Unhealthy,
         State::Queued => Health::Unknown,
-        _ => Health::Healthy,
+        State::Parked
+        | State::Paused
+        | State::NeedsHuman
+        | State::Throttled
+        | State::Verifying
+        | State::Working
+        | State::WaitingOnTool
+        | State::WaitingOnModel
+        | State::Idle
+        | State::Unknown => Health::Healthy,
     };
     let health = checks.iter().map(|check| check.health).fold(own, Health::min);
     let state = format!("its state is {}: {}", run.status.state, run.status.state_reason);

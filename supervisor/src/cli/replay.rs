@@ -127,6 +127,12 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         Action::ResolveIncident { .. }
         | Action::AwaitAdmission { .. }
         | Action::Thaw
+        | Action::SlowDown(_)
+        | Action::AwaitHost { .. }
+        | Action::StartFirstAttempt
+        | Action::Settle { .. }
+        | Action::Cancel { .. }
+        | Action::Close
         | Action::SetStatus { .. }
         | Action::SetHealth { .. }
         | Action::Look

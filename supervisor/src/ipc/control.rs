@@ -12,6 +12,8 @@ use std::path::Path;
 use std::time::Duration;
 
 pub const SOCKET: &str = "control.sock";
+/// The most bytes in a message for an agent. It must fit in one argument of a command line.
+pub const LONGEST_TEXT: usize = 100_000;
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 pub const LONGEST_MESSAGE: u64 = 1 << 20;
 
@@ -35,7 +37,10 @@ pub enum Request {
         by: String,
     },
     Fail {
+        /// Redacted, because a keeper of an older release journals it as it is.
         log: String,
+        #[serde(default)]
+        original: Option<String>,
     },
 }
 

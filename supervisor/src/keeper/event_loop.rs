@@ -1,205 +1,166 @@
-//! The one loop that owns a run's state. Other threads send it events; it tells the engine and does as that decides.
+//! The keeper's one loop. It turns events into observations, and carries out the actions that the engine decides on.
+//!
+//! It keeps no lifecycle state. An action that takes time is a list of steps, each of which says what to wait for.
 
-use super::Run;
-use super::admission::directives::Turn;
-use super::process::guard_channel::{GuardChannel, GuardMessage};
+use super::admission::directives::AdmissionWait;
+use super::events::{Event, Events, Work};
+use super::process::guard_channel::GuardChannel;
 use super::process::job_control::{AgentGroup, AgentProcess, Origin};
 use super::process::pause::Pause;
 use super::process::sparing::Sparing;
+use super::process::spawn::Descriptors;
 use super::process::sweep::Sweep;
-use super::restart::Descriptors;
-use super::workers::Workers;
 use super::workers::helper_run::HelperRun;
-use super::workers::probes;
+use super::workers::{Workers, probes};
+use super::{Run, attempts, settle};
 use crate::checkpoint::Occasion;
 use crate::gateway::Gateway;
-use crate::ipc::control::Request;
-use crate::os::signals::{self, ReceivedSignal};
+use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{
-    Action, AttemptReview, Directive, Ending, Incident, IncidentKind, Mode, Observation, Process, ProcessId, Role,
-    State,
+    Action, AttemptEnd, AttemptReview, Cancellable, Ending, Observation, ProcessId, Role, SensitiveText,
 };
-use loopwarden_probes::forensics::Refusal;
-use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
-use rustix::process::WaitStatus;
-use std::io::IsTerminal;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
-const MOST_EVENTS_WAITING: usize = 256;
-/// TERM and HUP wait this long at most for the checkpoint that goes first.
-const LONGEST_HOLD: Duration = Duration::from_secs(2);
+pub type Step = fn(&mut EventLoop) -> Wait;
 
-pub enum Event {
-    Signal(ReceivedSignal),
-    AgentChanged(WaitStatus),
-    Refused(Refusal),
-    GuardCaughtUp,
-    GuardDied,
-    Observed(Observation),
-    Directed(Directive),
-    StartedAgain(std::io::Result<(ProcessId, jiff::Timestamp)>),
-    Reviewed(AttemptReview),
-    Command {
-        request: Request,
-        by: Option<Process>,
-        client: UnixStream,
-    },
-    /// Under `--pty`, nobody reads the output any more.
-    ConsoleLost,
-    Finished(Work),
+/// What must happen before the next step. Events and timers are served in the meantime.
+pub struct Wait {
+    is_pending: Box<dyn Fn(&EventLoop) -> bool + Send>,
+    until: Option<Instant>,
+    /// For a condition that changes without an event.
+    poll_every: Option<Duration>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Work {
-    Checkpoint,
-    Check,
-    Watcher,
-    Look,
-    Relay,
-    Log,
-    GuardsAnswer,
-    Scope,
-    HelperRun,
-    Start,
-}
-
-#[derive(Clone)]
-pub struct Events(SyncSender<Event>);
-
-impl Events {
-    pub fn send(&self, event: Event) {
-        // The conductor leaves only when the run is closed.
-        let _ = self.0.send(event);
+impl Wait {
+    pub fn none() -> Self {
+        Self::as_long_as(|_| false)
     }
 
-    pub fn report(&self, observations: impl IntoIterator<Item = Observation>) {
-        for observation in observations {
-            self.send(Event::Observed(observation));
-        }
+    pub fn as_long_as(is_pending: impl Fn(&EventLoop) -> bool + Send + 'static) -> Self {
+        Self { is_pending: Box::new(is_pending), until: None, poll_every: None }
     }
 
-    /// For what is better lost than waited for.
-    pub fn offer(&self, event: Event) {
-        let _ = self.0.try_send(event);
+    pub fn for_work(work: Work, limit: Duration) -> Self {
+        Self::as_long_as(move |keeper| keeper.workers.is_busy_with(work)).at_most(limit)
     }
-}
 
-pub fn channel() -> (Events, Receiver<Event>) {
-    let (sender, inbox) = sync_channel(MOST_EVENTS_WAITING);
-    (Events(sender), inbox)
-}
+    pub fn at_most(self, limit: Duration) -> Self {
+        Self { until: Some(Instant::now() + limit), ..self }
+    }
 
-/// What first brought the attempt to its end.
-#[derive(Clone, PartialEq)]
-pub enum End {
-    NeverStarted,
-    AgentEnded(Ending),
-    Stopped,
-    SupervisorDied,
+    pub fn polling(self, every: Duration) -> Self {
+        Self { poll_every: Some(every), ..self }
+    }
 }
 
 pub struct EventLoop {
     pub run: Run,
     pub origin: Origin,
-    inbox: Receiver<Event>,
     pub workers: Workers,
     pub guard: Option<GuardChannel>,
-    pub agent_process: Option<AgentProcess>,
+    pub gateway: Option<Arc<Gateway>>,
+    pub agent: Option<AgentProcess>,
+    /// The agent's exit, which waits until this time at most for the guard to report any signal that caused it.
+    pub unreported_exit: Option<(Ending, Instant)>,
+    /// Signals that wait until this time at most for a checkpoint, before they go to the agent.
+    pub held_signals: Option<(Vec<ReceivedSignal>, Instant)>,
     pub sparing: Sparing,
     pub sweeps: Vec<Sweep>,
-    pub end: Option<End>,
-    /// When someone outside last asked the run to end.
-    pub asked_to_end: Option<Instant>,
     pub pause: Option<Pause>,
-    pub gateway: Option<Arc<Gateway>>,
     pub streams: Option<Descriptors>,
-    /// Where the attempt that is being started sits.
-    pub agent_group: AgentGroup,
-    pub turn: Option<Turn>,
+    pub admission: Option<AdmissionWait>,
     pub helper: Option<HelperRun>,
-    pub aftermath: Option<AttemptReview>,
-    /// What the next attempt is told, once the engine wants one.
-    pub next_message: Option<String>,
+    /// `Teardown` once a signal or a supervisor's death suggests that the worktree is about to be removed.
+    pub occasion: Occasion,
+    /// Somebody wants the run over, so a slow reader of its output is not waited for.
+    pub is_hurried: bool,
     /// An agent has taken a step or had an answer.
     pub has_progressed: bool,
-    /// Signals that wait for a checkpoint or a start, and when they stop waiting.
-    held: Option<(Vec<ReceivedSignal>, Instant)>,
+
+    steps: &'static [Step],
+    wait: Wait,
+    // What the steps pass to each other.
+    pub message: SensitiveText,
+    pub next_group: AgentGroup,
+    pub ended_by: AttemptEnd,
+    pub review: Option<AttemptReview>,
+    pub exit: Option<Ending>,
 }
 
 impl EventLoop {
-    pub fn new(
-        run: Run,
-        origin: Origin,
-        (events, inbox): (Events, Receiver<Event>),
-        guard: Option<GuardChannel>,
-    ) -> Self {
-        let (by_policy, private_tmux) = (run.policy.sweep.spare.clone(), run.private_tmux.clone());
-        let sparing = Sparing { by_policy, private_tmux, agent: None, foreign: Vec::new() };
-        let (workers, sweeps) = (Workers::new(events), Vec::new());
+    pub fn new(run: Run, origin: Origin, events: Events, guard: Option<GuardChannel>) -> Self {
+        let by_policy = run.policy.sweep.spare.clone();
         Self {
+            sparing: Sparing { by_policy, private_tmux: run.private_tmux.clone(), agent: None, foreign: Vec::new() },
             run,
             origin,
-            inbox,
-            workers,
+            workers: Workers::new(events),
             guard,
-            agent_process: None,
-            sparing,
-            sweeps,
-            end: None,
-            asked_to_end: None,
-            pause: None,
             gateway: None,
+            agent: None,
+            unreported_exit: None,
+            held_signals: None,
+            sweeps: Vec::new(),
+            pause: None,
             streams: None,
-            agent_group: AgentGroup::WithLauncher,
-            turn: None,
+            admission: None,
             helper: None,
-            aftermath: None,
-            next_message: None,
+            occasion: Occasion::Routine,
+            is_hurried: false,
             has_progressed: false,
-            held: None,
+            steps: &[],
+            wait: Wait::none(),
+            message: SensitiveText::default(),
+            next_group: AgentGroup::WithLauncher,
+            ended_by: AttemptEnd::AgentExit,
+            review: None,
+            exit: None,
         }
     }
 
-    /// Takes events and keeps the timers while `condition` holds, for `limit` at most.
-    pub fn work_while(&mut self, limit: Option<Duration>, condition: impl Fn(&Self) -> bool) {
-        let give_up_at = limit.map(|limit| Instant::now() + limit);
+    /// Runs until the run is closed, and returns how the launcher should see it end.
+    pub fn run_to_close(mut self) -> Ending {
         loop {
-            self.keep_timers();
-            let now = Instant::now();
-            if !condition(self) || give_up_at.is_some_and(|at| at <= now) {
-                return;
-            }
-            let timers = [
-                give_up_at,
-                self.turn_is_due(),
-                self.run.recorder.next_deadline(),
-                self.held.as_ref().map(|(_, until)| *until),
-            ];
-            let next = timers.into_iter().chain(self.sweeps.iter().map(|sweep| sweep.due)).flatten().min();
-            if let Ok(event) =
-                self.inbox.recv_timeout(next.map_or(Duration::MAX, |next| next.saturating_duration_since(now)))
-            {
-                self.take(event);
+            self.fire_timers();
+            self.carry_out_actions();
+            if let Some((step, rest)) = self.steps.split_first().filter(|_| !self.is_waiting()) {
+                self.steps = rest;
+                self.wait = step(&mut self);
+            } else if let Some(exit) = self.exit.take() {
+                return exit;
+            } else if let Some(event) = self.workers.events.receive(self.time_to_next_timer()) {
+                self.take_event(event);
             }
         }
     }
 
-    fn keep_timers(&mut self) {
+    fn is_waiting(&self) -> bool {
+        (self.wait.is_pending)(self) && self.wait.until.is_none_or(|until| Instant::now() < until)
+    }
+
+    fn time_to_next_timer(&self) -> Duration {
+        let now = Instant::now();
+        let of_wait = [self.wait.until, self.wait.poll_every.map(|every| now + every)];
+        let timers = [
+            self.run.recorder.next_deadline(),
+            self.admission_timer(),
+            self.held_signals.as_ref().map(|(_, until)| *until),
+            self.unreported_exit.as_ref().map(|(_, until)| *until),
+        ];
+        let timers = timers.into_iter().chain(of_wait.into_iter().filter(|_| !self.steps.is_empty()));
+        let next = timers.chain(self.sweeps.iter().map(|sweep| sweep.due)).flatten().min();
+        next.map_or(Duration::MAX, |next| next.saturating_duration_since(now))
+    }
+
+    fn fire_timers(&mut self) {
         let now = Instant::now();
         if self.run.recorder.next_deadline().is_some_and(|deadline| deadline <= now) {
-            let actions = self.run.recorder.advance();
-            self.carry_out(actions);
+            self.run.recorder.advance();
         }
         self.ask_for_admission_if_due();
-        let is_ready = !self.workers.is_busy_with(Work::Checkpoint) && !self.workers.is_busy_with(Work::Start);
-        if let Some((signals, _)) = self.held.take_if(|(_, until)| is_ready || *until <= now) {
-            for received in &signals {
-                self.pass_on(received);
-            }
-        }
+        self.release_signals_if_due();
+        self.report_exit_if_due();
         let due = self.sweeps.iter_mut().filter(|sweep| sweep.due.is_some_and(|due| due <= now));
         let receipts: Vec<_> = due.flat_map(Sweep::step).collect();
         self.sweeps.retain(|sweep| sweep.due.is_some());
@@ -208,171 +169,103 @@ impl EventLoop {
         }
     }
 
-    fn take(&mut self, event: Event) {
+    fn take_event(&mut self, event: Event) {
         match event {
-            Event::Signal(received) => self.take_signal(received),
-            Event::AgentChanged(status) => self.follow_agent(status),
-            Event::Refused(refusal) => self.workers.ask_watcher(probes::Request::Examine(refusal)),
-            Event::GuardCaughtUp => self.workers.finished(Work::GuardsAnswer),
+            Event::Observed(observation) => self.observe(observation),
+            Event::Signal(signal) => self.take_signal(signal),
+            Event::AgentChanged(status) => self.take_agent_status(status),
+            Event::Spawned(spawned) => self.take_spawned(spawned),
+            Event::SystemCallRefused(refusal) => self.workers.ask_probes(probes::Request::Examine(refusal)),
             Event::GuardDied => {
                 self.guard = None;
-                self.workers.finished(Work::GuardsAnswer);
+                self.workers.finished(Work::GuardCatchUp);
                 self.supervisor_died(Role::Guard, None);
             }
-            Event::Observed(observation) => self.observe(observation),
-            Event::Directed(directive) => self.follow(directive),
-            Event::StartedAgain(started) => self.started_again(started),
-            Event::Reviewed(aftermath) => self.aftermath = Some(aftermath),
-            Event::Command { request, by, client } => self.obey(request, by, client),
-            Event::ConsoleLost => self.pass_on(&ReceivedSignal { number: SIGHUP, sender: None, from_kernel: true }),
+            Event::Directed(directive) => self.take_directive(directive),
+            Event::Reviewed(review) => self.review = Some(review),
+            Event::HelperEnded(helper, result) => {
+                if !helper.is_cancelled() {
+                    self.observe(result);
+                }
+            }
+            Event::Command { request, by, client } => self.take_request(request, by, client),
+            Event::ConsoleLost => {
+                self.pass_on(&ReceivedSignal { number: nix::libc::SIGHUP, sender: None, from_kernel: true });
+            }
             Event::Finished(work) => self.workers.finished(work),
         }
     }
 
+    /// The engine's actions wait in the recorder until `carry_out_actions`.
     pub fn observe(&mut self, observation: Observation) {
         if let Observation::WorktreeEntered(repository) = &observation {
             self.run.enter_worktree(repository);
-            self.workers.move_checkpoints(&self.run);
+            self.workers.move_to_worktree(&self.run);
         }
-        // Not only at the end, when an orchestrator may have removed the worktree.
+        // The branch is read as the run goes, since an orchestrator may remove the worktree before its end.
         if matches!(
             observation,
             Observation::StepTaken { .. }
                 | Observation::EvidenceSeen { .. }
                 | Observation::SignalReceived { .. }
                 | Observation::AttemptEnded { .. }
+                | Observation::WatchEnded { .. }
                 | Observation::SupervisorDied { .. }
         ) {
             self.run.read_branch();
         }
         self.tell_the_fleet(&observation);
-        let actions = self.run.recorder.observe(observation);
-        self.carry_out(actions);
+        self.run.recorder.observe(observation);
     }
 
-    fn carry_out(&mut self, actions: Vec<Action>) {
-        for action in actions {
+    pub fn carry_out_actions(&mut self) {
+        while let Some(action) = self.run.next_action() {
             match action {
-                Action::OpenIncident(Incident { kind, summary, .. })
-                | Action::MoveIncident { kind, summary, tier: 1, .. }
-                    if self.run.opening.mode != Mode::Child =>
-                {
-                    // Whoever is at the terminal can see for themselves what waits for them there.
-                    let is_on_screen = matches!(kind, IncidentKind::NeedsHuman | IncidentKind::Silence);
-                    if !is_on_screen || !std::io::stderr().is_terminal() {
-                        self.run.recorder.stderr.print(summary);
-                    }
-                }
-                Action::SetStatus { agent: None, status } if status.state == State::Parked => {
-                    self.run.recorder.stderr.print(format!("the run is parked: {}", status.reason));
-                }
                 Action::AwaitAdmission { from, wait } => {
-                    self.turn = Some(Turn::NotBefore(from.unwrap_or_else(jiff::Timestamp::now) + wait));
+                    self.admission = Some(AdmissionWait::Until(from.unwrap_or_else(jiff::Timestamp::now) + wait));
                 }
-                Action::StartAttempt { message, .. } => self.next_message = Some(message),
-                Action::Send { agent, text } => self.send(agent, text),
+                Action::StartAttempt { message, .. } => {
+                    self.message = message;
+                    self.begin_steps(attempts::START_AGAIN);
+                }
+                Action::Settle { ended_by } => {
+                    self.ended_by = ended_by;
+                    self.begin_steps(if ended_by == AttemptEnd::EndOfWatch { settle::END_WATCH } else { settle::SETTLE });
+                }
+                Action::Close => self.begin_steps(settle::CLOSE),
+                Action::Send { agent, text } => self.send_to_agent(agent, &text),
                 Action::Verify => self.verify(),
                 Action::AskMediator { incident } => self.ask_mediator(&incident),
+                Action::Cancel { work: Cancellable::Admission } => self.admission = None,
+                Action::Cancel { work: Cancellable::Verification | Cancellable::Mediation } => self.cancel_helper(),
                 Action::Freeze { reason } => self.freeze(reason),
-                Action::Thaw => self.resume(),
-                Action::Look => {
-                    self.workers.expect(Work::Look);
-                    self.workers.ask_watcher(probes::Request::Look);
-                }
-                Action::StopRun { .. } => self.end = self.end.take().or(Some(End::Stopped)),
-                Action::StopProcess { process, .. } | Action::StopTool { process, .. } => {
-                    let agent = matches!(action, Action::StopProcess { .. }).then_some(process);
-                    let sparing = Sparing { agent, ..self.sparing.clone() };
-                    self.workers.checkpoint(Occasion::Routine);
-                    self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
-                }
-                Action::OpenIncident(_)
-                | Action::MoveIncident { .. }
-                | Action::ResolveIncident { .. }
-                | Action::SetStatus { .. }
-                | Action::SetHealth { .. }
-                | Action::Withhold { .. } => {}
+                Action::Thaw => self.thaw(),
+                Action::Look => self.workers.look(),
+                Action::StopRun { .. } => self.is_hurried = true,
+                Action::StopProcess { process, .. } => self.stop_process(process, Some(process)),
+                Action::StopTool { process, .. } => self.stop_process(process, None),
+                // The queue carries these out, before there is a keeper.
+                Action::SlowDown(_) | Action::AwaitHost { .. } | Action::StartFirstAttempt
+                // These are only recorded.
+                | Action::OpenIncident(_) | Action::MoveIncident { .. } | Action::ResolveIncident { .. }
+                | Action::SetStatus { .. } | Action::SetHealth { .. } | Action::Withhold { .. } => {}
             }
         }
+    }
+
+    /// Drops any steps that are left, such as those of a start that a signal has overtaken.
+    fn begin_steps(&mut self, steps: &'static [Step]) {
+        (self.steps, self.wait) = (steps, Wait::none());
+    }
+
+    fn stop_process(&mut self, process: ProcessId, never_spared: Option<ProcessId>) {
+        let sparing = Sparing { agent: never_spared, ..self.sparing.clone() };
+        self.workers.checkpoint(Occasion::Routine);
+        self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
     }
 
     pub fn supervisor_died(&mut self, role: Role, ending: Option<Ending>) {
-        self.asked_to_end = Some(Instant::now());
+        (self.occasion, self.is_hurried) = (Occasion::Teardown, true);
         self.observe(Observation::SupervisorDied { role, ending, launcher: self.run.opening.launcher.clone() });
-        self.end.get_or_insert(End::SupervisorDied);
-    }
-
-    fn take_signal(&mut self, received: ReceivedSignal) {
-        if !matches!(received.number, SIGWINCH | SIGURG | SIGCONT | SIGTSTP | SIGTTIN | SIGTTOU) {
-            self.observe(Observation::SignalReceived {
-                signal: signals::name(received.number),
-                sender: received.sender.clone(),
-            });
-        }
-        if signals::name(received.number).asks_to_end() {
-            self.asked_to_end = Some(Instant::now());
-        }
-        if matches!(received.number, SIGTERM | SIGHUP)
-            && self.held.is_none()
-            && self.workers.checkpoint(Occasion::Teardown)
-        {
-            self.hold_signals();
-        }
-        match &mut self.held {
-            Some((signals, _)) => signals.push(received),
-            None => self.pass_on(&received),
-        }
-    }
-
-    pub fn hold_signals(&mut self) {
-        self.held.get_or_insert((Vec::new(), Instant::now() + LONGEST_HOLD));
-    }
-
-    pub fn pass_on(&mut self, received: &ReceivedSignal) {
-        if let Some(agent_process) = &mut self.agent_process {
-            agent_process.pass_on(received, &self.origin);
-        }
-        // A frozen agent could not answer.
-        if matches!(received.number, SIGTERM | SIGHUP | SIGINT | SIGCONT) {
-            self.resume();
-        }
-    }
-
-    fn follow_agent(&mut self, status: WaitStatus) {
-        let Some(agent_process) = &mut self.agent_process else { return };
-        if let Some(ending) = signals::ending(status) {
-            agent_process.ended(&ending, &self.origin);
-            self.agent_process = None;
-            if self.end.is_some() {
-                return self.observe(Observation::AttemptEnded { ending });
-            }
-            // A signal to the launcher's whole group may have ended the agent before the guard could report it.
-            if let Some(guard) = &self.guard {
-                guard.send(&GuardMessage::CatchUp);
-                self.workers.expect(Work::GuardsAnswer);
-            }
-            self.end = Some(End::AgentEnded(ending));
-        } else if let Some(signal) = status.stopping_signal() {
-            if self.pause.is_none() && self.end.is_none() {
-                if let Some(guard) = self.guard.as_ref().filter(|_| !self.run.opening.detached) {
-                    agent_process.stopped(signal, &self.origin, guard);
-                }
-                self.pause = Some(Pause::default());
-                self.observe(Observation::RunPaused {
-                    reason: format!("the agent was stopped by {}", signals::name(signal)),
-                });
-            }
-        } else {
-            agent_process.continued(&self.origin);
-            self.resume();
-        }
-    }
-
-    pub fn resume(&mut self) {
-        if let Some(pause) = self.pause.take() {
-            pause.end();
-            self.observe(Observation::RunResumed);
-            self.workers.restart_checks();
-        }
     }
 }

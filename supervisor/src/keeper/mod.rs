@@ -1,16 +1,18 @@
 //! Supervises one run, as two nested subreapers: the guard, which only waits, and the keeper, which does the work.
 //!
-//! Whichever of the two is killed, the other ends the run by the same closing routine.
+//! Whichever of the two is killed, the other settles and closes the run by the same steps.
 
 mod admission;
+mod attempts;
 mod detach;
 mod event_loop;
+mod events;
 pub mod io;
-mod lifecycle;
 mod process;
 mod requests;
-mod restart;
 mod run;
+mod settle;
+mod signals;
 pub mod watch;
 mod workers;
 
@@ -19,15 +21,23 @@ pub use process::trace::Tracer;
 pub use run::{Connections, Run};
 
 use crate::ipc::control;
-use crate::os::{self, platform, signals};
-use admission::{membership, objectives, queue};
+use crate::ipc::daemon::Connection;
+use crate::os::signals::Receiver;
+use crate::os::{self, platform};
+use admission::queue::{self, Waiting};
+use admission::{history, membership};
 use anyhow::{Context, Result};
 use event_loop::EventLoop;
+use events::Events;
 use io::terminal::Pty;
 use loopwarden_model::{Ending, Mode, Observation, ProcessId};
-use loopwarden_probes::processes::{self, BACKGROUND_NAME, Entry, Tree, own_pid};
-use process::guard_channel::GuardChannel;
-use process::{guard, guard_channel, job_control, reaper, spawn, trace};
+use loopwarden_probes::processes::{self, Entry, Tree, own_pid};
+use process::guard::Guard;
+use process::guard_channel::{GuardChannel, GuardMessage};
+use process::job_control::Origin;
+use process::reaper::{self, Reaper};
+use process::spawn;
+use std::thread::JoinHandle;
 use workers::probe_setup::ProbeSetup;
 use workers::scope;
 
@@ -35,64 +45,86 @@ fn own_process() -> ProcessId {
     Entry::read(own_pid()).map_or(ProcessId { pid: own_pid(), start: 0 }, |own| own.id)
 }
 
-/// Returns, in the guard, how the launcher should see the run end.
-pub fn launch(mut run: Run) -> Result<Ending> {
-    let mut probe_setup = ProbeSetup::new(&run);
-    if let Some(ending) = probe_setup.refuse_a_stalled_task(&mut run).or_else(|| objectives::heed(&mut run)) {
-        return Ok(ending);
-    }
-    if run.opening.detached { detach::detach(run, probe_setup) } else { supervise(run, probe_setup) }
+fn spawn_thread<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<JoinHandle<T>> {
+    std::thread::Builder::new().name(name.to_owned()).spawn(body)
 }
 
-fn supervise(mut run: Run, probe_setup: ProbeSetup) -> Result<Ending> {
+/// Returns, in the guard, how the launcher should see the run end.
+pub fn launch(mut run: Run) -> Result<Ending> {
+    let mut setup = ProbeSetup::new(&run);
+    if let Some(ending) =
+        history::check_task(&mut run, &mut setup.workspace).or_else(|| history::check_error_budgets(&mut run))
+    {
+        return Ok(ending);
+    }
+    if run.opening.detached { detach::detach(run, setup) } else { supervise(run, setup) }
+}
+
+fn supervise(mut run: Run, setup: ProbeSetup) -> Result<Ending> {
     run.connections.listener = run.folder().and_then(|folder| control::listen(&folder).ok());
     if run.policy.gateway.enabled {
-        run.route();
+        run.route_through_gateway();
     } else if run.policy.provider.has_limits() && run.opening.mode == Mode::Enforce && !run.opening.is_job {
         run.recorder
             .stderr
-            .print("the limits in [provider] do not hold this run: they need gateway.enabled".to_owned());
+            .print("the limits in [provider] are not enforced for this run; set gateway.enabled".to_owned());
     }
     let mut connection = membership::join(&mut run);
     if let Some(ending) = queue::wait_for_admission(&mut run, &mut connection)? {
         return Ok(ending);
     }
-    let scope = match scope::begin(&mut run, probe_setup.excluded.clone()) {
+    let scope = match scope::record_start(&mut run, setup.excluded.clone()) {
         Ok(scope) => scope,
         Err(error) => {
             run.recorder.stderr.print(format!("{error:#}"));
-            run.recorder.observe(Observation::StartFailed { reason: format!("{error:#}"), exit: Ending::REFUSED });
+            queue::observe(&mut run, Observation::StartFailed { reason: format!("{error:#}"), exit: Ending::REFUSED });
             return Ok(run.close_unstarted());
         }
     };
+    // Reading the worktree may have taken long, and a signal from that time must keep the agent from starting.
+    if scope.is_some() && queue::take_signals(&mut run, &Receiver::new()?) == Some(Waiting::Closed) {
+        return Ok(run.close_unstarted());
+    }
+    fork_keeper(run, setup, scope, connection)
+}
+
+fn fork_keeper(
+    mut run: Run,
+    setup: ProbeSetup,
+    scope: Option<scope::Start>,
+    connection: Option<Connection>,
+) -> Result<Ending> {
     run.mark_reflog();
     platform::become_subreaper().context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
-    let origin = job_control::Origin::note();
+    let origin = Origin::note();
     // A shell that execs us leaves us its own children.
     let foreign = Tree::supervised().entries.into_iter().map(|entry| entry.id).collect();
     processes::claim(run.opening.id.as_str());
     let (guards_end, keepers_end) = GuardChannel::pair()?;
     if let Some(keeper) = os::fork().context("cannot start the keeper")? {
-        let connections = Connections { reflog: run.connections.reflog, ..Connections::default() };
-        drop((keepers_end, std::mem::replace(&mut run.connections, connections), connection, scope));
-        return guard::Guard { keeper, channel: guards_end, foreign, origin }.watch(run, pty);
+        run.connections = Connections { reflog: run.connections.reflog, ..Connections::default() };
+        drop((keepers_end, connection, scope));
+        return Guard { keeper, channel: guards_end, foreign, origin }.watch(run, pty);
     }
     drop(guards_end);
     platform::become_subreaper()?;
-    let (signals, (events, inbox), (spawner, spawn_requests)) =
-        (signals::Receiver::new()?, event_loop::channel(), reaper::spawner()?);
-    let mut tracer = trace::Tracer::default();
-    let started = spawn::agent(&run, &origin, pty, &mut tracer);
-    let mut event_loop = EventLoop::new(run, origin, (events.clone(), inbox), Some(keepers_end.clone()));
-    let agent = started.as_ref().ok().map(|started| started.agent_process.agent.pid);
-    let ending =
-        reaper::reap_during(&signals, Some(&keepers_end), (agent, tracer, Some(spawn_requests)), &events, move || {
-            event_loop.workers.spawner = Some(spawner);
-            event_loop.keep_in_touch(connection);
-            event_loop.begin(started, probe_setup, scope);
-            event_loop.conduct()
-        })?;
-    keepers_end.send(&guard_channel::GuardMessage::Finished(ending));
+    let signals = Receiver::new()?;
+    let (spawner, spawn_requests) = reaper::spawn_channel()?;
+    let mut reaper =
+        Reaper { guard: Some(keepers_end.clone()), spawn_requests: Some(spawn_requests), ..Reaper::default() };
+    let started = spawn::first_attempt(&run, &origin, pty, &mut reaper.tracer);
+    reaper.agent = started.as_ref().ok().map(|started| started.agent.id.pid);
+    let mut keeper = EventLoop::new(run, origin, Events::clone(&reaper.events), Some(keepers_end.clone()));
+    keeper.workers.spawner = Some(spawner);
+    let ending = reaper.run_beside(&signals, move || {
+        keeper.listen_to_daemon(connection);
+        keeper.take_first_start(started, setup, scope);
+        keeper.run_to_close()
+    })?;
+    keepers_end.send(&GuardMessage::Finished(ending));
     Ok(Ending::Code(0))
 }

@@ -1,78 +1,67 @@
-//! What the keeper does when a command on its socket asks, and the same deeds when the engine does.
+//! Answers the commands that arrive on the run's socket, and types messages at the agent's prompt.
 
-use super::event_loop::{Event, EventLoop};
-use super::process::pause::Pause;
+use super::event_loop::EventLoop;
+use super::events::Event;
+use super::watch::ONLY_WATCHED;
 use super::workers::probes::{self, PendingInput};
-use crate::checkpoint::Occasion;
 use crate::ipc::control::{self, Reply, Request};
 use crate::os::signals::ReceivedSignal;
-use loopwarden_model::{AgentId, Answer, Observation, Process};
-use loopwarden_probes::redact;
-use nix::libc::SIGCONT;
+use loopwarden_model::text::excerpt;
+use loopwarden_model::{AgentId, Observation, Process, SensitiveText};
+use loopwarden_probes::excerpts::sensitive;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-const ANSWER_WIDTH: usize = 8000;
+/// What the engine is told of a request. `None` for the requests that do not concern the engine.
+pub fn observation_of(request: &Request, by: Option<Process>) -> Option<Observation> {
+    Some(match request {
+        Request::Stop => Observation::StopRequested { by },
+        Request::Pause => Observation::PauseRequested { by },
+        Request::Resume => Observation::ResumeRequested,
+        Request::Answer { incident, answer, by } => {
+            Observation::Answered { incident: incident.clone(), answer: answer.with_text(sensitive), by: by.clone() }
+        }
+        Request::Fail { log, original } => Observation::FailureReported {
+            log: SensitiveText::new(original.as_ref().unwrap_or(log).clone(), log.clone()),
+        },
+        Request::Attach | Request::Send { .. } => return None,
+    })
+}
 
 impl EventLoop {
-    pub fn obey(&mut self, request: Request, by: Option<Process>, client: UnixStream) {
-        let reply = match request {
-            Request::Send { agent, text, wait } => {
-                let done = Box::new(move |sent: Reply| drop(control::send(&client, &sent)));
-                return self.type_in(agent, text, wait, done);
+    pub fn take_request(&mut self, request: Request, by: Option<Process>, client: UnixStream) {
+        let reply = move |reply: Reply| drop(control::send(&client, &reply));
+        match (observation_of(&request, by), request) {
+            (_, Request::Stop) if self.run.is_watched => {
+                self.observe(Observation::WatchEnded { has_ended: false });
+                reply(Ok(()));
             }
-            Request::Stop => {
-                self.observe(Observation::StopRequested { by });
-                Ok(())
-            }
-            Request::Attach => Err("only a run started with --detach or --pty has a terminal to attach to".to_owned()),
-            _ if !self.run.recorder.engine.is_running() => Err("the run is ending".to_owned()),
-            Request::Pause if self.agent_process.is_none() => Err("no agent is running just now".to_owned()),
-            Request::Pause => {
-                self.freeze(format!("paused{}", by.map(|process| format!(" by {process}")).unwrap_or_default()));
-                Ok(())
-            }
-            Request::Resume => {
-                self.turn.take().inspect(|_| self.observe(Observation::Admitted));
-                self.resume();
-                // After Ctrl-Z it was the terminal that stopped it, and not we.
-                self.pass_on(&ReceivedSignal { number: SIGCONT, sender: None, from_kernel: false });
-                Ok(())
-            }
-            Request::Answer { incident, answer, by } => self.take_answer(incident, answer, by),
-            Request::Fail { log } => {
-                self.observe(Observation::FailureReported { log });
-                Ok(())
-            }
-        };
-        let _ = control::send(&client, &reply);
+            _ if self.run.is_watched => reply(Err(ONLY_WATCHED.to_owned())),
+            (Some(command), _) => reply(self.take_command(command)),
+            (None, Request::Send { agent, text, wait }) => self.type_in(agent, text, wait, Box::new(reply)),
+            (None, _) => reply(Err("only a run started with --detach or --pty has a terminal to attach to".to_owned())),
+        }
     }
 
-    fn take_answer(&mut self, incident: String, answer: Answer, by: String) -> Reply {
-        let answer = match answer {
-            Answer::Reply(text) => {
-                self.run.recorder.engine.hinders_reply().map_or(Ok(()), Err)?;
-                Answer::Reply(redact::text(&text[..text.floor_char_boundary(ANSWER_WIDTH)]))
-            }
-            other => other,
-        };
-        self.observe(Observation::Answered { incident, answer, by });
+    /// The command has taken effect by the time that its sender gets the reply.
+    fn take_command(&mut self, command: Observation) -> Reply {
+        self.run.recorder.engine.refusal(&command).map_or(Ok(()), Err)?;
+        self.is_hurried |= matches!(command, Observation::StopRequested { .. });
+        let is_resume = command == Observation::ResumeRequested;
+        self.observe(command);
+        self.carry_out_actions();
+        if is_resume {
+            // Thawing continues only the processes that we stopped, and job control may have stopped the agent.
+            self.pass_on(&ReceivedSignal::CONTINUE);
+        }
         Ok(())
     }
 
-    pub fn freeze(&mut self, reason: String) {
-        if self.pause.is_none() {
-            self.pause = Some(Pause::begin(self.sparing.clone()));
-            self.workers.checkpoint(Occasion::Routine);
-            self.observe(Observation::RunPaused { reason });
-        }
-    }
-
     fn type_in(&mut self, agent: Option<AgentId>, text: String, wait: Duration, done: Box<dyn FnOnce(Reply) + Send>) {
-        if self.agent_process.is_none() || self.pause.is_some() {
+        if self.agent.is_none() || self.pause.is_some() {
             return done(Err("its agent is not running just now".to_owned()));
         }
-        self.workers.ask_watcher(probes::Request::Send(PendingInput {
+        self.workers.ask_probes(probes::Request::Send(PendingInput {
             agent,
             text,
             until: Instant::now() + wait,
@@ -80,12 +69,13 @@ impl EventLoop {
         }));
     }
 
-    /// For the engine, which is told how it went.
-    pub fn send(&mut self, agent: Option<AgentId>, text: String) {
-        let (events, excerpt) = (self.workers.events.clone(), redact::quote(&text, 200));
+    /// Types the engine's message, and tells the engine how that went.
+    pub fn send_to_agent(&mut self, agent: Option<AgentId>, text: &SensitiveText) {
+        let events = self.workers.events.clone();
+        let quote = excerpt(text.redacted(), 200);
         let done = move |sent: Reply| {
-            events.offer(Event::Observed(Observation::MessageSent { text: excerpt, problem: sent.err() }));
+            events.send_now(Event::Observed(Observation::MessageSent { text: quote, problem: sent.err() }));
         };
-        self.type_in(agent, text, self.run.policy.quota.confirm.0, Box::new(done));
+        self.type_in(agent, text.original().to_owned(), self.run.policy.quota.confirm.0, Box::new(done));
     }
 }

@@ -11,16 +11,20 @@ use crate::store::recorder::Recorder;
 use crate::store::task_lock::TaskLock;
 use crate::{gateway, os};
 use anyhow::Context;
-use loopwarden_model::{Ending, Export, Mode, Observation, Opening, Repository, Slowdown};
+use loopwarden_model::{
+    Action, Ending, Export, Incident, IncidentKind, Mode, Observation, Opening, Repository, Slowdown, State,
+};
 use loopwarden_policies::Policy;
 use loopwarden_probes::commits;
 use loopwarden_telemetry::otlp::Target;
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// One run, from its opening to its close.
+#[expect(clippy::struct_excessive_bools, reason = "unrelated facts")]
 pub struct Run {
     pub opening: Opening,
     pub policy: Policy,
@@ -34,7 +38,9 @@ pub struct Run {
     pub artifacts: Option<PathBuf>,
     /// The user named the task.
     pub is_named: bool,
-    /// It is another run's verification or mediator.
+    /// `watch` observes a process that we did not start.
+    pub is_watched: bool,
+    /// This run is another run's verification or mediator.
     pub is_helper: bool,
     /// The conversation that the next attempt goes on with.
     pub conversation: Option<String>,
@@ -44,7 +50,7 @@ pub struct Run {
     pub connections: Connections,
 }
 
-/// What a run gains on its way to the start.
+/// The sockets, senders and cursors that a run opens on its way to the start.
 #[derive(Default)]
 pub struct Connections {
     /// Where `--detach` waits to hear whether the agent started.
@@ -58,19 +64,46 @@ pub struct Connections {
     /// How far the worktree's reflog has been read.
     pub(super) reflog: u64,
     pub(super) otlp_sender: Option<OtlpSender>,
-    pub(super) post: Option<RunNotifier>,
+    pub(super) notifier: Option<RunNotifier>,
 }
 
 impl Run {
-    /// `None` if it has no record.
+    /// `None` if the run has no record.
     pub(super) fn folder(&self) -> Option<PathBuf> {
         Some(self.recorder.home()?.path(Folder::Runs, &self.opening.id))
     }
 
-    /// The worktree that the agent has moved to, if it has left the one that it began in.
+    /// The worktree that the agent has moved to, if it has left its first worktree.
     pub(super) fn moved_to(&self) -> Option<&Path> {
         let worktree = &*self.opening.repository.as_ref()?.worktree;
         (!self.opening.directory.starts_with(worktree)).then_some(worktree)
+    }
+
+    /// The engine's next action. An action that a person should know of is printed on the way.
+    pub(super) fn next_action(&mut self) -> Option<Action> {
+        let action = self.recorder.actions.pop_front()?;
+        if let Action::OpenIncident(Incident { kind, summary, .. })
+        | Action::MoveIncident { kind, summary, tier: 1, .. } = &action
+        {
+            // A person at the terminal already sees what waits for them there.
+            let is_on_screen =
+                matches!(kind, IncidentKind::NeedsHuman | IncidentKind::Silence) && std::io::stderr().is_terminal();
+            if !is_on_screen && self.opening.mode != Mode::Child {
+                self.recorder.stderr.print(summary.clone());
+            }
+        } else if let Action::SetStatus { agent: None, status } = &action
+            && status.state == State::Parked
+        {
+            self.recorder.stderr.print(format!("the run is parked: {}", status.reason));
+        }
+        Some(action)
+    }
+
+    /// Lets the `run --detach` command return, if it is still waiting.
+    pub(super) fn answer_launcher(&mut self, start: &detach::Start) {
+        if let Some(launcher) = self.connections.launcher.take() {
+            let _ = control::send(&launcher, start);
+        }
     }
 
     pub(super) fn enter_worktree(&mut self, repository: &Repository) {
@@ -86,14 +119,14 @@ impl Run {
             self.connections.otlp_sender =
                 Some(OtlpSender::start(home.clone(), self.opening.id.clone(), target, self.policy.slo.0.clone()));
         }
-        let pages =
+        let notifies =
             self.opening.delivers_itself && self.opening.mode != Mode::Child && !self.policy.notify.0.is_empty();
-        if let Some(home) = self.recorder.home().filter(|_| pages && self.connections.post.is_none()) {
-            self.connections.post = Some(RunNotifier::start(home.clone(), self.opening.id.clone(), &self.policy));
+        if let Some(home) = self.recorder.home().filter(|_| notifies && self.connections.notifier.is_none()) {
+            self.connections.notifier = Some(RunNotifier::start(home.clone(), self.opening.id.clone(), &self.policy));
         }
     }
 
-    /// Commits from here on are the run's.
+    /// Marks the point after which commits are the run's.
     pub(super) fn mark_reflog(&mut self) {
         self.connections.reflog = self.opening.repository.as_ref().map_or(0, commits::mark);
         self.read_branch();
@@ -104,20 +137,20 @@ impl Run {
         let (branch, mut commits) =
             (commits::branch(repository), commits::made_since(repository, &mut self.connections.reflog));
         // A guard that takes over reads from the run's start.
-        let told = self
+        let known = self
             .recorder
             .report
             .committed
             .last()
             .and_then(|last| commits.iter().rposition(|commit| commit.id == last.id));
-        commits.drain(..told.map_or(0, |place| place + 1));
+        commits.drain(..known.map_or(0, |place| place + 1));
         if !commits.is_empty() || branch.is_some() && branch != self.recorder.report.branch {
             self.recorder.observe(Observation::BranchRead { branch, commits });
         }
     }
 
-    /// A gateway that cannot be opened costs the metering, and not the run.
-    pub(super) fn route(&mut self) {
+    /// If the gateway cannot be opened, the run goes on unmetered.
+    pub(super) fn route_through_gateway(&mut self) {
         match gateway::Plan::new(&self.arguments, &self.policy, self.opening.detached, self.folder()) {
             Ok(plan) => {
                 for gap in &plan.gaps {
@@ -131,20 +164,23 @@ impl Run {
         }
     }
 
-    /// Tells whoever waits why the agent was never started, and closes the run.
+    /// Closes the run, and tells a waiting launcher why the agent was never started.
     pub(super) fn close_unstarted(&mut self) -> Ending {
-        let verdict = self.recorder.verdict();
+        let verdict = self.recorder.engine.verdict();
         let refusal = detach::Start::Err((verdict.cause.summary, verdict.exit));
         let ending = self.close();
-        self.connections.launcher.take().map(|launcher| control::send(&launcher, &refusal));
+        self.answer_launcher(&refusal);
         ending
     }
 
-    /// Frees the task, writes the last record, leaves the artifacts and delivers the telemetry.
+    /// Frees the task, writes the last record, writes the artifacts and delivers the telemetry.
     pub(super) fn close(&mut self) -> Ending {
-        self.task_lock.as_ref().inspect(|lock| lock.release());
-        // Still there only if nothing used it.
-        self.private_tmux.as_ref().map(std::fs::remove_dir);
+        if let Some(lock) = &self.task_lock {
+            lock.release();
+        }
+        if let Some(folder) = &self.private_tmux {
+            let _ = std::fs::remove_dir(folder);
+        }
         self.recorder.close();
         if let Some(folder) = &self.artifacts {
             let home = self.recorder.home().context("the run has no record");
@@ -153,12 +189,14 @@ impl Run {
             }
         }
         self.start_senders();
-        let post = self.connections.post.take().map(|post| (post.hurry(), post));
+        let notifier = self.connections.notifier.take().map(|notifier| (notifier.hurry(), notifier));
         let problems = [
             self.connections.otlp_sender.take().and_then(OtlpSender::finish),
-            post.and_then(|(since, post)| post.finish(since)),
+            notifier.and_then(|(since, notifier)| notifier.finish(since)),
         ];
-        problems.into_iter().flatten().for_each(|problem| self.recorder.stderr.print(problem));
-        self.recorder.verdict().exit
+        for problem in problems.into_iter().flatten() {
+            self.recorder.stderr.print(problem);
+        }
+        self.recorder.engine.verdict().exit
     }
 }

@@ -91,18 +91,40 @@ impl From<&RunReport> for Brief {
     }
 }
 
-/// For the kinds whose summaries quote a screen, a command or its output.
-fn without_content(kind: IncidentKind, summary: &str) -> &str {
+/// What replaces the summary of a kind that may quote a screen, a command or its output.
+fn summary_without_content(kind: IncidentKind, headline: Option<&str>) -> Option<&str> {
+    use IncidentKind as Kind;
     match kind {
-        IncidentKind::Stall => "the agent has stalled: it brings nothing new",
-        IncidentKind::Silence => "the agent may have stalled, or be waiting on a screen that cannot be seen",
-        IncidentKind::NeedsHuman => "the agent waits for a person at its terminal",
-        IncidentKind::Limit => "one of its processes broke a limit",
-        IncidentKind::Health => summary.split(": ").next().unwrap_or_default(),
-        IncidentKind::Scope if summary.contains('`') => "it ran a command that is in risk.commands",
-        // The rest names the sender of a signal by its command line.
-        IncidentKind::Failure | IncidentKind::Supervisor => summary.split(" (").next().unwrap_or_default(),
-        _ => summary,
+        Kind::Stall => Some("the agent has stalled: it brings nothing new"),
+        Kind::Silence => Some("the agent may have stalled, or be waiting on a screen that cannot be seen"),
+        Kind::NeedsHuman => Some("the agent waits for a person at its terminal"),
+        Kind::Limit => Some("one of its processes broke a limit"),
+        // Runs that an older release started have no headlines.
+        Kind::Health => headline.or(Some("a health check failed")),
+        Kind::Scope => headline.or(Some("it changed a file or ran a command that policy does not allow")),
+        Kind::Failure => headline.or(Some("the agent failed, or was ended from outside")),
+        Kind::Supervisor => headline.or(Some("a loopwarden process of this run was killed")),
+        Kind::Approval
+        | Kind::Breaker
+        | Kind::Budget
+        | Kind::BudgetWarning
+        | Kind::Bypassed
+        | Kind::Checkpoint
+        | Kind::Cluster
+        | Kind::Deadline
+        | Kind::Duplicate
+        | Kind::ErrorBudget
+        | Kind::Finding
+        | Kind::Ghost
+        | Kind::GroupLoss
+        | Kind::Login
+        | Kind::Overloaded
+        | Kind::Quota
+        | Kind::Rollback
+        | Kind::Throttled
+        | Kind::Trigger
+        | Kind::Unmetered
+        | Kind::Verification => None,
     }
 }
 
@@ -116,7 +138,7 @@ fn choices(about: &About, has_run: bool) -> Vec<Choice> {
             ("escalate", r#"{"decision":"escalate"}"#.to_owned()),
         ],
         _ => {
-            let is_judged = matches!(about.kind, IncidentKind::Approval | IncidentKind::Scope);
+            let is_judged = about.kind.needs_approval();
             let offered =
                 [("approve", "", is_judged), ("reject", "", is_judged), ("reply", " TEXT", has_run), ("ack", "", true)];
             offered
@@ -131,11 +153,14 @@ fn choices(about: &About, has_run: bool) -> Vec<Choice> {
 
 impl Message {
     fn new(mut incident: About, run: Option<&RunReport>, (event, number): (&str, usize), has_content: bool) -> Self {
-        if !has_content {
-            incident.summary = without_content(incident.kind, &incident.summary).into();
+        let own =
+            run.and_then(|run| run.incidents.iter().find(|own| own.id == incident.id && own.kind == incident.kind));
+        let headline = own.and_then(|own| own.headline.as_deref());
+        if let Some(summary) = summary_without_content(incident.kind, headline).filter(|_| !has_content) {
+            summary.clone_into(&mut incident.summary);
         }
         let failed = run.and_then(|run| run.verifications.iter().find(|check| !check.passed)).filter(|_| has_content);
-        let tried = run.into_iter().flat_map(|run| &run.tried);
+        let tried = run.map(|run| if has_content { &run.tried } else { &run.tried_headlines });
         let finding = run.and_then(|run| loopwarden_model::Finding::likeliest(&run.findings));
         let mut message = Self {
             version: VERSION,
@@ -145,19 +170,9 @@ impl Message {
             choices: choices(&incident, run.is_some()),
             incident,
             run: run.map(Brief::from),
-            // A mediator is often a model that has read the agent's output.
-            tried: tried
-                .map(|tried| {
-                    tried
-                        .split(": ")
-                        .next()
-                        .filter(|start| !has_content && start.starts_with("the mediator"))
-                        .unwrap_or(tried)
-                        .to_owned()
-                })
-                .collect(),
+            tried: tried.cloned().unwrap_or_default(),
             finding: finding.map(loopwarden_model::Finding::with_fix),
-            evidence: failed.map(|check| check.output.clone()),
+            evidence: failed.map(|check| check.output.redacted().to_owned()),
             others: Vec::new(),
             text: String::new(),
         };
@@ -217,7 +232,9 @@ impl Message {
         let event = if self.event == "opened" { incident.severity.to_string() } else { self.event.clone() };
         let mut text = line("", &format!("[{event}] {} on {}: {}", excerpt(owner, 80), self.host, incident.kind), 200)
             + &line("", &incident.summary, 500);
-        text.extend((incident.runs > 1).then(|| format!("One cause has struck {}.\n", counted(incident.runs, "run"))));
+        text.extend(
+            (incident.runs > 1).then(|| format!("The same cause affects {}.\n", counted(incident.runs, "run"))),
+        );
         text.extend(self.finding.iter().map(|finding| line("Finding: ", finding, 400)));
         text.extend(
             self.tried[self.tried.len().saturating_sub(TRIED_SHOWN)..].iter().map(|tried| line("Tried: ", tried, 120)),

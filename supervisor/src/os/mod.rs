@@ -10,6 +10,6 @@ mod sys;
 pub mod trace;
 
 pub use sys::{
-    InheritedSignals, Placement, abandon_child, close_inherited_descriptors, fork, kill, redirect_inherited,
+    InheritedSignals, Placement, abandon_child, close_inherited_descriptors, fork, redirect_inherited,
     start_as_inherited, take_over_signals,
 };

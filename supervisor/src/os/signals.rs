@@ -1,7 +1,7 @@
 //! Names signals, receives them with their senders, and sends them only to proven processes.
 
 use super::{catch, sys};
-use loopwarden_model::{Ending, Process, ProcessId};
+use loopwarden_model::{Ending, Observation, Process, ProcessId};
 use loopwarden_probes::processes::{self, Entry};
 use nix::errno::Errno;
 use nix::libc;
@@ -9,13 +9,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 #[cfg(target_os = "linux")]
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
 use rustix::process::WaitStatus;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-/// A handler that returns from one of these meets it again.
+/// These are never caught: the fault would repeat as soon as the handler returned.
 const FAULTS: [Signal; 4] = [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL];
 
 /// A signal that came to the guard or the keeper.
@@ -28,6 +29,9 @@ pub struct ReceivedSignal {
 }
 
 impl ReceivedSignal {
+    /// A CONT of our own making.
+    pub const CONTINUE: Self = Self { number: libc::SIGCONT, sender: None, from_kernel: false };
+
     #[cfg_attr(not(target_os = "linux"), expect(unused_variables, reason = "only Linux has a code for the kernel"))]
     fn new(number: i32, pid: i32, code: i32) -> Self {
         #[cfg(target_os = "linux")]
@@ -42,8 +46,21 @@ impl ReceivedSignal {
         Self { number, sender, from_kernel }
     }
 
+    /// Under `nohup`, a hang-up means nothing to the run.
+    fn is_ignored_hang_up(&self) -> bool {
+        self.number == libc::SIGHUP && sys::is_ignored(libc::SIGHUP)
+    }
+
     pub fn asks_to_end(&self) -> bool {
-        name(self.number).asks_to_end()
+        name(self.number).asks_to_end() && !self.is_ignored_hang_up()
+    }
+
+    /// `None` for the signals that the engine has no use for, such as those of job control.
+    pub fn observation(&self) -> Option<Observation> {
+        use libc::{SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+        let is_routine = matches!(self.number, SIGCHLD | SIGWINCH | SIGURG | SIGCONT | SIGTSTP | SIGTTIN | SIGTTOU);
+        (!is_routine && !self.is_ignored_hang_up())
+            .then(|| Observation::SignalReceived { signal: name(self.number), sender: self.sender.clone() })
     }
 
     pub fn is_from(&self, pid: i32) -> bool {
@@ -72,7 +89,7 @@ impl Receiver {
         Ok(Self::Handler { caught: Signal::iterator().filter(is_caught).collect(), reading, writing })
     }
 
-    /// The next that has come. Never waits.
+    /// The next signal that has arrived. Never waits.
     pub fn take(&self) -> Option<ReceivedSignal> {
         match self {
             #[cfg(target_os = "linux")]
@@ -90,7 +107,7 @@ impl Receiver {
         }
     }
 
-    /// Waits for a signal or for one of the sources, and says which of those can be read.
+    /// Waits for a signal or for one of the sources, and says which sources can be read.
     pub fn wait<const N: usize>(
         &self,
         sources: [Option<BorrowedFd<'_>>; N],
@@ -110,7 +127,7 @@ impl Receiver {
     }
 
     /// Lets a signal that is pending have the effect that it would have had without us.
-    pub fn suffer(&self, signal: Signal) {
+    pub fn deliver(&self, signal: Signal) {
         let let_through = || unblocked(signal.into(), || ());
         match self {
             Self::Handler { writing, caught, .. } if caught.contains(signal) => {
@@ -126,7 +143,9 @@ impl Receiver {
 }
 
 fn unblocked<T>(signals: SigSet, work: impl FnOnce() -> T) -> T {
-    let (_, result, _) = (signals.thread_unblock(), work(), signals.thread_block());
+    let _ = signals.thread_unblock();
+    let result = work();
+    let _ = signals.thread_block();
     result
 }
 
@@ -148,16 +167,26 @@ pub fn ending(status: WaitStatus) -> Option<Ending> {
 
 /// Signals this very process and no later owner of its pid. `ESRCH` means that it has gone.
 pub fn send(process: ProcessId, signal: Signal) -> Result<(), Errno> {
+    send_number(process, signal as i32)
+}
+
+/// Like `send`, and also for real-time signals, which have no names.
+pub fn send_number(process: ProcessId, signal: i32) -> Result<(), Errno> {
     // The handle is taken before the check, so the process that passes the check is the one signalled.
     #[cfg(target_os = "linux")]
-    let handle = processes::handle(process.pid).zip(rustix::process::Signal::from_named_raw(signal as i32));
+    let handle = processes::handle(process.pid);
     Entry::find(process).ok_or(Errno::ESRCH)?;
     #[cfg(target_os = "linux")]
-    if let Some((handle, signal)) = handle {
-        return rustix::process::pidfd_send_signal(handle, signal)
-            .map_err(|error| Errno::from_raw(error.raw_os_error()));
+    if let Some(handle) = handle {
+        return sys::signal_by_handle(handle.as_fd(), signal);
     }
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(process.pid), signal)
+    sys::kill(Pid::from_raw(process.pid), signal)
+}
+
+/// Signals a process group only while `member` is in it, since a group's id cannot be reused until it is empty.
+pub fn send_to_group(member: ProcessId, group: Pid, signal: i32) -> Result<(), Errno> {
+    let is_member = nix::unistd::getpgid(Some(Pid::from_raw(member.pid))) == Ok(group) && Entry::find(member).is_some();
+    if is_member && group.as_raw() > 0 { sys::kill(Pid::from_raw(-group.as_raw()), signal) } else { Err(Errno::ESRCH) }
 }
 
 /// Exits with the status, or dies by the signal.

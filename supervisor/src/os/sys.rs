@@ -1,6 +1,7 @@
 //! The system calls that have no safe wrapper.
 #![allow(unsafe_code)]
 
+use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{ForkResult, Pid};
@@ -35,9 +36,26 @@ pub fn set_ignored(signal: i32, ignored: bool) -> bool {
 }
 
 /// `kill(2)`, for real-time signals too, which nix has no names for.
-pub fn kill(target: Pid, signal: i32) {
+pub fn kill(target: Pid, signal: i32) -> Result<(), Errno> {
     // SAFETY: it takes two numbers and touches no memory.
-    unsafe { libc::kill(target.as_raw(), signal) };
+    Errno::result(unsafe { libc::kill(target.as_raw(), signal) }).map(drop)
+}
+
+/// `pidfd_send_signal(2)`, for real-time signals too.
+#[cfg(target_os = "linux")]
+pub fn signal_by_handle(process: BorrowedFd<'_>, signal: i32) -> Result<(), Errno> {
+    let no_info = std::ptr::null::<libc::siginfo_t>();
+    // SAFETY: the descriptor is borrowed, and with a null `info` the call touches no memory.
+    Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, process.as_raw_fd(), signal, no_info, 0) })
+        .map(drop)
+}
+
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeroes are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Returns the child's pid in the parent, and `None` in the child.
@@ -157,8 +175,8 @@ pub fn die_by(signal: i32) -> ! {
         libc::sigdelset(&raw mut others, signal);
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const others, std::ptr::null_mut());
     }
-    kill(Pid::this(), signal);
-    // PID 1 cannot die by its own signal, and says it the way a shell does.
+    let _ = kill(Pid::this(), signal);
+    // PID 1 cannot die by its own signal, so it exits with the status that a shell would report.
     std::process::exit(128 + signal)
 }
 

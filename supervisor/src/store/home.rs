@@ -8,6 +8,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub const JOURNAL: &str = "journal.jsonl";
+pub const FEEDBACK_TEXT: &str = "feedback.txt";
+pub const FEEDBACK_JSON: &str = "feedback.json";
 
 #[derive(Clone)]
 pub struct Home {
@@ -57,7 +59,7 @@ pub fn lock_file(path: &Path) -> io::Result<File> {
     open_private(path).and_then(|file| file.lock().map(|()| file))
 }
 
-/// Makes a private file unless it is there. Of two that try at once, one wins whole.
+/// Makes a private file unless it is there. If two processes try at once, one's whole content wins.
 pub fn create_once<T: AsRef<[u8]>>(path: &Path, content: impl FnOnce() -> Result<T>) -> Result<()> {
     if let Some(folder) = path.parent().filter(|_| !path.exists()) {
         create_private_folder(folder)?;
@@ -77,32 +79,34 @@ impl Home {
         Ok(Self { state: folder("XDG_STATE_HOME", ".local/state").context("neither HOME nor LOOPWARDEN_HOME is set")? })
     }
 
-    /// For a command that starts in another directory, where a relative name would lead elsewhere.
+    /// Makes `LOOPWARDEN_HOME` absolute for a command that starts in another directory.
     pub fn pass_to(&self, command: &mut std::process::Command) {
-        variable("LOOPWARDEN_HOME").map(|_| command.env("LOOPWARDEN_HOME", &self.state));
+        if variable("LOOPWARDEN_HOME").is_some() {
+            command.env("LOOPWARDEN_HOME", &self.state);
+        }
     }
 
-    fn shelf(&self, shelf: Folder) -> PathBuf {
-        self.state.join(match shelf {
+    fn folder(&self, kind: Folder) -> PathBuf {
+        self.state.join(match kind {
             Folder::Runs => "runs",
             Folder::Live => "live",
             Folder::Ended => "ended",
         })
     }
 
-    pub fn path(&self, shelf: Folder, id: &RunId) -> PathBuf {
-        self.shelf(shelf).join(id.as_str())
+    pub fn path(&self, kind: Folder, id: &RunId) -> PathBuf {
+        self.folder(kind).join(id.as_str())
     }
 
-    pub fn list(&self, shelf: Folder) -> Vec<RunId> {
-        let entries = fs::read_dir(self.shelf(shelf)).into_iter().flatten().flatten();
+    pub fn list(&self, kind: Folder) -> Vec<RunId> {
+        let entries = fs::read_dir(self.folder(kind)).into_iter().flatten().flatten();
         entries.filter_map(|entry| RunId::parse(entry.file_name().to_str()?)).collect()
     }
 
     /// Fails if the id was ever used here.
     pub fn create_run(&self, id: &RunId) -> io::Result<()> {
-        let shelves = [Folder::Runs, Folder::Live, Folder::Ended].map(|shelf| self.shelf(shelf));
-        shelves.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))?;
+        let folders = [Folder::Runs, Folder::Live, Folder::Ended].map(|kind| self.folder(kind));
+        folders.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))?;
         DirBuilder::new().mode(0o700).create(self.path(Folder::Runs, id))
     }
 
@@ -136,7 +140,7 @@ impl Home {
         self.state.join("fleet.json")
     }
 
-    /// It exists for a run that a daemon has known, which the next daemon then waits for.
+    /// Marks a run that a daemon has known. The next daemon waits for such runs to reconnect.
     pub fn daemon_marker(&self, id: &RunId) -> PathBuf {
         self.path(Folder::Runs, id).join("guest")
     }
@@ -145,7 +149,7 @@ impl Home {
         self.state.join("token")
     }
 
-    /// It exists while the task's last run has failed.
+    /// Marks a task whose last run failed.
     pub fn failure_mark(&self, task: &str) -> PathBuf {
         self.task_file(task, "failed")
     }
@@ -164,12 +168,11 @@ impl Home {
     }
 
     pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
-        // Steps are stored as the agent wrote them, so only the journal's redacted excerpts outlive the run.
-        // The agent's settings may hold its keys.
-        for file in [self.steps_file(id), self.daemon_marker(id)]
-            .into_iter()
-            .chain([crate::ipc::control::SOCKET, "settings.json"].map(|name| self.path(Folder::Runs, id).join(name)))
-        {
+        // The steps, the feedback and the agent's settings are not redacted, so they must not outlive the run.
+        for file in [self.steps_file(id), self.daemon_marker(id)].into_iter().chain(
+            [crate::ipc::control::SOCKET, "settings.json", FEEDBACK_TEXT, FEEDBACK_JSON]
+                .map(|name| self.path(Folder::Runs, id).join(name)),
+        ) {
             let _ = fs::remove_file(file);
         }
         fs::rename(self.path(Folder::Live, id), self.path(Folder::Ended, id))

@@ -2,6 +2,7 @@
 
 pub mod home;
 pub mod journal;
+pub mod launch;
 pub mod ledger;
 pub mod output_log;
 pub mod recorder;

@@ -11,16 +11,19 @@ use loopwarden_model::{
     Action, Checkpoint, Entry, Observation, Opening, Outcome, ProcessId, Record, RunId, RunReport, Verdict,
 };
 use loopwarden_policies::{Engine, Loaded, Policy};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 pub struct Recorder {
     /// `None` when the run has no record.
     home: Option<Home>,
     journal: Option<Writer>,
-    /// Once the journal is full.
+    /// Set once the journal has reached `run.journal_size`.
     thinning: Option<Thinning>,
     warned: bool,
     pub engine: Engine,
+    /// What the engine has decided, and the keeper has yet to carry out.
+    pub actions: VecDeque<Action>,
     /// All that has been recorded so far.
     pub report: RunReport,
     began: Instant,
@@ -28,7 +31,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// `home` is the reason for having none, if there is none.
+    /// An error in `home` is printed as the reason why the run has no record.
     pub fn open(home: Result<Home>, opening: &Opening, policy: &Policy) -> Self {
         let mut recorder = Self::unrecorded(opening, policy);
         let created = home.and_then(|home| {
@@ -51,10 +54,20 @@ impl Recorder {
         let mut report = RunReport::default();
         report.open(opening.clone(), jiff::Timestamp::now());
         let (began, stderr) = (Instant::now(), DeferredStderr::default());
-        Self { home: None, journal: None, thinning: None, warned: false, engine, report, began, stderr }
+        Self {
+            home: None,
+            journal: None,
+            thinning: None,
+            warned: false,
+            actions: VecDeque::new(),
+            engine,
+            report,
+            began,
+            stderr,
+        }
     }
 
-    /// Takes up a journal whose writer died, with the engine as that writer left it.
+    /// Takes over a journal whose writer died, and replays it to bring the engine to the same state.
     pub fn resume(home: &Home, id: &RunId) -> Result<Resumed> {
         let (journal, records) = Writer::resume(&home.journal(id))?;
         let Some(Entry::Opened(mut opening)) = records.first().map(|first| first.entry.clone()) else {
@@ -67,14 +80,14 @@ impl Recorder {
         recorder.began = recorder.began.checked_sub(elapsed).unwrap_or(recorder.began);
         let (mut verdict, mut last_checkpoint, mut agent_process) = (None, None, None);
         for record in &records {
-            match &record.entry {
-                Entry::Observed(Observation::WorktreeEntered(repository)) => {
-                    opening.repository = Some(repository.clone());
-                }
-                Entry::Observed(Observation::CheckpointSaved(saved)) => last_checkpoint = Some(saved.clone()),
-                Entry::Observed(Observation::AttemptStarted { process, .. }) => agent_process = Some(*process),
-                Entry::Closed(written) => verdict = Some(written.clone()),
-                _ => {}
+            if let Entry::Observed(Observation::WorktreeEntered(repository)) = &record.entry {
+                opening.repository = Some(repository.clone());
+            } else if let Entry::Observed(Observation::CheckpointSaved(saved)) = &record.entry {
+                last_checkpoint = Some(saved.clone());
+            } else if let Entry::Observed(Observation::AttemptStarted { process, .. }) = &record.entry {
+                agent_process = Some(*process);
+            } else if let Entry::Closed(written) = &record.entry {
+                verdict = Some(written.clone());
             }
             recorder.report.absorb(record.clone());
         }
@@ -84,8 +97,9 @@ impl Recorder {
 
     /// The policy that another run was started with.
     pub fn policy_of(home: &Home, id: &RunId) -> Result<Policy> {
-        let opening = super::journal::opening(&home.journal(id))?;
-        Ok(Loaded::from_json(&opening.policy_name, &opening.policy)?.policy)
+        let original = super::launch::Launch::read(home, id).map(|launch| launch.policy);
+        let policy = original.or_else(|_| super::journal::opening(&home.journal(id)).map(|opening| opening.policy))?;
+        Ok(Loaded::from_json("", &policy)?.policy)
     }
 
     /// Goes on with the clock of `earlier`, which belongs to the same run and boot.
@@ -107,49 +121,43 @@ impl Recorder {
         self.engine.next_deadline().map(|deadline| self.began + deadline)
     }
 
-    pub fn advance(&mut self) -> Vec<Action> {
+    pub fn advance(&mut self) {
         let now = self.now();
         let actions = self.engine.advance(now);
-        self.write_decisions(now, actions)
+        self.write_decisions(now, actions);
     }
 
-    pub fn observe(&mut self, mut observation: Observation) -> Vec<Action> {
+    pub fn observe(&mut self, mut observation: Observation) {
         if let Observation::TokensUsed { call, .. } = &mut observation {
             call.cost = self.engine.policy().cost_of(call);
         }
         let now = self.now();
         let actions = self.engine.observe(now, &observation);
         self.write(now, Entry::Observed(observation));
-        self.write_decisions(now, actions)
-    }
-
-    pub fn best_finding(&self) -> Option<&loopwarden_model::Finding> {
-        self.engine.best_finding()
-    }
-
-    pub fn verdict(&self) -> Verdict {
-        self.engine.verdict()
+        self.write_decisions(now, actions);
     }
 
     pub fn close(&mut self) {
-        // Left among the live, a run whose end was not written is closed by the next command instead.
-        if self.write(self.now(), Entry::Closed(self.verdict()))
+        let verdict = self.engine.verdict();
+        // A run whose last record cannot be written stays marked as live, and the next command closes it.
+        if self.write(self.now(), Entry::Closed(verdict.clone()))
             && let Some(home) = &self.home
         {
             let _ = home.mark_ended(&self.report.id);
-            let _ = match self.verdict().outcome {
-                Outcome::Done | Outcome::Verified => std::fs::remove_file(home.failure_mark(&self.report.task)),
-                Outcome::Stopped if !self.engine.has_raised_an_incident() => Ok(()),
-                _ => std::fs::write(home.failure_mark(&self.report.task), ""),
-            };
+            let marker = home.failure_mark(&self.report.task);
+            if verdict.outcome.is_success() {
+                let _ = std::fs::remove_file(marker);
+            } else if verdict.outcome != Outcome::Stopped || self.engine.has_raised_an_incident() {
+                let _ = std::fs::write(marker, "");
+            }
         }
     }
 
-    fn write_decisions(&mut self, now: Duration, actions: Vec<Action>) -> Vec<Action> {
-        for action in &actions {
+    fn write_decisions(&mut self, now: Duration, actions: Vec<Action>) {
+        for action in actions {
             self.write(now, Entry::Decided(action.clone()));
+            self.actions.push_back(action);
         }
-        actions
     }
 
     fn write(&mut self, now: Duration, entry: Entry) -> bool {

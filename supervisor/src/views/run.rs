@@ -57,7 +57,8 @@ fn page(run: &RunReport) -> Page {
             .filter(|summary| !is_the_cause(summary)),
     );
     for check in &run.verifications {
-        let lines: Vec<_> = check.output.lines().filter(|_| !check.passed).map(|line| excerpt(line, 200)).collect();
+        let lines: Vec<_> =
+            check.output.redacted().lines().filter(|_| !check.passed).map(|line| excerpt(line, 200)).collect();
         let end = lines[lines.len().saturating_sub(OUTPUT_SHOWN)..].iter().map(|line| format!("| {line}"));
         page.add(
             "verification",

@@ -10,7 +10,7 @@ use crate::answers::RestartRequest;
 use crate::keeper;
 use crate::os::stderr::print_message;
 use crate::store::home::Home;
-use crate::store::journal;
+use crate::store::launch::Launch;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use loopwarden_model::{Ending, Mode, RunId, Session};
@@ -61,7 +61,7 @@ pub struct Options {
     /// The id that a loop's firing has chosen; the task is the loop
     #[arg(long, hide = true, value_parser = run_id)]
     firing: Option<RunId>,
-    /// A shim was called, so the command runs whatever goes wrong with us
+    /// A shim was called, so the command runs even if loopwarden fails
     #[arg(long, hide = true)]
     shim: bool,
     /// A verification or a mediator, which leaves no record of its own
@@ -98,9 +98,9 @@ impl Options {
     fn policy(&self, surroundings: Surroundings<'_>, session: Option<&Session>) -> Result<Loaded> {
         let choice = self.policy.clone().with("run.label", self.naming.label.clone());
         if let Some(again) = &self.again {
-            let opening = journal::opening(&Home::locate()?.journal(&again.run))?;
-            return Ok(Loaded::from_json(&opening.policy_name, &opening.policy)?);
-        } else if self.is_ours() {
+            let launch = Launch::read(&Home::locate()?, &again.run)?;
+            return Ok(Loaded::from_json(&launch.policy_name, &launch.policy)?);
+        } else if self.is_part_of_a_run() {
             return choice.load_sets_alone();
         }
         let project = session.and_then(|session| session.project.as_deref());
@@ -116,14 +116,16 @@ impl Options {
     }
 
     fn mode(&self, has_parent: bool) -> Mode {
-        match () {
-            () if self.watch_only => Mode::WatchOnly,
-            () if has_parent && !self.detach && (self.shim || !self.policy.is_explicit()) => Mode::Child,
-            () => Mode::Enforce,
+        if self.watch_only {
+            Mode::WatchOnly
+        } else if has_parent && !self.detach && (self.shim || !self.policy.is_explicit()) {
+            Mode::Child
+        } else {
+            Mode::Enforce
         }
     }
 
-    /// The command line, with what keeps Codex within reach.
+    /// The command line, with the arguments that keep Codex inside the run's process tree.
     fn arguments(&self, mode: Mode, policy: &Policy) -> Vec<OsString> {
         let is_own = mode != Mode::WatchOnly && !policy.codex.shared_daemon;
         let mut arguments = is_own
@@ -137,14 +139,16 @@ impl Options {
     }
 
     /// Gives the run its firing's payload, or that of the run which it follows.
-    fn bring_payload(&self, home: &Home, id: &RunId) {
+    fn link_payload(&self, home: &Home, id: &RunId) {
         let source = self.again.as_ref().map(|again| home.payload(&again.run));
         let source = source.or(self.firing.as_ref().map(|id| home.payloads().join(id.as_str())));
-        source.map(|source| std::fs::hard_link(source, home.payload(id)));
+        if let Some(source) = source {
+            let _ = std::fs::hard_link(source, home.payload(id));
+        }
     }
 
-    /// It does a piece of another run's work.
-    fn is_ours(&self) -> bool {
+    /// Whether this run is a job or a helper run, which do a piece of another run's work.
+    fn is_part_of_a_run(&self) -> bool {
         self.job.is_some() || self.helper
     }
 }

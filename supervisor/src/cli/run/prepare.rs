@@ -5,6 +5,7 @@ use crate::keeper::io::relay;
 use crate::keeper::{self, Run};
 use crate::os::stderr::print_message;
 use crate::store::home::Home;
+use crate::store::launch::Launch;
 use crate::store::ledger::Ledger;
 use crate::store::recorder::Recorder;
 use crate::store::task_lock::TaskLock;
@@ -29,19 +30,13 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let variable = |name: &str| {
         watched.map_or_else(|| secrets::variable(name), |process| process.variable(name)?.into_string().ok())
     };
-    let home = if options.helper { Err(anyhow::anyhow!("an errand has no record")) } else { Home::locate() };
+    let home = if options.helper { Err(anyhow::anyhow!("a helper run has no record")) } else { Home::locate() };
     let parent = home.as_ref().ok().and_then(|home| live_parent(home, &variable));
-    let (directory, is_ours) = (std::env::current_dir().unwrap_or_default(), options.is_ours());
-    let session = orchestrator::session(&variable).filter(|_| parent.is_none() && !is_ours && options.firing.is_none());
+    let (directory, is_part_of_a_run) = (std::env::current_dir().unwrap_or_default(), options.is_part_of_a_run());
+    let session =
+        orchestrator::session(&variable).filter(|_| parent.is_none() && !is_part_of_a_run && options.firing.is_none());
     let loaded = options.policy(Surroundings { directory: &directory, variable: &variable }, session.as_ref())?;
-    if options.helper {
-        // The keeper that started us had every signal blocked.
-        nix::sys::signal::SigSet::empty().thread_set_mask()?;
-    }
-    if options.job.is_some() {
-        // An agent may end a tool call's whole session, and the job must outlive the call.
-        nix::unistd::setsid()?;
-    }
+    separate_from_caller(&options)?;
     let artifacts = options.artifacts.as_deref().map(artifacts_folder).transpose()?;
     ensure!(
         processes::proc_is_ours(),
@@ -58,10 +53,13 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let delivers_itself = loaded.policy.run.deliver_before_exit
         || std::process::id() == 1
         || around.as_ref().is_some_and(|around| around.delivers_itself);
-    let (otlp, export) =
-        (!is_ours).then(|| choose_export(&loaded.policy, home.as_ref().ok(), delivers_itself)).flatten().unzip();
+    let (otlp, export) = (!is_part_of_a_run)
+        .then(|| choose_export(&loaded.policy, home.as_ref().ok(), delivers_itself))
+        .flatten()
+        .unzip();
     let (traceparent, starts_trace) = trace();
     let own_label = Some(loaded.policy.run.label.0.clone()).filter(|label| *label != default_label());
+    let launch = Launch { command: arguments.clone(), policy_name: loaded.name.clone(), policy: loaded.to_json() };
     let opening = Opening {
         format: JOURNAL_FORMAT,
         follows_failure: home.as_ref().is_ok_and(|home| home.failure_mark(&task).exists()),
@@ -89,16 +87,16 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         ),
         follows: options.again.as_ref().map(|again| again.run.clone()),
         variants: loaded.variants.clone(),
-        policy: redact::json(loaded.to_json()),
+        policy: redact::json(launch.policy.clone()),
         policy_name: loaded.name,
     };
     home.iter().for_each(recovery::close_all);
-    // Before anything is written, so that no signal leaves a run that is lost without ever having started.
+    // Signals are blocked before anything is written, so that none leaves a lost run that never started.
     let inherited = os::take_over_signals()?;
     let is_named = options.naming.task.is_some();
     let lock = home.as_ref().ok().filter(|_| is_named).map(|home| TaskLock::acquire(home, &opening.task, &opening.id));
     let task_lock = lock.transpose()?.flatten();
-    // Only now that neither the policy nor the task refuses the run.
+    // The checkpoint is restored only once neither the policy nor the task lock can refuse the run.
     claimed.as_ref().map(crate::cli::restore::claim).transpose()?;
     let private_tmux = (mode != Mode::WatchOnly && loaded.policy.run.private_tmux)
         .then(|| private_tmux_folder(home.as_ref().ok()))
@@ -108,9 +106,11 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     } else {
         Recorder::open(home, &opening, &loaded.policy)
     };
-    recorder.home().inspect(|home| options.bring_payload(home, &opening.id));
-    let (conversation, briefing) =
-        options.again.map(|again| (again.conversation, Some(again.message))).unwrap_or_default();
+    if let Some(home) = recorder.home() {
+        options.link_payload(home, &opening.id);
+        // Without it the run still works, and a later `retry` says what is missing.
+        let _ = launch.store(home, &opening);
+    }
     Ok(Run {
         opening,
         policy: loaded.policy,
@@ -122,12 +122,25 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         wants_pty,
         artifacts,
         is_named,
+        is_watched: watched.is_some(),
         is_helper: options.helper,
-        conversation,
-        briefing,
+        conversation: options.again.as_ref().and_then(|again| again.conversation.clone()),
+        briefing: options.again.map(|again| again.message),
         otlp,
         connections: keeper::Connections::default(),
     })
+}
+
+fn separate_from_caller(options: &Options) -> Result<()> {
+    if options.helper {
+        // The keeper that started us had every signal blocked.
+        nix::sys::signal::SigSet::empty().thread_set_mask()?;
+    }
+    if options.job.is_some() {
+        // An agent may end a tool call's whole session, and the job must outlive the call.
+        nix::unistd::setsid()?;
+    }
+    Ok(())
 }
 
 fn abandoned(name: &str) -> Result<RunReport> {
@@ -146,7 +159,7 @@ fn trace() -> (String, bool) {
     (trace_context::header(trace, span, is_sampled), given.is_none())
 }
 
-/// A mistake here costs the telemetry, and never the run.
+/// A mistake in the settings turns the export off, and the run goes on.
 fn choose_export(policy: &Policy, home: Option<&Home>, delivers_itself: bool) -> Option<(Target, Export)> {
     let target = secrets::otlp_target(&policy.otlp)
         .inspect_err(|error| print_message(format_args!("nothing is exported: {error:#}")))
@@ -154,7 +167,9 @@ fn choose_export(policy: &Policy, home: Option<&Home>, delivers_itself: bool) ->
     if delivers_itself {
         return Some((target, Export::ByItself));
     }
-    home.map(|home| export::targets::keep(home, &target));
+    if let Some(home) = home {
+        let _ = export::targets::keep(home, &target);
+    }
     let export = Export::ByDaemon { target: target.digest() };
     Some((target, export))
 }

@@ -1,4 +1,4 @@
-//! Makes a run one of the fleet: works out the groups that it belongs to, and tells the daemon.
+//! Joins a run to the fleet: works out the groups that it belongs to, and tells the daemon.
 
 use crate::gateway;
 use crate::ipc::daemon::{Connection, Hello};
@@ -11,11 +11,11 @@ use loopwarden_probes::steps::short_digest;
 use std::path::Path;
 use std::sync::Arc;
 
-/// With these, the program says nothing of what is run.
+/// The names of these programs do not say what is being run.
 const INTERPRETERS: [&str; 12] =
     ["sh", "bash", "dash", "zsh", "env", "python", "node", "npx", "uv", "uvx", "timeout", "docker"];
 
-const START_LASTS: std::time::Duration = std::time::Duration::from_secs(10);
+const STARTUP_TIME: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub fn member(run: &Run) -> Member {
     let opening = &run.opening;
@@ -43,36 +43,46 @@ pub fn member(run: &Run) -> Member {
     }
 }
 
-/// How the run counts toward its breakers; not at all if it was ended from outside, or by its provider.
-pub fn finish(run: &Run, has_progressed: bool) -> Option<RunResult> {
-    let (Verdict { outcome, cause, .. }, report) = (run.recorder.verdict(), &run.recorder.report);
+/// How the run counts toward its breakers. `None` if it was ended from outside, or by its provider.
+pub fn result(run: &Run, has_progressed: bool) -> Option<RunResult> {
+    let (Verdict { outcome, cause, .. }, report) = (run.recorder.engine.verdict(), &run.recorder.report);
     let why = match cause.kind {
         _ if outcome.is_success() || cause.kind == CauseKind::Approval => return Some(RunResult::Succeeded),
-        _ if run.opening.mode != Mode::Enforce || run.recorder.engine.has_provider_trouble() => return None,
+        _ if run.opening.mode != Mode::Enforce || run.recorder.engine.has_provider_error() => return None,
         CauseKind::Exited | CauseKind::Crashed | CauseKind::StartFailed => cause.summary,
-        // Their summaries may quote the agent, and this one may leave the host.
+        // These summaries may quote the agent, and a breaker's reason may be sent off the host.
         CauseKind::Stall | CauseKind::Health | CauseKind::Limit | CauseKind::Verification => {
             format!("the cause was {}", cause.kind)
         }
-        _ => return None,
+        CauseKind::Signalled
+        | CauseKind::Deadline
+        | CauseKind::Requested
+        | CauseKind::Frozen
+        | CauseKind::NotAdmitted
+        | CauseKind::Budget
+        | CauseKind::Scope
+        | CauseKind::Approval
+        | CauseKind::Rejected
+        | CauseKind::Unobserved
+        | CauseKind::Lost => return None,
     };
-    let is_brief = Timestamp::now() < report.started_at + START_LASTS * report.attempts.max(1);
+    let is_brief = Timestamp::now() < report.started_at + STARTUP_TIME * report.attempts.max(1);
     Some(RunResult::Failed { why, at_start: !has_progressed && is_brief && cause.kind != CauseKind::Verification })
 }
 
-/// A run that needs no daemon starts none, and still joins one that is there, whose limits hold for all.
+/// A run that needs no daemon starts none. It still joins a running daemon, whose limits hold for all runs.
 pub fn join(run: &mut Run) -> Option<Connection> {
     let (policy, opening) = (&run.policy, &run.opening);
     let is_exported = matches!(opening.export, Some(Export::ByDaemon { .. }));
     let is_shared = opening.mode == Mode::Enforce && (policy.needs_admission() || policy.gateway.enabled);
-    let pages = opening.mode != Mode::Child && !opening.delivers_itself && !policy.notify.0.is_empty();
+    let notifies = opening.mode != Mode::Child && !opening.delivers_itself && !policy.notify.0.is_empty();
     let is_hosted =
         policy.serve.listen.0.is_some() || policy.retention.is_set() || policy.escalate.heartbeat.0.is_some();
-    let is_needed = is_exported || is_shared || pages || is_hosted;
+    let is_needed = is_exported || is_shared || notifies || is_hosted;
     let home =
         run.recorder.home().filter(|home| !opening.is_job && (is_needed || home.daemon_lock().exists()))?.clone();
-    let mut complaints = Vec::new();
-    let mut or_complain = |error: anyhow::Error| complaints.push(format!("{error:#}"));
+    let mut problems = Vec::new();
+    let mut note_problem = |error: anyhow::Error| problems.push(format!("{error:#}"));
     let hello = Hello {
         member: member(run),
         is_needed,
@@ -84,35 +94,39 @@ pub fn join(run: &mut Run) -> Option<Connection> {
             .token
             .0
             .as_ref()
-            .and_then(|secret| secrets::reveal("serve.token", secret).map_err(&mut or_complain).ok()),
+            .and_then(|secret| secrets::reveal("serve.token", secret).map_err(&mut note_problem).ok()),
         heartbeat: policy
             .escalate
             .heartbeat
             .0
             .as_ref()
-            .and_then(|url| secrets::address("escalate.heartbeat", url).map_err(&mut or_complain).ok()),
-        cluster: secrets::cluster(&policy.cluster).map_err(&mut or_complain).ok().flatten(),
+            .and_then(|url| secrets::address("escalate.heartbeat", url).map_err(&mut note_problem).ok()),
+        cluster: secrets::cluster(&policy.cluster).map_err(&mut note_problem).ok().flatten(),
         notifiers: policy
             .notify
             .0
             .iter()
-            .map(|notifier| Credentials::reveal(notifier).map_err(&mut or_complain).ok())
+            .map(|notifier| Credentials::reveal(notifier).map_err(&mut note_problem).ok())
             .collect(),
     };
     let daemon_client = Arc::new(DaemonClient::new(home, hello));
     let connection = match daemon_client.connect(&mut None) {
         Ok((connection, welcome)) => {
-            complaints.extend(welcome.complaint);
-            welcome.has_notifier.then(|| run.recorder.observe(Observation::NotifierFound));
+            problems.extend(welcome.complaint);
+            if welcome.has_notifier {
+                run.recorder.observe(Observation::NotifierFound);
+            }
             Some(connection)
         }
         Err(error) => {
-            is_needed.then(|| or_complain(error));
+            if is_needed {
+                note_problem(error);
+            }
             None
         }
     };
-    for complaint in complaints {
-        run.recorder.stderr.print(format!("{complaint}; the run goes on"));
+    for problem in problems {
+        run.recorder.stderr.print(format!("{problem}; the run goes on"));
     }
     run.connections.daemon_client = (is_needed || connection.is_some()).then_some(daemon_client);
     connection

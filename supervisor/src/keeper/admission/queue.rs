@@ -1,124 +1,179 @@
-//! Holds a new run while the host is saturated, and then until the fleet lets it start.
+//! Carries out the engine's actions before the first attempt, while the run waits for the host and the fleet.
+//!
+//! The event loop cannot do this: it needs threads, and the guard and the agent must be forked before any exists.
 
-use crate::ipc::control::{self, Request};
+use crate::ipc::control;
 use crate::ipc::daemon::{Connection, KEEP_ALIVE_EVERY};
-use crate::keeper::Run;
-use crate::keeper::detach::Start;
 use crate::keeper::io::control_socket;
-use crate::keeper::workers::probe_setup::REFUSAL_TAKES;
-use crate::os::signals::{self, ReceivedSignal, Receiver};
-use loopwarden_model::text::{bytes, rounded};
-use loopwarden_model::{Directive, Ending, Mode, Observation};
+use crate::keeper::{Run, own_process, requests};
+use crate::os::signals::Receiver;
+use loopwarden_model::text::rounded;
+use loopwarden_model::{Action, AttemptReview, Directive, Ending, HostReading, Observation};
 use loopwarden_policies::Policy;
 use loopwarden_probes::host;
 use std::io::BufReader;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-/// In milliseconds. Spread out, so that a crowd of waiting runs does not all start on one good reading.
-const LOOK_EVERY: std::ops::Range<u16> = 1000..5000;
+/// A shell loop that ignores our exit status would otherwise fill the disk with refused runs.
+pub const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+/// Spread out, so that many waiting runs do not all start on one good reading.
+const MEASURE_EVERY_MS: std::ops::Range<u16> = 1000..5000;
 
-fn saturation(policy: &Policy) -> Option<String> {
-    let memory = || {
-        policy.host.memory.bytes(Some(u64::MAX))?;
-        let memory = host::memory()?;
-        let limit = policy.host.memory.bytes(Some(memory.total)).filter(|limit| memory.used > *limit)?;
-        Some(format!("{} of memory is in use, over host.memory of {}", bytes(memory.used), bytes(limit)))
-    };
-    let load = || {
-        let limit = policy.host.load.0?;
-        let load = host::load_per_core().filter(|load| *load > f64::from(limit))?;
-        Some(format!("the load is {load:.1} for each core, over host.load of {limit}"))
-    };
-    memory().or_else(load)
+/// What the engine has last asked for.
+#[derive(PartialEq)]
+pub enum Waiting {
+    ForHost(String),
+    ForFleet,
+    ToStart,
+    Closed,
+}
+
+/// Tells the engine, and returns what it asks for, if that has changed.
+pub fn observe(run: &mut Run, observation: Observation) -> Option<Waiting> {
+    run.recorder.observe(observation);
+    let mut waiting = None;
+    while let Some(action) = run.next_action() {
+        match action {
+            Action::SlowDown(slowdown) => run.connections.slowdowns.push(slowdown),
+            Action::AwaitHost { reason } => waiting = Some(Waiting::ForHost(reason)),
+            Action::AwaitAdmission { .. } => waiting = Some(Waiting::ForFleet),
+            Action::StartFirstAttempt => waiting = Some(Waiting::ToStart),
+            // Nothing has been started, so there is nothing to settle.
+            Action::Settle { .. } => run.recorder.observe(Observation::AttemptSettled(AttemptReview::default())),
+            Action::Close => waiting = Some(Waiting::Closed),
+            Action::Cancel { .. } | Action::StopRun { .. } | Action::Withhold { .. } | Action::SetStatus { .. }
+            | Action::OpenIncident(_) | Action::MoveIncident { .. } | Action::ResolveIncident { .. }
+            // These need an agent.
+            | Action::StartAttempt { .. } | Action::Send { .. } | Action::Verify | Action::AskMediator { .. }
+            | Action::Freeze { .. } | Action::Thaw | Action::Look | Action::SetHealth { .. }
+            | Action::StopProcess { .. } | Action::StopTool { .. } => {}
+        }
+    }
+    waiting
 }
 
 /// Returns an ending if the run was refused, or told to end while it waited.
 pub fn wait_for_admission(run: &mut Run, connection: &mut Option<Connection>) -> anyhow::Result<Option<Ending>> {
-    let is_over = run.opening.mode == Mode::Enforce && {
-        let signals = Receiver::new()?;
-        wait_for_room(run, &signals).and_then(|()| wait_for_leave(run, &signals, connection)).is_none()
-    };
-    if is_over {
-        let ending = run.close_unstarted();
-        (ending == Ending::REFUSED).then(|| std::thread::sleep(REFUSAL_TAKES));
-        return Ok(Some(ending));
+    let mut queue = Queue { run, connection, signals: Receiver::new()? };
+    let mut waiting = queue.measure_host();
+    loop {
+        waiting = match waiting {
+            Waiting::ForHost(reason) => queue.wait_for_host(reason),
+            Waiting::ForFleet => queue.wait_for_fleet(),
+            Waiting::ToStart => break,
+            Waiting::Closed => {
+                let ending = run.close_unstarted();
+                if ending == Ending::REFUSED {
+                    std::thread::sleep(REFUSAL_DELAY);
+                }
+                return Ok(Some(ending));
+            }
+        };
     }
-    run.connections.daemon_client.as_ref().inspect(|daemon_client| daemon_client.mark_admitted());
+    if let Some(daemon) = &run.connections.daemon_client {
+        daemon.mark_admitted();
+    }
     Ok(None)
 }
 
-/// `None` if the run has ended. A child never waits for what its parent uses.
-fn wait_for_room(run: &mut Run, signals: &Receiver) -> Option<()> {
-    let Some(reason) = saturation(&run.policy).filter(|_| run.opening.parent.is_none()) else { return Some(()) };
-    let (max_wait, began) = (run.policy.host.max_wait.0, Instant::now());
-    announce(run, reason, max_wait);
-    while max_wait.is_none_or(|limit| began.elapsed() < limit) && saturation(&run.policy).is_some() {
-        rest(run, signals, None, fastrand::u16(LOOK_EVERY))?;
-    }
-    Some(())
+/// Tells the engine of the signals that have arrived, and returns what it then asks for.
+pub fn take_signals(run: &mut Run, signals: &Receiver) -> Option<Waiting> {
+    let observations = std::iter::from_fn(|| signals.take()).filter_map(|signal| signal.observation());
+    observations.into_iter().find_map(|observation| observe(run, observation))
 }
 
-/// `None` if the run has ended. With no daemon to be had, or one that has hung, it goes on.
-fn wait_for_leave(run: &mut Run, signals: &Receiver, connection: &mut Option<Connection>) -> Option<()> {
-    let Some(daemon_client) = run.connections.daemon_client.clone() else { return Some(()) };
-    daemon_client.ask_for_admission();
-    let mut give_up_at = Instant::now() + KEEP_ALIVE_EVERY;
-    while let Some(open) = connection.as_mut().filter(|_| Instant::now() < give_up_at) {
-        if open.buffer().is_empty() && !rest(run, signals, Some(open), LOOK_EVERY.start)? {
-            continue;
+fn read_host(policy: &Policy) -> HostReading {
+    let memory = policy.host.memory.bytes(Some(u64::MAX)).and_then(|_| host::memory());
+    HostReading {
+        memory: memory.map(|memory| (memory.used, memory.total)),
+        load_per_core: policy.host.load.0.and_then(|_| host::load_per_core()),
+    }
+}
+
+struct Queue<'a> {
+    run: &'a mut Run,
+    connection: &'a mut Option<Connection>,
+    signals: Receiver,
+}
+
+impl Queue<'_> {
+    /// For an observation that the engine always answers.
+    fn decide(&mut self, observation: Observation) -> Waiting {
+        observe(self.run, observation).unwrap_or(Waiting::Closed)
+    }
+
+    fn measure_host(&mut self) -> Waiting {
+        self.decide(Observation::HostMeasured(read_host(&self.run.policy)))
+    }
+
+    fn wait_for_host(&mut self, reason: String) -> Waiting {
+        if self.run.recorder.report.queued_as.is_none() {
+            self.announce(reason, self.run.policy.host.max_wait.0);
         }
-        give_up_at = Instant::now() + KEEP_ALIVE_EVERY * 3;
-        match daemon_client.listen(open) {
-            None => *connection = daemon_client.connect(&mut None).ok().map(|(connection, _)| connection),
-            Some(Some(Directive::Go)) => return Some(()),
-            Some(Some(Directive::Wait(reason))) => announce(run, reason, run.policy.admission.max_wait.0),
-            Some(Some(Directive::Refuse(cause))) => {
-                run.recorder.stderr.print(format!("the run was not started: {}", cause.summary));
-                run.recorder.observe(Observation::LaunchRefused(cause));
-                return None;
+        self.serve(false, fastrand::u16(MEASURE_EVERY_MS)).err().unwrap_or_else(|| self.measure_host())
+    }
+
+    /// If there is no daemon, or it has hung, the run is admitted.
+    fn wait_for_fleet(&mut self) -> Waiting {
+        let Some(daemon) = self.run.connections.daemon_client.clone() else {
+            return self.decide(Observation::Admitted);
+        };
+        daemon.ask_for_admission();
+        let mut give_up_at = Instant::now() + KEEP_ALIVE_EVERY;
+        while let Some(connection) = self.connection.as_ref().filter(|_| Instant::now() < give_up_at) {
+            if connection.buffer().is_empty() {
+                match self.serve(true, MEASURE_EVERY_MS.start) {
+                    Ok(true) => {}
+                    Ok(false) => continue,
+                    Err(closed) => return closed,
+                }
             }
-            Some(_) => {}
+            give_up_at = Instant::now() + KEEP_ALIVE_EVERY * 3;
+            match self.connection.as_mut().and_then(|connection| daemon.listen(connection)) {
+                None => *self.connection = daemon.connect(&mut None).ok().map(|(connection, _)| connection),
+                Some(Some(Directive::Go)) => return self.decide(Observation::Admitted),
+                Some(Some(Directive::Wait(reason))) => self.announce(reason, self.run.policy.admission.max_wait.0),
+                Some(Some(Directive::Refuse(cause))) => {
+                    self.run.recorder.stderr.print(format!("the run was not started: {}", cause.summary));
+                    return self.decide(Observation::LaunchRefused(cause));
+                }
+                Some(None | Some(Directive::Call { .. } | Directive::Budget { .. })) => {}
+            }
         }
+        if self.connection.is_some() {
+            self.run.recorder.stderr.print("the daemon does not answer; the run goes on".to_owned());
+        }
+        self.decide(Observation::Admitted)
     }
-    connection.is_some().then(|| run.recorder.stderr.print("the daemon does not answer; the run goes on".to_owned()));
-    Some(())
-}
 
-fn announce(run: &mut Run, reason: String, max_wait: Option<Duration>) {
-    if run.recorder.report.queued_as.is_none() {
-        let at_most = max_wait.map(|limit| format!(", for {} at most", rounded(limit))).unwrap_or_default();
-        run.recorder.stderr.print(format!("waiting to start{at_most}: {reason}"));
+    fn announce(&mut self, reason: String, max_wait: Option<Duration>) {
+        if self.run.recorder.report.queued_as.is_none() {
+            let at_most = max_wait.map(|limit| format!(", for {} at most", rounded(limit))).unwrap_or_default();
+            self.run.recorder.stderr.print(format!("waiting to start{at_most}: {reason}"));
+        }
+        observe(self.run, Observation::RunQueued { reason, process: own_process() });
+        self.run.answer_launcher(&Ok(()));
     }
-    run.recorder.observe(Observation::RunQueued { reason, process: crate::keeper::own_process() });
-    run.connections.launcher.take().map(|launcher| control::send(&launcher, &Start::Ok(())));
-}
 
-/// Takes commands and signals for a while. Returns whether the daemon has spoken, or `None` if the run has ended.
-fn rest(run: &mut Run, signals: &Receiver, connection: Option<&Connection>, milliseconds: u16) -> Option<bool> {
-    let sources =
-        [run.connections.listener.as_ref().map(AsFd::as_fd), connection.map(|connection| connection.get_ref().as_fd())];
-    let [has_client, has_word] = signals.wait(sources, milliseconds);
-    let has_ended = take_signal(run, signals).is_some() || has_client && obey(run).is_some();
-    (!has_ended).then_some(has_word)
-}
+    /// Takes commands and signals for a while. Returns whether the daemon has sent something, or the run's end.
+    fn serve(&mut self, listens_to_daemon: bool, milliseconds: u16) -> Result<bool, Waiting> {
+        let daemon =
+            self.connection.as_ref().filter(|_| listens_to_daemon).map(|connection| connection.get_ref().as_fd());
+        let sources = [self.run.connections.listener.as_ref().map(AsFd::as_fd), daemon];
+        let [has_client, has_message] = self.signals.wait(sources, milliseconds);
+        let end = take_signals(self.run, &self.signals).or_else(|| if has_client { self.take_command() } else { None });
+        end.map_or(Ok(has_message), Err)
+    }
 
-/// `None` unless it ends the run.
-fn obey(run: &mut Run) -> Option<()> {
-    let (client, _) = run.connections.listener.as_ref()?.accept().ok()?;
-    client.set_read_timeout(Some(control::ANSWER_WITHIN)).ok()?;
-    let is_stop = matches!(control::receive(&mut BufReader::new(&client))?, Request::Stop);
-    let by = control_socket::sender(&client);
-    let _ = control::send(&client, &if is_stop { Ok(()) } else { Err("the run is queued, and has not started") });
-    is_stop.then(|| drop(run.recorder.observe(Observation::StopRequested { by })))
-}
-
-/// `None` unless it ends the run.
-fn take_signal(run: &mut Run, signals: &Receiver) -> Option<()> {
-    let ReceivedSignal { number, sender, .. } =
-        std::iter::from_fn(|| signals.take()).find(ReceivedSignal::asks_to_end)?;
-    let signal = signals::name(number);
-    run.recorder.observe(Observation::SignalReceived { signal: signal.clone(), sender });
-    run.recorder.observe(Observation::AttemptEnded { ending: Ending::Signal(signal) });
-    Some(())
+    fn take_command(&mut self) -> Option<Waiting> {
+        let (client, _) = self.run.connections.listener.as_ref()?.accept().ok()?;
+        client.set_read_timeout(Some(control::ANSWER_WITHIN)).ok()?;
+        let request = control::receive(&mut BufReader::new(&client))?;
+        let command =
+            requests::observation_of(&request, control_socket::sender(&client)).ok_or("the run has not started");
+        let command = command.and_then(|command| self.run.recorder.engine.refusal(&command).map_or(Ok(command), Err));
+        let _ = control::send(&client, &command.as_ref().map(drop));
+        observe(self.run, command.ok()?)
+    }
 }

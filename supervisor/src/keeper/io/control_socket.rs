@@ -2,7 +2,7 @@
 
 use super::terminal::Terminal;
 use crate::ipc::control::{self, ANSWER_WITHIN, Reply, Request};
-use crate::keeper::event_loop::{Event, Events};
+use crate::keeper::events::{Event, Events};
 use loopwarden_probes::processes;
 use std::io::{self, BufReader};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -12,12 +12,12 @@ use std::thread;
 pub fn serve(listener: &UnixListener, events: &Events, terminal: Option<&Arc<Terminal>>) {
     for client in listener.incoming() {
         let Ok(client) = client else {
-            // Most likely out of descriptors, which trying again at once would not cure.
+            // Most likely out of descriptors, and trying again at once would fail too.
             thread::sleep(ANSWER_WITHIN / 10);
             continue;
         };
         let (events, terminal) = (events.clone(), terminal.cloned());
-        let _ = thread::Builder::new().spawn(move || serve_one(client, &events, terminal.as_deref()));
+        let _ = crate::keeper::spawn_thread("control client", move || serve_one(client, &events, terminal.as_deref()));
     }
 }
 

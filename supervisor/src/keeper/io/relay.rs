@@ -1,6 +1,6 @@
 //! Carries the agent's output to the launcher unchanged, and shows each chunk to a listener on the way.
 
-use crate::keeper::BACKGROUND_NAME;
+use loopwarden_probes::processes::BACKGROUND_NAME;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use std::fs::File;

@@ -41,12 +41,12 @@ impl Pty {
     /// Types our standard input into the terminal from now on, and returns its master side.
     pub fn feed_from_stdin(self) -> File {
         let keyboard = self.master.try_clone();
-        thread::spawn(move || {
+        let _ = crate::keeper::spawn_thread("keyboard", move || {
             let (mut keyboard, mut keys, mut in_a_line) = (keyboard?, [0; 4096], false);
             loop {
                 match io::stdin().read(&mut keys) {
                     Ok(0) if io::stdin().is_terminal() => return Ok(()),
-                    // The first one only sends an unfinished line.
+                    // After an unfinished line, the first Ctrl-D only sends that line.
                     Ok(0) => return keyboard.write_all(&END_OF_INPUT.repeat(1 + usize::from(in_a_line))),
                     Ok(length) => {
                         in_a_line = keys[length - 1] != b'\n';
@@ -114,6 +114,10 @@ impl Terminal {
             display.parser.screen_mut().set_size(side(size.ws_row), side(size.ws_col));
         }
         display
+    }
+
+    pub fn has_viewer(&self) -> bool {
+        !self.display().viewers.is_empty()
     }
 
     pub fn keyboard(&self) -> io::Result<File> {

@@ -2,9 +2,10 @@
 
 use super::guard_channel::{GuardChannel, GuardMessage, Incoming};
 use super::job_control::Origin;
-use super::{reaper, spawn};
+use super::reaper::{self, Reaper};
+use super::spawn;
 use crate::keeper::Run;
-use crate::keeper::event_loop::{self, EventLoop};
+use crate::keeper::event_loop::EventLoop;
 use crate::keeper::io::terminal::Pty;
 use crate::os::console::{self, RawMode};
 use crate::os::signals::{self, ReceivedSignal, Receiver};
@@ -27,8 +28,8 @@ pub struct Guard {
     pub origin: Origin,
 }
 
-/// Under `--pty`, the user's terminal as a window on the agent's.
-struct Window {
+/// Under `--pty`, the user's terminal, which shows the agent's terminal.
+struct UserTerminal {
     master: File,
     raw: Option<RawMode>,
 }
@@ -37,11 +38,11 @@ impl Guard {
     pub fn watch(self, run: Run, pty: Option<Pty>) -> Result<Ending> {
         let signals = Receiver::new()?;
         let pty = pty.filter(|_| !run.opening.detached);
-        let mut window = pty.map(|pty| Window { raw: RawMode::enter(), master: pty.feed_from_stdin() });
-        spawn::release_descriptors(window.is_some());
+        let mut terminal = pty.map(|pty| UserTerminal { raw: RawMode::enter(), master: pty.feed_from_stdin() });
+        spawn::release_descriptors(terminal.is_some());
         let (mut finished, mut keeper_ended) = (None, None);
         let keeper_ended = loop {
-            self.pass_on_signals(&signals, window.as_mut());
+            self.pass_on_signals(&signals, terminal.as_mut());
             keeper_ended = keeper_ended.or_else(|| {
                 reaper::collect(Some(self.keeper.as_raw()))
                     .filter(|(pid, _)| *pid == self.keeper.as_raw())
@@ -49,8 +50,8 @@ impl Guard {
                     .last()
             });
             let channel = match (self.channel.listen(), keeper_ended.clone()) {
-                (Incoming::GuardMessage(message), _) => {
-                    finished = self.answer(message, &signals, window.as_mut()).or(finished);
+                (Incoming::Message(message), _) => {
+                    finished = self.answer(message, &signals, terminal.as_mut()).or(finished);
                     continue;
                 }
                 (Incoming::Nothing | Incoming::Gone, Some(ending)) => break ending,
@@ -59,40 +60,40 @@ impl Guard {
             };
             signals.wait([channel], PollTimeout::NONE);
         };
-        drop(window);
+        drop(terminal);
         finished.map_or_else(|| self.take_over(run, keeper_ended, &signals), Ok)
     }
 
-    fn pass_on_signals(&self, signals: &Receiver, mut window: Option<&mut Window>) {
+    fn pass_on_signals(&self, signals: &Receiver, mut terminal: Option<&mut UserTerminal>) {
         while let Some(received) = signals.take() {
-            if let (Some(window), SIGWINCH | SIGCONT) = (&mut window, received.number) {
-                window.raw = window.raw.take().or_else(RawMode::enter);
-                console::size().inspect(|size| console::resize(&window.master, *size));
+            if let (Some(terminal), SIGWINCH | SIGCONT) = (&mut terminal, received.number) {
+                terminal.raw = terminal.raw.take().or_else(RawMode::enter);
+                if let Some(size) = console::size() {
+                    console::resize(&terminal.master, size);
+                }
             }
-            let is_own_doing = [Pid::this(), self.keeper].iter().any(|pid| received.is_from(pid.as_raw()));
-            if received.number != SIGCHLD && !is_own_doing {
+            let is_from_us = [Pid::this(), self.keeper].iter().any(|pid| received.is_from(pid.as_raw()));
+            if received.number != SIGCHLD && !is_from_us {
                 self.channel.send(&GuardMessage::Signal(received));
             }
         }
     }
 
-    /// Returns the run's ending, if that is the tug.
-    fn answer(&self, message: GuardMessage, signals: &Receiver, mut window: Option<&mut Window>) -> Option<Ending> {
+    /// Returns the run's ending, if the message carries it.
+    fn answer(&self, message: GuardMessage, signals: &Receiver, terminal: Option<&mut UserTerminal>) -> Option<Ending> {
         match message {
             GuardMessage::Finished(ending) => return Some(ending),
             GuardMessage::CatchUp => {
-                self.pass_on_signals(signals, window);
+                self.pass_on_signals(signals, terminal);
                 self.channel.send(&GuardMessage::CatchUp);
             }
             GuardMessage::Suspend { agent, signal, whole_group } => {
-                window.as_mut().map(|window| window.raw.take());
+                if let Some(terminal) = terminal {
+                    terminal.raw = None;
+                }
                 if suspend(signals, agent, Signal::try_from(signal).ok()?, whole_group) {
                     // Either we were continued, or the kernel ignored the stop because no shell could undo it.
-                    self.channel.send(&GuardMessage::Signal(ReceivedSignal {
-                        number: SIGCONT,
-                        sender: None,
-                        from_kernel: false,
-                    }));
+                    self.channel.send(&GuardMessage::Signal(ReceivedSignal::CONTINUE));
                 }
                 let _ = kill(Pid::this(), Signal::SIGCONT);
             }
@@ -101,6 +102,7 @@ impl Guard {
         None
     }
 
+    /// Settles and closes the run after the keeper has died.
     fn take_over(self, mut run: Run, keeper_ended: Ending, signals: &Receiver) -> Result<Ending> {
         let (mut agent, mut checkpoint) = (None, None);
         if let Some(mut resumed) = run.recorder.home().and_then(|home| Recorder::resume(home, &run.opening.id).ok()) {
@@ -109,7 +111,7 @@ impl Guard {
             }
             (agent, checkpoint) = (resumed.agent_process, resumed.last_checkpoint);
             if run.opening.repository != resumed.opening.repository {
-                // Where the keeper stood in that worktree's reflog is not known.
+                // How far the keeper had read that worktree's reflog is not known.
                 run.opening.repository = resumed.opening.repository;
                 run.connections.reflog = run.opening.repository.as_ref().map_or(0, loopwarden_probes::commits::mark);
             }
@@ -117,14 +119,16 @@ impl Guard {
             // The old recorder holds the journal's lock, which must last until this process ends.
             std::mem::forget(std::mem::replace(&mut run.recorder, resumed.recorder));
         }
-        agent.filter(|agent| processes::is_running(*agent)).map(|agent| processes::adopt(agent.pid));
-        let (events, inbox) = event_loop::channel();
-        let mut event_loop = EventLoop::new(run, self.origin, (events.clone(), inbox), None);
-        (event_loop.sparing.agent, event_loop.sparing.foreign) = (agent, self.foreign);
-        reaper::reap_during(signals, None, (None, super::trace::Tracer::default(), None), &events, move || {
-            event_loop.workers.start_checkpoints(&event_loop.run, checkpoint);
-            event_loop.supervisor_died(Role::Keeper, Some(keeper_ended));
-            event_loop.conduct()
+        if let Some(agent) = agent.filter(|agent| processes::is_running(*agent)) {
+            processes::adopt(agent.pid);
+        }
+        let reaper = Reaper::default();
+        let mut keeper = EventLoop::new(run, self.origin, reaper.events.clone(), None);
+        (keeper.sparing.agent, keeper.sparing.foreign) = (agent, self.foreign);
+        reaper.run_beside(signals, move || {
+            keeper.workers.start_checkpoints(&keeper.run, checkpoint);
+            keeper.supervisor_died(Role::Keeper, Some(keeper_ended));
+            keeper.run_to_close()
         })
     }
 }
@@ -135,7 +139,7 @@ fn suspend(signals: &Receiver, agent: ProcessId, signal: Signal, whole_group: bo
     let _ = kill(if whole_group { Pid::from_raw(0) } else { Pid::this() }, signal);
     let is_stopped = Entry::find(agent).is_some_and(|entry| entry.is_stopped);
     if is_stopped {
-        signals.suffer(signal);
+        signals.deliver(signal);
     }
     is_stopped
 }

@@ -22,7 +22,7 @@ pub enum GuardMessage {
 }
 
 pub enum Incoming {
-    GuardMessage(GuardMessage),
+    Message(GuardMessage),
     Nothing,
     Gone,
 }
@@ -51,7 +51,7 @@ impl GuardChannel {
         });
         match line {
             Ok(0) => Incoming::Gone,
-            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Incoming::Nothing, Incoming::GuardMessage),
+            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Incoming::Nothing, Incoming::Message),
             // The peer died with tugs unread, which is reported ahead of the tugs that it sent.
             Err(Errno::ECONNRESET) => self.listen(),
             Err(_) => Incoming::Nothing,

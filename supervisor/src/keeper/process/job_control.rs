@@ -1,10 +1,9 @@
 //! Job control: which process group the agent is in, who holds the terminal, and which signals it still needs.
 
 use super::guard_channel::{GuardChannel, GuardMessage};
+use crate::os::console;
 use crate::os::signals::{self, ReceivedSignal};
-use crate::os::{self, console};
 use loopwarden_model::{Ending, ProcessId};
-use loopwarden_probes::processes::Entry;
 use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use nix::sys::termios::{SetArg, tcsetattr};
 use nix::unistd::{Pid, getpgrp, getsid, tcgetpgrp, tcsetpgrp};
@@ -18,7 +17,7 @@ pub const SCREEN_RESET: &[u8] =
 
 /// Where the launcher started us.
 pub struct Origin {
-    pub guard: Pid,
+    pub guard: ProcessId,
     pub group: Pid,
     leads_session: bool,
     /// The terminal and its modes, if our group holds it and it is both our input and our output.
@@ -30,7 +29,12 @@ impl Origin {
         let held = console::is_foreground() && tcgetpgrp(stdout()) == Ok(getpgrp());
         let terminal = stdout().as_fd().try_clone_to_owned().ok().filter(|_| held).map(File::from);
         let terminal = terminal.zip(nix::sys::termios::tcgetattr(stdin()).ok().map(Into::into));
-        Self { guard: Pid::this(), group: getpgrp(), leads_session: getsid(None) == Ok(Pid::this()), terminal }
+        Self {
+            guard: crate::keeper::own_process(),
+            group: getpgrp(),
+            leads_session: getsid(None) == Ok(Pid::this()),
+            terminal,
+        }
     }
 
     pub fn terminal(&self) -> Option<&File> {
@@ -47,7 +51,9 @@ impl Origin {
     }
 
     fn give_terminal(&self, group: Pid) {
-        self.terminal().map(|terminal| tcsetpgrp(terminal, group));
+        if let Some(terminal) = self.terminal() {
+            let _ = tcsetpgrp(terminal, group);
+        }
     }
 
     /// Takes the terminal back from a group that has died, but never from a shell that has moved on.
@@ -58,7 +64,7 @@ impl Origin {
         }
     }
 
-    /// For a full-screen agent that we ended before it could tidy up.
+    /// Restores the terminal's modes after a full-screen agent that we ended before it could do so.
     pub fn reset_terminal(&self) {
         if let Some((terminal, modes)) = self.terminal.as_ref().filter(|_| self.is_foreground(self.group))
             && nix::sys::termios::tcgetattr(terminal).is_ok_and(|now| now.local_flags.bits() != modes.c_lflag)
@@ -71,7 +77,7 @@ impl Origin {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AgentGroup {
-    /// In the launcher's process group, where the terminal's signals reach it directly.
+    /// In the launcher's process group, where the terminal's signals reach the agent directly.
     WithLauncher,
     /// In a group of its own, to which we lend the launcher's terminal.
     Foreground,
@@ -80,19 +86,19 @@ pub enum AgentGroup {
 }
 
 pub struct AgentProcess {
-    pub agent: ProcessId,
-    agent_group: AgentGroup,
+    pub id: ProcessId,
+    group_kind: AgentGroup,
     guard_is_stopped: bool,
     passed_on: Vec<i32>,
 }
 
 impl AgentProcess {
-    pub fn new(agent: ProcessId, agent_group: AgentGroup) -> Self {
-        Self { agent, agent_group, guard_is_stopped: false, passed_on: Vec::new() }
+    pub fn new(id: ProcessId, group_kind: AgentGroup) -> Self {
+        Self { id, group_kind, guard_is_stopped: false, passed_on: Vec::new() }
     }
 
     fn group(&self) -> Pid {
-        Pid::from_raw(self.agent.pid)
+        Pid::from_raw(self.id.pid)
     }
 
     pub fn pass_on(&mut self, received: &ReceivedSignal, origin: &Origin) {
@@ -101,54 +107,61 @@ impl AgentProcess {
         let went_to_group = received.from_kernel
             && (matches!(number, SIGINT | SIGQUIT | SIGTSTP | SIGTTIN | SIGTTOU | SIGWINCH)
                 || matches!(number, SIGHUP | SIGCONT) && !origin.leads_session);
-        let has_it = went_to_group && self.agent_group == AgentGroup::WithLauncher || received.is_from(self.agent.pid);
-        if has_it || Entry::find(self.agent).is_none() {
+        let has_received =
+            went_to_group && self.group_kind == AgentGroup::WithLauncher || received.is_from(self.id.pid);
+        if has_received {
             return;
         }
-        if number == SIGCONT && self.agent_group == AgentGroup::Foreground && origin.is_foreground(origin.group) {
+        if number == SIGCONT && self.group_kind == AgentGroup::Foreground && origin.is_foreground(origin.group) {
             origin.give_terminal(self.group());
         }
         let to_group =
-            self.agent_group != AgentGroup::WithLauncher && (went_to_group || matches!(number, SIGCONT | SIGTSTP));
-        os::kill(Pid::from_raw(if to_group { -self.agent.pid } else { self.agent.pid }), number);
+            self.group_kind != AgentGroup::WithLauncher && (went_to_group || matches!(number, SIGCONT | SIGTSTP));
+        let _ = if to_group {
+            signals::send_to_group(self.id, self.group(), number)
+        } else {
+            signals::send_number(self.id, number)
+        };
         if !self.passed_on.contains(&number) {
             self.passed_on.push(number);
         }
     }
 
-    /// Shows the launcher's shell the stop that it would have seen.
-    pub fn stopped(&mut self, signal: i32, origin: &Origin, guard: &GuardChannel) {
-        let is_lent = self.agent_group == AgentGroup::Foreground;
+    /// Shows the launcher's shell the stop that it would have seen. Returns whether the agent stays stopped.
+    pub fn stopped(&mut self, signal: i32, origin: &Origin, guard: &GuardChannel) -> bool {
+        let is_lent = self.group_kind == AgentGroup::Foreground;
         if is_lent && matches!(signal, SIGTTIN | SIGTTOU) && origin.is_foreground(origin.group) {
-            // `fg` on a job that was running sends no signal, so this is the first that we hear of it.
+            // `fg` sends no signal to a command that is running, so this stop is our first sign of the `fg`.
             origin.give_terminal(self.group());
-            return os::kill(Pid::from_raw(-self.agent.pid), SIGCONT);
+            let _ = signals::send_to_group(self.id, self.group(), SIGCONT);
+            return false;
         }
         let held_terminal = is_lent && origin.is_foreground(self.group());
         if held_terminal {
             origin.give_terminal(origin.group);
         }
         if signal != SIGSTOP {
-            guard.send(&GuardMessage::Suspend { agent: self.agent, signal, whole_group: held_terminal });
+            guard.send(&GuardMessage::Suspend { agent: self.id, signal, whole_group: held_terminal });
         } else if held_terminal {
-            os::kill(origin.guard, SIGSTOP);
-        } else if self.agent_group == AgentGroup::OwnTerminal {
-            guard.send(&GuardMessage::Suspend { agent: self.agent, signal: SIGTSTP, whole_group: false });
+            let _ = signals::send_number(origin.guard, SIGSTOP);
+        } else if self.group_kind == AgentGroup::OwnTerminal {
+            guard.send(&GuardMessage::Suspend { agent: self.id, signal: SIGTSTP, whole_group: false });
         } else {
-            return;
+            return true;
         }
         self.guard_is_stopped = true;
+        true
     }
 
-    /// The agent continued or ended.
+    /// Continues a guard that had stopped along with the agent.
     fn wake_guard(&mut self, origin: &Origin) {
-        if std::mem::take(&mut self.guard_is_stopped) && nix::unistd::getppid() == origin.guard {
-            os::kill(origin.guard, SIGCONT);
+        if std::mem::take(&mut self.guard_is_stopped) {
+            let _ = signals::send_number(origin.guard, SIGCONT);
         }
     }
 
     pub fn continued(&mut self, origin: &Origin) {
-        if self.agent_group == AgentGroup::Foreground && origin.is_foreground(origin.group) {
+        if self.group_kind == AgentGroup::Foreground && origin.is_foreground(origin.group) {
             origin.give_terminal(self.group());
         }
         self.wake_guard(origin);
@@ -156,16 +169,16 @@ impl AgentProcess {
 
     pub fn ended(&mut self, ending: &Ending, origin: &Origin) {
         self.wake_guard(origin);
-        if self.agent_group != AgentGroup::Foreground || !origin.is_foreground(self.group()) {
+        if self.group_kind != AgentGroup::Foreground || !origin.is_foreground(self.group()) {
             return;
         }
         origin.give_terminal(origin.group);
-        // Ctrl-C reached only the agent's group. A script that loops over us stops only if it gets it too.
+        // Ctrl-C reached only the agent's group. A script that runs us in a loop stops only if it gets the signal too.
         if let Ending::Signal(signal) = ending
             && let number @ (SIGINT | SIGQUIT) = signals::number(signal)
             && !self.passed_on.contains(&number)
         {
-            os::kill(Pid::from_raw(-origin.group.as_raw()), number);
+            let _ = signals::send_to_group(origin.guard, origin.group, number);
         }
     }
 }

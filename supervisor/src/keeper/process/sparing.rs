@@ -1,8 +1,8 @@
 //! Decides which of a run's processes to leave alone. A name may spare a process here; nothing here condemns one.
 
-use crate::keeper::BACKGROUND_NAME;
 use loopwarden_model::ProcessId;
 use loopwarden_policies::Globs;
+use loopwarden_probes::processes::BACKGROUND_NAME;
 use loopwarden_probes::processes::{Entry, Tree};
 use loopwarden_probes::servers;
 use std::collections::{HashMap, HashSet};

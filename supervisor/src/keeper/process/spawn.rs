@@ -5,7 +5,6 @@ use super::trace::Tracer;
 use crate::keeper::Run;
 use crate::keeper::io::relay::{self, Stream};
 use crate::keeper::io::terminal::Pty;
-use crate::keeper::restart::Descriptors;
 use crate::os::{self, Placement};
 use loopwarden_model::{AgentKind, Ending, Finding, Mode};
 use loopwarden_probes::forensics::Refusal;
@@ -14,13 +13,13 @@ use nix::errno::Errno;
 use nix::unistd::{Pid, dup2_stdin, dup2_stdout, setpgid};
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 pub struct Started {
-    pub agent_process: AgentProcess,
+    pub agent: AgentProcess,
     pub streams: Vec<Stream>,
     pub pty: Option<Pty>,
     pub kept: Option<Descriptors>,
@@ -29,37 +28,76 @@ pub struct Started {
     pub untraced: Option<Errno>,
 }
 
+/// The agent's standard descriptors, kept for its later attempts.
+pub struct Descriptors {
+    files: [File; 3],
+    /// The position of a file on standard input, to which each attempt goes back.
+    input_offset: Option<u64>,
+}
+
+impl Descriptors {
+    pub fn keep(mut files: [File; 3]) -> Self {
+        Self { input_offset: files[0].stream_position().ok(), files }
+    }
+
+    pub fn input(&self) -> &File {
+        &self.files[0]
+    }
+
+    /// Whether the relays have taken all that was written.
+    pub fn are_drained(&self) -> bool {
+        let is_pipe = |file: &&File| {
+            file.metadata().is_ok_and(|found| std::os::unix::fs::FileTypeExt::is_fifo(&found.file_type()))
+        };
+        self.files[1..]
+            .iter()
+            .filter(is_pipe)
+            .all(|pipe| rustix::io::ioctl_fionread(pipe).is_ok_and(|waiting| waiting == 0))
+    }
+
+    /// A resumed conversation has already read its input, so it gets none unless that is a terminal.
+    pub fn connect(&mut self, command: &mut Command, is_resumed: bool) -> io::Result<()> {
+        let [input, output, errors] = &mut self.files;
+        if let Some(offset) = self.input_offset {
+            let _ = input.seek(io::SeekFrom::Start(offset));
+        }
+        let input = if is_resumed && !input.is_terminal() { Stdio::null() } else { input.try_clone()?.into() };
+        command.stdin(input).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+        Ok(())
+    }
+}
+
 pub struct SpawnError {
     pub reason: String,
     pub exit: Ending,
     pub finding: Option<Box<Finding>>,
 }
 
-pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) -> Result<Started, SpawnError> {
+pub fn first_attempt(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) -> Result<Started, SpawnError> {
     let program = run.arguments[0].display();
-    let own_failure = |error| SpawnError {
+    let setup_error = |error| SpawnError {
         reason: format!("cannot prepare to start {program}: {error}"),
         exit: Ending::REFUSED,
         finding: None,
     };
-    let resumed = run.briefing.as_ref().and_then(|message| run.resumed(message));
+    let resumed = run.briefing.as_ref().and_then(|message| run.resume_command(message));
     let mut command = command(run, resumed.as_ref().unwrap_or(&run.arguments), 1);
     command.envs(run.briefing.iter().flat_map(|message| run.write_feedback(message)));
-    let (streams, mut standard, agent_group) = connect(&mut command, run, origin, pty.as_ref()).map_err(own_failure)?;
-    standard.connect(&mut command, false).map_err(own_failure)?;
-    // While we hold them, their other ends cannot see the agent close them.
+    let (streams, mut standard, agent_group) = connect(&mut command, run, origin, pty.as_ref()).map_err(setup_error)?;
+    standard.connect(&mut command, false).map_err(setup_error)?;
+    // The descriptors are kept only if needed, since their readers see no end of file while we hold them.
     let can_be_told = run.policy.restart.any_command || run.opening.agent != AgentKind::Custom;
-    let may_return = run.opening.mode == Mode::Enforce && can_be_told && run.policy.may_start_again();
-    let kept = Some(standard).filter(|_| may_return || run.opening.detached);
+    let may_start_again = run.opening.mode == Mode::Enforce && can_be_told && run.policy.may_start_again();
+    let kept = Some(standard).filter(|_| may_start_again || run.opening.detached);
     let at = jiff::Timestamp::now();
-    let (child, go, mut failure) = fork_waiting(command).map_err(own_failure)?;
+    let (child, go, mut exec_error) = fork_waiting(command).map_err(setup_error)?;
     // Out of the launcher's group, so that a KILL to that group leaves the keeper to sweep.
     let _leads_a_session = setpgid(Pid::from_raw(0), Pid::from_raw(0));
     let untraced = Tracer::attach(child, run.policy.trace.mode).map(|attached| *tracer = attached).err();
     drop(go);
     tracer.follow_until_exec(child);
     let mut errno = [0; 4];
-    if failure.read_exact(&mut errno).is_ok() {
+    if exec_error.read_exact(&mut errno).is_ok() {
         let errno = Errno::from_raw(i32::from_ne_bytes(errno));
         let (why, exit) = if errno == Errno::ENOENT {
             ("not found", Ending::NOT_FOUND)
@@ -72,15 +110,15 @@ pub fn agent(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut Tracer) 
         return Err(SpawnError { reason: format!("cannot start {program}: {why}"), exit, finding });
     }
     release_descriptors(false);
-    let agent = processes::adopt(child.as_raw()).ok_or_else(|| own_failure(io::Error::other("/proc hides it")))?;
-    Ok(Started { agent_process: AgentProcess::new(agent, agent_group), streams, pty, kept, at, untraced })
+    let agent = processes::adopt(child.as_raw()).ok_or_else(|| setup_error(io::Error::other("/proc hides it")))?;
+    Ok(Started { agent: AgentProcess::new(agent, agent_group), streams, pty, kept, at, untraced })
 }
 
-/// The child starts the command when the first pipe closes, so that the trace misses nothing, and the second says why it could not.
+/// The child execs once the first pipe closes, so that the trace misses nothing. The second pipe brings exec's errno.
 fn fork_waiting(mut command: Command) -> io::Result<(Pid, io::PipeWriter, io::PipeReader)> {
-    let ((mut wait, go), (failure, mut report)) = (io::pipe()?, io::pipe()?);
+    let ((mut wait, go), (exec_error, mut report)) = (io::pipe()?, io::pipe()?);
     if let Some(child) = os::fork()? {
-        return Ok((child, go, failure));
+        return Ok((child, go, exec_error));
     }
     drop(go);
     let _ = wait.read(&mut [0]);
@@ -88,10 +126,10 @@ fn fork_waiting(mut command: Command) -> io::Result<(Pid, io::PipeWriter, io::Pi
     os::abandon_child()
 }
 
-/// Variables to set, and with no value to remove.
+/// Variables to set. One with no value is removed.
 pub type Environment = Vec<(OsString, Option<OsString>)>;
 
-/// What every process of the run is told. An errand's are told of the run that sent it.
+/// The variables that every process of the run gets. A helper run's processes keep those of the run that started it.
 pub fn environment(run: &Run, attempt: u32) -> Environment {
     let steps = run.recorder.home().map_or_else(|| "/dev/null".into(), |home| home.steps_file(&run.opening.id));
     let own = [
@@ -127,7 +165,7 @@ pub fn command(run: &Run, arguments: &[OsString], attempt: u32) -> Command {
     apply(command.args(&arguments[1..]), environment(run, attempt));
     command.envs(run.connections.routing.clone());
     if processes::is_portable() {
-        // A detached run's orphans are nothing to the runs around it.
+        // A detached run's orphans do not belong to the runs around it.
         let around = std::env::var(processes::MARK).ok().filter(|_| !run.opening.detached);
         command.env(processes::MARK, format!("{} {}", run.opening.id, around.unwrap_or_default()).trim_end());
     }

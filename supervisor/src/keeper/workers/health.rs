@@ -1,6 +1,6 @@
 //! Runs one health check again and again, on a thread of its own.
 
-use crate::keeper::event_loop::{Event, Events};
+use crate::keeper::events::{Event, Events};
 use loopwarden_model::{CheckKind, Health, Observation};
 use loopwarden_policies::{CheckTarget, HealthCheck};
 use loopwarden_probes::health::{self, Checked};
@@ -36,7 +36,7 @@ impl Checker {
         }
     }
 
-    /// `wake` closes when the run ends, and speaks when it resumes, since results in a pause were not counted.
+    /// `wake` closes when the attempt ends. A message on it restarts the count after a pause, in which no result counted.
     pub fn keep_checking(&self, wake: &Receiver<()>, events: &Events) {
         let HealthCheck { kind, period, failure_threshold, success_threshold, .. } = self.check;
         let (mut due, mut last, mut repeats) = (Instant::now() + self.check.initial_delay, None, 0);

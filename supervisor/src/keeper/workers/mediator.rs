@@ -1,6 +1,7 @@
-//! Asks the mediator what to do about an incident. Silence or nonsense is a wish to escalate.
+//! Asks the mediator what to do about an incident. No answer, or one that cannot be read, escalates.
 
 use super::helper_run::HelperRun;
+use crate::ipc::control::LONGEST_TEXT;
 use crate::notify::{self, Message};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
@@ -8,19 +9,21 @@ use crate::store::secrets;
 use anyhow::{Context, Result, bail, ensure};
 use loopwarden_model::{Incident, Mediation, RunReport};
 use loopwarden_policies::MediatorSettings;
-use loopwarden_probes::redact;
+use loopwarden_probes::{excerpts, redact};
 use loopwarden_telemetry::web;
 
 const LONGEST_ANSWER: usize = 128 << 10;
-const ADVICE_WIDTH: usize = 8000;
 
 pub fn ask(helper: &HelperRun, settings: &MediatorSettings, run: &RunReport, incident: &Incident) -> Mediation {
     let others = Home::locate().and_then(|home| Ledger::open_on_disk(&home)?.runs(false)).unwrap_or_default();
     let message =
         Message::of_run(run, incident, "mediate", settings.content || settings.command.0.is_some()).beside(&others);
-    let clean = |text: String| redact::text(&text[..text.floor_char_boundary(ADVICE_WIDTH)]);
+    let clean = |reason: String| redact::quote(&reason, 8000);
     match fetch(helper, settings, &message).and_then(|answer| decision(&String::from_utf8_lossy(&answer))) {
-        Ok(Mediation::Retry { advice }) => Mediation::Retry { advice: clean(advice) },
+        Ok(Mediation::Retry { advice }) if advice.original().len() > LONGEST_TEXT => {
+            Mediation::Escalate { reason: format!("its advice is over the limit of {LONGEST_TEXT} bytes") }
+        }
+        Ok(Mediation::Retry { advice }) => Mediation::Retry { advice: excerpts::sensitive(advice.original()) },
         Ok(Mediation::Stop { reason }) => Mediation::Stop { reason: clean(reason) },
         Ok(Mediation::Escalate { reason }) => Mediation::Escalate { reason: clean(reason) },
         Err(error) => Mediation::Escalate { reason: clean(format!("{error:#}")) },
@@ -30,8 +33,8 @@ pub fn ask(helper: &HelperRun, settings: &MediatorSettings, run: &RunReport, inc
 fn fetch(helper: &HelperRun, settings: &MediatorSettings, message: &Message) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(message)?;
     if let Some(script) = &settings.command.0 {
-        let (failure, answer) = helper.run(script, Some(&body), Some(settings.timeout.0))?;
-        return failure.map_or(Ok(answer), |failure| bail!("it {failure}"));
+        let (problem, answer) = helper.run(script, Some(&body), Some(settings.timeout.0))?;
+        return problem.map_or(Ok(answer), |problem| bail!("it {problem}"));
     }
     let url: reqwest::Url =
         secrets::address("mediator.url", settings.url.0.as_ref().context("there is no mediator")?)?.parse()?;
@@ -54,7 +57,7 @@ fn fetch(helper: &HelperRun, settings: &MediatorSettings, message: &Message) -> 
     })
 }
 
-/// The last object that is a decision, since a model puts words and fences around it.
+/// Finds the last JSON object that is a decision, since a model puts words and fences around its answer.
 fn decision(answer: &str) -> Result<Mediation> {
     let at = |(start, _): (usize, &str)| serde_json::Deserializer::from_str(&answer[start..]).into_iter().next()?.ok();
     answer

@@ -1,7 +1,7 @@
-//! Tells the probes where to look, and what the task's earlier runs have to say before this one starts.
+//! Tells the probes where to look.
 
 use crate::keeper::Run;
-use loopwarden_model::{Action, Ending, Mode, ProcessId};
+use loopwarden_model::{Mode, ProcessId};
 use loopwarden_policies::StallAction;
 use loopwarden_probes::forensics::Examiner;
 use loopwarden_probes::history::History;
@@ -16,13 +16,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
-
-/// A shell loop that ignores our status would otherwise fill the disk with refusals.
-pub const REFUSAL_TAKES: Duration = Duration::from_secs(1);
 
 pub struct ProbeSetup {
-    place: Workspace,
+    pub workspace: Workspace,
     /// Files that change without being the agent's work.
     pub excluded: Vec<PathBuf>,
     /// The files that output goes straight to, each with its length before the run.
@@ -55,39 +51,17 @@ impl ProbeSetup {
         let values = std::env::vars_os().filter(|_| !run.is_named).map(|(_, value)| value);
         let words: Vec<_> = run.arguments.iter().cloned().chain(values).collect();
         let command_digest = xxhash_rust::xxh3::xxh3_64(words.join("\0".as_ref()).as_bytes());
-        let place = Workspace::new(&run.opening.directory, excluded.clone(), history, command_digest);
+        let workspace = Workspace::new(&run.opening.directory, excluded.clone(), history, command_digest);
         let is_output_whole =
             run.opening.direct_output.is_none() || !output_files.is_empty() && !stdout().is_terminal();
-        // Repeating a plain command is the user's own business if policy only warns, or if each run is fed something.
-        let is_fed = std::io::stdin()
+        // Repeats of an unnamed command count as one task only if policy stops stalls, and the runs get no input.
+        let has_input = std::io::stdin()
             .as_fd()
             .try_clone_to_owned()
             .and_then(|input| std::fs::File::from(input).metadata())
             .is_ok_and(|input| input.is_file() || input.file_type().is_fifo());
-        let is_remembered = run.is_named || run.policy.stall.action == StallAction::Stop && !is_fed;
-        Self { place, excluded, output_files, is_output_whole, is_remembered }
-    }
-
-    /// Closes the run unstarted if that is what the engine makes of the task's history.
-    pub fn refuse_a_stalled_task(&mut self, run: &mut Run) -> Option<Ending> {
-        let mut is_refused = false;
-        for action in run.recorder.observe(self.place.recall(run.policy.stall.runs.0?)?) {
-            is_refused |= matches!(action, Action::StopRun { .. });
-            if let Action::OpenIncident(incident) = action {
-                run.recorder.stderr.print(incident.summary);
-            }
-        }
-        if !is_refused {
-            return None;
-        }
-        run.recorder.stderr.print(
-            "the run was not started; a change to the files or a pause of stall.slow_poll lets the task run again"
-                .to_owned(),
-        );
-        let ending = run.close();
-        std::thread::sleep(REFUSAL_TAKES);
-        self.place.record_refusal();
-        Some(ending)
+        let is_remembered = run.is_named || run.policy.stall.action == StallAction::Stop && !has_input;
+        Self { workspace, excluded, output_files, is_output_whole, is_remembered }
     }
 
     pub fn watch(
@@ -109,7 +83,7 @@ impl ProbeSetup {
             is_risky: risky.map(|globs| Box::new(move |line: &str| globs.matches_text(line)) as _),
             command,
             started,
-            place: self.place,
+            place: self.workspace,
             steps_file: run.recorder.home().map(|home| home.steps_file(&run.opening.id)),
             parents_steps_file: run
                 .recorder

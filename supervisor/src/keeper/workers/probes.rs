@@ -1,20 +1,19 @@
-//! The threads that read and save beside the conductor. Each may be slow or fail without holding up the run.
+//! The thread that runs the probes, examines failures and types at the agent's prompt.
 
-use crate::checkpoint::{Checkpointer, Occasion};
 use crate::ipc::control::Reply;
-use crate::keeper::event_loop::{Event, Events, Work};
-use loopwarden_model::{AgentId, AttemptReview, Observation, Outcome, ProcessId, Repository, Verdict};
+use crate::keeper::events::{Event, Events, Work};
+use loopwarden_model::{AgentId, AttemptReview, Observation, Outcome, ProcessId, Verdict};
 use loopwarden_probes::agents::SendError;
 use loopwarden_probes::forensics::{Examiner, Refusal};
-use loopwarden_probes::steps;
 use loopwarden_probes::watch::Watch;
 use loopwarden_probes::wire::Exchange;
+use loopwarden_probes::{excerpts, steps};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-/// A wait that overruns by this much was the host's sleep or a freeze, and not the agent's silence.
+/// A wait that overruns by this much means that the host slept or was frozen, and is not the agent's silence.
 const OVERSLEPT: Duration = Duration::from_secs(2);
 
 pub enum Request {
@@ -22,8 +21,11 @@ pub enum Request {
     Examine(Refusal),
     Metered(Box<Exchange>),
     Send(PendingInput),
-    /// The attempt is over, with this verdict so far. The flag: what follows depends on whether it changed any file.
-    Review(Verdict, bool),
+    /// The attempt is over. `needs_files`: what follows depends on whether it changed any file.
+    Review {
+        verdict: Verdict,
+        needs_files: bool,
+    },
     /// Another attempt has started.
     Follow(ProcessId, jiff::Timestamp),
     Finish,
@@ -37,16 +39,42 @@ pub struct PendingInput {
     pub done: Box<dyn FnOnce(Reply) + Send>,
 }
 
-/// Looks at the run until it is finished, and thoroughly whenever asked.
-pub fn watch(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, events: &Events) {
-    let watcher = Watcher { watch, examiner, events, inputs: VecDeque::new(), last_look: Instant::now() };
-    if catch_unwind(AssertUnwindSafe(|| watcher.keep(requests))).is_err() {
-        let reason = "the probes failed, so nothing later was seen or judged".to_owned();
-        events.report([Observation::ReadingMissed { agent: None, reason }]);
+pub fn run(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, events: &Events) {
+    let mut probes = Probes { watch, examiner, events, inputs: VecDeque::new(), last_look: Instant::now() };
+    probes.isolate("the run's start", |probes| events.report(probes.examiner.begin()));
+    loop {
+        let pause = probes.watch.pause();
+        match requests.recv_timeout(pause.saturating_sub(probes.last_look.elapsed())) {
+            Ok(Request::Examine(refusal)) => {
+                probes.isolate("a refused system call", |probes| events.report(probes.examiner.examine(&refusal)));
+            }
+            Ok(Request::Metered(exchange)) => probes.read(|watch| watch.take_exchange(*exchange)),
+            Ok(Request::Send(input)) => probes.inputs.push_back(input),
+            Ok(Request::Follow(command, started)) => probes.watch.follow(command, started),
+            Ok(Request::Look) => {
+                probes.look(pause, |watch| watch.look(true));
+                events.report([Observation::LookTaken]);
+                events.send(Event::Finished(Work::Look));
+            }
+            Ok(Request::Review { verdict, needs_files }) => {
+                probes.look(pause, Watch::read_agents_finally);
+                let review = probes.isolate("the attempt's end", |probes| probes.review(&verdict, needs_files));
+                events.send(Event::Reviewed(review));
+                continue;
+            }
+            Ok(Request::Finish) => return probes.watch.finish(),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        // This runs between requests too, since a busy gateway sends them without a break.
+        if probes.last_look.elapsed() >= pause {
+            probes.look(pause, |watch| watch.look(false));
+            probes.isolate("the agent's prompt", Probes::type_next_input);
+        }
     }
 }
 
-struct Watcher<'a> {
+struct Probes<'a> {
     watch: Watch,
     examiner: Examiner,
     events: &'a Events,
@@ -54,43 +82,25 @@ struct Watcher<'a> {
     last_look: Instant,
 }
 
-impl Watcher<'_> {
-    fn keep(mut self, requests: &Receiver<Request>) {
-        self.events.report(self.examiner.begin());
-        loop {
-            let pause = self.watch.pause();
-            match requests.recv_timeout(pause.saturating_sub(self.last_look.elapsed())) {
-                Ok(Request::Examine(refusal)) => self.events.report(self.examiner.examine(&refusal)),
-                Ok(Request::Metered(exchange)) => {
-                    let observations = self.watch.take_exchange(*exchange);
-                    self.report(observations);
-                }
-                Ok(Request::Send(input)) => self.inputs.push_back(input),
-                Ok(Request::Follow(command, started)) => self.watch.follow(command, started),
-                Ok(Request::Look) => {
-                    self.look(pause, |watch| watch.look(true));
-                    self.events.report([Observation::LookTaken]);
-                    self.events.send(Event::Finished(Work::Look));
-                }
-                Ok(Request::Review(verdict, needs_files)) => {
-                    self.look(pause, Watch::read_agents_finally);
-                    self.review(&verdict, needs_files);
-                    continue;
-                }
-                Ok(Request::Finish) => return self.watch.finish(),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-            // Also between requests, of which a busy gateway brings an endless line.
-            if self.last_look.elapsed() >= pause {
-                self.look(pause, |watch| watch.look(false));
-                self.deliver();
-            }
-        }
+impl Probes<'_> {
+    /// A panic costs only this reading, which becomes unknown.
+    fn isolate<T: Default>(&mut self, subject: &str, read: impl FnOnce(&mut Self) -> T) -> T {
+        catch_unwind(AssertUnwindSafe(|| read(self))).unwrap_or_else(|_| {
+            let reason = format!("an internal error kept {subject} from being read");
+            self.events.report([Observation::ReadingMissed { agent: None, reason }]);
+            T::default()
+        })
+    }
+
+    /// `Watch` isolates each of its own probes.
+    fn read(&mut self, read: impl FnOnce(&mut Watch) -> Vec<Observation>) {
+        let observations = read(&mut self.watch);
+        self.report(observations);
     }
 
     fn report(&mut self, observations: Vec<Observation>) {
-        let findings = self.examiner.follow(&observations);
+        let findings: Vec<_> =
+            self.isolate("a failed step", |probes| probes.examiner.follow(&observations).into_iter().collect());
         self.events.report(observations.into_iter().chain(findings));
     }
 
@@ -100,13 +110,12 @@ impl Watcher<'_> {
         self.events.report((duration > OVERSLEPT).then_some(Observation::TimeLost { duration }));
         self.report(observations);
         while self.watch.is_behind() {
-            let observations = self.watch.read_agents();
-            self.report(observations);
+            self.read(Watch::read_agents);
         }
     }
 
-    /// Only just after a look, so that what is known of the agent is fresh.
-    fn deliver(&mut self) {
+    /// Called just after a look, so that what is known of the agent is fresh.
+    fn type_next_input(&mut self) {
         let Some(input) = self.inputs.pop_front() else { return };
         let sent = match self.watch.send(input.agent.as_ref(), &input.text) {
             Err(SendError::Passing(_)) if Instant::now() < input.until => return self.inputs.push_front(input),
@@ -117,46 +126,17 @@ impl Watcher<'_> {
         (input.done)(sent);
     }
 
-    fn review(&mut self, verdict: &Verdict, needs_files: bool) {
-        self.inputs.drain(..).for_each(|input| (input.done)(Err("the agent has ended".to_owned())));
+    fn review(&mut self, verdict: &Verdict, needs_files: bool) -> AttemptReview {
+        for input in self.inputs.drain(..) {
+            (input.done)(Err("the agent has ended".to_owned()));
+        }
         self.events.report(self.watch.look_at_files_finally(needs_files));
         let (output, lines) =
             if verdict.outcome == Outcome::Done { Default::default() } else { self.watch.last_words() };
         let output = if output.is_empty() { lines.join("\n") } else { output };
         self.events.report(self.examiner.conclude(verdict, &output));
         self.events.report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }));
-        let last_words = loopwarden_probes::excerpts::shortened(output.as_bytes());
-        self.events.send(Event::Reviewed(AttemptReview {
-            is_resumable: false,
-            digest: steps::digest(&last_words),
-            last_words,
-        }));
-    }
-}
-
-pub enum Saving {
-    Now(Occasion),
-    MoveTo(Repository),
-}
-
-/// Saves when asked, and unasked after each `every`.
-pub fn save(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &Receiver<Saving>, events: &Events) {
-    loop {
-        let request = match requests.recv_timeout(every.unwrap_or(Duration::MAX)) {
-            Ok(Saving::Now(occasion)) => Some(occasion),
-            Ok(Saving::MoveTo(repository)) => {
-                checkpointer.move_to(repository);
-                continue;
-            }
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => return,
-        };
-        let news = catch_unwind(AssertUnwindSafe(|| checkpointer.save(request.unwrap_or(Occasion::Routine))));
-        let news =
-            news.unwrap_or_else(|_| vec![Observation::CheckpointFailed { reason: "an internal error".to_owned() }]);
-        events.report(news);
-        if request.is_some() {
-            events.send(Event::Finished(Work::Checkpoint));
-        }
+        let last_output = excerpts::shortened(output.as_bytes());
+        AttemptReview { is_resumable: false, digest: steps::digest(last_output.redacted()), last_output }
     }
 }

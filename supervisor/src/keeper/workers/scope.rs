@@ -1,127 +1,156 @@
-//! Holds what a run changes against its scope and its risk rules, as the agent works and at each attempt's end.
+//! Reports which files a run has changed, as the agent works and at each attempt's end. The engine applies the rules.
 
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::keeper::Run;
-use crate::keeper::event_loop::{Event, Events, Work};
+use crate::keeper::events::{Event, Events, Work};
 use anyhow::{Context, Result};
-use loopwarden_model::{Baseline, Checkpoint, Mode, Observation};
+use loopwarden_model::{Baseline, ChangedFile, Checkpoint, Mode, Observation, StoredPath};
 use loopwarden_policies::{Autonomy, Policy};
 use loopwarden_probes::changes::Changes;
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// In a large worktree it rests this many times as long as a look took.
-const RESTS: u32 = 20;
-const MOST_BREACHES: usize = 1000;
+const READ_EVERY: Duration = Duration::from_secs(1);
+/// In a large worktree, the pause between readings is this many times as long as a reading took.
+const PAUSE_FACTOR: u32 = 20;
 
 pub enum Request {
-    Conclude,
+    ReadFinally,
     MoveTo(PathBuf),
-    /// What changes until the receiver closes is verification's doing. The sender is told when that begins.
-    Excuse(Sender<()>, Receiver<()>),
+    /// Brackets a verification. `ready` is told when it may begin, and closes once its changes have been excluded.
+    Exclude {
+        ready: Sender<()>,
+        ended: Receiver<bool>,
+    },
 }
 
-/// Notes the worktree as it is before the agent starts, where policy may have to tell the run's changes from the rest.
-pub fn begin(run: &mut Run, excluded: Vec<PathBuf>) -> Result<Option<(Changes, Option<Checkpoint>)>> {
-    let (policy, is_own) = (&run.policy, run.opening.mode != Mode::Child);
-    let is_wanted = policy.scope.autonomy == Autonomy::Draft || !policy.verify.is_empty() || policy.may_start_again();
-    let is_needed = is_own && policy.limits_paths();
-    let begun = (is_needed || is_own && is_wanted).then(|| {
-        let repository = run.opening.repository.as_ref().context("this is not a git repository")?;
-        Changes::begin(&repository.worktree, excluded, Instant::now() + policy.checkpoint.timeout.0)
-    });
-    let changes = match begun {
-        Some(Ok(changes)) => changes,
-        Some(Err(error)) if is_needed => return Err(error.context("[scope] and [risk] cannot be checked")),
-        _ => return Ok(None),
+/// The worktree as it was before the agent started.
+pub struct Start {
+    pub changes: Changes,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+/// Records the worktree's state, if policy may have to tell the run's changes from what was there before.
+pub fn record_start(run: &mut Run, excluded: Vec<PathBuf>) -> Result<Option<Start>> {
+    let policy = &run.policy;
+    let is_needed = policy.limits_paths();
+    let is_useful = policy.scope.autonomy == Autonomy::Draft || !policy.verify.is_empty() || policy.may_start_again();
+    if run.opening.mode == Mode::Child || !is_needed && !is_useful {
+        return Ok(None);
+    }
+    let repository = run.opening.repository.as_ref().context("this is not a git repository");
+    let deadline = Instant::now() + policy.checkpoint.timeout.0;
+    let changes = match repository.and_then(|repository| Changes::begin(&repository.worktree, excluded, deadline)) {
+        Ok(changes) => changes,
+        Err(error) if is_needed => return Err(error.context("[scope] and [risk] cannot be checked")),
+        Err(_) => return Ok(None),
     };
-    let Some(news) =
-        Checkpointer::new(&run.opening, &policy.checkpoint, None).map(|mut saver| saver.save(Occasion::Routine))
-    else {
-        return Ok(Some((changes, None)));
+    let mut start = Start { changes, checkpoint: None };
+    let Some(mut checkpointer) = Checkpointer::new(&run.opening, &policy.checkpoint, None) else {
+        return Ok(Some(start));
     };
-    let saved = news
-        .iter()
-        .find_map(|seen| if let Observation::CheckpointSaved(saved) = seen { Some(saved.clone()) } else { None });
-    let baseline =
-        Baseline { head: changes.base.clone(), uncommitted: saved.as_ref().map(|saved| saved.commit.clone()) };
-    let has_failed = news.iter().any(|seen| matches!(seen, Observation::CheckpointFailed { .. }));
-    for observation in news.into_iter().chain((!has_failed).then_some(Observation::BaselineTaken(baseline))) {
+    let mut has_failed = false;
+    for observation in checkpointer.save(Occasion::Routine) {
+        has_failed |= matches!(observation, Observation::CheckpointFailed { .. });
+        if let Observation::CheckpointSaved(saved) = &observation {
+            start.checkpoint = Some(saved.clone());
+        }
         run.recorder.observe(observation);
     }
-    Ok(Some((changes, saved)))
-}
-
-pub fn excusing<T>(scope: Option<&Sender<Request>>, work: impl FnOnce() -> T) -> T {
-    let ((began, has_begun), (_working, ended)) = (channel(), channel());
-    if scope.is_some_and(|scope| scope.send(Request::Excuse(began, ended)).is_ok()) {
-        let _ = has_begun.recv();
+    if !has_failed {
+        let uncommitted = start.checkpoint.as_ref().map(|saved| saved.commit.clone());
+        run.recorder.observe(Observation::BaselineTaken(Baseline { head: start.changes.base.clone(), uncommitted }));
     }
-    work()
+    Ok(Some(start))
 }
 
-fn breach(path: &Path, changes: &Changes, policy: &Policy, deadline: Instant) -> Option<String> {
-    let why = match () {
-        () if policy.risk.paths.matches(path) => "is in risk.paths, and was changed",
-        () if policy.risk.deleted_tests && policy.risk.tests.matches(path) && changes.is_deleted(path, deadline) => {
-            "is a test, and was deleted"
-        }
-        () if policy.scope.autonomy == Autonomy::Advise => "was changed by a task that may only advise",
-        () if !policy.scope.allow.allows(path) => "is outside scope.allow, and was changed",
-        () => return None,
-    };
-    Some(format!("the file {} {why}", path.display()))
+/// Runs a verification. If it returns true with its result, the files that changed meanwhile are not the agent's.
+pub fn excluding_changes<T>(scope: Option<&Sender<Request>>, verify: impl FnOnce() -> (T, bool)) -> T {
+    let ((ready, progress), (end, ended)) = (channel(), channel());
+    let _ = scope.map(|scope| scope.send(Request::Exclude { ready, ended }));
+    let _may_begin = progress.recv();
+    let (result, are_its_own) = verify();
+    // The next attempt must not start before this, or its first changes would be excluded too.
+    let _are_excluded = end.send(are_its_own).map(|()| progress.recv());
+    result
 }
 
-pub fn watch(mut changes: Changes, policy: &Policy, requests: &Receiver<Request>, events: &Events) {
-    let (mut told, mut rest) = (Vec::new(), LOOK_EVERY);
-    loop {
-        let request = requests.recv_timeout(if policy.limits_paths() { rest } else { Duration::MAX });
-        let (began, deadline) = (Instant::now(), || Instant::now() + policy.checkpoint.timeout.0);
-        let paths = |changes: &Changes| changes.read(deadline()).map(|changed| changed.paths).ok();
-        let is_last = match request {
-            Err(RecvTimeoutError::Disconnected) => return,
-            Err(RecvTimeoutError::Timeout) => false,
-            Ok(Request::Conclude) => true,
-            Ok(Request::MoveTo(worktree)) => {
-                let _ = changes.move_to(&worktree, deadline());
-                continue;
+pub struct Reader {
+    pub changes: Changes,
+    pub policy: Policy,
+    pub events: Events,
+    /// The paths that the engine knows to be changed, each with whether it is a deleted test.
+    pub reported: BTreeMap<PathBuf, bool>,
+}
+
+impl Reader {
+    pub fn run(mut self, requests: &Receiver<Request>) {
+        let mut pause = READ_EVERY;
+        loop {
+            let request = requests.recv_timeout(if self.policy.limits_paths() { pause } else { Duration::MAX });
+            let began = Instant::now();
+            match request {
+                Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => {
+                    let _tried_again_soon = self.report_changes();
+                    pause = READ_EVERY.max(began.elapsed() * PAUSE_FACTOR);
+                }
+                Ok(Request::ReadFinally) => self.read_finally(),
+                Ok(Request::MoveTo(worktree)) => drop(self.changes.move_to(&worktree, self.deadline())),
+                Ok(Request::Exclude { ready, ended }) => {
+                    let before = self.changed_paths();
+                    if ready.send(()).is_ok()
+                        && ended.recv() == Ok(true)
+                        && let Some((before, after)) = before.zip(self.changed_paths())
+                    {
+                        self.changes.excuse(&after - &before);
+                    }
+                }
             }
-            Ok(Request::Excuse(has_begun, ended)) => {
-                let before: Option<BTreeSet<_>> = policy.limits_paths().then(|| paths(&changes)).flatten();
-                let _ = has_begun.send(()).map(|()| ended.recv());
-                let new = before.and_then(|before| Some(&paths(&changes)? - &before));
-                changes.excuse(new.unwrap_or_default());
-                continue;
-            }
-        };
-        let (read, report) = (changes.read(deadline()), |observation| events.send(Event::Observed(observation)));
-        let breaches = match &read {
-            Ok(changed) => changed
-                .paths
-                .iter()
-                .filter_map(|path| breach(path, &changes, policy, deadline()))
-                .take(MOST_BREACHES)
-                .collect(),
-            // What cannot be checked is not taken to be in order.
-            Err(error) if is_last && policy.limits_paths() && changes.is_there() => {
-                vec![format!("the changes could not be checked: {error:#}")]
-            }
-            Err(_) => told.clone(),
-        };
-        if breaches != told {
-            told.clone_from(&breaches);
-            report(Observation::ScopeChecked { breaches, is_whole: true });
         }
-        if is_last {
-            read.into_iter()
-                .filter_map(|changed| changed.head)
-                .for_each(|commit| report(Observation::HeadRead { commit }));
-            events.send(Event::Finished(Work::Scope));
+    }
+
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.policy.checkpoint.timeout.0
+    }
+
+    fn changed_paths(&self) -> Option<BTreeSet<PathBuf>> {
+        if self.policy.limits_paths() { Some(self.changes.read(self.deadline()).ok()?.paths) } else { None }
+    }
+
+    fn read_finally(&mut self) {
+        match self.report_changes() {
+            Ok(head) => self.events.report(head.map(|commit| Observation::HeadRead { commit })),
+            Err(error) if self.policy.limits_paths() && self.changes.is_there() => {
+                self.events.report([Observation::ChangesUnreadable { reason: format!("{error:#}") }]);
+            }
+            Err(_) => {}
         }
-        rest = LOOK_EVERY.max(began.elapsed() * RESTS);
+        self.events.send(Event::Finished(Work::Scope));
+    }
+
+    /// Returns the commit at HEAD.
+    fn report_changes(&mut self) -> Result<Option<String>> {
+        let read = self.changes.read(self.deadline())?;
+        let risk = &self.policy.risk;
+        let with_deletion = |path: PathBuf| {
+            let is_deleted =
+                risk.deleted_tests && risk.tests.matches(&path) && self.changes.is_deleted(&path, self.deadline());
+            (path, is_deleted)
+        };
+        let now: BTreeMap<_, _> =
+            read.paths.into_iter().filter(|_| self.policy.limits_paths()).map(with_deletion).collect();
+        if now != self.reported {
+            let changed = now.iter().filter(|(path, is_deleted)| self.reported.get(*path) != Some(is_deleted));
+            let changed = changed
+                .map(|(path, is_deleted)| ChangedFile { path: StoredPath(path.clone()), is_deleted: *is_deleted });
+            let restored = self.reported.keys().filter(|path| !now.contains_key(*path)).cloned().map(StoredPath);
+            self.events
+                .report([Observation::FilesChanged { changed: changed.collect(), restored: restored.collect() }]);
+            self.reported = now;
+        }
+        Ok(read.head)
     }
 }

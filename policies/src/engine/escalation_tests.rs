@@ -1,8 +1,8 @@
 use super::tests::Trial;
 use super::*;
 use loopwarden_model::{
-    AgentKind, Answer, AttemptReview, Ending, Evidence, Mediation, ModelCall, Outcome, ProcessId, ProviderError,
-    ProviderErrorKind, Signal, Tokens, Verification,
+    Activity, AgentKind, Answer, AttemptReview, Ending, Evidence, Mediation, ModelCall, Outcome, ProcessId,
+    ProviderError, ProviderErrorKind, Signal, State, Step, Tokens, Verification,
 };
 
 pub fn started() -> Observation {
@@ -19,7 +19,7 @@ pub fn changed() -> Observation {
 
 pub fn checked(passed: bool) -> Observation {
     Observation::Verified {
-        results: vec![Verification { passed, output: "1 failed".to_owned(), ..Verification::default() }],
+        results: vec![Verification { passed, output: "1 failed".into(), ..Verification::default() }],
     }
 }
 
@@ -44,9 +44,7 @@ pub fn used(output_tokens: u64) -> Observation {
 
 impl Trial {
     fn running(sets: &[&str]) -> Self {
-        let mut trial = Self::new(Mode::Enforce, sets);
-        trial.at(0, started());
-        trial
+        Self::new(Mode::Enforce, sets)
     }
 
     fn interface(sets: &[&str]) -> Self {
@@ -96,7 +94,7 @@ impl Trial {
     }
 
     fn outcome(&self) -> Option<Outcome> {
-        (!self.engine.is_running()).then(|| self.engine.verdict().outcome)
+        matches!(self.engine.phase, Phase::Closed(_)).then(|| self.engine.verdict().outcome)
     }
 }
 
@@ -116,11 +114,7 @@ fn retries_back_off_and_run_out_as_one_incident() {
 #[test]
 fn the_same_failure_with_nothing_new_goes_to_the_mediator_whose_rounds_are_bounded() {
     let mut trial = Trial::running(&["restart.retries=5", "mediator.command=x", "mediator.rounds=1"]);
-    trial
-        .exits(1, 1)
-        .again(3)
-        .exits(4, 1)
-        .at(5, Observation::MediatorAnswered(Mediation::Retry { advice: String::new() }));
+    trial.exits(1, 1).again(3).exits(4, 1).at(5, Observation::MediatorAnswered(Mediation::Retry { advice: "".into() }));
     assert_eq!(trial.again(5).exits(6, 1).story(), "failure:1 2s start tier2 0s start tier3");
 }
 
@@ -160,7 +154,9 @@ fn a_parked_interface_needs_nobody_and_is_not_typed_into_if_it_went_on_by_itself
         let mut trial = Trial::interface(&["quota.park=true"]);
         trial.at(1, at_the_limit()).at(1, doing(Activity::IdleAfterError { error: String::new() })).wait_until(800);
         assert_eq!(trial.state(), State::Parked);
-        goes_on.then(|| trial.at(850, doing(Activity::Thinking)));
+        if goes_on {
+            trial.at(850, doing(Activity::Thinking));
+        }
         assert_eq!(trial.at(901, Observation::Admitted).story(), expected);
     }
 }
@@ -185,8 +181,7 @@ fn an_interfaces_last_verdict_is_its_outcome_however_its_terminal_closes() {
 #[test]
 fn a_breach_is_never_retried_and_counts_again_at_the_end_unless_it_was_approved() {
     let breach = || Observation::ScopeChecked { breaches: vec!["x is outside".to_owned()], is_whole: true };
-    for (answer, outcome) in
-        [(Answer::Approve, Outcome::Done), (Answer::Reply("undo it".to_owned()), Outcome::HandedOver)]
+    for (answer, outcome) in [(Answer::Approve, Outcome::Done), (Answer::Reply("undo it".into()), Outcome::HandedOver)]
     {
         let mut trial = Trial::interface(&["restart.retries=5"]);
         assert_eq!(trial.at(1, breach()).state(), State::NeedsHuman);
@@ -195,4 +190,24 @@ fn a_breach_is_never_retried_and_counts_again_at_the_end_unless_it_was_approved(
             .at(2, Observation::Admitted);
         assert_eq!(trial.at(3, breach()).exits(4, 0).outcome(), Some(outcome));
     }
+}
+
+#[test]
+fn the_digests_that_stored_advice_is_matched_by_stay_as_released() {
+    let released = |text: &str| format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{text} None").as_bytes()));
+    let segv = Ending::Signal(Signal("SIGSEGV".into()));
+    for (ending, text) in
+        [(Ending::Code(3), "failure the agent exited with status 3"), (segv, "failure the agent crashed with SIGSEGV")]
+    {
+        let mut trial = Trial::running(&[]);
+        trial.at(7, Observation::AttemptEnded { ending }).verdict();
+        assert_eq!(trial.engine.failure_causes().unwrap().1[1], released(text));
+    }
+    let mut trial = Trial::interface(&["stall.action=stop"]);
+    let step = Step { input: "make".into(), output: "no rule".into(), failed: true, ..Step::default() };
+    for second in 1..=10 {
+        trial.at(second, Observation::StepTaken { agent: agent(), step: step.clone() });
+    }
+    trial.verdict();
+    assert_eq!(trial.engine.failure_causes().unwrap().1[1], released("stall make` → `no rule`"));
 }

@@ -1,27 +1,27 @@
-//! One thing that is judged: an agent, or the run as a whole where no adapter tells more. Its state and its patience.
+//! What the engine knows of one agent, or of the wrapped command: its activity, its signs of life and its stall timer.
 
-use super::streak::{Streak, Yield};
+use super::streak::{Progress, Streak};
 use crate::settings::schema::StallSettings;
 use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Activity, AgentKind, ProcessId, State, Status, Step, Tokens};
 use std::time::Duration;
 
 /// An agent that moves between model and tools faster than this is simply working.
-const BRISK: Duration = Duration::from_secs(3);
+const QUICK_STEP: Duration = Duration::from_secs(3);
 /// How long generic evidence counts as a sign that the command is working now.
-const FRESH: Duration = Duration::from_mins(1);
+const EVIDENCE_LASTS: Duration = Duration::from_mins(1);
 /// Work is reported every ten seconds at least while it lasts.
 const WORK_LASTS: Duration = Duration::from_secs(25);
 
 /// Times are on the watched clock.
 #[derive(Default)]
 #[expect(clippy::struct_excessive_bools, reason = "independent facts")]
-pub struct Subject {
+pub struct AgentState {
     pub kind: Option<AgentKind>,
     pub process: Option<ProcessId>,
     pub is_command: bool,
     pub activity: Activity,
-    /// It may be waiting for a person on a screen that we cannot see.
+    /// The agent may be waiting for a person on a screen that we cannot see.
     pub is_unseen: bool,
     activity_since: Duration,
     last_sign: Duration,
@@ -33,30 +33,30 @@ pub struct Subject {
     work: Option<(Duration, Duration)>,
     pub streak: Streak,
     repeating_since: Option<Duration>,
-    /// It began after the last agent had ended, and soon after.
+    /// The agent started soon after the previous agent ended.
     pub is_successor: bool,
-    /// Why it is looping, while it is.
+    /// A description of the loop, while the agent is in one.
     pub looping: Option<String>,
-    /// Why its patience ran out, until the next sign.
+    /// A description of the silence, from when it outlasts its patience until the next sign of life.
     pub overdue: Option<String>,
-    pub is_treated: bool,
-    /// It waits for its usage limit to reset.
+    pub was_stopped: bool,
+    /// The agent waits for its usage limit to reset.
     pub is_parked: bool,
-    /// Its last API error has an incident elsewhere.
-    pub is_excused: bool,
+    /// The last API error needs no incident here: the fleet has one, or the agent was told to go on.
+    pub is_error_handled: bool,
     pub is_interactive: bool,
     pub has_conversation: bool,
-    /// It has had a prompt, and has not been idle since.
+    /// The agent has had a prompt, and has not been idle since.
     pub is_in_turn: bool,
     pub status: Status,
 }
 
-impl Subject {
+impl AgentState {
     pub fn new(now: Duration) -> Self {
         Self { activity_since: now, last_sign: now, last_evidence: now, last_step: now, ..Self::default() }
     }
 
-    /// Something shows that it is not hung. It may still be looping.
+    /// Something shows that the agent is not hung. It may still be looping.
     pub fn sign_of_life(&mut self, now: Duration, sign: impl Into<String>) {
         (self.last_sign, self.sign, self.overdue) = (now, Some(sign.into()), None);
     }
@@ -77,10 +77,10 @@ impl Subject {
         *self.tokens_since_evidence.get_or_insert_default() += tokens;
     }
 
-    /// What came before no longer counts against it.
-    pub fn start_afresh(&mut self, now: Duration, why: &str) {
+    /// Forgets all repeats and silence so far.
+    pub fn reset(&mut self, now: Duration, why: &str) {
         self.evidence(now, why);
-        (self.streak, self.repeating_since, self.looping, self.is_treated) = Default::default();
+        (self.streak, self.repeating_since, self.looping, self.was_stopped) = Default::default();
     }
 
     pub fn change_activity(&mut self, now: Duration, activity: &Activity, is_unseen: bool) {
@@ -95,26 +95,26 @@ impl Subject {
         let gap = now.saturating_sub(self.last_step);
         let pace = if self.kind == Some(AgentKind::Custom) { step.duration.max(gap) } else { step.duration };
         let awaits_work =
-            self.work.is_some_and(|(seen, began)| now <= seen + WORK_LASTS && began + BRISK < self.last_step);
+            self.work.is_some_and(|(seen, began)| now <= seen + WORK_LASTS && began + QUICK_STEP < self.last_step);
         self.last_step = now;
         self.sign_of_life(now, "a step");
         let outcome = self.streak.take(step, pace, awaits_work, settings);
         let length = self.streak.length();
-        if length == 0 && outcome != Yield::Wait {
+        if length == 0 && outcome != Progress::Wait {
             self.evidence(now, "a step with something new");
         }
         self.repeating_since = (length > 0).then(|| self.repeating_since.unwrap_or(now));
         if length < settings.steps.0 {
-            (self.looping, self.is_treated) = (None, false);
+            (self.looping, self.was_stopped) = (None, false);
         }
     }
 
-    /// Its count is full, and no verdict has been given.
-    pub fn is_suspect(&self, settings: &StallSettings) -> bool {
+    /// Whether the agent has taken `stall.steps` steps with nothing new, and is not yet marked as looping.
+    pub fn may_be_looping(&self, settings: &StallSettings) -> bool {
         self.looping.is_none() && self.streak.length() >= settings.steps.0
     }
 
-    pub fn convict(&mut self, now: Duration) {
+    pub fn mark_looping(&mut self, now: Duration) {
         self.looping = Some(format!(
             "{} steps with nothing new, {}: {}",
             self.streak.length(),
@@ -123,10 +123,10 @@ impl Subject {
         ));
     }
 
-    /// Only a change that came after it began to repeat itself speaks for it.
+    /// A change explains the agent's repeats only if it came after they began.
     pub fn files_changed(&mut self, at: Duration) {
         if self.repeating_since.is_some_and(|since| since < at) {
-            self.streak.forgive_repeats();
+            self.streak.forget_repeats();
             self.repeating_since = None;
         }
     }
@@ -144,13 +144,13 @@ impl Subject {
         matches!(self.activity, Activity::Dialog { .. } | Activity::IdleAfterError { .. } | Activity::Unsent { .. })
     }
 
-    /// When its patience runs out, unless a sign comes first.
+    /// When the agent's silence outlasts its patience, unless a sign of life comes first.
     pub fn due(&self, settings: &StallSettings) -> Option<Duration> {
         let patience = &settings.patience;
         let (since, limit) = match self.activity {
             _ if self.overdue.is_some() => return None,
             Activity::Idle | Activity::Retrying { .. } => return None,
-            Activity::IdleAfterError { .. } if self.is_parked || self.is_excused => return None,
+            Activity::IdleAfterError { .. } if self.is_parked || self.is_error_handled => return None,
             Activity::Unknown => (self.last_sign, settings.quiet),
             Activity::Blocked { .. } if self.kind.is_none() => (self.last_sign, settings.quiet),
             Activity::Blocked { .. } => (self.activity_since, patience.prompt),
@@ -165,15 +165,16 @@ impl Subject {
         Some(since + limit.0?)
     }
 
-    pub fn run_out_of_patience(&mut self, now: Duration) -> String {
+    pub fn mark_overdue(&mut self, now: Duration) -> String {
         let (silent, waited) =
             (rounded(now.saturating_sub(self.last_sign)), rounded(now.saturating_sub(self.activity_since)));
-        let summary = match self.activity {
-            Activity::Unknown => format!("no new evidence and no sign of work for {silent}"),
-            Activity::Starting { .. } | Activity::Thinking | Activity::RunningTool { .. } => {
-                format!("{}, with no sign of work for {silent}; {}", self.describe(), self.spent(now))
-            }
-            _ => format!("for {waited}, {}", self.describe()),
+        let summary = if self.activity == Activity::Unknown {
+            format!("no new evidence and no sign of work for {silent}")
+        } else if matches!(self.activity, Activity::Starting { .. } | Activity::Thinking | Activity::RunningTool { .. })
+        {
+            format!("{}, with no sign of work for {silent}; {}", self.describe(), self.spent(now))
+        } else {
+            format!("for {waited}, {}", self.describe())
         };
         self.overdue.insert(summary).clone()
     }
@@ -201,12 +202,14 @@ impl Subject {
         }
     }
 
-    /// Its status, and when time alone will change that.
+    /// The agent's status, and when time alone will change it.
     pub fn assess(&self, now: Duration) -> (Status, Option<Duration>) {
-        let working_until = match self.activity {
-            Activity::Thinking | Activity::RunningTool { .. } => self.activity_since + BRISK,
-            Activity::Unknown if self.sign.is_some() => self.last_sign + FRESH,
-            _ => Duration::ZERO,
+        let working_until = if matches!(self.activity, Activity::Thinking | Activity::RunningTool { .. }) {
+            self.activity_since + QUICK_STEP
+        } else if self.activity == Activity::Unknown && self.sign.is_some() {
+            self.last_sign + EVIDENCE_LASTS
+        } else {
+            Duration::ZERO
         };
         let state = match (&self.activity, self.looping.as_ref().or(self.overdue.as_ref())) {
             _ if self.is_parked => State::Parked,

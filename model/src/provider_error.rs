@@ -1,4 +1,4 @@
-//! The ways in which a provider turns calls away. Each has its own cure.
+//! The errors with which a provider refuses calls. Each kind needs a different response.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProviderError {
     pub kind: ProviderErrorKind,
-    /// When the provider said that it ends.
+    /// When the provider says that it will accept calls again.
     pub until: Option<Timestamp>,
 }
 
@@ -22,7 +22,7 @@ pub enum ProviderErrorKind {
 }
 
 impl ProviderErrorKind {
-    /// Trying again soon may cure it.
+    /// Whether trying again soon may work.
     pub fn is_passing(self) -> bool {
         self <= Self::Overloaded
     }
