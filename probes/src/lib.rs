@@ -14,6 +14,7 @@ pub mod forensics;
 pub mod health;
 pub mod history;
 pub mod host;
+mod isolation;
 mod json;
 pub mod orchestrator;
 pub mod overlap;
@@ -28,5 +29,7 @@ mod tail;
 pub mod trouble;
 mod waiting;
 pub mod watch;
+#[cfg(test)]
+mod watch_tests;
 pub mod wire;
 pub mod worktree;

@@ -1,6 +1,7 @@
 //! Reads the screen that a process draws on: a terminal of ours, or its tmux pane.
 
 use crate::command;
+use crate::isolation::{Panics, Probe};
 use crate::processes::Entry;
 use anyhow::{Context, Result};
 use std::collections::HashMap;
@@ -96,6 +97,7 @@ pub struct Screens {
     panes: HashMap<PathBuf, Capture>,
     /// Read again however little was drawn.
     pub must_be_fresh: bool,
+    panics: Panics,
 }
 
 struct Capture {
@@ -107,12 +109,12 @@ struct Capture {
 }
 
 impl Screens {
-    pub fn new(own: Option<OwnTerminal>) -> Self {
-        Self { own, panes: HashMap::new(), must_be_fresh: false }
+    pub(crate) fn new(own: Option<OwnTerminal>, panics: Panics) -> Self {
+        Self { own, panes: HashMap::new(), must_be_fresh: false, panics }
     }
 
     pub fn own(&self) -> Option<Screen> {
-        self.own.as_ref().map(|own| (own.read)())
+        self.panics.catch(Probe::Screen, &self.own.as_ref()?.read)
     }
 
     fn own_of(&self, process: &Entry) -> Option<&OwnTerminal> {
@@ -142,6 +144,10 @@ impl Screens {
 
     /// The screen of the first process, which the others draw on too.
     pub fn read(&mut self, processes: &[&Entry]) -> Option<Screen> {
+        self.panics.clone().catch(Probe::Screen, || self.read_terminal_or_pane(processes))?
+    }
+
+    fn read_terminal_or_pane(&mut self, processes: &[&Entry]) -> Option<Screen> {
         let device = processes.first()?.screen_device()?;
         if let Some(own) = self.own_of(processes[0]) {
             return Some((own.read)());

@@ -7,6 +7,7 @@ use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::Work;
 use crate::history::{Harvest, History};
+use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree};
 use crate::resources::{Meter, ReadingSettings};
 use crate::screen::{OwnTerminal, Screens};
@@ -48,14 +49,18 @@ impl Workspace {
 
     /// What the task's last runs say about this one, if at least `runs_with_nothing_new` of them brought nothing.
     pub fn recall(&mut self, runs_with_nothing_new: u32) -> Option<Observation> {
-        self.history
-            .as_ref()?
-            .recall(runs_with_nothing_new, || Some(vec![Self::state(&mut self.files)?, self.command_digest]))
+        let history = self.history.as_ref()?;
+        let present = || Some(vec![Self::state(&mut self.files)?, self.command_digest]);
+        let panics = Panics::default();
+        let recalled = panics.catch(Probe::History, || history.recall(runs_with_nothing_new, present));
+        recalled.unwrap_or_else(|| panics.report(false, &[]).pop())
     }
 
     /// Keeps the count going for a run that was not started, since the loop around it goes on.
     pub fn record_refusal(&self) {
-        self.history.as_ref().inspect(|history| history.record(Some(Harvest::default()), &[]));
+        if let Some(history) = &self.history {
+            Panics::default().catch(Probe::History, || history.record(Some(Harvest::default()), &[]));
+        }
     }
 }
 
@@ -99,18 +104,20 @@ pub struct Watch {
     unreported: (bool, Option<Instant>),
     files_unreadable: bool,
     is_outside: bool,
+    panics: Panics,
 }
 
 impl Watch {
     pub fn new(setup: Setup) -> Self {
         let mut agents = Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file);
         agents.equip(setup.relayed, setup.is_risky);
+        let panics = agents.panics();
         Self {
             command: setup.command,
             place: setup.place,
             is_remembered: setup.is_remembered,
             agents,
-            screens: Screens::new(setup.terminal),
+            screens: Screens::new(setup.terminal, panics.clone()),
             output: Output::new(setup.output),
             is_output_whole: setup.is_output_whole,
             printed: Harvest::default(),
@@ -126,6 +133,7 @@ impl Watch {
             unreported: (false, None),
             files_unreadable: false,
             is_outside: false,
+            panics,
         }
     }
 
@@ -136,13 +144,20 @@ impl Watch {
     }
 
     fn tree(&self) -> Tree {
-        if !self.is_outside {
-            return Tree::supervised();
-        }
-        let Some(command) = Entry::find(self.command) else { return Tree::default() };
-        let mut tree = Tree::below(command.id.pid);
-        tree.entries.insert(0, command);
-        tree
+        let read = || {
+            if !self.is_outside {
+                return Some(Tree::supervised());
+            }
+            let mut tree = Tree::below(self.command.pid);
+            tree.entries.insert(0, Entry::find(self.command)?);
+            Some(tree)
+        };
+        self.panics.catch(Probe::Processes, read).flatten().unwrap_or_default()
+    }
+
+    /// The readings that panics have cost and that are due to be reported.
+    fn missed(&self, is_thorough: bool) -> Vec<Observation> {
+        self.panics.report(is_thorough, &self.agents.running_names())
     }
 
     /// Goes on with another attempt.
@@ -154,15 +169,21 @@ impl Watch {
 
     pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
         // Its caller may be an agent that has not been found yet.
-        let mut observations = if self.agents.has_found_any() { Vec::new() } else { self.read_agents() };
+        let mut observations =
+            if self.agents.has_found_any() { Vec::new() } else { self.agents.read(&self.tree(), &mut self.screens) };
         observations.extend(self.agents.take_exchange(exchange));
+        observations.extend(self.missed(false));
         self.last_news = Instant::now();
         observations
     }
 
     pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), SendError> {
         self.last_news = Instant::now();
-        self.agents.send(agent, text, &self.tree(), &mut self.screens)
+        let tree = self.tree();
+        let sent = self.panics.catch(Probe::Typing, || self.agents.send(agent, text, &tree, &mut self.screens));
+        sent.unwrap_or_else(|| {
+            Err("a bug in loopwarden stopped the typing; type at the agent's terminal instead".into())
+        })
     }
 
     /// Short while agents act, and long while they rest.
@@ -174,6 +195,7 @@ impl Watch {
     /// A thorough look leaves out nothing that could speak for the agent, whatever it costs.
     pub fn look(&mut self, is_thorough: bool) -> Vec<Observation> {
         let tree = self.tree();
+        let panics = self.panics.clone();
         self.screens.must_be_fresh = is_thorough;
         let mut observations = self.agents.read(&tree, &mut self.screens);
         if !observations.is_empty() {
@@ -182,7 +204,7 @@ impl Watch {
         let is_window_over = self.work.since_last_look() >= self.window;
         if is_thorough || self.command_seen_at.is_none_or(|at| at.elapsed() >= self.window.min(SLOWEST_LOOK)) {
             self.command_seen_at = Some(Instant::now());
-            self.look_at_command(&tree, &mut observations);
+            panics.catch(Probe::Activity, || self.look_at_command(&tree, &mut observations));
         }
         if self.unreported.0 && (is_thorough || self.unreported.1.is_none_or(|at| at.elapsed() >= self.window)) {
             self.unreported = (false, Some(Instant::now()));
@@ -193,18 +215,22 @@ impl Watch {
             });
         }
         if is_window_over || is_thorough && self.work.since_last_look() >= self.window / 2 {
-            observations.extend(self.work.look(&tree, |process| self.agents.owner(process, &tree)));
+            let owner = |process: &Entry| self.agents.owner(process, &tree);
+            panics.catch(Probe::Work, || observations.extend(self.work.look(&tree, owner)));
         }
-        observations.extend(self.meter.look(&tree, &self.agents).map(Observation::ResourcesMeasured));
+        let resources = panics.catch(Probe::Resources, || self.meter.look(&tree, &self.agents));
+        observations.extend(resources.flatten().map(Observation::ResourcesMeasured));
         // A script may visit any worktree, but an agent that moves takes its work along.
         let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
-        let directory = agent.and_then(Entry::directory);
-        observations.extend(self.place.files.follow(directory.as_deref()).map(Observation::WorktreeEntered));
+        let entered =
+            panics.catch(Probe::Files, || self.place.files.follow(agent.and_then(Entry::directory).as_deref()));
+        observations.extend(entered.flatten().map(Observation::WorktreeEntered));
         let is_files_turn =
             (is_window_over || self.place.files.last.is_none()) && self.place.files.rested_at <= Instant::now();
         if is_thorough || is_files_turn {
             observations.extend(self.look_at_files(is_thorough));
         }
+        observations.extend(self.missed(is_thorough));
         observations
     }
 
@@ -212,10 +238,7 @@ impl Watch {
         let mut processes: Vec<&Entry> = tree.entries.iter().collect();
         processes.sort_by_key(|process| process.id != self.command);
         let screen = self.screens.read(&processes);
-        for line in self.output.news(screen.as_ref().map_or(&[], |screen| &screen.lines)) {
-            self.printed.add(line);
-            self.unreported.0 = true;
-        }
+        self.read_output(screen.as_ref().map_or(&[], |screen| &screen.lines));
         if let Some(screen) = &screen {
             self.last_screen.clone_from(&screen.lines);
         }
@@ -239,8 +262,15 @@ impl Watch {
         }
     }
 
+    fn read_output(&mut self, screen: &[String]) {
+        for line in self.panics.catch(Probe::Output, || self.output.news(screen)).unwrap_or_default() {
+            self.printed.add(line);
+            self.unreported.0 = true;
+        }
+    }
+
     fn look_at_files(&mut self, is_thorough: bool) -> Option<Observation> {
-        let looked = self.place.files.look();
+        let looked = self.panics.catch(Probe::Files, || self.place.files.look())?;
         let was_unreadable = std::mem::replace(&mut self.files_unreadable, looked.is_err());
         match looked {
             Ok(before) => {
@@ -262,7 +292,9 @@ impl Watch {
 
     /// Reads only what the agents wrote. Call it until it is no longer behind.
     pub fn read_agents(&mut self) -> Vec<Observation> {
-        self.agents.read(&self.tree(), &mut self.screens)
+        let mut observations = self.agents.read(&self.tree(), &mut self.screens);
+        observations.extend(self.missed(false));
+        observations
     }
 
     /// The same when nothing more will be written, so that a last line needs no line end.
@@ -278,28 +310,36 @@ impl Watch {
     /// The last of the output, and the screen as it was last seen.
     pub fn last_words(&mut self) -> (String, Vec<String>) {
         let screen = self.screens.own().map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
-        (self.output.last_words(), redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
+        let output = self.panics.catch(Probe::Output, || self.output.last_words()).unwrap_or_default();
+        (output, redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
     }
 
     /// At an attempt's end. A short run that nothing will be compared with is spared the cost.
     pub fn look_at_files_finally(&mut self, is_needed: bool) -> Option<Observation> {
-        (is_needed || self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any())
-            .then(|| self.look_at_files(false))?
+        if is_needed || self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
+            self.look_at_files(false).or_else(|| self.panics.report(false, &[]).pop())
+        } else {
+            None
+        }
     }
 
     /// Adds the run to its task's history.
     pub fn finish(&mut self) {
-        if let Some(history) = self.place.history.as_ref().filter(|_| self.is_remembered || self.agents.has_found_any())
-        {
-            let files =
-                self.place.files.last.as_ref().filter(|_| !self.files_unreadable).map(|fingerprint| fingerprint.digest);
-            // A model words its output afresh each time, so where there are steps only they count.
-            let mut harvest = Some(self.agents.take_harvest()).filter(|steps| !steps.is_empty());
-            if harvest.is_none() && self.is_output_whole {
-                self.output.news(&[]).into_iter().for_each(|line| self.printed.add(line));
-                harvest = Some(std::mem::take(&mut self.printed));
-            }
-            history.record(files.and(harvest), &[files.unwrap_or_default(), self.place.command_digest]);
+        if !self.is_remembered && !self.agents.has_found_any() {
+            return;
         }
+        // A model words its output afresh each time, so where there are steps only they count.
+        let mut harvest = Some(self.agents.take_harvest()).filter(|steps| !steps.is_empty());
+        if harvest.is_none() && self.is_output_whole {
+            self.read_output(&[]);
+            harvest = Some(std::mem::take(&mut self.printed));
+        }
+        let Some(history) = &self.place.history else { return };
+        let files =
+            self.place.files.last.as_ref().filter(|_| !self.files_unreadable).map(|fingerprint| fingerprint.digest);
+        // A missed reading may have held something new.
+        let harvest = harvest.filter(|_| files.is_some() && self.panics.is_empty());
+        let state = [files.unwrap_or_default(), self.place.command_digest];
+        self.panics.catch(Probe::History, || history.record(harvest, &state));
     }
 }

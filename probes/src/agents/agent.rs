@@ -2,6 +2,7 @@
 
 use super::adapter::Reading;
 use crate::history::Harvest;
+use crate::isolation::{Panics, Probe};
 use crate::redact;
 use crate::steps::{Memory, Seen, shell_command};
 use crate::wire::Relayed;
@@ -35,6 +36,7 @@ pub struct AgentRegistry {
     counted: Seen,
     pub harvest: Harvest,
     pub observations: Vec<Observation>,
+    pub panics: Panics,
 }
 
 pub struct Agent {
@@ -57,6 +59,7 @@ impl AgentRegistry {
             counted: Seen::default(),
             harvest: Harvest::default(),
             observations: Vec::new(),
+            panics: Panics::default(),
         }
     }
 
@@ -131,11 +134,25 @@ impl AgentRegistry {
         self.record(from, reading);
     }
 
+    /// A panic in the check costs only the check, and not the step.
+    pub fn check_command_isolated(&mut self, input: &str) {
+        self.panics.clone().catch(Probe::RiskyCommands, || self.check_command(input));
+    }
+
     pub fn record(&mut self, from: &mut Agent, reading: Reading) {
+        let name = from.name.clone();
+        match self.panics.clone().catch_for(Probe::Steps, Some(&name), || self.observation(from, reading)) {
+            Some(observation) => self.observations.push(observation),
+            // The reading that was lost may have been a new step.
+            None => from.has_yielded = Some(true),
+        }
+    }
+
+    fn observation(&mut self, from: &mut Agent, reading: Reading) -> Observation {
         let (agent, quote) = (from.name.clone(), |text: String| redact::quote(&text, QUOTED));
-        let observation = match reading {
+        match reading {
             Reading::Step { thread, call, .. } => {
-                self.check_command(&call.input);
+                self.check_command_isolated(&call.input);
                 let (step, digest) = from.memory(thread).measure(&call);
                 self.harvest.add(digest);
                 *from.has_yielded.get_or_insert_default() |= self.counted.insert(digest);
@@ -153,8 +170,7 @@ impl AgentRegistry {
             Reading::Prompt(text) => Observation::PromptReceived { agent, text: quote(text) },
             Reading::ApiError(error, trouble) => Observation::ApiFailed { agent, error: quote(error), trouble },
             Reading::Missed(reason) => Observation::ReadingMissed { agent: Some(agent), reason },
-        };
-        self.observations.push(observation);
+        }
     }
 }
 

@@ -26,6 +26,7 @@ pub use typing::SendError;
 
 use crate::evidence::work::Ownership;
 use crate::history::Harvest;
+use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
 use crate::wire::{Exchange, Relayed};
@@ -56,6 +57,8 @@ pub(crate) struct Agents {
     since: Timestamp,
     running: Vec<Running>,
     has_had_adapter: bool,
+    /// Set only by a read that went through, so that reading again is sure to make progress.
+    is_behind: bool,
     steps_file: Option<StepsFile>,
     /// Who the gateway's calls are put down to when no CLI is running: the last one, or else an agent known only by them.
     caller: Option<Agent>,
@@ -68,6 +71,7 @@ impl Agents {
             since,
             running: Vec::new(),
             has_had_adapter: false,
+            is_behind: false,
             steps_file: steps_file.map(|file| StepsFile::new(file, parents.map(|parents| (parents, command.pid)))),
             caller: None,
             registry: AgentRegistry::new(command),
@@ -78,12 +82,25 @@ impl Agents {
         (self.registry.relayed, self.registry.is_risky) = (relayed, is_risky);
     }
 
+    pub fn panics(&self) -> Panics {
+        self.registry.panics.clone()
+    }
+
+    pub fn running_names(&self) -> Vec<AgentId> {
+        self.running.iter().filter_map(Running::name).collect()
+    }
+
     pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
         (self.registry.command, self.since, self.caller) = (command, since, None);
         self.steps_file.as_mut().map(StepsFile::forget_agents);
     }
 
     pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
+        self.panics().catch(Probe::Exchanges, || self.record_exchange(exchange));
+        std::mem::take(&mut self.registry.observations)
+    }
+
+    fn record_exchange(&mut self, exchange: Exchange) {
         let is_theirs =
             |running: &Running| exchange.conversation.is_some() && running.conversation == exchange.conversation;
         let has_steps = self.has_had_adapter || self.steps_file.as_ref().is_some_and(StepsFile::has_agents);
@@ -108,7 +125,6 @@ impl Agents {
         for reading in readings {
             self.registry.record(caller, reading);
         }
-        std::mem::take(&mut self.registry.observations)
     }
 
     /// With no name, the run must have just one agent with an interface.
@@ -134,37 +150,53 @@ impl Agents {
     }
 
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
+        let panics = self.panics();
+        self.is_behind = false;
+        panics.catch(Probe::Agents, || self.find_running(tree));
+        panics.catch(Probe::Agents, || self.read_running(tree, screens));
+        // An adapter sees each command, and a script's are seen only while they run.
+        if self.registry.is_risky.is_some() && !self.has_had_adapter {
+            let command = self.registry.command;
+            for tool in tree.entries.iter().filter(|entry| entry.id != command && !entry.is_fork) {
+                panics.catch(Probe::RiskyCommands, || self.registry.check_command(&tool.command()));
+            }
+        }
+        if let Some(file) = &mut self.steps_file {
+            let was_read = panics.catch(Probe::StepsFile, || file.read(tree, &mut self.registry)).is_some();
+            self.is_behind |= was_read && file.is_behind();
+        }
+        std::mem::take(&mut self.registry.observations)
+    }
+
+    fn find_running(&mut self, tree: &Tree) {
         let groups = launch_groups(tree);
         self.has_had_adapter |= !groups.is_empty();
-        for (profile, processes) in &groups {
+        for (profile, processes) in groups {
             // Known by any of its processes, since its launcher may die before it.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
-            let index = known.unwrap_or_else(|| {
+            let open = || {
                 self.running.push(Running::new(profile, processes[0], tree, self.since));
                 self.running.len() - 1
-            });
-            self.running[index].processes = processes.iter().map(|process| process.id).collect();
+            };
+            if let Some(index) = known.or_else(|| self.registry.panics.catch(Probe::Adapter, open)) {
+                self.running[index].processes = processes.iter().map(|process| process.id).collect();
+            }
         }
+    }
+
+    fn read_running(&mut self, tree: &Tree, screens: &mut Screens) {
         self.running.retain_mut(|running| {
             let own: Vec<&Entry> = tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
             if own.is_empty() && running.processes.iter().any(|id| is_running(*id)) {
                 return true;
             }
             running.read(&own, tree, screens, &mut self.registry);
+            self.is_behind |= running.is_behind();
             let stays = !own.is_empty() || running.is_behind();
             let left = running.agent.as_ref().filter(|_| !stays).map(Agent::left);
             self.registry.observations.extend(left);
             stays
         });
-        // An adapter sees each command, and a script's are seen only while they run.
-        if self.registry.is_risky.is_some() && !self.has_had_adapter {
-            let tools = tree.entries.iter().filter(|entry| entry.id != self.registry.command && !entry.is_fork);
-            tools.map(Entry::command).collect::<Vec<_>>().iter().for_each(|line| self.registry.check_command(line));
-        }
-        if let Some(file) = &mut self.steps_file {
-            file.read(tree, &mut self.registry);
-        }
-        std::mem::take(&mut self.registry.observations)
     }
 
     pub fn end_last_line(&self) {
@@ -172,7 +204,7 @@ impl Agents {
     }
 
     pub fn is_behind(&self) -> bool {
-        self.running.iter().any(Running::is_behind) || self.steps_file.as_ref().is_some_and(StepsFile::is_behind)
+        self.is_behind
     }
 
     pub fn is_expecting(&self) -> bool {
@@ -210,7 +242,7 @@ impl Agents {
         let running =
             ancestry.find_map(|entry| self.running.iter().find(|running| running.processes.contains(&entry.id)));
         let is_agent = running.is_some_and(|running| running.processes.contains(&process.id));
-        Ownership { agent: running.and_then(|running| Some(running.agent.as_ref()?.name.clone())), is_agent }
+        Ownership { agent: running.and_then(Running::name), is_agent }
     }
 }
 
@@ -228,4 +260,54 @@ fn launch_groups(tree: &Tree) -> Vec<(&'static Profile, Vec<&Entry>)> {
         }
     }
     groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::watch_tests::{Script, missed};
+    use loopwarden_model::{Activity, ModelCall};
+
+    /// Always has more to read, and panics after one model call.
+    struct BrokenAdapter;
+
+    impl adapter::Adapter for BrokenAdapter {
+        fn read(&mut self, _: &[&Entry], readings: &mut Vec<Reading>) {
+            readings.push(Reading::Usage { id: None, call: ModelCall::default() });
+            panic!("hunter22");
+        }
+
+        fn activities(&self) -> Vec<Activity> {
+            vec![Activity::Thinking]
+        }
+
+        fn is_behind(&self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn an_adapter_that_panics_does_not_spin_and_turns_only_its_own_agent_unknown() {
+        const BROKEN: Profile = Profile { open: |_, _| Box::new(BrokenAdapter), ..claude::PROFILE };
+        let scripts = [Script::start("broken"), Script::start("codex")];
+        let tree = Tree { entries: scripts.iter().flat_map(|script| script.tree().entries).collect(), in_flux: false };
+        let mut agents = Agents::new(tree.entries[0].id, Timestamp::now(), None, None);
+        agents.running.push(Running::new(&BROKEN, &tree.entries[0], &tree, Timestamp::now()));
+        agents.find_running(&tree);
+        for running in &mut agents.running {
+            running.enrol(&mut agents.registry);
+        }
+        let mut screens = Screens::new(None, agents.panics());
+        let activity = |observation: Observation| {
+            let Observation::ActivityChanged { activity, .. } = observation else { return None };
+            Some(activity)
+        };
+        let activities: Vec<_> = agents.read(&tree, &mut screens).into_iter().filter_map(activity).collect();
+        assert_eq!(activities, [Activity::Unknown, Activity::Idle]);
+        for _ in 0..3 {
+            assert!(matches!(agents.read(&tree, &mut screens)[..], [Observation::TokensUsed { .. }]));
+            assert!(!agents.is_behind());
+            assert_eq!(missed(&agents.panics().report(true, &agents.running_names()), "transcript"), ["claude"]);
+        }
+    }
 }

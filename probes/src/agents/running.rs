@@ -4,11 +4,12 @@ use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
 use super::agent::{Agent, AgentRegistry, QUOTED, Traits};
 use super::typing::SendError;
+use crate::isolation::Probe;
 use crate::processes::{BACKGROUND_NAME, Entry, Tree};
 use crate::screen::{Screen, Screens};
 use crate::{redact, waiting};
 use jiff::Timestamp;
-use loopwarden_model::{Activity, BranchRole, Observation, ProcessId};
+use loopwarden_model::{Activity, AgentId, BranchRole, Observation, ProcessId};
 use std::time::{Duration, Instant};
 
 /// `codex --version` is over before this, and is no agent.
@@ -36,6 +37,8 @@ pub struct Running {
     calls_since: Option<Instant>,
     trust: Trust,
     reported: Option<(Activity, bool)>,
+    /// The adapter has panicked and has read nothing since, so its idea of the turn may be out of date.
+    is_adapter_stale: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +73,7 @@ impl Running {
             calls_since: None,
             trust: Trust::NoTurnYet,
             reported: None,
+            is_adapter_stale: false,
         }
     }
 
@@ -80,7 +84,12 @@ impl Running {
     }
 
     pub fn is_behind(&self) -> bool {
-        self.adapter.is_behind()
+        !self.is_adapter_stale && self.adapter.is_behind()
+    }
+
+    /// `None` until it has been reported as an agent.
+    pub fn name(&self) -> Option<AgentId> {
+        Some(self.agent.as_ref()?.name.clone())
     }
 
     /// Each CLI gives a tool call a session of its own, and keeps its servers in its own.
@@ -101,9 +110,17 @@ impl Running {
     /// `own` is empty once it has ended.
     pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, registry: &mut AgentRegistry) {
         let mut readings = Vec::new();
-        self.adapter.read(own, &mut readings);
-        let told = self.adapter.activities();
-        let now = own.first().map(|launcher| self.activity(launcher, own, tree, screens.read(own).as_ref(), &told));
+        let name = self.name();
+        let told = registry.panics.catch_for(Probe::Adapter, name.as_ref(), || {
+            self.adapter.read(own, &mut readings);
+            self.adapter.activities()
+        });
+        self.is_adapter_stale = told.is_none() || self.is_adapter_stale && readings.is_empty();
+        let told = told.filter(|_| !self.is_adapter_stale).unwrap_or_else(|| vec![Activity::Unknown]);
+        let now = own.first().map(|launcher| {
+            let read = || self.activity(launcher, own, tree, screens.read(own).as_ref(), &told);
+            registry.panics.catch_for(Probe::Activity, name.as_ref(), read).unwrap_or((Activity::Unknown, true))
+        });
         self.review(&mut readings, !told.is_empty(), now.is_none());
         let has_call =
             told.iter().any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
@@ -126,7 +143,7 @@ impl Running {
             if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) = (&activity, told.first()) {
                 // A title puts the tool's name before an object.
                 let object = call.split_once(' ').map(|(_, input)| input).filter(|input| input.starts_with("{\""));
-                registry.check_command(object.unwrap_or(call));
+                registry.check_command_isolated(object.unwrap_or(call));
             }
             self.reported = Some((activity.clone(), is_unseen));
             registry.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });

@@ -71,6 +71,8 @@ impl Files {
     /// Returns the fingerprint before this one, if the files are now in a state that they were never in.
     pub fn look(&mut self) -> anyhow::Result<Option<Fingerprint>> {
         let began = Instant::now();
+        // Stands if the fingerprint panics, so that git is not run again at every look.
+        self.rested_at = began + TIME_LIMIT;
         let fingerprint = self.fingerprint(began + TIME_LIMIT);
         self.rested_at = began + began.elapsed() * REST;
         let fingerprint = fingerprint?;

@@ -12,6 +12,7 @@ pub use access::Need;
 pub use refusal::Refusal;
 
 use crate::agents::PROFILES;
+use crate::isolation::{Panics, Probe};
 use crate::processes::Entry;
 use good_start::GoodStart;
 use loopwarden_model::{
@@ -52,6 +53,7 @@ pub struct Examiner {
     suspicions: Vec<Finding>,
     reported: Vec<Finding>,
     examined: usize,
+    panics: Panics,
 }
 
 impl Examiner {
@@ -69,7 +71,14 @@ impl Examiner {
             suspicions,
             reported,
             examined: 0,
+            panics: Panics::default(),
         }
+    }
+
+    /// It shares a thread with the probes, which a panic here must not end.
+    fn isolated(&mut self, examine: impl FnOnce(&mut Self) -> Vec<Observation>) -> Vec<Observation> {
+        let panics = self.panics.clone();
+        panics.catch(Probe::Forensics, || examine(self)).unwrap_or_else(|| panics.report(false, &[]))
     }
 
     fn keep(&mut self, findings: impl IntoIterator<Item = Finding>) -> Vec<Observation> {
@@ -94,44 +103,47 @@ impl Examiner {
     /// A short-lived agent may be gone before it is found in the tree.
     pub fn begin(&mut self) -> Vec<Observation> {
         let profile = PROFILES.into_iter().find(|profile| (profile.is_program)(Path::new(&self.program)));
-        self.keep(profile.map(|profile| preflight(profile.kind, &|name| std::env::var_os(name))).unwrap_or_default())
+        let Some(profile) = profile else { return Vec::new() };
+        self.isolated(|this| this.keep(preflight(profile.kind, &|name| std::env::var_os(name))))
     }
 
     pub fn examine(&mut self, refusal: &Refusal) -> Vec<Observation> {
         self.examined += 1;
-        let finding = (self.examined <= MOST_EXAMINED).then(|| refusal.explain(&self.known_files)).flatten();
-        self.keep(finding)
+        if self.examined > MOST_EXAMINED {
+            return Vec::new();
+        }
+        self.isolated(|this| this.keep(refusal.explain(&this.known_files)))
     }
 
     /// Draws what findings there are from the other probes' observations.
     pub fn follow(&mut self, observations: &[Observation]) -> Vec<Observation> {
-        let mut findings = Vec::new();
-        for observation in observations {
-            match observation {
-                Observation::AgentFound { kind, process: Some(process), .. } => {
-                    findings.extend(
-                        Entry::find(*process)
-                            .into_iter()
-                            .flat_map(|agent| preflight(*kind, &|name| agent.variable(name))),
-                    );
-                }
-                Observation::ConversationFound { version, .. } => {
-                    self.version = self.version.take().or_else(|| version.clone());
-                }
-                Observation::ApiFailed { error, trouble, .. } => {
-                    let is_lost = trouble.is_some_and(|trouble| trouble.kind == ProviderErrorKind::LoginLost);
-                    let line = aftermath::line_about_login(error).or(is_lost.then_some(error));
-                    findings
-                        .extend(line.map(|line| aftermath::lost_login(line, Basis::Observed).with(Confidence::High)));
-                }
-                _ => {}
-            }
+        self.isolated(|this| {
+            let findings: Vec<_> = observations.iter().flat_map(|observation| this.findings_in(observation)).collect();
+            this.keep(findings)
+        })
+    }
+
+    fn findings_in(&mut self, observation: &Observation) -> Vec<Finding> {
+        if let Observation::AgentFound { kind, process: Some(process), .. } = observation
+            && let Some(agent) = Entry::find(*process)
+        {
+            return preflight(*kind, &|name| agent.variable(name));
         }
-        self.keep(findings)
+        if let Observation::ConversationFound { version, .. } = observation {
+            self.version = self.version.take().or_else(|| version.clone());
+        }
+        let Observation::ApiFailed { error, trouble, .. } = observation else { return Vec::new() };
+        let is_lost = trouble.is_some_and(|trouble| trouble.kind == ProviderErrorKind::LoginLost);
+        let line = aftermath::line_about_login(error).or(is_lost.then_some(error));
+        line.map(|line| aftermath::lost_login(line, Basis::Observed).with(Confidence::High)).into_iter().collect()
     }
 
     /// `output` is the last that the run printed.
     pub fn conclude(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
+        self.isolated(|this| this.final_findings(verdict, output))
+    }
+
+    fn final_findings(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
         let good_start = || GoodStart::of(&self.program, self.version.clone());
         match verdict.outcome {
             Outcome::Done | Outcome::Verified => {
