@@ -47,7 +47,7 @@ fn a_detached_program_that_asks_for_the_cursor_is_answered() {
 }
 
 #[test]
-fn promise_no_dialog_is_answered() {
+fn nothing_is_typed_into_an_unknown_program_that_asks_a_question() {
     let sandbox = Sandbox::new();
     sandbox.run(
         &format!("--detach {OVERNIGHT} --set stall.action=nudge --set stall.quiet=1s --set stall.patience.person=1s"),

@@ -8,6 +8,7 @@ mod checkpoints;
 mod costs;
 mod daemon;
 mod detached;
+mod dialogs;
 mod endings;
 mod escalation;
 mod evidence;

@@ -1,0 +1,78 @@
+//! Nothing is typed into a dialog, shown here by a stand-in for Claude Code's interface.
+
+use crate::support::*;
+
+/// Ends one turn and shows its prompt. The dialog takes free text, so only its footer tells it from that prompt.
+const STAND_IN: &str = r#"#!/bin/sh
+mkdir -p ~/.claude/sessions ~/.claude/projects/work
+row() { printf '%s\n' "$1" >>~/.claude/projects/work/c.jsonl; }
+status() { echo '{"sessionId":"c","version":"2.1.0","status":"'$1'","waitingFor":"approval"}' >~/status; mv ~/status ~/.claude/sessions/$$.json; }
+until_file() { until test -e ~/$1; do sleep 0.05; done; }
+draw_dialog() { printf '\033[2J\033[HWhich branch should I delete?\033[4;1HEsc to cancel\033[2;1H> %s' "$1"; }
+stty raw -echo
+printf '> '
+row '{"type":"user","message":{"content":"tidy up"}}'
+status busy
+until_file end-turn
+row '{"type":"assistant","message":{"stop_reason":"end_turn","content":[]}}'
+status idle
+. ./behaviour
+printf '\033[6n'
+dd bs=1 of=$HOME/typed 2>/dev/null"#;
+
+const REFUSAL: &str = "a dialog is open";
+
+/// Returns when the stand-in has been told to end a turn that changed a file.
+fn start(policy: &str, behaviour: &str) -> Sandbox {
+    let sandbox = Sandbox::with_policy(policy);
+    sandbox.install("claude", STAND_IN);
+    sandbox.write("behaviour", behaviour);
+    sandbox.sh("loopwarden run --detach -- claude");
+    sandbox.report_when("the turn", |run| run["agents"][0]["prompt"] == "tidy up");
+    sandbox.sh("echo work >new.txt; : >~/end-turn");
+    sandbox
+}
+
+fn journal_count(sandbox: &Sandbox, part: &str) -> usize {
+    std::fs::read_to_string(sandbox.journal(&sandbox.report())).unwrap().matches(part).count()
+}
+
+/// Our terminal answers the stand-in's query for the cursor's position only once it has drawn the dialog.
+fn assert_nothing_typed(sandbox: &Sandbox) {
+    sandbox.sh("loopwarden stop last");
+    let typed = sandbox.sh("cat ~/typed");
+    assert_eq!(typed.split_once('R').map(|(_, after_answer)| after_answer), Some(""), "{typed:?}");
+}
+
+#[test]
+fn promise_no_dialog_is_answered() {
+    // The check fails once the dialog is open, so the engine wants to type its feedback just then.
+    let policy = "[restart]\nretries = 3\nbackoff = \"10ms\"\n\
+        [[verify]]\ncommand = \": >~/ask; until test -s ~/typed; do sleep 0.05; done; false\"";
+    for (dialog, is_known_to_engine) in [("draw_dialog", false), ("status waiting", true)] {
+        let sandbox = start(policy, &format!("until_file ask; {dialog}"));
+        let refusals = || journal_count(&sandbox, &format!("\"problem\":\"{REFUSAL}"));
+        eventually("the engine's feedback to be refused", || (refusals() == 1).then_some(()));
+
+        assert_has(text(&sandbox.loopwarden("send last main --wait 1s").stderr), REFUSAL);
+
+        let reply = sandbox.loopwarden("reply last main");
+        if is_known_to_engine {
+            assert_has(text(&reply.stderr), REFUSAL);
+        } else {
+            eventually("the reply to be refused", || (refusals() == 2).then_some(()));
+        }
+        assert_nothing_typed(&sandbox);
+    }
+}
+
+#[test]
+fn enter_is_not_pressed_at_a_dialog_that_opens_after_the_paste() {
+    // A bracketed paste of four letters is 16 bytes.
+    let sandbox = start("", "dd bs=1 count=16 of=$HOME/pasted 2>/dev/null; draw_dialog main");
+    sandbox.report_when("the prompt", |run| run["state"] == "idle");
+    assert_has(text(&sandbox.loopwarden("send last main").stderr), REFUSAL);
+    assert_has(sandbox.sh("cat ~/pasted"), "main");
+    eventually("the stand-in to listen", || (!sandbox.sh("cat ~/typed 2>/dev/null; :").is_empty()).then_some(()));
+    assert_nothing_typed(&sandbox);
+}
