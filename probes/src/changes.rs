@@ -16,7 +16,7 @@ pub struct Changes {
     worktree: PathBuf,
     pub base: Option<String>,
     /// Paths whose uncommitted state is none of the agent's doing, each with a digest of it.
-    given: BTreeMap<PathBuf, Option<u64>>,
+    preexisting: BTreeMap<PathBuf, Option<u64>>,
     excluded: Vec<PathBuf>,
 }
 
@@ -29,7 +29,8 @@ impl Changes {
     /// `excluded` are files and folders that we or the launcher write to.
     pub fn begin(worktree: &Path, excluded: Vec<PathBuf>, deadline: Instant) -> Result<Self> {
         let status = worktree::status(worktree, deadline)?;
-        let mut changes = Self { worktree: worktree.to_owned(), base: status.head, given: BTreeMap::new(), excluded };
+        let mut changes =
+            Self { worktree: worktree.to_owned(), base: status.head, preexisting: BTreeMap::new(), excluded };
         changes.excuse(status.changes.into_iter().map(|change| change.path));
         Ok(changes)
     }
@@ -37,7 +38,7 @@ impl Changes {
     /// A linked worktree that the agent has just made has no changes of anyone else's.
     pub fn move_to(&mut self, worktree: &Path, deadline: Instant) -> Result<()> {
         self.base = worktree::status(worktree, deadline)?.head;
-        (self.worktree, self.given) = (worktree.to_owned(), BTreeMap::new());
+        (self.worktree, self.preexisting) = (worktree.to_owned(), BTreeMap::new());
         Ok(())
     }
 
@@ -47,7 +48,7 @@ impl Changes {
 
     pub fn excuse(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
         for path in paths {
-            self.given.insert(path.clone(), self.digest(&path));
+            self.preexisting.insert(path.clone(), self.digest(&path));
         }
     }
 
@@ -63,28 +64,28 @@ impl Changes {
     pub fn is_deleted(&self, path: &Path, deadline: Instant) -> bool {
         let was_committed = |base: &String| worktree::is_in_commit(&self.worktree, base, path, deadline);
         self.worktree.join(path).symlink_metadata().is_err()
-            && self.given.get(path).map_or_else(|| self.base.as_ref().is_some_and(was_committed), Option::is_some)
+            && self.preexisting.get(path).map_or_else(|| self.base.as_ref().is_some_and(was_committed), Option::is_some)
     }
 
     pub fn read(&self, deadline: Instant) -> Result<Changed> {
         let status = worktree::status(&self.worktree, deadline)?;
         let uncommitted =
-            status.changes.into_iter().map(|change| change.path).filter(|path| !self.given.contains_key(path));
-        let altered =
-            self.given.iter().filter(|(path, digest)| self.digest(path) != **digest).map(|(path, _)| path.clone());
+            status.changes.into_iter().map(|change| change.path).filter(|path| !self.preexisting.contains_key(path));
+        let altered = self
+            .preexisting
+            .iter()
+            .filter(|(path, digest)| self.digest(path) != **digest)
+            .map(|(path, _)| path.clone());
         let mut paths: BTreeSet<_> = uncommitted.chain(altered).collect();
         if let Some(head) = status.head.as_ref().filter(|_| status.head != self.base) {
             // Each commit, since one that was reverted is still in the history; and the sum, since a reset has none.
             let range = self.base.as_ref().map_or_else(|| head.clone(), |base| format!("{base}..{head}"));
-            let mut questions = vec![vec!["log", "--format=", "--no-show-signature", &range]];
-            questions.extend(self.base.as_ref().map(|base| vec!["diff-tree", "-r", base, head]));
-            for question in questions {
+            let mut queries = vec![vec!["log", "--format=", "--no-show-signature", &range]];
+            queries.extend(self.base.as_ref().map(|base| vec!["diff-tree", "-r", base, head]));
+            for query in queries {
                 let mut git = worktree::git(&self.worktree);
-                let listing = command::output(
-                    git.args(question).args(["--name-only", "--no-renames", "-z", "--"]),
-                    b"",
-                    deadline,
-                )?;
+                let listing =
+                    command::output(git.args(query).args(["--name-only", "--no-renames", "-z", "--"]), b"", deadline)?;
                 paths.extend(
                     listing
                         .split(|byte| *byte == 0)

@@ -11,16 +11,16 @@ use std::process::Command;
 use std::time::Instant;
 
 #[derive(Debug)]
-pub enum Unsuccessful {
-    Failed { name: String, code: Option<i32>, complaint: String },
-    OutOfTime { name: String },
+pub enum CommandError {
+    Failed { name: String, code: Option<i32>, stderr: String },
+    TimedOut { name: String },
 }
 
-impl std::fmt::Display for Unsuccessful {
+impl std::fmt::Display for CommandError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Failed { name, complaint, .. } => write!(formatter, "{name} failed: {complaint}"),
-            Self::OutOfTime { name } => write!(formatter, "{name} ran out of time"),
+            Self::Failed { name, stderr, .. } => write!(formatter, "{name} failed: {stderr}"),
+            Self::TimedOut { name } => write!(formatter, "{name} ran out of time"),
         }
     }
 }
@@ -50,7 +50,7 @@ pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<
         if Instant::now() >= deadline {
             kill_process_group(pid, Signal::KILL)?;
             child.wait()?;
-            bail!(Unsuccessful::OutOfTime { name });
+            bail!(CommandError::TimedOut { name });
         }
         let mut watched: Vec<_> = exit.iter().map(|exit| PollFd::new(exit.as_fd(), PollFlags::POLLIN)).collect();
         let _ = poll(&mut watched, if exit.is_some() { 20u8 } else { 2 });
@@ -60,8 +60,8 @@ pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<
     printed.rewind()?;
     printed.read_to_end(&mut bytes)?;
     if !status.success() {
-        let complaint = crate::redact::quote(&String::from_utf8_lossy(&bytes), 300);
-        bail!(Unsuccessful::Failed { name, code: status.code(), complaint });
+        let stderr = crate::redact::quote(&String::from_utf8_lossy(&bytes), 300);
+        bail!(CommandError::Failed { name, code: status.code(), stderr });
     }
     Ok(bytes)
 }

@@ -5,7 +5,7 @@ use loopwarden_model::{Commit, Repository};
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 
-const MOST_READ: u64 = 1 << 20;
+const MAX_BYTES_READ: u64 = 1 << 20;
 
 /// Where the worktree's reflog ends now.
 pub fn mark(repository: &Repository) -> u64 {
@@ -23,15 +23,15 @@ pub fn made_since(repository: &Repository, mark: &mut u64) -> Vec<Commit> {
     let mut bytes = Vec::new();
     let _ = File::open(repository.git_dir.join("logs/HEAD")).and_then(|mut log| {
         log.seek(SeekFrom::Start(*mark))?;
-        log.take(MOST_READ).read_to_end(&mut bytes)
+        log.take(MAX_BYTES_READ).read_to_end(&mut bytes)
     });
     *mark += bytes.len() as u64;
     let commit = |line: &str| {
-        let (moves, (deed, subject)) =
-            line.split_once('\t').and_then(|(moves, what)| Some((moves, what.split_once(": ")?)))?;
-        let [before, id] = moves.split(' ').take(2).collect::<Vec<_>>()[..] else { return None };
-        let amends = deed.ends_with("(amend)").then(|| before.to_owned());
-        ["commit", "cherry-pick", "revert"].iter().any(|kind| deed.starts_with(kind)).then(|| Commit {
+        let (ids, (operation, subject)) =
+            line.split_once('\t').and_then(|(ids, what)| Some((ids, what.split_once(": ")?)))?;
+        let [before, id] = ids.split(' ').take(2).collect::<Vec<_>>()[..] else { return None };
+        let amends = operation.ends_with("(amend)").then(|| before.to_owned());
+        ["commit", "cherry-pick", "revert"].iter().any(|kind| operation.starts_with(kind)).then(|| Commit {
             id: id.to_owned(),
             subject: redact::quote(subject, 120),
             amends,

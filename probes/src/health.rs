@@ -1,6 +1,6 @@
 //! Runs one health check. A check that cannot run is unknown, which is not unhealthy.
 
-use crate::command::{self, Unsuccessful};
+use crate::command::{self, CommandError};
 use crate::redact;
 use loopwarden_model::Health;
 use loopwarden_model::text::rounded;
@@ -32,11 +32,11 @@ pub fn command(shell: &mut Command, timeout: Duration) -> Checked {
     let Err(error) = command::output(shell, b"", Instant::now() + timeout) else { return passed() };
     match error.downcast_ref() {
         // The shell could not find or start it.
-        Some(Unsuccessful::Failed { code: Some(126 | 127), complaint, .. }) => because(Health::Unknown, complaint),
-        Some(Unsuccessful::Failed { code, complaint, .. }) => {
-            because(Health::Unhealthy, format!("exit status {} {complaint}", code.unwrap_or(128)))
+        Some(CommandError::Failed { code: Some(126 | 127), stderr, .. }) => because(Health::Unknown, stderr),
+        Some(CommandError::Failed { code, stderr, .. }) => {
+            because(Health::Unhealthy, format!("exit status {} {stderr}", code.unwrap_or(128)))
         }
-        Some(Unsuccessful::OutOfTime { .. }) => {
+        Some(CommandError::TimedOut { .. }) => {
             because(Health::Unhealthy, format!("no answer within {}", rounded(timeout)))
         }
         None => because(Health::Unknown, format!("{error:#}")),

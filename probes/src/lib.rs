@@ -19,6 +19,7 @@ mod json;
 pub mod orchestrator;
 pub mod overlap;
 pub mod processes;
+pub mod provider_errors;
 pub mod redact;
 pub mod resources;
 pub mod screen;
@@ -26,7 +27,6 @@ pub mod servers;
 mod sockets;
 pub mod steps;
 mod tail;
-pub mod trouble;
 mod waiting;
 pub mod watch;
 #[cfg(test)]

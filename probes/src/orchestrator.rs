@@ -12,9 +12,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const OVER: [&str; 6] = ["killed", "terminated", "done", "cleanup", "errored", "merged"];
+const ENDED_STATUSES: [&str; 6] = ["killed", "terminated", "done", "cleanup", "errored", "merged"];
 /// A session is listed before its agent has started.
-const STARTS_WITHIN: Duration = Duration::from_mins(1);
+const START_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// The session that these variables belong to.
 pub fn session(variable: &dyn Fn(&str) -> Option<String>) -> Option<Session> {
@@ -38,7 +38,7 @@ pub fn task(session: &Session, directory: &Path, repository: Option<&Repository>
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum SessionState {
     Supervised,
     /// Its agent lives outside any run.
     Bypassed,
@@ -51,7 +51,7 @@ pub enum Standing {
 #[derive(serde::Serialize)]
 pub struct Listed {
     pub session: String,
-    pub state: Standing,
+    pub state: SessionState,
     pub pid: Option<i32>,
     pub run: Option<String>,
 }
@@ -64,7 +64,7 @@ struct Record {
 }
 
 /// Lines of `key=value`, or later JSON.
-fn stored(home: &Path) -> impl Iterator<Item = Record> {
+fn stored_sessions(home: &Path) -> impl Iterator<Item = Record> {
     let root = home.join(".agent-orchestrator");
     let folders = files::list(&root).chain(files::list(&root.join("projects"))).map(|project| project.join("sessions"));
     folders.flat_map(|folder| files::list(&folder)).filter_map(|file| {
@@ -79,7 +79,7 @@ fn stored(home: &Path) -> impl Iterator<Item = Record> {
     })
 }
 
-fn served(home: &Path) -> Result<Vec<Record>> {
+fn daemon_sessions(home: &Path) -> Result<Vec<Record>> {
     let running: Value = read_json(&home.join(".ao/running.json")).unwrap_or_default();
     let daemon = running["pid"].as_i64().and_then(|pid| Entry::read(pid.try_into().ok()?));
     let Some(port) = running["port"].as_u64().filter(|_| daemon.is_some()) else { return Ok(Vec::new()) };
@@ -102,7 +102,9 @@ impl Record {
     /// A session in chat mode has a process only while it answers.
     fn should_have_an_agent(&self) -> bool {
         let fields = &self.fields;
-        fields["isTerminated"] != true && fields["mode"] != "chat" && !OVER.iter().any(|over| fields["status"] == *over)
+        fields["isTerminated"] != true
+            && fields["mode"] != "chat"
+            && !ENDED_STATUSES.iter().any(|ended| fields["status"] == *ended)
     }
 
     fn is_run_by(&self, process: &Entry) -> bool {
@@ -111,7 +113,7 @@ impl Record {
             .folder
             .as_ref()
             .zip(process.variable("AO_DATA_DIR"))
-            .is_some_and(|(own, theirs)| own.canonicalize().ok() != Path::new(&theirs).canonicalize().ok());
+            .is_some_and(|(folder, theirs)| folder.canonicalize().ok() != Path::new(&theirs).canonicalize().ok());
         let is_named =
             |harness: &str| program.file_name().is_some_and(|name| name.to_string_lossy().starts_with(harness));
         !is_elsewhere && (agents::kind_of(&program) != AgentKind::Custom || harness.is_some_and(is_named))
@@ -120,8 +122,8 @@ impl Record {
 
 /// A stored status goes stale, so each session is held against the processes that are there.
 pub fn list(home: &Path) -> Result<Vec<Listed>> {
-    let served = served(home).context("Agent Orchestrator's daemon does not list its sessions")?;
-    let records: Vec<_> = stored(home).chain(served).filter(Record::should_have_an_agent).collect();
+    let daemon_sessions = daemon_sessions(home).context("Agent Orchestrator's daemon does not list its sessions")?;
+    let records: Vec<_> = stored_sessions(home).chain(daemon_sessions).filter(Record::should_have_an_agent).collect();
     let member = |process: Entry| Some((session(&|name| process.variable(name)?.into_string().ok())?.name, process));
     let members: Vec<_> = processes::all()
         .take_while(|_| !records.is_empty())
@@ -138,10 +140,10 @@ pub fn list(home: &Path) -> Result<Vec<Listed>> {
             .into_iter()
             .find_map(|key| record.fields[key].as_str()?.parse::<Timestamp>().ok());
         let state = match (agent, &run) {
-            (Some(_), Some(_)) => Standing::Supervised,
-            (Some(_), None) => Standing::Bypassed,
-            (None, _) if began.is_some_and(|began| Timestamp::now() < began + STARTS_WITHIN) => Standing::Starting,
-            (None, _) => Standing::Ghost,
+            (Some(_), Some(_)) => SessionState::Supervised,
+            (Some(_), None) => SessionState::Bypassed,
+            (None, _) if began.is_some_and(|began| Timestamp::now() < began + START_TIMEOUT) => SessionState::Starting,
+            (None, _) => SessionState::Ghost,
         };
         Listed { session: crate::redact::quote(&record.name, 60), state, pid: agent.map(|agent| agent.id.pid), run }
     };

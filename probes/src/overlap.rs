@@ -10,7 +10,7 @@ use std::time::Instant;
 type Hunks = BTreeMap<String, Vec<Range<u64>>>;
 
 /// Every branch adds to these, and their conflicts are routine.
-const SHARED: [&str; 4] = [":!*.lock", ":!*-lock.*", ":!*go.sum", ":(exclude,icase)*changelog*"];
+const EXCLUDED_FILES: [&str; 4] = [":!*.lock", ":!*-lock.*", ":!*go.sum", ":(exclude,icase)*changelog*"];
 
 fn git(worktree: &Path, arguments: &[&str], deadline: Instant) -> Option<String> {
     let output =
@@ -20,7 +20,8 @@ fn git(worktree: &Path, arguments: &[&str], deadline: Instant) -> Option<String>
 }
 
 fn hunks(worktree: &Path, base: &str, deadline: Instant) -> Hunks {
-    let arguments = [&["diff-index", "-p", "-U0", "--no-renames", "--no-prefix", base, "--"], &SHARED[..]].concat();
+    let arguments =
+        [&["diff-index", "-p", "-U0", "--no-renames", "--no-prefix", base, "--"], &EXCLUDED_FILES[..]].concat();
     read_hunks(&git(worktree, &arguments, deadline).unwrap_or_default())
 }
 
@@ -67,13 +68,17 @@ pub fn find(worktrees: &[&Path], deadline: Instant) -> Vec<(usize, usize, String
             continue;
         };
         let theirs = since(base, *other);
-        let meeting = since(base, *one).into_iter().find_map(|(file, ours)| {
-            let meets = |own: &&Range<u64>| {
-                theirs.get(&file).into_iter().flatten().any(|range| own.start < range.end && range.start < own.end)
+        let overlap = since(base, *one).into_iter().find_map(|(file, ours)| {
+            let overlaps = |range_here: &&Range<u64>| {
+                theirs
+                    .get(&file)
+                    .into_iter()
+                    .flatten()
+                    .any(|range| range_here.start < range.end && range.start < range_here.end)
             };
-            ours.iter().find(meets).map(|own| format!("{file}:{}", own.start.div_ceil(2)))
+            ours.iter().find(overlaps).map(|range_here| format!("{file}:{}", range_here.start.div_ceil(2)))
         });
-        found.extend(meeting.map(|place| (*one, *other, place)));
+        found.extend(overlap.map(|place| (*one, *other, place)));
     }
     found
 }

@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// How many branches are reported for each measure.
-const LEADERS: usize = 4;
+const TOP_PER_MEASURE: usize = 4;
 /// How many are reported of those that are ended one by one.
-const OLDEST: usize = 16;
+const MAX_OLDEST: usize = 16;
 const READ_AT_REST_EVERY: Duration = Duration::from_secs(5);
 
 /// What policy needs of the readings.
@@ -25,7 +25,7 @@ pub struct ReadingSettings {
     pub exact_memory_above: Option<u64>,
 }
 
-pub struct Meter {
+pub struct ResourceMeter {
     pub command: ProcessId,
     reading_settings: ReadingSettings,
     /// The size of each file that is open for writing, when it was first seen.
@@ -34,7 +34,7 @@ pub struct Meter {
     reported: Option<(Instant, Resources)>,
 }
 
-impl Meter {
+impl ResourceMeter {
     pub fn new(command: ProcessId, reading_settings: ReadingSettings) -> Self {
         Self { command, reading_settings, first_sizes: HashMap::new(), read_at: Instant::now(), reported: None }
     }
@@ -76,13 +76,13 @@ impl Meter {
     }
 
     /// The role of a process that begins a branch.
-    fn role(&self, process: &Entry, parent: Option<&Entry>, spine: &[i32], agents: &Agents) -> Option<BranchRole> {
+    fn role(&self, process: &Entry, parent: Option<&Entry>, agent_pids: &[i32], agents: &Agents) -> Option<BranchRole> {
         match parent {
-            _ if spine.contains(&process.id.pid) => Some(BranchRole::Agent),
+            _ if agent_pids.contains(&process.id.pid) => Some(BranchRole::Agent),
             // A job or an inner run has limits of its own.
             None if process.name.starts_with("loopwarden") => Some(BranchRole::Helper),
             None => Some(BranchRole::Leftover),
-            Some(parent) if parent.id == self.command || spine.contains(&parent.id.pid) => {
+            Some(parent) if parent.id == self.command || agent_pids.contains(&parent.id.pid) => {
                 Some(agents.role_of_child(process, parent))
             }
             Some(_) => None,
@@ -90,18 +90,21 @@ impl Meter {
     }
 
     fn measure(&mut self, tree: &Tree, agents: &Agents, is_exact: bool) -> Resources {
-        let heads = tree.entries.iter().filter(|process| process.id == self.command || agents.includes(process));
-        let spine: Vec<i32> = heads.flat_map(|head| tree.ancestry(head)).map(|entry| entry.id.pid).collect();
+        let agent_processes =
+            tree.entries.iter().filter(|process| process.id == self.command || agents.includes(process));
+        let agent_pids: Vec<i32> =
+            agent_processes.flat_map(|head| tree.ancestry(head)).map(|entry| entry.id.pid).collect();
         let own_terminal = tree.get(self.command.pid).and_then(|command| command.descriptor(0));
-        let (mut branches, mut branch_of, mut lines) = (Vec::new(), HashMap::new(), Vec::<Vec<OsString>>::new());
+        let (mut branches, mut branch_of, mut command_lines) =
+            (Vec::new(), HashMap::new(), Vec::<Vec<OsString>>::new());
         let earlier_sizes = std::mem::take(&mut self.first_sizes);
         for process in &tree.entries {
-            if let Some(role) = self.role(process, tree.get(process.parent), &spine, agents) {
+            if let Some(role) = self.role(process, tree.get(process.parent), &agent_pids, agents) {
                 let terminal =
                     process.descriptor(0).filter(|device| is_terminal(device) && Some(device) != own_terminal.as_ref());
                 let (command, terminal) = (process.command(), terminal.map(|device| device.display().to_string()));
                 branch_of.insert(process.id.pid, branches.len());
-                lines.push(process.arguments());
+                command_lines.push(process.arguments());
                 branches.push(Branch {
                     process: process.id,
                     command,
@@ -133,12 +136,13 @@ impl Meter {
                 branch.file = grown.map(|(_, file)| (file.display().to_string(), free(&file))).or(branch.file.take());
             }
         }
-        for (branch, line) in branches.iter_mut().zip(&lines) {
-            branch.copies = u32::try_from(lines.iter().filter(|other| *other == line).count()).unwrap_or(u32::MAX);
+        for (branch, line) in branches.iter_mut().zip(&command_lines) {
+            branch.copies =
+                u32::try_from(command_lines.iter().filter(|other| *other == line).count()).unwrap_or(u32::MAX);
         }
         let (memory, processes) =
             (branches.iter().map(|branch| branch.memory).sum(), branches.iter().map(|branch| branch.processes).sum());
-        Resources { memory, processes, memory_capacity: None, branches: leaders(branches) }
+        Resources { memory, processes, memory_capacity: None, branches: top_branches(branches) }
     }
 
     /// A process that only holds a file, and has written little itself, is not its writer.
@@ -157,19 +161,19 @@ impl Meter {
 }
 
 /// Oldest first.
-fn leaders(mut branches: Vec<Branch>) -> Vec<Branch> {
+fn top_branches(mut branches: Vec<Branch>) -> Vec<Branch> {
     let mut chosen = Vec::new();
     let mut take = |count: usize, measure: &dyn Fn(&Branch) -> Option<u128>| {
         branches.sort_by_key(|branch| std::cmp::Reverse(measure(branch)));
         let count = branches.iter().take(count).filter_map(measure).count();
         chosen.extend(branches.drain(..count));
     };
-    take(LEADERS, &|branch| Some(branch.memory.into()));
-    take(LEADERS, &|branch| Some(branch.processes.into()));
-    take(LEADERS, &|branch| (branch.written > 0).then_some(branch.written.into()));
-    take(LEADERS, &|branch| (branch.role == BranchRole::Tool).then_some(branch.age.as_millis()));
-    take(OLDEST, &|branch| (branch.role == BranchRole::Leftover).then_some(branch.age.as_millis()));
-    take(OLDEST, &|branch| (branch.copies > 1).then_some(branch.age.as_millis()));
+    take(TOP_PER_MEASURE, &|branch| Some(branch.memory.into()));
+    take(TOP_PER_MEASURE, &|branch| Some(branch.processes.into()));
+    take(TOP_PER_MEASURE, &|branch| (branch.written > 0).then_some(branch.written.into()));
+    take(TOP_PER_MEASURE, &|branch| (branch.role == BranchRole::Tool).then_some(branch.age.as_millis()));
+    take(MAX_OLDEST, &|branch| (branch.role == BranchRole::Leftover).then_some(branch.age.as_millis()));
+    take(MAX_OLDEST, &|branch| (branch.copies > 1).then_some(branch.age.as_millis()));
     chosen.sort_by_key(|branch| (branch.process.start, branch.process.pid));
     chosen
 }

@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub(crate) const TMUX_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+pub(crate) const TMUX_TIMEOUT: Duration = Duration::from_secs(2);
 /// Asking tmux starts a process, so it is asked only after something was drawn, and not often.
-const SOONEST_AGAIN: Duration = Duration::from_millis(1500);
-const LATEST_AGAIN: Duration = Duration::from_secs(30);
+const MIN_CACHE_TIME: Duration = Duration::from_millis(1500);
+const MAX_CACHE_TIME: Duration = Duration::from_secs(30);
 /// An idle event loop writes a few bytes to wake itself.
-const DRAWN: u64 = 32;
+const MIN_DRAWN_BYTES: u64 = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct Screen {
@@ -35,7 +35,7 @@ impl Screen {
     }
 
     /// The last lines that hold any words, without the frames drawn around them, top first.
-    pub fn foot(&self, count: usize) -> Vec<&str> {
+    pub fn bottom_lines(&self, count: usize) -> Vec<&str> {
         let is_frame = |character: char| character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character);
         let mut lines: Vec<_> = self
             .lines
@@ -49,15 +49,15 @@ impl Screen {
         lines
     }
 
-    pub fn foot_has(&self, count: usize, mark: &str) -> bool {
-        self.foot(count).iter().any(|line| line.contains(mark))
+    pub fn bottom_contains(&self, count: usize, mark: &str) -> bool {
+        self.bottom_lines(count).iter().any(|line| line.contains(mark))
     }
 
     /// The foot of the screen as one line, from the last line that starts with one of `openings`.
-    pub fn passage(&self, openings: &[&str]) -> String {
-        let foot = self.foot(24);
-        let start = foot.iter().rposition(|line| openings.iter().any(|opening| line.starts_with(opening)));
-        foot[start.unwrap_or(foot.len().saturating_sub(6))..].join(" / ")
+    pub fn dialog_text(&self, openings: &[&str]) -> String {
+        let bottom_lines = self.bottom_lines(24);
+        let start = bottom_lines.iter().rposition(|line| openings.iter().any(|opening| line.starts_with(opening)));
+        bottom_lines[start.unwrap_or(bottom_lines.len().saturating_sub(6))..].join(" / ")
     }
 
     /// Whether the cursor follows one of these signs, and not as the mark on a numbered choice.
@@ -69,7 +69,7 @@ impl Screen {
         };
         signs
             .contains(&self.before_cursor.trim_matches(|character: char| character.is_whitespace() || character == '│'))
-            && !self.foot(8).iter().any(is_choice)
+            && !self.bottom_lines(8).iter().any(is_choice)
     }
 
     /// Whether the cursor stands after a question or a request for a password.
@@ -93,7 +93,7 @@ pub struct OwnTerminal {
 }
 
 pub struct Screens {
-    own: Option<OwnTerminal>,
+    terminal: Option<OwnTerminal>,
     panes: HashMap<PathBuf, Capture>,
     /// Read again however little was drawn.
     pub must_be_fresh: bool,
@@ -109,16 +109,16 @@ struct Capture {
 }
 
 impl Screens {
-    pub(crate) fn new(own: Option<OwnTerminal>, panics: Panics) -> Self {
-        Self { own, panes: HashMap::new(), must_be_fresh: false, panics }
+    pub(crate) fn new(terminal: Option<OwnTerminal>, panics: Panics) -> Self {
+        Self { terminal, panes: HashMap::new(), must_be_fresh: false, panics }
     }
 
-    pub fn own(&self) -> Option<Screen> {
-        self.panics.catch(Probe::Screen, &self.own.as_ref()?.read)
+    pub fn read_own_terminal(&self) -> Option<Screen> {
+        self.panics.catch(Probe::Screen, &self.terminal.as_ref()?.read)
     }
 
-    fn own_of(&self, process: &Entry) -> Option<&OwnTerminal> {
-        self.own.as_ref().filter(|own| Some(&own.device) == process.screen_device().as_ref())
+    fn terminal_of(&self, process: &Entry) -> Option<&OwnTerminal> {
+        self.terminal.as_ref().filter(|terminal| Some(&terminal.device) == process.screen_device().as_ref())
     }
 
     pub fn read_afresh(&mut self, processes: &[&Entry]) -> Option<Screen> {
@@ -128,15 +128,15 @@ impl Screens {
 
     /// As a bracketed paste, which no program takes for keys.
     pub fn paste(&self, process: &Entry, text: &str) -> Result<()> {
-        match self.own_of(process) {
-            Some(own) => Ok((&own.keyboard).write_all(format!("\x1b[200~{text}\x1b[201~").as_bytes())?),
+        match self.terminal_of(process) {
+            Some(terminal) => Ok((&terminal.keyboard).write_all(format!("\x1b[200~{text}\x1b[201~").as_bytes())?),
             None => paste_in_pane(process, "-dpr", text),
         }
     }
 
     pub fn press_enter(&self, process: &Entry) -> Result<()> {
-        match self.own_of(process) {
-            Some(own) => Ok((&own.keyboard).write_all(b"\r")?),
+        match self.terminal_of(process) {
+            Some(terminal) => Ok((&terminal.keyboard).write_all(b"\r")?),
             // `send-keys` would go to tmux itself while someone scrolls the pane.
             None => paste_in_pane(process, "-d", "\n"),
         }
@@ -149,19 +149,19 @@ impl Screens {
 
     fn read_terminal_or_pane(&mut self, processes: &[&Entry]) -> Option<Screen> {
         let device = processes.first()?.screen_device()?;
-        if let Some(own) = self.own_of(processes[0]) {
-            return Some((own.read)());
+        if let Some(terminal) = self.terminal_of(processes[0]) {
+            return Some((terminal.read)());
         }
-        self.panes.retain(|_, capture| !self.must_be_fresh && capture.at.elapsed() < LATEST_AGAIN);
+        self.panes.retain(|_, capture| !self.must_be_fresh && capture.at.elapsed() < MAX_CACHE_TIME);
         let earlier = self.panes.get(&device);
-        if let Some(recent) = earlier.filter(|earlier| earlier.at.elapsed() < SOONEST_AGAIN) {
+        if let Some(recent) = earlier.filter(|earlier| earlier.at.elapsed() < MIN_CACHE_TIME) {
             return recent.screen.clone();
         }
         let written = processes.iter().filter_map(|process| process.io()?.written).reduce(u64::saturating_add);
         let is_still = earlier
             .and_then(|earlier| earlier.written)
             .zip(written)
-            .is_some_and(|(then, now)| then.abs_diff(now) < DRAWN);
+            .is_some_and(|(then, now)| then.abs_diff(now) < MIN_DRAWN_BYTES);
         if !is_still || earlier.is_some_and(|earlier| !earlier.is_settled) {
             let screen = capture_pane(processes[0], &device);
             self.panes.insert(device.clone(), Capture { at: Instant::now(), written, is_settled: is_still, screen });
@@ -187,14 +187,14 @@ fn paste_in_pane(process: &Entry, flags: &str, text: &str) -> Result<()> {
     let ((mut tmux, pane), buffer) =
         (tmux_of(process).context("it is in no tmux pane")?, format!("loopwarden-{}", process.id.pid));
     tmux.args(["load-buffer", "-b", &buffer, "-", ";", "paste-buffer", flags, "-b", &buffer, "-t"]).arg(pane);
-    command::output(&mut tmux, text.as_bytes(), Instant::now() + TMUX_ANSWERS_WITHIN).map(drop)
+    command::output(&mut tmux, text.as_bytes(), Instant::now() + TMUX_TIMEOUT).map(drop)
 }
 
 fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
     let (mut tmux, pane) = tmux_of(process)?;
     tmux.args(["display-message", "-p", "-t"]).arg(&pane);
     tmux.args(["#{cursor_y} #{cursor_x} #{pane_tty}", ";", "capture-pane", "-p", "-t"]).arg(&pane);
-    let answer = command::output(&mut tmux, b"", Instant::now() + TMUX_ANSWERS_WITHIN).ok()?;
+    let answer = command::output(&mut tmux, b"", Instant::now() + TMUX_TIMEOUT).ok()?;
     let answer = String::from_utf8_lossy(&answer);
     let mut lines = answer.lines();
     let [row, column, tty] = lines.next()?.split(' ').collect::<Vec<_>>()[..] else { return None };

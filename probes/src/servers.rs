@@ -1,7 +1,7 @@
 //! Finds out whether a server inside a run also serves someone outside it.
 
 use crate::processes::{Entry, is_portable};
-use crate::screen::TMUX_ANSWERS_WITHIN;
+use crate::screen::TMUX_TIMEOUT;
 use crate::{command, sockets};
 use anyhow::{Context, Result};
 use procfs_core::net::{TcpState, UnixState};
@@ -18,10 +18,10 @@ pub struct Pane {
 
 /// Whether a connection that the server accepted is open.
 pub fn has_clients(server: &Entry) -> Result<bool> {
-    let own = sockets::inodes(server);
+    let held = sockets::inodes(server);
     // An accepted Unix socket bears its listener's name; one that dialled out has none.
-    let (mut unix, mut tcp) = (sockets::own_unix(server)?.into_iter(), sockets::tcp(server));
-    tcp.retain(|socket| own.contains(&socket.inode));
+    let (mut unix, mut tcp) = (sockets::held_unix(server)?.into_iter(), sockets::tcp(server));
+    tcp.retain(|socket| held.contains(&socket.inode));
     let ports =
         |state| tcp.iter().filter(move |socket| socket.state == state).map(|socket| socket.local_address.port());
     Ok(unix.any(|socket| socket.state == UnixState::CONNECTED && socket.path.is_some())
@@ -35,7 +35,7 @@ pub fn socket_path(server: &Entry) -> Result<PathBuf> {
             .descriptors()
             .find_map(|(_, target)| Some(format!("/{}", target.to_str()?.strip_prefix("socket:/")?).into()))
     } else {
-        sockets::own_unix(server)?.into_iter().find_map(|socket| socket.path)
+        sockets::held_unix(server)?.into_iter().find_map(|socket| socket.path)
     };
     Ok(server.directory().unwrap_or_default().join::<PathBuf>(named.context("it has no socket")?))
 }
@@ -45,7 +45,7 @@ pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
     let mut tmux = Command::new(server.detail("exe").or_else(|| server.executable()).context("its program is hidden")?);
     tmux.arg("-S").arg(socket_path(server)?);
     tmux.args(["list-panes", "-a", "-F", "#{pane_pid} #{session_id} #{?session_last_attached,attached,never}"]);
-    let listing = command::output(&mut tmux, b"", Instant::now() + TMUX_ANSWERS_WITHIN)?;
+    let listing = command::output(&mut tmux, b"", Instant::now() + TMUX_TIMEOUT)?;
     let pane = |line: &str| {
         let (pid, session) = line.split_once(' ')?;
         Some(Pane { pid: pid.parse().ok()?, is_founders: session == "$0 never" })

@@ -35,10 +35,10 @@ pub fn udp(process: &Entry) -> Vec<UdpNetEntry> {
 }
 
 /// Only those that it holds. Fails if they cannot be seen.
-pub fn own_unix(process: &Entry) -> Result<Vec<UnixNetEntry>> {
+pub fn held_unix(process: &Entry) -> Result<Vec<UnixNetEntry>> {
     let (table, descriptors) =
         process.detail("net/unix").zip(process.detail("fd")).context("sockets cannot be seen")?;
     descriptors.read_dir()?;
-    let own = inodes(process);
-    Ok(UnixNetEntries::from_file(table)?.0.into_iter().filter(|socket| own.contains(&socket.inode)).collect())
+    let held = inodes(process);
+    Ok(UnixNetEntries::from_file(table)?.0.into_iter().filter(|socket| held.contains(&socket.inode)).collect())
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 const PAGERS_AND_EDITORS: &str = "less more most pager vi vim vim.basic vim.tiny nvim nano pico emacs editor micro hx";
 const PASSWORD_PROMPTS: &str = "pinentry-curses pinentry-tty";
 /// A younger process may be about to get on with it.
-const SETTLED: Duration = Duration::from_secs(1);
+const MIN_AGE: Duration = Duration::from_secs(1);
 
 #[cfg(target_os = "linux")]
 const READ: Option<nix::libc::c_long> = Some(nix::libc::SYS_read);
@@ -36,7 +36,7 @@ pub fn reads_terminal(process: &Entry) -> bool {
 }
 
 /// The first that waits for an answer at its terminal. The portable back end sees no blocked read, and goes by the screen.
-pub fn asker<'a>(processes: &[&'a Entry], screen: Option<&Screen>) -> Option<&'a Entry> {
+pub fn find_prompting<'a>(processes: &[&'a Entry], screen: Option<&Screen>) -> Option<&'a Entry> {
     let seems_to_ask = is_portable() && screen.is_some_and(Screen::seems_to_ask);
     processes.iter().copied().find(|process| seems_to_ask || process.has_terminal && reads_terminal(process))
 }
@@ -79,10 +79,10 @@ pub fn is_pager_or_editor(process: &Entry) -> bool {
 }
 
 /// The youngest of these processes that `is_waiting`.
-pub fn blocker<'a>(
+pub fn find_blocked<'a>(
     processes: impl DoubleEndedIterator<Item = &'a Entry>,
     is_waiting: impl Fn(&Entry) -> bool,
 ) -> Option<Activity> {
-    let process = processes.rev().find(|process| process.age() > SETTLED && is_waiting(process))?;
+    let process = processes.rev().find(|process| process.age() > MIN_AGE && is_waiting(process))?;
     Some(Activity::Blocked { command: process.command(), process: process.id })
 }

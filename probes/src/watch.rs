@@ -5,11 +5,11 @@ pub use crate::evidence::output::{Sample, Source};
 use crate::agents::{Agents, IsRisky, SendError};
 use crate::evidence::files::Files;
 use crate::evidence::output::Output;
-use crate::evidence::work::Work;
-use crate::history::{Harvest, History};
+use crate::evidence::work::WorkMeter;
+use crate::history::{History, ResultDigests};
 use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree};
-use crate::resources::{Meter, ReadingSettings};
+use crate::resources::{ReadingSettings, ResourceMeter};
 use crate::screen::{OwnTerminal, Screens};
 use crate::wire::{Exchange, Relayed};
 use crate::{redact, waiting};
@@ -59,7 +59,7 @@ impl Workspace {
     /// Keeps the count going for a run that was not started, since the loop around it goes on.
     pub fn record_refusal(&self) {
         if let Some(history) = &self.history {
-            Panics::default().catch(Probe::History, || history.record(Some(Harvest::default()), &[]));
+            Panics::default().catch(Probe::History, || history.record(Some(ResultDigests::default()), &[]));
         }
     }
 }
@@ -92,12 +92,12 @@ pub struct Watch {
     screens: Screens,
     output: Output,
     is_output_whole: bool,
-    printed: Harvest,
-    work: Work,
-    meter: Meter,
+    printed: ResultDigests,
+    work: WorkMeter,
+    meter: ResourceMeter,
     last_screen: Vec<String>,
     window: Duration,
-    last_news: Instant,
+    last_activity_at: Instant,
     command_seen_at: Option<Instant>,
     activity: (Activity, bool),
     /// New output that has not been reported, and when some last was.
@@ -110,7 +110,7 @@ pub struct Watch {
 impl Watch {
     pub fn new(setup: Setup) -> Self {
         let mut agents = Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file);
-        agents.equip(setup.relayed, setup.is_risky);
+        agents.configure(setup.relayed, setup.is_risky);
         let panics = agents.panics();
         Self {
             command: setup.command,
@@ -120,14 +120,14 @@ impl Watch {
             screens: Screens::new(setup.terminal, panics.clone()),
             output: Output::new(setup.output),
             is_output_whole: setup.is_output_whole,
-            printed: Harvest::default(),
-            work: Work::new(setup.command),
-            meter: Meter::new(setup.command, setup.reading_settings),
+            printed: ResultDigests::default(),
+            work: WorkMeter::new(setup.command),
+            meter: ResourceMeter::new(setup.command, setup.reading_settings),
             last_screen: Vec::new(),
             window: setup
                 .shortest_patience
                 .map_or(LONGEST_WINDOW, |patience| (patience / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)),
-            last_news: Instant::now(),
+            last_activity_at: Instant::now(),
             command_seen_at: None,
             activity: Default::default(),
             unreported: (false, None),
@@ -162,8 +162,8 @@ impl Watch {
 
     /// Goes on with another attempt.
     pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
-        (self.command, self.meter.command, self.work) = (command, command, Work::new(command));
-        (self.last_news, self.activity) = (Instant::now(), Default::default());
+        (self.command, self.meter.command, self.work) = (command, command, WorkMeter::new(command));
+        (self.last_activity_at, self.activity) = (Instant::now(), Default::default());
         self.agents.follow(command, started);
     }
 
@@ -173,12 +173,12 @@ impl Watch {
             if self.agents.has_found_any() { Vec::new() } else { self.agents.read(&self.tree(), &mut self.screens) };
         observations.extend(self.agents.take_exchange(exchange));
         observations.extend(self.missed(false));
-        self.last_news = Instant::now();
+        self.last_activity_at = Instant::now();
         observations
     }
 
     pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), SendError> {
-        self.last_news = Instant::now();
+        self.last_activity_at = Instant::now();
         let tree = self.tree();
         let sent = self.panics.catch(Probe::Typing, || self.agents.send(agent, text, &tree, &mut self.screens));
         sent.unwrap_or_else(|| {
@@ -188,8 +188,8 @@ impl Watch {
 
     /// Short while agents act, and long while they rest.
     pub fn pause(&self) -> Duration {
-        let slowest = if self.agents.is_expecting() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
-        (self.last_news.elapsed() / 10).clamp(FASTEST_LOOK, slowest.min(self.window))
+        let slowest = if self.agents.expects_rows() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
+        (self.last_activity_at.elapsed() / 10).clamp(FASTEST_LOOK, slowest.min(self.window))
     }
 
     /// A thorough look leaves out nothing that could speak for the agent, whatever it costs.
@@ -199,7 +199,7 @@ impl Watch {
         self.screens.must_be_fresh = is_thorough;
         let mut observations = self.agents.read(&tree, &mut self.screens);
         if !observations.is_empty() {
-            self.last_news = Instant::now();
+            self.last_activity_at = Instant::now();
         }
         let is_window_over = self.work.since_last_look() >= self.window;
         if is_thorough || self.command_seen_at.is_none_or(|at| at.elapsed() >= self.window.min(SLOWEST_LOOK)) {
@@ -225,9 +225,9 @@ impl Watch {
         let entered =
             panics.catch(Probe::Files, || self.place.files.follow(agent.and_then(Entry::directory).as_deref()));
         observations.extend(entered.flatten().map(Observation::WorktreeEntered));
-        let is_files_turn =
-            (is_window_over || self.place.files.last.is_none()) && self.place.files.rested_at <= Instant::now();
-        if is_thorough || is_files_turn {
+        let are_files_due =
+            (is_window_over || self.place.files.last.is_none()) && self.place.files.next_look_at <= Instant::now();
+        if is_thorough || are_files_due {
             observations.extend(self.look_at_files(is_thorough));
         }
         observations.extend(self.missed(is_thorough));
@@ -245,16 +245,19 @@ impl Watch {
         let Some(command) = tree.get(self.command.pid) else { return };
         let tools = tree.entries.iter().filter(|process| process.id != self.command);
         let question = || {
-            let asker = waiting::asker(&processes, screen.as_ref())?;
-            let shown = screen.as_ref().and_then(|screen| Some(screen.foot(1).pop()?.to_owned()));
+            let find_prompting = waiting::find_prompting(&processes, screen.as_ref())?;
+            let shown = screen.as_ref().and_then(|screen| Some(screen.bottom_lines(1).pop()?.to_owned()));
             Some(Activity::Dialog {
-                text: redact::quote(&shown.unwrap_or_else(|| format!("`{}` reads the terminal", asker.command())), 300),
+                text: redact::quote(
+                    &shown.unwrap_or_else(|| format!("`{}` reads the terminal", find_prompting.command())),
+                    300,
+                ),
             })
         };
         let activity = if self.agents.has_adapter() {
             None
         } else {
-            waiting::blocker(tools, waiting::is_pager_or_editor).or_else(question)
+            waiting::find_blocked(tools, waiting::is_pager_or_editor).or_else(question)
         };
         let now = (activity.unwrap_or_default(), screen.is_none() && command.screen_device().is_some());
         if std::mem::replace(&mut self.activity, now.clone()) != now {
@@ -263,7 +266,7 @@ impl Watch {
     }
 
     fn read_output(&mut self, screen: &[String]) {
-        for line in self.panics.catch(Probe::Output, || self.output.news(screen)).unwrap_or_default() {
+        for line in self.panics.catch(Probe::Output, || self.output.new_lines(screen)).unwrap_or_default() {
             self.printed.add(line);
             self.unreported.0 = true;
         }
@@ -309,7 +312,10 @@ impl Watch {
 
     /// The last of the output, and the screen as it was last seen.
     pub fn last_words(&mut self) -> (String, Vec<String>) {
-        let screen = self.screens.own().map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
+        let screen = self
+            .screens
+            .read_own_terminal()
+            .map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
         let output = self.panics.catch(Probe::Output, || self.output.last_words()).unwrap_or_default();
         (output, redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
     }
@@ -329,17 +335,17 @@ impl Watch {
             return;
         }
         // A model words its output afresh each time, so where there are steps only they count.
-        let mut harvest = Some(self.agents.take_harvest()).filter(|steps| !steps.is_empty());
-        if harvest.is_none() && self.is_output_whole {
+        let mut digests = Some(self.agents.take_digests()).filter(|steps| !steps.is_empty());
+        if digests.is_none() && self.is_output_whole {
             self.read_output(&[]);
-            harvest = Some(std::mem::take(&mut self.printed));
+            digests = Some(std::mem::take(&mut self.printed));
         }
         let Some(history) = &self.place.history else { return };
         let files =
             self.place.files.last.as_ref().filter(|_| !self.files_unreadable).map(|fingerprint| fingerprint.digest);
         // A missed reading may have held something new.
-        let harvest = harvest.filter(|_| files.is_some() && self.panics.is_empty());
+        let digests = digests.filter(|_| files.is_some() && self.panics.is_empty());
         let state = [files.unwrap_or_default(), self.place.command_digest];
-        self.panics.catch(Probe::History, || history.record(harvest, &state));
+        self.panics.catch(Probe::History, || history.record(digests, &state));
     }
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use loopwarden_model::{CauseKind, IncidentKind, Outcome, RunReport, default_label};
 use loopwarden_policies::SiblingSettings;
 use loopwarden_policies::likeness::Assignment;
-use loopwarden_probes::orchestrator::{self, Standing};
+use loopwarden_probes::orchestrator::{self, SessionState};
 use loopwarden_probes::overlap;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -141,11 +141,11 @@ fn strays(origin: &RunReport) -> Option<Vec<Concern<'_>>> {
     let listed = orchestrator::list(&std::env::home_dir()?).ok()?;
     let concern = |listed: orchestrator::Listed| {
         let (kind, what) = match listed.state {
-            Standing::Ghost => (IncidentKind::Ghost, "has no live agent"),
-            Standing::Bypassed => {
+            SessionState::Ghost => (IncidentKind::Ghost, "has no live agent"),
+            SessionState::Bypassed => {
                 (IncidentKind::Bypassed, "has an agent that bypassed the shim, and is not supervised")
             }
-            Standing::Supervised | Standing::Starting => return None,
+            SessionState::Supervised | SessionState::Starting => return None,
         };
         let summary = format!("Agent Orchestrator's session {} {what}", listed.session);
         Some(Concern { topic: format!("{kind} {}", listed.session), kind, origin, summary })

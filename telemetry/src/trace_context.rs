@@ -17,18 +17,18 @@ pub fn header(trace: u128, span: u64, is_sampled: bool) -> String {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Part {
+pub(crate) enum SpanKey {
     Run,
     Attempt(u32),
     /// By its record's number.
     Record(u64),
 }
 
-pub(crate) fn span_id(run: &RunId, part: Part) -> u64 {
-    let name = match part {
-        Part::Run => run.to_string(),
-        Part::Attempt(number) => format!("{run} attempt {number}"),
-        Part::Record(number) => format!("{run} record {number}"),
+pub(crate) fn span_id(run: &RunId, key: SpanKey) -> u64 {
+    let name = match key {
+        SpanKey::Run => run.to_string(),
+        SpanKey::Attempt(number) => format!("{run} attempt {number}"),
+        SpanKey::Record(number) => format!("{run} record {number}"),
     };
     xxhash_rust::xxh3::xxh3_64(name.as_bytes()).max(1)
 }
@@ -38,7 +38,7 @@ pub fn for_agent(opening: &Opening, attempt: u32) -> String {
     match parse(&opening.traceparent).filter(|_| opening.export.is_some() || opening.starts_trace) {
         Some(context) => {
             let trace = u128::from_be_bytes(context.trace_id().to_bytes());
-            header(trace, span_id(&opening.id, Part::Attempt(attempt)), context.is_sampled())
+            header(trace, span_id(&opening.id, SpanKey::Attempt(attempt)), context.is_sampled())
         }
         None => opening.traceparent.clone(),
     }

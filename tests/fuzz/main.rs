@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use loopwarden_model::{AgentKind, text};
 use loopwarden_policies::{Loaded, Request, load};
-use loopwarden_probes::{agents, escapes, overlap, processes, redact, screen::Screen, steps, trouble, wire};
+use loopwarden_probes::{agents, escapes, overlap, processes, provider_errors, redact, screen::Screen, steps, wire};
 use loopwarden_telemetry::{otlp, trace_context};
 use std::path::Path;
 use std::sync::LazyLock;
@@ -28,7 +28,7 @@ const PARSERS: [(&str, &[&str], Feed); 14] = [
     ("screen", sources!("probes/src/screen", "probes/src/agents/claude", "probes/src/agents/codex"), screen),
     ("request", sources!("probes/src/wire/request"), request),
     ("reply", sources!("probes/src/wire/reply"), reply),
-    ("refusal", sources!("probes/src/trouble", "probes/src/wire/headers"), refusal),
+    ("refusal", sources!("probes/src/provider_errors", "probes/src/wire/headers"), refusal),
     ("helpers", sources!("probes/src/overlap", "probes/src/processes/lsof"), helpers),
     ("otel", sources!("telemetry/src/otlp/target", "telemetry/src/trace_context"), otel),
     ("claude", sources!("probes/src/agents/claude"), |words, bytes| transcript(AgentKind::Claude, words, bytes)),
@@ -123,9 +123,9 @@ fn with_variables(words: &Grammar, bytes: &mut Unstructured<'_>, read: impl FnOn
 fn refusal(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
     let (status, body, now) =
         (*bytes.choose(&[400, 401, 402, 429, 503, 529])?, words.text(bytes)?, Timestamp::constant(1_800_000_000, 0));
-    trouble::classify(None, &body, now);
+    provider_errors::classify(None, &body, now);
     with_variables(words, bytes, |headers| {
-        drop((wire::headers::trouble(status, headers, &body, now), wire::headers::quotas(headers)));
+        drop((wire::headers::provider_error(status, headers, &body, now), wire::headers::quotas(headers)));
     });
     Ok(())
 }

@@ -1,10 +1,10 @@
 //! Turns one agent's readings into observations: named, redacted, measured for novelty and counted once.
 
 use super::adapter::Reading;
-use crate::history::Harvest;
+use crate::history::ResultDigests;
 use crate::isolation::{Panics, Probe};
 use crate::redact;
-use crate::steps::{Memory, Seen, shell_command};
+use crate::steps::{Memory, RecentDigests, shell_command};
 use crate::wire::Relayed;
 use loopwarden_model::{AgentId, AgentKind, Observation, ProcessId};
 use std::collections::HashMap;
@@ -12,14 +12,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Sub-agents whose memory is kept at once; past this, the one that has been silent longest is forgotten.
-const THREADS_REMEMBERED: usize = 64;
-pub const QUOTED: usize = 300;
+const MAX_THREADS: usize = 64;
+pub const QUOTE_WIDTH: usize = 300;
 const MODEL_WIDTH: usize = 100;
 
 pub type IsRisky = Box<dyn Fn(&str) -> bool + Send>;
 
 #[derive(Clone, Copy, Default)]
-pub struct Traits {
+pub struct AgentFlags {
     pub is_detached: bool,
     pub is_interactive: bool,
 }
@@ -33,8 +33,8 @@ pub struct AgentRegistry {
     /// Whether a shell command is one that policy forbids.
     pub is_risky: Option<IsRisky>,
     names: HashMap<String, u32>,
-    counted: Seen,
-    pub harvest: Harvest,
+    counted: RecentDigests,
+    pub digests: ResultDigests,
     pub observations: Vec<Observation>,
     pub panics: Panics,
 }
@@ -43,7 +43,7 @@ pub struct Agent {
     pub name: AgentId,
     pub is_subscription: bool,
     /// Whether any of its steps was new to the run; `None` before its first.
-    has_yielded: Option<bool>,
+    had_new_step: Option<bool>,
     /// Most recently used last.
     threads: Vec<(String, Memory)>,
 }
@@ -56,8 +56,8 @@ impl AgentRegistry {
             has_seen_bypass: false,
             is_risky: None,
             names: HashMap::new(),
-            counted: Seen::default(),
-            harvest: Harvest::default(),
+            counted: RecentDigests::default(),
+            digests: ResultDigests::default(),
             observations: Vec::new(),
             panics: Panics::default(),
         }
@@ -67,15 +67,15 @@ impl AgentRegistry {
         self.names.is_empty()
     }
 
-    pub fn enrol(&mut self, wanted: &str, kind: AgentKind, process: Option<ProcessId>, traits: Traits) -> Agent {
+    pub fn register(&mut self, wanted: &str, kind: AgentKind, process: Option<ProcessId>, flags: AgentFlags) -> Agent {
         let taken = self.names.entry(wanted.to_owned()).or_default();
         *taken += 1;
         if *taken > 1 {
             let numbered = format!("{wanted}-{taken}");
-            return self.enrol(&numbered, kind, process, traits);
+            return self.register(&numbered, kind, process, flags);
         }
         let (name, is_command) = (AgentId(wanted.to_owned()), process == Some(self.command));
-        let Traits { is_detached, is_interactive } = traits;
+        let AgentFlags { is_detached, is_interactive } = flags;
         self.observations.push(Observation::AgentFound {
             agent: name.clone(),
             kind,
@@ -84,7 +84,7 @@ impl AgentRegistry {
             is_detached,
             is_interactive,
         });
-        Agent { name, is_subscription: false, has_yielded: None, threads: Vec::new() }
+        Agent { name, is_subscription: false, had_new_step: None, threads: Vec::new() }
     }
 
     pub fn is_first(&mut self, id: Option<&str>) -> bool {
@@ -123,8 +123,8 @@ impl AgentRegistry {
                 }
                 _ => {}
             },
-            Reading::ApiError(_, trouble)
-                if trouble.is_none_or(|trouble| trouble.kind.is_passing())
+            Reading::ApiError(_, provider_error)
+                if provider_error.is_none_or(|provider_error| provider_error.kind.is_passing())
                     && is_known(|relayed| &relayed.failed, &self.relayed) == Some(true) =>
             {
                 return;
@@ -144,18 +144,18 @@ impl AgentRegistry {
         match self.panics.clone().catch_for(Probe::Steps, Some(&name), || self.observation(from, reading)) {
             Some(observation) => self.observations.push(observation),
             // The reading that was lost may have been a new step.
-            None => from.has_yielded = Some(true),
+            None => from.had_new_step = Some(true),
         }
     }
 
     fn observation(&mut self, from: &mut Agent, reading: Reading) -> Observation {
-        let (agent, quote) = (from.name.clone(), |text: String| redact::quote(&text, QUOTED));
+        let (agent, quote) = (from.name.clone(), |text: String| redact::quote(&text, QUOTE_WIDTH));
         match reading {
             Reading::Step { thread, call, .. } => {
                 self.check_command_isolated(&call.input);
                 let (step, digest) = from.memory(thread).measure(&call);
-                self.harvest.add(digest);
-                *from.has_yielded.get_or_insert_default() |= self.counted.insert(digest);
+                self.digests.add(digest);
+                *from.had_new_step.get_or_insert_default() |= self.counted.insert(digest);
                 Observation::StepTaken { agent, step }
             }
             Reading::Usage { mut call, .. } => {
@@ -168,7 +168,9 @@ impl AgentRegistry {
                 Observation::ConversationFound { agent, id: quote(id), version: version.map(quote) }
             }
             Reading::Prompt(text) => Observation::PromptReceived { agent, text: quote(text) },
-            Reading::ApiError(error, trouble) => Observation::ApiFailed { agent, error: quote(error), trouble },
+            Reading::ApiError(error, provider_error) => {
+                Observation::ApiFailed { agent, error: quote(error), trouble: provider_error }
+            }
             Reading::Missed(reason) => Observation::ReadingMissed { agent: Some(agent), reason },
         }
     }
@@ -176,17 +178,17 @@ impl AgentRegistry {
 
 impl Agent {
     /// Stands in for one that may have left, where no step is measured.
-    pub fn namesake(&self) -> Self {
-        Self { name: self.name.clone(), is_subscription: self.is_subscription, has_yielded: None, threads: Vec::new() }
+    pub fn copy_without_memory(&self) -> Self {
+        Self { name: self.name.clone(), is_subscription: self.is_subscription, had_new_step: None, threads: Vec::new() }
     }
 
     pub fn left(&self) -> Observation {
-        Observation::AgentLeft { agent: self.name.clone(), had_nothing_new: self.has_yielded == Some(false) }
+        Observation::AgentLeft { agent: self.name.clone(), had_nothing_new: self.had_new_step == Some(false) }
     }
 
     fn memory(&mut self, thread: String) -> &mut Memory {
         let known = self.threads.extract_if(.., |(name, _)| *name == thread).next();
-        if self.threads.len() == THREADS_REMEMBERED {
+        if self.threads.len() == MAX_THREADS {
             self.threads.remove(0);
         }
         &mut self.threads.push_mut(known.unwrap_or((thread, Memory::default()))).1

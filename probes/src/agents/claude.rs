@@ -4,12 +4,12 @@ use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
 use super::arguments::{drop_flags, has_option, insert, position, take_options};
 use super::routing::{ANTHROPIC, Router};
-use super::transcript::{Family, Row};
+use super::transcript::{Row, Transcripts};
 use crate::files::{list, read_json};
 use crate::json::{content_text, input_text, items, number, sum, text};
 use crate::processes::{Entry, is_portable};
+use crate::provider_errors::classify;
 use crate::steps::Call;
-use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, ProviderErrorKind, Tokens};
 use serde_json::Value;
@@ -24,11 +24,11 @@ pub const PROFILE: Profile = Profile {
         is_named(program, "claude") || is_named(program, "cli") && is_in("claude-code") || is_in("claude/versions")
     },
     is_one_shot: |arguments| has_option(arguments, &["-p", "--print"]) && !has_option(arguments, &["--input-format"]),
-    is_busy: |screen| screen.foot_has(3, "esc to interrupt"),
+    is_busy: |screen| screen.bottom_contains(3, "esc to interrupt"),
     dialog: |screen| {
-        let is_open = screen.foot(1).concat().to_lowercase().contains("esc to cancel");
-        let question = screen.foot(24).into_iter().rfind(|line| line.ends_with('?'));
-        is_open.then(|| screen.passage(question.as_slice()))
+        let is_open = screen.bottom_lines(1).concat().to_lowercase().contains("esc to cancel");
+        let question = screen.bottom_lines(24).into_iter().rfind(|line| line.ends_with('?'));
+        is_open.then(|| screen.dialog_text(question.as_slice()))
     },
     prompt_signs: &["❯", ">"],
     resume,
@@ -49,7 +49,7 @@ pub const PROFILE: Profile = Profile {
     },
     open: |process, since| {
         let home = home(&|name| process.variable(name));
-        Box::new(Claude { home, since, session: Value::Null, family: Family::default() })
+        Box::new(Claude { home, since, session: Value::Null, transcripts: Transcripts::default() })
     },
 };
 
@@ -61,7 +61,7 @@ struct Claude {
     home: PathBuf,
     since: Timestamp,
     session: Value,
-    family: Family,
+    transcripts: Transcripts,
 }
 
 impl Claude {
@@ -78,14 +78,14 @@ impl Claude {
     }
 
     fn read_transcripts(&mut self, readings: &mut Vec<Reading>) {
-        if let Some(id) = self.session["sessionId"].as_str().filter(|_| self.family.main().is_none()) {
+        if let Some(id) = self.session["sessionId"].as_str().filter(|_| self.transcripts.main().is_none()) {
             let mut candidates = list(&self.home.join("projects")).map(|project| project.join(format!("{id}.jsonl")));
-            self.family = candidates.find(|file| file.exists()).map(Family::of).unwrap_or_default();
+            self.transcripts = candidates.find(|file| file.exists()).map(Transcripts::of).unwrap_or_default();
         }
-        if let Some(main) = self.family.main() {
-            self.family.adopt_from(&main.with_extension("").join("subagents"));
+        if let Some(main) = self.transcripts.main() {
+            self.transcripts.add_sub_agents(&main.with_extension("").join("subagents"));
         }
-        self.family.read(readings, |value, row, is_sub_agent| {
+        self.transcripts.read(readings, |value, row, is_sub_agent| {
             if !row.is_before(self.since) {
                 read_row(value, row, is_sub_agent);
             }
@@ -99,7 +99,7 @@ impl Adapter for Claude {
             // `/clear` and `/resume` move the same process to another conversation.
             if session["sessionId"] != self.session["sessionId"] {
                 self.read_transcripts(readings);
-                self.family = Family::default();
+                self.transcripts = Transcripts::default();
                 let version = session["version"].as_str().map(str::to_owned);
                 readings.push(Reading::Conversation { id: text(&session["sessionId"]), version });
             }
@@ -110,7 +110,7 @@ impl Adapter for Claude {
 
     /// The session file knows of dialogs and interruptions, which the transcript does not show.
     fn activities(&self) -> Vec<Activity> {
-        let mut activities = self.family.activities();
+        let mut activities = self.transcripts.activities();
         match (self.session["status"].as_str(), activities.first_mut()) {
             (Some("waiting"), _) => return vec![Activity::Dialog { text: text(&self.session["waitingFor"]) }],
             (Some("idle"), Some(main)) if !matches!(main, Activity::IdleAfterError { .. }) => *main = Activity::Idle,
@@ -120,7 +120,7 @@ impl Adapter for Claude {
     }
 
     fn is_behind(&self) -> bool {
-        self.family.is_behind()
+        self.transcripts.is_behind()
     }
 }
 
@@ -130,7 +130,7 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     match value["type"].as_str().unwrap_or_default() {
         "assistant" if value["isApiErrorMessage"] == true => {
             let error = content_text(&message["content"]);
-            row.fail(error.clone(), trouble(value, &error), true);
+            row.fail(error.clone(), provider_error(value, &error), true);
         }
         "assistant" => {
             let usage = &message["usage"];
@@ -170,13 +170,13 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
         "user" => row.prompt(content_text(&message["content"])),
         "system" if value["subtype"] == "api_error" => {
             let error = text(value["error"].get("formatted").unwrap_or(&value["error"]));
-            row.fail(error.clone(), trouble(value, &error), false);
+            row.fail(error.clone(), provider_error(value, &error), false);
         }
         _ => {}
     }
 }
 
-fn trouble(row: &Value, error: &str) -> Option<ProviderError> {
+fn provider_error(row: &Value, error: &str) -> Option<ProviderError> {
     if row["quotaLimits"]["status"] == "rejected" {
         let until = row["quotaLimits"]["resetsAt"].as_i64().and_then(|second| Timestamp::from_second(second).ok());
         return Some(ProviderError { kind: ProviderErrorKind::QuotaSpent, until });
@@ -208,13 +208,13 @@ fn route(router: &mut Router<'_>) {
         ".claude/settings.json".into(),
         home(router.variables).join("settings.json"),
     ];
-    let own = [given.clone()]
+    let user_url = [given.clone()]
         .into_iter()
         .chain(files.iter().map(|file: &PathBuf| json(file)))
         .find_map(|layer| Some(layer["env"][VARIABLE].as_str()?.to_owned()));
     let is_editable = given.is_object() && (given["env"].is_object() || given["env"].is_null());
-    if own.is_some() && is_editable {
-        given["env"][VARIABLE] = router.route(ANTHROPIC.name, ANTHROPIC, own).into();
+    if user_url.is_some() && is_editable {
+        given["env"][VARIABLE] = router.route(ANTHROPIC.name, ANTHROPIC, user_url).into();
         if let Some(file) = router
             .folder
             .as_ref()

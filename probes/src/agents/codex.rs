@@ -6,8 +6,8 @@ use super::arguments::has_option;
 use super::transcript::{Row, Transcript};
 use crate::json::{content_text, number, text};
 use crate::processes::Entry;
+use crate::provider_errors::classify;
 use crate::steps::Call;
-use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, ProviderErrorKind, Quota, QuotaWindow, Tokens};
 use serde_json::Value;
@@ -19,12 +19,12 @@ pub(super) const PROFILE: Profile = Profile {
     major_version: "0",
     is_program: |program| is_named(program, "codex"),
     is_one_shot: |arguments| has_option(arguments, &["exec", "e", "review"]),
-    is_busy: |screen| screen.foot_has(8, "esc to interrupt"),
+    is_busy: |screen| screen.bottom_contains(8, "esc to interrupt"),
     dialog: |screen| {
-        let foot = screen.foot(1).concat().to_lowercase();
+        let bottom_lines = screen.bottom_lines(1).concat().to_lowercase();
         let is_open =
-            ["enter to confirm", "enter to continue", "enter to submit"].iter().any(|mark| foot.contains(mark));
-        is_open.then(|| screen.passage(&["Would you like", "Do you "]))
+            ["enter to confirm", "enter to continue", "enter to submit"].iter().any(|mark| bottom_lines.contains(mark));
+        is_open.then(|| screen.dialog_text(&["Would you like", "Do you "]))
     },
     prompt_signs: &["›", "»"],
     resume: super::codex_launch::resume,
@@ -58,8 +58,8 @@ struct Codex {
 
 #[derive(Default)]
 pub(super) struct Thread {
-    lineage: Lineage,
-    items: Items,
+    kind: ThreadKind,
+    items: ItemState,
     model: Option<String>,
     quotas: Vec<Quota>,
     /// This version writes `token_usage_record`, and `token_count` only repeats it.
@@ -68,7 +68,7 @@ pub(super) struct Thread {
 
 /// An item reports the work of a call without the wrapping that differs every time.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Items {
+enum ItemState {
     #[default]
     NoneSeen,
     Written,
@@ -76,7 +76,7 @@ enum Items {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Lineage {
+enum ThreadKind {
     #[default]
     Main,
     SubAgent,
@@ -106,13 +106,13 @@ impl Adapter for Codex {
 
     /// After `/new` there are several conversations, and the newest is the one on the screen.
     fn activities(&self) -> Vec<Activity> {
-        let of = |lineage| {
+        let of = |kind| {
             self.rollouts
                 .iter()
-                .filter(move |(_, thread)| thread.lineage == lineage)
+                .filter(move |(_, thread)| thread.kind == kind)
                 .filter_map(|(rollout, _)| rollout.activity())
         };
-        of(Lineage::Main).rev().chain(of(Lineage::SubAgent)).collect()
+        of(ThreadKind::Main).rev().chain(of(ThreadKind::SubAgent)).collect()
     }
 
     fn is_behind(&self) -> bool {
@@ -124,17 +124,17 @@ impl Thread {
     pub(super) fn read_row(&mut self, value: &Value, mut row: Row<'_>, since: Timestamp) {
         let payload = &value["payload"];
         match (value["type"].as_str().unwrap_or_default(), payload["type"].as_str().unwrap_or_default()) {
-            ("session_meta", _) if self.lineage != Lineage::Main => self.lineage = Lineage::CopyOfParent,
-            ("session_meta", _) if payload["source"].get("subagent").is_some() => self.lineage = Lineage::SubAgent,
+            ("session_meta", _) if self.kind != ThreadKind::Main => self.kind = ThreadKind::CopyOfParent,
+            ("session_meta", _) if payload["source"].get("subagent").is_some() => self.kind = ThreadKind::SubAgent,
             ("session_meta", _) => {
                 let version = payload["cli_version"].as_str().map(str::to_owned);
                 row.readings.push(Reading::Conversation { id: text(&payload["id"]), version });
             }
-            ("inter_agent_communication_metadata", _) if self.lineage == Lineage::CopyOfParent => {
-                self.lineage = Lineage::SubAgent;
+            ("inter_agent_communication_metadata", _) if self.kind == ThreadKind::CopyOfParent => {
+                self.kind = ThreadKind::SubAgent;
                 row.enter(Activity::Thinking);
             }
-            _ if row.is_before(since) || self.lineage == Lineage::CopyOfParent => {}
+            _ if row.is_before(since) || self.kind == ThreadKind::CopyOfParent => {}
             ("token_usage_record", _) => {
                 self.has_usage_records = true;
                 let id = payload["response_id"].as_str().map(str::to_owned);
@@ -156,25 +156,25 @@ impl Thread {
             ("event_msg", "task_complete") if payload["error"].is_object() => {
                 let error = text(&payload["error"]["message"]);
                 let reset = |kind| Quota::last_reset(&self.quotas).filter(|_| kind == ProviderErrorKind::QuotaSpent);
-                let trouble = classify(None, &error, Timestamp::now())
+                let provider_error = classify(None, &error, Timestamp::now())
                     .map(|ProviderError { kind, until }| ProviderError { kind, until: reset(kind).or(until) });
-                row.fail(error, trouble, true);
+                row.fail(error, provider_error, true);
             }
             ("event_msg", "task_complete" | "turn_aborted") => row.enter(Activity::Idle),
             ("event_msg", "item_completed")
-                if payload["item"]["type"] == "UserMessage" && self.lineage == Lineage::Main =>
+                if payload["item"]["type"] == "UserMessage" && self.kind == ThreadKind::Main =>
             {
-                self.items = Items::Written;
+                self.items = ItemState::Written;
                 row.prompt(content_text(&payload["item"]["content"]));
             }
             ("event_msg", "item_completed") => {
                 if let Some(call) = item_call(payload) {
-                    self.items = Items::ForOpenCall;
+                    self.items = ItemState::ForOpenCall;
                     row.step(&payload["item"]["id"], call);
                 }
             }
             ("response_item", "function_call" | "custom_tool_call") => {
-                self.items = self.items.min(Items::Written);
+                self.items = self.items.min(ItemState::Written);
                 row.note_answer();
                 let input = text(payload.get("arguments").unwrap_or(&payload["input"]));
                 row.open_call(&payload["call_id"], &payload["name"], command_in(&input).unwrap_or(input));
@@ -182,8 +182,8 @@ impl Thread {
             ("response_item", "function_call_output" | "custom_tool_call_output") => {
                 let output = content_text(&payload["output"]);
                 // A command's item may be written just after its output.
-                let has_item = self.items == Items::ForOpenCall
-                    || self.items == Items::Written && output.contains("\"chunk_id\":");
+                let has_item = self.items == ItemState::ForOpenCall
+                    || self.items == ItemState::Written && output.contains("\"chunk_id\":");
                 if let Some(call) =
                     row.close_call(&payload["call_id"]).filter(|_| !has_item && !is_still_running(&output))
                 {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use toml::Table;
 
 const NO_DAEMON: &str = "--no-daemon";
-const HELP_ARRIVES_WITHIN: Duration = Duration::from_secs(5);
+const HELP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The arguments with `--no-daemon` added, if they start a Codex TUI that knows the flag.
 ///
@@ -24,7 +24,7 @@ pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
     if is_settled || options.first().is_some_and(|word| word == "exec") {
         return None;
     }
-    let help = command::output(Command::new(program).arg("--help"), b"", Instant::now() + HELP_ARRIVES_WITHIN).ok()?;
+    let help = command::output(Command::new(program).arg("--help"), b"", Instant::now() + HELP_TIMEOUT).ok()?;
     let help = String::from_utf8_lossy(&help);
     let subcommands = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     let names = subcommands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).chain(["e"]);
@@ -95,8 +95,8 @@ pub(super) fn route(router: &mut Router<'_>) {
         Some(provider) => format!("model_providers.{provider}.base_url"),
         None => "openai_base_url".to_owned(),
     };
-    let own = setting(&key);
-    if position(&rest, &["--oss"]).is_some() || own.is_none() && key != "openai_base_url" {
+    let user_url = setting(&key);
+    if position(&rest, &["--oss"]).is_some() || user_url.is_none() && key != "openai_base_url" {
         return router
             .gaps
             .push("Codex's provider has no base URL to replace, so its calls bypass the gateway".to_owned());
@@ -104,8 +104,11 @@ pub(super) fn route(router: &mut Router<'_>) {
     let is_subscription =
         router.variable("CODEX_API_KEY").is_none() && super::codex::is_subscription(&json(&home.join("auth.json")));
     let default = if is_subscription { "https://chatgpt.com/backend-api/codex" } else { "https://api.openai.com/v1" };
-    let url =
-        router.route("codex", Service { name: "codex", default, credentials: &["CODEX_API_KEY", "CODEX_HOME"] }, own);
+    let url = router.route(
+        "codex",
+        Service { name: "codex", default, credentials: &["CODEX_API_KEY", "CODEX_HOME"] },
+        user_url,
+    );
     // Beside the user's last one, since those of a subcommand replace those before it.
     let last = router
         .arguments

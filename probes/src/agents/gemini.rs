@@ -4,12 +4,12 @@ use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
 use super::arguments::{has_option, insert, position, take_options};
 use super::routing::{Router, Service};
-use super::transcript::{Family, Row};
+use super::transcript::{Row, Transcripts};
 use crate::files::list;
 use crate::json::{content_text, input_text, items, number, sum, text};
 use crate::processes::{Entry, is_portable, is_running};
+use crate::provider_errors::classify;
 use crate::steps::Call;
-use crate::trouble::classify;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use procfs_core::FromRead;
@@ -29,12 +29,12 @@ pub const PROFILE: Profile = Profile {
     major_version: "0",
     is_program: |program| is_named(program, "gemini") || program.ends_with("gemini-cli/dist/index.js"),
     is_one_shot: |arguments| has_option(arguments, &["-p", "--prompt"]),
-    is_busy: |screen| screen.foot_has(8, "(esc to cancel"),
+    is_busy: |screen| screen.bottom_contains(8, "(esc to cancel"),
     dialog: |screen| {
         // The input box and the status line give way to a framed list with one choice marked.
         let is_framed = screen.lines.iter().rfind(|line| !line.trim().is_empty())?.trim_start().starts_with('╰');
-        let is_open = is_framed && screen.foot(10).iter().any(|line| line.starts_with("● "));
-        is_open.then(|| screen.passage(&["? "]))
+        let is_open = is_framed && screen.bottom_lines(10).iter().any(|line| line.starts_with("● "));
+        is_open.then(|| screen.dialog_text(&["? "]))
     },
     prompt_signs: &[">", "*"],
     resume: |arguments, conversation, message| {
@@ -50,16 +50,16 @@ pub const PROFILE: Profile = Profile {
     },
     open: |process, since| {
         let directory = process.directory().unwrap_or_default();
-        let (home, born) = (home(&|name| process.variable(name)), SystemTime::now() - process.age());
+        let (home, process_start) = (home(&|name| process.variable(name)), SystemTime::now() - process.age());
         Box::new(Gemini {
             home,
             directory,
             since,
-            born,
+            process_start,
             tries: HashMap::new(),
             next_try: Instant::now(),
             id: String::new(),
-            family: Family::default(),
+            transcripts: Transcripts::default(),
         })
     },
 };
@@ -78,12 +78,12 @@ struct Gemini {
     home: PathBuf,
     directory: PathBuf,
     since: Timestamp,
-    born: SystemTime,
+    process_start: SystemTime,
     /// How often each transcript was found not to be its own, and its length then.
     tries: HashMap<PathBuf, (u8, u64)>,
     next_try: Instant,
     id: String,
-    family: Family,
+    transcripts: Transcripts,
 }
 
 impl Gemini {
@@ -94,7 +94,7 @@ impl Gemini {
         let candidate = |file: PathBuf| {
             let found = fs::metadata(&file)
                 .ok()
-                .filter(|found| found.is_file() && found.modified().is_ok_and(|at| at >= self.born))?;
+                .filter(|found| found.is_file() && found.modified().is_ok_and(|at| at >= self.process_start))?;
             let is_settled =
                 self.tries.get(&file).is_some_and(|(tries, length)| *tries >= TRIES || *length == found.len());
             let mut header = String::new();
@@ -123,7 +123,7 @@ impl Gemini {
                 let began = |header: &Value| {
                     header["startTime"].as_str()?.parse::<Timestamp>().ok().and_then(|at| SystemTime::try_from(at).ok())
                 };
-                (candidates.len() == 1 && began(&candidates[0].2)? >= self.born).then_some(0)
+                (candidates.len() == 1 && began(&candidates[0].2)? >= self.process_start).then_some(0)
             }
             None => None,
         };
@@ -138,10 +138,10 @@ impl Gemini {
     }
 
     fn read_transcripts(&mut self, readings: &mut Vec<Reading>) {
-        if let Some(main) = self.family.main() {
-            self.family.adopt_from(&main.with_file_name(&self.id));
+        if let Some(main) = self.transcripts.main() {
+            self.transcripts.add_sub_agents(&main.with_file_name(&self.id));
         }
-        self.family.read(readings, |value, row, is_sub_agent| {
+        self.transcripts.read(readings, |value, row, is_sub_agent| {
             if !row.is_before(self.since) {
                 read_row(value, row, is_sub_agent);
             }
@@ -175,7 +175,7 @@ impl Adapter for Gemini {
         // The first process only starts the second with more memory.
         if let Some((file, id)) = self.find_conversation(processes.last().copied()) {
             self.read_transcripts(readings);
-            (self.family, self.id) = (Family::of(file), id.clone());
+            (self.transcripts, self.id) = (Transcripts::of(file), id.clone());
             readings.push(Reading::Conversation { id, version: None });
         }
         self.read_transcripts(readings);
@@ -183,11 +183,11 @@ impl Adapter for Gemini {
 
     /// A sub-agent runs inside a call of its parent's, which says enough.
     fn activities(&self) -> Vec<Activity> {
-        self.family.activities().into_iter().take(1).collect()
+        self.transcripts.activities().into_iter().take(1).collect()
     }
 
     fn is_behind(&self) -> bool {
-        self.family.is_behind()
+        self.transcripts.is_behind()
     }
 }
 

@@ -25,16 +25,16 @@ pub use routing::{Route, Router};
 pub use typing::SendError;
 
 use crate::evidence::work::Ownership;
-use crate::history::Harvest;
+use crate::history::ResultDigests;
 use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
 use crate::wire::{Exchange, Relayed};
 use adapter::{Profile, Reading, profile_of};
-use agent::{Agent, AgentRegistry, Traits};
+use agent::{Agent, AgentFlags, AgentRegistry};
 use jiff::Timestamp;
 use loopwarden_model::{AgentId, AgentKind, BranchRole, Observation, ProcessId};
-use running::Running;
+use running::RunningAgent;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ pub fn resumed(arguments: &[OsString], conversation: &str, message: &str) -> Opt
 /// Every agent of one run.
 pub(crate) struct Agents {
     since: Timestamp,
-    running: Vec<Running>,
+    running: Vec<RunningAgent>,
     has_had_adapter: bool,
     /// Set only by a read that went through, so that reading again is sure to make progress.
     is_behind: bool,
@@ -66,19 +66,25 @@ pub(crate) struct Agents {
 }
 
 impl Agents {
-    pub fn new(command: ProcessId, since: Timestamp, steps_file: Option<PathBuf>, parents: Option<PathBuf>) -> Self {
+    pub fn new(
+        command: ProcessId,
+        since: Timestamp,
+        steps_file: Option<PathBuf>,
+        parent_file: Option<PathBuf>,
+    ) -> Self {
         Self {
             since,
             running: Vec::new(),
             has_had_adapter: false,
             is_behind: false,
-            steps_file: steps_file.map(|file| StepsFile::new(file, parents.map(|parents| (parents, command.pid)))),
+            steps_file: steps_file
+                .map(|file| StepsFile::new(file, parent_file.map(|parent_file| (parent_file, command.pid)))),
             caller: None,
             registry: AgentRegistry::new(command),
         }
     }
 
-    pub fn equip(&mut self, relayed: Option<Arc<Relayed>>, is_risky: Option<IsRisky>) {
+    pub fn configure(&mut self, relayed: Option<Arc<Relayed>>, is_risky: Option<IsRisky>) {
         (self.registry.relayed, self.registry.is_risky) = (relayed, is_risky);
     }
 
@@ -87,7 +93,7 @@ impl Agents {
     }
 
     pub fn running_names(&self) -> Vec<AgentId> {
-        self.running.iter().filter_map(Running::name).collect()
+        self.running.iter().filter_map(RunningAgent::name).collect()
     }
 
     pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
@@ -101,15 +107,15 @@ impl Agents {
     }
 
     fn record_exchange(&mut self, exchange: Exchange) {
-        let is_theirs =
-            |running: &Running| exchange.conversation.is_some() && running.conversation == exchange.conversation;
+        let is_caller =
+            |running: &RunningAgent| exchange.conversation.is_some() && running.conversation == exchange.conversation;
         let has_steps = self.has_had_adapter || self.steps_file.as_ref().is_some_and(StepsFile::has_agents);
-        if let Some(place) = self.running.iter().position(is_theirs).or((!self.running.is_empty()).then_some(0)) {
-            self.caller = Some(self.running[place].enrol(&mut self.registry).namesake());
+        if let Some(place) = self.running.iter().position(is_caller).or((!self.running.is_empty()).then_some(0)) {
+            self.caller = Some(self.running[place].register(&mut self.registry).copy_without_memory());
         }
         let caller = self
             .caller
-            .get_or_insert_with(|| self.registry.enrol("gateway", AgentKind::Custom, None, Traits::default()));
+            .get_or_insert_with(|| self.registry.register("gateway", AgentKind::Custom, None, AgentFlags::default()));
         let steps = exchange.steps.into_iter().filter(|_| !has_steps).map(|call| Reading::Step {
             id: None,
             thread: exchange.thread.clone(),
@@ -121,7 +127,7 @@ impl Agents {
             Some(Err(reason)) => self.registry.observations.push(Observation::CallUnmetered { reason }),
             None => {}
         }
-        readings.extend(exchange.failure.map(|(trouble, error)| Reading::ApiError(error, trouble)));
+        readings.extend(exchange.failure.map(|(provider_error, error)| Reading::ApiError(error, provider_error)));
         for reading in readings {
             self.registry.record(caller, reading);
         }
@@ -135,18 +141,19 @@ impl Agents {
         tree: &Tree,
         screens: &mut Screens,
     ) -> Result<(), SendError> {
-        let is_meant = |running: &&Running| {
+        let is_target = |running: &&RunningAgent| {
             running.is_interactive()
                 && name.is_none_or(|name| running.agent.as_ref().is_some_and(|agent| agent.name == *name))
         };
-        let running = match self.running.iter().filter(is_meant).collect::<Vec<_>>()[..] {
+        let running = match self.running.iter().filter(is_target).collect::<Vec<_>>()[..] {
             [running] => running,
             [] => return Err("no agent there has a prompt that we know; only the four CLIs' interfaces do, in tmux or with --pty or --detach".into()),
             _ => return Err("it has several agents; name one with --agent".into()),
         };
         running.is_at_rest()?;
-        let own: Vec<&Entry> = tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
-        typing::send(running.profile, &own, screens, text)
+        let processes: Vec<&Entry> =
+            tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
+        typing::send(running.profile, &processes, screens, text)
     }
 
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
@@ -175,7 +182,7 @@ impl Agents {
             // Known by any of its processes, since its launcher may die before it.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
             let open = || {
-                self.running.push(Running::new(profile, processes[0], tree, self.since));
+                self.running.push(RunningAgent::new(profile, processes[0], tree, self.since));
                 self.running.len() - 1
             };
             if let Some(index) = known.or_else(|| self.registry.panics.catch(Probe::Adapter, open)) {
@@ -186,13 +193,14 @@ impl Agents {
 
     fn read_running(&mut self, tree: &Tree, screens: &mut Screens) {
         self.running.retain_mut(|running| {
-            let own: Vec<&Entry> = tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
-            if own.is_empty() && running.processes.iter().any(|id| is_running(*id)) {
+            let processes: Vec<&Entry> =
+                tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
+            if processes.is_empty() && running.processes.iter().any(|id| is_running(*id)) {
                 return true;
             }
-            running.read(&own, tree, screens, &mut self.registry);
+            running.read(&processes, tree, screens, &mut self.registry);
             self.is_behind |= running.is_behind();
-            let stays = !own.is_empty() || running.is_behind();
+            let stays = !processes.is_empty() || running.is_behind();
             let left = running.agent.as_ref().filter(|_| !stays).map(Agent::left);
             self.registry.observations.extend(left);
             stays
@@ -207,8 +215,8 @@ impl Agents {
         self.is_behind
     }
 
-    pub fn is_expecting(&self) -> bool {
-        self.running.iter().any(Running::is_expecting)
+    pub fn expects_rows(&self) -> bool {
+        self.running.iter().any(RunningAgent::expects_rows)
     }
 
     pub fn has_adapter(&self) -> bool {
@@ -220,8 +228,8 @@ impl Agents {
     }
 
     /// The digests of every step and note.
-    pub fn take_harvest(&mut self) -> Harvest {
-        std::mem::take(&mut self.registry.harvest)
+    pub fn take_digests(&mut self) -> ResultDigests {
+        std::mem::take(&mut self.registry.digests)
     }
 
     pub fn includes(&self, process: &Entry) -> bool {
@@ -242,7 +250,7 @@ impl Agents {
         let running =
             ancestry.find_map(|entry| self.running.iter().find(|running| running.processes.contains(&entry.id)));
         let is_agent = running.is_some_and(|running| running.processes.contains(&process.id));
-        Ownership { agent: running.and_then(Running::name), is_agent }
+        Ownership { agent: running.and_then(RunningAgent::name), is_agent }
     }
 }
 
@@ -292,10 +300,10 @@ mod tests {
         let scripts = [Script::start("broken"), Script::start("codex")];
         let tree = Tree { entries: scripts.iter().flat_map(|script| script.tree().entries).collect(), in_flux: false };
         let mut agents = Agents::new(tree.entries[0].id, Timestamp::now(), None, None);
-        agents.running.push(Running::new(&BROKEN, &tree.entries[0], &tree, Timestamp::now()));
+        agents.running.push(RunningAgent::new(&BROKEN, &tree.entries[0], &tree, Timestamp::now()));
         agents.find_running(&tree);
         for running in &mut agents.running {
-            running.enrol(&mut agents.registry);
+            running.register(&mut agents.registry);
         }
         let mut screens = Screens::new(None, agents.panics());
         let activity = |observation: Observation| {

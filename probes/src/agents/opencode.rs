@@ -8,9 +8,9 @@ use super::arguments::{drop_flags, has_option, insert, position, take_options};
 use super::routing::{ANTHROPIC, OPENAI, Router, Service};
 use crate::json::{input_text, number, sum, text};
 use crate::processes::Entry;
+use crate::provider_errors::classify;
 use crate::steps::Call;
 use crate::tail::Tail;
-use crate::trouble::classify;
 use anyhow::Result;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use rusqlite::{Connection, OpenFlags, params};
@@ -28,10 +28,10 @@ pub const PROFILE: Profile = Profile {
     is_one_shot: |arguments| {
         has_option(arguments, &["run"]) && !has_option(arguments, &["--attach", "--interactive", "-i"])
     },
-    is_busy: |screen| screen.foot_has(2, "esc interrupt"),
+    is_busy: |screen| screen.bottom_contains(2, "esc interrupt"),
     dialog: |screen| {
-        let is_open = screen.foot_has(2, "enter confirm") || screen.foot_has(2, "esc dismiss");
-        is_open.then(|| screen.passage(&["△ "]))
+        let is_open = screen.bottom_contains(2, "enter confirm") || screen.bottom_contains(2, "esc dismiss");
+        is_open.then(|| screen.dialog_text(&["△ "]))
     },
     prompt_signs: &["┃"],
     resume: |arguments, conversation, message| {
@@ -66,7 +66,7 @@ fn logins(variables: Variables<'_>) -> PathBuf {
 const LOG_LOOKBACK: u64 = 256 << 10;
 /// A row may be committed this many milliseconds after the time that it bears.
 const COMMIT_LAG: i64 = 2000;
-const CONFIG_ARRIVES_WITHIN: Duration = Duration::from_secs(30);
+const CONFIG_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct OpenCode {
     since: i64,
@@ -88,7 +88,7 @@ pub(super) struct Session {
     retrying: Option<String>,
 }
 
-fn own_log(process: &Entry, descriptor: i32, path: &Path) -> Option<(Tail, String)> {
+fn open_log(process: &Entry, descriptor: i32, path: &Path) -> Option<(Tail, String)> {
     let end = process.position(descriptor)?;
     let start = end.saturating_sub(LOG_LOOKBACK);
     let mut written = vec![0; usize::try_from(end - start).ok()?];
@@ -106,7 +106,7 @@ impl OpenCode {
         for (descriptor, path) in process.descriptors() {
             let is_in = |folder| path.parent().is_some_and(|parent| parent.ends_with(folder));
             if self.log.is_none() && is_in("opencode/log") {
-                self.log = own_log(process, descriptor, &path);
+                self.log = open_log(process, descriptor, &path);
             } else if self.database.is_none() && is_in("opencode") && path.extension() == Some("db".as_ref()) {
                 self.database = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok();
             }
@@ -213,12 +213,12 @@ impl Session {
             Duration::from_millis(number(&state["time"]["end"]).saturating_sub(number(&state["time"]["start"])));
         let failed = state["status"] == "error" || state["metadata"]["exit"].as_i64().is_some_and(|code| code != 0);
         let call =
-            || Call { output: text(state.get("output").unwrap_or(&state["error"])), failed, duration, ..asked(part) };
+            || Call { output: text(state.get("output").unwrap_or(&state["error"])), failed, duration, ..call_of(part) };
         has_ended.then(|| Reading::Step { id: Some(id), thread: self.id.clone(), call: call() })
     }
 }
 
-fn asked(part: &Value) -> Call {
+fn call_of(part: &Value) -> Call {
     Call { tool: text(&part["tool"]), input: input_text(&part["state"]["input"]), ..Call::default() }
 }
 
@@ -229,7 +229,7 @@ pub(super) fn activity(message: &Value, open_call: Option<&Value>) -> Activity {
         (Some(_), ..) => {
             Activity::IdleAfterError { error: text(error["data"].get("message").unwrap_or(&error["name"])) }
         }
-        (None, _, Some(part)) => Activity::RunningTool { call: asked(part).title() },
+        (None, _, Some(part)) => Activity::RunningTool { call: call_of(part).title() },
         (None, None | Some("tool-calls" | "unknown"), None) => Activity::Thinking,
         (None, Some(_), None) => Activity::Idle,
     }
@@ -252,8 +252,8 @@ impl Adapter for OpenCode {
     fn activities(&self) -> Vec<Activity> {
         let activity = |session: &Session| match (session.activity.clone()?, session.retrying.clone()) {
             (Activity::Thinking, Some(error)) => {
-                let is_throttled =
-                    classify(None, &error, jiff::Timestamp::now()).is_some_and(|trouble| trouble.kind.is_passing());
+                let is_throttled = classify(None, &error, jiff::Timestamp::now())
+                    .is_some_and(|provider_error| provider_error.kind.is_passing());
                 Some(Activity::Retrying { error, is_throttled })
             }
             (activity, _) => Some(activity),
@@ -284,12 +284,9 @@ fn route(router: &mut Router<'_>) {
     router.by_variable(Service { default: "https://api.anthropic.com/v1", ..ANTHROPIC }, "ANTHROPIC_BASE_URL");
     let ask = || {
         let mut debug = std::process::Command::new(&router.arguments[0]);
-        let answer = crate::command::output(
-            debug.args(["debug", "config"]),
-            b"",
-            std::time::Instant::now() + CONFIG_ARRIVES_WITHIN,
-        )
-        .ok()?;
+        let answer =
+            crate::command::output(debug.args(["debug", "config"]), b"", std::time::Instant::now() + CONFIG_TIMEOUT)
+                .ok()?;
         let content = router
             .variable(CONTENT)
             .map_or(Some(Value::Null), |text| serde_json::from_str(&text).ok().filter(Value::is_object))?;
@@ -300,9 +297,9 @@ fn route(router: &mut Router<'_>) {
     let mut providers: Vec<_> = config["provider"].as_object().into_iter().flatten().enumerate().collect();
     providers.sort_by_key(|(_, (name, _))| Some(name.as_str()) == chosen);
     for (number, (name, provider)) in providers {
-        if let Some(own) = provider["options"]["baseURL"].as_str() {
+        if let Some(user_url) = provider["options"]["baseURL"].as_str() {
             content["provider"][name]["options"]["baseURL"] =
-                router.route(&format!("opencode-{number}"), OPENAI, Some(own.to_owned())).into();
+                router.route(&format!("opencode-{number}"), OPENAI, Some(user_url.to_owned())).into();
             router.set(CONTENT, content.to_string());
         }
     }

@@ -17,7 +17,7 @@ pub struct Router<'a> {
     pub variables: Variables<'a>,
     /// `None` when only the account is wanted.
     gateway: Option<&'a str>,
-    chosen: Option<&'a str>,
+    policy_upstream: Option<&'a str>,
     /// A private folder for files that the agent is given.
     pub folder: Option<PathBuf>,
     pub arguments: Vec<OsString>,
@@ -45,17 +45,17 @@ pub struct Service {
 }
 
 impl<'a> Router<'a> {
-    /// `chosen` is the upstream that policy names.
+    /// `policy_upstream` is the upstream that policy names.
     pub fn plan(
         arguments: &[OsString],
         variables: Variables<'a>,
         gateway: Option<&'a str>,
-        chosen: Option<&'a str>,
+        policy_upstream: Option<&'a str>,
         folder: Option<PathBuf>,
     ) -> Self {
         let (routes, settings, gaps) = Default::default();
         let mut router =
-            Self { variables, gateway, chosen, folder, arguments: arguments.to_vec(), routes, settings, gaps };
+            Self { variables, gateway, policy_upstream, folder, arguments: arguments.to_vec(), routes, settings, gaps };
         router.by_variable(ANTHROPIC, "ANTHROPIC_BASE_URL");
         router.by_variable(OPENAI, "OPENAI_BASE_URL");
         // The one that the user has pointed somewhere is most likely the one in use.
@@ -76,16 +76,17 @@ impl<'a> Router<'a> {
         (self.variables)(name)?.into_string().ok().filter(|value| !value.trim().is_empty())
     }
 
-    /// Returns the URL that stands for `own`, or for the service's default.
-    pub fn route(&mut self, name: &str, service: Service, own: Option<String>) -> String {
+    /// Returns the URL that stands for `user_url`, or for the service's default.
+    pub fn route(&mut self, name: &str, service: Service, user_url: Option<String>) -> String {
         // Some clients add the version to their base URL, and some expect it there.
         let has_version = |url: &str| url.trim_end_matches('/').matches('/').count() > 2;
-        let fitted = |chosen: &str| match (chosen.trim_end_matches('/'), has_version(service.default)) {
+        let fitted = |policy_upstream: &str| match (policy_upstream.trim_end_matches('/'), has_version(service.default))
+        {
             (bare, true) if !has_version(bare) => format!("{bare}/v1"),
-            (chosen, true) => chosen.to_owned(),
-            (chosen, false) => chosen.trim_end_matches("/v1").to_owned(),
+            (policy_upstream, true) => policy_upstream.to_owned(),
+            (policy_upstream, false) => policy_upstream.trim_end_matches("/v1").to_owned(),
         };
-        let upstream = self.chosen.map(fitted).or(own).unwrap_or_else(|| service.default.to_owned());
+        let upstream = self.policy_upstream.map(fitted).or(user_url).unwrap_or_else(|| service.default.to_owned());
         let upstream = upstream.trim().trim_end_matches('/').to_owned();
         let host = upstream.split(['/', '?']).nth(2).unwrap_or_default().rsplit('@').next().unwrap_or_default();
         let sources: Vec<_> = service.credentials.iter().filter_map(|name| self.variable(name)).collect();
@@ -107,19 +108,19 @@ impl<'a> Router<'a> {
                 text.lines().any(|line| line.trim_start().trim_start_matches("export ").starts_with(variable))
             })
         };
-        let own = self.variable(variable);
+        let user_url = self.variable(variable);
         if let Some(file) = [".env", ".env.local", ".gemini/.env"]
             .iter()
             .copied()
             .find(names_it)
-            .filter(|_| own.is_none() && self.chosen.is_none())
+            .filter(|_| user_url.is_none() && self.policy_upstream.is_none())
         {
             let gap = format!(
                 "{file} sets {variable}, so those calls bypass the gateway; export it, or set gateway.upstream"
             );
             return self.gaps.extend((!self.gaps.contains(&gap)).then_some(gap));
         }
-        let url = self.route(service.name, service, own);
+        let url = self.route(service.name, service, user_url);
         self.set(variable, url);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
-use super::agent::{Agent, AgentRegistry, QUOTED, Traits};
+use super::agent::{Agent, AgentFlags, AgentRegistry, QUOTE_WIDTH};
 use super::typing::SendError;
 use crate::isolation::Probe;
 use crate::processes::{BACKGROUND_NAME, Entry, Tree};
@@ -13,14 +13,14 @@ use loopwarden_model::{Activity, AgentId, BranchRole, Observation, ProcessId};
 use std::time::{Duration, Instant};
 
 /// `codex --version` is over before this, and is no agent.
-const BRIEF: Duration = Duration::from_millis(1500);
+const MIN_LIFETIME: Duration = Duration::from_millis(1500);
 /// An agent at work for this long with no conversation to show has one that we cannot find.
-const CONVERSATION_SHOWS_WITHIN: Duration = Duration::from_secs(30);
+const CONVERSATION_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A call shows in a transcript, and is read from it, within this time.
-const SEEN_WITHIN: Duration = Duration::from_secs(3);
+const TRANSCRIPT_LAG: Duration = Duration::from_secs(3);
 
-pub struct Running {
+pub struct RunningAgent {
     pub profile: &'static Profile,
     /// Its launcher first.
     pub processes: Vec<ProcessId>,
@@ -28,29 +28,29 @@ pub struct Running {
     pub agent: Option<Agent>,
     is_one_shot: bool,
     is_subscription: bool,
-    traits: Traits,
+    flags: AgentFlags,
     pub conversation: Option<String>,
     found_at: Instant,
     /// Since when it has seemed to be at work with no turn to show for it.
     unexplained_since: Option<Instant>,
     /// Since when it has had a call open, without a break.
     calls_since: Option<Instant>,
-    trust: Trust,
+    adapter_state: AdapterState,
     reported: Option<(Activity, bool)>,
     /// The adapter has panicked and has read nothing since, so its idea of the turn may be out of date.
     is_adapter_stale: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Trust {
+enum AdapterState {
     NoTurnYet,
     Followed,
     /// No turn was found, and we have said so.
-    Lost,
+    NoConversation,
     UnknownVersion,
 }
 
-impl Running {
+impl RunningAgent {
     pub fn new(profile: &'static Profile, launcher: &Entry, tree: &Tree, since: Timestamp) -> Self {
         let is_one_shot = (profile.is_one_shot)(&launcher.arguments());
         Self {
@@ -63,7 +63,7 @@ impl Running {
                 (profile.billing)(&|name| launcher.variable(name)),
                 Some(Billing::Subscription(_))
             ),
-            traits: Traits {
+            flags: AgentFlags {
                 is_detached: tree.ancestry(launcher).any(|above| above.name == BACKGROUND_NAME),
                 is_interactive: !is_one_shot && launcher.screen_device().is_some(),
             },
@@ -71,16 +71,18 @@ impl Running {
             found_at: Instant::now(),
             unexplained_since: None,
             calls_since: None,
-            trust: Trust::NoTurnYet,
+            adapter_state: AdapterState::NoTurnYet,
             reported: None,
             is_adapter_stale: false,
         }
     }
 
     /// Its first rows are about to come, and a short conversation must not be missed.
-    pub fn is_expecting(&self) -> bool {
+    pub fn expects_rows(&self) -> bool {
         self.is_behind()
-            || self.is_one_shot && self.trust == Trust::NoTurnYet && self.found_at.elapsed() < CONVERSATION_SHOWS_WITHIN
+            || self.is_one_shot
+                && self.adapter_state == AdapterState::NoTurnYet
+                && self.found_at.elapsed() < CONVERSATION_TIMEOUT
     }
 
     pub fn is_behind(&self) -> bool {
@@ -97,35 +99,36 @@ impl Running {
         let home = |process: &Entry| Some(process.executable()?.parent()?.to_owned());
         let ships_with_it = child.name.starts_with(&self.profile.kind.to_string()) && home(child) == home(parent);
         match self.calls_since {
-            _ if child.session == parent.session || ships_with_it || self.trust != Trust::Followed => {
+            _ if child.session == parent.session || ships_with_it || self.adapter_state != AdapterState::Followed => {
                 BranchRole::Helper
             }
-            Some(since) if child.age() <= since.elapsed() + SEEN_WITHIN => BranchRole::Tool,
+            Some(since) if child.age() <= since.elapsed() + TRANSCRIPT_LAG => BranchRole::Tool,
             // The call that started it may not have been read yet.
-            _ if child.age() < SEEN_WITHIN => BranchRole::Tool,
+            _ if child.age() < TRANSCRIPT_LAG => BranchRole::Tool,
             _ => BranchRole::Leftover,
         }
     }
 
-    /// `own` is empty once it has ended.
-    pub fn read(&mut self, own: &[&Entry], tree: &Tree, screens: &mut Screens, registry: &mut AgentRegistry) {
+    /// `processes` is empty once it has ended.
+    pub fn read(&mut self, processes: &[&Entry], tree: &Tree, screens: &mut Screens, registry: &mut AgentRegistry) {
         let mut readings = Vec::new();
         let name = self.name();
-        let told = registry.panics.catch_for(Probe::Adapter, name.as_ref(), || {
-            self.adapter.read(own, &mut readings);
+        let from_adapter = registry.panics.catch_for(Probe::Adapter, name.as_ref(), || {
+            self.adapter.read(processes, &mut readings);
             self.adapter.activities()
         });
-        self.is_adapter_stale = told.is_none() || self.is_adapter_stale && readings.is_empty();
-        let told = told.filter(|_| !self.is_adapter_stale).unwrap_or_else(|| vec![Activity::Unknown]);
-        let now = own.first().map(|launcher| {
-            let read = || self.activity(launcher, own, tree, screens.read(own).as_ref(), &told);
+        self.is_adapter_stale = from_adapter.is_none() || self.is_adapter_stale && readings.is_empty();
+        let from_adapter = from_adapter.filter(|_| !self.is_adapter_stale).unwrap_or_else(|| vec![Activity::Unknown]);
+        let now = processes.first().map(|launcher| {
+            let read = || self.activity(launcher, processes, tree, screens.read(processes).as_ref(), &from_adapter);
             registry.panics.catch_for(Probe::Activity, name.as_ref(), read).unwrap_or((Activity::Unknown, true))
         });
-        self.review(&mut readings, !told.is_empty(), now.is_none());
-        let has_call =
-            told.iter().any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
+        self.check_adapter(&mut readings, !from_adapter.is_empty(), now.is_none());
+        let has_call = from_adapter
+            .iter()
+            .any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
         self.calls_since = has_call.then(|| self.calls_since.unwrap_or_else(Instant::now));
-        if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < BRIEF) {
+        if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < MIN_LIFETIME) {
             return;
         }
         let mut conversations = readings
@@ -134,13 +137,15 @@ impl Running {
         self.conversation = conversations.next_back().or(self.conversation.take());
         // A whole turn may fit between two looks, and its end is news although the agent was idle at both.
         self.reported.take_if(|_| readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))));
-        let agent = self.enrol(registry);
+        let agent = self.register(registry);
         for reading in readings {
             registry.take(agent, reading);
         }
         let agent = Some(agent.name.clone());
         if let Some((activity, is_unseen)) = now.filter(|now| self.reported.as_ref() != Some(now)) {
-            if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) = (&activity, told.first()) {
+            if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) =
+                (&activity, from_adapter.first())
+            {
                 // A title puts the tool's name before an object.
                 let object = call.split_once(' ').map(|(_, input)| input).filter(|input| input.starts_with("{\""));
                 registry.check_command_isolated(object.unwrap_or(call));
@@ -150,22 +155,24 @@ impl Running {
         }
     }
 
-    pub fn enrol(&mut self, registry: &mut AgentRegistry) -> &mut Agent {
+    pub fn register(&mut self, registry: &mut AgentRegistry) -> &mut Agent {
         let (kind, launcher) = (self.profile.kind, self.processes[0]);
         let agent =
-            self.agent.get_or_insert_with(|| registry.enrol(&kind.to_string(), kind, Some(launcher), self.traits));
+            self.agent.get_or_insert_with(|| registry.register(&kind.to_string(), kind, Some(launcher), self.flags));
         agent.is_subscription = self.is_subscription;
         agent
     }
 
     pub fn is_interactive(&self) -> bool {
-        self.traits.is_interactive
+        self.flags.is_interactive
     }
 
     /// Whether its conversation waits for a prompt, as far as that can be told without its screen.
     pub fn is_at_rest(&self) -> Result<(), SendError> {
         match self.reported {
-            _ if self.trust == Trust::UnknownVersion => Err("this version's screens are not known".into()),
+            _ if self.adapter_state == AdapterState::UnknownVersion => {
+                Err("this version's screens are not known".into())
+            }
             Some((Activity::Dialog { .. }, _)) => Err("a dialog is open, and only a person answers one".into()),
             _ if self.adapter.activities().first().is_none_or(Activity::is_at_rest) => Ok(()),
             _ => Err(SendError::BUSY),
@@ -173,7 +180,7 @@ impl Running {
     }
 
     /// Falls back on the generic evidence, and says so, when the adapter cannot be relied on.
-    fn review(&mut self, readings: &mut Vec<Reading>, has_turn: bool, has_ended: bool) {
+    fn check_adapter(&mut self, readings: &mut Vec<Reading>, has_turn: bool, has_ended: bool) {
         let (kind, known) = (self.profile.kind, self.profile.major_version);
         let unknown_version = readings.iter().find_map(|reading| match reading {
             Reading::Conversation { version: Some(version), .. } if version.split('.').next() != Some(known) => {
@@ -186,15 +193,17 @@ impl Running {
             readings.push(Reading::Missed(format!(
                 "{kind} {version} is not a known version ({known}.x), so only generic evidence judges it"
             )));
-            self.trust = Trust::UnknownVersion;
+            self.adapter_state = AdapterState::UnknownVersion;
         }
-        let is_lost = self.unexplained_since.is_some_and(|since| since.elapsed() > CONVERSATION_SHOWS_WITHIN);
-        if self.trust == Trust::UnknownVersion {
+        let is_lost = self.unexplained_since.is_some_and(|since| since.elapsed() > CONVERSATION_TIMEOUT);
+        if self.adapter_state == AdapterState::UnknownVersion {
             readings.retain(|reading| !matches!(reading, Reading::Step { .. }));
         } else if has_turn {
-            self.trust = Trust::Followed;
-        } else if self.trust != Trust::Lost && (is_lost || has_ended && self.is_one_shot && self.agent.is_some()) {
-            self.trust = Trust::Lost;
+            self.adapter_state = AdapterState::Followed;
+        } else if self.adapter_state != AdapterState::NoConversation
+            && (is_lost || has_ended && self.is_one_shot && self.agent.is_some())
+        {
+            self.adapter_state = AdapterState::NoConversation;
             readings.push(Reading::Missed(format!(
                 "no conversation of {kind}'s was found, so only generic evidence judges it"
             )));
@@ -204,31 +213,32 @@ impl Running {
     fn activity(
         &mut self,
         launcher: &Entry,
-        own: &[&Entry],
+        processes: &[&Entry],
         tree: &Tree,
         screen: Option<&Screen>,
-        told: &[Activity],
+        from_adapter: &[Activity],
     ) -> (Activity, bool) {
         let has_interface = !self.is_one_shot && launcher.screen_device().is_some();
         let screen = screen.filter(|_| has_interface);
         let looks_busy = screen.is_some_and(self.profile.is_busy);
-        let mut activities = told.iter().filter(|_| self.trust != Trust::UnknownVersion);
-        let told = activities.next().cloned();
-        let reads_stdin = told.is_none() && self.is_one_shot && own.iter().any(|process| waiting::reads_stdin(process));
-        let seems_at_work = told.is_none()
-            && (looks_busy || self.is_one_shot && !reads_stdin && own.iter().any(|process| has_socket(process)));
+        let mut activities = from_adapter.iter().filter(|_| self.adapter_state != AdapterState::UnknownVersion);
+        let from_adapter = activities.next().cloned();
+        let reads_stdin =
+            from_adapter.is_none() && self.is_one_shot && processes.iter().any(|process| waiting::reads_stdin(process));
+        let seems_at_work = from_adapter.is_none()
+            && (looks_busy || self.is_one_shot && !reads_stdin && processes.iter().any(|process| has_socket(process)));
         self.unexplained_since = seems_at_work.then(|| self.unexplained_since.unwrap_or_else(Instant::now));
         let others_work = activities.any(|activity| !activity.is_at_rest()) && !has_interface;
         let tools = || {
             tree.family(|entry| entry.id == launcher.id).into_iter().filter(|entry| !self.processes.contains(&entry.id))
         };
-        let activity = match (screen.and_then(self.profile.dialog), told) {
+        let activity = match (screen.and_then(self.profile.dialog), from_adapter) {
             (Some(text), Some(Activity::RunningTool { .. } | Activity::Dialog { .. } | Activity::Thinking) | None) => {
                 Activity::Dialog { text }
             }
             (_, Some(Activity::RunningTool { call })) => {
                 let is_waiting = |tool: &Entry| waiting::is_pager_or_editor(tool) || waiting::reads_terminal(tool);
-                waiting::blocker(tools(), is_waiting).unwrap_or(Activity::RunningTool { call })
+                waiting::find_blocked(tools(), is_waiting).unwrap_or(Activity::RunningTool { call })
             }
             (_, Some(rest)) if rest.is_at_rest() && others_work => {
                 Activity::RunningTool { call: "a sub-agent".to_owned() }
@@ -237,7 +247,7 @@ impl Running {
             (_, Some(Activity::IdleAfterError { error })) if self.is_one_shot => {
                 Activity::Finished { error: Some(error) }
             }
-            (_, None) if self.is_one_shot && matches!(self.trust, Trust::NoTurnYet) => {
+            (_, None) if self.is_one_shot && matches!(self.adapter_state, AdapterState::NoTurnYet) => {
                 Activity::Starting { reads_stdin }
             }
             (_, None) if self.is_one_shot || looks_busy => Activity::Unknown,
@@ -248,7 +258,7 @@ impl Running {
             (_, Some(other)) => other,
         };
         // An interface that does not say that it is busy may be asking something in words that we do not know.
-        (quoted(activity), has_interface && !looks_busy)
+        (redacted(activity), has_interface && !looks_busy)
     }
 }
 
@@ -256,7 +266,7 @@ fn has_socket(process: &Entry) -> bool {
     process.descriptors().any(|(number, target)| number > 2 && target.to_string_lossy().starts_with("socket:"))
 }
 
-fn quoted(mut activity: Activity) -> Activity {
+fn redacted(mut activity: Activity) -> Activity {
     if let Activity::RunningTool { call: text }
     | Activity::Retrying { error: text, .. }
     | Activity::Dialog { text }
@@ -264,7 +274,7 @@ fn quoted(mut activity: Activity) -> Activity {
     | Activity::Unsent { text }
     | Activity::Finished { error: Some(text) } = &mut activity
     {
-        *text = redact::quote(text, QUOTED);
+        *text = redact::quote(text, QUOTE_WIDTH);
     }
     activity
 }

@@ -1,7 +1,7 @@
 //! The agents that report their own steps, and the notes, that come through `LOOPWARDEN_STEPS`.
 
 use super::adapter::Reading;
-use super::agent::{Agent, AgentRegistry, Traits};
+use super::agent::{Agent, AgentFlags, AgentRegistry};
 use crate::processes::{Tree, is_running};
 use crate::redact;
 use crate::steps::format::{StepLine, parse_line};
@@ -13,24 +13,24 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-const MOST_AGENTS: usize = 256;
+const MAX_AGENTS: usize = 256;
 const NAME_WIDTH: usize = 40;
 const NOTE_WIDTH: usize = 1000;
-const MOST_NOTE_ITEMS: usize = 50;
+const MAX_NOTE_ITEMS: usize = 50;
 /// Bad lines that are named, so that a flood of them does not fill the journal.
-const MOST_NAMED: usize = 100;
+const MAX_BAD_LINES_REPORTED: usize = 100;
 
 pub struct StepsFile {
     tail: Tail,
     agents: BTreeMap<(String, Option<i32>), (Agent, Option<ProcessId>)>,
     bad_lines: usize,
     /// The parent run's file, and the pid that stands there for an agent which names none.
-    parents: Option<(PathBuf, i32)>,
+    parent_file: Option<(PathBuf, i32)>,
 }
 
 impl StepsFile {
-    pub fn new(path: PathBuf, parents: Option<(PathBuf, i32)>) -> Self {
-        Self { tail: Tail::new(path), agents: BTreeMap::new(), bad_lines: 0, parents }
+    pub fn new(path: PathBuf, parent_file: Option<(PathBuf, i32)>) -> Self {
+        Self { tail: Tail::new(path), agents: BTreeMap::new(), bad_lines: 0, parent_file }
     }
 
     pub fn has_agents(&self) -> bool {
@@ -55,7 +55,7 @@ impl StepsFile {
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
         let mut take = |bytes: Option<&[u8]>, registry: &mut AgentRegistry| -> Result<(), String> {
             let line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
-            self.parents.as_ref().zip(bytes).map(|((file, pid), line)| pass_up(line, file, *pid));
+            self.parent_file.as_ref().zip(bytes).map(|((file, pid), line)| copy_to_parent(line, file, *pid));
             if let Some(note) = &line.note {
                 take_note(note, registry);
             }
@@ -71,11 +71,11 @@ impl StepsFile {
                 .and_then(|pid| tree.get(pid).cloned().or_else(|| Tree::supervised().get(pid).cloned()))
                 .map(|entry| entry.id);
             let key = if process.is_none() && !self.agents.contains_key(&key) { (key.0, None) } else { key };
-            if self.agents.len() == MOST_AGENTS && !self.agents.contains_key(&key) {
-                return Err(format!("a run may have {MOST_AGENTS} agents at once"));
+            if self.agents.len() == MAX_AGENTS && !self.agents.contains_key(&key) {
+                return Err(format!("a run may have {MAX_AGENTS} agents at once"));
             }
             let (agent, _) = self.agents.entry(key).or_insert_with_key(|(name, _)| {
-                (registry.enrol(name, AgentKind::Custom, process, Traits::default()), process)
+                (registry.register(name, AgentKind::Custom, process, AgentFlags::default()), process)
             });
             usage.into_iter().chain(step).for_each(|reading| registry.take(agent, reading));
             Ok(())
@@ -83,7 +83,7 @@ impl StepsFile {
         // The file appears when someone first appends to it.
         let _ = self.tail.read(|line| {
             if let Err(why) = take(line.bytes, registry)
-                && self.bad_lines < MOST_NAMED
+                && self.bad_lines < MAX_BAD_LINES_REPORTED
             {
                 self.bad_lines += 1;
                 let reason =
@@ -98,7 +98,7 @@ impl StepsFile {
     }
 }
 
-fn pass_up(line: &[u8], file: &Path, pid: i32) -> Option<()> {
+fn copy_to_parent(line: &[u8], file: &Path, pid: i32) -> Option<()> {
     let mut fields: serde_json::Map<_, _> = parse_line(line).ok()?;
     fields.entry("pid").or_insert(pid.into());
     let line = format!("{}\n", serde_json::Value::from(fields));
@@ -107,7 +107,7 @@ fn pass_up(line: &[u8], file: &Path, pid: i32) -> Option<()> {
 
 fn take_note(note: &Note, registry: &mut AgentRegistry) {
     let quote = |text: &String| redact::quote(text, NOTE_WIDTH);
-    let quote_all = |items: &[String]| items.iter().take(MOST_NOTE_ITEMS).map(quote).collect();
+    let quote_all = |items: &[String]| items.iter().take(MAX_NOTE_ITEMS).map(quote).collect();
     let (input, action) = (note.input.as_ref().map(quote), note.action.as_ref().map(quote));
     let note = Note {
         input,
@@ -116,8 +116,8 @@ fn take_note(note: &Note, registry: &mut AgentRegistry) {
         unconfirmed: quote_all(&note.unconfirmed),
         should_continue: note.should_continue,
     };
-    let gist = crate::steps::mask::gist(format!("{note:?}").as_bytes()).unwrap_or_default();
-    registry.harvest.add(gist);
-    let is_new = registry.is_first(Some(&gist.to_string()));
+    let line_digest = crate::steps::mask::line_digest(format!("{note:?}").as_bytes()).unwrap_or_default();
+    registry.digests.add(line_digest);
+    let is_new = registry.is_first(Some(&line_digest.to_string()));
     registry.observations.push(Observation::NoteTaken { note, is_new });
 }

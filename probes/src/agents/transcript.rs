@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// Calls that never get a result are dropped past this many.
-const OPEN_CALLS: usize = 64;
+const MAX_OPEN_CALLS: usize = 64;
 
 pub struct Transcript {
     tail: Tail,
@@ -86,9 +86,9 @@ impl Row<'_> {
     }
 
     /// `is_last`: it will not try again.
-    pub fn fail(&mut self, error: String, trouble: Option<ProviderError>, is_last: bool) {
-        self.readings.push(Reading::ApiError(error.clone(), trouble));
-        let is_throttled = trouble.is_some_and(|trouble| trouble.kind.is_passing());
+    pub fn fail(&mut self, error: String, provider_error: Option<ProviderError>, is_last: bool) {
+        self.readings.push(Reading::ApiError(error.clone(), provider_error));
+        let is_throttled = provider_error.is_some_and(|provider_error| provider_error.kind.is_passing());
         self.enter(if is_last {
             Activity::IdleAfterError { error }
         } else {
@@ -130,7 +130,7 @@ impl Row<'_> {
         if self.turn.open_calls.iter().any(|(open, ..)| id == open) {
             return;
         }
-        if self.turn.open_calls.len() == OPEN_CALLS {
+        if self.turn.open_calls.len() == MAX_OPEN_CALLS {
             self.turn.open_calls.pop_front();
         }
         self.turn.open_calls.push_back((text(id), self.at, Call { tool: text(tool), input, ..Call::default() }));
@@ -152,9 +152,9 @@ impl Row<'_> {
 
 /// A conversation's transcript and its sub-agents'.
 #[derive(Default)]
-pub struct Family(Vec<Transcript>);
+pub struct Transcripts(Vec<Transcript>);
 
-impl Family {
+impl Transcripts {
     pub fn of(main: PathBuf) -> Self {
         Self(vec![Transcript::new(main)])
     }
@@ -163,7 +163,7 @@ impl Family {
         self.0.first().map(Transcript::path)
     }
 
-    pub fn adopt_from(&mut self, folder: &Path) {
+    pub fn add_sub_agents(&mut self, folder: &Path) {
         for file in list(folder) {
             if file.extension() == Some("jsonl".as_ref()) && !self.0.iter().any(|known| known.path() == file) {
                 self.0.push(Transcript::new(file));

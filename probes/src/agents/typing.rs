@@ -6,8 +6,8 @@ use crate::screen::{Screen, Screens};
 use std::time::{Duration, Instant};
 
 /// Text and Enter in one write often stays unsent.
-const BEFORE_ENTER: Duration = Duration::from_millis(300);
-const SHOWS_WITHIN: Duration = Duration::from_secs(5);
+const ENTER_DELAY: Duration = Duration::from_millis(300);
+const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub enum SendError {
     /// It may be gone later.
@@ -50,10 +50,10 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
     }
     let began = Instant::now();
     loop {
-        std::thread::sleep(BEFORE_ENTER);
+        std::thread::sleep(ENTER_DELAY);
         if look(screens)?.typed().is_some() {
             return screens.press_enter(processes[0]).map_err(|error| format!("{error:#}").into());
-        } else if began.elapsed() > SHOWS_WITHIN {
+        } else if began.elapsed() > ECHO_TIMEOUT {
             return Err("the text did not show at its prompt, so Enter was not pressed".into());
         }
     }

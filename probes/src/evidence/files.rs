@@ -1,6 +1,6 @@
 //! A fingerprint of the work in a directory, taken with no git lock and within a small share of a core.
 
-use crate::steps::Seen;
+use crate::steps::RecentDigests;
 use crate::worktree;
 use loopwarden_model::Repository;
 use std::collections::HashMap;
@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// After each look, this many times its cost passes before the next.
-const REST: u32 = 250;
+const PAUSE_FACTOR: u32 = 250;
 const TIME_LIMIT: Duration = Duration::from_mins(1);
 /// Larger files, and those past the first thousand, count by size and time instead of by content.
 const LARGEST_READ: u64 = 256 << 10;
-const MOST_READ: usize = 1000;
+const MAX_FILES_READ: usize = 1000;
 /// Outside git, no more of the directory than this is looked at.
-const MOST_WALKED: usize = 10_000;
+const MAX_FILES_WALKED: usize = 10_000;
 
 #[derive(Clone, PartialEq)]
 pub struct Fingerprint {
@@ -35,9 +35,9 @@ pub struct Files {
     excluded: Vec<PathBuf>,
     /// Each file's digest, under the digest of its name, size and time.
     known: HashMap<u64, u64>,
-    seen: Seen,
+    seen: RecentDigests,
     pub last: Option<Fingerprint>,
-    pub rested_at: Instant,
+    pub next_look_at: Instant,
 }
 
 impl Files {
@@ -49,9 +49,9 @@ impl Files {
             repository,
             excluded,
             known: HashMap::new(),
-            seen: Seen::default(),
+            seen: RecentDigests::default(),
             last: None,
-            rested_at: Instant::now(),
+            next_look_at: Instant::now(),
         }
     }
 
@@ -72,9 +72,9 @@ impl Files {
     pub fn look(&mut self) -> anyhow::Result<Option<Fingerprint>> {
         let began = Instant::now();
         // Stands if the fingerprint panics, so that git is not run again at every look.
-        self.rested_at = began + TIME_LIMIT;
+        self.next_look_at = began + TIME_LIMIT;
         let fingerprint = self.fingerprint(began + TIME_LIMIT);
-        self.rested_at = began + began.elapsed() * REST;
+        self.next_look_at = began + began.elapsed() * PAUSE_FACTOR;
         let fingerprint = fingerprint?;
         let is_new = self.seen.insert(fingerprint.digest);
         Ok(self.last.replace(fingerprint).filter(|_| is_new))
@@ -95,7 +95,7 @@ impl Files {
             )
         } else {
             let walk = walkdir::WalkDir::new(&self.root).same_file_system(true).into_iter();
-            let entries = walk.filter_entry(|entry| is_included(entry.path())).take(MOST_WALKED).flatten();
+            let entries = walk.filter_entry(|entry| is_included(entry.path())).take(MAX_FILES_WALKED).flatten();
             (None, entries.filter(|entry| !entry.file_type().is_dir()).map(walkdir::DirEntry::into_path).collect())
         };
         let earlier = std::mem::take(&mut self.known);
@@ -110,7 +110,7 @@ impl Files {
                     age.into_iter().chain(found.as_ref().and_then(|found| found.modified().ok()?.elapsed().ok())).min();
             }
             let is_small =
-                index < MOST_READ && found.is_some_and(|found| found.is_file() && found.len() <= LARGEST_READ);
+                index < MAX_FILES_READ && found.is_some_and(|found| found.is_file() && found.len() <= LARGEST_READ);
             let content = || Some(xxh3_64_with_seed(&fs::read(path).ok()?, name));
             let file = earlier.get(&stamp).copied().or_else(|| is_small.then(content)?).unwrap_or(stamp);
             self.known.insert(stamp, file);

@@ -9,8 +9,8 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_SOCK_DIAG};
 use std::collections::HashMap;
 
 /// Bytes received less bytes sent, by the socket's inode. Polling is about even, and a transfer is not.
-pub fn balances() -> Result<HashMap<u64, i64>> {
-    let mut balances = HashMap::new();
+pub fn net_bytes() -> Result<HashMap<u64, i64>> {
+    let mut net_bytes = HashMap::new();
     for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
         let (protocol, extensions, states) =
             (IPPROTO_TCP, ExtensionFlags::INFO, StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT);
@@ -22,12 +22,12 @@ pub fn balances() -> Result<HashMap<u64, i64>> {
         message.serialize(&mut bytes);
         let socket = Socket::new(NETLINK_SOCK_DIAG)?;
         socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
-        read_dump(&socket, &mut balances)?;
+        read_dump(&socket, &mut net_bytes)?;
     }
-    Ok(balances)
+    Ok(net_bytes)
 }
 
-fn read_dump(socket: &Socket, balances: &mut HashMap<u64, i64>) -> Result<()> {
+fn read_dump(socket: &Socket, net_bytes: &mut HashMap<u64, i64>) -> Result<()> {
     loop {
         let (datagram, _) = socket.recv_from_full()?;
         let mut rest = &datagram[..];
@@ -39,7 +39,7 @@ fn read_dump(socket: &Socket, balances: &mut HashMap<u64, i64>) -> Result<()> {
             };
             for attribute in &connection.nlas {
                 if let Nla::TcpInfo(info) = attribute {
-                    balances.insert(
+                    net_bytes.insert(
                         connection.header.inode.into(),
                         info.bytes_received.wrapping_sub(info.bytes_acked).cast_signed(),
                     );

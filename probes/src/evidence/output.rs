@@ -1,6 +1,6 @@
 //! Tells new output from spinners, clocks and repaints.
 
-use crate::steps::{Seen, mask};
+use crate::steps::{RecentDigests, mask};
 use regex::bytes::Regex;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -62,7 +62,7 @@ impl Source {
 pub struct Output {
     /// Each with its unfinished line.
     sources: Vec<(Source, Vec<u8>)>,
-    seen: Seen,
+    seen: RecentDigests,
     last_bytes: Vec<u8>,
 }
 
@@ -70,7 +70,7 @@ impl Output {
     pub fn new(sources: Vec<Source>) -> Self {
         Self {
             sources: sources.into_iter().map(|source| (source, Vec::new())).collect(),
-            seen: Seen::default(),
+            seen: RecentDigests::default(),
             last_bytes: Vec::new(),
         }
     }
@@ -85,8 +85,8 @@ impl Output {
     }
 
     /// The digests of the lines never seen before, in the streams and on the screen.
-    pub fn news(&mut self, screen: &[String]) -> Vec<u64> {
-        let mut lines: Vec<u64> = screen.iter().filter_map(|line| mask::gist(line.as_bytes())).collect();
+    pub fn new_lines(&mut self, screen: &[String]) -> Vec<u64> {
+        let mut lines: Vec<u64> = screen.iter().filter_map(|line| mask::line_digest(line.as_bytes())).collect();
         for (source, unfinished) in &mut self.sources {
             let Some((bytes, is_cut)) = source.read().ok().filter(|(bytes, _)| !bytes.is_empty()) else { continue };
             self.last_bytes.extend(&bytes[bytes.len().saturating_sub(LAST_KEPT)..]);
@@ -94,7 +94,7 @@ impl Output {
             let text = [std::mem::take(unfinished), bytes].concat();
             let pieces: Vec<_> = BREAK.split(&text).collect();
             let whole = &pieces[usize::from(is_cut && pieces.len() > 1)..];
-            lines.extend(whole.iter().filter_map(|line| mask::gist(line)));
+            lines.extend(whole.iter().filter_map(|line| mask::line_digest(line)));
             unfinished.extend(pieces.last().copied().filter(|line| line.len() < LONGEST_LINE).unwrap_or_default());
         }
         lines.retain(|line| self.seen.insert(*line));
@@ -106,12 +106,12 @@ impl Output {
 mod tests {
     use super::*;
 
-    fn news(chunks: &[&str]) -> Vec<usize> {
+    fn new_lines(chunks: &[&str]) -> Vec<usize> {
         let sample = Sample::default();
         let mut output = Output::new(vec![Source::Relayed(sample.clone())]);
         let look = |chunk: &&str| {
             sample.push(chunk.as_bytes());
-            output.news(&[]).len()
+            output.new_lines(&[]).len()
         };
         chunks.iter().map(look).collect()
     }
@@ -119,19 +119,19 @@ mod tests {
     #[test]
     fn spinners_clocks_and_repaints_are_no_news() {
         assert_eq!(
-            news(&["\r⠋ Thinking (9s)", "\r⠙ Thinking. (10s)", "\r\x1b[2m✶\x1b[m Thinking.. (1m 5s)"]),
+            new_lines(&["\r⠋ Thinking (9s)", "\r⠙ Thinking. (10s)", "\r\x1b[2m✶\x1b[m Thinking.. (1m 5s)"]),
             [1, 0, 0]
         );
-        assert_eq!(news(&["wait |", "\x08/", "\x08-"]), [1, 0, 0]);
-        assert_eq!(news(&["[00:58] alive\n", "[01:03] alive\n", "[14:07:32] alive\n"]), [1, 0, 0]);
-        assert_eq!(news(&["\x1b[Hone\x1b[2;1Htwo", "\x1b[2J\x1b[Htwo\x1b[2;1Hone"]), [2, 0]);
+        assert_eq!(new_lines(&["wait |", "\x08/", "\x08-"]), [1, 0, 0]);
+        assert_eq!(new_lines(&["[00:58] alive\n", "[01:03] alive\n", "[14:07:32] alive\n"]), [1, 0, 0]);
+        assert_eq!(new_lines(&["\x1b[Hone\x1b[2;1Htwo", "\x1b[2J\x1b[Htwo\x1b[2;1Hone"]), [2, 0]);
     }
 
     #[test]
     fn progress_is_news_with_or_without_a_line_end() {
-        assert_eq!(news(&["\r41%", "\r42%", "\nbuilt a\n", "The answer", " is"]), [1; 5]);
+        assert_eq!(new_lines(&["\r41%", "\r42%", "\nbuilt a\n", "The answer", " is"]), [1; 5]);
         assert_eq!(
-            news(&["Iteration 1/9\n", "Iteration 2/9\n", "sent 3f2a9c001b20aa\n", "sent 91d0c2aa47e3b8\n"]),
+            new_lines(&["Iteration 1/9\n", "Iteration 2/9\n", "sent 3f2a9c001b20aa\n", "sent 91d0c2aa47e3b8\n"]),
             [1; 4]
         );
     }

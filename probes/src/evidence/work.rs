@@ -1,7 +1,7 @@
 //! Finds sustained use of the processor, the disk or the network. The thresholds sit above what polling costs.
 
 #[cfg(target_os = "linux")]
-use super::network::balances;
+use super::network::net_bytes;
 use crate::processes::{Entry, Tree};
 use crate::sockets;
 use loopwarden_model::{AgentId, Observation, ProcessId, Resource};
@@ -21,7 +21,7 @@ const TRANSFER: f64 = 2048.0;
 const MODEL_STREAM: f64 = 200.0;
 
 #[cfg(not(target_os = "linux"))]
-fn balances() -> anyhow::Result<HashMap<u64, i64>> {
+fn net_bytes() -> anyhow::Result<HashMap<u64, i64>> {
     anyhow::bail!("only Linux counts a connection's bytes")
 }
 
@@ -53,21 +53,21 @@ impl Counters {
     }
 }
 
-pub struct Work {
+pub struct WorkMeter {
     command: ProcessId,
     read_at: Instant,
     counters: HashMap<ProcessId, Counters>,
-    balances: HashMap<u64, i64>,
+    net_bytes: HashMap<u64, i64>,
     was_busy: Vec<Option<AgentId>>,
 }
 
-impl Work {
+impl WorkMeter {
     pub fn new(command: ProcessId) -> Self {
         Self {
             command,
             read_at: Instant::now(),
             counters: HashMap::new(),
-            balances: HashMap::new(),
+            net_bytes: HashMap::new(),
             was_busy: Vec::new(),
         }
     }
@@ -81,16 +81,16 @@ impl Work {
         let seconds = std::mem::replace(&mut self.read_at, Instant::now()).elapsed().as_secs_f64();
         let sockets: Vec<_> = tree.entries.iter().map(sockets::inodes).collect();
         let has_sockets = sockets.iter().any(|inodes| !inodes.is_empty());
-        let balances = has_sockets.then(|| balances().ok()).flatten().unwrap_or_default();
-        let (counters, earlier_balances) =
-            (std::mem::take(&mut self.counters), std::mem::replace(&mut self.balances, balances));
+        let net_bytes = has_sockets.then(|| net_bytes().ok()).flatten().unwrap_or_default();
+        let (counters, earlier_net_bytes) =
+            (std::mem::take(&mut self.counters), std::mem::replace(&mut self.net_bytes, net_bytes));
         let mut busy = BTreeMap::new();
         let mut churn: BTreeMap<Option<AgentId>, Duration> = BTreeMap::new();
         for (process, inodes) in tree.entries.iter().zip(sockets) {
             let (now, before) = (Counters::read(process), counters.get(&process.id).copied().unwrap_or_default());
             self.counters.insert(process.id, now);
             let moved = inodes.iter().filter_map(|inode| {
-                Some(self.balances.get(inode)?.abs_diff(*earlier_balances.get(inode).unwrap_or(&0)))
+                Some(self.net_bytes.get(inode)?.abs_diff(*earlier_net_bytes.get(inode).unwrap_or(&0)))
             });
             let rate = |amount: u64| f64::from(u32::try_from(amount).unwrap_or(u32::MAX)) / seconds;
             let share = |time: Duration| time.as_secs_f64() / seconds;
@@ -106,7 +106,7 @@ impl Work {
                 () if rate(now.disk.saturating_sub(before.disk)) >= DISK => Resource::Disk,
                 () => continue,
             };
-            let age = job_age(process, tree, self.command, &owner);
+            let age = tool_age(process, tree, self.command, &owner);
             busy.entry(agent).and_modify(|(_, oldest)| *oldest = age.max(*oldest)).or_insert((resource, age));
         }
         let was_busy = std::mem::replace(&mut self.was_busy, busy.keys().cloned().collect());
@@ -116,7 +116,7 @@ impl Work {
 }
 
 /// The age of the command that this process is a part of: its oldest ancestor below the agent or the wrapped command.
-fn job_age(process: &Entry, tree: &Tree, command: ProcessId, owner: impl Fn(&Entry) -> Ownership) -> Duration {
+fn tool_age(process: &Entry, tree: &Tree, command: ProcessId, owner: impl Fn(&Entry) -> Ownership) -> Duration {
     tree.ancestry(process)
         .take_while(|entry| !owner(entry).is_agent && entry.id != command)
         .last()

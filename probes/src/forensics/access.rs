@@ -1,6 +1,6 @@
 //! Walks a path as the kernel does, to find the component that refuses us and a cure that would work.
 
-use super::facts::{self, our_uid, quoted};
+use super::file_info::{self, our_uid, quoted};
 use loopwarden_model::{Basis, Finding, FindingKind};
 use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 const STICKY: u32 = 0o1000;
 
 /// What a call needs of its path.
@@ -30,12 +30,12 @@ pub enum Need {
     Enter,
 }
 
-pub struct Barrier {
-    pub culprit: PathBuf,
-    nature: Nature,
+pub struct AccessDenial {
+    pub blocked_at: PathBuf,
+    reason: DenialReason,
 }
 
-enum Nature {
+enum DenialReason {
     /// With the permissions that are missing, as `chmod` spells them.
     Mode(String),
     Sticky,
@@ -46,7 +46,7 @@ enum Nature {
 }
 
 /// The path with its links followed as far as it exists, or the folder that cannot be entered.
-fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, Barrier> {
+fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, AccessDenial> {
     let reversed =
         |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
     let (mut reached, mut rest, mut links) = (PathBuf::from("/"), reversed(path), 0);
@@ -55,11 +55,11 @@ fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, Barrier> {
             && access(&reached, AccessFlags::X_OK) == Err(Errno::EACCES)
             && reached.is_dir()
         {
-            return Err(Barrier { culprit: reached, nature: Nature::Mode("x".to_owned()) });
+            return Err(AccessDenial { blocked_at: reached, reason: DenialReason::Mode("x".to_owned()) });
         }
         match fs::read_link(reached.join(&part)) {
             _ if part == Path::new("..") => drop(reached.pop()),
-            Ok(target) if links < MOST_LINKS && (follows_last || !rest.is_empty()) => {
+            Ok(target) if links < MAX_LINKS && (follows_last || !rest.is_empty()) => {
                 links += 1;
                 rest.extend(reversed(&target));
             }
@@ -70,23 +70,27 @@ fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, Barrier> {
     Ok(reached)
 }
 
-fn lacks(path: &Path, wanted: AccessFlags) -> Option<Barrier> {
+fn check_access(path: &Path, wanted: AccessFlags) -> Option<AccessDenial> {
     let has_flag = |flag| statvfs(path).is_ok_and(|filesystem| filesystem.flags().contains(flag));
     let is_ordinary = path.is_file() || path.is_dir();
-    let nature = match access(path, wanted).err()? {
-        _ if wanted.contains(AccessFlags::W_OK) && is_ordinary && has_flag(FsFlags::ST_RDONLY) => Nature::ReadOnly,
+    let reason = match access(path, wanted).err()? {
+        _ if wanted.contains(AccessFlags::W_OK) && is_ordinary && has_flag(FsFlags::ST_RDONLY) => {
+            DenialReason::ReadOnly
+        }
         #[cfg(target_os = "linux")]
         Errno::EACCES if wanted == AccessFlags::X_OK && path.is_file() && has_flag(FsFlags::ST_NOEXEC) => {
-            Nature::Noexec
+            DenialReason::Noexec
         }
         Errno::EACCES => {
             let letters = [(AccessFlags::R_OK, 'r'), (AccessFlags::W_OK, 'w'), (AccessFlags::X_OK, 'x')];
-            Nature::Mode(letters.iter().filter(|(flag, _)| wanted.contains(*flag)).map(|(_, letter)| letter).collect())
+            DenialReason::Mode(
+                letters.iter().filter(|(flag, _)| wanted.contains(*flag)).map(|(_, letter)| letter).collect(),
+            )
         }
-        Errno::EPERM => Nature::Immutable,
+        Errno::EPERM => DenialReason::Immutable,
         _ => return None,
     };
-    Some(Barrier { culprit: path.to_owned(), nature })
+    Some(AccessDenial { blocked_at: path.to_owned(), reason })
 }
 
 /// The program that the kernel starts in order to run this one: a script's `#!`, or an ELF file's loader.
@@ -104,41 +108,44 @@ pub fn interpreter(program: &Path) -> Option<PathBuf> {
 }
 
 /// What keeps this process from an absolute path; `None` when nothing that it can see does.
-pub fn barrier(path: &Path, need: Need) -> Option<Barrier> {
+pub fn find_denial(path: &Path, need: Need) -> Option<AccessDenial> {
     let path = match walk(path, need != Need::Rename) {
         Ok(path) => path,
-        Err(barrier) => return Some(barrier),
+        Err(denial) => return Some(denial),
     };
     let folder = path.parent().unwrap_or(&path);
     match need {
         Need::Reach => None,
-        Need::Read => lacks(&path, AccessFlags::R_OK),
-        Need::Write { also_read: true } if path.exists() => lacks(&path, AccessFlags::W_OK | AccessFlags::R_OK),
-        Need::Write { .. } if path.exists() => lacks(&path, AccessFlags::W_OK),
-        Need::Write { .. } | Need::Rename => lacks(folder, AccessFlags::W_OK).or_else(|| {
+        Need::Read => check_access(&path, AccessFlags::R_OK),
+        Need::Write { also_read: true } if path.exists() => check_access(&path, AccessFlags::W_OK | AccessFlags::R_OK),
+        Need::Write { .. } if path.exists() => check_access(&path, AccessFlags::W_OK),
+        Need::Write { .. } | Need::Rename => check_access(folder, AccessFlags::W_OK).or_else(|| {
             let (folder, file) = (folder.metadata().ok()?, path.symlink_metadata().ok()?);
             let is_guarded = folder.mode() & STICKY != 0 && ![0, folder.uid(), file.uid()].contains(&our_uid());
-            is_guarded.then(|| Barrier { culprit: path.clone(), nature: Nature::Sticky })
+            is_guarded.then(|| AccessDenial { blocked_at: path.clone(), reason: DenialReason::Sticky })
         }),
-        Need::Enter => lacks(&path, AccessFlags::X_OK),
+        Need::Enter => check_access(&path, AccessFlags::X_OK),
         Need::Execute => {
             let programs = std::iter::successors(Some(path), |program| interpreter(program)).take(5);
             programs
                 .map(|program| walk(&program, true))
-                .find_map(|walked| walked.map_or_else(Some, |program| lacks(&program, AccessFlags::X_OK)))
+                .find_map(|walked| walked.map_or_else(Some, |program| check_access(&program, AccessFlags::X_OK)))
         }
     }
 }
 
-impl Barrier {
+impl AccessDenial {
     /// `what` says who could not do what. `is_replaceable`: the agent makes this file again when its user logs in.
     pub fn finding(&self, basis: Basis, what: &str, is_replaceable: bool) -> Finding {
-        let (culprit, name) = (&self.culprit, quoted(&self.culprit));
-        let subject =
-            if what.ends_with(&*culprit.to_string_lossy()) { "it".to_owned() } else { culprit.display().to_string() };
-        let found = culprit.symlink_metadata().ok();
-        let ownership = found.as_ref().map(|found| facts::ownership(culprit, found)).unwrap_or_default();
-        let mount = facts::mount_point(culprit);
+        let (blocked_at, name) = (&self.blocked_at, quoted(&self.blocked_at));
+        let subject = if what.ends_with(&*blocked_at.to_string_lossy()) {
+            "it".to_owned()
+        } else {
+            blocked_at.display().to_string()
+        };
+        let found = blocked_at.symlink_metadata().ok();
+        let ownership = found.as_ref().map(|found| file_info::ownership(blocked_at, found)).unwrap_or_default();
+        let mount = file_info::mount_point(blocked_at);
         let on_mount = |kind, state: &str, option: &str, otherwise: &str| {
             let summary = format!(
                 "{what}: the filesystem at {} is mounted {state}, so no change of mode would help",
@@ -149,47 +156,51 @@ impl Barrier {
                 .fixed_by(format!("{otherwise}, or `sudo mount -o remount,{option} {}`", quoted(mount)))
         };
         let denied = |why: String, fix: String| {
-            Finding::new(FindingKind::PermissionDenied, basis, format!("{what}: {why}")).at(culprit).fixed_by(fix)
+            Finding::new(FindingKind::PermissionDenied, basis, format!("{what}: {why}")).at(blocked_at).fixed_by(fix)
         };
-        match &self.nature {
-            Nature::ReadOnly => on_mount(FindingKind::ReadOnlyMount, "read-only", "rw", "write elsewhere"),
-            Nature::Noexec => {
+        match &self.reason {
+            DenialReason::ReadOnly => on_mount(FindingKind::ReadOnlyMount, "read-only", "rw", "write elsewhere"),
+            DenialReason::Noexec => {
                 on_mount(FindingKind::NoexecMount, "noexec", "exec", "move the program to another filesystem")
             }
-            Nature::Immutable => denied(format!("{subject} is marked immutable"), format!("`sudo chattr -i {name}`")),
-            Nature::Sticky => denied(
+            DenialReason::Immutable => {
+                denied(format!("{subject} is marked immutable"), format!("`sudo chattr -i {name}`"))
+            }
+            DenialReason::Sticky => denied(
                 format!("its folder is sticky, and {subject} {ownership}"),
-                format!("`sudo chown {} {name}`", facts::user(our_uid())),
+                format!("`sudo chown {} {name}`", file_info::user(our_uid())),
             ),
-            Nature::Mode(letters) => denied(format!("{subject} {ownership}"), cure(culprit, letters, is_replaceable)),
+            DenialReason::Mode(letters) => {
+                denied(format!("{subject} {ownership}"), suggest_fix(blocked_at, letters, is_replaceable))
+            }
         }
     }
 }
 
-fn cure(culprit: &Path, letters: &str, is_replaceable: bool) -> String {
-    let (name, user) = (quoted(culprit), facts::user(our_uid()));
+fn suggest_fix(blocked_at: &Path, letters: &str, is_replaceable: bool) -> String {
+    let (name, user) = (quoted(blocked_at), file_info::user(our_uid()));
     let is_ours = |path: &Path| path.metadata().is_ok_and(|found| found.uid() == our_uid());
     let chmod = format!("chmod u+{letters} {name}");
-    if is_ours(culprit) {
+    if is_ours(blocked_at) {
         return format!("`{chmod}`");
     }
     // Taking over a file of the system's would break more than it mends.
-    if !culprit.ancestors().skip(1).any(is_ours) {
+    if !blocked_at.ancestors().skip(1).any(is_ours) {
         return format!(
             "use a path of your own, or have its owner grant access: `sudo setfacl -m u:{user}:{letters} {name}`"
         );
     }
-    let mode = culprit.metadata().map_or(0, |found| found.mode());
+    let mode = blocked_at.metadata().map_or(0, |found| found.mode());
     let owner_may = [('r', 0o400), ('w', 0o200), ('x', 0o100)]
         .iter()
         .all(|(letter, bit)| !letters.contains(*letter) || mode & bit != 0);
-    let user = if culprit.is_dir() { format!("-R {user}") } else { user };
+    let user = if blocked_at.is_dir() { format!("-R {user}") } else { user };
     let chown = if owner_may {
         format!("`sudo chown {user} {name}`")
     } else {
         format!("`sudo chown {user} {name} && {chmod}`")
     };
-    if is_replaceable && culprit.is_file() && barrier(culprit, Need::Rename).is_none() {
+    if is_replaceable && blocked_at.is_file() && find_denial(blocked_at, Need::Rename).is_none() {
         return format!("{chown}; or without root, since the folder is yours, `mv {name} {name}.old` and log in again");
     }
     chown

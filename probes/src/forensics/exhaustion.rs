@@ -1,6 +1,6 @@
 //! Tells apart the things that run out, several of which share one error message.
 
-use super::facts::{mount_point, quoted};
+use super::file_info::{mount_point, quoted};
 use loopwarden_model::text::bytes;
 use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use nix::errno::Errno;
@@ -9,7 +9,7 @@ use std::fs;
 use std::path::Path;
 
 /// A filesystem with less than this left is as good as full.
-const FULL: u64 = 64 << 10;
+const MIN_FREE_BYTES: u64 = 64 << 10;
 
 fn setting(path: &str) -> String {
     fs::read_to_string(path).map_or_else(|_| "unknown".to_owned(), |value| value.trim().to_owned())
@@ -37,7 +37,7 @@ pub fn disk(path: &Path, what: &str, errno: Option<Errno>) -> Option<Finding> {
                 format!("delete many small files; `du --inodes -x {name} | sort -n | tail` finds them"),
             )
         }
-        None if free >= FULL => return None,
+        None if free >= MIN_FREE_BYTES => return None,
         _ => (
             FindingKind::NoBlocks,
             format!("has {} free of {}", bytes(free), bytes(size)),

@@ -1,6 +1,6 @@
 //! Finds who holds a port or a git lock.
 
-use super::facts::quoted;
+use super::file_info::quoted;
 use crate::processes::{self, Entry, lsof};
 use crate::sockets;
 use loopwarden_model::text::rounded;
@@ -11,12 +11,12 @@ use std::path::Path;
 use std::time::Duration;
 
 /// The ages of a file and of a process are both this coarse.
-const TICK: Duration = Duration::from_millis(20);
+const AGE_PRECISION: Duration = Duration::from_millis(20);
 
 pub fn port(port: u16, basis: Basis) -> Finding {
-    let own = Entry::read(processes::own_pid());
-    let listeners = own.iter().flat_map(sockets::tcp).filter(|socket| socket.state == TcpState::Listen);
-    let bound = own.iter().flat_map(sockets::udp).map(|socket| (socket.local_address, socket.inode));
+    let this_process = Entry::read(processes::own_pid());
+    let listeners = this_process.iter().flat_map(sockets::tcp).filter(|socket| socket.state == TcpState::Listen);
+    let bound = this_process.iter().flat_map(sockets::udp).map(|socket| (socket.local_address, socket.inode));
     let sockets = listeners.map(|socket| (socket.local_address, socket.inode)).chain(bound);
     let inodes: Vec<u64> = sockets.filter(|(address, _)| address.port() == port).map(|(_, inode)| inode).collect();
     let holds = |process: &Entry| sockets::inodes(process).iter().any(|inode| inodes.contains(inode));
@@ -54,11 +54,11 @@ pub fn stale_lock(lock: &Path, basis: Basis) -> Option<Finding> {
         }
         None => {
             process.detail("stat").is_none_or(|its| owner(&its) == owner(lock))
-                && owner(lock) != Some(super::facts::our_uid())
+                && owner(lock) != Some(super::file_info::our_uid())
         }
     };
     let may_hold = |process: &Entry| {
-        process.name == "git" && !process.is_zombie && process.age() + TICK >= age && works_here(process)
+        process.name == "git" && !process.is_zombie && process.age() + AGE_PRECISION >= age && works_here(process)
     };
     let summary = format!("{} is {} old, and no git that could have made it is running", lock.display(), rounded(age));
     let finding =

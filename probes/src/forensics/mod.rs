@@ -1,11 +1,11 @@
 //! Explains failures: from a refused system call where one was seen, and from what is left behind where none was.
 
 pub mod access;
-mod aftermath;
 mod exhaustion;
-mod facts;
-mod good_start;
+mod file_info;
 mod holders;
+mod inference;
+mod launch_snapshot;
 pub mod refusal;
 
 pub use access::Need;
@@ -14,7 +14,7 @@ pub use refusal::Refusal;
 use crate::agents::PROFILES;
 use crate::isolation::{Panics, Probe};
 use crate::processes::Entry;
-use good_start::GoodStart;
+use launch_snapshot::LaunchSnapshot;
 use loopwarden_model::{
     AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, ProviderErrorKind, Verdict,
 };
@@ -22,17 +22,17 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 /// Findings that one run may report, and refusals that it may have examined.
-const MOST_FINDINGS: usize = 100;
-const MOST_EXAMINED: usize = 2000;
+const MAX_FINDINGS: usize = 100;
+const MAX_EXAMINED: usize = 2000;
 
 /// The files of an agent CLI that it cannot read, and would need to.
 pub fn preflight(kind: AgentKind, variable: &dyn Fn(&str) -> Option<OsString>) -> Vec<Finding> {
     let files =
         PROFILES.into_iter().filter(|profile| profile.kind == kind).flat_map(|profile| (profile.known_files)(variable));
     let examine = |file: PathBuf| {
-        let barrier = access::barrier(&file, Need::Read)?;
+        let denial = access::find_denial(&file, Need::Read)?;
         Some(
-            barrier
+            denial
                 .finding(Basis::Inferred, &format!("{kind} cannot read {}", file.display()), true)
                 .with(Confidence::High),
         )
@@ -45,30 +45,30 @@ pub struct Examiner {
     directory: PathBuf,
     program: OsString,
     /// Where the task's last good run is described.
-    good_start_file: Option<PathBuf>,
+    last_good_file: Option<PathBuf>,
     version: Option<String>,
     oom_kills: Option<u64>,
     known_files: Vec<PathBuf>,
     /// Reported only if the run fails.
-    suspicions: Vec<Finding>,
+    held_back: Vec<Finding>,
     reported: Vec<Finding>,
     examined: usize,
     panics: Panics,
 }
 
 impl Examiner {
-    pub fn new(directory: PathBuf, program: OsString, good_start_file: Option<PathBuf>) -> Self {
+    pub fn new(directory: PathBuf, program: OsString, last_good_file: Option<PathBuf>) -> Self {
         let known_files =
             PROFILES.into_iter().flat_map(|profile| (profile.known_files)(&|name| std::env::var_os(name))).collect();
-        let (suspicions, reported) = Default::default();
+        let (held_back, reported) = Default::default();
         Self {
             directory,
             program,
-            good_start_file,
+            last_good_file,
             version: None,
             oom_kills: exhaustion::oom_kills(),
             known_files,
-            suspicions,
+            held_back,
             reported,
             examined: 0,
             panics: Panics::default(),
@@ -81,13 +81,13 @@ impl Examiner {
         panics.catch(Probe::Forensics, || examine(self)).unwrap_or_else(|| panics.report(false, &[]))
     }
 
-    fn keep(&mut self, findings: impl IntoIterator<Item = Finding>) -> Vec<Observation> {
+    fn report_new(&mut self, findings: impl IntoIterator<Item = Finding>) -> Vec<Observation> {
         let mut news = Vec::new();
         for finding in findings {
             // A server often just tries the next port.
             if finding.confidence == Confidence::Low || finding.kind == FindingKind::PortHeld {
-                finding.rank_among(&mut self.suspicions);
-            } else if self.reported.len() < MOST_FINDINGS
+                finding.rank_among(&mut self.held_back);
+            } else if self.reported.len() < MAX_FINDINGS
                 && !self
                     .reported
                     .iter()
@@ -104,22 +104,22 @@ impl Examiner {
     pub fn begin(&mut self) -> Vec<Observation> {
         let profile = PROFILES.into_iter().find(|profile| (profile.is_program)(Path::new(&self.program)));
         let Some(profile) = profile else { return Vec::new() };
-        self.isolated(|this| this.keep(preflight(profile.kind, &|name| std::env::var_os(name))))
+        self.isolated(|this| this.report_new(preflight(profile.kind, &|name| std::env::var_os(name))))
     }
 
     pub fn examine(&mut self, refusal: &Refusal) -> Vec<Observation> {
         self.examined += 1;
-        if self.examined > MOST_EXAMINED {
+        if self.examined > MAX_EXAMINED {
             return Vec::new();
         }
-        self.isolated(|this| this.keep(refusal.explain(&this.known_files)))
+        self.isolated(|this| this.report_new(refusal.explain(&this.known_files)))
     }
 
     /// Draws what findings there are from the other probes' observations.
     pub fn follow(&mut self, observations: &[Observation]) -> Vec<Observation> {
         self.isolated(|this| {
             let findings: Vec<_> = observations.iter().flat_map(|observation| this.findings_in(observation)).collect();
-            this.keep(findings)
+            this.report_new(findings)
         })
     }
 
@@ -132,10 +132,10 @@ impl Examiner {
         if let Observation::ConversationFound { version, .. } = observation {
             self.version = self.version.take().or_else(|| version.clone());
         }
-        let Observation::ApiFailed { error, trouble, .. } = observation else { return Vec::new() };
-        let is_lost = trouble.is_some_and(|trouble| trouble.kind == ProviderErrorKind::LoginLost);
-        let line = aftermath::line_about_login(error).or(is_lost.then_some(error));
-        line.map(|line| aftermath::lost_login(line, Basis::Observed).with(Confidence::High)).into_iter().collect()
+        let Observation::ApiFailed { error, trouble: provider_error, .. } = observation else { return Vec::new() };
+        let is_lost = provider_error.is_some_and(|provider_error| provider_error.kind == ProviderErrorKind::LoginLost);
+        let line = inference::line_about_login(error).or(is_lost.then_some(error));
+        line.map(|line| inference::lost_login(line, Basis::Observed).with(Confidence::High)).into_iter().collect()
     }
 
     /// `output` is the last that the run printed.
@@ -144,20 +144,19 @@ impl Examiner {
     }
 
     fn final_findings(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
-        let good_start = || GoodStart::of(&self.program, self.version.clone());
+        let snapshot = || LaunchSnapshot::of(&self.program, self.version.clone());
         match verdict.outcome {
             Outcome::Done | Outcome::Verified => {
-                self.good_start_file.as_ref().map(|file| good_start().store(file));
+                self.last_good_file.as_ref().map(|file| snapshot().store(file));
                 return Vec::new();
             }
             Outcome::Stopped | Outcome::HandedOver | Outcome::Lost => return Vec::new(),
             Outcome::Failed => {}
         }
-        let mut findings =
-            self.good_start_file.as_ref().map(|file| good_start().changes_since(file)).unwrap_or_default();
-        findings.append(&mut self.suspicions);
+        let mut findings = self.last_good_file.as_ref().map(|file| snapshot().changes_since(file)).unwrap_or_default();
+        findings.append(&mut self.held_back);
         findings.reverse();
-        findings.extend(aftermath::examine(&self.directory, output));
+        findings.extend(inference::examine(&self.directory, output));
         let was_killed = matches!(&verdict.exit, Ending::Code(137))
             || verdict.exit == Ending::Signal(loopwarden_model::Signal::KILL);
         findings.extend(exhaustion::oom_since(self.oom_kills).filter(|_| was_killed));

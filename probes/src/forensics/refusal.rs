@@ -1,7 +1,7 @@
 //! Turns one system call that was seen to fail into a finding.
 
 use super::access::{self, Need};
-use super::{exhaustion, facts, holders};
+use super::{exhaustion, file_info, holders};
 use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use nix::errno::Errno;
 use std::path::{Path, PathBuf};
@@ -63,18 +63,18 @@ impl Refusal {
     }
 
     fn explain_denial(&self, known_files: &[PathBuf]) -> Finding {
-        let barrier = self.paths.iter().find_map(|(path, need)| Some((path, *need, access::barrier(path, *need)?)));
+        let denial = self.paths.iter().find_map(|(path, need)| Some((path, *need, access::find_denial(path, *need)?)));
         // Moving a folder rewrites its `..`.
         let moved = || self.paths.last().filter(|(path, _)| self.call.starts_with("rename") && path.is_dir());
         let write = Need::Write { also_read: false };
-        let barrier =
-            barrier.or_else(|| moved().and_then(|(path, _)| Some((path, write, access::barrier(path, write)?))));
+        let denial =
+            denial.or_else(|| moved().and_then(|(path, _)| Some((path, write, access::find_denial(path, write)?))));
         let (path, need) =
-            barrier.as_ref().map_or_else(|| (&self.paths[0].0, self.paths[0].1), |(path, need, _)| (*path, *need));
+            denial.as_ref().map_or_else(|| (&self.paths[0].0, self.paths[0].1), |(path, need, _)| (*path, *need));
         let what = format!("{} got {:?} from {} on {}", self.program, self.errno, self.call, path.display());
         let is_known = known_files.contains(path);
-        let finding = match barrier {
-            Some((.., barrier)) => barrier.finding(Basis::Observed, &what, is_known),
+        let finding = match denial {
+            Some((.., denial)) => denial.finding(Basis::Observed, &what, is_known),
             None if self.errno == Errno::EPERM && self.call.starts_with("link") => {
                 let summary = format!("{what}: the filesystem has no hard links, or allows none to another user's file");
                 Finding::new(FindingKind::PermissionDenied, Basis::Observed, summary).at(path).fixed_by("copy the file instead")
@@ -109,7 +109,7 @@ fn missing_interpreter(program: &Path) -> Option<Finding> {
     let summary =
         format!("{} needs the interpreter {}, which does not exist", program.display(), interpreter.display());
     let fix = if interpreter.to_string_lossy().ends_with('\r') {
-        format!("the script has Windows line ends: `sed -i 's/\\r$//' {}`", facts::quoted(program))
+        format!("the script has Windows line ends: `sed -i 's/\\r$//' {}`", file_info::quoted(program))
     } else {
         "install that interpreter, or point the program at one that exists".to_owned()
     };

@@ -31,7 +31,7 @@ fn ticks(count: u64) -> Duration {
     Duration::from_millis(count * 1000 / rustix::param::clock_ticks_per_second())
 }
 
-fn grow(root: i32, all_threads_of_root: bool) -> Tree {
+fn read_subtree(root: i32, all_threads_of_root: bool) -> Tree {
     if !Path::new("/proc/thread-self/children").exists() {
         return Tree::among(&Linux.all(), root);
     }
@@ -80,11 +80,11 @@ impl Backend for Linux {
     /// Orphans are handed to our first thread, which also starts the agent, while helpers belong to the threads that
     /// started them and so stay out.
     fn supervised(&self) -> Tree {
-        grow(own_pid(), false)
+        read_subtree(own_pid(), false)
     }
 
     fn below(&self, pid: i32) -> Tree {
-        grow(pid, true)
+        read_subtree(pid, true)
     }
 
     fn adopt(&self, pid: i32) -> Option<ProcessId> {

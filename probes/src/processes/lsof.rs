@@ -9,10 +9,10 @@ use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-const ANSWERS_WITHIN: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// An answer is kept for a tenth of its process's age, within these bounds.
-const SOONEST_AGAIN: Duration = Duration::from_millis(100);
-const LATEST_AGAIN: Duration = Duration::from_secs(10);
+const MIN_CACHE_TIME: Duration = Duration::from_millis(100);
+const MAX_CACHE_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub struct OpenFile {
@@ -23,9 +23,8 @@ pub struct OpenFile {
 
 type OpenFiles = BTreeMap<i32, OpenFile>;
 
-fn ask(arguments: &[&str]) -> String {
-    let printed =
-        command::output(Command::new("lsof").arg("-nPw").args(arguments), b"", Instant::now() + ANSWERS_WITHIN);
+fn run_lsof(arguments: &[&str]) -> String {
+    let printed = command::output(Command::new("lsof").arg("-nPw").args(arguments), b"", Instant::now() + TIMEOUT);
     String::from_utf8_lossy(&printed.unwrap_or_default()).into_owned()
 }
 
@@ -49,12 +48,12 @@ pub fn open_files(process: &Entry) -> OpenFiles {
     let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
     kept.retain(|_, (until, _)| Instant::now() < *until);
     let read = || {
-        let files = parse(&ask(&["-o", "-o0", "-Ffaton", "-p", &process.id.pid.to_string()]));
-        (Instant::now() + (process.age() / 10).clamp(SOONEST_AGAIN, LATEST_AGAIN), files)
+        let files = parse(&run_lsof(&["-o", "-o0", "-Ffaton", "-p", &process.id.pid.to_string()]));
+        (Instant::now() + (process.age() / 10).clamp(MIN_CACHE_TIME, MAX_CACHE_TIME), files)
     };
     kept.entry(process.id).or_insert_with(read).1.clone()
 }
 
 pub fn listener(port: u16) -> Option<Entry> {
-    Entry::read(ask(&["-t", &format!("-iTCP:{port}"), "-sTCP:LISTEN"]).lines().next()?.parse().ok()?)
+    Entry::read(run_lsof(&["-t", &format!("-iTCP:{port}"), "-sTCP:LISTEN"]).lines().next()?.parse().ok()?)
 }

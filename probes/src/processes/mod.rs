@@ -1,12 +1,12 @@
 //! Reads processes, through Linux's `/proc` or through the portable back end.
 
-mod descent;
+mod descendants;
 #[cfg(target_os = "linux")]
 mod linux;
 pub mod lsof;
 mod portable;
 
-pub use descent::{MARK, claim};
+pub use descendants::{MARK, claim};
 
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{Process, ProcessId, TreeLine};
@@ -22,7 +22,7 @@ pub const BACKEND: &str = "LOOPWARDEN_BACKEND";
 /// What our processes are called when they are meant to outlive any run around them.
 pub const BACKGROUND_NAME: &str = "loopwarden-bg";
 
-const MOST_LINES: usize = 500;
+const MAX_TREE_LINES: usize = 500;
 const COMMAND_WIDTH: usize = 200;
 const INTERPRETERS: [&str; 7] = ["node", "nodejs", "bun", "sh", "bash", "dash", "python3"];
 
@@ -281,7 +281,7 @@ impl Tree {
     pub fn lines(&self) -> Vec<TreeLine> {
         self.entries
             .iter()
-            .take(MOST_LINES)
+            .take(MAX_TREE_LINES)
             .map(|entry| TreeLine { pid: entry.id.pid, parent: entry.parent, command: entry.command() })
             .collect()
     }

@@ -1,6 +1,6 @@
 //! Reads processes through sysinfo and `lsof`, as macOS allows. A process's start is known to the second.
 
-use super::{BACKGROUND_NAME, Backend, Entry, Io, Tree, descent, lsof};
+use super::{BACKGROUND_NAME, Backend, Entry, Io, Tree, descendants, lsof};
 use loopwarden_model::ProcessId;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -14,15 +14,15 @@ fn bare() -> ProcessRefreshKind {
 }
 
 /// Afresh each time, since sysinfo keeps a process's first name and parent.
-fn look(at: ProcessesToUpdate<'_>, wanted: ProcessRefreshKind) -> Option<System> {
+fn refresh(at: ProcessesToUpdate<'_>, wanted: ProcessRefreshKind) -> Option<System> {
     let mut system = System::new().ok()?;
     system.refresh_processes_specifics(at, true, wanted);
     Some(system)
 }
 
-fn ask<T>(pid: i32, wanted: ProcessRefreshKind, take: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
+fn query<T>(pid: i32, wanted: ProcessRefreshKind, take: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
     let pid = Pid::from_u32(pid.try_into().ok()?);
-    take(look(ProcessesToUpdate::Some(&[pid]), wanted)?.process(pid)?)
+    take(refresh(ProcessesToUpdate::Some(&[pid]), wanted)?.process(pid)?)
 }
 
 fn entry(process: &Process) -> Entry {
@@ -54,11 +54,11 @@ fn entry(process: &Process) -> Entry {
 
 impl Backend for Portable {
     fn read(&self, pid: i32) -> Option<Entry> {
-        ask(pid, bare().with_cpu(), |process| Some(entry(process)))
+        query(pid, bare().with_cpu(), |process| Some(entry(process)))
     }
 
     fn all(&self) -> Vec<Entry> {
-        look(ProcessesToUpdate::All, bare().with_cpu())
+        refresh(ProcessesToUpdate::All, bare().with_cpu())
             .iter()
             .flat_map(|system| system.processes().values())
             .map(entry)
@@ -66,10 +66,10 @@ impl Backend for Portable {
     }
 
     fn supervised(&self) -> Tree {
-        let mut entries = descent::members(&self.all());
-        let lines: Vec<_> = entries.iter().map(|entry| (entry.id.pid, entry.arguments())).collect();
-        for (entry, (_, own)) in entries.iter_mut().zip(&lines) {
-            entry.is_fork = lines.iter().any(|(pid, line)| *pid == entry.parent && line == own);
+        let mut entries = descendants::members(&self.all());
+        let command_lines: Vec<_> = entries.iter().map(|entry| (entry.id.pid, entry.arguments())).collect();
+        for (entry, (_, arguments)) in entries.iter_mut().zip(&command_lines) {
+            entry.is_fork = command_lines.iter().any(|(pid, line)| *pid == entry.parent && line == arguments);
         }
         Tree { entries, in_flux: false }
     }
@@ -81,7 +81,7 @@ impl Backend for Portable {
     /// macOS says nothing of one that has exited already.
     fn adopt(&self, pid: i32) -> Option<ProcessId> {
         let id = self.read(pid).map_or(ProcessId { pid, start: 0 }, |entry| entry.id);
-        descent::adopt(id);
+        descendants::adopt(id);
         Some(id)
     }
 
@@ -91,19 +91,19 @@ impl Backend for Portable {
     }
 
     fn arguments(&self, pid: i32) -> Vec<OsString> {
-        ask(pid, bare().with_cmd(Always), |process| Some(process.cmd().to_vec())).unwrap_or_default()
+        query(pid, bare().with_cmd(Always), |process| Some(process.cmd().to_vec())).unwrap_or_default()
     }
 
     fn environment(&self, pid: i32) -> Vec<OsString> {
-        ask(pid, bare().with_environ(Always), |process| Some(process.environ().to_vec())).unwrap_or_default()
+        query(pid, bare().with_environ(Always), |process| Some(process.environ().to_vec())).unwrap_or_default()
     }
 
     fn directory(&self, pid: i32) -> Option<PathBuf> {
-        ask(pid, bare().with_cwd(Always), |process| process.cwd().map(Path::to_owned))
+        query(pid, bare().with_cwd(Always), |process| process.cwd().map(Path::to_owned))
     }
 
     fn executable(&self, pid: i32) -> Option<PathBuf> {
-        ask(pid, bare().with_exe(Always), |process| process.exe().map(Path::to_owned))
+        query(pid, bare().with_exe(Always), |process| process.exe().map(Path::to_owned))
     }
 
     fn age(&self, id: ProcessId) -> Duration {
@@ -111,11 +111,11 @@ impl Backend for Portable {
     }
 
     fn memory(&self, pid: i32, _is_exact: bool) -> Option<u64> {
-        ask(pid, bare().with_memory(), |process| Some(process.memory()))
+        query(pid, bare().with_memory(), |process| Some(process.memory()))
     }
 
     fn io(&self, pid: i32) -> Option<Io> {
-        let disk = ask(pid, bare().with_disk_usage(), |process| Some(process.disk_usage()))?;
+        let disk = query(pid, bare().with_disk_usage(), |process| Some(process.disk_usage()))?;
         Some(Io { written: None, stored: disk.total_written_bytes, loaded: disk.total_read_bytes })
     }
 

@@ -37,7 +37,7 @@ static ERROR: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// How a Unix program complains: its name, and then the system's words for an error.
-static COMPLAINT: LazyLock<Regex> = LazyLock::new(|| {
+static UNIX_ERROR: LazyLock<Regex> = LazyLock::new(|| {
     compile(
         r"(?m-u)^(?:fatal: |[\w./-]+: .*(?:No such file or directory|Permission denied|Connection refused|not found)\s*$)",
     )
@@ -80,8 +80,8 @@ pub fn reads_as_error(output: &[u8]) -> bool {
     ERROR.is_match(output)
 }
 
-pub fn reads_as_complaint(output: &[u8]) -> bool {
-    reads_as_error(output) || COMPLAINT.is_match(output)
+pub fn reads_as_any_error(output: &[u8]) -> bool {
+    reads_as_error(output) || UNIX_ERROR.is_match(output)
 }
 
 pub fn counters(error: &[u8]) -> Vec<u8> {
@@ -89,7 +89,7 @@ pub fn counters(error: &[u8]) -> Vec<u8> {
 }
 
 /// The digest of a line of output without what a spinner or a clock changes. `None` when nothing is left.
-pub fn gist(line: &[u8]) -> Option<u64> {
+pub fn line_digest(line: &[u8]) -> Option<u64> {
     let masked = counters(&volatile(line));
     let words: String =
         String::from_utf8_lossy(&CLOCK.replace_all(&masked, b"")).matches(char::is_alphanumeric).collect();
@@ -101,12 +101,12 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// An error as its wording and its free-standing numbers.
-pub struct Outline {
+pub struct ErrorShape {
     wording: u64,
     numbers: Vec<u64>,
 }
 
-impl Outline {
+impl ErrorShape {
     pub fn of(error: &[u8]) -> Self {
         let mut numbers = Vec::new();
         let wording = NUMBER.replace_all(error, |found: &regex::bytes::Captures<'_>| {
@@ -120,7 +120,7 @@ impl Outline {
     }
 
     /// The same error again, but for numbers that count up by one.
-    pub fn counts_on_from(&self, earlier: &Self) -> bool {
+    pub fn only_counts_up_from(&self, earlier: &Self) -> bool {
         let counts_on = |(now, before): (&u64, &u64)| now.checked_sub(*before).is_some_and(|rise| rise <= 1);
         self.wording == earlier.wording && self.numbers.iter().zip(&earlier.numbers).all(counts_on)
     }

@@ -2,19 +2,19 @@
 
 pub mod format;
 pub(crate) mod mask;
+mod recent_digests;
 pub mod recording;
-mod seen;
 
-pub use seen::Seen;
+pub use recent_digests::RecentDigests;
 
 use crate::redact;
 use loopwarden_model::{Novelty, Reply, Step};
-use mask::Outline;
+use mask::ErrorShape;
 use std::time::Duration;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-const INPUT_QUOTED: usize = 100;
-const OUTPUT_QUOTED: usize = 120;
+const INPUT_WIDTH: usize = 100;
+const OUTPUT_WIDTH: usize = 120;
 
 /// Equal for outputs that differ only in times, ids and the order of their lines.
 pub fn digest(output: &str) -> u64 {
@@ -60,9 +60,9 @@ pub fn short_digest(bytes: &[u8]) -> String {
 /// What one conversation has already asked and been told.
 #[derive(Default)]
 pub struct Memory {
-    seen: Seen,
+    seen: RecentDigests,
     /// The last step's, if it failed.
-    error: Option<Outline>,
+    error: Option<ErrorShape>,
 }
 
 impl Memory {
@@ -72,9 +72,9 @@ impl Memory {
         if call.failed {
             masked = mask::counters(&masked);
         }
-        let earlier = std::mem::replace(&mut self.error, call.failed.then(|| Outline::of(&masked)));
+        let earlier = std::mem::replace(&mut self.error, call.failed.then(|| ErrorShape::of(&masked)));
         let only_counts =
-            self.error.as_ref().zip(earlier).is_some_and(|(error, earlier)| error.counts_on_from(&earlier));
+            self.error.as_ref().zip(earlier).is_some_and(|(error, earlier)| error.only_counts_up_from(&earlier));
         let mut lines: Vec<u64> = mask::lines(&masked).map(xxh3_64).collect();
         // Sorted, because stdout and stderr, or parallel tests, come in any order.
         lines.sort_unstable();
@@ -86,7 +86,7 @@ impl Memory {
             () if mask::is_silent(&call.output) => Reply::Silent,
             () if call.failed => Reply::Ordinary,
             () if call.input.contains('|') && mask::reads_as_error(&masked) => Reply::HiddenError,
-            () if call.lacks_status && mask::reads_as_complaint(&masked) => Reply::HiddenError,
+            () if call.lacks_status && mask::reads_as_any_error(&masked) => Reply::HiddenError,
             () => Reply::Ordinary,
         };
         let mut novelty = Novelty {
@@ -101,9 +101,9 @@ impl Memory {
             (novelty.new_result, novelty.new_lines) = (true, novelty.lines);
         }
         let step = Step {
-            tool: redact::quote(&call.tool, INPUT_QUOTED),
-            input: redact::quote(&call.input, INPUT_QUOTED),
-            output: redact::quote(&call.output, OUTPUT_QUOTED),
+            tool: redact::quote(&call.tool, INPUT_WIDTH),
+            input: redact::quote(&call.input, INPUT_WIDTH),
+            output: redact::quote(&call.output, OUTPUT_WIDTH),
             failed: call.failed,
             duration: call.duration,
             novelty,

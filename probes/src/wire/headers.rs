@@ -1,6 +1,6 @@
 //! What a provider's headers say of its limits.
 
-use crate::trouble;
+use crate::provider_errors;
 use jiff::{SignedDuration, Timestamp};
 use loopwarden_model::{ProviderError, ProviderErrorKind, Quota, QuotaWindow};
 
@@ -44,14 +44,14 @@ fn retry_after(headers: Headers<'_>, now: Timestamp) -> Option<Timestamp> {
     }
 }
 
-pub fn trouble(status: u16, headers: Headers<'_>, body: &str, now: Timestamp) -> Option<ProviderError> {
+pub fn provider_error(status: u16, headers: Headers<'_>, body: &str, now: Timestamp) -> Option<ProviderError> {
     if status == 429 && headers("anthropic-ratelimit-unified-status").is_some_and(|status| status == "rejected") {
         return Some(ProviderError {
             kind: ProviderErrorKind::QuotaSpent,
             until: moment(headers, "anthropic-ratelimit-unified-reset"),
         });
     }
-    let ProviderError { kind, until } = trouble::classify(Some(status.into()), body, now)?;
+    let ProviderError { kind, until } = provider_errors::classify(Some(status.into()), body, now)?;
     let spent = || Quota::last_reset(&quotas(headers)).filter(|_| kind == ProviderErrorKind::QuotaSpent);
     Some(ProviderError { kind, until: spent().or_else(|| retry_after(headers, now)).or(until) })
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
-const TURNS_READ: usize = 64;
+const MESSAGES_READ: usize = 64;
 const PROMPT_READ: usize = 2000;
 
 #[derive(Deserialize)]
@@ -25,16 +25,16 @@ pub struct Request<'a> {
 
 /// The tool calls and results in one message or item, each under what ties the two together.
 #[derive(Default)]
-struct Turn {
+struct Message {
     calls: Vec<(String, Call)>,
     results: Vec<(String, Call)>,
-    is_the_models: bool,
+    is_from_model: bool,
 }
 
-impl Turn {
-    fn read(turn: &Value) -> Self {
+impl Message {
+    fn read(message: &Value) -> Self {
         let mut found =
-            Self { is_the_models: matches!(turn["role"].as_str(), Some("assistant" | "model")), ..Self::default() };
+            Self { is_from_model: matches!(message["role"].as_str(), Some("assistant" | "model")), ..Self::default() };
         let mut call = |id: &Value, tool: &Value, input: &Value| {
             let parsed = input.as_str().and_then(|text| serde_json::from_str(text).ok());
             found.calls.push((
@@ -47,8 +47,9 @@ impl Turn {
                 .results
                 .push((text(id), Call { output: content_text(output), failed, lacks_status: true, ..Call::default() }));
         };
-        for part in
-            [turn].into_iter().chain(["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&turn[list])))
+        for part in [message]
+            .into_iter()
+            .chain(["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&message[list])))
         {
             let (asked, answered) = (&part["functionCall"], &part["functionResponse"]);
             match part["type"].as_str().unwrap_or_default() {
@@ -93,8 +94,8 @@ impl<'a> Request<'a> {
             .messages
             .iter()
             .take(2)
-            .map(|turn| turn.get())
-            .find(|turn| !turn[..turn.floor_char_boundary(40)].contains("system"));
+            .map(|message| message.get())
+            .find(|message| !message[..message.floor_char_boundary(40)].contains("system"));
         xxh3_64(opening.unwrap_or_default().as_bytes()).to_string()
     }
 
@@ -103,25 +104,28 @@ impl<'a> Request<'a> {
         let (mut calls, mut results) = (Vec::new(), Vec::new());
         let has_tools =
             |raw: &str| ["tool_", "function", "\"assistant\"", "\"model\""].iter().any(|mark| raw.contains(mark));
-        for raw in self.messages.iter().rev().take(TURNS_READ).map(|turn| turn.get()).filter(|raw| has_tools(raw)) {
-            let turn = Turn::read(&serde_json::from_str(raw).unwrap_or_default());
-            if !calls.is_empty() && !turn.results.is_empty() {
+        for raw in
+            self.messages.iter().rev().take(MESSAGES_READ).map(|message| message.get()).filter(|raw| has_tools(raw))
+        {
+            let message = Message::read(&serde_json::from_str(raw).unwrap_or_default());
+            if !calls.is_empty() && !message.results.is_empty() {
                 break;
             }
-            calls.splice(..0, turn.calls);
-            results.splice(..0, turn.results);
-            if turn.is_the_models {
+            calls.splice(..0, message.calls);
+            results.splice(..0, message.results);
+            if message.is_from_model {
                 break;
             }
         }
         let pair = |(id, result): (String, Call)| {
             // Where the provider keeps the conversation the call is not repeated, and is taken to be a new one.
-            let call = calls.extract_if(.., |(own, _)| *own == id).next();
+            let call = calls.extract_if(.., |(call_id, _)| *call_id == id).next();
             let (tool, input) = call.map_or_else(|| ("tool".to_owned(), id), |(_, call)| (call.tool, call.input));
             Call { tool, input, ..result }
         };
         let steps: Vec<_> = results.into_iter().map(pair).collect();
-        let Some(last) = self.messages.last().map(|turn| turn.get()).filter(|_| steps.is_empty() && !answer.is_empty())
+        let Some(last) =
+            self.messages.last().map(|message| message.get()).filter(|_| steps.is_empty() && !answer.is_empty())
         else {
             return steps;
         };

@@ -140,7 +140,7 @@ fn state(home: &Home) -> Item {
     let first_to_write = home.state.ancestors().find(|path| path.parent().is_some_and(std::path::Path::exists));
     let probe =
         if home.state.exists() { home.state.join("new") } else { first_to_write.unwrap_or(&home.state).to_owned() };
-    let Some(barrier) = access::barrier(&probe, Need::Rename) else {
+    let Some(barrier) = access::find_denial(&probe, Need::Rename) else {
         return fine("state", format!("{} can be written", home.state.display()));
     };
     let finding =

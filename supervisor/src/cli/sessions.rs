@@ -2,7 +2,7 @@
 
 use super::{JsonFlag, print};
 use anyhow::{Context, Result};
-use loopwarden_probes::orchestrator::{self, Standing};
+use loopwarden_probes::orchestrator::{self, SessionState};
 
 pub fn list(options: &JsonFlag) -> Result<()> {
     let sessions = orchestrator::list(&std::env::home_dir().context("HOME is not set")?)?;
@@ -12,12 +12,12 @@ pub fn list(options: &JsonFlag) -> Result<()> {
     print::table(sessions.is_empty().then(|| ["Agent Orchestrator lists no live session".to_owned()]))?;
     print::table(sessions.into_iter().map(|listed| {
         let state = match listed.state {
-            Standing::Supervised => format!("supervised by run {}", listed.run.unwrap_or_default()),
-            Standing::Bypassed => {
+            SessionState::Supervised => format!("supervised by run {}", listed.run.unwrap_or_default()),
+            SessionState::Bypassed => {
                 format!("bypassed the shim; `loopwarden watch {}` observes it", listed.pid.unwrap_or_default())
             }
-            Standing::Ghost => "a ghost: it has no live agent".to_owned(),
-            Standing::Starting => "starting".to_owned(),
+            SessionState::Ghost => "a ghost: it has no live agent".to_owned(),
+            SessionState::Starting => "starting".to_owned(),
         };
         [listed.session, state]
     }))

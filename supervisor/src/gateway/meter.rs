@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use jiff::Timestamp;
 use loopwarden_model::{ModelCall, ProviderError, RunMessage, Spend, Tokens};
 use loopwarden_probes::wire::{self, Exchange, LARGEST_READ, Reply, Request};
-use loopwarden_probes::{redact, trouble};
+use loopwarden_probes::{provider_errors, redact};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -136,7 +136,7 @@ impl Gateway {
         let failure = reply
             .error
             .as_ref()
-            .map(|error| (trouble::classify(None, error, Timestamp::now()), redact::quote(error, 300)));
+            .map(|error| (provider_errors::classify(None, error, Timestamp::now()), redact::quote(error, 300)));
         exchange.failure = exchange.failure.or(failure);
         let model = reply.model.clone().or_else(|| request.as_ref()?.model.clone());
         let call = reply.call().map(|call| ModelCall { model, duration: Some(ended.took), ..call });

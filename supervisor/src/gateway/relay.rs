@@ -11,7 +11,7 @@ use futures_util::stream;
 use jiff::Timestamp;
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Observation, ProviderError};
-use loopwarden_probes::trouble::OWN_MARK;
+use loopwarden_probes::provider_errors::GATEWAY_ERROR_PREFIX;
 use loopwarden_probes::{redact, wire};
 use loopwarden_telemetry::web;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,7 +41,7 @@ const HOP_BY_HOP: [&str; 10] = [
 
 /// In a shape that every provider's client can read.
 fn refusal(status: StatusCode, kind: &str, why: &str) -> Response {
-    let error = serde_json::json!({ "type": kind, "code": status.as_u16(), "message": format!("{OWN_MARK} {why}") });
+    let error = serde_json::json!({ "type": kind, "code": status.as_u16(), "message": format!("{GATEWAY_ERROR_PREFIX} {why}") });
     let advice = match status {
         StatusCode::TOO_MANY_REQUESTS => Some([("retry-after", RETRY_AFTER)]),
         StatusCode::PAYMENT_REQUIRED => Some([("x-should-retry", "false")]),
@@ -175,8 +175,12 @@ impl Gateway {
                     first.as_deref().unwrap_or_default(),
                 );
                 let error = String::from_utf8_lossy(&start);
-                let trouble =
-                    wire::headers::trouble(status.as_u16(), &|name| text_of(&headers, name), &error, Timestamp::now());
+                let trouble = wire::headers::provider_error(
+                    status.as_u16(),
+                    &|name| text_of(&headers, name),
+                    &error,
+                    Timestamp::now(),
+                );
                 self.note_failure(record, trouble, &format!("{} {error}", status.as_u16()));
             }
             let trouble = record.so_far.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));

@@ -76,9 +76,9 @@ pub const RUNS_LIVE: Metric = gauge("runs_live", "Runs that have not ended.").by
 pub const MEMORY: Metric = gauge("memory_bytes", "Resident and swapped memory of live runs.");
 pub const PROCESSES: Metric = gauge("processes", "Processes in live runs.");
 pub const WAITING: Metric = gauge("incidents_waiting", "Open incidents that no person has acknowledged.");
-pub const BARREN_TOKENS: Metric =
+pub const TOKENS_SINCE_EVIDENCE: Metric =
     gauge("tokens_since_evidence", "Uncached input plus output that live runs used since their last evidence.");
-pub const BARREN_COST: Metric =
+pub const COST_SINCE_EVIDENCE: Metric =
     gauge("cost_since_evidence", "What live runs spent since their last evidence.").by(&["currency"], &[]);
 pub const QUOTA: Metric = gauge("quota_used_ratio", "Used share of a plan, as live runs read it.").by(&["window"], &[]);
 
@@ -103,8 +103,8 @@ pub const BY_GROUP: [Metric; 22] = [
     MEMORY,
     PROCESSES,
     WAITING,
-    BARREN_TOKENS,
-    BARREN_COST,
+    TOKENS_SINCE_EVIDENCE,
+    COST_SINCE_EVIDENCE,
     QUOTA,
 ];
 

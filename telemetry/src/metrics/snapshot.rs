@@ -84,11 +84,11 @@ fn measure(groups: &mut Groups, run: &RunReport) {
         totals.add(&catalog::PROCESSES, &[], resources.processes.into());
     }
     if let Some(usage) = &run.usage_since_evidence {
-        totals.add_count(&catalog::BARREN_TOKENS, &[], usage.tokens.spent());
+        totals.add_count(&catalog::TOKENS_SINCE_EVIDENCE, &[], usage.tokens.spent());
     }
     if let Some(cost) = run.usage.as_ref().and_then(|usage| usage.cost.as_ref()) {
-        let barren = run.usage_since_evidence.as_ref().and_then(|usage| Some(usage.cost.as_ref()?.amount));
-        totals.add(&catalog::BARREN_COST, &[&cost.currency], barren.unwrap_or_default());
+        let since_evidence = run.usage_since_evidence.as_ref().and_then(|usage| Some(usage.cost.as_ref()?.amount));
+        totals.add(&catalog::COST_SINCE_EVIDENCE, &[&cost.currency], since_evidence.unwrap_or_default());
     }
     for quota in &run.quotas {
         let fullest = &mut totals.cells(&catalog::QUOTA, &[&quota.window.to_string()])[0];

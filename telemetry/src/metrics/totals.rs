@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// Pairs of an agent and a label that get series of their own. Later labels are counted as `other`.
-const MOST_GROUPS: usize = 50;
+const MAX_GROUPS: usize = 50;
 
 pub type Group = (AgentKind, String);
 
@@ -22,7 +22,7 @@ type Cells = (Vec<String>, Vec<f64>);
 impl Totals {
     pub(super) fn cells(&mut self, metric: &Metric, values: &[&str]) -> &mut [f64] {
         let series = self.0.entry(metric.name.to_owned()).or_default();
-        let known = series.iter().position(|(own, _)| own == values).unwrap_or_else(|| {
+        let known = series.iter().position(|(known, _)| known == values).unwrap_or_else(|| {
             series.push((values.iter().map(|&value| value.to_owned()).collect(), metric.zero()));
             series.len() - 1
         });
@@ -74,7 +74,7 @@ pub struct Groups(pub BTreeMap<Group, Totals>);
 impl Groups {
     pub fn of(&mut self, agent: AgentKind, label: &str) -> &mut Totals {
         let group = (agent, label.to_owned());
-        let has_room = self.0.len() < MOST_GROUPS || self.0.contains_key(&group);
+        let has_room = self.0.len() < MAX_GROUPS || self.0.contains_key(&group);
         self.0.entry(if has_room { group } else { (agent, "other".to_owned()) }).or_default()
     }
 

@@ -35,7 +35,7 @@ pub fn invocation(agent: AgentKind) -> (String, Value) {
     (format!("invoke_agent {agent}"), json!({ "gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent }))
 }
 
-pub fn speaker(agent: &AgentReport) -> Value {
+pub fn agent_identity(agent: &AgentReport) -> Value {
     json!({ "gen_ai.agent.name": agent.name, "gen_ai.conversation.id": agent.conversation })
 }
 

@@ -100,7 +100,7 @@ impl Client {
                         }
                         let metadata = tonic::metadata::MetadataMap::from_headers(self.headers()?);
                         let request = tonic::Request::from_parts(metadata, tonic::Extensions::new(), request);
-                        client.export(request).await.map(drop).map_err(|status| refusal(&status))
+                        client.export(request).await.map(drop).map_err(|status| grpc_error(&status))
                     }
                 }
             };
@@ -166,13 +166,13 @@ impl Client {
     }
 }
 
-fn refusal(status: &tonic::Status) -> ExportError {
+fn grpc_error(status: &tonic::Status) -> ExportError {
     use Code::{Aborted, Cancelled, DataLoss, DeadlineExceeded, OutOfRange, ResourceExhausted, Unavailable, Unknown};
-    let may_pass = matches!(
+    let is_transient = matches!(
         status.code(),
         Aborted | Cancelled | DataLoss | DeadlineExceeded | OutOfRange | ResourceExhausted | Unavailable | Unknown
     );
-    ExportError { reason: status.code().description().to_lowercase(), is_final: !may_pass }
+    ExportError { reason: status.code().description().to_lowercase(), is_final: !is_transient }
 }
 
 fn connect(endpoint: &Endpoint) -> Result<Transport> {

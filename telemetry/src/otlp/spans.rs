@@ -3,7 +3,7 @@
 
 use super::attributes::{self, any, nanoseconds, pair, pairs};
 use crate::notice::Notice;
-use crate::trace_context::{self, Part, span_id};
+use crate::trace_context::{self, SpanKey, span_id};
 use jiff::Timestamp;
 use loopwarden_model::{AgentId, Cost, Ending, Entry, Observation, Opening, Record, RunReport, Verdict};
 use opentelemetry::trace::SpanContext;
@@ -22,8 +22,8 @@ pub struct SpanBuilder {
 }
 
 /// A span in the making.
-struct Draft {
-    part: Part,
+struct PendingSpan {
+    key: SpanKey,
     kind: SpanKind,
     start: Timestamp,
     name: String,
@@ -33,13 +33,13 @@ struct Draft {
     error: Option<String>,
 }
 
-impl Draft {
-    fn new(part: Part, start: Timestamp, (name, facts): (String, Value)) -> Self {
-        Self { part, kind: SpanKind::Internal, start, name, facts: vec![facts], content: Value::Null, error: None }
+impl PendingSpan {
+    fn new(key: SpanKey, start: Timestamp, (name, facts): (String, Value)) -> Self {
+        Self { key, kind: SpanKind::Internal, start, name, facts: vec![facts], content: Value::Null, error: None }
     }
 }
 
-fn priced(cost: Option<&Cost>) -> Value {
+fn cost_attributes(cost: Option<&Cost>) -> Value {
     let facts = |cost: &Cost| json!({ "loopwarden.cost.amount": cost.amount, "loopwarden.cost.currency": cost.currency, "loopwarden.cost.notional": cost.notional });
     cost.map(facts).unwrap_or_default()
 }
@@ -60,27 +60,27 @@ impl SpanBuilder {
         json!({ "loopwarden.run": run.id, "loopwarden.task": run.task, "loopwarden.label": run.label })
     }
 
-    fn id(&self, part: Part) -> Vec<u8> {
-        span_id(&self.report.id, part).to_be_bytes().into()
+    fn id(&self, key: SpanKey) -> Vec<u8> {
+        span_id(&self.report.id, key).to_be_bytes().into()
     }
 
     /// The spans that end with this record, which the report has yet to absorb.
     pub fn spans(&self, record: &Record) -> Vec<Span> {
-        let drafts = match &record.entry {
+        let spans = match &record.entry {
             _ if !self.launcher.is_sampled() => [None, None],
             Entry::Opened(opening) => {
                 let named = (format!("start {}", opening.agent), Value::Null);
-                [Some(Draft::new(Part::Record(record.seq), record.at, named)), None]
+                [Some(PendingSpan::new(SpanKey::Record(record.seq), record.at, named)), None]
             }
             Entry::Observed(Observation::AttemptEnded { ending }) => [self.attempt(Some(ending)), None],
-            Entry::Observed(observation) => [self.act(observation, record), None],
+            Entry::Observed(observation) => [self.step_or_call(observation, record), None],
             Entry::Closed(verdict) => [self.attempt(None), Some(self.run(verdict))],
             Entry::Decided(_) => [None, None],
         };
-        drafts.into_iter().flatten().map(|draft| self.finish(draft, record.at)).collect()
+        spans.into_iter().flatten().map(|span| self.finish(span, record.at)).collect()
     }
 
-    fn run(&self, verdict: &Verdict) -> Draft {
+    fn run(&self, verdict: &Verdict) -> PendingSpan {
         let (run, usage) = (&self.report, self.report.usage.as_ref());
         // Under names of ours, or a receiver would add them to the calls' own.
         let facts = json!({
@@ -89,77 +89,80 @@ impl SpanBuilder {
             "loopwarden.usage.input_tokens": usage.map(|usage| usage.tokens.input_tokens),
             "loopwarden.usage.output_tokens": usage.map(|usage| usage.tokens.output_tokens),
         });
-        let mut draft = Draft::new(Part::Run, run.started_at, (format!("run {}", run.agent), facts));
-        draft.facts.push(priced(usage.and_then(|usage| usage.cost.as_ref())));
-        draft.content =
+        let mut span = PendingSpan::new(SpanKey::Run, run.started_at, (format!("run {}", run.agent), facts));
+        span.facts.push(cost_attributes(usage.and_then(|usage| usage.cost.as_ref())));
+        span.content =
             json!({ "loopwarden.command": run.command.join(" "), "loopwarden.summary": verdict.cause.summary });
-        draft.error = (!verdict.outcome.is_success()).then(|| verdict.cause.kind.to_string());
-        draft
+        span.error = (!verdict.outcome.is_success()).then(|| verdict.cause.kind.to_string());
+        span
     }
 
     /// With no ending, nobody saw it end.
-    fn attempt(&self, ending: Option<&Ending>) -> Option<Draft> {
+    fn attempt(&self, ending: Option<&Ending>) -> Option<PendingSpan> {
         let run = &self.report;
-        let mut draft =
-            Draft::new(Part::Attempt(run.attempts), run.attempt_started_at?, attributes::invocation(run.agent));
-        draft.facts.push(json!({ "loopwarden.attempt": run.attempts }));
-        draft.content = json!({ "loopwarden.prompt": run.agents.iter().rev().find_map(|agent| agent.prompt.as_ref()) });
-        draft.error = match ending {
+        let mut span = PendingSpan::new(
+            SpanKey::Attempt(run.attempts),
+            run.attempt_started_at?,
+            attributes::invocation(run.agent),
+        );
+        span.facts.push(json!({ "loopwarden.attempt": run.attempts }));
+        span.content = json!({ "loopwarden.prompt": run.agents.iter().rev().find_map(|agent| agent.prompt.as_ref()) });
+        span.error = match ending {
             Some(Ending::Code(0)) => None,
             Some(Ending::Code(code)) => Some(format!("exit_{code}")),
             Some(Ending::Signal(signal)) => Some(signal.to_string()),
             None => Some("unknown".to_owned()),
         };
-        Some(draft)
+        Some(span)
     }
 
-    fn act(&self, observation: &Observation, record: &Record) -> Option<Draft> {
-        let draft = |agent: &AgentId, taken: Duration, named| {
+    fn step_or_call(&self, observation: &Observation, record: &Record) -> Option<PendingSpan> {
+        let span = |agent: &AgentId, taken: Duration, named| {
             let start = (record.at - taken).max(self.report.attempt_started_at.unwrap_or(self.report.started_at));
-            let mut draft = Draft::new(Part::Record(record.seq), start, named);
-            draft.facts.push(attributes::speaker(self.report.own_agent(agent)?));
-            Some(draft)
+            let mut span = PendingSpan::new(SpanKey::Record(record.seq), start, named);
+            span.facts.push(attributes::agent_identity(self.report.own_agent(agent)?));
+            Some(span)
         };
         match observation {
-            Observation::StepTaken { agent, step } => Some(Draft {
+            Observation::StepTaken { agent, step } => Some(PendingSpan {
                 content: attributes::tool_content(&step.input, &step.output),
                 error: step.failed.then(|| "tool_error".to_owned()),
-                ..draft(agent, step.duration, attributes::tool_call(&step.tool))?
+                ..span(agent, step.duration, attributes::tool_call(&step.tool))?
             }),
             Observation::TokensUsed { agent, call } => {
-                let mut draft = draft(agent, call.duration.unwrap_or_default(), attributes::chat(Some(call)))?;
-                draft.facts.push(priced(call.cost.as_ref()));
-                Some(Draft { kind: SpanKind::Client, ..draft })
+                let mut span = span(agent, call.duration.unwrap_or_default(), attributes::chat(Some(call)))?;
+                span.facts.push(cost_attributes(call.cost.as_ref()));
+                Some(PendingSpan { kind: SpanKind::Client, ..span })
             }
-            Observation::ApiFailed { agent, error, .. } => Some(Draft {
+            Observation::ApiFailed { agent, error, .. } => Some(PendingSpan {
                 kind: SpanKind::Client,
                 content: json!({ "loopwarden.summary": error }),
                 error: Some("api_error".to_owned()),
-                ..draft(agent, Duration::ZERO, attributes::chat(None))?
+                ..span(agent, Duration::ZERO, attributes::chat(None))?
             }),
             _ => None,
         }
     }
 
-    fn finish(&self, draft: Draft, end: Timestamp) -> Span {
-        let parent_span_id = match draft.part {
-            Part::Run if self.starts_trace => Vec::new(),
-            Part::Run => self.launcher.span_id().to_bytes().into(),
-            Part::Record(_) if self.report.attempts > 0 => self.id(Part::Attempt(self.report.attempts)),
-            Part::Record(_) | Part::Attempt(_) => self.id(Part::Run),
+    fn finish(&self, span: PendingSpan, end: Timestamp) -> Span {
+        let parent_span_id = match span.key {
+            SpanKey::Run if self.starts_trace => Vec::new(),
+            SpanKey::Run => self.launcher.span_id().to_bytes().into(),
+            SpanKey::Record(_) if self.report.attempts > 0 => self.id(SpanKey::Attempt(self.report.attempts)),
+            SpanKey::Record(_) | SpanKey::Attempt(_) => self.id(SpanKey::Run),
         };
-        let facts = draft.facts.into_iter().chain([self.identity(), json!({ "error.type": draft.error })]);
+        let facts = span.facts.into_iter().chain([self.identity(), json!({ "error.type": span.error })]);
         Span {
             trace_id: self.launcher.trace_id().to_bytes().into(),
-            span_id: self.id(draft.part),
+            span_id: self.id(span.key),
             parent_span_id,
             flags: self.launcher.trace_flags().to_u8().into(),
-            name: draft.name,
-            kind: draft.kind.into(),
-            start_time_unix_nano: nanoseconds(draft.start.min(end)),
+            name: span.name,
+            kind: span.kind.into(),
+            start_time_unix_nano: nanoseconds(span.start.min(end)),
             end_time_unix_nano: nanoseconds(end),
-            attributes: pairs(facts.chain(self.with_content.then_some(draft.content))),
-            status: draft.error.map(|message| Status { message, code: StatusCode::Error.into() }),
+            attributes: pairs(facts.chain(self.with_content.then_some(span.content))),
+            status: span.error.map(|message| Status { message, code: StatusCode::Error.into() }),
             ..Span::default()
         }
     }
@@ -183,7 +186,7 @@ impl SpanBuilder {
             body: any((notice.event.replace('_', " ") + &summary.unwrap_or_default()).into()),
             attributes: facts.chain(pairs([self.identity()])).collect(),
             trace_id: self.launcher.trace_id().to_bytes().into(),
-            span_id: self.id(Part::Run),
+            span_id: self.id(SpanKey::Run),
             ..LogRecord::default()
         })
     }

@@ -96,19 +96,19 @@ impl Endpoint {
         variables: Variables<'_>,
     ) -> Result<Option<Self>> {
         let upper = signal.to_string().to_uppercase();
-        let own = |key: &str| variables(&format!("OTEL_EXPORTER_OTLP_{upper}_{key}"));
-        let any = |key: &str| own(key).or_else(|| variables(&format!("OTEL_EXPORTER_OTLP_{key}")));
-        let (written, inherited) = (settings.endpoint.0.as_ref().map(|url| url.0.clone()), any("ENDPOINT"));
+        let for_signal = |key: &str| variables(&format!("OTEL_EXPORTER_OTLP_{upper}_{key}"));
+        let setting = |key: &str| for_signal(key).or_else(|| variables(&format!("OTEL_EXPORTER_OTLP_{key}")));
+        let (from_policy, inherited) = (settings.endpoint.0.as_ref().map(|url| url.0.clone()), setting("ENDPOINT"));
         let is_wanted = variables(&format!("OTEL_{upper}_EXPORTER")).is_none_or(|names| names.contains("otlp"));
-        let Some(base) = written.clone().or(inherited.clone()).filter(|_| is_wanted) else { return Ok(None) };
+        let Some(base) = from_policy.clone().or(inherited.clone()).filter(|_| is_wanted) else { return Ok(None) };
         let protocol =
-            match settings.protocol.0.map(|protocol| protocol.to_string()).or_else(|| any("PROTOCOL")).as_deref() {
+            match settings.protocol.0.map(|protocol| protocol.to_string()).or_else(|| setting("PROTOCOL")).as_deref() {
                 None | Some("http/protobuf") => Protocol::Protobuf,
                 Some("http/json") => Protocol::Json,
                 Some("grpc") => Protocol::Grpc,
                 Some(other) => bail!("OTEL_EXPORTER_OTLP_PROTOCOL is `{other}`, not http/protobuf, http/json or grpc"),
             };
-        let is_insecure = any("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
+        let is_insecure = setting("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         let is_bare = protocol == Protocol::Grpc && !base.contains("://");
         let scheme = if !is_bare {
             ""
@@ -119,18 +119,18 @@ impl Endpoint {
         };
         let url = Url::parse(&format!("{scheme}{base}")).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.context("the OTLP endpoint is not a URL that starts with http:// or https://")?;
-        if protocol != Protocol::Grpc && (written.is_some() || own("ENDPOINT").is_none()) {
+        if protocol != Protocol::Grpc && (from_policy.is_some() || for_signal("ENDPOINT").is_none()) {
             url.set_path(&format!("{}/v1/{signal}", url.path().trim_end_matches('/')));
         }
         // The variables' credentials are for the variables' collector.
-        let inherited_headers = any("HEADERS").filter(|_| inherited.is_none_or(|inherited| inherited == base));
-        let file = |key| any(key).and_then(|path| std::path::absolute(path).ok());
+        let inherited_headers = setting("HEADERS").filter(|_| inherited.is_none_or(|inherited| inherited == base));
+        let file = |key| setting(key).and_then(|path| std::path::absolute(path).ok());
         Ok(Some(Self {
             url: url.into(),
             protocol,
             headers: key_values("the list of OTLP headers", headers.or(inherited_headers.as_deref()))?,
-            timeout: milliseconds("OTEL_EXPORTER_OTLP_TIMEOUT", any("TIMEOUT"))?.unwrap_or(TIMEOUT),
-            gzip: any("COMPRESSION").is_some_and(|name| name == "gzip"),
+            timeout: milliseconds("OTEL_EXPORTER_OTLP_TIMEOUT", setting("TIMEOUT"))?.unwrap_or(TIMEOUT),
+            gzip: setting("COMPRESSION").is_some_and(|name| name == "gzip"),
             certificate: file("CERTIFICATE"),
             identity: file("CLIENT_CERTIFICATE").zip(file("CLIENT_KEY")),
         }))

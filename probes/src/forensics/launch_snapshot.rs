@@ -11,7 +11,7 @@ use std::path::Path;
 const NAMES_LISTED: usize = 12;
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct GoodStart {
+pub struct LaunchSnapshot {
     binary: String,
     /// Its size and when it was written.
     stamp: (u64, i64),
@@ -20,7 +20,7 @@ pub struct GoodStart {
     variables: BTreeSet<String>,
 }
 
-impl GoodStart {
+impl LaunchSnapshot {
     pub fn of(program: &OsStr, version: Option<String>) -> Self {
         let binary = which::which(program).ok().and_then(|binary| binary.canonicalize().ok()).unwrap_or_default();
         let stamp = binary.metadata().map(|found| (found.len(), found.mtime())).unwrap_or_default();

@@ -8,7 +8,7 @@ use regex::Regex;
 use std::sync::LazyLock;
 
 /// What the gateway's own refusals start with. They say nothing of the provider.
-pub const OWN_MARK: &str = "loopwarden:";
+pub const GATEWAY_ERROR_PREFIX: &str = "loopwarden:";
 
 const QUOTA: [&str; 8] = [
     "usage limit",
@@ -34,7 +34,7 @@ pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<Prov
     let lower = error.to_lowercase();
     let has = |marks: &[&str]| marks.iter().any(|mark| lower.contains(mark));
     let kind = match status.or_else(|| STATUS.captures(error)?[1].parse().ok()) {
-        _ if has(&[OWN_MARK]) => return None,
+        _ if has(&[GATEWAY_ERROR_PREFIX]) => return None,
         Some(402) => ProviderErrorKind::QuotaSpent,
         None | Some(400 | 403 | 429) if has(&QUOTA) => ProviderErrorKind::QuotaSpent,
         Some(401) => ProviderErrorKind::LoginLost,
@@ -47,10 +47,13 @@ pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<Prov
         None if has(&["overloaded", "high demand"]) => ProviderErrorKind::Overloaded,
         _ => return None,
     };
-    Some(ProviderError { kind, until: in_fields(error, now).or_else(|| on_the_clock(error, now, TimeZone::system())) })
+    Some(ProviderError {
+        kind,
+        until: reset_from_fields(error, now).or_else(|| reset_from_clock_time(error, now, TimeZone::system())),
+    })
 }
 
-fn in_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
+fn reset_from_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
     static FIELD: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r#"(?-u)(?:"resets_at": ?|limit reached\|)(\d{10})|(?:"retryDelay": ?"|reset after )([\d.hms]*[hms])"#)
     });
@@ -62,7 +65,7 @@ fn in_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
 }
 
 /// Such as `resets 6:23pm (UTC)` or `Try again at Dec 27th, 2026 3:45 PM`. The seconds were cut off, so a minute is added.
-fn on_the_clock(error: &str, now: Timestamp, local: TimeZone) -> Option<Timestamp> {
+fn reset_from_clock_time(error: &str, now: Timestamp, local: TimeZone) -> Option<Timestamp> {
     static CLOCK: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
             r"(?i-u)(?:resets|again at) (?:([a-z]{3}) (\d\d?)[a-z]*,? (?:\d{4} )?(?:at )?)?(\d\d?)(?::(\d\d))? ?([ap])m(?: \(([\w/+-]+)\))?",
@@ -96,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn the_four_troubles_are_told_apart_from_each_other_and_from_mistakes() {
+    fn the_four_provider_errors_are_told_apart_from_each_other_and_from_other_errors() {
         for (status, error, expected) in [
             (Some(429), r#"{"error":{"code":"insufficient_quota"}}"#, Some(QuotaSpent)),
             (Some(429), r#"You exceeded your current quota "quotaId":"RequestsPerMinute""#, Some(Throttled)),
@@ -108,7 +111,7 @@ mod tests {
             (None, "cannot reach http://127.0.0.1:429/", None),
             (Some(402), "loopwarden: budget.tokens is spent", None),
         ] {
-            assert_eq!(classify(status, error, now()).map(|trouble| trouble.kind), expected, "{error}");
+            assert_eq!(classify(status, error, now()).map(|provider_error| provider_error.kind), expected, "{error}");
         }
     }
 
@@ -122,7 +125,7 @@ mod tests {
             ("quota will reset after 1h2m3s.", "2026-12-31T23:02:03Z"),
             (r#"{"resets_at":1798761600}"#, "2027-01-01T00:00:00Z"),
         ] {
-            let read = in_fields(text, now()).or_else(|| on_the_clock(text, now(), TimeZone::UTC));
+            let read = reset_from_fields(text, now()).or_else(|| reset_from_clock_time(text, now(), TimeZone::UTC));
             assert_eq!(read.unwrap().to_string(), expected, "{text}");
         }
     }

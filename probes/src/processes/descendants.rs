@@ -34,14 +34,15 @@ pub fn adopt(agent: ProcessId) {
 pub fn members(everyone: &[Entry]) -> Vec<Entry> {
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     let find = |pid: i32| everyone.iter().find(|entry| entry.id.pid == pid);
-    let line: Vec<_> =
+    let ancestors: Vec<_> =
         std::iter::successors(find(own_pid()), |entry| find(entry.parent)).take(everyone.len()).collect();
     // A service that copies its client's environment stays the parent of what it starts.
-    let is_orphan = |entry: &Entry| entry.parent == 1 || line.iter().skip(1).any(|above| above.id.pid == entry.parent);
-    let began = line.iter().take(2).filter(|own| own.name == line[0].name).map(|own| own.id.start).min();
+    let is_orphan =
+        |entry: &Entry| entry.parent == 1 || ancestors.iter().skip(1).any(|above| above.id.pid == entry.parent);
+    let run_start = ancestors.iter().take(2).filter(|own| own.name == ancestors[0].name).map(|own| own.id.start).min();
     let is_marked = |entry: &Entry| {
         let names_us = |mark: String| mark.split(' ').any(|run| RUN.get().is_some_and(|own| own == run));
-        Some(entry.id.start) >= began
+        Some(entry.id.start) >= run_start
             && is_orphan(entry)
             && entry.variable(MARK).and_then(|mark| mark.into_string().ok()).is_some_and(names_us)
     };

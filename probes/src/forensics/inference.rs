@@ -9,7 +9,7 @@ use std::path::Path;
 
 /// Older lines are more likely about something that the agent got over.
 const LINES_READ: usize = 40;
-const SAID: &str = "its last output says so";
+const FROM_OUTPUT: &str = "its last output says so";
 
 type Explain = fn(&str, Basis) -> Finding;
 
@@ -18,7 +18,7 @@ fn capture(pattern: &str, text: &str) -> Option<Vec<String>> {
     Some(found.iter().flatten().map(|group| group.as_str().to_owned()).collect())
 }
 
-fn says(text: &str, phrases: &[&str]) -> bool {
+fn contains_any(text: &str, phrases: &[&str]) -> bool {
     let text = text.to_lowercase();
     phrases.iter().any(|phrase| text.contains(phrase))
 }
@@ -42,7 +42,7 @@ pub fn line_about_login(output: &str) -> Option<&str> {
         "not logged in",
         "unauthenticated",
     ];
-    output.lines().rfind(|line| says(line, &phrases) || line.starts_with("401 "))
+    output.lines().rfind(|line| contains_any(line, &phrases) || line.starts_with("401 "))
 }
 
 pub fn lost_login(line: &str, basis: Basis) -> Finding {
@@ -82,17 +82,20 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
         ),
     ];
     findings.extend(
-        by_phrase.iter().filter(|(phrases, _)| says(&output, phrases)).map(|(_, finding)| finding(SAID, inferred)),
+        by_phrase
+            .iter()
+            .filter(|(phrases, _)| contains_any(&output, phrases))
+            .map(|(_, finding)| finding(FROM_OUTPUT, inferred)),
     );
-    if says(&output, &["eaddrinuse", "address already in use", "is already in use"]) {
+    if contains_any(&output, &["eaddrinuse", "address already in use", "is already in use"]) {
         let port = capture(r"(?i)(?:port[ :=]+|(?:localhost|\d+\.\d+\.\d+\.\d+'?|::\]?)(?::|, ))(\d{2,5})\b", &output);
         findings.extend(port.and_then(|groups| groups[1].parse().ok()).map(|port| holders::port(port, inferred)));
     }
-    if says(&output, &["error while loading shared libraries"]) {
+    if contains_any(&output, &["error while loading shared libraries"]) {
         let named = capture(r"([!-~]+): error while loading shared libraries: ([!-9;-~]+)", &output);
         findings.extend(named.map(|groups| refusal::missing_library(&groups[1], &groups[2], inferred)));
     }
-    if says(&output, &["env: "]) {
+    if contains_any(&output, &["env: "]) {
         let named = capture(r"env: '?([\w.\\-]+)'?: No such file", &output.replace(['‘', '’'], "'"));
         findings.extend(named.map(|groups| {
             let summary = format!("a script needs the interpreter {}, which is not on PATH", groups[1]);
@@ -108,14 +111,14 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
     findings.extend(
         output
             .lines()
-            .filter(|line| says(line, &["permission denied", "read-only file system"]))
-            .filter_map(|line| denial(directory, line)),
+            .filter(|line| contains_any(line, &["permission denied", "read-only file system"]))
+            .filter_map(|line| explain_denial(directory, line)),
     );
     findings
 }
 
 /// The first path on the line that does refuse us.
-fn denial(directory: &Path, line: &str) -> Option<Finding> {
+fn explain_denial(directory: &Path, line: &str) -> Option<Finding> {
     let words = line.split([' ', '\'', '"', '`', '‘', '’']).map(|word| word.trim_end_matches([':', ',']));
     let needs = [Need::Read, Need::Write { also_read: false }];
     let mut paths = words
@@ -123,7 +126,7 @@ fn denial(directory: &Path, line: &str) -> Option<Finding> {
         .map(|word| directory.join(word))
         .rev();
     paths.find_map(|path| {
-        let barrier = needs.iter().find_map(|need| access::barrier(&path, *need))?;
-        Some(barrier.finding(Basis::Inferred, &format!("its last output complains of {}", path.display()), false))
+        let denial = needs.iter().find_map(|need| access::find_denial(&path, *need))?;
+        Some(denial.finding(Basis::Inferred, &format!("its last output complains of {}", path.display()), false))
     })
 }

@@ -5,12 +5,12 @@ use std::collections::HashSet;
 const GENERATION: usize = 50_000;
 
 #[derive(Default)]
-pub struct Seen {
+pub struct RecentDigests {
     recent: HashSet<u64>,
     older: HashSet<u64>,
 }
 
-impl Seen {
+impl RecentDigests {
     /// True when the digest is new.
     pub fn insert(&mut self, digest: u64) -> bool {
         if self.recent.len() == GENERATION {
