@@ -1,4 +1,4 @@
-//! Every path that has changed since a run began, committed or not. What was there already is not the run's.
+//! Lists the paths changed since a run began, committed or not, without changes that were there before.
 
 use crate::{command, worktree};
 use anyhow::Result;
@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
-/// A larger file is known by its size and time.
+/// A larger file is compared by size and modification time.
 const LARGEST_READ: u64 = 4 << 20;
 
 pub struct Changes {
     worktree: PathBuf,
     pub base: Option<String>,
-    /// Paths whose uncommitted state is none of the agent's doing, each with a digest of it.
+    /// Uncommitted changes that the agent did not make, each with a digest of the file.
     preexisting: BTreeMap<PathBuf, Option<u64>>,
     excluded: Vec<PathBuf>,
 }
@@ -35,7 +35,7 @@ impl Changes {
         Ok(changes)
     }
 
-    /// A linked worktree that the agent has just made has no changes of anyone else's.
+    /// Switches to a linked worktree. The agent has just made it, so every change there is the agent's.
     pub fn move_to(&mut self, worktree: &Path, deadline: Instant) -> Result<()> {
         self.base = worktree::status(worktree, deadline)?.head;
         (self.worktree, self.preexisting) = (worktree.to_owned(), BTreeMap::new());
@@ -52,7 +52,7 @@ impl Changes {
         }
     }
 
-    /// `None` where there is nothing.
+    /// `None` if the path does not exist.
     fn digest(&self, path: &Path) -> Option<u64> {
         let path = self.worktree.join(path);
         let found = path.symlink_metadata().ok()?;
@@ -60,7 +60,7 @@ impl Changes {
         Some(xxh3_64(&content.unwrap_or_else(|| format!("{} {:?}", found.len(), found.modified().ok()).into_bytes())))
     }
 
-    /// Whether it was there at the start, and is gone.
+    /// Whether the path existed at the start and is now gone.
     pub fn is_deleted(&self, path: &Path, deadline: Instant) -> bool {
         let was_committed = |base: &String| worktree::is_in_commit(&self.worktree, base, path, deadline);
         self.worktree.join(path).symlink_metadata().is_err()
@@ -78,7 +78,8 @@ impl Changes {
             .map(|(path, _)| path.clone());
         let mut paths: BTreeSet<_> = uncommitted.chain(altered).collect();
         if let Some(head) = status.head.as_ref().filter(|_| status.head != self.base) {
-            // Each commit, since one that was reverted is still in the history; and the sum, since a reset has none.
+            // Read each commit, since a reverted change stays in the history, and the net diff, since a reset adds no
+            // commit.
             let range = self.base.as_ref().map_or_else(|| head.clone(), |base| format!("{base}..{head}"));
             let mut queries = vec![vec!["log", "--format=", "--no-show-signature", &range]];
             queries.extend(self.base.as_ref().map(|base| vec!["diff-tree", "-r", base, head]));

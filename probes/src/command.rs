@@ -25,7 +25,7 @@ impl std::fmt::Display for CommandError {
     }
 }
 
-/// A file with no name, which never fills as a pipe does. On Linux it needs no room on a disk.
+/// An anonymous file, which cannot fill up and block as a pipe does. On Linux it takes no disk space.
 pub fn file_of(content: &[u8]) -> std::io::Result<File> {
     #[cfg(target_os = "linux")]
     let mut file = File::from(rustix::fs::memfd_create("helper", rustix::fs::MemfdFlags::CLOEXEC)?);
@@ -35,7 +35,7 @@ pub fn file_of(content: &[u8]) -> std::io::Result<File> {
     Ok(file)
 }
 
-/// Returns what the helper printed, or fails with what it complained of.
+/// Returns the command's stdout, or fails with its stderr.
 pub fn output(command: &mut Command, input: &[u8], deadline: Instant) -> Result<Vec<u8>> {
     let name = command.get_program().display().to_string();
     let (stdin, mut stdout, mut stderr) = (file_of(input)?, file_of(b"")?, file_of(b"")?);

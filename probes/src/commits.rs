@@ -1,4 +1,4 @@
-//! The branch that a worktree is on and the commits made in it, from git's own files, which costs a short run nothing.
+//! Reads a worktree's branch and new commits from git's files, which is much cheaper than running git.
 
 use crate::redact;
 use loopwarden_model::{Commit, Repository};
@@ -14,11 +14,11 @@ pub fn mark(repository: &Repository) -> u64 {
 
 pub fn branch(repository: &Repository) -> Option<String> {
     let head = fs::read_to_string(repository.git_dir.join("HEAD")).ok()?;
-    // A repository that keeps its refs in a reftable has this here for good.
+    // A repository that keeps its refs in a reftable always has `.invalid` here.
     head.trim().strip_prefix("ref: refs/heads/").filter(|name| *name != ".invalid").map(str::to_owned)
 }
 
-/// Those made since `mark`, which it moves on.
+/// The commits made since `mark`. Advances `mark` past them.
 pub fn made_since(repository: &Repository, mark: &mut u64) -> Vec<Commit> {
     let mut bytes = Vec::new();
     let _ = File::open(repository.git_dir.join("logs/HEAD")).and_then(|mut log| {

@@ -1,4 +1,4 @@
-//! Small files that other programs, or other processes of ours, may write or remove at any moment.
+//! Reads and replaces small files that another process may write or remove at any moment.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

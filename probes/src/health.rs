@@ -20,7 +20,7 @@ fn because(health: Health, reason: impl std::fmt::Display) -> Checked {
     (health, redact::quote(&reason.to_string(), 200))
 }
 
-/// What the other side did is a failure, and what we could not do is not.
+/// A refusal or timeout by the peer is unhealthy. A problem on our side is unknown.
 fn of_connection(error: &std::io::Error) -> Checked {
     use ErrorKind::{ConnectionAborted, ConnectionRefused, ConnectionReset, TimedOut, UnexpectedEof};
     let is_theirs =
@@ -66,7 +66,7 @@ pub fn tcp(address: &str, timeout: Duration) -> Checked {
         Ok(addresses) => addresses.map(connect).collect(),
         Err(error) => return because(Health::Unknown, error),
     };
-    // One of a name's addresses is often of a kind that this host cannot reach.
+    // Take the best result, since a name often has an IPv4 or IPv6 address that this host cannot reach.
     let best = results.into_iter().max_by_key(|(health, _)| (*health == Health::Healthy, *health == Health::Unhealthy));
     best.unwrap_or_else(|| because(Health::Unknown, "the name has no address"))
 }

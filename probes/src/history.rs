@@ -1,4 +1,4 @@
-//! What a task's recent runs brought, so that a shell loop which gets nowhere can be told from one that works.
+//! Remembers the results of a task's recent runs, to tell a shell loop that gets nowhere from one that makes progress.
 
 use crate::files::{read_json, replace_json};
 use jiff::Timestamp;
@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Forgetting makes old things look new, which errs on the side of life.
+/// A forgotten result looks new again, so this limit never gets a run stopped.
 const MAX_DIGESTS: usize = 4096;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct History {
     max_gap: Duration,
 }
 
-/// The digests of what one run brought.
+/// Digests of one run's steps, notes or output lines.
 #[derive(Default)]
 pub struct ResultDigests(HashSet<u64>);
 
@@ -50,7 +50,7 @@ impl History {
         Self { file, started: Timestamp::now(), max_gap: max_gap.unwrap_or(Duration::MAX) }
     }
 
-    /// Empty unless this run follows closely on the last. Runs that overlap are no loop.
+    /// Empty unless this run started soon after the last one ended. Overlapping runs are not a loop.
     fn load(&self) -> Stored {
         let follows = |stored: &Stored| {
             Duration::try_from(self.started.duration_since(stored.last_ended)).is_ok_and(|gap| gap < self.max_gap)
@@ -70,7 +70,7 @@ impl History {
         is_known.then_some(Observation::TaskRecalled { runs_with_nothing_new: stored.runs_with_nothing_new, spent })
     }
 
-    /// `digests` is `None` when what the run brought is unknown.
+    /// `digests` is `None` when the run's results are unknown.
     pub fn record(&self, digests: Option<ResultDigests>, state: &[u64]) {
         let mut stored = self.load();
         let known: HashSet<u64> = stored.digests.iter().copied().collect();

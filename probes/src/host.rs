@@ -13,7 +13,7 @@ fn cgroup_file(name: &str) -> Option<String> {
     fs::read_to_string(format!("/sys/fs/cgroup/{name}")).ok()
 }
 
-/// Less the page cache, which the kernel would give back.
+/// `used` leaves out the page cache, which the kernel would give back.
 pub fn memory() -> Option<Memory> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
@@ -24,7 +24,7 @@ pub fn memory() -> Option<Memory> {
         .filter(|memory| memory.total > 0)
 }
 
-/// Tasks that want a processor, for each one that there is.
+/// Runnable threads per processor core.
 pub fn load_per_core() -> Option<f64> {
     let cores = f64::from(u32::try_from(std::thread::available_parallelism().ok()?.get()).ok()?);
     if cgroup_file("cpu.max").is_none_or(|quota| quota.starts_with("max")) {

@@ -37,7 +37,7 @@ pub fn content_text(content: &Value) -> String {
     }
 }
 
-/// A shell call by its command alone, since the model words the description afresh each time.
+/// For a shell call, only the command, since the model rewords the description each time.
 pub fn input_text(input: &Value) -> String {
     let is_shell_field =
         |key: &String| matches!(&**key, "command" | "description" | "timeout" | "run_in_background" | "is_background");

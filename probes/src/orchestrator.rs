@@ -1,4 +1,4 @@
-//! Agent Orchestrator, in both its generations: the session that started us, and those that it lists.
+//! Reads the sessions of Agent Orchestrator, from its files (first generation) or its daemon (second).
 
 use crate::agents;
 use crate::files::{self, read_json};
@@ -40,9 +40,9 @@ pub fn task(session: &Session, directory: &Path, repository: Option<&Repository>
 #[serde(rename_all = "snake_case")]
 pub enum SessionState {
     Supervised,
-    /// Its agent lives outside any run.
+    /// The session's agent runs without loopwarden.
     Bypassed,
-    /// It has no live agent.
+    /// The session has no live agent.
     Ghost,
     Starting,
 }
@@ -59,11 +59,11 @@ pub struct Listed {
 struct Record {
     name: String,
     fields: Value,
-    /// Where the first generation keeps it, which tells two projects' sessions of one name apart.
+    /// The folder of a first-generation record. It tells apart sessions with the same name in two projects.
     folder: Option<PathBuf>,
 }
 
-/// Lines of `key=value`, or later JSON.
+/// Each file holds `key=value` lines or, in later versions, JSON.
 fn stored_sessions(home: &Path) -> impl Iterator<Item = Record> {
     let root = home.join(".agent-orchestrator");
     let folders = files::list(&root).chain(files::list(&root.join("projects"))).map(|project| project.join("sessions"));
@@ -120,7 +120,7 @@ impl Record {
     }
 }
 
-/// A stored status goes stale, so each session is held against the processes that are there.
+/// A stored status goes stale, so each session is checked against the live processes.
 pub fn list(home: &Path) -> Result<Vec<Listed>> {
     let daemon_sessions = daemon_sessions(home).context("Agent Orchestrator's daemon does not list its sessions")?;
     let records: Vec<_> = stored_sessions(home).chain(daemon_sessions).filter(Record::should_have_an_agent).collect();

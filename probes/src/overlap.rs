@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
 
-/// For each file, the lines of the base that are changed, in half lines, so that an insertion has a place between two.
+/// The changed ranges of each file's base version. Line numbers are doubled, so an insertion falls between two lines.
 type Hunks = BTreeMap<String, Vec<Range<u64>>>;
 
-/// Every branch adds to these, and their conflicts are routine.
+/// Every branch changes these files, and their conflicts are routine.
 const EXCLUDED_FILES: [&str; 4] = [":!*.lock", ":!*-lock.*", ":!*go.sum", ":(exclude,icase)*changelog*"];
 
 fn git(worktree: &Path, arguments: &[&str], deadline: Instant) -> Option<String> {
@@ -43,7 +43,7 @@ pub fn read_hunks(diff: &str) -> Hunks {
     hunks
 }
 
-/// Each pair, by their places in the list, with the first file and line in which they meet.
+/// Each overlapping pair, as indexes into `worktrees`, with the first file and line that both change.
 pub fn find(worktrees: &[&Path], deadline: Instant) -> Vec<(usize, usize, String)> {
     let heads: Vec<_> = worktrees
         .iter()
@@ -60,7 +60,7 @@ pub fn find(worktrees: &[&Path], deadline: Instant) -> Vec<(usize, usize, String
         heads.iter().map(|(place, _)| Some(since(oldest.as_ref()?, *place).into_keys().collect())).collect();
     for (first, second) in (0..heads.len()).flat_map(|second| (0..second).map(move |first| (first, second))) {
         let ((one, one_head), (other, other_head)) = (&heads[first], &heads[second]);
-        // Since the oldest base they may also share commits, so that only rules pairs out.
+        // Changes since the oldest base may include shared commits, so this test can only rule a pair out.
         if touched[first].as_ref().zip(touched[second].as_ref()).is_some_and(|(one, other)| one.is_disjoint(other)) {
             continue;
         }

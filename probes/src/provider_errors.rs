@@ -7,7 +7,7 @@ use loopwarden_model::{ProviderError, ProviderErrorKind};
 use regex::Regex;
 use std::sync::LazyLock;
 
-/// What the gateway's own refusals start with. They say nothing of the provider.
+/// Starts every error that our gateway makes, so that it is not taken for the provider's when a CLI quotes it.
 pub const GATEWAY_ERROR_PREFIX: &str = "loopwarden:";
 
 const QUOTA: [&str; 8] = [
@@ -27,7 +27,7 @@ fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("a valid pattern")
 }
 
-/// `error` is a provider's answer or a CLI's account of one, and never a tool's output.
+/// `error` is a provider's answer or a CLI's report of that answer, and never a tool's output.
 pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<ProviderError> {
     static STATUS: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"(?-u)(?:^|[ (\[=\x22]|:\x20?[\x20]|\x22:)(40[12]|429|50[0234]|529)\b"));

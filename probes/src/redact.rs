@@ -59,7 +59,7 @@ pub fn bytes(bytes: &[u8]) -> Cow<'_, [u8]> {
     if !bytes.contains(&0x1b) {
         return replace(&SECRETS, bytes);
     }
-    // Colours may stand inside a secret or between it and its label, so such a line loses them.
+    // Colour codes can split a secret, or part it from its label, so a line with a secret loses its colours.
     let uncover = |line: &[u8]| match replace(&SECRETS, &crate::escapes::strip(line)) {
         Cow::Owned(redacted) if !line.starts_with(b"-----BEGIN") => redacted,
         _ => line.to_vec(),

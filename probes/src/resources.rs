@@ -12,16 +12,16 @@ use std::time::{Duration, Instant};
 
 /// How many branches are reported for each measure.
 const TOP_PER_MEASURE: usize = 4;
-/// How many are reported of those that are ended one by one.
+/// How many leftover or duplicate branches are reported. Limits end these one by one, oldest first.
 const MAX_OLDEST: usize = 16;
 const READ_AT_REST_EVERY: Duration = Duration::from_secs(5);
 
-/// What policy needs of the readings.
+/// How often and how exactly the policy's limits need resources measured.
 #[derive(Clone, Copy, Default)]
 pub struct ReadingSettings {
     /// A reading at least this often, changed or not; `None` when no limit is set.
     pub every: Option<Duration>,
-    /// Above this, shared pages are counted once, which is slower.
+    /// Above this many bytes, shared pages are counted once, which is slower.
     pub exact_memory_above: Option<u64>,
 }
 
@@ -39,7 +39,7 @@ impl ResourceMeter {
         Self { command, reading_settings, first_sizes: HashMap::new(), read_at: Instant::now(), reported: None }
     }
 
-    /// A reading, if one is due and tells something new.
+    /// A reading, if one is due and differs enough from the last.
     pub(crate) fn look(&mut self, tree: &Tree, agents: &Agents) -> Option<Resources> {
         let every = self.reading_settings.every;
         if self.read_at.elapsed() < every.map_or(READ_AT_REST_EVERY, |every| every.min(Duration::from_millis(500))) {
@@ -126,7 +126,7 @@ impl ResourceMeter {
             branch.memory += process.memory(is_exact).unwrap_or(0);
             branch.processes += 1;
             if self.reading_settings.every.is_some() {
-                // An agent's counters take in those of every tool that it has collected.
+                // An agent's I/O counters include those of every tool that it has reaped.
                 let stored = process.io().filter(|_| branch.role != BranchRole::Agent).map_or(0, |io| io.stored);
                 let grown = self.most_grown(process, &earlier_sizes);
                 branch.written += stored.max(grown.as_ref().map_or(0, |(growth, _)| *growth));
@@ -145,7 +145,7 @@ impl ResourceMeter {
         Resources { memory, processes, memory_capacity: None, branches: top_branches(branches) }
     }
 
-    /// A process that only holds a file, and has written little itself, is not its writer.
+    /// The open file that has grown most. Growth is capped at what the process wrote, since it may only hold the file.
     fn most_grown(&mut self, process: &Entry, earlier_sizes: &HashMap<(u64, u64), u64>) -> Option<(u64, PathBuf)> {
         let wrote = process.io()?.written?;
         let growth = |(number, file): (i32, PathBuf)| {
@@ -160,7 +160,7 @@ impl ResourceMeter {
     }
 }
 
-/// Oldest first.
+/// The branches that rank highest by any measure, oldest first.
 fn top_branches(mut branches: Vec<Branch>) -> Vec<Branch> {
     let mut chosen = Vec::new();
     let mut take = |count: usize, measure: &dyn Fn(&Branch) -> Option<u128>| {

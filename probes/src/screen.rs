@@ -15,7 +15,7 @@ pub(crate) const TMUX_TIMEOUT: Duration = Duration::from_secs(2);
 /// Asking tmux starts a process, so it is asked only after something was drawn, and not often.
 const MIN_CACHE_TIME: Duration = Duration::from_millis(1500);
 const MAX_CACHE_TIME: Duration = Duration::from_secs(30);
-/// An idle event loop writes a few bytes to wake itself.
+/// Fewer bytes than this are not drawing: an idle event loop writes a few to wake itself.
 const MIN_DRAWN_BYTES: u64 = 32;
 
 #[derive(Clone, Debug, Default)]
@@ -53,14 +53,14 @@ impl Screen {
         self.bottom_lines(count).iter().any(|line| line.contains(mark))
     }
 
-    /// The foot of the screen as one line, from the last line that starts with one of `openings`.
+    /// The bottom of the screen as one line, from the last line that starts with one of `openings`.
     pub fn dialog_text(&self, openings: &[&str]) -> String {
         let bottom_lines = self.bottom_lines(24);
         let start = bottom_lines.iter().rposition(|line| openings.iter().any(|opening| line.starts_with(opening)));
         bottom_lines[start.unwrap_or(bottom_lines.len().saturating_sub(6))..].join(" / ")
     }
 
-    /// Whether the cursor follows one of these signs, and not as the mark on a numbered choice.
+    /// Whether the cursor follows one of these prompt signs, and no sign marks a numbered choice.
     pub fn is_at_prompt(&self, signs: &[&str]) -> bool {
         let is_choice = |line: &&str| {
             signs
@@ -78,7 +78,7 @@ impl Screen {
         line.ends_with('?') || ["y/n", "yes/no", "password", "passphrase"].iter().any(|word| line.contains(word))
     }
 
-    /// What stands between an input box's prompt sign and the cursor. A placeholder has the cursor before it.
+    /// The text between the prompt sign and the cursor. A placeholder comes after the cursor, so it does not count.
     pub fn typed(&self) -> Option<&str> {
         Some(self.before_cursor.trim_start_matches(|character: char| !character.is_alphanumeric()).trim_end())
             .filter(|text| !text.is_empty())
@@ -95,14 +95,14 @@ pub struct OwnTerminal {
 pub struct Screens {
     terminal: Option<OwnTerminal>,
     panes: HashMap<PathBuf, Capture>,
-    /// Read again however little was drawn.
+    /// Capture panes again even if nothing seems to have been drawn.
     pub must_be_fresh: bool,
     panics: Panics,
 }
 
 struct Capture {
     at: Instant,
-    /// What its processes had written by then, and whether the screen may have been half drawn.
+    /// The bytes that the pane's processes had written. Unless `is_settled`, the screen may have been half drawn.
     written: Option<u64>,
     is_settled: bool,
     screen: Option<Screen>,
@@ -126,7 +126,7 @@ impl Screens {
         self.read(processes)
     }
 
-    /// As a bracketed paste, which no program takes for keys.
+    /// Sends a bracketed paste, so that no program takes the text for key presses.
     pub fn paste(&self, process: &Entry, text: &str) -> Result<()> {
         match self.terminal_of(process) {
             Some(terminal) => Ok((&terminal.keyboard).write_all(format!("\x1b[200~{text}\x1b[201~").as_bytes())?),
@@ -198,7 +198,7 @@ fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
     let answer = String::from_utf8_lossy(&answer);
     let mut lines = answer.lines();
     let [row, column, tty] = lines.next()?.split(' ').collect::<Vec<_>>()[..] else { return None };
-    // The variables outlive the pane in whatever was started from it.
+    // Check the device, since a process can inherit the tmux variables and then leave the pane.
     (Path::new(tty) == device).then_some(Screen::new(
         lines.map(str::to_owned).collect(),
         row.parse().ok()?,

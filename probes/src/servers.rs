@@ -11,15 +11,15 @@ use std::time::Instant;
 
 pub struct Pane {
     pub pid: i32,
-    /// In the session that the server was started for, to which nobody has ever attached.
-    /// tmux does not record who asked for a later session, so those may be anyone's.
+    /// The pane is in the server's first session, and nobody has ever attached to that session.
+    /// tmux does not record who asked for a later session, so a later session may be anyone's.
     pub is_founders: bool,
 }
 
 /// Whether a connection that the server accepted is open.
 pub fn has_clients(server: &Entry) -> Result<bool> {
     let held = sockets::inodes(server);
-    // An accepted Unix socket bears its listener's name; one that dialled out has none.
+    // An accepted Unix socket has its listener's path; an outgoing socket has none.
     let (mut unix, mut tcp) = (sockets::held_unix(server)?.into_iter(), sockets::tcp(server));
     tcp.retain(|socket| held.contains(&socket.inode));
     let ports =

@@ -1,4 +1,4 @@
-//! Reads Linux's tables of sockets, as a process's network namespace has them.
+//! Reads Linux's socket tables for a process's network namespace.
 
 use crate::processes::Entry;
 use anyhow::{Context, Result};
@@ -14,7 +14,7 @@ const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
     is_little_endian: cfg!(target_endian = "little"),
 };
 
-/// Those of the sockets that it holds.
+/// The inodes of the sockets that the process holds.
 pub fn inodes(process: &Entry) -> Vec<u64> {
     let inode = |target: PathBuf| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
     let descriptors = process.detail("fd").into_iter().flat_map(|_| process.descriptors());
@@ -34,7 +34,7 @@ pub fn udp(process: &Entry) -> Vec<UdpNetEntry> {
     both_families(process, "udp").flat_map(|UdpNetEntries(sockets)| sockets).collect()
 }
 
-/// Only those that it holds. Fails if they cannot be seen.
+/// The Unix sockets that the process holds. Fails if they cannot be read.
 pub fn held_unix(process: &Entry) -> Result<Vec<UnixNetEntry>> {
     let (table, descriptors) =
         process.detail("net/unix").zip(process.detail("fd")).context("sockets cannot be seen")?;

@@ -42,7 +42,7 @@ impl Tail {
         self.is_behind
     }
 
-    /// Gives the disk back all but the newest of what has been read. The file keeps its length, so writers notice nothing.
+    /// Frees the disk space of all but the newest bytes read. The file keeps its length, so writers notice nothing.
     #[cfg_attr(not(target_os = "linux"), expect(clippy::unused_self, reason = "holes are made only on Linux"))]
     pub fn release(&self) {
         #[cfg(target_os = "linux")]

@@ -6,10 +6,10 @@ use loopwarden_model::Activity;
 use std::fs;
 use std::time::Duration;
 
-/// These wait for keys in ways that look like any other sleep.
+/// These programs wait for keys in a way that looks like any other sleep, so they are recognised by name.
 const PAGERS_AND_EDITORS: &str = "less more most pager vi vim vim.basic vim.tiny nvim nano pico emacs editor micro hx";
 const PASSWORD_PROMPTS: &str = "pinentry-curses pinentry-tty";
-/// A younger process may be about to get on with it.
+/// A younger process may be blocked only for a moment.
 const MIN_AGE: Duration = Duration::from_secs(1);
 
 #[cfg(target_os = "linux")]
@@ -17,7 +17,7 @@ const READ: Option<nix::libc::c_long> = Some(nix::libc::SYS_read);
 #[cfg(not(target_os = "linux"))]
 const READ: Option<nix::libc::c_long> = None;
 
-/// The descriptors that its threads are blocked reading.
+/// The descriptors that the process's threads are blocked reading.
 fn blocked_reads(process: &Entry) -> Vec<i32> {
     let read = |thread: std::path::PathBuf| {
         let call = fs::read_to_string(thread.join("syscall")).ok()?;
@@ -35,13 +35,13 @@ pub fn reads_terminal(process: &Entry) -> bool {
         .any(|device| is_terminal(&device))
 }
 
-/// The first that waits for an answer at its terminal. The portable back end sees no blocked read, and goes by the screen.
+/// The first process that waits for input at its terminal. The portable back end has only the screen to go by.
 pub fn find_prompting<'a>(processes: &[&'a Entry], screen: Option<&Screen>) -> Option<&'a Entry> {
     let seems_to_ask = is_portable() && screen.is_some_and(Screen::seems_to_ask);
     processes.iter().copied().find(|process| seems_to_ask || process.has_terminal && reads_terminal(process))
 }
 
-/// Whether it waits for a pipe or socket on its standard input, by reading it or in an event loop.
+/// Whether the process waits for standard input, in a read or in an event loop.
 pub fn reads_stdin(process: &Entry) -> bool {
     let watches_stdin = |number: i32| {
         let watched = process
@@ -68,7 +68,7 @@ pub fn is_pager_or_editor(process: &Entry) -> bool {
             .iter()
             .any(|word| ["--batch", "-batch", "--headless", "--script", "-es"].iter().any(|flag| word == flag))
     };
-    // The name only says how to read its sleep: it must be that program, and have keys to wait for.
+    // The name is not enough: the process must really be that program, and have a keyboard to wait for.
     let is_script = || process.arguments().first().is_none_or(|first| process.program() != *first);
     let has_keyboard = || {
         process.descriptors().any(|(_, device)| is_terminal(&device))

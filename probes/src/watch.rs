@@ -1,4 +1,4 @@
-//! Runs every probe of one run, each as often as it is worth, and says when to look next.
+//! Runs all the probes of one run, each at its own interval, and says when to look next.
 
 pub use crate::evidence::output::{Sample, Source};
 
@@ -29,7 +29,7 @@ const LONGEST_WINDOW: Duration = Duration::from_secs(10);
 pub struct Workspace {
     files: Files,
     history: Option<History>,
-    /// Of the command line, which differs from run to run in a batch.
+    /// A digest of the command line, which differs from run to run in a batch.
     command_digest: u64,
 }
 
@@ -47,7 +47,8 @@ impl Workspace {
         files.look().ok().and(files.last.as_ref()).map(|fingerprint| fingerprint.digest)
     }
 
-    /// What the task's last runs say about this one, if at least `runs_with_nothing_new` of them brought nothing.
+    /// Reports a loop if at least `runs_with_nothing_new` runs in a row found nothing new, and nothing has changed
+    /// since.
     pub fn recall(&mut self, runs_with_nothing_new: u32) -> Option<Observation> {
         let history = self.history.as_ref()?;
         let present = || Some(vec![Self::state(&mut self.files)?, self.command_digest]);
@@ -56,7 +57,7 @@ impl Workspace {
         recalled.unwrap_or_else(|| panics.report(false, &[]).pop())
     }
 
-    /// Keeps the count going for a run that was not started, since the loop around it goes on.
+    /// Counts a refused run as one with nothing new, since the loop around it goes on.
     pub fn record_refusal(&self) {
         if let Some(history) = &self.history {
             Panics::default().catch(Probe::History, || history.record(Some(ResultDigests::default()), &[]));
@@ -72,7 +73,7 @@ pub struct Setup {
     /// A parent judges its child's steps, so they are passed up.
     pub parents_steps_file: Option<PathBuf>,
     pub output: Vec<Source>,
-    /// False when some of it goes straight to a terminal.
+    /// False when some output goes straight to a terminal, where we cannot read it.
     pub is_output_whole: bool,
     pub terminal: Option<OwnTerminal>,
     pub shortest_patience: Option<Duration>,
@@ -100,7 +101,7 @@ pub struct Watch {
     last_activity_at: Instant,
     command_seen_at: Option<Instant>,
     activity: (Activity, bool),
-    /// New output that has not been reported, and when some last was.
+    /// Whether there is unreported new output, and when output was last reported.
     unreported: (bool, Option<Instant>),
     files_unreadable: bool,
     is_outside: bool,
@@ -137,7 +138,7 @@ impl Watch {
         }
     }
 
-    /// For a command that is not our child.
+    /// Watches a command that is not our child.
     #[must_use]
     pub fn from_outside(self) -> Self {
         Self { is_outside: true, ..self }
@@ -155,12 +156,12 @@ impl Watch {
         self.panics.catch(Probe::Processes, read).flatten().unwrap_or_default()
     }
 
-    /// The readings that panics have cost and that are due to be reported.
+    /// The reports that are due for probes that have panicked.
     fn missed(&self, is_thorough: bool) -> Vec<Observation> {
         self.panics.report(is_thorough, &self.agents.running_names())
     }
 
-    /// Goes on with another attempt.
+    /// Switches to the command of a new attempt.
     pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
         (self.command, self.meter.command, self.work) = (command, command, WorkMeter::new(command));
         (self.last_activity_at, self.activity) = (Instant::now(), Default::default());
@@ -168,7 +169,7 @@ impl Watch {
     }
 
     pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
-        // Its caller may be an agent that has not been found yet.
+        // The caller may be an agent that has not been found yet.
         let mut observations =
             if self.agents.has_found_any() { Vec::new() } else { self.agents.read(&self.tree(), &mut self.screens) };
         observations.extend(self.agents.take_exchange(exchange));
@@ -186,13 +187,13 @@ impl Watch {
         })
     }
 
-    /// Short while agents act, and long while they rest.
+    /// The time until the next look: short while agents are active, and long while they are idle.
     pub fn pause(&self) -> Duration {
         let slowest = if self.agents.expects_rows() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
         (self.last_activity_at.elapsed() / 10).clamp(FASTEST_LOOK, slowest.min(self.window))
     }
 
-    /// A thorough look leaves out nothing that could speak for the agent, whatever it costs.
+    /// Runs the probes that are due. A thorough look runs every probe that could show work, whatever it costs.
     pub fn look(&mut self, is_thorough: bool) -> Vec<Observation> {
         let tree = self.tree();
         let panics = self.panics.clone();
@@ -220,7 +221,7 @@ impl Watch {
         }
         let resources = panics.catch(Probe::Resources, || self.meter.look(&tree, &self.agents));
         observations.extend(resources.flatten().map(Observation::ResourcesMeasured));
-        // A script may visit any worktree, but an agent that moves takes its work along.
+        // Follow only an agent CLI into another worktree, since a script may just be visiting.
         let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
         let entered =
             panics.catch(Probe::Files, || self.place.files.follow(agent.and_then(Entry::directory).as_deref()));
@@ -293,14 +294,14 @@ impl Watch {
         }
     }
 
-    /// Reads only what the agents wrote. Call it until it is no longer behind.
+    /// Reads only transcripts and the steps file. Call it again while [`Self::is_behind`].
     pub fn read_agents(&mut self) -> Vec<Observation> {
         let mut observations = self.agents.read(&self.tree(), &mut self.screens);
         observations.extend(self.missed(false));
         observations
     }
 
-    /// The same when nothing more will be written, so that a last line needs no line end.
+    /// Like [`Self::read_agents`] after the agents have ended, when a last line needs no line end.
     pub fn read_agents_finally(&mut self) -> Vec<Observation> {
         self.agents.end_last_line();
         self.read_agents()
@@ -320,7 +321,7 @@ impl Watch {
         (output, redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
     }
 
-    /// At an attempt's end. A short run that nothing will be compared with is spared the cost.
+    /// Looks at the files when an attempt ends. Skipped for a short run that nothing will be compared with.
     pub fn look_at_files_finally(&mut self, is_needed: bool) -> Option<Observation> {
         if is_needed || self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
             self.look_at_files(false).or_else(|| self.panics.report(false, &[]).pop())
@@ -334,7 +335,7 @@ impl Watch {
         if !self.is_remembered && !self.agents.has_found_any() {
             return;
         }
-        // A model words its output afresh each time, so where there are steps only they count.
+        // A model rewords its output each time, so output counts only if there were no steps.
         let mut digests = Some(self.agents.take_digests()).filter(|steps| !steps.is_empty());
         if digests.is_none() && self.is_output_whole {
             self.read_output(&[]);

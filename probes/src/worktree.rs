@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-/// Set when we are started from a git hook, and sure to point git at the wrong place.
+/// A git hook that starts us sets these variables, and they would point git at the wrong repository.
 const REDIRECTIONS: [&str; 6] =
     ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE"];
 
@@ -22,7 +22,7 @@ pub struct Status {
 }
 
 pub struct Change {
-    /// From the top of the worktree.
+    /// Relative to the top of the worktree.
     pub path: PathBuf,
     pub kind: ChangeKind,
 }

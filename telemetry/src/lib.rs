@@ -1,6 +1,6 @@
 //! Turns journals into metrics, spans and log lines, and sends them to a collector.
 //!
-//! Each derives from one record and the report as it stood before that record, so reading a journal again gives the same.
+//! Each depends only on one record and the report before that record, so a journal always gives the same result.
 
 pub mod metrics;
 pub mod notice;

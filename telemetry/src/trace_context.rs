@@ -20,7 +20,7 @@ pub fn header(trace: u128, span: u64, is_sampled: bool) -> String {
 pub(crate) enum SpanKey {
     Run,
     Attempt(u32),
-    /// By its record's number.
+    /// A span made from one journal record, by the record's number.
     Record(u64),
 }
 
@@ -33,7 +33,7 @@ pub(crate) fn span_id(run: &RunId, key: SpanKey) -> u64 {
     xxhash_rust::xxh3::xxh3_64(name.as_bytes()).max(1)
 }
 
-/// The attempt's span. Where ours may never be sent, the launcher's is passed on, so that the agent's spans have a parent.
+/// The agent's `TRACEPARENT`: the attempt's span, or the launcher's if our spans may never be sent.
 pub fn for_agent(opening: &Opening, attempt: u32) -> String {
     match parse(&opening.traceparent).filter(|_| opening.export.is_some() || opening.starts_trace) {
         Some(context) => {

@@ -7,7 +7,7 @@ pub fn is_loopback(url: &Url) -> bool {
     host == "localhost" || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
-/// It follows no redirect, which could carry a credential to another host.
+/// The client follows no redirect, since a redirect could carry a credential to another host.
 pub fn client_for(url: &Url) -> ClientBuilder {
     choose_cryptography();
     let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());

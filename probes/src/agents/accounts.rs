@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 pub enum Billing {
-    /// By use, as the user set it up.
+    /// Billed by use. The text describes the account.
     Plain(String),
     Subscription(String),
     /// A variable in the environment overrides a login.
@@ -30,7 +30,7 @@ pub fn first_set(variables: Variables<'_>, names: &[&'static str]) -> Option<&'s
     names.iter().copied().find(|name| variables(name).is_some_and(|value| !value.is_empty()))
 }
 
-/// `key` is a variable that wins over `login`.
+/// `key` names an environment variable that is set, and that the CLI prefers to `login`.
 pub fn billing(key: Option<&'static str>, login: Option<String>, is_subscription: bool) -> Option<Billing> {
     match key {
         Some(variable) if is_subscription => Some(Billing::Overridden { variable }),

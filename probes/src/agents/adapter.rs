@@ -13,37 +13,37 @@ use std::path::{Path, PathBuf};
 
 pub const PROFILES: [&Profile; 4] = [&claude::PROFILE, &codex::PROFILE, &opencode::PROFILE, &gemini::PROFILE];
 
-/// What is known of an agent CLI before any of it runs.
+/// What we know about one agent CLI: how to recognise, read, resume and route it.
 pub struct Profile {
     pub kind: AgentKind,
-    /// Another major version may mean something else by the same rows.
+    /// Another major version may give the same transcript rows another meaning.
     pub major_version: &'static str,
     pub is_program: fn(&Path) -> bool,
     /// Whether these arguments ask for one answer and then an exit.
     pub is_one_shot: fn(&[OsString]) -> bool,
-    /// Marks at the foot of the screen are the interface's own: what the model or a tool says is above them.
+    /// Looks only at the bottom of the screen, since text from the model or a tool appears above it.
     pub is_busy: fn(&Screen) -> bool,
     pub dialog: fn(&Screen) -> Option<String>,
-    /// What stands before the cursor in its empty input box.
+    /// The text before the cursor when the input box is empty.
     pub prompt_signs: &'static [&'static str],
-    /// Makes a command line go on with a conversation, given its id and a message. `None` if it cannot.
+    /// Rewrites a command line to resume a conversation, given its id and a message. `None` if it cannot.
     pub resume: fn(&mut Vec<OsString>, &str, &str) -> Option<()>,
     pub route: fn(&mut Router<'_>),
-    /// Its login and settings, which it cannot work without being able to read.
+    /// The login and settings files that the CLI must be able to read.
     pub known_files: fn(Variables<'_>) -> Vec<PathBuf>,
     pub billing: fn(Variables<'_>) -> Option<Billing>,
     /// Rows from before the timestamp are the history of a resumed conversation.
     pub open: fn(&Entry, Timestamp) -> Box<dyn Adapter>,
 }
 
-/// An `id` is the agent's own, and lets a row that is read twice count once.
+/// What an adapter read. An `id` comes from the agent, and lets a row that is read twice count once.
 #[derive(Debug, PartialEq)]
 pub enum Reading {
     Conversation {
         id: String,
         version: Option<String>,
     },
-    /// `thread` tells sub-agents apart: what one has read is still new to another.
+    /// `thread` tells sub-agents apart, since a result that one sub-agent has seen is still new to another.
     Step {
         id: Option<String>,
         thread: String,
@@ -63,10 +63,10 @@ pub trait Adapter: Send {
     /// `processes` are the agent's launcher and what it launched; none once they have ended.
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>);
 
-    /// The conversation's own, then each sub-agent's. Empty until a turn has been read.
+    /// The main conversation's activity, then each sub-agent's. Empty until a turn has been read.
     fn activities(&self) -> Vec<Activity>;
 
-    /// There is more to read than one `read` takes.
+    /// Whether the last `read` left data unread.
     fn is_behind(&self) -> bool;
 }
 

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Sub-agents whose memory is kept at once; past this, the one that has been silent longest is forgotten.
+/// How many sub-agents' steps are remembered. Past this, the sub-agent silent for longest is forgotten.
 const MAX_THREADS: usize = 64;
 pub const QUOTE_WIDTH: usize = 300;
 const MODEL_WIDTH: usize = 100;
@@ -27,7 +27,7 @@ pub struct AgentFlags {
 /// What the agents of one run share.
 pub struct AgentRegistry {
     pub command: ProcessId,
-    /// What the gateway has counted already, if there is one.
+    /// The calls that the gateway has already counted, if the run has a gateway.
     pub relayed: Option<Arc<Relayed>>,
     has_seen_bypass: bool,
     /// Whether a shell command is one that policy forbids.
@@ -42,7 +42,7 @@ pub struct AgentRegistry {
 pub struct Agent {
     pub name: AgentId,
     pub is_subscription: bool,
-    /// Whether any of its steps was new to the run; `None` before its first.
+    /// Whether any step was new to the run; `None` before the first step.
     had_new_step: Option<bool>,
     /// Most recently used last.
     threads: Vec<(String, Memory)>,
@@ -103,7 +103,7 @@ impl AgentRegistry {
         self.observations.extend(new.map(|command| Observation::RiskyCommandSeen { command }));
     }
 
-    /// What an adapter or a steps file tells, less the calls that the gateway has told of.
+    /// Records a reading from an adapter or the steps file, unless it is a repeat or the gateway has reported it.
     pub fn take(&mut self, from: &mut Agent, reading: Reading) {
         let is_known = |count: fn(&Relayed) -> &AtomicU64, relayed: &Option<Arc<Relayed>>| {
             relayed
@@ -177,7 +177,7 @@ impl AgentRegistry {
 }
 
 impl Agent {
-    /// Stands in for one that may have left, where no step is measured.
+    /// Lets gateway calls be credited to this agent after it has ended.
     pub fn copy_without_memory(&self) -> Self {
         Self { name: self.name.clone(), is_subscription: self.is_subscription, had_new_step: None, threads: Vec::new() }
     }

@@ -1,4 +1,4 @@
-//! Claude Code. It names its conversation in `sessions/<pid>.json`, so ten that share a directory are told apart.
+//! The Claude Code adapter. `sessions/<pid>.json` names each process's conversation, even when many share a directory.
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
@@ -70,7 +70,7 @@ impl Claude {
         let session: Value = read_json(&file)?;
         // A killed agent leaves its file behind for the next owner of the pid.
         let is_own = match session["procStart"].as_str() {
-            // There a start is not counted in the kernel's ticks.
+            // The portable back end does not know the start time in kernel ticks.
             _ if is_portable() => file.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default() <= process.age(),
             start => start.is_none_or(|start| start == process.id.start.to_string()),
         };
@@ -184,7 +184,7 @@ fn provider_error(row: &Value, error: &str) -> Option<ProviderError> {
     classify(row["apiErrorStatus"].as_u64().or(row["error"]["status"].as_u64()), error, Timestamp::now())
 }
 
-/// Of two prompts it takes the first, so the old one may stay where it is.
+/// Claude Code takes the first of two prompts, so the old prompt can stay on the command line.
 fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
     position(arguments, &["--no-session-persistence", "--input-format"]).is_none().then_some(())?;
     take_options(arguments, &["-r", "--resume", "--session-id", "--from-pr", "-w", "--worktree"]);

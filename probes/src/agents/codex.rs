@@ -1,4 +1,4 @@
-//! Codex. It holds the rollout file of each of its threads open for writing, which proves whose they are.
+//! The Codex adapter. Codex keeps each thread's rollout file open for writing, which shows who owns the file.
 
 use super::accounts::{billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
@@ -66,7 +66,8 @@ pub(super) struct Thread {
     has_usage_records: bool,
 }
 
-/// An item reports the work of a call without the wrapping that differs every time.
+/// Whether Codex writes `item_completed` rows. They are preferred to a call's output, whose wrapping differs every
+/// time.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum ItemState {
     #[default]
@@ -93,7 +94,7 @@ impl Adapter for Codex {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
         for process in processes {
             for (number, file) in process.descriptors().filter(|(_, file)| is_rollout(file)) {
-                // It also opens other conversations, but only to read them.
+                // Codex also opens other conversations, but only to read them.
                 if !self.rollouts.iter().any(|(known, _)| known.path() == file) && process.writes_to(number) {
                     self.rollouts.push((Transcript::new(file), Thread::default()));
                 }
@@ -201,7 +202,7 @@ fn command_in(input: &str) -> Option<String> {
     serde_json::Deserializer::from_str(literal).into_iter().next()?.ok()
 }
 
-/// Codex checks on a long command every few seconds. Those checks are no steps: the command's end is.
+/// Codex polls a long command every few seconds. Only the command's end counts as a step.
 fn is_still_running(output: &str) -> bool {
     ["Process running with session ID", "Script running with cell ID", "\"session_id\":"]
         .iter()

@@ -15,7 +15,7 @@ const HELP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The arguments with `--no-daemon` added, if they start a Codex TUI that knows the flag.
 ///
-/// With the shared daemon, the tools of every later TUI would run in the first one's tree.
+/// With the shared daemon, every later TUI's tools would run in the first TUI's process tree.
 pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
     let (program, rest) = arguments.split_first().filter(|(program, _)| Path::new(program).ends_with("codex"))?;
     let options: Vec<_> = rest.iter().map(|word| word.to_string_lossy()).take_while(|word| word != "--").collect();
@@ -41,13 +41,13 @@ pub fn fit_for_parking(arguments: &mut Vec<OsString>) {
     }
 }
 
-/// A prompt before `resume` is ignored, so the old one may stay there.
+/// Codex ignores a prompt before `resume`, so the old prompt can stay there.
 pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
     position(arguments, &["--ephemeral", "review", "--cloud"]).is_none().then_some(())?;
     drop_flags(arguments, &["--worktree", "--last", "--all"]);
     take_options(arguments, &["-i", "--image"]);
     let mut rest = arguments.split_off(position(arguments, &["resume", "fork", "--"]).unwrap_or(arguments.len()));
-    // What followed an earlier `resume`, less its id and its prompt.
+    // Keep the options that followed an earlier `resume`, but not its id or prompt.
     for name in [
         "-c",
         "--config",
@@ -72,7 +72,7 @@ pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message:
     Some(())
 }
 
-/// It ignores `OPENAI_BASE_URL`.
+/// Routes with `-c`, since Codex ignores `OPENAI_BASE_URL`.
 pub(super) fn route(router: &mut Router<'_>) {
     let (home, mut rest) = (folder(router.variables, "CODEX_HOME", ".codex"), router.arguments.clone());
     let read = |name: String| std::fs::read_to_string(home.join(name)).ok()?.parse::<Table>().ok();
@@ -109,7 +109,7 @@ pub(super) fn route(router: &mut Router<'_>) {
         Service { name: "codex", default, credentials: &["CODEX_API_KEY", "CODEX_HOME"] },
         user_url,
     );
-    // Beside the user's last one, since those of a subcommand replace those before it.
+    // Put our `-c` after the user's last, since a subcommand's `-c` options replace earlier ones.
     let last = router
         .arguments
         .iter()

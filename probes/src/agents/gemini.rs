@@ -1,4 +1,4 @@
-//! Gemini CLI. It holds no file open and writes its pid nowhere, so only its memory says which conversation is its own.
+//! The Gemini CLI adapter. Gemini holds no file open and records no pid, so we search its memory for its conversation.
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
@@ -68,7 +68,7 @@ fn home(variables: Variables<'_>) -> PathBuf {
     folder(variables, "GEMINI_CLI_HOME", "").join(".gemini")
 }
 
-/// A search of its memory costs a few tenths of a second, so each conversation is tried this often at most.
+/// A memory search takes a few tenths of a second, so each conversation is searched for at most this many times.
 const TRIES: u8 = 3;
 const TRY_EVERY: Duration = Duration::from_secs(2);
 const CHUNK: usize = 1 << 20;
@@ -79,7 +79,7 @@ struct Gemini {
     directory: PathBuf,
     since: Timestamp,
     process_start: SystemTime,
-    /// How often each transcript was found not to be its own, and its length then.
+    /// For each transcript: how many searches failed to find it, and its length at the last search.
     tries: HashMap<PathBuf, (u8, u64)>,
     next_try: Instant,
     id: String,
@@ -112,13 +112,13 @@ impl Gemini {
         if !is_untried && process.is_some() && Instant::now() < self.next_try {
             return None;
         }
-        // It reads other conversations too, to tidy them up, but it builds this path only for its own.
+        // Gemini reads other conversations to tidy them up, but builds this path only for its own.
         let marks =
             candidates.iter().map(|(.., header)| regex::escape(&format!("/{}/plans", text(&header["sessionId"]))));
         let marks = RegexSet::new(marks).ok()?;
         let index = match process.and_then(|process| search_memory(process, &marks)) {
             Some(found) => found,
-            // It ended too soon, or there can be no search. The only conversation begun in its lifetime is taken for its own.
+            // Memory cannot be searched. If exactly one conversation began after the process did, take that one.
             None if self.id.is_empty() && process.is_none_or(|process| is_portable() || !is_running(process.id)) => {
                 let began = |header: &Value| {
                     header["startTime"].as_str()?.parse::<Timestamp>().ok().and_then(|at| SystemTime::try_from(at).ok())
@@ -149,7 +149,7 @@ impl Gemini {
     }
 }
 
-/// Which mark its heap holds. `None` when the heap cannot be read. Nothing that is read is kept.
+/// The index of the first mark found in the heap. `None` when the heap cannot be read. No memory is kept.
 #[expect(clippy::option_option, reason = "unreadable is not the same as absent")]
 fn search_memory(process: &Entry, marks: &RegexSet) -> Option<Option<usize>> {
     let memory = File::open(process.detail("mem")?).ok()?;
@@ -181,7 +181,7 @@ impl Adapter for Gemini {
         self.read_transcripts(readings);
     }
 
-    /// A sub-agent runs inside a call of its parent's, which says enough.
+    /// Only the main activity, since a sub-agent runs inside one of its parent's tool calls.
     fn activities(&self) -> Vec<Activity> {
         self.transcripts.activities().into_iter().take(1).collect()
     }

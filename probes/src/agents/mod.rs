@@ -45,7 +45,7 @@ pub fn kind_of(program: &std::path::Path) -> AgentKind {
     profile_of(program).map_or(AgentKind::Custom, |profile| profile.kind)
 }
 
-/// The command line that gives an agent CLI's conversation a message, if it can be resumed.
+/// The command line that resumes a conversation with a message, if the CLI can do that.
 pub fn resumed(arguments: &[OsString], conversation: &str, message: &str) -> Option<Vec<OsString>> {
     let mut arguments = arguments.to_vec();
     (profile_of(arguments[0].as_ref())?.resume)(&mut arguments, conversation, &message.replace('\0', ""))
@@ -60,7 +60,7 @@ pub(crate) struct Agents {
     /// Set only by a read that went through, so that reading again is sure to make progress.
     is_behind: bool,
     steps_file: Option<StepsFile>,
-    /// Who the gateway's calls are put down to when no CLI is running: the last one, or else an agent known only by them.
+    /// The agent credited with gateway calls when no CLI is running: the last CLI, or else an agent named `gateway`.
     caller: Option<Agent>,
     registry: AgentRegistry,
 }
@@ -133,7 +133,7 @@ impl Agents {
         }
     }
 
-    /// With no name, the run must have just one agent with an interface.
+    /// Types `text` at an agent's prompt. Without `name`, the run must have exactly one interactive agent.
     pub fn send(
         &mut self,
         name: Option<&AgentId>,
@@ -161,7 +161,7 @@ impl Agents {
         self.is_behind = false;
         panics.catch(Probe::Agents, || self.find_running(tree));
         panics.catch(Probe::Agents, || self.read_running(tree, screens));
-        // An adapter sees each command, and a script's are seen only while they run.
+        // An adapter reports every command. Without one, commands are seen only while they run.
         if self.registry.is_risky.is_some() && !self.has_had_adapter {
             let command = self.registry.command;
             for tool in tree.entries.iter().filter(|entry| entry.id != command && !entry.is_fork) {
@@ -179,7 +179,7 @@ impl Agents {
         let groups = launch_groups(tree);
         self.has_had_adapter |= !groups.is_empty();
         for (profile, processes) in groups {
-            // Known by any of its processes, since its launcher may die before it.
+            // Match on any of the agent's processes, since the launcher may die first.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
             let open = || {
                 self.running.push(RunningAgent::new(profile, processes[0], tree, self.since));
@@ -236,10 +236,10 @@ impl Agents {
         self.running.iter().any(|running| running.processes.contains(&process.id))
     }
 
-    /// With no adapter to say otherwise, whatever a command starts is a tool of its.
+    /// Without an adapter, every child of the command counts as a tool call.
     pub fn role_of_child(&self, child: &Entry, parent: &Entry) -> BranchRole {
         let running = self.running.iter().find(|running| running.processes.contains(&parent.id));
-        // Beside an agent CLI, a script's other children, such as `tee`, are no tool calls.
+        // When a script runs an agent CLI, its other children, such as `tee`, are not tool calls.
         let otherwise = if self.has_had_adapter { BranchRole::Helper } else { BranchRole::Tool };
         running.map_or(otherwise, |running| running.role_of_child(child, parent))
     }
@@ -254,7 +254,7 @@ impl Agents {
     }
 }
 
-/// Each agent's processes, launcher first. A tool gets a session of its own, so an agent run as a tool stands apart.
+/// Each agent's processes, launcher first. A tool gets its own session, so an agent run as a tool is a separate group.
 fn launch_groups(tree: &Tree) -> Vec<(&'static Profile, Vec<&Entry>)> {
     let mut groups: Vec<(&Profile, Vec<&Entry>)> = Vec::new();
     for entry in tree.entries.iter().filter(|entry| !entry.is_fork) {

@@ -1,6 +1,6 @@
-//! OpenCode. All its processes share one log and one SQLite database.
+//! The OpenCode adapter. All OpenCode processes share one log and one SQLite database.
 //!
-//! The offset of a process's handle on the log is the end of the last line that it wrote, and that line names its run.
+//! A process's offset in the log is the end of the last line that it wrote, and that line holds its `run` id.
 
 use super::accounts::{Variables, billing, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
@@ -62,15 +62,15 @@ fn logins(variables: Variables<'_>) -> PathBuf {
     folder(variables, "XDG_DATA_HOME", ".local/share").join("opencode/auth.json")
 }
 
-/// How far before a process's last line the log is read for its first.
+/// How many bytes before a process's last log line we start reading.
 const LOG_LOOKBACK: u64 = 256 << 10;
-/// A row may be committed this many milliseconds after the time that it bears.
+/// A row may be committed this many milliseconds after its timestamp.
 const COMMIT_LAG: i64 = 2000;
 const CONFIG_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct OpenCode {
     since: i64,
-    /// With the mark that this process's lines bear.
+    /// The log, and the `run` id on this process's lines.
     log: Option<(Tail, String)>,
     database: Option<Connection>,
     revision: Option<i64>,
@@ -84,7 +84,7 @@ pub(super) struct Session {
     read_to: i64,
     last_prompt: String,
     activity: Option<Activity>,
-    /// An error that only the log tells of, because the call is being tried again.
+    /// The error of a call that is being retried. Only the log records it.
     retrying: Option<String>,
 }
 
@@ -268,7 +268,7 @@ impl Adapter for OpenCode {
     }
 }
 
-/// The words of the old prompt cannot be told from options' values, so they follow the message again.
+/// The old prompt's words look like option values, so they stay and follow the new message.
 fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) {
     take_options(arguments, &["-s", "--session", "--prompt", "--command"]);
     drop_flags(arguments, &["-c", "--continue", "--fork"]);
@@ -278,7 +278,7 @@ fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) {
     }
 }
 
-/// Its config has many layers, so it is asked for the result. A provider with no base URL there reads the usual variables.
+/// The config has many layers, so we ask OpenCode for the merged result. Providers without a base URL use variables.
 fn route(router: &mut Router<'_>) {
     const CONTENT: &str = "OPENCODE_CONFIG_CONTENT";
     router.by_variable(Service { default: "https://api.anthropic.com/v1", ..ANTHROPIC }, "ANTHROPIC_BASE_URL");

@@ -21,7 +21,7 @@ pub struct Router<'a> {
     /// A private folder for files that the agent is given.
     pub folder: Option<PathBuf>,
     pub arguments: Vec<OsString>,
-    /// The command's own comes last.
+    /// The route that the command most likely uses comes last.
     pub routes: Vec<Route>,
     pub settings: Vec<(String, String)>,
     /// What is not routed, and why.
@@ -40,12 +40,11 @@ pub const OPENAI: Service =
 pub struct Service {
     pub name: &'static str,
     pub default: &'static str,
-    /// The variables that tell one of its accounts from another.
+    /// The variables whose values tell this service's accounts apart.
     pub credentials: &'static [&'static str],
 }
 
 impl<'a> Router<'a> {
-    /// `policy_upstream` is the upstream that policy names.
     pub fn plan(
         arguments: &[OsString],
         variables: Variables<'a>,
@@ -58,7 +57,7 @@ impl<'a> Router<'a> {
             Self { variables, gateway, policy_upstream, folder, arguments: arguments.to_vec(), routes, settings, gaps };
         router.by_variable(ANTHROPIC, "ANTHROPIC_BASE_URL");
         router.by_variable(OPENAI, "OPENAI_BASE_URL");
-        // The one that the user has pointed somewhere is most likely the one in use.
+        // The service that the user has configured is most likely the one in use.
         if router.variable("OPENAI_BASE_URL").is_none()
             && ["ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"].iter().any(|name| router.variable(name).is_some())
         {
@@ -76,7 +75,7 @@ impl<'a> Router<'a> {
         (self.variables)(name)?.into_string().ok().filter(|value| !value.trim().is_empty())
     }
 
-    /// Returns the URL that stands for `user_url`, or for the service's default.
+    /// Returns the gateway URL that forwards to `user_url`, or else to the service's default.
     pub fn route(&mut self, name: &str, service: Service, user_url: Option<String>) -> String {
         // Some clients add the version to their base URL, and some expect it there.
         let has_version = |url: &str| url.trim_end_matches('/').matches('/').count() > 2;
@@ -102,7 +101,7 @@ impl<'a> Router<'a> {
     }
 
     pub fn by_variable(&mut self, service: Service, variable: &str) {
-        // A program that loads such a file lets our variable win, and its key would go to the wrong provider.
+        // Our variable would override a `.env` file, and the file's key would then go to the wrong provider.
         let names_it = |file: &&str| {
             std::fs::read_to_string(file).is_ok_and(|text| {
                 text.lines().any(|line| line.trim_start().trim_start_matches("export ").starts_with(variable))

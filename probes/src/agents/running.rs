@@ -12,17 +12,17 @@ use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentId, BranchRole, Observation, ProcessId};
 use std::time::{Duration, Instant};
 
-/// `codex --version` is over before this, and is no agent.
+/// A process that ends sooner, such as `codex --version`, is not reported as an agent.
 const MIN_LIFETIME: Duration = Duration::from_millis(1500);
-/// An agent at work for this long with no conversation to show has one that we cannot find.
+/// If an agent works this long and no conversation is found, we report that we cannot find it.
 const CONVERSATION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A call shows in a transcript, and is read from it, within this time.
+/// The longest delay between a tool call and our reading it from the transcript.
 const TRANSCRIPT_LAG: Duration = Duration::from_secs(3);
 
 pub struct RunningAgent {
     pub profile: &'static Profile,
-    /// Its launcher first.
+    /// The launcher comes first.
     pub processes: Vec<ProcessId>,
     adapter: Box<dyn Adapter>,
     pub agent: Option<Agent>,
@@ -31,9 +31,9 @@ pub struct RunningAgent {
     flags: AgentFlags,
     pub conversation: Option<String>,
     found_at: Instant,
-    /// Since when it has seemed to be at work with no turn to show for it.
+    /// Since when the agent has looked busy while its transcript shows no turn.
     unexplained_since: Option<Instant>,
-    /// Since when it has had a call open, without a break.
+    /// Since when a tool call has been open, without a break.
     calls_since: Option<Instant>,
     adapter_state: AdapterState,
     reported: Option<(Activity, bool)>,
@@ -45,7 +45,7 @@ pub struct RunningAgent {
 enum AdapterState {
     NoTurnYet,
     Followed,
-    /// No turn was found, and we have said so.
+    /// No turn was found, and that has been reported.
     NoConversation,
     UnknownVersion,
 }
@@ -77,7 +77,7 @@ impl RunningAgent {
         }
     }
 
-    /// Its first rows are about to come, and a short conversation must not be missed.
+    /// Whether to look again soon, so that a short conversation is not missed.
     pub fn expects_rows(&self) -> bool {
         self.is_behind()
             || self.is_one_shot
@@ -89,7 +89,7 @@ impl RunningAgent {
         !self.is_adapter_stale && self.adapter.is_behind()
     }
 
-    /// `None` until it has been reported as an agent.
+    /// `None` until the agent has been registered.
     pub fn name(&self) -> Option<AgentId> {
         Some(self.agent.as_ref()?.name.clone())
     }
@@ -109,7 +109,7 @@ impl RunningAgent {
         }
     }
 
-    /// `processes` is empty once it has ended.
+    /// `processes` is empty once the agent has ended.
     pub fn read(&mut self, processes: &[&Entry], tree: &Tree, screens: &mut Screens, registry: &mut AgentRegistry) {
         let mut readings = Vec::new();
         let name = self.name();
@@ -135,7 +135,7 @@ impl RunningAgent {
             .iter()
             .filter_map(|reading| if let Reading::Conversation { id, .. } = reading { Some(id.clone()) } else { None });
         self.conversation = conversations.next_back().or(self.conversation.take());
-        // A whole turn may fit between two looks, and its end is news although the agent was idle at both.
+        // A whole turn may fit between two looks. Report its end although the agent was idle at both.
         self.reported.take_if(|_| readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))));
         let agent = self.register(registry);
         for reading in readings {
@@ -146,7 +146,7 @@ impl RunningAgent {
             if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) =
                 (&activity, from_adapter.first())
             {
-                // A title puts the tool's name before an object.
+                // A title is the tool's name followed by its JSON input.
                 let object = call.split_once(' ').map(|(_, input)| input).filter(|input| input.starts_with("{\""));
                 registry.check_command_isolated(object.unwrap_or(call));
             }
@@ -167,7 +167,7 @@ impl RunningAgent {
         self.flags.is_interactive
     }
 
-    /// Whether its conversation waits for a prompt, as far as that can be told without its screen.
+    /// Whether the agent waits for a prompt, going by its transcript and last reported activity.
     pub fn is_at_rest(&self) -> Result<(), SendError> {
         match self.reported {
             _ if self.adapter_state == AdapterState::UnknownVersion => {

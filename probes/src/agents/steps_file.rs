@@ -1,4 +1,4 @@
-//! The agents that report their own steps, and the notes, that come through `LOOPWARDEN_STEPS`.
+//! Reads `LOOPWARDEN_STEPS`, the file to which any program may append its steps, usage and notes.
 
 use super::adapter::Reading;
 use super::agent::{Agent, AgentFlags, AgentRegistry};
@@ -17,14 +17,14 @@ const MAX_AGENTS: usize = 256;
 const NAME_WIDTH: usize = 40;
 const NOTE_WIDTH: usize = 1000;
 const MAX_NOTE_ITEMS: usize = 50;
-/// Bad lines that are named, so that a flood of them does not fill the journal.
+/// Keeps a flood of bad lines from filling the journal.
 const MAX_BAD_LINES_REPORTED: usize = 100;
 
 pub struct StepsFile {
     tail: Tail,
     agents: BTreeMap<(String, Option<i32>), (Agent, Option<ProcessId>)>,
     bad_lines: usize,
-    /// The parent run's file, and the pid that stands there for an agent which names none.
+    /// The parent run's steps file, and the pid to write there for a line that has none.
     parent_file: Option<(PathBuf, i32)>,
 }
 
@@ -50,7 +50,7 @@ impl StepsFile {
     }
 
     pub fn read(&mut self, tree: &Tree, registry: &mut AgentRegistry) {
-        // Found before the file is read, so that no last step comes after its agent has left.
+        // Check for ended agents before reading, so that an agent's last step is reported before its end.
         let has_ended = |process: &ProcessId| !is_running(*process);
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
         let mut take = |bytes: Option<&[u8]>, registry: &mut AgentRegistry| -> Result<(), String> {
@@ -65,7 +65,7 @@ impl StepsFile {
             if usage.is_none() && step.is_none() {
                 return Ok(());
             }
-            // A pid is believed only if it is a process of this run. Short-lived writers of one name are one agent.
+            // Trust a pid only if it belongs to this run. Short-lived writers with the same name count as one agent.
             let process = key
                 .1
                 .and_then(|pid| tree.get(pid).cloned().or_else(|| Tree::supervised().get(pid).cloned()))

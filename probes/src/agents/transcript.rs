@@ -1,4 +1,4 @@
-//! What the JSON Lines transcripts of all agents have in common.
+//! Follows a JSON Lines transcript, and tracks the turn and its open tool calls for an adapter.
 
 use super::adapter::Reading;
 use crate::files::list;
@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// Calls that never get a result are dropped past this many.
+/// Bounds the memory taken by calls that never get a result.
 const MAX_OPEN_CALLS: usize = 64;
 
 pub struct Transcript {
@@ -20,13 +20,13 @@ pub struct Transcript {
     turn: Turn,
 }
 
-/// Where a conversation stands.
+/// The state of the current turn.
 #[derive(Default)]
 pub struct Turn {
     phase: Option<Activity>,
     /// When the model was last given something to answer.
     asked_at: Option<Timestamp>,
-    /// How long it took to call a tool, where its usage is written only after that tool has run.
+    /// How long the model took to answer, kept until a usage row that comes after the tool has run.
     answered_in: Option<Duration>,
     open_calls: VecDeque<(String, Option<Timestamp>, Call)>,
 }
@@ -73,7 +73,7 @@ impl Transcript {
             Some(_) => miss(turn, readings, "has a line that is no JSON object"),
             None => miss(turn, readings, "has a line too long to read"),
         });
-        // One that comes back is read from its start.
+        // Report an unreadable file once. If it comes back, it is read from its start.
         if let Some(error) = read.err().filter(|_| turn.phase != Some(Activity::Unknown)) {
             miss(turn, readings, &format!("cannot be read: {error}"));
         }
@@ -85,7 +85,7 @@ impl Row<'_> {
         self.at.is_some_and(|at| at < moment)
     }
 
-    /// `is_last`: it will not try again.
+    /// `is_last`: the agent will not retry.
     pub fn fail(&mut self, error: String, provider_error: Option<ProviderError>, is_last: bool) {
         self.readings.push(Reading::ApiError(error.clone(), provider_error));
         let is_throttled = provider_error.is_some_and(|provider_error| provider_error.kind.is_passing());
@@ -121,7 +121,7 @@ impl Row<'_> {
             .push(Reading::Usage { id, call: ModelCall { model: model.map(str::to_owned), duration, ..call } });
     }
 
-    /// For a transcript whose usage follows the calls that it paid for.
+    /// Notes the model's response time, for transcripts that write usage after the tool calls.
     pub fn note_answer(&mut self) {
         self.turn.answered_in = self.since(self.turn.asked_at);
     }

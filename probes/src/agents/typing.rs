@@ -10,7 +10,7 @@ const ENTER_DELAY: Duration = Duration::from_millis(300);
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub enum SendError {
-    /// It may be gone later.
+    /// The obstacle may clear, so the caller can try again.
     Passing(&'static str),
     Other(String),
 }
@@ -25,7 +25,7 @@ impl<T: Into<String>> From<T> for SendError {
     }
 }
 
-/// With no text, it submits what is typed there. The caller has seen that the conversation is at rest.
+/// With empty `text`, submits what is already typed. The caller has checked that the agent is idle.
 pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text: &str) -> Result<(), SendError> {
     let look = |screens: &mut Screens| -> Result<Screen, SendError> {
         let screen = screens
@@ -36,12 +36,12 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
     let screen = look(screens)?;
     match (screen.typed(), text.is_empty()) {
         _ if (profile.is_busy)(&screen) => return Err(SendError::BUSY),
-        // It may be our last message, which the transcript can show before the screen is redrawn.
+        // This may be our last message, which the transcript can show before the screen is redrawn.
         (Some(_), false) => return Err(SendError::Passing("someone has typed at its prompt, and has not sent it")),
         (None, true) => return Ok(()),
         (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(SendError::BUSY),
         (None, false) => {
-            // An escape would end the paste, and what followed would be keys.
+            // An escape character would end the paste, and the rest would be taken as key presses.
             let plain: String =
                 text.chars().filter(|character| !character.is_control() || matches!(character, '\n' | '\t')).collect();
             screens.paste(processes[0], plain.trim()).map_err(|error| format!("{error:#}"))?;

@@ -11,20 +11,20 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// After each look, this many times its cost passes before the next.
+/// After a look, wait this many times its duration before the next.
 const PAUSE_FACTOR: u32 = 250;
 const TIME_LIMIT: Duration = Duration::from_mins(1);
-/// Larger files, and those past the first thousand, count by size and time instead of by content.
+/// Larger files, and files past `MAX_FILES_READ`, are compared by size and time instead of by content.
 const LARGEST_READ: u64 = 256 << 10;
 const MAX_FILES_READ: usize = 1000;
-/// Outside git, no more of the directory than this is looked at.
+/// Outside git, at most this many directory entries are looked at.
 const MAX_FILES_WALKED: usize = 10_000;
 
 #[derive(Clone, PartialEq)]
 pub struct Fingerprint {
     pub head: Option<String>,
     pub digest: u64,
-    /// Of the newest change, where a file tells.
+    /// The age of the newest changed file, or zero if unknown.
     pub age: Duration,
 }
 
@@ -33,7 +33,7 @@ pub struct Files {
     repository: Option<Repository>,
     /// Our own state, and files that the command's output goes to.
     excluded: Vec<PathBuf>,
-    /// Each file's digest, under the digest of its name, size and time.
+    /// Each file's content digest, keyed by a digest of its name, size and time.
     known: HashMap<u64, u64>,
     seen: RecentDigests,
     pub last: Option<Fingerprint>,
@@ -68,7 +68,7 @@ impl Files {
         })
     }
 
-    /// Returns the fingerprint before this one, if the files are now in a state that they were never in.
+    /// Takes a fingerprint. Returns the previous one if the files are in a state never seen before.
     pub fn look(&mut self) -> anyhow::Result<Option<Fingerprint>> {
         let began = Instant::now();
         // Stands if the fingerprint panics, so that git is not run again at every look.

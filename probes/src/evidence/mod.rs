@@ -1,4 +1,4 @@
-//! What can be seen of any command: its output, its files and the resources that it uses.
+//! Evidence that needs no adapter: a command's output, its files and the resources that it uses.
 
 pub mod files;
 #[cfg(target_os = "linux")]

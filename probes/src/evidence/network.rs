@@ -8,7 +8,7 @@ use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_SOCK_DIAG};
 use std::collections::HashMap;
 
-/// Bytes received less bytes sent, by the socket's inode. Polling is about even, and a transfer is not.
+/// Bytes received minus bytes sent, by socket inode. Polling keeps this near zero; a transfer does not.
 pub fn net_bytes() -> Result<HashMap<u64, i64>> {
     let mut net_bytes = HashMap::new();
     for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {

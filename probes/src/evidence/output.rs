@@ -7,7 +7,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-/// Of a flood, only the newest bytes are looked at.
+/// In a flood of output, only this many of the newest bytes are looked at.
 const SAMPLE: usize = 64 << 10;
 const LAST_KEPT: usize = 16 << 10;
 const LONGEST_LINE: usize = 4 << 10;
@@ -16,7 +16,7 @@ const LONGEST_LINE: usize = 4 << 10;
 static BREAK: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?-u)[\n\r\x08]|\x1b\[[\d;]*[A-HJKfsu]|\x1b[78]").expect("the pattern is valid"));
 
-/// The output since the last look, filled by whoever relays it.
+/// The output since the last look, and whether some was dropped. The relay fills it.
 #[derive(Clone, Default)]
 pub struct Sample(Arc<Mutex<(Vec<u8>, bool)>>);
 
@@ -37,7 +37,7 @@ impl Sample {
 
 pub enum Source {
     Relayed(Sample),
-    /// With the length at which it was last read.
+    /// A file, and the offset up to which it has been read.
     File(PathBuf, u64),
 }
 
@@ -60,7 +60,7 @@ impl Source {
 }
 
 pub struct Output {
-    /// Each with its unfinished line.
+    /// Each source, with its unfinished last line.
     sources: Vec<(Source, Vec<u8>)>,
     seen: RecentDigests,
     last_bytes: Vec<u8>,

@@ -25,11 +25,11 @@ fn net_bytes() -> anyhow::Result<HashMap<u64, i64>> {
     anyhow::bail!("only Linux counts a connection's bytes")
 }
 
-/// Whose a process is.
+/// The agent that a process belongs to.
 #[derive(Clone)]
 pub struct Ownership {
     pub agent: Option<AgentId>,
-    /// Part of the agent program, whose spinner and logs are no work.
+    /// The process is the agent program itself, whose spinner and logs do not count as work.
     pub is_agent: bool,
 }
 
@@ -76,7 +76,7 @@ impl WorkMeter {
         self.read_at.elapsed()
     }
 
-    /// Reports those that were at work in this interval and in the one before.
+    /// Reports the agents that were busy in both this interval and the previous one.
     pub fn look(&mut self, tree: &Tree, owner: impl Fn(&Entry) -> Ownership) -> Vec<Observation> {
         let seconds = std::mem::replace(&mut self.read_at, Instant::now()).elapsed().as_secs_f64();
         let sockets: Vec<_> = tree.entries.iter().map(sockets::inodes).collect();
@@ -115,7 +115,7 @@ impl WorkMeter {
     }
 }
 
-/// The age of the command that this process is a part of: its oldest ancestor below the agent or the wrapped command.
+/// The age of the tool call that a process belongs to: its oldest ancestor below the agent or the wrapped command.
 fn tool_age(process: &Entry, tree: &Tree, command: ProcessId, owner: impl Fn(&Entry) -> Ownership) -> Duration {
     tree.ancestry(process)
         .take_while(|entry| !owner(entry).is_agent && entry.id != command)

@@ -1,4 +1,4 @@
-//! Walks a path as the kernel does, to find the component that refuses us and a cure that would work.
+//! Walks a path as the kernel does, to find the component that denies access and a fix that would work.
 
 use super::file_info::{self, our_uid, quoted};
 use loopwarden_model::{Basis, Finding, FindingKind};
@@ -14,10 +14,10 @@ use std::path::{Component, Path, PathBuf};
 const MAX_LINKS: usize = 40;
 const STICKY: u32 = 0o1000;
 
-/// What a call needs of its path.
+/// The access that a system call needs to its path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Need {
-    /// Only to get there.
+    /// Only to traverse the folders above the path.
     Reach,
     Read,
     /// To write it, or to create it if it is not there.
@@ -36,7 +36,7 @@ pub struct AccessDenial {
 }
 
 enum DenialReason {
-    /// With the permissions that are missing, as `chmod` spells them.
+    /// The missing permissions, as `chmod` spells them.
     Mode(String),
     Sticky,
     Immutable,
@@ -45,7 +45,7 @@ enum DenialReason {
     Noexec,
 }
 
-/// The path with its links followed as far as it exists, or the folder that cannot be entered.
+/// Resolves links as far as the path exists, or fails with the folder that cannot be entered.
 fn walk(path: &Path, follows_last: bool) -> Result<PathBuf, AccessDenial> {
     let reversed =
         |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
@@ -107,7 +107,7 @@ pub fn interpreter(program: &Path) -> Option<PathBuf> {
     Some(std::ffi::OsStr::from_bytes(name).into())
 }
 
-/// What keeps this process from an absolute path; `None` when nothing that it can see does.
+/// What denies this process access to an absolute path. `None` if no cause is visible.
 pub fn find_denial(path: &Path, need: Need) -> Option<AccessDenial> {
     let path = match walk(path, need != Need::Rename) {
         Ok(path) => path,
@@ -184,7 +184,7 @@ fn suggest_fix(blocked_at: &Path, letters: &str, is_replaceable: bool) -> String
     if is_ours(blocked_at) {
         return format!("`{chmod}`");
     }
-    // Taking over a file of the system's would break more than it mends.
+    // Changing the owner of a system file would break more than it fixes.
     if !blocked_at.ancestors().skip(1).any(is_ours) {
         return format!(
             "use a path of your own, or have its owner grant access: `sudo setfacl -m u:{user}:{letters} {name}`"

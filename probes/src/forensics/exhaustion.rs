@@ -1,4 +1,4 @@
-//! Tells apart the things that run out, several of which share one error message.
+//! Works out which resource ran out, since several share one error message.
 
 use super::file_info::{mount_point, quoted};
 use loopwarden_model::text::bytes;
@@ -8,7 +8,7 @@ use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::Path;
 
-/// A filesystem with less than this left is as good as full.
+/// A filesystem with less free space counts as full.
 const MIN_FREE_BYTES: u64 = 64 << 10;
 
 fn setting(path: &str) -> String {

@@ -1,4 +1,4 @@
-//! Says who owns a file, who we are, and how to name either in a shell command.
+//! Describes a file's owner, mode and mount point, and quotes paths for shell commands.
 
 use loopwarden_model::text::rounded;
 use nix::unistd::{Gid, Group, Uid, User, getegid, geteuid};
@@ -61,7 +61,7 @@ fn acl(path: &Path) -> Option<String> {
     Some(stored.get(4..length)?.as_chunks().0.iter().filter_map(entry).collect::<Vec<_>>().join(","))
 }
 
-/// The top of the filesystem that holds a path which has no links in it.
+/// The mount point that holds `path`, which must contain no links.
 pub fn mount_point(path: &Path) -> &Path {
     let listed = crate::processes::detail(crate::processes::own_pid(), "mountinfo").map(MountInfos::from_file);
     let device = |folder: &Path| folder.metadata().ok().map(|found| found.dev());

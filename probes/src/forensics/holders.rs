@@ -1,4 +1,4 @@
-//! Finds who holds a port or a git lock.
+//! Finds the process that holds a port or a git lock.
 
 use super::file_info::quoted;
 use crate::processes::{self, Entry, lsof};
@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-/// The ages of a file and of a process are both this coarse.
+/// File and process ages are only this precise.
 const AGE_PRECISION: Duration = Duration::from_millis(20);
 
 pub fn port(port: u16, basis: Basis) -> Finding {
@@ -42,7 +42,7 @@ pub fn port(port: u16, basis: Basis) -> Finding {
     }
 }
 
-/// A live git may hold its lock with no file open, so any git at work in the repository gets the benefit of the doubt.
+/// Git may hold its lock with no file open, so the lock is stale only if no older git process works in the repository.
 pub fn stale_lock(lock: &Path, basis: Basis) -> Option<Finding> {
     let age = lock.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
     let git_dir = lock.parent()?.canonicalize().ok()?;

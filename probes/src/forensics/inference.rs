@@ -7,7 +7,7 @@ use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use regex::Regex;
 use std::path::Path;
 
-/// Older lines are more likely about something that the agent got over.
+/// Older lines are more likely about an error that the agent recovered from.
 const LINES_READ: usize = 40;
 const FROM_OUTPUT: &str = "its last output says so";
 
@@ -23,7 +23,7 @@ fn contains_any(text: &str, phrases: &[&str]) -> bool {
     phrases.iter().any(|phrase| text.contains(phrase))
 }
 
-/// A test's name may speak of any failure.
+/// A passing test's name may mention any failure.
 fn is_passing_test(line: &str) -> bool {
     line.trim_end().ends_with(" ok") || line.contains("PASS") || line.contains(['✓', '✔'])
 }
@@ -51,7 +51,7 @@ pub fn lost_login(line: &str, basis: Basis) -> Finding {
         .fixed_by("log in again with the agent's own command, or renew its API key")
 }
 
-/// Least likely first.
+/// Returns the findings, least likely first.
 pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
     let lines: Vec<&str> = output.lines().filter(|line| !line.trim().is_empty() && !is_passing_test(line)).collect();
     let output = lines[lines.len().saturating_sub(LINES_READ)..].join("\n");
@@ -117,7 +117,7 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
     findings
 }
 
-/// The first path on the line that does refuse us.
+/// Explains the last path on the line to which access really is denied.
 fn explain_denial(directory: &Path, line: &str) -> Option<Finding> {
     let words = line.split([' ', '\'', '"', '`', '‘', '’']).map(|word| word.trim_end_matches([':', ',']));
     let needs = [Need::Read, Need::Write { also_read: false }];

@@ -1,4 +1,4 @@
-//! What a task's last good run was started with, to compare a failed one against.
+//! Records the program and variables of a task's last good run, to show what has changed when a run fails.
 
 use crate::files::{read_json, replace_json};
 use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
@@ -13,7 +13,7 @@ const NAMES_LISTED: usize = 12;
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct LaunchSnapshot {
     binary: String,
-    /// Its size and when it was written.
+    /// The binary's size and modification time.
     stamp: (u64, i64),
     version: Option<String>,
     /// Names only.

@@ -1,4 +1,4 @@
-//! Explains failures: from a refused system call where one was seen, and from what is left behind where none was.
+//! Explains failures, from a refused system call if one was traced, and otherwise from what the run left behind.
 
 pub mod access;
 mod exhaustion;
@@ -21,11 +21,11 @@ use loopwarden_model::{
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-/// Findings that one run may report, and refusals that it may have examined.
+/// Limits for one run: findings reported, and refused calls examined.
 const MAX_FINDINGS: usize = 100;
 const MAX_EXAMINED: usize = 2000;
 
-/// The files of an agent CLI that it cannot read, and would need to.
+/// Findings for the files that an agent CLI needs and cannot read.
 pub fn preflight(kind: AgentKind, variable: &dyn Fn(&str) -> Option<OsString>) -> Vec<Finding> {
     let files =
         PROFILES.into_iter().filter(|profile| profile.kind == kind).flat_map(|profile| (profile.known_files)(variable));
@@ -44,7 +44,7 @@ pub fn preflight(kind: AgentKind, variable: &dyn Fn(&str) -> Option<OsString>) -
 pub struct Examiner {
     directory: PathBuf,
     program: OsString,
-    /// Where the task's last good run is described.
+    /// Holds the [`LaunchSnapshot`] of the task's last good run.
     last_good_file: Option<PathBuf>,
     version: Option<String>,
     oom_kills: Option<u64>,
@@ -75,7 +75,7 @@ impl Examiner {
         }
     }
 
-    /// It shares a thread with the probes, which a panic here must not end.
+    /// The examiner shares a thread with the probes, and a panic here must not end that thread.
     fn isolated(&mut self, examine: impl FnOnce(&mut Self) -> Vec<Observation>) -> Vec<Observation> {
         let panics = self.panics.clone();
         panics.catch(Probe::Forensics, || examine(self)).unwrap_or_else(|| panics.report(false, &[]))
@@ -100,7 +100,7 @@ impl Examiner {
         news
     }
 
-    /// A short-lived agent may be gone before it is found in the tree.
+    /// Checks the command's files at once, since a short-lived agent may end before it is found in the tree.
     pub fn begin(&mut self) -> Vec<Observation> {
         let profile = PROFILES.into_iter().find(|profile| (profile.is_program)(Path::new(&self.program)));
         let Some(profile) = profile else { return Vec::new() };
@@ -115,7 +115,7 @@ impl Examiner {
         self.isolated(|this| this.report_new(refusal.explain(&this.known_files)))
     }
 
-    /// Draws what findings there are from the other probes' observations.
+    /// Derives findings from the other probes' observations.
     pub fn follow(&mut self, observations: &[Observation]) -> Vec<Observation> {
         self.isolated(|this| {
             let findings: Vec<_> = observations.iter().flat_map(|observation| this.findings_in(observation)).collect();
@@ -138,7 +138,7 @@ impl Examiner {
         line.map(|line| inference::lost_login(line, Basis::Observed).with(Confidence::High)).into_iter().collect()
     }
 
-    /// `output` is the last that the run printed.
+    /// Explains a failed run, or records a good one. `output` is the end of what the run printed.
     pub fn conclude(&mut self, verdict: &Verdict, output: &str) -> Vec<Observation> {
         self.isolated(|this| this.final_findings(verdict, output))
     }

@@ -6,7 +6,7 @@ use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use nix::errno::Errno;
 use std::path::{Path, PathBuf};
 
-/// Programs try what they may not have here as a matter of course.
+/// Programs are routinely denied access here.
 const SYSTEM_FOLDERS: [&str; 5] = ["/proc", "/sys", "/dev", "/etc", "/run"];
 
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub struct Refusal {
     pub program: String,
     pub call: &'static str,
     pub errno: Errno,
-    /// Absolute, each with what the call needed of it.
+    /// Absolute paths, each with the access that the call needed.
     pub paths: Vec<(PathBuf, Need)>,
     pub port: Option<u16>,
     /// The program then exited as the dynamic loader does when it gives up.
@@ -36,7 +36,7 @@ impl Refusal {
         Some(super::redacted(finding.with(Confidence::Medium)))
     }
 
-    /// `known_files` are those that an agent CLI cannot work without.
+    /// `known_files` are the files that an agent CLI cannot work without.
     pub fn explain(&self, known_files: &[PathBuf]) -> Option<Finding> {
         let path = self.paths.first().map(|(path, _)| path.as_path());
         let who = format!("{} failed in {}", self.program, self.call);
@@ -86,7 +86,7 @@ impl Refusal {
                 .at(path)
                 .fixed_by("allow the path in the agent's sandbox settings; `chmod` would not help"),
         };
-        // Looking for a file, or along PATH, meets closed doors all the time.
+        // A search for a file, or along PATH, is denied all the time.
         let is_search = need == Need::Reach
             || self.call == "access"
             || need == Need::Read && path.is_dir()

@@ -1,7 +1,7 @@
-//! Follows a run's descendants where orphans are not handed to us.
+//! Tracks a run's descendants on the portable back end, where orphans are not reparented to us.
 //!
-//! A process is the run's if it was seen below one that is, if its session was begun by one that is, or if it is an
-//! orphan that began after the run and inherited its mark.
+//! A process belongs to the run if it was seen below a member, if a member started its session, or if it is an
+//! orphan that started after the run and inherited [`MARK`].
 
 use super::{Entry, Tree, own_pid};
 use loopwarden_model::ProcessId;
@@ -14,7 +14,7 @@ pub const MARK: &str = "LOOPWARDEN_TREE";
 #[derive(Default)]
 struct Known {
     processes: HashSet<ProcessId>,
-    /// No pid is given out again while a session bears it.
+    /// The kernel does not reuse a pid while a session has that id.
     sessions: HashSet<i32>,
 }
 
@@ -30,7 +30,7 @@ pub fn adopt(agent: ProcessId) {
     KNOWN.lock().unwrap_or_else(PoisonError::into_inner).processes.insert(agent);
 }
 
-/// Parents before children.
+/// The run's processes, parents before children.
 pub fn members(everyone: &[Entry]) -> Vec<Entry> {
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     let find = |pid: i32| everyone.iter().find(|entry| entry.id.pid == pid);
@@ -59,7 +59,7 @@ pub fn members(everyone: &[Entry]) -> Vec<Entry> {
     let members: Vec<_> = roots
         .flat_map(|root| std::iter::once((*root).clone()).chain(Tree::among(everyone, root.id.pid).entries))
         .collect();
-    // One that is newer than the listing is not in it.
+    // A process may have started after the listing was taken.
     known.processes.retain(|id| find(id.pid).is_some() || Entry::find(*id).is_some());
     known.sessions.retain(|session| everyone.iter().any(|entry| entry.session == *session));
     known.processes.extend(members.iter().map(|member| member.id));

@@ -41,7 +41,7 @@ fn read_subtree(root: i32, all_threads_of_root: bool) -> Tree {
             if parent != root || all_threads_of_root { numbered(file(parent, "task")).collect() } else { vec![root] };
         let list = |thread: &i32| fs::read_to_string(file(parent, &format!("task/{thread}/children"))).ok();
         for pid in threads.iter().filter_map(list).collect::<String>().split_whitespace().flat_map(str::parse) {
-            // Had the pid been reused since it was listed, it would name another parent.
+            // A pid that was reused since the listing would have another parent.
             match Linux.read(pid).filter(|entry| entry.parent == parent) {
                 Some(entry) if entry.is_zombie => tree.in_flux |= parent == root,
                 Some(entry) => {
@@ -68,7 +68,7 @@ impl Backend for Linux {
             cpu: ticks(stat.utime + stat.stime),
             children_cpu: ticks((stat.cutime + stat.cstime).cast_unsigned()),
             is_stopped: stat.state == 'T',
-            // A process whose first thread has left shows as a zombie while its other threads run.
+            // A process whose first thread has exited shows as a zombie while its other threads run.
             is_zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
         })
     }
@@ -77,8 +77,8 @@ impl Backend for Linux {
         numbered("/proc").filter_map(|pid| self.read(pid)).collect()
     }
 
-    /// Orphans are handed to our first thread, which also starts the agent, while helpers belong to the threads that
-    /// started them and so stay out.
+    /// Reads only our first thread's children: the agent and adopted orphans. Helpers such as git are children of
+    /// other threads, and so stay out.
     fn supervised(&self) -> Tree {
         read_subtree(own_pid(), false)
     }

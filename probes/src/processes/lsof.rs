@@ -1,4 +1,4 @@
-//! Asks `lsof` what sysinfo does not tell. Without it, these are unknown.
+//! Reads open files and ports with `lsof`, which sysinfo does not cover. They are unknown if `lsof` is missing.
 
 use super::Entry;
 use crate::command;
@@ -10,7 +10,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// An answer is kept for a tenth of its process's age, within these bounds.
+/// A listing is cached for a tenth of the process's age, within these bounds.
 const MIN_CACHE_TIME: Duration = Duration::from_millis(100);
 const MAX_CACHE_TIME: Duration = Duration::from_secs(10);
 

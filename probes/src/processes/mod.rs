@@ -19,7 +19,7 @@ use std::time::Duration;
 
 /// Set to `portable`, it makes Linux work as macOS does.
 pub const BACKEND: &str = "LOOPWARDEN_BACKEND";
-/// What our processes are called when they are meant to outlive any run around them.
+/// The name of a loopwarden process that is meant to outlive the run that started it.
 pub const BACKGROUND_NAME: &str = "loopwarden-bg";
 
 const MAX_TREE_LINES: usize = 500;
@@ -33,16 +33,16 @@ pub struct Entry {
     pub id: ProcessId,
     pub parent: i32,
     pub session: i32,
-    /// The kernel's name for it, at most 15 bytes.
+    /// The kernel's name for the process, at most 15 bytes.
     pub name: String,
     pub is_stopped: bool,
     pub has_terminal: bool,
     /// A copy of its parent that has not started a program of its own.
     pub is_fork: bool,
-    /// Processor time of its own, and of the children that it has collected.
+    /// Processor time of the process itself, and then of the children that it has reaped.
     pub cpu: Duration,
     pub children_cpu: Duration,
-    /// Dead, and waiting for its parent to collect it.
+    /// Dead, and not yet reaped by its parent.
     pub is_zombie: bool,
 }
 
@@ -50,20 +50,20 @@ pub struct Entry {
 #[derive(Default)]
 pub struct Tree {
     pub entries: Vec<Entry>,
-    /// Something ended while the tree was read, so its children may have been missed.
+    /// A process ended while the tree was read, so its children may have been missed.
     pub in_flux: bool,
 }
 
 /// The bytes that a process has moved.
 pub struct Io {
-    /// To anything, terminals included.
+    /// Bytes written to anything, terminals included.
     pub written: Option<u64>,
-    /// To and from disks.
+    /// Bytes written to disks, and then bytes read from them.
     pub stored: u64,
     pub loaded: u64,
 }
 
-/// Each method is that of the same name below.
+/// Each method is documented at the public function of the same name below.
 trait Backend {
     fn read(&self, pid: i32) -> Option<Entry>;
     fn all(&self) -> Vec<Entry>;
@@ -139,7 +139,7 @@ pub fn handle(pid: i32) -> Option<std::os::fd::OwnedFd> {
     None
 }
 
-/// A detail that only `/proc` has.
+/// The path of a file in `/proc/<pid>`. `None` on the portable back end.
 pub fn detail(pid: i32, name: &str) -> Option<PathBuf> {
     (!is_portable()).then(|| format!("/proc/{pid}/{name}").into())
 }
@@ -158,7 +158,7 @@ impl Entry {
         backend().read(pid)
     }
 
-    /// The very same process, if it is still there.
+    /// The process with this pid and start time, if it still exists.
     pub fn find(id: ProcessId) -> Option<Self> {
         Self::read(id.pid).filter(|entry| entry.id == id)
     }
@@ -183,7 +183,7 @@ impl Entry {
         script.filter(|_| is_interpreter).unwrap_or(first)
     }
 
-    /// As it was when the process started.
+    /// An environment variable as it was when the process started. An empty value counts as unset.
     pub fn variable(&self, name: &str) -> Option<OsString> {
         let value = |pair: &OsString| {
             Some(OsStr::from_bytes(pair.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")?).to_owned())
@@ -212,7 +212,7 @@ impl Entry {
         backend().memory(self.id.pid, is_exact)
     }
 
-    /// What one of its descriptors is open on.
+    /// The file that a descriptor is open on.
     pub fn descriptor(&self, number: i32) -> Option<PathBuf> {
         backend().descriptor(self, number)
     }
@@ -232,7 +232,7 @@ impl Entry {
         self.descriptor(1).filter(|device| is_terminal(device))
     }
 
-    /// The folder of each thread's details.
+    /// Each thread's folder in `/proc`.
     pub fn threads(&self) -> impl Iterator<Item = PathBuf> {
         let listed = self.detail("task").and_then(|folder| folder.read_dir().ok());
         listed.into_iter().flatten().flatten().map(|thread| thread.path())
@@ -242,7 +242,7 @@ impl Entry {
         backend().io(self.id.pid)
     }
 
-    /// A socket's name starts with `socket:`.
+    /// Each descriptor with its target. A socket's target starts with `socket:`.
     pub fn descriptors(&self) -> impl Iterator<Item = (i32, PathBuf)> {
         backend().descriptors(self).into_iter()
     }
@@ -263,7 +263,7 @@ impl Tree {
         backend().below(pid)
     }
 
-    /// The descendants of a process, in a listing of all.
+    /// The descendants of `root` in a listing of all processes.
     fn among(everyone: &[Entry], root: i32) -> Self {
         let (mut tree, mut parents) = (Self::default(), vec![root]);
         while let Some(parent) = parents.pop() {

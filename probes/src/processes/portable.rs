@@ -13,7 +13,7 @@ fn bare() -> ProcessRefreshKind {
     ProcessRefreshKind::nothing().without_tasks()
 }
 
-/// Afresh each time, since sysinfo keeps a process's first name and parent.
+/// Uses a new `System` each time, since sysinfo caches a process's first name and parent.
 fn refresh(at: ProcessesToUpdate<'_>, wanted: ProcessRefreshKind) -> Option<System> {
     let mut system = System::new().ok()?;
     system.refresh_processes_specifics(at, true, wanted);
@@ -78,7 +78,7 @@ impl Backend for Portable {
         Tree::among(&self.all(), pid)
     }
 
-    /// macOS says nothing of one that has exited already.
+    /// macOS has no record of a process that has already exited.
     fn adopt(&self, pid: i32) -> Option<ProcessId> {
         let id = self.read(pid).map_or(ProcessId { pid, start: 0 }, |entry| entry.id);
         descendants::adopt(id);

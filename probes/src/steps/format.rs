@@ -27,7 +27,7 @@ pub struct StepLine {
     seconds: Option<f64>,
 }
 
-/// One line of JSON. A program that prints a tool's raw bytes may not have made UTF-8 of them.
+/// Parses one line of JSON. Invalid UTF-8 is tolerated, since a program may print a tool's raw bytes.
 pub fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
     let text = String::from_utf8_lossy(line);
     if !text.starts_with('{') {
@@ -44,7 +44,7 @@ impl StepLine {
             .transpose()
     }
 
-    /// On a line that is also a step, the time is the tool's.
+    /// On a line that is also a step, `seconds` is the tool's time and not the model's.
     pub fn model_call(&self) -> Result<Option<ModelCall>, &'static str> {
         let duration = self.duration()?.filter(|_| self.tool.is_none());
         Ok(self.usage.map(|tokens| ModelCall { tokens, model: self.model.clone(), duration, ..ModelCall::default() }))

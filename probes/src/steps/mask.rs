@@ -36,7 +36,7 @@ static ERROR: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
-/// How a Unix program complains: its name, and then the system's words for an error.
+/// A Unix program's error: its name, and then the system's error text.
 static UNIX_ERROR: LazyLock<Regex> = LazyLock::new(|| {
     compile(
         r"(?m-u)^(?:fatal: |[\w./-]+: .*(?:No such file or directory|Permission denied|Connection refused|not found)\s*$)",
@@ -52,7 +52,7 @@ static COUNTER: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
-/// A number that stands alone, with the words that make it a place or a measure of progress.
+/// A number, with any neighbouring text that makes it a location or a measure of progress.
 static NUMBER: LazyLock<Regex> =
     LazyLock::new(|| compile(r"(?xi-u) ( line\x20 | [a-z_.:/-] )? ( \d+ ) ( % | :\d | \x20of\x20 | \x20pass | \w )?"));
 
@@ -119,7 +119,7 @@ impl ErrorShape {
         Self { wording: xxh3_64(&wording), numbers }
     }
 
-    /// The same error again, but for numbers that count up by one.
+    /// Whether this is the same error, apart from numbers that rose by one.
     pub fn only_counts_up_from(&self, earlier: &Self) -> bool {
         let counts_on = |(now, before): (&u64, &u64)| now.checked_sub(*before).is_some_and(|rise| rise <= 1);
         self.wording == earlier.wording && self.numbers.iter().zip(&earlier.numbers).all(counts_on)

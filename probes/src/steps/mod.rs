@@ -28,13 +28,13 @@ pub struct Call {
     pub input: String,
     pub output: String,
     pub failed: bool,
-    /// Its source has no way to say that it failed.
+    /// The source of this call has no way to report a failure.
     pub lacks_status: bool,
     pub duration: Duration,
 }
 
 impl Call {
-    /// How a person would name it.
+    /// A short description for people: the command, or the tool's name and its input.
     pub fn title(&self) -> String {
         let is_bare = !self.input.is_empty() && !self.input.starts_with('{');
         let input = &self.input[..self.input.floor_char_boundary(8 << 10)];
@@ -57,16 +57,16 @@ pub fn short_digest(bytes: &[u8]) -> String {
     format!("{:06x}", xxhash_rust::xxh3::xxh3_64(bytes) >> 40)
 }
 
-/// What one conversation has already asked and been told.
+/// The calls and results that one conversation has already seen.
 #[derive(Default)]
 pub struct Memory {
     seen: RecentDigests,
-    /// The last step's, if it failed.
+    /// The last step's error, if that step failed.
     error: Option<ErrorShape>,
 }
 
 impl Memory {
-    /// Also returns a digest of what the step brought, which is equal for steps that bring the same.
+    /// Returns the step, and a digest that is equal for steps with the same result.
     pub fn measure(&mut self, call: &Call) -> (Step, u64) {
         let (mut masked, ids) = mask::volatile_and_ids(call.output.as_bytes());
         if call.failed {

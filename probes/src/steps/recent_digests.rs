@@ -1,4 +1,4 @@
-//! A set of digests that forgets the oldest. Forgetting makes old things look new, which errs on the side of life.
+//! A bounded set of digests. A forgotten digest looks new again, so the bound never gets a run stopped.
 
 use std::collections::HashSet;
 

@@ -13,7 +13,7 @@ const LONGEST_LINE: u64 = 256 << 20;
 
 #[derive(Default)]
 pub struct Recording {
-    /// `None` for the steps that stand on lines of their own.
+    /// `None` for the recording made of the file's single-step lines.
     pub id: Option<Value>,
     pub steps: Vec<(AgentId, Step)>,
 }

@@ -1,4 +1,4 @@
-//! What a provider's headers say of its limits.
+//! Reads quotas and reset times from a provider's response headers.
 
 use crate::provider_errors;
 use jiff::{SignedDuration, Timestamp};

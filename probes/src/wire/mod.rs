@@ -16,12 +16,12 @@ use std::sync::atomic::AtomicU64;
 /// A body that is larger, as sent or once unpacked, passes unread.
 pub const LARGEST_READ: usize = 64 << 20;
 
-/// One call, as the watcher is told of it.
+/// One model call and its answer, as the gateway reports it to the probes.
 #[derive(Default)]
 pub struct Exchange {
-    /// The CLI's own name for it, if it sent one.
+    /// The CLI's conversation id, if it sent one.
     pub conversation: Option<String>,
-    /// The error is why it could not be counted.
+    /// The error says why usage could not be read.
     pub usage: Option<Result<ModelCall, String>>,
     pub failure: Option<(Option<ProviderError>, String)>,
     pub quotas: Vec<Quota>,
@@ -30,7 +30,7 @@ pub struct Exchange {
     pub steps: Vec<Call>,
 }
 
-/// Calls that the gateway has seen and that an adapter may tell of again. Each is counted before the agent hears of it.
+/// Counts gateway calls that an adapter may report again. A call is counted before the agent gets its answer.
 #[derive(Default)]
 pub struct Relayed {
     pub answered: AtomicU64,
@@ -43,7 +43,7 @@ pub fn is_model_call(path: &str) -> bool {
         .any(|end| path.ends_with(end))
 }
 
-/// What could be unpacked, which for a stream that was cut is its start.
+/// Decompresses a body. For a stream that was cut, returns the part that could be read.
 pub fn unpack<'a>(encoding: Option<&str>, body: &'a [u8]) -> Cow<'a, [u8]> {
     let reader: Box<dyn Read> = match encoding {
         Some("gzip") => Box::new(flate2::read::MultiGzDecoder::new(body)),

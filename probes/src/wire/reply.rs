@@ -1,4 +1,4 @@
-//! A provider's answer, streamed or not.
+//! Reads usage, text and errors from a provider's answer, streamed or not.
 
 use loopwarden_model::{ModelCall, Tokens};
 use serde_json::Value;
@@ -40,7 +40,7 @@ pub struct Reply {
     counts: BTreeMap<&'static str, u64>,
     pub model: Option<String>,
     pub text: String,
-    /// One that came inside an answer whose status was 200.
+    /// An error inside an answer whose status was 200.
     pub error: Option<String>,
 }
 
@@ -84,7 +84,7 @@ impl Reply {
         self.text.truncate(self.text.ceil_char_boundary(TEXT_KEPT));
     }
 
-    /// `None` if it told no usage.
+    /// `None` if the answer gave no usage.
     pub fn call(&self) -> Option<ModelCall> {
         let count = |name: &str| self.counts.get(name).copied().unwrap_or(0);
         let sum = |names: &[&str]| names.iter().map(|name| count(name)).fold(0, u64::saturating_add);

@@ -1,4 +1,4 @@
-//! A request to a model. It repeats the whole conversation, and only its end is new.
+//! Reads steps from a request to a model. A request repeats the whole conversation, so only its end is new.
 
 use crate::json::{content_text, input_text, items, text};
 use crate::steps::Call;
@@ -23,7 +23,7 @@ pub struct Request<'a> {
     input: Option<&'a RawValue>,
 }
 
-/// The tool calls and results in one message or item, each under what ties the two together.
+/// The tool calls and results in one message or item, each with the id that pairs a call with its result.
 #[derive(Default)]
 struct Message {
     calls: Vec<(String, Call)>,
@@ -75,7 +75,7 @@ impl Message {
 }
 
 impl<'a> Request<'a> {
-    /// Each format has its own name for it, and a client may send several.
+    /// The output token limit. Each format has its own field for it, and a client may send several.
     pub fn most_output(&self) -> Option<u64> {
         self.max_completion_tokens.or(self.max_output_tokens).or(self.max_tokens)
     }
@@ -99,7 +99,7 @@ impl<'a> Request<'a> {
         xxh3_64(opening.unwrap_or_default().as_bytes()).to_string()
     }
 
-    /// The tool calls that it answers. With none, the exchange itself is a step: new if the prompt or the `answer` is.
+    /// The tool calls whose results this request sends. With none, the prompt and `answer` together are one step.
     pub fn steps(&self, answer: &str) -> Vec<Call> {
         let (mut calls, mut results) = (Vec::new(), Vec::new());
         let has_tools =
@@ -118,7 +118,7 @@ impl<'a> Request<'a> {
             }
         }
         let pair = |(id, result): (String, Call)| {
-            // Where the provider keeps the conversation the call is not repeated, and is taken to be a new one.
+            // When the provider stores the conversation, the call is not repeated here and counts as new.
             let call = calls.extract_if(.., |(call_id, _)| *call_id == id).next();
             let (tool, input) = call.map_or_else(|| ("tool".to_owned(), id), |(_, call)| (call.tool, call.input));
             Call { tool, input, ..result }

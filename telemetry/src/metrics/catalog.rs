@@ -20,7 +20,7 @@ pub struct Metric {
     pub kind: Kind,
     /// Besides `agent` and `label`.
     pub labels: &'static [&'static str],
-    /// The values of its one label, whose series exist before anything is counted.
+    /// The values of the metric's only label. Their series exist before anything is counted.
     pub values: &'static [&'static str],
 }
 
@@ -41,7 +41,7 @@ impl Metric {
         Self { labels, values, ..self }
     }
 
-    /// One number; or one for each bucket, one for what is beyond them, and the sum.
+    /// An empty series: one number, or for a histogram a count for each bucket, the overflow count and the sum.
     pub fn zero(&self) -> Vec<f64> {
         vec![0.0; if let Kind::Histogram(bounds) = self.kind { bounds.len() + 2 } else { 1 }]
     }
@@ -82,7 +82,7 @@ pub const COST_SINCE_EVIDENCE: Metric =
     gauge("cost_since_evidence", "What live runs spent since their last evidence.").by(&["currency"], &[]);
 pub const QUOTA: Metric = gauge("quota_used_ratio", "Used share of a plan, as live runs read it.").by(&["window"], &[]);
 
-/// Those that have `agent` and `label`.
+/// The metrics that have the `agent` and `label` labels.
 pub const BY_GROUP: [Metric; 22] = [
     STEP_SECONDS,
     CALL_SECONDS,

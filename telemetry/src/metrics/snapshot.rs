@@ -53,7 +53,7 @@ impl Snapshot {
         self.push(metric, Series { labels, cells: vec![value] });
     }
 
-    /// What a store needs to work out burn rates from any number of senders.
+    /// Adds the series from which a metrics store can work out burn rates across any number of senders.
     pub fn add_objective(&mut self, objective: &Objective, history: &[Delivery]) {
         let ((runs, bad), name) = (objective.count(history), objective.name.as_str());
         self.set(&catalog::SLO_RUNS, &[name], runs.into());
@@ -65,7 +65,7 @@ impl Snapshot {
         }
     }
 
-    /// Only for a sender that knows the whole history.
+    /// Adds what is left of the error budget. Only a sender that knows the whole history may call this.
     pub fn add_standing(&mut self, objective: &Objective, history: &[Delivery], now: Timestamp) {
         let standing = objective.standing(now, history);
         standing.budget_left.inspect(|left| self.set(&catalog::SLO_LEFT, &[&objective.name], *left));

@@ -8,7 +8,7 @@ use loopwarden_model::{
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// Pairs of an agent and a label that get series of their own. Later labels are counted as `other`.
+/// How many pairs of agent and label get their own series. Later labels are counted as `other`.
 const MAX_GROUPS: usize = 50;
 
 pub type Group = (AgentKind, String);
@@ -98,7 +98,7 @@ impl Groups {
                 let totals = self.of_agent(run, agent)?;
                 totals.add(&catalog::STEPS, &[], 1.0);
                 totals.add_count(&catalog::ERRORS, &["tool"], step.failed.into());
-                // Zero is how a step says that nobody timed it.
+                // A duration of zero means that the step was not timed.
                 (!step.duration.is_zero())
                     .then(|| totals.add(&catalog::STEP_SECONDS, &[], step.duration.as_secs_f64()));
             }

@@ -21,7 +21,7 @@ pub fn pair(key: impl Into<String>, value: impl Into<Value>) -> Option<KeyValue>
     Some(KeyValue { key: key.into(), value: Some(any(value.into())?), ..KeyValue::default() })
 }
 
-/// The fields of JSON objects, less the null ones.
+/// The fields of JSON objects, without the null fields.
 pub fn pairs(objects: impl IntoIterator<Item = Value>) -> Vec<KeyValue> {
     let fields = |object| if let Value::Object(fields) = object { Some(fields) } else { None };
     objects.into_iter().filter_map(fields).flatten().filter_map(|(key, value)| pair(key, value)).collect()
@@ -47,7 +47,7 @@ pub fn tool_content(input: &str, output: &str) -> Value {
     json!({ "gen_ai.tool.call.arguments": input, "gen_ai.tool.call.result": output })
 }
 
-/// No transcript names the provider, so it is told from the model's name where that is plain.
+/// No transcript names the provider, so it is inferred from well-known model names.
 fn provider(model: &str) -> Option<&'static str> {
     let makers = [("claude", "anthropic"), ("gpt-", "openai"), ("gemini", "gcp.gemini"), ("deepseek", "deepseek")];
     makers.into_iter().find(|(mark, _)| model.contains(mark)).map(|(_, provider)| provider)

@@ -43,7 +43,7 @@ impl Payload {
 #[derive(Clone)]
 pub struct ExportError {
     pub reason: String,
-    /// The collector will never take this, so it is not tried again.
+    /// The collector will never accept this request, so it is not retried.
     pub is_final: bool,
 }
 
@@ -53,7 +53,7 @@ impl From<anyhow::Error> for ExportError {
     }
 }
 
-/// For one signal, so that a collector which takes only another holds nothing up.
+/// Sends one signal, so that a collector which refuses that signal does not delay the others.
 pub struct Client {
     endpoint: Endpoint,
     resource: Resource,

@@ -8,7 +8,7 @@ use opentelemetry_proto::tonic::metrics::v1 as wire;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// What a store has been told. It takes a series' first sample for its baseline, so a zero must go ahead of that.
+/// The series sent so far. A metrics store takes a series' first sample as its baseline, so a zero is sent first.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Pushed(BTreeMap<u64, Start>);
 
@@ -19,7 +19,7 @@ struct Start {
 }
 
 impl Pushed {
-    /// The last points have arrived. Returns whether any series was new.
+    /// Records that the last points arrived. Returns whether any series was new.
     pub fn confirm(&mut self) -> bool {
         self.0.values_mut().filter(|start| !start.has_arrived).map(|start| start.has_arrived = true).count() > 0
     }

@@ -1,5 +1,5 @@
-//! Tells a journal as spans and log lines. A span is sent only once it has ended, so a run's start, steps and calls go
-//! ahead of it and show that it is there.
+//! Turns a journal into spans and log lines. A span is sent only once it has ended, so the spans of a run's start,
+//! steps and calls arrive before the run's own span, and show that the run exists.
 
 use super::attributes::{self, any, nanoseconds, pair, pairs};
 use crate::notice::Notice;
@@ -21,7 +21,6 @@ pub struct SpanBuilder {
     with_content: bool,
 }
 
-/// A span in the making.
 struct PendingSpan {
     key: SpanKey,
     kind: SpanKind,
@@ -64,7 +63,7 @@ impl SpanBuilder {
         span_id(&self.report.id, key).to_be_bytes().into()
     }
 
-    /// The spans that end with this record, which the report has yet to absorb.
+    /// The spans that end with this record. Call it before the record is added to the report.
     pub fn spans(&self, record: &Record) -> Vec<Span> {
         let spans = match &record.entry {
             _ if !self.launcher.is_sampled() => [None, None],
@@ -82,7 +81,7 @@ impl SpanBuilder {
 
     fn run(&self, verdict: &Verdict) -> PendingSpan {
         let (run, usage) = (&self.report, self.report.usage.as_ref());
-        // Under names of ours, or a receiver would add them to the calls' own.
+        // Use our own attribute names, or a receiver would add these totals to each call's usage.
         let facts = json!({
             "loopwarden.outcome": verdict.outcome,
             "loopwarden.cause": verdict.cause.kind,
@@ -97,7 +96,7 @@ impl SpanBuilder {
         span
     }
 
-    /// With no ending, nobody saw it end.
+    /// `ending` is `None` if the attempt's end was not observed.
     fn attempt(&self, ending: Option<&Ending>) -> Option<PendingSpan> {
         let run = &self.report;
         let mut span = PendingSpan::new(

@@ -39,7 +39,7 @@ pub struct Endpoint {
     pub timeout: Duration,
     pub gzip: bool,
     pub certificate: Option<PathBuf>,
-    /// Its certificate and its key.
+    /// The client's certificate and key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
@@ -82,7 +82,7 @@ impl Target {
         format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(self).unwrap_or_default()))
     }
 
-    /// If so, it must not be written down.
+    /// A target that may hold a secret must not be written to disk.
     pub fn may_hold_a_secret(&self) -> bool {
         self.endpoints.values().any(|endpoint| !endpoint.headers.is_empty() || endpoint.url.contains(['@', '?']))
     }
@@ -122,7 +122,7 @@ impl Endpoint {
         if protocol != Protocol::Grpc && (from_policy.is_some() || for_signal("ENDPOINT").is_none()) {
             url.set_path(&format!("{}/v1/{signal}", url.path().trim_end_matches('/')));
         }
-        // The variables' credentials are for the variables' collector.
+        // Credentials from the environment go only to the collector that the environment names.
         let inherited_headers = setting("HEADERS").filter(|_| inherited.is_none_or(|inherited| inherited == base));
         let file = |key| setting(key).and_then(|path| std::path::absolute(path).ok());
         Ok(Some(Self {
