@@ -108,7 +108,8 @@ impl Record {
     }
 
     fn is_run_by(&self, process: &Entry) -> bool {
-        let (program, harness) = (process.program(), self.fields["agent"].as_str().or(self.fields["harness"].as_str()));
+        let program = process.program();
+        let harness = self.fields["agent"].as_str().or(self.fields["harness"].as_str());
         let is_elsewhere = self
             .folder
             .as_ref()

@@ -69,10 +69,12 @@ impl ResourceMeter {
                         || differs(written(&now), written(last), 4 << 20)
                 })
         });
-        is_news.then(|| {
-            now.memory_capacity = host::memory().map(|memory| memory.total);
-            self.reported.insert((Instant::now(), now)).1.clone()
-        })
+        if !is_news {
+            return None;
+        }
+        now.memory_capacity = host::memory().map(|memory| memory.total);
+        self.reported = Some((Instant::now(), now.clone()));
+        Some(now)
     }
 
     /// The role of a process that begins a branch.
@@ -95,14 +97,16 @@ impl ResourceMeter {
         let agent_pids: Vec<i32> =
             agent_processes.flat_map(|head| tree.ancestry(head)).map(|entry| entry.id.pid).collect();
         let own_terminal = tree.get(self.command.pid).and_then(|command| command.descriptor(0));
-        let (mut branches, mut branch_of, mut command_lines) =
-            (Vec::new(), HashMap::new(), Vec::<Vec<OsString>>::new());
+        let mut branches = Vec::new();
+        let mut branch_of = HashMap::new();
+        let mut command_lines = Vec::<Vec<OsString>>::new();
         let earlier_sizes = std::mem::take(&mut self.first_sizes);
         for process in &tree.entries {
             if let Some(role) = self.role(process, tree.get(process.parent), &agent_pids, agents) {
                 let terminal =
                     process.descriptor(0).filter(|device| is_terminal(device) && Some(device) != own_terminal.as_ref());
-                let (command, terminal) = (process.command(), terminal.map(|device| device.display().to_string()));
+                let command = process.command();
+                let terminal = terminal.map(|device| device.display().to_string());
                 branch_of.insert(process.id.pid, branches.len());
                 command_lines.push(process.arguments());
                 branches.push(Branch {
@@ -140,8 +144,8 @@ impl ResourceMeter {
             branch.copies =
                 u32::try_from(command_lines.iter().filter(|other| *other == line).count()).unwrap_or(u32::MAX);
         }
-        let (memory, processes) =
-            (branches.iter().map(|branch| branch.memory).sum(), branches.iter().map(|branch| branch.processes).sum());
+        let memory = branches.iter().map(|branch| branch.memory).sum();
+        let processes = branches.iter().map(|branch| branch.processes).sum();
         Resources { memory, processes, memory_capacity: None, branches: top_branches(branches) }
     }
 

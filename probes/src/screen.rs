@@ -174,18 +174,16 @@ impl Screens {
 
 /// A tmux command for the server that holds the process, and its pane.
 fn tmux_of(process: &Entry) -> Option<(Command, OsString)> {
-    let (server, pane) = (
-        process.variable("TMUX").or_else(|| std::env::var_os("TMUX"))?,
-        process.variable("TMUX_PANE").or_else(|| std::env::var_os("TMUX_PANE"))?,
-    );
+    let server = process.variable("TMUX").or_else(|| std::env::var_os("TMUX"))?;
+    let pane = process.variable("TMUX_PANE").or_else(|| std::env::var_os("TMUX_PANE"))?;
     let mut tmux = Command::new("tmux");
     tmux.args(["-u", "-S", server.to_str()?.rsplitn(3, ',').last()?]);
     Some((tmux, pane))
 }
 
 fn paste_in_pane(process: &Entry, flags: &str, text: &str) -> Result<()> {
-    let ((mut tmux, pane), buffer) =
-        (tmux_of(process).context("it is in no tmux pane")?, format!("loopwarden-{}", process.id.pid));
+    let (mut tmux, pane) = tmux_of(process).context("it is in no tmux pane")?;
+    let buffer = format!("loopwarden-{}", process.id.pid);
     tmux.args(["load-buffer", "-b", &buffer, "-", ";", "paste-buffer", flags, "-b", &buffer, "-t"]).arg(pane);
     command::output(&mut tmux, text.as_bytes(), Instant::now() + TMUX_TIMEOUT).map(drop)
 }

@@ -101,8 +101,8 @@ pub struct Watch {
     last_activity_at: Instant,
     command_seen_at: Option<Instant>,
     activity: (Activity, bool),
-    /// Whether there is unreported new output, and when output was last reported.
-    unreported: (bool, Option<Instant>),
+    has_unreported_output: bool,
+    output_reported_at: Option<Instant>,
     files_unreadable: bool,
     is_outside: bool,
     panics: Panics,
@@ -131,7 +131,8 @@ impl Watch {
             last_activity_at: Instant::now(),
             command_seen_at: None,
             activity: Default::default(),
-            unreported: (false, None),
+            has_unreported_output: false,
+            output_reported_at: None,
             files_unreadable: false,
             is_outside: false,
             panics,
@@ -163,8 +164,10 @@ impl Watch {
 
     /// Switches to the command of a new attempt.
     pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
-        (self.command, self.meter.command, self.work) = (command, command, WorkMeter::new(command));
-        (self.last_activity_at, self.activity) = (Instant::now(), Default::default());
+        (self.command, self.meter.command) = (command, command);
+        self.work = WorkMeter::new(command);
+        self.last_activity_at = Instant::now();
+        self.activity = Default::default();
         self.agents.follow(command, started);
     }
 
@@ -207,8 +210,11 @@ impl Watch {
             self.command_seen_at = Some(Instant::now());
             panics.catch(Probe::Activity, || self.look_at_command(&tree, &mut observations));
         }
-        if self.unreported.0 && (is_thorough || self.unreported.1.is_none_or(|at| at.elapsed() >= self.window)) {
-            self.unreported = (false, Some(Instant::now()));
+        if self.has_unreported_output
+            && (is_thorough || self.output_reported_at.is_none_or(|at| at.elapsed() >= self.window))
+        {
+            self.has_unreported_output = false;
+            self.output_reported_at = Some(Instant::now());
             observations.push(Observation::EvidenceSeen {
                 evidence: Evidence::Output,
                 commit: None,
@@ -269,7 +275,7 @@ impl Watch {
     fn read_output(&mut self, screen: &[String]) {
         for line in self.panics.catch(Probe::Output, || self.output.new_lines(screen)).unwrap_or_default() {
             self.printed.add(line);
-            self.unreported.0 = true;
+            self.has_unreported_output = true;
         }
     }
 

@@ -16,7 +16,7 @@ pub fn take_options(arguments: &mut Vec<OsString>, names: &[&str]) -> Vec<String
     while let Some(place) = arguments.iter().take_while(|word| *word != "--").position(|word| is_one_of(word, names)) {
         let joined = arguments.remove(place).to_string_lossy().split_once('=').map(|(_, value)| value.to_owned());
         let follows = joined.is_none() && arguments.get(place).is_some_and(|next| !is_option(next));
-        values.extend(joined.or_else(|| follows.then(|| arguments.remove(place).to_string_lossy().into_owned())));
+        values.extend(if follows { Some(arguments.remove(place).to_string_lossy().into_owned()) } else { joined });
     }
     values
 }

@@ -2,7 +2,7 @@
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
-use super::arguments::{drop_flags, has_option, insert, position, take_options};
+use super::arguments::{drop_flags, has_option, insert, take_options};
 use super::routing::{ANTHROPIC, Router};
 use super::transcript::{Row, Transcripts};
 use crate::files::{list, read_json};
@@ -138,13 +138,11 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
                 let input_tokens =
                     sum(["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"]
                         .map(|part| &usage[part]));
-                let (cached_tokens, output_tokens) =
-                    (number(&usage["cache_read_input_tokens"]), number(&usage["output_tokens"]));
+                let cached_tokens = number(&usage["cache_read_input_tokens"]);
+                let output_tokens = number(&usage["output_tokens"]);
                 // Each content block has a row of its own that repeats the message's usage.
-                let (tokens, cache_write_tokens) = (
-                    Tokens { input_tokens, cached_tokens, output_tokens },
-                    number(&usage["cache_creation_input_tokens"]),
-                );
+                let tokens = Tokens { input_tokens, cached_tokens, output_tokens };
+                let cache_write_tokens = number(&usage["cache_creation_input_tokens"]);
                 let call = ModelCall { tokens, cache_write_tokens, ..ModelCall::default() };
                 row.usage(Some(text(&message["id"])), message["model"].as_str(), call);
             }
@@ -186,7 +184,9 @@ fn provider_error(row: &Value, error: &str) -> Option<ProviderError> {
 
 /// Claude Code takes the first of two prompts, so the old prompt can stay on the command line.
 fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
-    position(arguments, &["--no-session-persistence", "--input-format"]).is_none().then_some(())?;
+    if has_option(arguments, &["--no-session-persistence", "--input-format"]) {
+        return None;
+    }
     take_options(arguments, &["-r", "--resume", "--session-id", "--from-pr", "-w", "--worktree"]);
     drop_flags(arguments, &["-c", "--continue", "--fork-session"]);
     insert(arguments, 1, &[message, "--resume", conversation]);
@@ -215,11 +215,8 @@ fn route(router: &mut Router<'_>) {
     let is_editable = given.is_object() && (given["env"].is_object() || given["env"].is_null());
     if user_url.is_some() && is_editable {
         given["env"][VARIABLE] = router.route(ANTHROPIC.name, ANTHROPIC, user_url).into();
-        if let Some(file) = router
-            .folder
-            .as_ref()
-            .map(|folder| folder.join("settings.json"))
-            .filter(|file| std::fs::write(file, given.to_string()).is_ok())
+        if let Some(file) = router.folder.as_ref().map(|folder| folder.join("settings.json"))
+            && std::fs::write(&file, given.to_string()).is_ok()
         {
             arguments.splice(1..1, ["--settings".into(), file.into()]);
             router.arguments = arguments;

@@ -268,8 +268,8 @@ mod tests {
     fn a_command_is_one_step_whether_its_item_comes_before_or_after_its_output() {
         let item = |item: Value| json!({ "type": "event_msg", "payload": { "type": "item_completed", "item": item } });
         let response = |kind: &str| json!({ "type": "response_item", "payload": { "type": kind, "call_id": "c", "output": r#"{"chunk_id":"1"}"# } });
-        let (prompt, command) =
-            (item(json!({ "type": "UserMessage" })), item(json!({ "type": "CommandExecution", "command": ["ls"] })));
+        let prompt = item(json!({ "type": "UserMessage" }));
+        let command = item(json!({ "type": "CommandExecution", "command": ["ls"] }));
         let (call, output) = (response("custom_tool_call"), response("custom_tool_call_output"));
         for rows in [[&prompt, &call, &command, &output], [&prompt, &call, &output, &command]] {
             let file = tempfile::NamedTempFile::new().unwrap();

@@ -43,7 +43,9 @@ pub fn fit_for_parking(arguments: &mut Vec<OsString>) {
 
 /// Codex ignores a prompt before `resume`, so the old prompt can stay there.
 pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
-    position(arguments, &["--ephemeral", "review", "--cloud"]).is_none().then_some(())?;
+    if position(arguments, &["--ephemeral", "review", "--cloud"]).is_some() {
+        return None;
+    }
     drop_flags(arguments, &["--worktree", "--last", "--all"]);
     take_options(arguments, &["-i", "--image"]);
     let mut rest = arguments.split_off(position(arguments, &["resume", "fork", "--"]).unwrap_or(arguments.len()));
@@ -74,7 +76,8 @@ pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message:
 
 /// Routes with `-c`, since Codex ignores `OPENAI_BASE_URL`.
 pub(super) fn route(router: &mut Router<'_>) {
-    let (home, mut rest) = (folder(router.variables, "CODEX_HOME", ".codex"), router.arguments.clone());
+    let home = folder(router.variables, "CODEX_HOME", ".codex");
+    let mut rest = router.arguments.clone();
     let read = |name: String| std::fs::read_to_string(home.join(name)).ok()?.parse::<Table>().ok();
     let overrides = take_options(&mut rest, &["-c", "--config"]);
     let given = overrides.iter().rev().filter_map(|pair| {

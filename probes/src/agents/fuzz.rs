@@ -8,7 +8,8 @@ use std::path::Path;
 
 /// Reads a file of JSON Lines as that agent's transcript.
 pub fn read(kind: AgentKind, file: &Path) {
-    let (mut transcript, mut thread) = (Transcript::new(file.to_owned()), codex::Thread::default());
+    let mut transcript = Transcript::new(file.to_owned());
+    let mut thread = codex::Thread::default();
     transcript.read(&mut Vec::new(), |value, row| match kind {
         AgentKind::Claude => claude::read_row(value, row, false),
         AgentKind::Gemini => gemini::read_row(value, row, false),

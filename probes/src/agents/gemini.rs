@@ -50,7 +50,8 @@ pub const PROFILE: Profile = Profile {
     },
     open: |process, since| {
         let directory = process.directory().unwrap_or_default();
-        let (home, process_start) = (home(&|name| process.variable(name)), SystemTime::now() - process.age());
+        let home = home(&|name| process.variable(name));
+        let process_start = SystemTime::now() - process.age();
         Box::new(Gemini {
             home,
             directory,
@@ -206,8 +207,8 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
         "user" => row.prompt(content),
         "gemini" => {
             if let Some(used) = value.get("tokens").filter(|used| used.is_object()) {
-                let (input_tokens, output_tokens) =
-                    (sum([&used["input"], &used["tool"]]), sum([&used["output"], &used["thoughts"]]));
+                let input_tokens = sum([&used["input"], &used["tool"]]);
+                let output_tokens = sum([&used["output"], &used["thoughts"]]);
                 let tokens = Tokens { input_tokens, cached_tokens: number(&used["cached"]), output_tokens };
                 row.usage(
                     Some(text(&value["id"])),

@@ -98,7 +98,9 @@ impl Agents {
 
     pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
         (self.registry.command, self.since, self.caller) = (command, since, None);
-        self.steps_file.as_mut().map(StepsFile::forget_agents);
+        if let Some(file) = &mut self.steps_file {
+            file.forget_agents();
+        }
     }
 
     pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
@@ -208,7 +210,9 @@ impl Agents {
     }
 
     pub fn end_last_line(&self) {
-        self.steps_file.as_ref().inspect(|file| file.end_last_line());
+        if let Some(file) = &self.steps_file {
+            file.end_last_line();
+        }
     }
 
     pub fn is_behind(&self) -> bool {

@@ -52,9 +52,16 @@ impl<'a> Router<'a> {
         policy_upstream: Option<&'a str>,
         folder: Option<PathBuf>,
     ) -> Self {
-        let (routes, settings, gaps) = Default::default();
-        let mut router =
-            Self { variables, gateway, policy_upstream, folder, arguments: arguments.to_vec(), routes, settings, gaps };
+        let mut router = Self {
+            variables,
+            gateway,
+            policy_upstream,
+            folder,
+            arguments: arguments.to_vec(),
+            routes: Vec::new(),
+            settings: Vec::new(),
+            gaps: Vec::new(),
+        };
         router.by_variable(ANTHROPIC, "ANTHROPIC_BASE_URL");
         router.by_variable(OPENAI, "OPENAI_BASE_URL");
         // The service that the user has configured is most likely the one in use.
@@ -63,7 +70,9 @@ impl<'a> Router<'a> {
         {
             router.routes.reverse();
         }
-        profile_of(arguments[0].as_ref()).inspect(|profile| (profile.route)(&mut router));
+        if let Some(profile) = profile_of(arguments[0].as_ref()) {
+            (profile.route)(&mut router);
+        }
         router
     }
 
@@ -117,7 +126,10 @@ impl<'a> Router<'a> {
             let gap = format!(
                 "{file} sets {variable}, so those calls bypass the gateway; export it, or set gateway.upstream"
             );
-            return self.gaps.extend((!self.gaps.contains(&gap)).then_some(gap));
+            if !self.gaps.contains(&gap) {
+                self.gaps.push(gap);
+            }
+            return;
         }
         let url = self.route(service.name, service, user_url);
         self.set(variable, url);

@@ -136,7 +136,9 @@ impl RunningAgent {
             .filter_map(|reading| if let Reading::Conversation { id, .. } = reading { Some(id.clone()) } else { None });
         self.conversation = conversations.next_back().or(self.conversation.take());
         // A whole turn may fit between two looks. Report its end although the agent was idle at both.
-        self.reported.take_if(|_| readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))));
+        if readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))) {
+            self.reported = None;
+        }
         let agent = self.register(registry);
         for reading in readings {
             registry.take(agent, reading);

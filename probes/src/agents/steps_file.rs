@@ -55,7 +55,9 @@ impl StepsFile {
         let ended: Vec<_> = self.agents.values().filter_map(|(_, process)| process.filter(has_ended)).collect();
         let mut take = |bytes: Option<&[u8]>, registry: &mut AgentRegistry| -> Result<(), String> {
             let line: StepLine = parse_line(bytes.ok_or("it is over 4 MiB")?)?;
-            self.parent_file.as_ref().zip(bytes).map(|((file, pid), line)| copy_to_parent(line, file, *pid));
+            if let (Some((file, pid)), Some(bytes)) = (&self.parent_file, bytes) {
+                copy_to_parent(bytes, file, *pid);
+            }
             if let Some(note) = &line.note {
                 take_note(note, registry);
             }
@@ -77,7 +79,9 @@ impl StepsFile {
             let (agent, _) = self.agents.entry(key).or_insert_with_key(|(name, _)| {
                 (registry.register(name, AgentKind::Custom, process, AgentFlags::default()), process)
             });
-            usage.into_iter().chain(step).for_each(|reading| registry.take(agent, reading));
+            for reading in usage.into_iter().chain(step) {
+                registry.take(agent, reading);
+            }
             Ok(())
         };
         // The file appears when someone first appends to it.

@@ -62,10 +62,11 @@ impl Files {
             known.common_dir.canonicalize().ok() == found.common_dir.canonicalize().ok()
                 && known.worktree != found.worktree
         };
-        self.repository.as_ref().is_none_or(is_sibling).then(|| {
-            *self = Self::new(&found.worktree, std::mem::take(&mut self.excluded));
-            found
-        })
+        if !self.repository.as_ref().is_none_or(is_sibling) {
+            return None;
+        }
+        *self = Self::new(&found.worktree, std::mem::take(&mut self.excluded));
+        Some(found)
     }
 
     /// Takes a fingerprint. Returns the previous one if the files are in a state never seen before.

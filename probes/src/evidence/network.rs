@@ -12,8 +12,9 @@ use std::collections::HashMap;
 pub fn net_bytes() -> Result<HashMap<u64, i64>> {
     let mut net_bytes = HashMap::new();
     for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let (protocol, extensions, states) =
-            (IPPROTO_TCP, ExtensionFlags::INFO, StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT);
+        let protocol = IPPROTO_TCP;
+        let extensions = ExtensionFlags::INFO;
+        let states = StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT;
         let request = SockDiagMessage::InetRequest(InetRequest { family, protocol, extensions, states, socket_id });
         let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
         message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;

@@ -82,12 +82,13 @@ impl WorkMeter {
         let sockets: Vec<_> = tree.entries.iter().map(sockets::inodes).collect();
         let has_sockets = sockets.iter().any(|inodes| !inodes.is_empty());
         let net_bytes = has_sockets.then(|| net_bytes().ok()).flatten().unwrap_or_default();
-        let (counters, earlier_net_bytes) =
-            (std::mem::take(&mut self.counters), std::mem::replace(&mut self.net_bytes, net_bytes));
+        let counters = std::mem::take(&mut self.counters);
+        let earlier_net_bytes = std::mem::replace(&mut self.net_bytes, net_bytes);
         let mut busy = BTreeMap::new();
         let mut churn: BTreeMap<Option<AgentId>, Duration> = BTreeMap::new();
         for (process, inodes) in tree.entries.iter().zip(sockets) {
-            let (now, before) = (Counters::read(process), counters.get(&process.id).copied().unwrap_or_default());
+            let now = Counters::read(process);
+            let before = counters.get(&process.id).copied().unwrap_or_default();
             self.counters.insert(process.id, now);
             let moved = inodes.iter().filter_map(|inode| {
                 Some(self.net_bytes.get(inode)?.abs_diff(*earlier_net_bytes.get(inode).unwrap_or(&0)))
@@ -99,12 +100,16 @@ impl WorkMeter {
             let is_starved = !cpu.is_zero() && share(now.starved.saturating_sub(before.starved)) >= STARVED_CPU;
             let churn = churn.entry(agent.clone()).or_default();
             *churn += if is_agent { Duration::ZERO } else { now.children_cpu.saturating_sub(before.children_cpu) };
-            let resource = match () {
-                () if moved >= if is_agent { MODEL_STREAM } else { TRANSFER } => Resource::Network,
-                () if is_agent => continue,
-                () if share(cpu) >= OWN_CPU || is_starved || share(*churn) >= CHILDREN_CPU => Resource::Cpu,
-                () if rate(now.disk.saturating_sub(before.disk)) >= DISK => Resource::Disk,
-                () => continue,
+            let resource = if moved >= if is_agent { MODEL_STREAM } else { TRANSFER } {
+                Resource::Network
+            } else if is_agent {
+                continue;
+            } else if share(cpu) >= OWN_CPU || is_starved || share(*churn) >= CHILDREN_CPU {
+                Resource::Cpu
+            } else if rate(now.disk.saturating_sub(before.disk)) >= DISK {
+                Resource::Disk
+            } else {
+                continue;
             };
             let age = tool_age(process, tree, self.command, &owner);
             busy.entry(agent).and_modify(|(_, oldest)| *oldest = age.max(*oldest)).or_insert((resource, age));

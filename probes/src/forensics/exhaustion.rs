@@ -19,8 +19,10 @@ fn setting(path: &str) -> String {
 pub fn disk(path: &Path, what: &str, errno: Option<Errno>) -> Option<Finding> {
     let place = path.ancestors().find_map(|place| place.canonicalize().ok())?;
     let (filesystem, mount) = (rustix::fs::statvfs(&place).ok()?, mount_point(&place));
-    let (basis, name) = (if errno.is_some() { Basis::Observed } else { Basis::Inferred }, quoted(mount));
-    let (free, size) = (filesystem.f_bavail * filesystem.f_frsize, filesystem.f_blocks * filesystem.f_frsize);
+    let basis = if errno.is_some() { Basis::Observed } else { Basis::Inferred };
+    let name = quoted(mount);
+    let free = filesystem.f_bavail * filesystem.f_frsize;
+    let size = filesystem.f_blocks * filesystem.f_frsize;
     let is_writable = !filesystem.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);
     let (kind, state, fix) = match errno {
         _ if !is_writable || size == 0 => return None,

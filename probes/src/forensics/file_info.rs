@@ -31,8 +31,8 @@ pub fn ownership(path: &Path, found: &Metadata) -> String {
     let age =
         std::time::Duration::from_secs(u64::try_from(jiff::Timestamp::now().as_second() - found.ctime()).unwrap_or(0));
     let ago = if age.is_zero() { "just now".to_owned() } else { format!("{} ago", rounded(age)) };
-    let (owner, mode) =
-        (format!("{}:{} (uid {})", user(found.uid()), group(found.gid()), found.uid()), found.mode() & 0o7777);
+    let owner = format!("{}:{} (uid {})", user(found.uid()), group(found.gid()), found.uid());
+    let mode = found.mode() & 0o7777;
     format!(
         "belongs to {owner} with mode {mode:03o}{acl}, and last changed {ago}; we are {} (uid {}, gid {})",
         user(our_uid()),

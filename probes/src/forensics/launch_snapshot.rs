@@ -43,13 +43,11 @@ impl LaunchSnapshot {
             let names: Vec<_> = these.variables.difference(&others.variables).take(NAMES_LISTED).cloned().collect();
             (!names.is_empty()).then(|| format!("these variables are {verb}: {}", names.join(", ")))
         };
-        let binary = match () {
-            () if self.binary != good.binary => Some(format!(
-                "the program is {}, and was {}",
-                if self.binary.is_empty() { "missing" } else { &self.binary },
-                good.binary
-            )),
-            () => (self.stamp != good.stamp).then(|| format!("{} was replaced", self.binary)),
+        let binary = if self.binary == good.binary {
+            (self.stamp != good.stamp).then(|| format!("{} was replaced", self.binary))
+        } else {
+            let now = if self.binary.is_empty() { "missing" } else { &self.binary };
+            Some(format!("the program is {now}, and was {}", good.binary))
         };
         let versions = self.version.as_ref().zip(good.version.as_ref()).filter(|(now, before)| now != before);
         let changes = [

@@ -60,7 +60,7 @@ impl Examiner {
     pub fn new(directory: PathBuf, program: OsString, last_good_file: Option<PathBuf>) -> Self {
         let known_files =
             PROFILES.into_iter().flat_map(|profile| (profile.known_files)(&|name| std::env::var_os(name))).collect();
-        let (held_back, reported) = Default::default();
+
         Self {
             directory,
             program,
@@ -68,8 +68,8 @@ impl Examiner {
             version: None,
             oom_kills: exhaustion::oom_kills(),
             known_files,
-            held_back,
-            reported,
+            held_back: Vec::new(),
+            reported: Vec::new(),
             examined: 0,
             panics: Panics::default(),
         }
@@ -147,7 +147,9 @@ impl Examiner {
         let snapshot = || LaunchSnapshot::of(&self.program, self.version.clone());
         match verdict.outcome {
             Outcome::Done | Outcome::Verified => {
-                self.last_good_file.as_ref().map(|file| snapshot().store(file));
+                if let Some(file) = &self.last_good_file {
+                    let _ = snapshot().store(file);
+                }
                 return Vec::new();
             }
             Outcome::Stopped | Outcome::HandedOver | Outcome::Lost => return Vec::new(),

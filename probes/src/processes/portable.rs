@@ -27,7 +27,9 @@ fn query<T>(pid: i32, wanted: ProcessRefreshKind, take: impl FnOnce(&Process) ->
 
 fn entry(process: &Process) -> Entry {
     let number = |pid: Option<Pid>| pid.map_or(0, |pid| pid.as_u32().cast_signed());
-    let (pid, parent, session) = (number(Some(process.pid())), number(process.parent()), number(process.session_id()));
+    let pid = number(Some(process.pid()));
+    let parent = number(process.parent());
+    let session = number(process.session_id());
     let is_background = || {
         let arguments = Portable.arguments(pid);
         arguments.iter().take_while(|word| *word != "--").any(|word| word == "--detach" || word == "--on-demand")

@@ -81,13 +81,18 @@ impl Memory {
         let result = lines.iter().fold(u64::from(call.failed), |all, line| xxh3_64_with_seed(&line.to_le_bytes(), all));
         let asked = xxh3_64_with_seed(call.input.as_bytes(), xxh3_64(call.tool.as_bytes()));
         let count = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
-        let (new_call, new_ids) = (self.seen.insert(asked), ids.iter().filter(|id| self.seen.insert(**id)).count());
-        let reply = match () {
-            () if mask::is_silent(&call.output) => Reply::Silent,
-            () if call.failed => Reply::Ordinary,
-            () if call.input.contains('|') && mask::reads_as_error(&masked) => Reply::HiddenError,
-            () if call.lacks_status && mask::reads_as_any_error(&masked) => Reply::HiddenError,
-            () => Reply::Ordinary,
+        let new_call = self.seen.insert(asked);
+        let new_ids = ids.iter().filter(|id| self.seen.insert(**id)).count();
+        let hides_error = || {
+            call.input.contains('|') && mask::reads_as_error(&masked)
+                || call.lacks_status && mask::reads_as_any_error(&masked)
+        };
+        let reply = if mask::is_silent(&call.output) {
+            Reply::Silent
+        } else if !call.failed && hides_error() {
+            Reply::HiddenError
+        } else {
+            Reply::Ordinary
         };
         let mut novelty = Novelty {
             reply,

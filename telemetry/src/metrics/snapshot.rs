@@ -33,7 +33,9 @@ impl Snapshot {
                 for value in metric.values {
                     totals.cells(metric, &[value]);
                 }
-                metric.labels.is_empty().then(|| totals.cells(metric, &[]));
+                if metric.labels.is_empty() {
+                    totals.cells(metric, &[]);
+                }
                 for (values, cells) in totals.take(metric) {
                     let group = [("agent", agent.to_string()), ("label", label.clone())];
                     let labels = group.into_iter().chain(metric.labels.iter().copied().zip(values)).collect();
@@ -68,7 +70,9 @@ impl Snapshot {
     /// Adds what is left of the error budget. Only a sender that knows the whole history may call this.
     pub fn add_standing(&mut self, objective: &Objective, history: &[Delivery], now: Timestamp) {
         let standing = objective.standing(now, history);
-        standing.budget_left.inspect(|left| self.set(&catalog::SLO_LEFT, &[&objective.name], *left));
+        if let Some(left) = standing.budget_left {
+            self.set(&catalog::SLO_LEFT, &[&objective.name], left);
+        }
         self.set(&catalog::SLO_SPENT, &[&objective.name], standing.spent.into());
     }
 }

@@ -49,7 +49,9 @@ impl Totals {
     fn add_call(&mut self, call: &ModelCall) {
         let tokens = call.tokens;
         self.add(&catalog::CALLS, &[], 1.0);
-        call.duration.inspect(|taken| self.add(&catalog::CALL_SECONDS, &[], taken.as_secs_f64()));
+        if let Some(taken) = call.duration {
+            self.add(&catalog::CALL_SECONDS, &[], taken.as_secs_f64());
+        }
         for (kind, count) in
             [("uncached", tokens.uncached()), ("cached", tokens.cached_tokens), ("output", tokens.output_tokens)]
         {
@@ -99,8 +101,9 @@ impl Groups {
                 totals.add(&catalog::STEPS, &[], 1.0);
                 totals.add_count(&catalog::ERRORS, &["tool"], step.failed.into());
                 // A duration of zero means that the step was not timed.
-                (!step.duration.is_zero())
-                    .then(|| totals.add(&catalog::STEP_SECONDS, &[], step.duration.as_secs_f64()));
+                if !step.duration.is_zero() {
+                    totals.add(&catalog::STEP_SECONDS, &[], step.duration.as_secs_f64());
+                }
             }
             Entry::Observed(Observation::StepsTallied { agent, steps, failed, .. }) => {
                 let totals = self.of_agent(run, agent)?;
@@ -134,10 +137,9 @@ impl Groups {
             Entry::Closed(verdict) => {
                 let totals = self.of(run.agent, &run.label);
                 totals.add(&catalog::RUNS_ENDED, &[&verdict.outcome.to_string()], 1.0);
-                verdict
-                    .outcome
-                    .is_success()
-                    .then(|| totals.add(&catalog::DELIVERY_SECONDS, &[], since(run.started_at)));
+                if verdict.outcome.is_success() {
+                    totals.add(&catalog::DELIVERY_SECONDS, &[], since(run.started_at));
+                }
             }
             Entry::Opened(_) | Entry::Observed(_) | Entry::Decided(_) => {}
         }

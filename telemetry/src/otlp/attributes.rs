@@ -55,7 +55,8 @@ fn provider(model: &str) -> Option<&'static str> {
 
 /// `None` is a call that failed.
 pub fn chat(call: Option<&ModelCall>) -> (String, Value) {
-    let (model, tokens) = (call.and_then(|call| call.model.as_deref()), call.map(|call| call.tokens));
+    let model = call.and_then(|call| call.model.as_deref());
+    let tokens = call.map(|call| call.tokens);
     let attributes = json!({
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": model.and_then(provider),

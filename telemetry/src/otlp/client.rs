@@ -74,8 +74,8 @@ impl Client {
         resource.insert("service.instance.id".to_owned(), shared + instance);
         resource.insert("loopwarden.sender".to_owned(), sender.to_owned());
         let attributes = resource.into_iter().filter_map(|(key, value)| pair(key, value)).collect();
-        let (endpoint, resource) =
-            (target.endpoints.get(&signal)?.clone(), Resource { attributes, ..Resource::default() });
+        let endpoint = target.endpoints.get(&signal)?.clone();
+        let resource = Resource { attributes, ..Resource::default() };
         Some(Self { endpoint, resource, transport: None })
     }
 

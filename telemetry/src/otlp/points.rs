@@ -21,7 +21,9 @@ struct Start {
 impl Pushed {
     /// Records that the last points arrived. Returns whether any series was new.
     pub fn confirm(&mut self) -> bool {
-        self.0.values_mut().filter(|start| !start.has_arrived).map(|start| start.has_arrived = true).count() > 0
+        let has_new = self.0.values().any(|start| !start.has_arrived);
+        self.0.values_mut().for_each(|start| start.has_arrived = true);
+        has_new
     }
 
     pub fn points(&mut self, snapshot: Snapshot, now: Timestamp) -> Vec<wire::Metric> {
@@ -44,7 +46,8 @@ impl Pushed {
             let value = Some(wire::number_data_point::Value::AsDouble(cells[0]));
             wire::NumberDataPoint { attributes, start_time_unix_nano, time_unix_nano, value, ..Default::default() }
         };
-        let (samples, aggregation_temporality) = (samples.into_iter(), wire::AggregationTemporality::Cumulative.into());
+        let samples = samples.into_iter();
+        let aggregation_temporality = wire::AggregationTemporality::Cumulative.into();
         let data = match metric.kind {
             Kind::Gauge => wire::metric::Data::Gauge(wire::Gauge { data_points: samples.map(number).collect() }),
             Kind::Counter => {

@@ -122,24 +122,25 @@ impl SpanBuilder {
             span.facts.push(attributes::agent_identity(self.report.own_agent(agent)?));
             Some(span)
         };
-        match observation {
-            Observation::StepTaken { agent, step } => Some(PendingSpan {
+        if let Observation::StepTaken { agent, step } = observation {
+            Some(PendingSpan {
                 content: attributes::tool_content(&step.input, &step.output),
                 error: step.failed.then(|| "tool_error".to_owned()),
                 ..span(agent, step.duration, attributes::tool_call(&step.tool))?
-            }),
-            Observation::TokensUsed { agent, call } => {
-                let mut span = span(agent, call.duration.unwrap_or_default(), attributes::chat(Some(call)))?;
-                span.facts.push(cost_attributes(call.cost.as_ref()));
-                Some(PendingSpan { kind: SpanKind::Client, ..span })
-            }
-            Observation::ApiFailed { agent, error, .. } => Some(PendingSpan {
+            })
+        } else if let Observation::TokensUsed { agent, call } = observation {
+            let mut span = span(agent, call.duration.unwrap_or_default(), attributes::chat(Some(call)))?;
+            span.facts.push(cost_attributes(call.cost.as_ref()));
+            Some(PendingSpan { kind: SpanKind::Client, ..span })
+        } else if let Observation::ApiFailed { agent, error, .. } = observation {
+            Some(PendingSpan {
                 kind: SpanKind::Client,
                 content: json!({ "loopwarden.summary": error }),
                 error: Some("api_error".to_owned()),
                 ..span(agent, Duration::ZERO, attributes::chat(None))?
-            }),
-            _ => None,
+            })
+        } else {
+            None
         }
     }
 

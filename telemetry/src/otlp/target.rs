@@ -98,7 +98,8 @@ impl Endpoint {
         let upper = signal.to_string().to_uppercase();
         let for_signal = |key: &str| variables(&format!("OTEL_EXPORTER_OTLP_{upper}_{key}"));
         let setting = |key: &str| for_signal(key).or_else(|| variables(&format!("OTEL_EXPORTER_OTLP_{key}")));
-        let (from_policy, inherited) = (settings.endpoint.0.as_ref().map(|url| url.0.clone()), setting("ENDPOINT"));
+        let from_policy = settings.endpoint.0.as_ref().map(|url| url.0.clone());
+        let inherited = setting("ENDPOINT");
         let is_wanted = variables(&format!("OTEL_{upper}_EXPORTER")).is_none_or(|names| names.contains("otlp"));
         let Some(base) = from_policy.clone().or(inherited.clone()).filter(|_| is_wanted) else { return Ok(None) };
         let protocol =
