@@ -68,7 +68,7 @@ pub fn tcp(address: &str, timeout: Duration) -> Checked {
     };
     // Take the best result, since a name often has an IPv4 or IPv6 address that this host cannot reach.
     let best = results.into_iter().max_by_key(|(health, _)| (*health == Health::Healthy, *health == Health::Unhealthy));
-    best.unwrap_or_else(|| because(Health::Unknown, "the name has no address"))
+    best.unwrap_or_else(|| because(Health::Unknown, "the host name has no address"))
 }
 
 pub fn file(path: &Path, max_age: Duration) -> Checked {

@@ -123,7 +123,7 @@ impl Record {
 
 /// A stored status goes stale, so each session is checked against the live processes.
 pub fn list(home: &Path) -> Result<Vec<Listed>> {
-    let daemon_sessions = daemon_sessions(home).context("Agent Orchestrator's daemon does not list its sessions")?;
+    let daemon_sessions = daemon_sessions(home).context("cannot get the sessions from Agent Orchestrator's daemon")?;
     let records: Vec<_> = stored_sessions(home).chain(daemon_sessions).filter(Record::should_have_an_agent).collect();
     let member = |process: Entry| Some((session(&|name| process.variable(name)?.into_string().ok())?.name, process));
     let members: Vec<_> = processes::all()

@@ -182,7 +182,7 @@ fn tmux_of(process: &Entry) -> Option<(Command, OsString)> {
 }
 
 fn paste_in_pane(process: &Entry, flags: &str, text: &str) -> Result<()> {
-    let (mut tmux, pane) = tmux_of(process).context("it is in no tmux pane")?;
+    let (mut tmux, pane) = tmux_of(process).context("the agent is not in a tmux pane")?;
     let buffer = format!("loopwarden-{}", process.id.pid);
     tmux.args(["load-buffer", "-b", &buffer, "-", ";", "paste-buffer", flags, "-b", &buffer, "-t"]).arg(pane);
     command::output(&mut tmux, text.as_bytes(), Instant::now() + TMUX_TIMEOUT).map(drop)

@@ -37,12 +37,14 @@ pub fn socket_path(server: &Entry) -> Result<PathBuf> {
     } else {
         sockets::held_unix(server)?.into_iter().find_map(|socket| socket.path)
     };
-    Ok(server.directory().unwrap_or_default().join::<PathBuf>(named.context("it has no socket")?))
+    Ok(server.directory().unwrap_or_default().join::<PathBuf>(named.context("the server has no socket")?))
 }
 
 pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
     // The server's own binary is sure to speak its protocol.
-    let mut tmux = Command::new(server.detail("exe").or_else(|| server.executable()).context("its program is hidden")?);
+    let mut tmux = Command::new(
+        server.detail("exe").or_else(|| server.executable()).context("cannot find the tmux server's program")?,
+    );
     tmux.arg("-S").arg(socket_path(server)?);
     tmux.args(["list-panes", "-a", "-F", "#{pane_pid} #{session_id} #{?session_last_attached,attached,never}"]);
     let listing = command::output(&mut tmux, b"", Instant::now() + TMUX_TIMEOUT)?;
@@ -50,5 +52,9 @@ pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
         let (pid, session) = line.split_once(' ')?;
         Some(Pane { pid: pid.parse().ok()?, is_founders: session == "$0 never" })
     };
-    String::from_utf8_lossy(&listing).lines().map(pane).collect::<Option<_>>().context("its answer made no sense")
+    String::from_utf8_lossy(&listing)
+        .lines()
+        .map(pane)
+        .collect::<Option<_>>()
+        .context("cannot parse tmux's list of panes")
 }

@@ -37,7 +37,7 @@ pub fn udp(process: &Entry) -> Vec<UdpNetEntry> {
 /// The Unix sockets that the process holds. Fails if they cannot be read.
 pub fn held_unix(process: &Entry) -> Result<Vec<UnixNetEntry>> {
     let (table, descriptors) =
-        process.detail("net/unix").zip(process.detail("fd")).context("sockets cannot be seen")?;
+        process.detail("net/unix").zip(process.detail("fd")).context("cannot list sockets without /proc")?;
     descriptors.read_dir()?;
     let held = inodes(process);
     Ok(UnixNetEntries::from_file(table)?.0.into_iter().filter(|socket| held.contains(&socket.inode)).collect())

@@ -54,7 +54,7 @@ fn nothing_is_typed_into_an_unknown_program_that_asks_a_question() {
         "stty raw; printf 'Do you want to proceed? [y/N] '; dd bs=1 of=typed; echo done",
     );
     eventually("the dialog's incident", || (sandbox.open_kinds() == ["needs_human"]).then_some(()));
-    assert_has(text(&sandbox.loopwarden("send last y --wait 1s").stderr), "no agent there has a prompt");
+    assert_has(text(&sandbox.loopwarden("send last y --wait 1s").stderr), "no prompt to type at");
     sandbox.sh("loopwarden pause last; loopwarden resume last; loopwarden attach last </dev/null >/dev/null & loopwarden stop last; wait");
     assert_eq!(sandbox.sh("cat typed 2>/dev/null; :"), "");
 }

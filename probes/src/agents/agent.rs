@@ -116,7 +116,7 @@ impl AgentRegistry {
                 Some(true) => return,
                 Some(false) if !std::mem::replace(&mut self.has_seen_bypass, true) => {
                     let reason = format!(
-                        "{} makes calls that bypass the gateway: they are unmetered there, and no limit holds them",
+                        "{} makes calls that bypass the gateway: the gateway cannot meter or limit them",
                         from.name
                     );
                     self.observations.push(Observation::ReadingMissed { agent: None, reason });

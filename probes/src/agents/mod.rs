@@ -149,8 +149,8 @@ impl Agents {
         };
         let running = match self.running.iter().filter(is_target).collect::<Vec<_>>()[..] {
             [running] => running,
-            [] => return Err("no agent there has a prompt that we know; only the four CLIs' interfaces do, in tmux or with --pty or --detach".into()),
-            _ => return Err("it has several agents; name one with --agent".into()),
+            [] => return Err("the run has no prompt to type at; that needs an interactive Claude Code, Codex, Gemini CLI or OpenCode, in tmux or with --pty or --detach".into()),
+            _ => return Err("the run has several agents; name one with --agent".into()),
         };
         running.is_at_rest()?;
         let processes: Vec<&Entry> =

@@ -173,9 +173,10 @@ impl RunningAgent {
     pub fn is_at_rest(&self) -> Result<(), SendError> {
         match self.reported {
             _ if self.adapter_state == AdapterState::UnknownVersion => {
-                Err("this version's screens are not known".into())
+                Err("this version of the agent is not known, so its dialogs cannot be recognised; type at its terminal"
+                    .into())
             }
-            Some((Activity::Dialog { .. }, _)) => Err("a dialog is open, and only a person answers one".into()),
+            Some((Activity::Dialog { .. }, _)) => Err(SendError::dialog_open()),
             _ if self.adapter.activities().first().is_none_or(Activity::is_at_rest) => Ok(()),
             _ => Err(SendError::BUSY),
         }
@@ -193,7 +194,7 @@ impl RunningAgent {
         if let Some(version) = unknown_version {
             let version = redact::quote(version, 40);
             readings.push(Reading::Missed(format!(
-                "{kind} {version} is not a known version ({known}.x), so only generic evidence judges it"
+                "{kind} {version} is not a known version ({known}.x), so only output, files and resource use show its progress"
             )));
             self.adapter_state = AdapterState::UnknownVersion;
         }
@@ -207,7 +208,7 @@ impl RunningAgent {
         {
             self.adapter_state = AdapterState::NoConversation;
             readings.push(Reading::Missed(format!(
-                "no conversation of {kind}'s was found, so only generic evidence judges it"
+                "{kind}'s transcript was not found, so only output, files and resource use show its progress"
             )));
         }
     }

@@ -74,7 +74,7 @@ impl StepsFile {
                 .map(|entry| entry.id);
             let key = if process.is_none() && !self.agents.contains_key(&key) { (key.0, None) } else { key };
             if self.agents.len() == MAX_AGENTS && !self.agents.contains_key(&key) {
-                return Err(format!("a run may have {MAX_AGENTS} agents at once"));
+                return Err(format!("a run may have at most {MAX_AGENTS} agents at once"));
             }
             let (agent, _) = self.agents.entry(key).or_insert_with_key(|(name, _)| {
                 (registry.register(name, AgentKind::Custom, process, AgentFlags::default()), process)

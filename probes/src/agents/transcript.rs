@@ -70,7 +70,7 @@ impl Transcript {
                 let at = value["timestamp"].as_str().and_then(|text| text.parse().ok());
                 visit(&value, Row { at, readings, thread: &thread, turn });
             }
-            Some(_) => miss(turn, readings, "has a line that is no JSON object"),
+            Some(_) => miss(turn, readings, "has a line that is not a JSON object"),
             None => miss(turn, readings, "has a line too long to read"),
         });
         // Report an unreadable file once. If it comes back, it is read from its start.

@@ -17,6 +17,10 @@ pub enum SendError {
 
 impl SendError {
     pub(super) const BUSY: Self = Self::Passing("the agent did not come to its prompt in time");
+
+    pub(super) fn dialog_open() -> Self {
+        "a dialog is open; answer it at the agent's terminal".into()
+    }
 }
 
 impl<T: Into<String>> From<T> for SendError {
@@ -30,14 +34,16 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
     let look = |screens: &mut Screens| -> Result<Screen, SendError> {
         let screen = screens
             .read_afresh(processes)
-            .ok_or("its screen cannot be seen; start it in tmux, or with --pty or --detach")?;
-        (profile.dialog)(&screen).map_or(Ok(screen), |_| Err("a dialog is open, and only a person answers one".into()))
+            .ok_or("the agent's screen cannot be seen; start it in tmux, or with --pty or --detach")?;
+        (profile.dialog)(&screen).map_or(Ok(screen), |_| Err(SendError::dialog_open()))
     };
     let screen = look(screens)?;
     match (screen.typed(), text.is_empty()) {
         _ if (profile.is_busy)(&screen) => return Err(SendError::BUSY),
         // This may be our last message, which the transcript can show before the screen is redrawn.
-        (Some(_), false) => return Err(SendError::Passing("someone has typed at its prompt, and has not sent it")),
+        (Some(_), false) => {
+            return Err(SendError::Passing("someone has typed text at the agent's prompt and has not sent it"));
+        }
         (None, true) => return Ok(()),
         (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(SendError::BUSY),
         (None, false) => {
@@ -54,7 +60,7 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
         if look(screens)?.typed().is_some() {
             return screens.press_enter(processes[0]).map_err(|error| format!("{error:#}").into());
         } else if began.elapsed() > ECHO_TIMEOUT {
-            return Err("the text did not show at its prompt, so Enter was not pressed".into());
+            return Err("the text did not appear at the agent's prompt, so Enter was not pressed".into());
         }
     }
 }

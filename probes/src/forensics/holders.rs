@@ -29,7 +29,7 @@ pub fn port(port: u16, basis: Basis) -> Finding {
     let Some(holder) = holder else {
         let by = match inodes.is_empty() {
             _ if processes::is_portable() => "a process that cannot be seen",
-            true => "something that has let go of it since",
+            true => "a process that has since released it",
             false => "another user's process",
         };
         return finding(by).fixed_by("use another port");

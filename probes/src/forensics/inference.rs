@@ -9,7 +9,7 @@ use std::path::Path;
 
 /// Older lines are more likely about an error that the agent recovered from.
 const LINES_READ: usize = 40;
-const FROM_OUTPUT: &str = "its last output says so";
+const FROM_OUTPUT: &str = "according to the agent's last output";
 
 type Explain = fn(&str, Basis) -> Finding;
 
@@ -127,6 +127,10 @@ fn explain_denial(directory: &Path, line: &str) -> Option<Finding> {
         .rev();
     paths.find_map(|path| {
         let denial = needs.iter().find_map(|need| access::find_denial(&path, *need))?;
-        Some(denial.finding(Basis::Inferred, &format!("its last output complains of {}", path.display()), false))
+        Some(denial.finding(
+            Basis::Inferred,
+            &format!("the agent's last output has an error about {}", path.display()),
+            false,
+        ))
     })
 }

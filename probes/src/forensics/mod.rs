@@ -175,7 +175,9 @@ impl Examiner {
             };
             findings.push(
                 crash
-                    .fixed_by("try another version of it; `ulimit -c unlimited` keeps a core dump for its makers")
+                    .fixed_by(
+                        "try another version of the agent; `ulimit -c unlimited` keeps a core dump for a bug report",
+                    )
                     .with(confidence),
             );
         }

@@ -161,7 +161,7 @@ impl Client {
         if status.is_success() {
             Ok(())
         } else {
-            Err(ExportError { reason: format!("it answered {status}"), is_final })
+            Err(ExportError { reason: format!("the collector answered {status}"), is_final })
         }
     }
 }

@@ -139,8 +139,10 @@ impl Endpoint {
 }
 
 fn milliseconds(name: &str, text: Option<String>) -> Result<Option<Duration>> {
-    let count =
-        text.map(|text| text.parse::<u32>()).transpose().with_context(|| format!("{name} is not milliseconds"))?;
+    let count = text
+        .map(|text| text.parse::<u32>())
+        .transpose()
+        .with_context(|| format!("{name} must be a whole number of milliseconds"))?;
     Ok(count.filter(|count| *count > 0).map(|count| Duration::from_millis(count.into())))
 }
 
@@ -148,7 +150,7 @@ fn milliseconds(name: &str, text: Option<String>) -> Result<Option<Duration>> {
 fn key_values(name: &str, list: Option<&str>) -> Result<BTreeMap<String, String>> {
     let pair = |item: &str| {
         let (key, value) =
-            item.split_once('=').with_context(|| format!("{name} is not KEY=VALUE with commas between"))?;
+            item.split_once('=').with_context(|| format!("{name} must be KEY=VALUE pairs separated by commas"))?;
         ensure!(!key.trim().is_empty(), "{name} has a value with no key");
         Ok((key.trim().to_owned(), percent_encoding::percent_decode_str(value.trim()).decode_utf8_lossy().into_owned()))
     };
