@@ -7,17 +7,17 @@ use loopwarden_model::text::{counted, rounded};
 use serde::Serialize;
 use std::time::Duration;
 
-/// 1 − 0.9 is a little under 0.1, and one bad run in ten must still be the whole budget and no more.
+/// Absorbs rounding: 1 − 0.9 is a little under 0.1, yet one bad run in ten must be exactly the whole budget.
 const SLACK: f64 = 1e-9;
 
-/// A long window, with one a twelfth as long that shows whether the burn goes on.
+/// A burn-rate alert. A second window, a twelfth as long as `long`, shows whether the burn continues.
 pub struct Horizon {
     pub name: &'static str,
     pub severity: &'static str,
     long: Duration,
-    /// The part of the budget whose loss within the long window is an alarm.
+    /// The alert fires when this share of the budget is lost within the long window.
     budget_lost: f64,
-    /// With every run bad, burn is only 1 / (1 − objective). The threshold stays this far from 1 toward that.
+    /// Caps the threshold at this fraction of the way from 1 to the highest possible rate, 1 / (1 − objective).
     toward_worst: f64,
 }
 
@@ -46,7 +46,7 @@ pub struct Standing {
     pub bad: u32,
     /// Null with no runs.
     pub achieved: Option<f64>,
-    /// 1 is all of it, and below 0 is overspent.
+    /// 1 is the whole budget, and below 0 is overspent.
     pub budget_left: Option<f64>,
     pub spent: bool,
     pub when_spent: String,

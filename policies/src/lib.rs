@@ -1,4 +1,4 @@
-//! What users ask for (the policy) and what follows from it (the pure engines).
+//! The policy's settings, and the pure engines that act on them.
 
 mod engine;
 pub mod error_budget;

@@ -1,4 +1,4 @@
-//! Tells when two runs have been given the same work.
+//! Detects when two runs have been given the same work.
 
 use loopwarden_model::{AgentKind, RunReport};
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ pub struct Assignment {
 impl Assignment {
     pub fn of(run: &RunReport) -> Self {
         let given = run.command.iter().skip(1).filter(|word| run.agent != AgentKind::Custom && word.contains(' '));
-        // Two long prompts that start alike may share only a template.
+        // Ignore a prompt that was cut short: two long prompts that start alike may share only a template.
         let heard = run.prompt.as_ref();
         let is_heard =
             |word: &&String| heard.is_none_or(|heard| heard.split(' ').next() == word.split_whitespace().next());
@@ -33,12 +33,12 @@ impl Assignment {
         let words: Vec<_> =
             prompt.split(|letter: char| !letter.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let names_one = |pair: &&[&str]| matches!(pair[0], "issue" | "issues") && pair[1].parse::<u64>().is_ok();
-        // Later ones are mostly mentioned in passing.
+        // Only the first issue counts, since later ones are mostly mentioned in passing.
         let issues = words.windows(2).find(names_one).map(|pair| pair[1].to_owned()).into_iter().collect();
         Self { issues, words: words.into_iter().map(str::to_owned).collect() }
     }
 
-    /// How the two are alike, if they are.
+    /// What the two assignments have in common, in words, if they are duplicates.
     pub fn shared_with(&self, other: &Self) -> Option<String> {
         if !self.issues.is_empty() && !other.issues.is_empty() {
             return self.issues.intersection(&other.issues).next().map(|issue| format!("work on issue {issue}"));

@@ -1,4 +1,4 @@
-//! All that is known of a run in one file, and the artifacts for a job whose disk ends with it.
+//! Builds a run's bug-report bundle, and the artifacts for a CI runner whose disk is discarded afterwards.
 //!
 //! Both are made from the journal and the log, which were redacted as they were written.
 
@@ -75,7 +75,7 @@ impl Bundle {
         write(&folder.join("summary.md"), self.summary()?)?;
         let patch = folder.join("checkpoint.patch");
         let Some((repository, newest)) = self.report.repository.as_ref().zip(self.report.checkpoints.last()) else {
-            // An earlier run's patch must not pass for this one's.
+            // Remove an earlier run's patch, so that it is not mistaken for this run's.
             let _ = fs::remove_file(patch);
             return Ok(());
         };
@@ -84,7 +84,7 @@ impl Bundle {
         write(&patch, command::output(&mut diff, b"", Instant::now() + PATCH_WITHIN)?)
     }
 
-    /// An indented block holds any text without its being read as Markdown.
+    /// The summary in Markdown. The run's text goes in indented blocks, so that it is never read as markup.
     fn summary(&self) -> Result<String> {
         let indented = |lines: &mut dyn Iterator<Item = &str>| {
             lines.flat_map(|line| ["    ".to_owned(), printable(line), "\n".to_owned()]).collect::<String>()

@@ -19,12 +19,12 @@ mod siblings;
 mod store;
 mod views;
 
-/// What these mutexes guard stays whole if a holder panics, and a supervisor must go on.
+/// Ignores poisoning: the guarded data stays consistent if a holder panics, and supervision must go on.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// For a thread of its own.
+/// An async runtime for the calling thread alone.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().max_blocking_threads(8).enable_all().build()
 }

@@ -83,5 +83,5 @@ interface Run extends Status {
   rounds: { source: string; action: string | null; evidence: string[]; unconfirmed: string[] }[];
 }
 
-/** What is shown, under a key that stays the same while it does. */
+/** An element to show, with a key that identifies it across refreshes. */
 type Piece = [key: string, element: HTMLElement];

@@ -1,4 +1,4 @@
-// Builds elements and words. Strings only ever become text nodes, so nothing that an agent wrote can be markup.
+// Builds elements and formats values. Strings only ever become text nodes, so an agent's text is never markup.
 
 /** @type {(id: string) => HTMLElement} */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));

@@ -1,4 +1,4 @@
-//! Proposes one change at a time, each from five like runs or more.
+//! Proposes policy changes, each based on at least five similar runs.
 
 use super::case::{Case, Fate, Reply};
 use super::variant::{Change, STEPS, THRESHOLDS, Variant, threshold};
@@ -9,7 +9,7 @@ use loopwarden_model::text::{counted, excerpt};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// To spare the last healthy run in a hundred would blind the rule to most loops.
+/// One false stop is tolerated per this many healthy runs. Avoiding that one too would miss most loops.
 const HEALTHY_RUNS_FOR_A_FALSE_STOP: usize = 100;
 
 /// Field names here are public interface.
@@ -19,7 +19,7 @@ pub struct Candidate {
     pub variant: Variant,
     pub why: String,
     pub evidence: Vec<RunId>,
-    /// On all runs, and on those from which its value was not chosen. Advice has neither.
+    /// The replay of all runs, and of the runs not used to choose the value. Advice has neither.
     pub replay: Option<Trial>,
     pub held_out: Option<Trial>,
 }
@@ -35,7 +35,7 @@ pub fn suggest(cases: &[Case], loaded: &Loaded) -> Vec<Candidate> {
     [looser, advise(cases, loaded), stricter].into_iter().flat_map(rank).collect()
 }
 
-/// Every third run is held out.
+/// The training runs or the held-out runs. Every third run is held out.
 fn part(cases: &[Case], is_held_out: bool) -> impl Iterator<Item = &Case> {
     cases.iter().enumerate().filter(move |(place, _)| (place % 3 == 2) == is_held_out).map(|(_, case)| case)
 }
@@ -50,7 +50,7 @@ fn false_stops<'a>(cases: impl Iterator<Item = &'a Case>, loaded: &Loaded) -> Ve
         .collect()
 }
 
-/// `helps` says whether one run's trial is evidence for it.
+/// Makes a candidate if the change does no worse on replay. `helps` says whether a run counts as evidence.
 fn verified(
     cases: &[Case],
     loaded: &Loaded,
@@ -76,7 +76,7 @@ fn verified(
     })
 }
 
-/// The smallest rise that spares all the healthy runs that this threshold can, or all but one in a hundred.
+/// The smallest increase that avoids all the false stops that this threshold can, or all but one in a hundred.
 fn loosen(cases: &[Case], loaded: &Loaded, key: &str) -> Option<Candidate> {
     let own = threshold(loaded, key)?;
     let rises: Vec<_> = if key == STEPS {
@@ -95,7 +95,7 @@ fn loosen(cases: &[Case], loaded: &Loaded, key: &str) -> Option<Candidate> {
     let left = |policy: &Loaded| false_stops(drawn.iter().copied(), policy).len();
     let tolerated = left(widest).max(healthy / HEALTHY_RUNS_FOR_A_FALSE_STOP).min(drawn.len().checked_sub(1)?);
     let enough = rises.iter().position(|(_, policy)| left(policy) <= tolerated)?;
-    // A smaller rise may still be sound where that one would miss a loop.
+    // If that increase would miss a loop, a smaller increase may still pass.
     rises[..=enough].iter().rev().find_map(|(change, _)| {
         verified(cases, loaded, change.clone(), "that went on to succeed would no longer be stopped", |trial| {
             trial.candidate.false_stops < trial.current.false_stops
@@ -103,7 +103,7 @@ fn loosen(cases: &[Case], loaded: &Loaded, key: &str) -> Option<Candidate> {
     })
 }
 
-/// A fall by half or a quarter, where no healthy run came within a quarter of the new value.
+/// Lowers the threshold by half or a quarter, if no healthy run came within a quarter of the new value.
 fn tighten(cases: &[Case], loaded: &Loaded, key: &str) -> Option<Candidate> {
     let own = threshold(loaded, key)?;
     let healthy = cases.iter().filter(|case| case.has_succeeded()).count();
@@ -135,7 +135,7 @@ fn are_alike(one: &Reply, other: &Reply) -> bool {
     one.intersection(&other).count() * 2 >= one.union(&other).count()
 }
 
-/// For a narrow cause, the most typical of the replies that cured it. A broad one needs five replies that are alike.
+/// Proposes the most typical of the replies that fixed a cause. A broad cause needs five similar replies.
 fn advise(cases: &[Case], loaded: &Loaded) -> Vec<Candidate> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (case, reply) in cases.iter().filter_map(|case| Some((case, case.reply.as_ref()?))) {

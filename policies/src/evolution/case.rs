@@ -1,4 +1,4 @@
-//! One ended run as something to learn from: what became of each attempt, and what a person told it.
+//! An ended run, prepared for learning: how each attempt ended, and what a person replied.
 
 use crate::replay::PolicyReplay;
 use crate::{Engine, Loaded, Policy};
@@ -19,11 +19,11 @@ pub enum Class {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Fate {
-    /// It brought the result, or a person approved it. To stop it is wrong.
+    /// The attempt succeeded, or a person approved it. Stopping it would be a false stop.
     Healthy,
-    /// We stopped it for a stall, so what it would have done next is not known.
+    /// Stopped for a stall, so what the agent would have done next is unknown.
     CutShort,
-    /// A person, a deadline or a budget had to end it.
+    /// Ended by a person, a deadline or a budget.
     Abandoned,
     #[default]
     Failed,
@@ -32,7 +32,7 @@ pub(super) enum Fate {
 #[derive(Default)]
 pub(super) struct Attempt {
     pub fate: Fate,
-    /// Its observations, timed from its own start.
+    /// The attempt's observations, timed from its start.
     records: Vec<Record>,
     had_stall: bool,
 }
@@ -40,7 +40,7 @@ pub(super) struct Attempt {
 /// The last thing that a person told the run.
 pub(super) struct Reply {
     pub about: IncidentKind,
-    /// Narrow, and then broad.
+    /// Digests of the failure's narrow cause and its broad cause.
     pub causes: [String; 2],
     pub text: String,
 }
@@ -53,11 +53,11 @@ pub struct Case {
     feedback: Vec<String>,
 }
 
-/// Where a policy first takes an attempt for stalled, or else the attempt's end.
+/// The point where a policy first finds a stall in an attempt, or else the attempt's end.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Stop {
     pub is_flagged: bool,
-    /// Nothing new came after it.
+    /// No evidence followed the stall.
     pub is_final: bool,
     pub since_news: Duration,
     pub steps: u64,
@@ -160,7 +160,7 @@ impl Case {
         self.feedback.iter().any(|text| text.contains(advice))
     }
 
-    /// Whether it succeeded after its last reply, itself or as the run that the reply started.
+    /// Whether this run, or a run that its last reply started, succeeded.
     pub(super) fn was_cured(&self, all: &[Self]) -> bool {
         let is_sequel = |other: &Self| other.report.follows.as_ref() == Some(&self.report.id) && other.reply.is_none();
         self.has_succeeded() || all.iter().any(|other| is_sequel(other) && other.has_succeeded())

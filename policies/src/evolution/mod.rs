@@ -1,4 +1,4 @@
-//! Learns from past runs: classes them, proposes small changes, and tries each by replay. It is as pure as the engines.
+//! Learns from past runs: classifies them, proposes small changes, and tests each by replay. It does no I/O.
 
 mod candidates;
 mod case;
@@ -12,5 +12,5 @@ pub use case::{Case, Class};
 pub use trial::{Score, Trial};
 pub use variant::{Change, Overlay, Variant, scope};
 
-/// Fewer runs than this show nothing.
+/// The fewest runs that a suggestion or recommendation may be based on.
 pub const ENOUGH: usize = 5;

@@ -12,11 +12,11 @@ use std::time::Duration;
 pub struct Score {
     pub false_stops: usize,
     pub loops_caught: usize,
-    /// Loops that the other policy catches, whose journals end at our own stop and before this one would.
+    /// Loops that the other policy catches, but whose journals end at a real stop before this policy would decide.
     pub loops_unknown: usize,
-    /// The mean, from a loop's last evidence.
+    /// The mean time from a loop's last evidence to its detection.
     pub seconds_to_catch: Option<f64>,
-    /// In healthy attempts up to a false stop, and in loops up to their end.
+    /// Counted in healthy attempts up to a false stop, and in loops up to their end.
     pub wasted_steps: u64,
     pub wasted_tokens: u64,
 }
@@ -32,7 +32,7 @@ pub struct Trial {
     pub candidate: Score,
 }
 
-/// At least as patient as both this policy and the default. What even that flags in a run that failed is a loop.
+/// The more lenient of this policy and the default, key by key. A failed attempt that even it flags is a loop.
 fn reference(loaded: &Loaded) -> Policy {
     let (mut lenient, defaults) = (loaded.clone(), Loaded::defaults(String::new()));
     for key in THRESHOLDS
@@ -86,7 +86,7 @@ impl Trial {
         }
     }
 
-    /// Why the candidate does worse, if it does. A false stop is worse than a late one, so fewer of them excuse a delay.
+    /// Why the candidate does worse, if it does. Fewer false stops justify catching loops later.
     pub fn objection(&self, may_be_later: bool) -> Option<&'static str> {
         let (before, after) = (self.current, self.candidate);
         let is_later = after.wasted_steps > before.wasted_steps

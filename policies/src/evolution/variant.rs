@@ -1,4 +1,4 @@
-//! What a variant may change. Only the stall thresholds and advice can be named, so nothing else can be reached.
+//! Variants of a policy. A variant can change only the stall thresholds and the advice.
 
 use crate::settings::escalation::Advice;
 use crate::{Loaded, Period};
@@ -30,7 +30,7 @@ pub enum Change {
         key: String,
         value: Value,
     },
-    /// `cause` is a digest, so it tells nothing of the runs that it came from.
+    /// `cause` is a digest, so it reveals nothing about the runs that it came from.
     Advice {
         cause: String,
         about: IncidentKind,
@@ -44,11 +44,11 @@ pub struct Variant {
     pub id: String,
     pub change: Change,
     pub scope: String,
-    /// The variants that were in force beneath it, oldest first.
+    /// The variants that were in force when this variant was made, oldest first.
     pub lineage: Vec<String>,
 }
 
-/// An adopted change, which holds while the policy beneath it has this scope.
+/// An adopted change. It applies only while the policy's own thresholds have this scope.
 pub struct Overlay {
     pub id: String,
     pub scope: String,
@@ -71,7 +71,7 @@ pub(super) fn threshold(loaded: &Loaded, key: &str) -> Option<u64> {
     amount(key, loaded.value(key)?)
 }
 
-/// Equal for policies with the same thresholds, however they are written and whatever else they hold.
+/// A digest of the policy's thresholds, however they are written. Other keys do not affect it.
 pub fn scope(loaded: &Loaded) -> String {
     short_digest(&format!("{:?}", THRESHOLDS.map(|key| threshold(loaded, key))))
 }
@@ -89,7 +89,7 @@ impl Change {
         Self::Threshold { key: key.to_owned(), value: if key == STEPS { amount.cast_signed().into() } else { time() } }
     }
 
-    /// The key and value that it stands for, or why it may not be laid over this policy.
+    /// The key and value that this change sets, or why it cannot be applied to this policy.
     pub(crate) fn setting(&self, loaded: &Loaded) -> Result<(String, Value), String> {
         match self {
             Self::Threshold { key, .. } if !THRESHOLDS.contains(&key.as_str()) => {
@@ -125,7 +125,7 @@ impl Change {
     }
 }
 
-/// A person approves what they can see, so advice may hold nothing that they cannot.
+/// A person approves advice by reading it, so it may hold no invisible characters.
 fn is_plain(text: &str) -> bool {
     let is_visible = |letter: char| "'\"\\".contains(letter) || format!("a{letter}").escape_debug().count() == 2;
     (1..=LONGEST_ADVICE).contains(&text.chars().count())

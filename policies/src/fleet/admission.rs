@@ -1,4 +1,4 @@
-//! Gives out turns: fairly among labels, oldest first within one, and gradually after a wait.
+//! Admits queued runs: fairly among labels, oldest first within a label, and one at a time after a wait.
 
 use super::{Effect, Fleet, Guest, breakers};
 use crate::Policy;
@@ -6,7 +6,7 @@ use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Cause, CauseKind, Directive, IncidentKind, Member, Quota, RunId};
 use std::time::Duration;
 
-/// How long a share of a plan is believed when no reset time came with it.
+/// How long a quota reading stays valid if it came with no reset time.
 const READING_LASTS: Duration = Duration::from_hours(1);
 
 impl Fleet {
@@ -41,7 +41,7 @@ impl Fleet {
         (self.placed(|peer| peer.label == guest.member.label), guest.waiting.as_ref().map(|(since, _)| *since))
     }
 
-    /// `None` while its budgets have yet to be read, or it is another host's turn.
+    /// `None` until the run's shared budgets have been read, and while this host lacks the cluster lock.
     fn decide(&mut self, run: &RunId) -> Option<Directive> {
         let (guest, now) = (&self.guests[run], self.now);
         let (since, told) = guest.waiting.as_ref()?;
@@ -57,7 +57,7 @@ impl Fleet {
         let is_release = told.is_some() || guest.is_admitted;
         let rate = self.rate_of(self.asked(guest, |_| true, |policy| policy.admission.launches.0));
         let obstacle = self.tripped(guest).or_else(|| self.low_on_quota(guest)).or_else(|| self.crowded(guest));
-        // A newcomer does not pass those that are being let go one by one.
+        // A new run must not overtake queued runs that are being released one by one.
         let is_queue_ahead = || {
             self.guests
                 .values()

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 /// A breaker that opens again within this time does so for the same cause.
 const SETTLES_IN: Duration = Duration::from_mins(1);
-/// One that nobody has come to probe is forgotten.
+/// A half-open breaker that gets no probe for this long is closed.
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
-/// A provider's word that a passing trouble lasts longer than this is checked by a probe.
+/// The longest that a provider's retry time for a transient error is trusted before a probe checks it.
 const LONGEST_PASSING: Duration = Duration::from_hours(1);
 
 pub fn of_task(member: &Member) -> String {
@@ -47,14 +47,14 @@ struct Trip {
     reason: Reason,
     why: String,
     until: Timestamp,
-    /// The time was the provider's or a person's, so no success cuts it short.
+    /// The provider or a person set `until`, so a success does not close the breaker early.
     is_firm: bool,
     probe: Option<(RunId, Timestamp)>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Breaker {
-    /// What has failed in a row: runs, tasks or calls.
+    /// The runs, tasks or calls that have failed in a row.
     failed: Vec<String>,
     forget_at: Timestamp,
     trips: u32,
@@ -68,17 +68,16 @@ pub struct Breakers(BTreeMap<String, Breaker>);
 #[derive(Serialize)]
 pub struct BreakerReport {
     pub name: String,
-    /// `closed`, `open` or `half_open`.
     pub state: &'static str,
     pub failures: usize,
     cause: Option<Reason>,
     pub summary: Option<String>,
-    /// Null for one that stays open until it is reset.
+    /// Null for a breaker that is closed, or open until it is reset.
     pub until: Option<Timestamp>,
 }
 
 impl Breakers {
-    /// What a name begins with, before its colon.
+    /// The prefixes of breaker names, before the colon.
     pub const SCOPES: [&str; 3] = ["task", "command", "provider"];
 
     pub fn report(&self, now: Timestamp) -> Vec<BreakerReport> {
@@ -105,7 +104,7 @@ impl Breakers {
             Some(Trip { reason: Reason::ByHand, why, until, is_firm: true, probe: None });
     }
 
-    /// Takes over what other hosts changed since `agreed`. Where both changed a breaker, the longer opening wins.
+    /// Takes in other hosts' changes since `agreed`. If both sides changed a breaker, the later `until` wins.
     pub(super) fn merge(&mut self, agreed: &Self, theirs: &Self) {
         let until = |breaker: Option<&Breaker>| Some(breaker?.open.as_ref()?.until);
         for name in agreed.0.keys().chain(theirs.0.keys()) {
@@ -135,7 +134,7 @@ impl Breakers {
         self.trip_of(name).is_none()
     }
 
-    /// A spent quota or a lost login holds no call, so that the agent sees the provider's own answer.
+    /// Why calls must wait, if they must. A spent quota or lost login holds none, so the agent sees the real error.
     pub(super) fn holds_calls(&self, name: &str, now: Timestamp) -> Option<String> {
         let open = self.trip_of(name).filter(|open| now < open.until)?;
         (!matches!(open.reason, Reason::Provider(kind) if !kind.is_passing())).then(|| open.describe(name, now))
@@ -155,7 +154,7 @@ impl Breakers {
         }
     }
 
-    /// Returns how many have failed in a row, or `None` if it is open and this is only an echo of why.
+    /// Records a failure and returns how many there are in a row. `None` while open: the cause is already known.
     fn count(&mut self, name: &str, what: String, now: Timestamp, settings: &BreakerSettings) -> Option<usize> {
         let breaker = self.0.entry(name.to_owned()).or_default();
         breaker.forget_at = now + settings.window.0;
@@ -181,7 +180,7 @@ impl Trip {
 }
 
 impl Fleet {
-    /// Returns whether there was such a breaker.
+    /// Returns whether the breaker existed.
     pub fn reset_breaker(&mut self, name: &str) -> bool {
         self.memory.raised.entry(name.to_owned()).and_modify(|until| *until = self.now);
         self.memory.breakers.0.remove(name).is_some()
@@ -222,7 +221,7 @@ impl Fleet {
             Reason::Provider(ProviderErrorKind::LoginLost) => IncidentKind::Login,
             Reason::CrashLoop | Reason::StartsFail | Reason::ByHand => IncidentKind::Breaker,
         };
-        // A graver trouble is another cause.
+        // A spent quota or lost login gets its own incident, even if the breaker is already open for throttling.
         let topic = if matches!(reason, Reason::Provider(trouble) if !trouble.is_passing()) {
             format!("{name}\n{kind}")
         } else {

@@ -7,16 +7,16 @@ use loopwarden_model::{Directive, IncidentKind, RunId, Spend};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-/// A budget's incident stays open this long after it was last seen to be that full.
+/// A budget's incident stays open this long after the last reading that called for it.
 const LINGERS: Duration = Duration::from_mins(10);
 
-/// What a task, or with none the fleet, has spent within a time.
+/// Asks the ledger what a task (with `None`, the whole fleet) has spent within a period.
 pub type Question = (Option<String>, Duration);
 
 #[derive(Default)]
 pub struct Standing {
     pub is_read: bool,
-    /// What the run was last told: why, and whether it is spent or only nearly so.
+    /// The last notice: its summary, and whether the budget is spent or only nearly spent.
     told: Option<(String, bool)>,
 }
 
@@ -27,7 +27,7 @@ impl Standing {
 }
 
 impl Fleet {
-    /// Each with its task, if it is a task's, and its window.
+    /// The task and fleet budgets that bind this run, each with the query for its spend.
     fn shared_budgets(&self, guest: &Guest) -> impl Iterator<Item = (Allowance, Question)> {
         let task = guest.member.task.clone();
         let of_task = self
@@ -56,7 +56,7 @@ impl Fleet {
         })
     }
 
-    /// What the ledger should be asked, and for which runs.
+    /// The spend to read from the ledger, and the runs that the results are for.
     pub fn questions(&self) -> (BTreeSet<Question>, Vec<RunId>) {
         let of_budget = |(allowance, (task, window)): (Allowance, Question)| {
             allowance.burn.map(|burn| (task.clone(), burn.period)).into_iter().chain([(task, window)])
@@ -86,7 +86,7 @@ impl Fleet {
                 let (is_spent, owner) =
                     (share >= 1.0, task.map(|task| format!("for task {task}, ")).unwrap_or_default());
                 let kind = if is_spent { IncidentKind::Budget } else { IncidentKind::BudgetWarning };
-                // In whole minutes, so that what is remembered does not change at every reading.
+                // Rounded to minutes, so that the stored state does not change at every reading.
                 let until = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now) + LINGERS;
                 self.raise(run, &format!("{owner}{kind}"), kind, &format!("{owner}{summary}"), until);
                 (summary, is_spent)
@@ -98,7 +98,7 @@ impl Fleet {
             {
                 self.effects.push(Effect::Tell(run.clone(), Directive::Budget { summary, is_spent }));
             } else if !guest.is_admitted {
-                // It is told once it has started.
+                // Forget the warning, so that it is sent once the run has started.
                 guest.budget.told.take_if(|(_, is_spent)| !*is_spent);
             }
         }

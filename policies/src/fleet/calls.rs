@@ -1,4 +1,4 @@
-//! Lets gateways' calls through to a provider, in the order in which they came.
+//! Admits the gateways' model calls to a provider, in order of arrival.
 
 use super::cluster::Use;
 use super::pace::Pace;
@@ -9,23 +9,23 @@ use loopwarden_model::{Directive, Member, ProviderError, RunId, Spend};
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// A call that has had no answer for this long is only slow, and the next need not wait to hear how it went.
+/// After this long without a response, a call is taken to be merely slow and no longer holds up the next.
 const NEWS_COMES_WITHIN: Duration = Duration::from_secs(1);
 const PROBE_EXPIRES: Duration = Duration::from_secs(10);
-/// After this long without an answer, nothing is known of the provider again.
+/// After this long without any response, `trust` is reset to zero.
 const TRUST_LASTS: Duration = Duration::from_mins(1);
 const LEASE: Duration = Duration::from_hours(1);
-/// What a call used is in the ledger's figures by then.
+/// A call's usage reaches the ledger within this time.
 const IN_LEDGER_WITHIN: Duration = Duration::from_secs(2);
 
 struct Call {
     run: RunId,
     id: u64,
     estimate: Spend,
-    /// The last reason that it was given for waiting.
+    /// The last reason for waiting that was sent to the run.
     told: Option<String>,
     sent_at: Option<Timestamp>,
-    /// Whether its answer was a good one, once it has one.
+    /// `None` until the provider has responded.
     went_well: Option<bool>,
 }
 
@@ -33,7 +33,8 @@ struct Call {
 pub struct Provider {
     calls: Vec<Call>,
     pub requests: Pace,
-    /// How many may be on their way with no answer yet, beyond one. Each answer adds one, so that a crowd meets a 429 only once.
+    /// How many calls beyond the first may await a response. Each success adds one and an error resets it,
+    /// so that many waiting runs meet a 429 only once.
     trust: usize,
     answered_at: Timestamp,
     settled: VecDeque<(Timestamp, RunId, Spend)>,
@@ -56,7 +57,7 @@ impl Provider {
         self.calls.iter().filter(|call| call.sent_at.is_some())
     }
 
-    /// The estimates of calls in flight, and what those that ended after `since` used.
+    /// The estimates of calls in flight, and the usage of calls that ended after `since`.
     fn pending(&self, since: Timestamp) -> impl Iterator<Item = (&RunId, Spend)> {
         let settled =
             self.settled.iter().rev().take_while(move |(at, ..)| *at > since).map(|(_, run, used)| (run, *used));
@@ -77,7 +78,7 @@ impl Fleet {
         account.filter(|_| trouble.is_some()).inspect(|account| self.judge_provider(run, account, trouble));
     }
 
-    /// Only now is a success known, since an overload may come inside a stream.
+    /// A success is known only when the call ends, since an overload may be reported inside a stream.
     pub(super) fn settle(&mut self, run: &RunId, id: u64, used: Spend) {
         let ended = self.providers.iter_mut().find_map(|(account, provider)| {
             let call = provider.calls.extract_if(.., |call| call.run == *run && call.id == id).next()?;
@@ -89,7 +90,7 @@ impl Fleet {
         }
     }
 
-    /// What the ledger may not show yet of a task's spend, or the fleet's.
+    /// The spend of a task, or of the fleet, that may not be in the ledger yet.
     pub(super) fn unsettled(&self, task: Option<&String>) -> Spend {
         let (since, is_of) = (self.now - IN_LEDGER_WITHIN, |other: &String| task.is_none_or(|task| task == other));
         let here = self.providers.values().flat_map(|provider| provider.pending(since));
@@ -170,7 +171,7 @@ impl Fleet {
         let is_too_many = |rate: Rate| {
             let theirs = elsewhere().filter(|call| call.counts_after(now - rate.period)).map(|call| call.spend);
             let used: Spend = provider.pending(now - rate.period).map(|(_, spend)| spend).chain(theirs).sum();
-            // With none in flight the estimate is left out, or one large request would never go.
+            // With no call in flight the estimate is ignored, or a request above the limit could never be sent.
             let wanted = if in_flight > 0 { estimate.tokens } else { 1 };
             used.tokens.saturating_add(wanted) > rate.count.get().into()
         };

@@ -1,4 +1,4 @@
-//! What the engines of several hosts share. They take turns: each reads what the others hold, decides, and says what it holds.
+//! State shared between hosts. To sync, a host takes the cluster lock, reads the others' state, decides, and writes its own.
 
 use super::pace::Pace;
 use super::{Breakers, Effect, Fleet, Guest};
@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A host that has had no turn for this long goes on within its own share.
+/// A host that has not synced for this long continues within its own share of each limit.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(3);
-/// A host that has been silent this long holds nothing any more.
+/// The runs and calls of a host that has been silent this long no longer count.
 const FORGOTTEN_AFTER: Duration = Duration::from_mins(1);
 const TOPIC: &str = "cluster";
 
-/// What one host holds.
+/// What one host has admitted, as stored in Valkey.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Presence {
@@ -32,7 +32,7 @@ impl Presence {
     }
 }
 
-/// A call's estimate while it is in flight, and then what it used.
+/// A call's estimate while it is in flight, and its real usage afterwards.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Use {
     pub account: String,
@@ -49,7 +49,7 @@ impl Use {
 
 pub struct Cluster {
     last_turn: Timestamp,
-    /// By host. They are known only during this host's turn.
+    /// By host name. `Some` only while this host holds the cluster lock.
     others: Option<BTreeMap<String, Presence>>,
 }
 
@@ -58,7 +58,7 @@ impl Fleet {
         self.cluster.get_or_insert(Cluster { last_turn: now, others: None });
     }
 
-    /// `breakers` is `None` where the cluster has none on record. Returns what to put on record.
+    /// Call with the cluster lock held. `breakers` is `None` if the cluster has stored none. Returns the state to store.
     pub fn take_turn(
         &mut self,
         now: Timestamp,
@@ -75,7 +75,7 @@ impl Fleet {
             }
         }
         let mut placed = hosts.remove(host).map(|earlier| earlier.placed).unwrap_or_default();
-        // An earlier daemon's runs keep their places until they have had time to come back.
+        // The previous daemon's runs keep their slots until they have had time to reconnect.
         placed.retain(|member| self.is_incomplete && !self.guests.contains_key(&member.run));
         breakers.inspect(|theirs| self.memory.breakers.merge(&self.memory.agreed, theirs));
         self.memory.other_hosts = hosts.len().try_into().unwrap_or_default();
@@ -89,7 +89,7 @@ impl Fleet {
         (effects, presence, self.memory.breakers.clone())
     }
 
-    /// Opens an incident once the trouble has lasted.
+    /// Records a failed sync, and opens an incident once the host is cut off.
     pub fn miss_turn(&mut self, now: Timestamp, why: &str) -> Vec<Effect> {
         self.now = now;
         if self.is_cut_off() && (self.own_policy.is_some() || !self.guests.is_empty()) {
@@ -105,7 +105,7 @@ impl Fleet {
         self.cluster.as_ref().is_some_and(|cluster| self.now > cluster.last_turn + CUT_OFF_AFTER)
     }
 
-    /// Whether a place or a call may be given out now.
+    /// Whether a run or a call may be admitted now.
     pub(super) fn may_give(&self) -> bool {
         self.cluster.as_ref().is_none_or(|cluster| cluster.others.is_some()) || self.is_cut_off()
     }
@@ -119,7 +119,7 @@ impl Fleet {
         (most / self.sharers()).max(1)
     }
 
-    /// The slowest of them, or this host's share of it.
+    /// This host's share of the slowest rate.
     pub(super) fn rate_of(&self, rates: impl Iterator<Item = Rate>) -> Option<Rate> {
         let Rate { count, period } = Rate::slowest(rates)?;
         let longer = Rate { count, period: period.saturating_mul(self.sharers()) };

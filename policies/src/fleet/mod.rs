@@ -1,4 +1,4 @@
-//! The fleet engine: who may start and who may call, given what all the runs have said. It is as pure as the run engine.
+//! The fleet engine: decides which runs may start and which model calls may go. It does no I/O and reads no clock.
 
 mod admission;
 mod breakers;
@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// How often it looks again while anything waits for time to pass.
+/// How often the engine asks to be advanced while a run or a call is waiting.
 const RECHECK_EVERY: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,15 +39,15 @@ pub enum Effect {
     Clear(String),
 }
 
-/// What must outlive the daemon.
+/// The state that must survive a restart of the daemon.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
     pub breakers: Breakers,
-    /// The breakers as this host last put them on the cluster's record.
+    /// The breakers as this host last stored them in the cluster.
     pub agreed: Breakers,
     other_hosts: u32,
-    /// By account, each with the time at which it is forgotten.
+    /// Quota readings by account, each with its expiry.
     quotas: BTreeMap<String, Vec<(Quota, Timestamp)>>,
     /// Topics with an open incident, and when each is cleared unless it is raised again.
     raised: BTreeMap<String, Timestamp>,
@@ -57,17 +57,17 @@ struct Guest {
     member: Member,
     policy: Policy,
     is_admitted: bool,
-    /// Since when it has wanted a turn, and the last reason that it was given.
+    /// `Some` while the run waits for admission.
     waiting: Option<(Timestamp, Option<String>)>,
     budget: budgets::Standing,
 }
 
 #[derive(Default)]
 pub struct Fleet {
-    /// The daemon's, which holds for every run.
+    /// The daemon's own policy, which binds every run.
     pub own_policy: Option<Policy>,
     pub memory: Memory,
-    /// Runs that an earlier daemon had let in have yet to come back, so no place is given out.
+    /// Runs that the previous daemon admitted have yet to reconnect, so every concurrency limit counts as full.
     pub is_incomplete: bool,
     now: Timestamp,
     guests: BTreeMap<RunId, Guest>,
@@ -80,14 +80,14 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// `is_admitted`: its agent has been started, under an earlier daemon or none.
+    /// Adds a run. `is_admitted` means that its agent is already running, under an earlier daemon or none.
     pub fn arrive(&mut self, member: Member, policy: Policy, is_admitted: bool) {
         self.leave(&member.run);
         let budget = budgets::Standing::default();
         self.guests.insert(member.run.clone(), Guest { member, policy, is_admitted, waiting: None, budget });
     }
 
-    /// Frees all that it held.
+    /// Removes a run, and frees its slot, its calls and its role as a probe.
     pub fn leave(&mut self, run: &RunId) {
         self.guests.remove(run);
         self.providers.values_mut().for_each(|provider| provider.forget(run));
@@ -145,25 +145,25 @@ impl Fleet {
         std::mem::take(&mut self.effects)
     }
 
-    /// `None` when nothing waits, and a look each second is enough.
+    /// `None` when nothing is waiting; advancing once a second is then enough.
     pub fn next_deadline(&self) -> Option<Timestamp> {
         let is_waiting = self.guests.values().any(|guest| guest.waiting.is_some())
             || self.providers.values().any(calls::Provider::has_waiting);
         is_waiting.then(|| self.now + RECHECK_EVERY)
     }
 
-    /// Whether it has work with no run to bring it: an incident to clear soon, or a breaker that holds even plain runs.
+    /// Whether the daemon is needed with no runs: an incident will clear soon, or a breaker was tripped by hand.
     pub fn has_business(&self) -> bool {
         self.memory.raised.values().any(|until| *until < self.now + Duration::from_mins(15))
             || self.memory.breakers.has_one_tripped_by_hand()
     }
 
-    /// The run's own and the daemon's.
+    /// The run's policy and the daemon's.
     fn policies<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = &'a Policy> {
         [&guest.policy].into_iter().chain(&self.own_policy)
     }
 
-    /// What the runs of a group ask for. A run that asks for nothing of the kind, under a daemon that does not, is not held to it.
+    /// The values that a group's policies give one limit. Empty if neither this run nor the daemon sets the limit.
     fn asked<T>(
         &self,
         guest: &Guest,

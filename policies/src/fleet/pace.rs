@@ -1,4 +1,4 @@
-//! A rate limit on the engine's time. Its whole state is one moment, so that hosts can share it.
+//! A rate limiter on the engine's time. Its whole state is one timestamp, so that hosts can share it.
 
 use crate::settings::units::Rate;
 use governor::clock::FakeRelativeClock;
@@ -12,7 +12,7 @@ use std::cell::Cell;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-/// When all that was taken has been paid for, in nanoseconds since 1970.
+/// GCRA's theoretical arrival time: when all permits taken so far are replenished, in nanoseconds since 1970.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Pace(u64);
 
@@ -31,7 +31,7 @@ impl StateStore for Store<'_> {
     }
 }
 
-/// A tenth may go at once, and the rest is spread so that no period holds more than the count.
+/// A tenth of the count may go in a burst. The rest is spread so that no period exceeds the count.
 fn quota(Rate { count, period }: Rate) -> Option<Quota> {
     let burst = NonZeroU32::new(count.get() / 10).unwrap_or(NonZeroU32::MIN);
     let gap = (period / (count.get() - burst.get() + 1)).max(Duration::from_nanos(1));
@@ -39,11 +39,11 @@ fn quota(Rate { count, period }: Rate) -> Option<Quota> {
 }
 
 impl Pace {
-    /// Takes one if there is one.
+    /// Takes a permit if one is free. With no rate, one always is.
     pub fn take(&mut self, rate: Option<Rate>, now: Timestamp) -> bool {
         let Some(quota) = rate.and_then(quota) else { return true };
         let (now, clock) = (now.as_duration().unsigned_abs(), FakeRelativeClock::default());
-        // A slower rate that no longer holds, or a clock that was set back, leaves no greater debt than this rate could.
+        // Cap the backlog at what this rate could cause, in case the rate was slower before or the clock was set back.
         let paid_at = Cell::new(self.0.min(Nanos::from(now + quota.burst_size_replenished_in()).into()));
         let limiter = RateLimiter::<_, _, _, NoOpMiddleware<Nanos>>::new(quota, Store(&paid_at), clock.clone());
         clock.advance(now);

@@ -1,4 +1,4 @@
-//! Budgets, and how much of one a spend has used.
+//! Budget settings, and how much of a budget has been used.
 
 use super::units::{Money, OrOff, Period, Rate, Share};
 use loopwarden_model::Spend;
@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use std::num::NonZeroU64;
 
-/// For one run. It warns first, and then stops the run with a checkpoint.
+/// The budget of one run. It warns first, and then stops the run with a checkpoint.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BudgetSettings {
@@ -38,14 +38,14 @@ pub struct SharedBudget {
     pub calls: OrOff<NonZeroU64>,
     /// Tokens within a period, such as "200000/10m".
     pub burn: OrOff<Rate>,
-    /// How far back the spend is counted. It rolls, so that midnight does not double a night's budget.
+    /// How far back spend is counted. The window rolls, so that midnight does not double a night's budget.
     pub window: Period,
 }
 
 /// The limits of one budget.
 #[derive(Clone, Copy)]
 pub struct Allowance {
-    /// Its section in a policy.
+    /// The budget's section in a policy, for messages.
     key: &'static str,
     tokens: Option<NonZeroU64>,
     cost: Option<Money>,
@@ -95,7 +95,7 @@ impl Allowance {
         self.cost.is_some()
     }
 
-    /// Of tokens, money and calls.
+    /// The used shares of the limits on tokens, cost and calls.
     fn shares(&self, used: Spend) -> [Option<f64>; 3] {
         let of_money = |limit: Money| if limit.0 > 0.0 { used.cost / limit.0 } else { 1.0 };
         [
@@ -105,7 +105,7 @@ impl Allowance {
         ]
     }
 
-    /// The largest used share of a limit, in words too, if it is at least `from`.
+    /// The largest used share of any limit, with a summary, if it is at least `from`.
     pub fn used(&self, used: Spend, from: f64, currency: &str) -> Option<(f64, String)> {
         let shares = self.shares(used).into_iter().enumerate().filter_map(|(place, share)| Some((place, share?)));
         let (place, share) =
@@ -121,7 +121,7 @@ impl Allowance {
         ))
     }
 
-    /// The same for the tokens used within the burn rate's period.
+    /// Like [`Self::used`], for the tokens used within the burn rate's period.
     pub fn burned(&self, tokens: u64, from: f64) -> Option<(f64, String)> {
         let Rate { count, period } = self.burn?;
         let share = Some(share(tokens, count.get())).filter(|share| *share >= from)?;
@@ -129,7 +129,7 @@ impl Allowance {
         Some((share, format!("{}.burn is {state}: {tokens} tokens of {count} within {}", self.key, rounded(period))))
     }
 
-    /// Whether a call must wait for those in flight to settle. With none in flight it never does.
+    /// Whether a call must wait until the calls in flight have ended. With none in flight it never waits.
     pub fn must_wait(&self, spent: Spend, reserved: Spend, estimate: Spend) -> bool {
         reserved.calls > 0 && self.shares(spent + reserved + estimate).into_iter().flatten().any(|share| share > 1.0)
     }

@@ -1,4 +1,4 @@
-//! Prices: the user's `[[price]]` blocks, and beneath them the built-in table.
+//! Model prices: the user's `[[price]]` blocks, with the built-in table as fallback.
 
 use super::schema::Policy;
 use super::units::{Globs, Label, Money, OrOff};
@@ -19,7 +19,7 @@ type Rates = [f64; 4];
 pub struct CostSettings {
     /// The currency of `[[price]]` blocks, budgets and reports.
     pub currency: Label,
-    /// How much of that currency one US dollar is. Without it, another currency has no built-in prices.
+    /// The value of one US dollar in that currency. Without it, the built-in prices apply only to USD.
     pub per_dollar: OrOff<Money>,
 }
 
@@ -27,7 +27,7 @@ pub struct CostSettings {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Written {
-    /// Its name, or a glob. The first block that matches is used.
+    /// The model's name, or a glob. The first block that matches is used.
     model: Option<String>,
     /// Uncached input.
     input: Option<Money>,

@@ -13,7 +13,7 @@ use std::time::Duration;
 pub struct Verify {
     #[serde(deserialize_with = "not_blank")]
     pub command: String,
-    /// It has failed after this long. The default is 30 minutes.
+    /// The command fails if it takes longer than this. The default is 30 minutes.
     timeout: Option<Limit>,
 }
 
@@ -29,13 +29,13 @@ impl Verify {
     }
 }
 
-/// What the run may change. A hit hands it over at once.
+/// What the run may change. A violation hands the run over to a person at once.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScopeSettings {
     /// "auto", "draft" (a person approves or rejects the result) or "advise" (any change is out of scope).
     pub autonomy: Autonomy,
-    /// Paths that may change, as globs from the top of the worktree. With none, any may.
+    /// Paths that may change, as globs from the top of the worktree. An empty list allows all.
     pub allow: Paths,
 }
 
@@ -47,13 +47,13 @@ pub enum Autonomy {
     Advise,
 }
 
-/// What hands the run over even within its scope.
+/// Changes and commands that hand the run over to a person, even within its scope.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RiskSettings {
     /// Files and folders that must not change, as globs on the path or the name.
     pub paths: Guarded,
-    /// Whether deleting a test file is a hit.
+    /// Whether deleting a test file hands the run over.
     pub deleted_tests: bool,
     /// What a test file is, as globs on the path or the name.
     pub tests: Globs,
@@ -61,7 +61,7 @@ pub struct RiskSettings {
     pub commands: Globs,
 }
 
-/// As people write a folder: `src`, `src/`, `./src`, or `.` for all.
+/// Accepts the ways that people write a folder: `src`, `src/`, `./src`, or `.` for everything.
 fn from_the_top(pattern: &str) -> &str {
     match pattern.trim_start_matches("./").trim_matches('/') {
         "" | "." if !pattern.is_empty() => "**",
@@ -69,13 +69,13 @@ fn from_the_top(pattern: &str) -> &str {
     }
 }
 
-/// Globs that forbid, and so match generously: whatever is inside a match, too.
+/// Globs that forbid paths. They match broadly: everything inside a matching folder matches too.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(with = "Vec<String>", inline)]
 pub struct Guarded {
     anywhere: Globs,
-    /// Those written from `./` or `/`.
+    /// The globs that start with `./` or `/`.
     anchored: Globs,
 }
 
@@ -103,7 +103,7 @@ impl Guarded {
     }
 }
 
-/// Globs that allow, and so match no more than they say: `*` stays within a folder, and case counts.
+/// Globs that allow paths. They match narrowly: `*` stays within a folder, and case counts.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(with = "Vec<String>", inline)]
@@ -139,11 +139,11 @@ impl Paths {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RestartSettings {
-    /// How many times.
+    /// How many times a failure goes back to the agent.
     pub retries: u32,
-    /// The wait before the first. It doubles each time, up to 32 times.
+    /// The wait before the first retry. It doubles each time, up to 32 times this value.
     pub backoff: Period,
-    /// Also run a command again whose conversation cannot be resumed. Setting `retries` above 0 yourself turns this on.
+    /// Also rerun a command whose conversation cannot be resumed. Setting `retries` above 0 yourself turns this on.
     pub any_command: bool,
 }
 
@@ -151,10 +151,10 @@ pub struct RestartSettings {
 #[serde(deny_unknown_fields)]
 pub struct Advice {
     pub text: String,
-    /// Give it only for this kind of incident, such as "verification".
+    /// Give the advice only for this kind of incident, such as "verification".
     #[schemars(with = "Option<String>")]
     pub about: Option<loopwarden_model::IncidentKind>,
-    /// And only for the failure with this digest, as `policy suggest` makes them.
+    /// Give the advice only for the failure with this digest, which `policy suggest` computes.
     pub cause: Option<String>,
 }
 
@@ -166,13 +166,13 @@ pub struct MediatorSettings {
     pub command: OrOff<String>,
     /// A URL to post the message to, where there is no command.
     pub url: OrOff<Address>,
-    /// The key with which what is posted is signed.
+    /// The key that signs requests to the URL.
     pub secret: OrOff<Secret>,
-    /// With no answer by then, a person is asked.
+    /// If the mediator has not answered within this time, a person is asked.
     pub timeout: Period,
-    /// How many times it may be asked about one incident.
+    /// How many times the mediator may be asked about one incident.
     pub rounds: u32,
-    /// Let a URL have the agent's text too. A command always does.
+    /// Also send the agent's text to the URL. A command always gets it.
     pub content: bool,
 }
 
@@ -190,8 +190,8 @@ pub struct EscalateSettings {
     pub wait: Limit,
     /// The fallback notifiers are used once another has failed for this long.
     pub fallback_after: Period,
-    /// A URL that the daemon calls while it is well, so that something outside notices when it is not.
+    /// A URL that the daemon calls while it is healthy, so that an outside monitor notices when the calls stop.
     pub heartbeat: OrOff<Address>,
-    /// How often.
+    /// The time between heartbeats.
     pub heartbeat_every: Period,
 }

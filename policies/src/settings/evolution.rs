@@ -1,4 +1,4 @@
-//! The keys for learning from past runs, and for whose lessons are taken.
+//! The keys for learning from past runs, and for which publishers to trust.
 
 use super::units::OrOff;
 use schemars::JsonSchema;
@@ -16,7 +16,8 @@ pub struct EvolutionSettings {
     pub allow: Vec<PublisherKey>,
     /// Publishers that are refused, and whose adopted variants are suspended.
     pub deny: Vec<PublisherKey>,
-    /// Adopt a trusted publisher's threshold unasked, if it has the same scope, does no worse here and was never rolled back.
+    /// Adopt a trusted publisher's threshold without asking, if it has the same scope, does no worse here
+    /// and was never rolled back.
     pub automatic: bool,
 }
 

@@ -11,7 +11,7 @@ use toml::{Table, Value};
 const LARGEST_FILE: u64 = 1 << 20;
 const DEEPEST_EXTENDS: usize = 8;
 
-/// Visits each value under its dotted key. An empty table is a value, so that its name is checked too, and so is a secret.
+/// Visits each value under its dotted key. Secrets count as values, and so do empty tables, so their names are checked.
 pub fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
     for (name, value) in table {
         match value {
@@ -27,7 +27,7 @@ fn is_secret(table: &Table) -> bool {
     table.keys().all(|key| key == "env" || key == "file")
 }
 
-/// Whichever layer names a preset, the preset lies under all that the user wrote.
+/// The settings read so far. The preset is kept apart, since the user's settings override it whichever file names it.
 #[derive(Default)]
 pub struct Stack {
     pub preset: Vec<Setting>,

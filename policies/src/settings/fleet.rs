@@ -1,4 +1,4 @@
-//! The keys for what runs share: places, providers and money. Where live runs disagree, the strictest wins.
+//! The keys for what runs share: slots, providers and money. Where live runs disagree, the strictest wins.
 
 use super::notify::Address;
 use super::telemetry::Url;
@@ -8,11 +8,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Value;
 
-/// A run that would pass one of these waits, as `queued`.
+/// Limits on starting runs. A run that would exceed a limit waits, as `queued`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AdmissionSettings {
-    /// How fast agents may be started, such as "10/min".
+    /// The rate of agent starts, such as "10/min".
     pub launches: OrOff<Rate>,
     /// Runs at once.
     pub runs: Most,
@@ -22,7 +22,7 @@ pub struct AdmissionSettings {
     pub per_account: Most,
     /// Runs at once with one label.
     pub per_label: Most,
-    /// The gap between runs that are let go after waiting.
+    /// The gap between the starts of queued runs.
     pub release_every: Period,
     /// Refuse a run that has waited this long.
     pub max_wait: Limit,
@@ -31,11 +31,11 @@ pub struct AdmissionSettings {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BreakerSettings {
-    /// Failed runs of a task in a row, or tasks in a row whose command failed at its start, that hold launches.
+    /// Hold launches after this many failed runs of a task in a row, or tasks in a row whose command failed to start.
     pub failures: Most,
-    /// Throttled or overloaded calls in a row that hold launches. A spent quota or a lost login then does at once.
+    /// Hold launches after this many throttled or overloaded calls in a row, or one spent quota or lost login.
     pub provider_errors: Most,
-    /// The wait before a probe. It doubles each time, up to 32 times.
+    /// The wait before one run is let through as a probe. It doubles each time, up to 32 times this value.
     pub cooldown: Period,
     /// A probe that has lived this long without failing closes the breaker.
     pub trial: Period,
@@ -47,9 +47,9 @@ pub struct BreakerSettings {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProviderSettings {
-    /// A name for the account. Otherwise it is told from the upstream and the credentials' source.
+    /// A name for the account. By default it is derived from the upstream and the credentials' source.
     pub account: OrOff<Label>,
-    /// Such as "50/min".
+    /// The rate of model calls, such as "50/min".
     pub requests: OrOff<Rate>,
     /// Uncached input plus output, such as "400000/min".
     pub tokens: OrOff<Rate>,
@@ -68,7 +68,7 @@ impl ProviderSettings {
 pub struct GatewaySettings {
     /// Send the agent's model calls through the keeper.
     pub enabled: bool,
-    /// Where they go on to. Otherwise, where the agent would have sent them.
+    /// The provider's URL. By default, the one that the agent would have used.
     pub upstream: OrOff<Url>,
     /// The longest that a call is held before it is answered 429. Clients give up at five minutes.
     pub hold: Period,
@@ -90,11 +90,11 @@ pub struct QuotaSettings {
     pub hold_at: OrOff<Share>,
     /// Freeze the run at this used share, until the reset.
     pub park_at: OrOff<Share>,
-    /// The allowance that the shares are of: "session", "week" or "any".
+    /// The plan limit that these shares refer to: "session", "week" or "any".
     pub window: Allowed,
-    /// The wait beyond the reset, for clocks that differ.
+    /// An extra wait after the reset, in case clocks differ.
     pub margin: Period,
-    /// The wait when no reset time is told.
+    /// The wait when the provider gives no reset time.
     pub retry: Period,
     /// Open an incident if work has not restarted this long after a wait or a message.
     pub confirm: Period,
@@ -109,7 +109,7 @@ pub enum Allowed {
 }
 
 impl QuotaSettings {
-    /// Why, if the reading has reached this one of its shares.
+    /// A summary, if the quota reading has reached `share`.
     pub fn reached(&self, share: OrOff<Share>, quota: &Quota) -> Option<String> {
         let counts =
             self.window == Allowed::Any || (self.window == Allowed::Week) == (quota.window == QuotaWindow::Week);
@@ -120,15 +120,15 @@ impl QuotaSettings {
     }
 }
 
-/// What only shows when runs are seen side by side. Each opens an incident, and stops nothing.
+/// Checks that compare runs with each other. Each opens an incident, and stops nothing.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SiblingSettings {
     /// Live runs that share an issue or nearly the same prompt, or change the same lines.
     pub duplicates: bool,
-    /// The share of a label's runs whose death within ten minutes is an incident.
+    /// Open an incident when this share of a label's runs dies within ten minutes.
     pub lost: OrOff<Share>,
-    /// Agent Orchestrator's sessions that have no agent, or one that bypassed the shim.
+    /// Agent Orchestrator sessions with no agent, or with an agent that bypassed the shim.
     pub sessions: bool,
 }
 
@@ -138,7 +138,7 @@ pub struct SiblingSettings {
 pub struct ClusterSettings {
     /// A Valkey's URL, or a secret that holds one.
     pub url: OrOff<ValkeyAddress>,
-    /// Hosts with the same name share.
+    /// Hosts with the same name form one cluster.
     pub name: Label,
 }
 
@@ -153,7 +153,7 @@ impl TryFrom<Value> for ValkeyAddress {
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let Some(url) = value.as_str().map(str::trim) else { return Address::try_from(value).map(Self) };
         match url.split_once("://") {
-            // A policy is stored with every run.
+            // The policy is stored with every run, so it must hold no password.
             _ if url.contains('@') || url.contains("pass=") => {
                 Err("a URL with a password belongs in a secret, such as { env = \"VALKEY_URL\" }")
             }

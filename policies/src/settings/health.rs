@@ -32,9 +32,9 @@ struct Written {
     period: Option<Limit>,
     /// A check that takes longer has failed. The default is 5 seconds.
     timeout: Option<Limit>,
-    /// Failures in a row that make it unhealthy. The default is 3.
+    /// Failures in a row that make the check unhealthy. The default is 3.
     failure_threshold: Option<NonZeroU32>,
-    /// Successes in a row that make it healthy. The default is 1.
+    /// Successes in a row that make the check healthy. The default is 1.
     success_threshold: Option<NonZeroU32>,
 }
 

@@ -15,19 +15,19 @@ use toml::{Table, Value};
 /// The layers above the preset, weakest first.
 #[derive(Default)]
 pub struct Request<'a> {
-    /// Need not exist.
+    /// The user's own policy file, which need not exist.
     pub user_file: Option<PathBuf>,
     /// A preset or a file.
     pub policy: Option<&'a Path>,
     /// Each is `KEY=VALUE`.
     pub sets: &'a [String],
-    /// The same, for what the launcher implies. They lie just above the preset.
+    /// `KEY=VALUE` settings that the launcher implies. They override only the preset.
     pub implied: &'a [String],
-    /// Without these, no `[[match]]` block is applied.
+    /// With `None`, no `[[match]]` block is applied.
     pub surroundings: Option<Surroundings<'a>>,
     /// The loop that starts the run.
     pub loop_name: Option<&'a str>,
-    /// Asked only where evolution is enabled.
+    /// Reads the adopted variants. Called only if evolution is enabled.
     pub overlays: Option<fn(&Loaded) -> Vec<Overlay>>,
 }
 
@@ -37,7 +37,7 @@ pub struct Loaded {
     pub name: String,
     pub policy: Policy,
     pub settings: Vec<Setting>,
-    /// Where evolution is enabled: that of its files alone, and the variants in force, oldest first.
+    /// If evolution is enabled: the scope of the policy files alone, and the variants in force, oldest first.
     pub scope: String,
     pub variants: Vec<String>,
 }
@@ -115,7 +115,7 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
 
 impl Loaded {
     fn with(&self, changes: &[Setting]) -> Result<Self, PolicyError> {
-        // A preset retries only what can be resumed, and a count that the user wrote is meant for the command at hand.
+        // A preset retries only commands that can be resumed. A count that the user wrote applies to any command.
         let retries = changes.iter().rfind(|setting| setting.key == "restart.retries");
         let implied = retries.filter(|retries| retries.value != 0.into()).map(|retries| Setting {
             key: "restart.any_command".to_owned(),
@@ -152,7 +152,7 @@ impl Loaded {
             .unwrap_or_default()
     }
 
-    /// The `set` of a block of this kind.
+    /// The settings in the `set` table of a `[[match]]` or `[[loop]]` block.
     fn settings_of(&self, kind: &str, set: &Table) -> Result<Vec<Setting>, PolicyError> {
         let (source, mut settings) = (format!("{}, in a [[{kind}]]", self.source_of(kind)), Vec::new());
         if set.contains_key("match") || set.contains_key("loop") {
@@ -194,7 +194,7 @@ impl Loaded {
         serde_json::json!(self.table())
     }
 
-    /// The policy that a journal kept. Keys that it predates take their defaults.
+    /// The policy stored in a journal. Keys that were added since then take their defaults.
     pub fn from_json(name: &str, stored: &serde_json::Value) -> Result<Self, PolicyError> {
         let table = Table::deserialize(stored).map_err(|error| mistake("the journal's policy", error))?;
         let mut changes = Vec::new();
@@ -258,7 +258,7 @@ impl Loaded {
             return format!("`{key}` is a section, written [{key}], with the keys {}", list(self.keys_in(key)));
         }
         let section = suggest::nearest(typed_section, sections.iter().copied());
-        // A key under a section that resembles none of ours is no slip, and a guess would mislead.
+        // If the section resembles no known section, this is not a typo, and a guess would mislead.
         let guess = (section.is_some() || !key.contains('.')).then(|| suggest::nearest(key, keys().chain(["extends"])));
         match (guess.flatten(), section) {
             (Some(meant), _) => format!("unknown key `{key}`; did you mean `{meant}`?"),

@@ -16,25 +16,25 @@ const LATEST: Duration = Duration::from_mins(5);
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Loop {
-    /// Also the name of its task.
+    /// The loop's name, which is also the name of its task.
     pub name: Label,
     /// A shell command, or a list of a program and its arguments.
     command: Command,
-    /// Where it runs: an absolute path, or one from `~`.
+    /// The working directory: an absolute path, or a path from `~`.
     pub directory: PathBuf,
     /// Five fields, as in crontab.
     pub cron: Option<Schedule>,
-    /// Such as "Europe/Berlin". It goes with `cron`.
+    /// The time zone for `cron`, such as "Europe/Berlin".
     time_zone: Option<Zone>,
-    /// The secret with which `POST /hooks/NAME` starts it.
+    /// The secret that `POST /hooks/NAME` needs to start the loop.
     pub webhook: Option<Secret>,
-    /// What becomes of a firing while its last run is live. The default is "skip".
+    /// What to do with a firing while the loop's last run is live. The default is "skip".
     #[serde(default)]
     pub overlap: Overlap,
-    /// What becomes of firings that were due while no daemon ran. The default is "skip".
+    /// What to do with firings that were due while no daemon ran. The default is "skip".
     #[serde(default)]
     missed: Missed,
-    /// Any keys of a policy.
+    /// Policy keys to set for this loop's runs.
     #[serde(default)]
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub(super) set: toml::Table,

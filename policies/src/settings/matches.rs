@@ -1,4 +1,4 @@
-//! `[[match]]` blocks: settings that hold only for some runs.
+//! `[[match]]` blocks: settings that apply only to some runs.
 
 use super::units::Globs;
 use schemars::JsonSchema;
@@ -30,14 +30,14 @@ impl TryFrom<String> for Pattern {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Match {
-    /// A glob on the run's directory or one above it: its whole path, its path from `~`, or its name.
+    /// A glob on the run's directory or any parent: its whole path, its path from `~`, or its name.
     directory: Option<Pattern>,
     /// A glob on the run's label.
     label: Option<Pattern>,
-    /// Globs on the values of variables.
+    /// Globs on the values of environment variables.
     #[serde(default)]
     env: BTreeMap<String, Pattern>,
-    /// Any keys of a policy.
+    /// Policy keys to set for the matching runs.
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub(super) set: toml::Table,
 }

@@ -47,11 +47,11 @@ pub enum Service {
 #[serde(deny_unknown_fields)]
 pub struct Notifier {
     pub kind: Service,
-    /// For reports. The default is its kind.
+    /// The notifier's name in reports. The default is its kind.
     name: Option<Label>,
-    /// For ntfy, with the topic. For Alertmanager, OpenClaw and Telegram, the server's own.
+    /// Where to send. For ntfy, include the topic. For Alertmanager, OpenClaw and Telegram, the server's base URL.
     pub url: Option<Address>,
-    /// Sent as a bearer token; for Telegram, the bot's.
+    /// Sent as a bearer token. For Telegram, the bot's token.
     pub token: Option<Secret>,
     /// For a webhook: the key with which messages are signed.
     pub secret: Option<Secret>,
@@ -61,21 +61,21 @@ pub struct Notifier {
     pub to: Option<Recipient>,
     /// For OpenClaw: the channel that delivers.
     pub channel: Option<String>,
-    /// For OpenClaw, if it allows one to be chosen.
+    /// For OpenClaw: the session key, if the server lets callers choose it.
     pub session_key: Option<String>,
     /// For Telegram: poll for answers, and take them from these user ids only.
     #[serde(default)]
     pub answers_from: Vec<i64>,
-    /// The least that it is told of: "warning" (the default) or "critical".
+    /// The lowest severity to send: "warning" (the default) or "critical".
     #[schemars(with = "Option<String>")]
     pub severity: Option<Severity>,
-    /// Tell only of an incident that is still open after this long.
+    /// Notify only if the incident is still open after this long.
     pub after: Option<Period>,
-    /// Tell again this often until someone acknowledges.
+    /// Send a reminder this often until someone acknowledges the incident.
     pub remind: Option<Limit>,
     /// Local hours, such as "22:00-07:00", in which all but critical messages wait.
     pub quiet_hours: Option<Hours>,
-    /// Use it only when another notifier fails.
+    /// Use this notifier only when another fails.
     #[serde(default)]
     pub fallback: bool,
     /// Also send text that the agent or its tools wrote. The default is true only for a command.

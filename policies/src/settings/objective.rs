@@ -13,7 +13,7 @@ const MOST_OBJECTIVES: usize = 50;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Written {
-    /// The default is its kind.
+    /// The SLO's name. The default is its kind.
     name: Option<Label>,
     /// What makes a run good. The default is "success".
     kind: Option<Kind>,
@@ -28,11 +28,11 @@ struct Written {
     agent: Option<AgentKind>,
     /// Count only runs with this label.
     label: Option<Label>,
-    /// With fewer runs than this, nothing is spent or burning. The default is 5.
+    /// With fewer runs than this, the budget is never spent and no burn alert fires. The default is 5.
     min_runs: Option<NonZeroU32>,
     /// What a spent budget does to new runs. The default is "warn".
     when_spent: Option<Response>,
-    /// For "slow": how many of its runs may be live at once. The default is 1.
+    /// For "slow": how many of the SLO's runs may be live at once. The default is 1.
     concurrency: Option<NonZeroU32>,
 }
 
@@ -122,7 +122,7 @@ impl Objective {
         self.agent.is_none_or(|own| own == agent) && self.label.as_ref().is_none_or(|own| own == label)
     }
 
-    /// `None` for a run that does not count. One that delivered nothing has no latency.
+    /// `None` for a run that does not count. A run that delivered nothing has no latency.
     pub fn is_bad(&self, run: &Delivery) -> Option<bool> {
         match self.kind {
             _ if !self.covers(run.agent, &run.label) => None,

@@ -125,7 +125,7 @@ pub enum TraceMode {
     Always,
 }
 
-/// Limits on the run's whole tree. The tool that breaks one is ended before any agent.
+/// Limits on the run's whole process tree. A tool that exceeds a limit is ended before any agent is.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LimitSettings {
@@ -193,7 +193,7 @@ pub struct RunSettings {
     pub journal_size: Size,
     /// The group that the run is counted in, such as its project.
     pub label: Label,
-    /// Send the run's telemetry before exiting, for a host that ends with the run. Always so as PID 1.
+    /// Send the run's telemetry before exiting, for a host that ends with the run. Always on as PID 1.
     pub deliver_before_exit: bool,
 }
 
@@ -204,7 +204,7 @@ pub struct StallSettings {
     pub steps: Repeats,
     /// A step that takes this long is waiting, not looping, and is not counted. "off" counts every step.
     pub slow_poll: Limit,
-    /// Time with no evidence and no sign of work that makes a stall, where no adapter knows what the agent waits for.
+    /// Time with no evidence and no sign of work that makes a stall, if no adapter knows what the agent waits for.
     pub quiet: Limit,
     /// Runs of one task in a row, each soon after the last and with nothing new, that make a stall.
     pub runs: Most,
@@ -215,7 +215,7 @@ pub struct StallSettings {
     pub patience: Patience,
 }
 
-/// How long each state that an adapter knows may last with no sign of work. Each may be "off".
+/// How long an agent may show no sign of work, by what it is waiting for. Each may be "off".
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Patience {
@@ -223,7 +223,7 @@ pub struct Patience {
     pub start: Limit,
     /// A model call from which nothing arrives.
     pub model: Limit,
-    /// A tool that does nothing that can be seen.
+    /// A tool that shows no sign of work.
     pub tool: Limit,
     /// A pager, editor or password prompt inside a tool. Only that process is stopped.
     pub prompt: Limit,

@@ -1,6 +1,6 @@
 //! Guesses which name a mistyped one was meant to be.
 
-/// The nearest of the dotted `known` names. A right key in the wrong table is as near as a slip of the finger.
+/// The nearest of the dotted `known` names. The right key in the wrong table counts as a typo.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase().replace(['-', ' '], "_");
     let (typed_table, typed_key) = split(&typed);

@@ -1,4 +1,4 @@
-//! The keys that say where the fleet can be seen from, and how long its record is kept.
+//! The keys for OTLP export, the daemon's HTTP server, and retention.
 
 use super::units::{Limit, OrOff, Period, Secret, Size};
 use schemars::JsonSchema;
@@ -13,7 +13,7 @@ pub struct OtlpSettings {
     pub enabled: bool,
     /// The collector's base URL.
     pub endpoint: OrOff<Url>,
-    /// How to speak to it.
+    /// "http/protobuf", "http/json" or "grpc".
     pub protocol: OrOff<Protocol>,
     /// A secret that holds KEY=VALUE pairs, with commas between.
     pub headers: OrOff<Secret>,
@@ -49,15 +49,15 @@ impl TryFrom<String> for Url {
     }
 }
 
-/// The daemon's port.
+/// The daemon's HTTP server.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ServeSettings {
-    /// The address for metrics and the API. A run whose policy has one starts the daemon.
+    /// The address for metrics and the API. A run whose policy sets this starts the daemon.
     pub listen: OrOff<Address>,
-    /// What the API asks for. Without one a token is made, and only loopback is served.
+    /// The token that the API requires. Without it a token is generated, and only loopback is served.
     pub token: OrOff<Secret>,
-    /// Names by which it may be reached, besides localhost and addresses.
+    /// Host names that requests may use, besides localhost and IP addresses.
     pub hosts: Vec<String>,
     /// When told to end, wait this long for live runs to end, so that their last records are sent.
     pub drain: Period,
@@ -77,7 +77,7 @@ impl TryFrom<String> for Address {
     }
 }
 
-/// What is removed. A live run, an open incident and the only copy of someone's work never are.
+/// Which old runs are removed. Live runs, open incidents and the only copy of someone's work are always kept.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RetentionSettings {

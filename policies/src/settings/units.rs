@@ -338,7 +338,7 @@ impl TryFrom<Value> for Money {
     }
 }
 
-/// So many within a period, written `"50/min"` or `"200_000/10m"`.
+/// A count per period, written `"50/min"` or `"200_000/10m"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
 #[schemars(with = "String", inline)]

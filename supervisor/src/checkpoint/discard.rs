@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const TIME_LIMIT: Duration = Duration::from_mins(2);
 const HISTORY: [&str; 3] = ["--branches", "--tags", "--remotes"];
 
-/// A repository that has gone, or moved, loses nothing by the run's going.
+/// The run's checkpoint ref. `None` if the ref or its repository is gone, since there is then nothing to lose.
 fn stored(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
     let is_there = |repository: &&Repository| repository.common_dir.exists();
     let Some((repository, reference)) = run.repository.as_ref().filter(is_there).zip(run.checkpoint.as_deref()) else {
@@ -25,7 +25,8 @@ pub fn remove_ref(run: &RunReport) -> Result<()> {
     stored(run)?.map(|(index, reference)| index.in_store(&["update-ref", "-d", reference], b"")).transpose().map(drop)
 }
 
-/// Fails with the work that would be lost. A draft that later work replaced is none, and one that was thrown away is.
+/// Fails if a checkpoint has the only copy of some work. A version that was later edited does not count;
+/// a version that was later discarded does.
 pub fn ensure_copied(run: &RunReport) -> Result<()> {
     let Some((index, reference)) = stored(run)? else { return Ok(()) };
     let lines = |arguments: &[&str]| {

@@ -19,7 +19,7 @@ pub struct Restoration {
     pub restored: Vec<PathBuf>,
     pub deleted: Vec<PathBuf>,
     pub already_there: Vec<PathBuf>,
-    /// Changed since, and left as they are.
+    /// Files that changed after the checkpoint, and were not touched.
     pub newer: Vec<PathBuf>,
 }
 
@@ -65,7 +65,7 @@ pub fn restore(repository: &Repository, commit: &str, target: &Path) -> Result<R
             restoration.deleted.push(path);
         }
     }
-    // Checked after the deletions, which may have cleared the way.
+    // Checked after the deletions, which may have removed whatever was in the way.
     restoration.newer.extend(to_write.extract_if(.., |path| {
         !current.contains_key(path) && (is_obstructed(target, path) || target.join(&path).symlink_metadata().is_ok())
     }));

@@ -1,4 +1,4 @@
-//! Undoes what a run changed, and keeps it in a ref. What was there before the run, or has changed since, stays.
+//! Undoes a run's changes, and keeps them in a ref. Changes made before or after the run stay.
 
 use super::restore::restore;
 use super::scratch_index::{ScratchIndex, path_list};
@@ -32,7 +32,7 @@ pub fn revert(run: &RunReport) -> Result<String> {
         Some(commit) => format!("{commit}^{{tree}}"),
         None => index.object(&["mktree"])?,
     };
-    // Bringing back a commit that leads from the result to the start is the undoing.
+    // Undo by restoring a commit whose parent is the run's result and whose tree is the baseline.
     let undoing = index.object(&["commit-tree", "--no-gpg-sign", "-m", "Undo", "-p", result, &before])?;
     let done = restore(repository, &undoing, &repository.worktree)?;
     let git = |arguments: &[&str], input: &[u8]| {
@@ -45,10 +45,10 @@ pub fn revert(run: &RunReport) -> Result<String> {
             |more: &[&str]| git(&[&["rev-list", "--count", &format!("{base}..{head}")], more, &["--"]].concat(), b"");
         let is_private = git(&["merge-base", "--is-ancestor", base, head], b"").is_ok()
             && count(&[])? == count(&["--not", "--remotes"])?;
-        // It moves only if it is still where the run left it.
+        // HEAD moves only if it is still where the run left it.
         let has_moved = is_private && git(&["update-ref", "-m", "loopwarden reject", "HEAD", base, head], b"").is_ok();
         commits = if has_moved {
-            // What it committed of other people's changes would otherwise stay staged.
+            // Other people's changes that the run committed would otherwise stay staged.
             paths.extend(git(&["diff", "--name-only", "--no-renames", "-z", base, head, "--"], b"")?);
             ", and its commits are off the branch"
         } else {

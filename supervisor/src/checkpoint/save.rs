@@ -34,7 +34,7 @@ impl Checkpointer {
         Some(Self { id: opening.id.clone(), repository, settings: settings.clone(), last, left_out: Vec::new() })
     }
 
-    /// Returns what is news: nothing, when the last checkpoint still holds or there was never anything to save.
+    /// Returns the observations to record. Empty if nothing has changed since the last checkpoint.
     pub fn save(&mut self, occasion: Occasion) -> Vec<Observation> {
         let mut news = Vec::new();
         if let Err(error) = self.try_save(occasion, &mut news) {
@@ -48,7 +48,7 @@ impl Checkpointer {
         news
     }
 
-    /// Later checkpoints are of another worktree.
+    /// Takes later checkpoints from another worktree.
     pub fn move_to(&mut self, repository: Repository) {
         (self.repository, self.last) = (repository, None);
     }
@@ -119,7 +119,8 @@ impl Checkpointer {
         if self.worktree_exists() {
             return Ok(tree);
         }
-        // Files were vanishing as we read. Their absence is no work of the agent's, so lay what we got over what we had.
+        // The worktree was being deleted during the read. The agent did not remove those files, so lay the
+        // files that were read over the earlier tree.
         index.in_store(&["read-tree", earlier], b"")?;
         index.in_store(
             &["update-index", "-z", "--index-info"],

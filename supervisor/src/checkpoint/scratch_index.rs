@@ -1,4 +1,4 @@
-//! Runs git on an index of our own, which lives beside the objects and so needs no other writable place.
+//! Runs git on a temporary index. The index is in the git directory, so it needs no other writable place.
 
 use anyhow::{Context, Result};
 use loopwarden_model::Repository;

@@ -7,7 +7,7 @@ use nix::unistd::{AccessFlags, access};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-/// A ref travels with `git push --mirror`, so these never enter one. Source files such as `secrets.py` do.
+/// Untracked files with these names are never saved, since `git push --mirror` pushes the ref. `secrets.py` is saved.
 const CREDENTIALS: &str = ".env .env.* *.env .envrc .dev.vars .netrc _netrc .npmrc .pypirc .pgpass .htpasswd .git-credentials
     id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfstate *.tfstate.* *.tfvars
     auth.json token.json *.token .token credentials secrets kubeconfig *.secret *[_-]{password,secret,token} service?account*.json client_secret*.json

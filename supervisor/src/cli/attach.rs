@@ -1,4 +1,4 @@
-//! `attach`: makes this terminal a window on a run's own.
+//! `attach`: connects this terminal to a detached run's terminal.
 
 use super::Target;
 use super::control::ask;
@@ -34,7 +34,7 @@ pub fn attach(target: &Target) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether it was we who left.
+/// Relays keys and output. Returns true if the user detached, and false if the run closed its terminal.
 fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
     let (signals, socket, keyboard) = (signals::Receiver::new()?, keeper.get_ref().try_clone()?, stdin());
     let resize = || console::size().map(|(rows, columns)| control::send(&socket, &Typing::Resize { rows, columns }));
@@ -68,7 +68,7 @@ fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
             if leaves_at.is_some() {
                 return Ok(true);
             }
-            // Input from a pipe has ended, and there may be more to see.
+            // When piped input ends, stop polling it and keep showing output.
             input = input.filter(|_| length > 0);
         }
     }

@@ -30,7 +30,7 @@ fn name(name: &str) -> Result<String> {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Hold launches, and a provider's calls through the gateway
+    /// Open a breaker: hold launches, and for a provider also its calls through the gateway
     Trip {
         /// task:NAME, command:PROGRAM or provider:ACCOUNT
         #[arg(value_parser = name)]
@@ -38,7 +38,7 @@ enum Action {
         /// For how long [default: until it is reset]
         #[arg(long = "for", value_name = "TIME")]
         length: Option<Period>,
-        /// Why, for whoever waits
+        /// The reason, which waiting runs show
         #[arg(long)]
         reason: Option<String>,
     },

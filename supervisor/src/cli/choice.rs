@@ -1,4 +1,4 @@
-//! The options by which any command chooses a policy.
+//! The `--policy` and `--set` options, and loading the policy that they name.
 
 use crate::evolution::{self, Evolution};
 use crate::store::home;
@@ -23,7 +23,7 @@ impl Choice {
         self.policy.is_some() || !self.sets.is_empty()
     }
 
-    /// With a key that an option of its own has set.
+    /// Adds a key that has its own flag, such as `--listen`.
     pub fn with(mut self, key: &str, value: Option<String>) -> Self {
         self.sets.extend(value.map(|value| format!("{key}={}", serde_json::Value::from(value))));
         self
@@ -40,7 +40,7 @@ impl Choice {
             .or_else(|| std::env::var_os("LOOPWARDEN_POLICY").filter(|name| !name.is_empty()).map(PathBuf::from))
     }
 
-    /// The options that make the same choice from any directory and environment.
+    /// Arguments that select the same policy from any directory and environment.
     pub fn arguments(&self) -> Result<Vec<String>> {
         let is_preset = |name: &Path| PRESETS.iter().any(|(preset, _)| name == Path::new(preset));
         let name =
@@ -53,7 +53,7 @@ impl Choice {
         Ok(loopwarden_policies::load(&Request { sets: &self.sets, ..Request::default() })?)
     }
 
-    /// `--set` alone changes the policy that a run had.
+    /// The policy for replaying a run. Without `--policy`, this is the run's own policy with `--set` applied.
     pub fn load_in_place_of(&self, opening: &Opening) -> Result<Loaded> {
         if self.name().is_some() {
             return self.load();
@@ -63,19 +63,19 @@ impl Choice {
         Ok(loaded)
     }
 
-    /// With no `[[match]]` block applied.
+    /// Loads the policy with no `[[match]]` block applied.
     pub fn load(&self) -> Result<Loaded> {
         self.load_for(&Request::default())
     }
 
-    /// With the blocks that hold where we are.
+    /// Loads the policy with the `[[match]]` blocks for the current directory and environment.
     pub fn load_here(&self) -> Result<Loaded> {
         let directory = std::env::current_dir().unwrap_or_default();
         let surroundings = Some(Surroundings { directory: &directory, variable: &crate::store::secrets::variable });
         self.load_reviewed(&Request { surroundings, ..Request::default() })
     }
 
-    /// A variant that burns the error budget is rolled back first.
+    /// Loads the policy, first rolling back a variant that burns the error budget.
     pub fn load_reviewed(&self, request: &Request<'_>) -> Result<Loaded> {
         let loaded = self.load_for(request)?;
         let review = || Evolution::new(loaded.clone()).and_then(|evolution| evolution.review()).ok()?;

@@ -1,4 +1,4 @@
-//! The commands that speak to a live run, or wait for its end.
+//! The commands that send a request to a live run, or wait for its end.
 
 use super::{Reporting, Target, print};
 use crate::ipc::control::{self, Request};
@@ -16,7 +16,7 @@ pub fn ask(target: &Target, request: &Request) -> Result<(RunId, BufReader<UnixS
     Ok((run.id, stream))
 }
 
-/// Returns when the run is closed. Stopping a run that has ended is no mistake.
+/// Returns when the run is closed. Stopping a run that has ended is not an error.
 pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&target.run)?;

@@ -1,4 +1,4 @@
-//! `doctor`: what this host supports, and what would spoil a night. It only reads.
+//! `doctor`: checks what this host supports, and what would break an unattended run. It changes nothing.
 
 use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
@@ -31,7 +31,7 @@ pub struct Options {
 #[serde(rename_all = "snake_case")]
 enum Status {
     Ok,
-    /// Something works less well.
+    /// A feature is missing or weaker.
     Warning,
     Problem,
 }
@@ -102,7 +102,7 @@ fn sweep() -> Item {
     )
 }
 
-/// Tries it, since Yama, seccomp and another tracer can each forbid it.
+/// Traces a child as a test, since Yama, seccomp and another tracer can each forbid tracing.
 fn trace() -> Result<Item> {
     let Some(child) = os::fork()? else {
         nix::unistd::pause();
@@ -168,7 +168,7 @@ fn agents() -> Vec<Item> {
     items
 }
 
-/// Known by a variable that they inherited. That is no proof of descent, so they are only listed.
+/// Finds processes of ended runs by their `LOOPWARDEN_RUN`. That does not prove descent, so they are only listed.
 fn leftovers(home: &Home) -> Vec<Item> {
     let has_ended = |id: &RunId| home.journal(id).exists() && !journal::is_held(&home.journal(id));
     let mut by_run: BTreeMap<String, Vec<processes::Entry>> = BTreeMap::new();

@@ -11,7 +11,7 @@ use loopwarden_model::text::excerpt;
 
 #[derive(Args)]
 pub struct Options {
-    /// Add those that are acknowledged or resolved
+    /// Include acknowledged and resolved incidents
     #[arg(short, long)]
     all: bool,
     /// Print JSON

@@ -1,4 +1,4 @@
-//! `job`: lets an agent start something long without waiting for it or leaking it. A job is a child run with a deadline.
+//! `job`: lets an agent start a long command without waiting for it or leaking it. A job is a child run with a deadline.
 
 use super::{Reporting, SUCCESS, control, logs, print, ps, run};
 use crate::os::stderr::print_message;
@@ -18,7 +18,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(20);
-/// The run around it does all of this for its whole tree.
+/// The parent run already does these for its whole process tree.
 const LEFT_TO_THE_PARENT: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
 
 #[derive(Args)]

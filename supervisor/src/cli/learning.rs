@@ -22,27 +22,27 @@ const UNKNOWABLE: &str =
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Class the policy's past runs, and group them by cause
+    /// Classify the policy's past runs, and group them by cause
     Analyze(Chosen),
     /// Propose small changes, each with its evidence and its replay
     Suggest(Chosen),
-    /// Lay a suggested or imported change over the policy; its file is not touched
+    /// Apply a suggested or imported change on top of the policy, without editing its file
     Adopt {
         id: String,
-        /// You have read this imported advice, and want your agents to be told it
+        /// Confirm that you have read this imported advice, and want your agents to get it
         #[arg(long)]
         approve: bool,
         #[command(flatten)]
         chosen: Chosen,
     },
-    /// Take an adopted change back
+    /// Undo an adopted change
     Rollback {
-        /// [default: the newest]
+        /// The change's id [default: the newest]
         id: Option<String>,
         #[command(flatten)]
         chosen: Chosen,
     },
-    /// List what was adopted and rolled back, and how each has fared
+    /// List the adopted and rolled-back changes, with the results of their runs
     History(Chosen),
 }
 
@@ -97,7 +97,7 @@ fn analyze(cases: &[Case], as_json: bool) -> Result<()> {
     )
 }
 
-/// Side by side.
+/// Prints the scores of the current policy and of the candidate, for each set of runs.
 pub fn print_trials(trials: &[(&str, Trial)]) -> Result<()> {
     let column = |score: Score, trial: &Trial| {
         let unknown =
@@ -218,7 +218,7 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
     print::table(rows)
 }
 
-/// Inside a run, that run's own.
+/// Inside a run, prints that run's advice unless a policy is named.
 pub fn advice(chosen: &Chosen) -> Result<()> {
     let around = Home::locate()
         .ok()

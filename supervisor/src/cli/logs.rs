@@ -18,7 +18,7 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 pub struct Options {
     #[command(flatten)]
     target: Target,
-    /// Go on printing until the run ends
+    /// Keep printing until the run ends
     #[arg(short, long)]
     follow: bool,
     /// Keep colours and other terminal control

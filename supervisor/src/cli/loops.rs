@@ -35,7 +35,7 @@ enum Action {
         /// A file for the command, which finds it in `LOOPWARDEN_PAYLOAD`
         #[arg(long, value_name = "FILE")]
         payload: Option<PathBuf>,
-        /// Names the event; one that comes again starts nothing
+        /// An id for the event; a repeated id starts nothing
         #[arg(long, value_name = "ID")]
         event: Option<String>,
     },

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::Path;
 
 pub fn print_completions(shell: clap_complete::Shell) -> Result<()> {
-    // Written from here, since the generator panics on a closed pipe.
+    // Buffered, since the generator panics on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "loopwarden", &mut script);
     Ok(std::io::stdout().write_all(&script)?)

@@ -1,4 +1,4 @@
-//! The command line: what each command takes, and how a failure of ours ends.
+//! The command line: defines the commands, runs them, and turns their errors into exit statuses.
 
 mod answer;
 mod attach;
@@ -58,31 +58,31 @@ enum Command {
     Run(run::Options),
     /// List live runs
     Ps(ps::Options),
-    /// See the fleet in the terminal: who needs you, who is stuck, what it costs
+    /// Watch all runs in the terminal: which need you, which are stuck, and what they cost
     Top,
-    /// Tell the night: what was delivered, what died, and what needs a decision
+    /// Summarize recent runs: what was delivered, what failed, and what needs a decision
     Report(report::Options),
-    /// Tell what happened in a run
+    /// Show what happened in a run
     Show(Reporting),
     /// Print a run's output
     Logs(logs::Options),
-    /// Wait for a run to end, and end as it did
+    /// Wait for a run to end, and exit with its status
     Wait(Reporting),
     /// End a run: checkpoint, TERM, grace, KILL
     Stop(Reporting),
     /// Freeze a run's processes and its timers
     Pause(Target),
-    /// Let a paused run go on
+    /// Resume a paused run
     Resume(Target),
-    /// Connect to the terminal of a detached run; Ctrl-] leaves
+    /// Connect to the terminal of a detached run; Ctrl-] detaches
     Attach(Target),
-    /// Bring back the work in a run's checkpoint, never over newer work
+    /// Restore the work in a run's checkpoint, without overwriting newer work
     Restore(restore::Options),
-    /// Write one file with all that is known of a run, for a bug report
+    /// Write everything known about a run to one file, for a bug report
     Bundle(bundle::Options),
     /// Exit 0 if a run is healthy, 1 if it is not, and 3 if that is unknown
     Health(health::Options),
-    /// Start a command from inside a run, and return a job's id if it takes long
+    /// Start a command from inside a run, and return a job id if it takes long
     Job(job::Options),
     /// Check this host, the agents' logins and what earlier runs left; changes nothing
     Doctor(doctor::Options),
@@ -92,21 +92,21 @@ enum Command {
     Replay(replay::Options),
     /// List the incidents that wait for a person
     Incidents(incidents::Options),
-    /// Say that an incident has been seen
+    /// Acknowledge an incident
     Ack(incidents::Subject),
-    /// Tell the agent something about an incident; an ended run is started again
+    /// Answer an incident with a message to the agent; an ended run is started again
     Reply(answer::ReplyOptions),
     /// Accept a draft, or a change that was out of scope
     Approve(incidents::Subject),
-    /// Turn down a run's work
+    /// Reject a run's work
     Reject(answer::RejectOptions),
     /// Start an ended run again, in the same directory and conversation
     Retry(answer::RetryOptions),
-    /// Give a run a failure from outside, such as the log of its pull request's CI
+    /// Report an outside failure to a run, such as the log of its pull request's CI
     Fail(answer::FailOptions),
     /// Type a message at an agent's idle prompt
     Send(answer::SendOptions),
-    /// Test the notifiers, or list what has not arrived
+    /// Test the notifiers, or list undelivered messages
     Notify(notify::Options),
     /// List the circuit breakers, or trip or reset one
     Breakers(breakers::Options),
@@ -120,17 +120,17 @@ enum Command {
     Token(choice::Choice),
     /// Remove old runs and their checkpoints, as retention allows
     Prune(prune::Options),
-    /// Make a program's name supervised, for whatever starts it
+    /// Install wrappers on PATH, so that a program is supervised whatever starts it
     Shim(shim::Options),
     /// Observe a process or tmux pane that is running already
     Watch(watch::Options),
-    /// List Agent Orchestrator's sessions, with its ghosts and the agents that bypassed the shim
+    /// List Agent Orchestrator's sessions, and flag any with no agent or an unsupervised agent
     Sessions(JsonFlag),
     /// List a policy's loops, or start one
     Loop(loops::Options),
     /// Print the advice in force, as Markdown
     Advice(policy::Chosen),
-    /// Check, show or start a policy, and let it learn
+    /// Check, show or create a policy, or tune it from past runs
     #[command(subcommand)]
     Policy(policy::Command),
     /// Watch a looping agent get stopped, swept and saved; needs no account or network
@@ -149,7 +149,7 @@ enum Command {
 
 #[derive(Args)]
 struct Target {
-    /// `last`, a task's name, a run's id or the start of one
+    /// `last`, a task name, or a run id or its prefix
     run: String,
 }
 
@@ -169,14 +169,14 @@ struct JsonFlag {
     json: bool,
 }
 
-/// Who gives a command, for the record.
+/// The name of the user who runs this command, for the record.
 fn user() -> String {
     let user = nix::unistd::getuid();
     nix::unistd::User::from_uid(user).ok().flatten().map_or_else(|| format!("uid {user}"), |user| user.name)
 }
 
 pub fn main() -> Ending {
-    // Where the agent's status passes through, ours must not look like one of its own. `policy` fails as `run` would.
+    // These commands pass on the agent's status, so loopwarden's own errors need a distinct one. `policy` matches `run`.
     let passes_status = std::env::args_os()
         .nth(1)
         .is_some_and(|word| ["run", "wait", "job", "policy"].iter().any(|name| word == *name));
@@ -192,7 +192,7 @@ pub fn main() -> Ending {
         }
     };
     execute(command).unwrap_or_else(|error| {
-        // As other programs do under `| head`.
+        // End by SIGPIPE, as other programs do under `| head`.
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
             return Ending::Signal(crate::os::signals::name(nix::libc::SIGPIPE));
         }

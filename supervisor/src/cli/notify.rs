@@ -1,4 +1,4 @@
-//! `notify`: trying each notifier, seeing what has not arrived, and the format of a message.
+//! `notify`: tests the notifiers, lists undelivered messages, and prints the message schema.
 
 use super::choice::Choice;
 use super::{FAILURE, SUCCESS, print};
@@ -22,7 +22,7 @@ pub struct Options {
 enum Action {
     /// Send a test message to each notifier of a policy
     Test(Choice),
-    /// List the messages that have not arrived
+    /// List undelivered messages
     Outbox,
     /// Print the JSON Schema of a message
     Schema,

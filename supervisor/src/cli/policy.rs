@@ -1,4 +1,4 @@
-//! `policy`: checks, shows and starts policies.
+//! `policy`: checks, shows and creates policies.
 
 use super::choice::Choice;
 use super::{learning, print, sharing};
@@ -16,7 +16,7 @@ pub enum Command {
     Check(Subject),
     /// Print every value in force, and where it came from
     Show(Subject),
-    /// Start a policy file with every key explained
+    /// Create a policy file with every key explained
     Init {
         /// Where to write it, or - to print it [default: your own policy.toml]
         file: Option<PathBuf>,

@@ -10,7 +10,7 @@ use loopwarden_model::text::excerpt;
 
 #[derive(Args)]
 pub struct Options {
-    /// Add the runs that have ended
+    /// Include ended runs
     #[arg(short, long)]
     all: bool,
     /// Print JSON

@@ -1,4 +1,4 @@
-//! `replay`: the live engine, fed from a run's journal or from a file of steps.
+//! `replay`: feeds the engine from a run's journal or from a file of steps.
 
 use super::choice::Choice;
 use super::print;
@@ -21,7 +21,7 @@ use std::time::Duration;
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").required(true))]
 pub struct Options {
-    /// `last`, a task's name, a run's id or the start of one
+    /// `last`, a task name, or a run id or its prefix
     #[arg(group = "source")]
     run: Option<String>,
     /// JSON Lines: one step a line, or one whole run a line as {"id", "steps"}

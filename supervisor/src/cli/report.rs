@@ -1,4 +1,4 @@
-//! `report`: the night on one page.
+//! `report`: prints a summary of recent runs as text, Markdown, HTML or JSON.
 
 use super::print;
 use crate::store::ledger::Ledger;
@@ -18,7 +18,7 @@ const MOST_NAMED: usize = 5;
 
 #[derive(Args)]
 pub struct Options {
-    /// A length of time, a time of day, or a date with or without one
+    /// The report's start: a length of time, a time of day, or a date with an optional time
     #[arg(long, value_name = "T", default_value = "24h", value_parser = moment)]
     since: Timestamp,
     #[arg(long, value_enum, default_value = "text")]

@@ -1,4 +1,4 @@
-//! `restore`: says what came back, and what was left because it is newer.
+//! `restore`: restores a checkpoint, and lists what was restored and which newer files were kept.
 
 use super::{FAILURE, Reporting, SUCCESS, print};
 use crate::checkpoint::restore;
@@ -18,7 +18,7 @@ pub struct Options {
     /// An earlier checkpoint of the run, by its commit
     #[arg(long, value_name = "COMMIT")]
     from: Option<String>,
-    /// Another worktree of the repository, or a new folder to make one in
+    /// Another worktree of the repository, or a new folder to create as a worktree
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
 }
@@ -28,7 +28,7 @@ pub fn restore(options: &Options) -> Result<Ending> {
     let mut checkpoints = run.checkpoints.iter().rev();
     let checkpoint = match &options.from {
         Some(from) => {
-            // The ref names the newest.
+            // The ref's name stands for the newest checkpoint.
             let chosen = checkpoints
                 .find(|checkpoint| checkpoint.commit.starts_with(from) || run.checkpoint.as_ref() == Some(from));
             chosen.with_context(|| format!("run {} has no checkpoint {from}; `show --json` lists them", run.id))?
@@ -73,7 +73,7 @@ pub fn restore(options: &Options) -> Result<Ending> {
     Ok(FAILURE)
 }
 
-/// Brings an ended run's work into this worktree.
+/// Restores an ended run's work into the current worktree.
 pub fn claim(run: &RunReport) -> Result<()> {
     let Some((checkpoint, repository)) = run.checkpoints.last().zip(run.repository.as_ref()) else {
         return Ok(());

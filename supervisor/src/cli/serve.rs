@@ -18,7 +18,7 @@ pub struct Options {
     listen: Option<String>,
     #[command(flatten)]
     policy: Choice,
-    /// A run has started it
+    /// Set when a run starts the daemon
     #[arg(long, hide = true)]
     on_demand: bool,
 }
@@ -45,7 +45,7 @@ enum Manager {
 
 #[derive(Args)]
 pub struct ServiceOptions {
-    /// What will run it
+    /// The service manager
     #[arg(value_enum, default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
     manager: Manager,
     #[command(flatten)]
@@ -98,7 +98,7 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
 }
 
 fn unit(command: &[String], variables: &[(&str, String)]) -> String {
-    // JSON's escapes are among systemd's.
+    // systemd understands JSON's string escapes.
     let quoted = |word: &str| serde_json::Value::from(word.replace('%', "%%")).to_string();
     let words =
         command.iter().enumerate().map(|(place, word)| quoted(&word.replace('$', if place == 0 { "$" } else { "$$" })));

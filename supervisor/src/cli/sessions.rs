@@ -1,4 +1,4 @@
-//! `sessions`: what Agent Orchestrator lists, beside what is really there.
+//! `sessions`: lists Agent Orchestrator's sessions, and whether each has a live, supervised agent.
 
 use super::{JsonFlag, print};
 use anyhow::{Context, Result};

@@ -15,14 +15,14 @@ use std::io::Read;
 pub enum Command {
     /// Sign an adopted change, and push it to evolution.remote
     Publish {
-        /// [default: the newest in force]
+        /// The change's id [default: the newest in force]
         id: Option<String>,
         #[command(flatten)]
         chosen: Chosen,
     },
-    /// List what the remote has
+    /// List the changes published on the remote
     Search {
-        /// Only those with this in their change, id or publisher
+        /// List only entries with this text in their change, id or publisher
         text: Option<String>,
         #[command(flatten)]
         chosen: Chosen,
@@ -40,7 +40,7 @@ pub enum Command {
     Publisher(Chosen),
 }
 
-/// The one whose id starts so.
+/// The one entry whose id starts with `start`. Fails if several do.
 pub fn only<T>(all: Vec<(String, T)>, start: &str) -> Result<Option<(String, T)>> {
     let mut found = all.into_iter().filter(|(id, _)| !start.is_empty() && id.starts_with(start));
     let first = found.next();

@@ -1,4 +1,4 @@
-//! `shim`: scripts that make a name supervised, for whatever starts it.
+//! `shim`: installs wrapper scripts on PATH, so that a program is supervised whatever starts it.
 
 use super::choice::Choice;
 use super::print;
@@ -21,9 +21,9 @@ use std::path::{Path, PathBuf};
 const TEMPLATE: &str = include_str!("shim.sh");
 const OPENING: &[u8] = b"#!/bin/sh\n# loopwarden shim\n";
 const LONE_FLAGS: [&str; 5] = ["--version", "-v", "-V", "--help", "-h"];
-/// Subcommands with which launchers probe a CLI, or people set one up.
+/// Subcommands that query or set up an agent CLI. They run unsupervised.
 const CHORES: &str = "version help login logout auth setup-token doctor update upgrade completion config mcp models";
-/// How many shims this process has passed with no new process in between.
+/// Counts how often this process has passed through a shim, by `exec` alone.
 const PASSES: &str = "LOOPWARDEN_SHIM_PASSES";
 const MOST_PASSES: usize = 8;
 const DEEPEST: usize = 16;
@@ -54,7 +54,7 @@ enum Action {
     List,
     /// Remove shims
     Uninstall {
-        /// [default: all]
+        /// The shims to remove [default: all]
         #[arg(value_name = "NAME", value_parser = name)]
         names: Vec<String>,
     },
@@ -79,7 +79,7 @@ struct Shim {
     name: String,
     path: PathBuf,
     policy: Option<String>,
-    /// It is the first of its name on our PATH.
+    /// The shim is the first program of its name on PATH.
     #[serde(skip_deserializing)]
     active: bool,
 }
@@ -189,7 +189,7 @@ fn list(mut shims: Vec<Shim>, as_json: bool) -> Result<()> {
     print::table(hidden.map(|folder| [format!("put this in your login shell's profile: export PATH={folder}:$PATH")]))
 }
 
-/// Whether the call is a probe, or comes from a keeper that was itself told to run this name.
+/// Whether to run unsupervised: the call only queries or sets up the CLI, or its parent is already a keeper.
 pub fn passes_through(command: &[OsString]) -> bool {
     let is_probe = command.get(1).and_then(|word| word.to_str()).is_some_and(|first| {
         CHORES.split(' ').any(|chore| chore == first) || command.len() == 2 && LONE_FLAGS.contains(&first)
@@ -199,14 +199,14 @@ pub fn passes_through(command: &[OsString]) -> bool {
         || parent.is_some_and(|parent| parent.file_name() == std::env::current_exe().unwrap_or_default().file_name())
 }
 
-/// A wrapper that starts its own name anew would otherwise fill the host with runs.
+/// Whether runs are nested too deeply. A wrapper that starts its own name again would otherwise fill the host with runs.
 pub fn is_circling() -> bool {
     let Ok(home) = Home::locate() else { return false };
     let around = |id: &RunId| journal::opening(&home.journal(id)).ok().filter(|opening| !opening.detached)?.parent;
     std::iter::successors(super::run::live_parent(&home, &secrets::variable), around).nth(DEEPEST).is_some()
 }
 
-/// Returns only if the real program cannot be started.
+/// Execs the real program. Returns only if that fails.
 pub fn become_real(command: &[OsString]) -> Ending {
     let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     // A wrapper that looks its own name up again would find the shim for ever.

@@ -2,7 +2,7 @@
 # loopwarden shim
 supervisor=@SUPERVISOR@ name=@NAME@ policy=@POLICY@ real=
 
-# The first of that name on PATH that is no shim. Its path stays unresolved, since launchers know it by its name.
+# Find the first program of this name on PATH that is not a shim. Keep its path unresolved: launchers match on the name.
 rest=$PATH:
 while [ -n "$rest" ] && [ -z "$real" ]; do
     folder=${rest%%:*} rest=${rest#*:} mark=

@@ -1,4 +1,4 @@
-//! `slo`: what is left of each error budget, and the override that lets launches go on without one.
+//! `slo`: shows what is left of each error budget, and records overrides of a spent budget.
 
 use super::choice::Choice;
 use super::print;
@@ -27,11 +27,11 @@ pub struct Options {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Let launches go on for a while although a budget is spent; who and why are recorded
+    /// Allow launches for a while although a budget is spent; your name and reason are recorded
     Override {
         /// The SLO's name
         name: String,
-        /// Why
+        /// Why the override is needed
         #[arg(long)]
         reason: String,
         /// For how long; 0s ends an override

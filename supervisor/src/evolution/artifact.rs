@@ -22,7 +22,7 @@ pub struct Body {
     format: u64,
     pub publisher: String,
     pub variant: Variant,
-    /// The publisher's own, which nothing here relies on.
+    /// The publisher's replay result. It is shown, and never relied on.
     pub replay: Option<Trial>,
 }
 
@@ -70,7 +70,7 @@ fn id_of(body: &RawValue) -> String {
 }
 
 impl Artifact {
-    /// Fails with the reason for which this policy refuses it. `name` is the id under which it was found.
+    /// Fails with the reason if this policy refuses the artifact. `name` is the id under which it was found.
     pub fn read(bytes: Vec<u8>, name: Option<&str>, loaded: &Loaded) -> Result<Self> {
         ensure!(bytes.len() <= LARGEST, TOO_LARGE);
         let Envelope { body: raw, signature } = serde_json::from_slice(&bytes).context("it is no artifact")?;
@@ -89,7 +89,7 @@ impl Artifact {
         );
         ensure!(name.is_none_or(|name| name == id), "it was tampered with: its content does not match its name");
         let body: Body = serde_json::from_str(raw.get()).context("it is not compatible")?;
-        // In one spelling, or a denied key could come back in capitals.
+        // Normalize the key, or a denied publisher could get through by writing it in capitals.
         let (body, settings) = (Body { publisher: const_hex::encode(key), ..body }, &loaded.policy.evolution);
         ensure!(settings.deny.iter().all(|denied| denied.0 != body.publisher), "its publisher is in evolution.deny");
         ensure!(
@@ -100,7 +100,7 @@ impl Artifact {
         Ok(Self { id, body, bytes })
     }
 
-    /// Under an id that its publisher cannot choose.
+    /// The variant, with an id taken from the digest so that the publisher cannot choose it.
     pub fn variant(&self) -> Variant {
         Variant { id: self.id[..ID_SHOWN].to_owned(), ..self.body.variant.clone() }
     }

@@ -18,7 +18,7 @@ use store::{Adoption, Rollback, Store};
 
 const MOST_RUNS: usize = 500;
 const LARGEST_JOURNAL: u64 = 16 << 20;
-/// For a policy that has no SLO.
+/// The success rate that a variant must keep if the policy has no SLO.
 const USUAL_OBJECTIVE: f64 = 0.8;
 
 /// A preset's name, or a file's whole path.
@@ -39,7 +39,7 @@ pub struct Evolution {
 #[derive(serde::Serialize)]
 pub struct Assessment {
     pub recommended: bool,
-    /// What speaks for it, and what against.
+    /// The reasons for and against adopting.
     pub reasons: Vec<String>,
     pub replay: Option<Trial>,
 }
@@ -78,7 +78,7 @@ impl Evolution {
         Ok(self.history()?.iter().any(|adoption| adoption.variant.change == *change && adoption.rollback.is_some()))
     }
 
-    /// `None` for advice, which no replay can try.
+    /// `None` for advice, which cannot be replayed.
     pub fn trial(&self, change: &Change, cases: &[Case]) -> Result<Option<Trial>> {
         let changed = change.over(&self.loaded).map_err(|why| anyhow!(why))?;
         ensure!(changed.to_json() != self.loaded.to_json(), "it is in force already");
@@ -109,7 +109,7 @@ impl Evolution {
         })
     }
 
-    /// With no id, the newest.
+    /// With no id, rolls back the newest variant.
     pub fn roll_back(&self, id: Option<&str>, by: &str, why: &str) -> Result<Variant> {
         self.store.change(|adoptions| {
             let is_meant = |adoption: &&mut Adoption| {
@@ -126,7 +126,7 @@ impl Evolution {
         })
     }
 
-    /// Rolls the newest variant back if its runs spend more than their error budget, and fare worse than those before.
+    /// Rolls back the newest variant if its runs overspend their error budget and do worse than earlier runs.
     pub fn review(&self) -> Result<Option<String>> {
         let Some(id) = self.loaded.variants.last() else { return Ok(None) };
         let Some(adoption) = self.history()?.into_iter().rfind(|adoption| adoption.variant.id == *id) else {
@@ -203,7 +203,7 @@ impl Evolution {
         Ok(Assessment { recommended, reasons, replay: replay.ok().flatten() })
     }
 
-    /// In the automatic mode, adopts one threshold that everything speaks for, and that spares a healthy run or catches a loop sooner.
+    /// With `evolution.automatic`, adopts the first recommended threshold that improves the replay's score.
     pub fn adopt_unasked(&self, artifacts: &[Artifact], cases: &[Case]) -> Result<Option<String>> {
         for artifact in artifacts.iter().filter(|_| self.loaded.policy.evolution.automatic) {
             let Assessment { recommended: true, replay: Some(trial), .. } = self.assess(artifact, cases)? else {
@@ -227,7 +227,7 @@ impl Evolution {
         Ok(None)
     }
 
-    /// What the remote has, less what is refused, which is told to `refused`.
+    /// The remote's artifacts. Each refused artifact is passed to `refused` instead.
     pub fn published(&self, mut refused: impl FnMut(&str, &anyhow::Error)) -> Result<Vec<Artifact>> {
         let mut artifacts = Vec::new();
         for (name, bytes) in remote::Remote::of(&self.store, &self.loaded.policy)?.files()? {

@@ -17,7 +17,7 @@ const PUSHES: usize = 5;
 
 pub struct Remote {
     url: String,
-    /// A bare repository of ours.
+    /// A local bare repository that the branch is fetched into.
     cache: PathBuf,
     _turn: File,
 }
@@ -58,7 +58,7 @@ impl Remote {
         Ok(is_there)
     }
 
-    /// Each by the id that its name claims.
+    /// Each file's content, with the id that its name claims.
     pub fn files(&self) -> Result<Vec<(String, Result<Vec<u8>>)>> {
         let listing = if self.fetch()? { self.line(&["ls-tree", "--long", BRANCH], b"")? } else { String::new() };
         ensure!(listing.lines().count() <= MOST_FILES, "the remote holds over {MOST_FILES} files");

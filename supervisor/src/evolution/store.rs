@@ -1,4 +1,4 @@
-//! The `evolution` folder: what has been adopted, and apart from that what has been imported.
+//! The `evolution` folder: the adopted variants, and the imported artifacts.
 
 use super::artifact::Artifact;
 use crate::store::home::{Home, create_private_folder, lock_file};
@@ -16,7 +16,7 @@ use std::path::PathBuf;
 pub struct Adoption {
     pub variant: Variant,
     pub policy: String,
-    /// Null for one that was learned here.
+    /// Null for a variant that was learned on this host.
     pub publisher: Option<String>,
     pub replay: Option<Trial>,
     pub at: Timestamp,
@@ -65,7 +65,7 @@ impl Store {
         Ok(file.persist(folder.join(format!("{}.json", artifact.id))).map(drop)?)
     }
 
-    /// Each with its id.
+    /// The id and content of each imported artifact.
     pub fn imports(&self) -> Vec<(String, Vec<u8>)> {
         let read = |path: PathBuf| {
             Some((path.file_name()?.to_str()?.strip_suffix(".json")?.to_owned(), std::fs::read(&path).ok()?))
@@ -79,7 +79,7 @@ impl Store {
     }
 }
 
-/// The variants of this policy that stand. A store that cannot be read costs them, and never a run.
+/// This policy's adopted variants. If the store cannot be read, the run goes on without them.
 pub fn overlays(loaded: &Loaded) -> Vec<Overlay> {
     let identity = super::identity(&loaded.name, &std::env::current_dir().unwrap_or_default());
     let adoptions = Home::locate().and_then(|home| Store::of(&home).adoptions());

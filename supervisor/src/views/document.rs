@@ -1,4 +1,4 @@
-//! Tables under headings, as Markdown or HTML. Whatever a cell holds stays text.
+//! Renders tables under headings as Markdown or HTML. Cells are escaped.
 
 use loopwarden_model::text::printable;
 
@@ -18,7 +18,7 @@ const STYLE: &str = ":root{color-scheme:light dark}body{font:15px/1.45 system-ui
     padding:0 1rem}table{border-collapse:collapse;display:block;overflow-x:auto}th,td{border-bottom:1px solid #8884;\
     padding:.35rem 1rem .35rem 0;text-align:left;vertical-align:top}";
 
-/// Only inside a code span does no renderer find a link or a mention.
+/// Puts unusual text in a code span, the only place where no renderer turns it into a link or a mention.
 fn markdown_cell(text: &str) -> String {
     let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || " ,-()".contains(letter))
         || text.chars().all(|letter| letter.is_ascii_digit() || letter.is_ascii_uppercase() || " .".contains(letter));

@@ -1,4 +1,4 @@
-//! The fleet as people read it: now, for `top` and the page, and afterwards, for `report`.
+//! Views for people: the live overview for `top` and the page, the summary for `report`, and one run for `show`.
 
 pub mod document;
 pub mod night;
@@ -23,7 +23,7 @@ fn add_cost(sums: &mut Vec<Cost>, run: &RunReport) {
     }
 }
 
-/// `None` if none of them was metered.
+/// `None` if no run was metered.
 fn tokens<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Option<u64> {
     runs.into_iter().filter_map(|run| Some(run.usage.as_ref()?.tokens.spent())).reduce(u64::saturating_add)
 }

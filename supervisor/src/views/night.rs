@@ -1,4 +1,4 @@
-//! What a stretch of time brought. Field names here are public interface.
+//! The summary of a period's runs, for `report`. Field names here are public interface.
 
 use crate::store::ledger::Ledger;
 use crate::store::ledger::incidents::IncidentReport;
@@ -23,7 +23,7 @@ pub struct Night {
     /// Largest first.
     pub backlog: Vec<Trouble>,
     pub swept: Vec<Swept>,
-    /// Dearest first.
+    /// Most expensive first.
     pub tasks: Vec<Account>,
     pub costs: Vec<Cost>,
 }
@@ -73,7 +73,7 @@ fn took(run: &RunReport) -> Duration {
 }
 
 fn ended(run: &RunReport) -> Option<Ended> {
-    // Without a reflog, only where HEAD was seen to move is known.
+    // Without a reflog, only the commits that HEAD was seen to point at are known.
     let seen =
         || run.commits.iter().map(|id| Commit { id: id.clone(), subject: String::new(), amends: None }).collect();
     Some(Ended {
@@ -88,7 +88,7 @@ fn ended(run: &RunReport) -> Option<Ended> {
     })
 }
 
-/// Equal for runs that one repair would mend.
+/// A key for grouping failed runs: equal for runs that the same fix would help.
 pub fn root_cause(run: &RunReport) -> String {
     let (cause, exit) = (run.cause.as_ref(), run.exit.as_ref().map(ToString::to_string).unwrap_or_default());
     match (finding(run), cause.map_or(CauseKind::Lost, |cause| cause.kind)) {

@@ -16,7 +16,7 @@ pub struct Overview {
     pub at: Timestamp,
     pub since: Timestamp,
     pub incidents: Vec<IncidentReport>,
-    /// Live ones first, and of those the ones that most need attention.
+    /// Live runs first, the most urgent at the top.
     pub runs: Vec<Row>,
     pub signals: Signals,
 }
@@ -28,7 +28,7 @@ pub struct Row {
     pub label: String,
     pub agent: AgentKind,
     pub state: State,
-    /// The reason for its state, or where that says little, its last step or commit.
+    /// The reason for the run's state or, where more useful, its last step or commit.
     pub news: String,
     pub state_since: Timestamp,
     pub outcome: Option<Outcome>,
@@ -40,7 +40,7 @@ pub struct Row {
     pub incidents_at: Vec<Timestamp>,
 }
 
-/// Over the live runs and those that ended since then.
+/// Totals over the live runs and the runs that ended after `Overview::since`.
 #[derive(Default, Serialize)]
 pub struct Signals {
     pub median_delivery_seconds: Option<u64>,
@@ -105,7 +105,7 @@ impl Overview {
         signals.median_delivery_seconds = took.get(took.len() / 2).copied();
         signals.longest_delivery_seconds = took.last().copied();
         let opened = ledger.incidents_since(since)?;
-        // Busy runs change state all the time, and must not jump about for it.
+        // All the busy states rank the same, so that rows do not jump about as runs switch between them.
         let urgency = |run: &RunReport| match run.status.state {
             State::NeedsHuman => 0,
             State::Stalled => 1,

@@ -1,4 +1,4 @@
-//! Tables and times as plain text, whatever a cell holds.
+//! Formats tables and times as plain text. Control characters in cells are escaped.
 
 use anyhow::Result;
 use jiff::Timestamp;

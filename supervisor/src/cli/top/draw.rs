@@ -1,4 +1,4 @@
-//! Paints `top`. Every text of an agent's goes through `plain`.
+//! Draws `top`. All text from an agent goes through `plain`, which escapes control characters.
 
 use super::{Asking, Top};
 use crate::views::money;

@@ -1,4 +1,4 @@
-//! `top`: the fleet in the terminal. This file takes the keys, and `draw` paints.
+//! `top`: a live view of all runs. This file handles the keys, and `draw` renders.
 
 mod draw;
 
@@ -24,7 +24,7 @@ enum Asking {
 struct Top {
     ledger: Ledger,
     overview: Overview,
-    /// By id, so that a key never lands on a run that has just moved under the cursor.
+    /// The selected run, by id, so that a key never acts on a run that has just moved under the cursor.
     chosen: Option<RunId>,
     asking: Asking,
     /// What the last key did.
@@ -87,7 +87,7 @@ impl Top {
         }
     }
 
-    /// Returns what there is to say about it.
+    /// Returns the notice to show.
     fn take(&mut self, key: KeyEvent, terminal: &mut DefaultTerminal) -> Result<String> {
         let Some(id) = self.chosen.clone() else { return Ok(String::new()) };
         let mut answer = |action| answers::apply(&mut self.ledger, id.as_str(), &action, &super::user());
@@ -122,7 +122,7 @@ impl Top {
     }
 }
 
-/// In a process of its own, since attaching takes over the signals and the keyboard.
+/// Attaches in a child process, since attaching takes over the signals and the keyboard.
 fn attach(id: &RunId, terminal: &mut DefaultTerminal) -> Result<String> {
     ratatui::restore();
     let mut command = crate::os::platform::own_command();
