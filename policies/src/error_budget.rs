@@ -8,10 +8,10 @@ use serde::Serialize;
 use std::time::Duration;
 
 /// Absorbs rounding: 1 − 0.9 is a little under 0.1, yet one bad run in ten must be exactly the whole budget.
-const SLACK: f64 = 1e-9;
+const EPSILON: f64 = 1e-9;
 
 /// A burn-rate alert. A second window, a twelfth as long as `long`, shows whether the burn continues.
-pub struct Horizon {
+pub struct BurnAlert {
     pub name: &'static str,
     pub severity: &'static str,
     long: Duration,
@@ -21,13 +21,13 @@ pub struct Horizon {
     toward_worst: f64,
 }
 
-pub const HORIZONS: [Horizon; 3] = [
-    Horizon { name: "1h", severity: "page", long: Duration::from_hours(1), budget_lost: 0.02, toward_worst: 0.75 },
-    Horizon { name: "6h", severity: "page", long: Duration::from_hours(6), budget_lost: 0.05, toward_worst: 0.5 },
-    Horizon { name: "3d", severity: "ticket", long: Duration::from_hours(72), budget_lost: 0.1, toward_worst: 0.25 },
+pub const BURN_ALERTS: [BurnAlert; 3] = [
+    BurnAlert { name: "1h", severity: "page", long: Duration::from_hours(1), budget_lost: 0.02, toward_worst: 0.75 },
+    BurnAlert { name: "6h", severity: "page", long: Duration::from_hours(6), budget_lost: 0.05, toward_worst: 0.5 },
+    BurnAlert { name: "3d", severity: "ticket", long: Duration::from_hours(72), budget_lost: 0.1, toward_worst: 0.25 },
 ];
 
-impl Horizon {
+impl BurnAlert {
     pub fn threshold(&self, objective: &Objective) -> f64 {
         let usual = self.budget_lost * objective.window.div_duration_f64(self.long);
         let worst = 1.0 / (1.0 - objective.target);
@@ -37,7 +37,7 @@ impl Horizon {
 
 /// Field names here are public interface.
 #[derive(Debug, Serialize)]
-pub struct Standing {
+pub struct SloStatus {
     pub name: String,
     pub kind: Kind,
     pub objective: f64,
@@ -70,24 +70,24 @@ impl Objective {
         verdicts.fold((0, 0), |(all, bad), is_bad| (all + 1, bad + u32::from(is_bad)))
     }
 
-    pub fn standing(&self, now: Timestamp, history: &[Delivery]) -> Standing {
+    pub fn status(&self, now: Timestamp, history: &[Delivery]) -> SloStatus {
         let within = |span: Duration| {
             let since = now - span.min(self.window);
             self.count(history.iter().filter(|run| run.ended_at > since))
         };
         let bad_share = |(runs, bad): (u32, u32)| (runs > 0).then(|| f64::from(bad) / f64::from(runs));
         let rate = |counts| Some(bad_share(counts)? / (1.0 - self.target));
-        let burn = |horizon: &Horizon| {
-            let (long, threshold) = (within(horizon.long), horizon.threshold(self));
-            let is_over = |rate: f64| rate > threshold + SLACK;
+        let burn = |alert: &BurnAlert| {
+            let (long, threshold) = (within(alert.long), alert.threshold(self));
+            let is_over = |rate: f64| rate > threshold + EPSILON;
             // With few runs the short window is often empty, which is no sign of recovery.
-            let goes_on = rate(within(horizon.long / 12)).is_none_or(is_over);
-            let firing = long.0 >= self.min_runs && rate(long).is_some_and(is_over) && goes_on;
-            Burn { window: horizon.name, severity: horizon.severity, runs: long.0, rate: rate(long), threshold, firing }
+            let continues = rate(within(alert.long / 12)).is_none_or(is_over);
+            let firing = long.0 >= self.min_runs && rate(long).is_some_and(is_over) && continues;
+            Burn { window: alert.name, severity: alert.severity, runs: long.0, rate: rate(long), threshold, firing }
         };
         let counts @ (runs, bad) = within(self.window);
-        let budget_left = rate(counts).map(|rate| ((1.0 - rate) / SLACK).round() * SLACK + 0.0);
-        Standing {
+        let budget_left = rate(counts).map(|rate| ((1.0 - rate) / EPSILON).round() * EPSILON + 0.0);
+        SloStatus {
             name: self.name.clone(),
             kind: self.kind,
             objective: self.target,
@@ -98,12 +98,12 @@ impl Objective {
             budget_left,
             spent: runs >= self.min_runs && budget_left.is_some_and(|left| left <= 0.0),
             when_spent: self.when_spent.to_string(),
-            burn: HORIZONS.iter().map(burn).collect(),
+            burn: BURN_ALERTS.iter().map(burn).collect(),
         }
     }
 }
 
-impl Standing {
+impl SloStatus {
     pub fn why_spent(&self) -> String {
         let (runs, window) = (counted(self.runs, "run"), rounded(Duration::from_secs(self.window_seconds)));
         format!("the SLO `{}` has spent its error budget: {} of {runs} in {window} were bad", self.name, self.bad)
@@ -119,50 +119,49 @@ mod tests {
     }
 
     /// Each is `(minutes ago, how many, whether they succeeded)`.
-    fn standing(objective: &Objective, groups: &[(u64, usize, bool)]) -> Standing {
+    fn status(objective: &Objective, groups: &[(u64, usize, bool)]) -> SloStatus {
         let now: Timestamp = "2026-03-01T00:00:00Z".parse().unwrap();
         let group = |&(minutes, count, has_succeeded): &(u64, usize, bool)| {
             vec![Delivery { ended_at: now - Duration::from_mins(minutes), has_succeeded, ..Delivery::default() }; count]
         };
-        objective.standing(now, &groups.iter().flat_map(group).collect::<Vec<_>>())
+        objective.status(now, &groups.iter().flat_map(group).collect::<Vec<_>>())
     }
 
-    fn firing(standing: &Standing) -> Vec<&str> {
-        standing.burn.iter().filter(|burn| burn.firing).map(|burn| burn.window).collect()
+    fn firing(status: &SloStatus) -> Vec<&str> {
+        status.burn.iter().filter(|burn| burn.firing).map(|burn| burn.window).collect()
     }
 
     #[test]
     fn a_high_objective_has_the_usual_thresholds_and_a_low_one_can_still_page() {
-        let thresholds =
-            |text| HORIZONS.each_ref().map(|horizon| format!("{:.2}", horizon.threshold(&objective(text))));
+        let thresholds = |text| BURN_ALERTS.each_ref().map(|alert| format!("{:.2}", alert.threshold(&objective(text))));
         assert_eq!(thresholds("objective = '99%'"), ["14.40", "6.00", "1.00"]);
         assert_eq!(thresholds("objective = '80%'"), ["4.00", "3.00", "1.00"]);
         for target in [0.05, 0.5, 0.8, 0.93, 0.999] {
-            assert_eq!(firing(&standing(&objective(&format!("objective = {target}")), &[(1, 5, false)])).len(), 3);
+            assert_eq!(firing(&status(&objective(&format!("objective = {target}")), &[(1, 5, false)])).len(), 3);
         }
     }
 
     #[test]
     fn too_few_runs_spend_nothing_and_none_is_unknown() {
         let objective = objective("objective = '90%'");
-        let few = standing(&objective, &[(1, 4, false)]);
+        let few = status(&objective, &[(1, 4, false)]);
         assert!(!few.spent && firing(&few).is_empty());
-        assert_eq!(standing(&objective, &[(31 * 24 * 60, 9, false)]).budget_left, None);
+        assert_eq!(status(&objective, &[(31 * 24 * 60, 9, false)]).budget_left, None);
     }
 
     #[test]
     fn a_page_ends_on_recovery_and_not_on_silence() {
         let objective = objective("objective = '80%'");
-        assert!(firing(&standing(&objective, &[(40, 9, false)])).contains(&"1h"));
-        assert_eq!(firing(&standing(&objective, &[(40, 9, false), (1, 1, true)])), ["3d"]);
+        assert!(firing(&status(&objective, &[(40, 9, false)])).contains(&"1h"));
+        assert_eq!(firing(&status(&objective, &[(40, 9, false), (1, 1, true)])), ["3d"]);
     }
 
     #[test]
     fn the_budget_is_spent_exactly_at_the_objective() {
         for (target, good, bad) in [(0.9, 9, 1), (0.7, 7, 3), (0.8, 8, 2)] {
             let objective = objective(&format!("objective = {target}"));
-            assert!(standing(&objective, &[(9, good, true), (9, bad, false)]).spent);
-            assert!(!standing(&objective, &[(9, good + 1, true), (9, bad, false)]).spent);
+            assert!(status(&objective, &[(9, good, true), (9, bad, false)]).spent);
+            assert!(!status(&objective, &[(9, good + 1, true), (9, bad, false)]).spent);
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The policy's settings, and the pure engines that act on them.
 
+pub mod duplicate_work;
 mod engine;
 pub mod error_budget;
 pub mod evolution;
 pub mod fleet;
-pub mod likeness;
 #[cfg(test)]
 mod seeded;
 mod settings;

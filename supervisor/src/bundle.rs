@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 const FORMAT: u32 = 1;
 const RECORDS_KEPT: usize = 2000;
 const OUTPUT_KEPT: u64 = 64 << 10;
-const PATCH_WITHIN: Duration = Duration::from_mins(1);
+const PATCH_TIMEOUT: Duration = Duration::from_mins(1);
 
 pub struct Bundle {
     pub report: RunReport,
@@ -81,7 +81,7 @@ impl Bundle {
         };
         let mut diff = worktree::git(&repository.common_dir);
         diff.args(["--git-dir=.", "diff-tree", "--root", "--binary", "--no-commit-id", "-p", &newest.commit]);
-        write(&patch, command::output(&mut diff, b"", Instant::now() + PATCH_WITHIN)?)
+        write(&patch, command::output(&mut diff, b"", Instant::now() + PATCH_TIMEOUT)?)
     }
 
     /// The summary in Markdown. The run's text goes in indented blocks, so that it is never read as markup.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{CauseKind, IncidentKind, Outcome, RunReport, default_label};
 use loopwarden_policies::SiblingSettings;
-use loopwarden_policies::likeness::Assignment;
+use loopwarden_policies::duplicate_work::Assignment;
 use loopwarden_probes::orchestrator::{self, SessionState};
 use loopwarden_probes::overlap;
 use std::collections::BTreeMap;

@@ -20,19 +20,19 @@ function replyForm(path, task) {
   return element("form", { className: "actions", onsubmit }, text, send);
 }
 
-/** @type {(incident: Incident) => Piece} */
+/** @type {(incident: Incident) => Keyed} */
 function incidentCard({ id, run, task, kind, summary, opened_at, runs }) {
   const [path, name] = [`incidents/${id}`, task ?? "The fleet"];
-  const isJudged = kind === "approval" || kind === "scope";
-  const words = runs > 1 ? `${name} and ${runs - 1} more` : name;
+  const needsReview = kind === "approval" || kind === "scope";
+  const caption = runs > 1 ? `${name} and ${runs - 1} more` : name;
   const title =
     run === null
-      ? element("strong", {}, words)
-      : element("button", { className: "title", onclick: () => openRun(run) }, `${words} ›`);
+      ? element("strong", {}, caption)
+      : element("button", { className: "title", onclick: () => openRun(run) }, `${caption} ›`);
   const buttons = box(
     "actions",
-    isJudged && action("Approve", `${path}/approve`),
-    isJudged && action("Reject", `${path}/reject`, `Reject the work of ${name}?`),
+    needsReview && action("Approve", `${path}/approve`),
+    needsReview && action("Reject", `${path}/reject`, `Reject the work of ${name}?`),
     action("Acknowledge", `${path}/ack`),
   );
   const card = element(
@@ -46,7 +46,7 @@ function incidentCard({ id, run, task, kind, summary, opened_at, runs }) {
   return [`${id} ${kind}`, card];
 }
 
-/** @type {(signals: Signals) => Piece[]} */
+/** @type {(signals: Totals) => Keyed[]} */
 function signalTiles(signals) {
   const { median_delivery_seconds: median, longest_delivery_seconds: longest, quota_used: quota, tokens } = signals;
   const load = [tokens === null ? "unmetered" : `${compact(tokens)} tokens`, `${signals.queued} queued`];
@@ -73,7 +73,7 @@ function signalTiles(signals) {
   ]);
 }
 
-/** @type {(slo: Slo) => Piece} */
+/** @type {(slo: Slo) => Keyed} */
 function budgetCard({ name, objective, runs, bad, budget_left, spent, burn }) {
   const [left, isBurning] = [Math.max(0, budget_left ?? 0), burn.some((window) => window.firing)];
   const state =
@@ -100,17 +100,17 @@ function showTimeline({ at, since, runs }) {
   const end = Date.parse(at);
   const start = Math.max(Date.parse(since), Math.min(end - 600_000, ...runs.map((run) => Date.parse(run.started_at))));
   /** @type {(time: string) => number} */
-  const place = (time) => Math.max(0, (Date.parse(time) - start) / (end - start));
-  /** @type {(run: Row) => Piece} */
+  const position = (time) => Math.max(0, (Date.parse(time) - start) / (end - start));
+  /** @type {(run: Row) => Keyed} */
   const row = (run) => {
-    const marks = run.incidents_at.map((time) => bar(place(time), 0, "mark"));
+    const marks = run.incidents_at.map((time) => bar(position(time), 0, "mark"));
     const button = element(
       "button",
       { className: `row ${toneOf(run)}`, title: run.news, onclick: () => openRun(run.id) },
       element("span", {}, run.task),
       pill(run),
       element("span", { className: "cost soft" }, run.cost ? amount(run.cost) : ""),
-      element("span", { className: "track" }, bar(place(run.started_at), place(run.ended_at ?? at)), ...marks),
+      element("span", { className: "track" }, bar(position(run.started_at), position(run.ended_at ?? at)), ...marks),
     );
     return [run.id, button];
   };

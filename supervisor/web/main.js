@@ -16,10 +16,10 @@ async function call(path, body) {
   return content;
 }
 
-/** @type {(news: unknown) => void} */
-function notify(news) {
+/** @type {(result: unknown) => void} */
+function notify(result) {
   const notice = byId("notice");
-  notice.textContent = news instanceof Error ? news.message : String(news);
+  notice.textContent = result instanceof Error ? result.message : String(result);
   notice.togglePopover(false);
   notice.togglePopover(true);
   clearTimeout(noticeTimer);
@@ -72,9 +72,9 @@ async function refresh() {
 }
 
 /** @type {() => Promise<void>} */
-async function keepFresh() {
+async function poll() {
   if (!document.hidden) await refresh();
-  setTimeout(keepFresh, REFRESH_EVERY);
+  setTimeout(poll, REFRESH_EVERY);
 }
 
 byId("login").onsubmit = (event) => {
@@ -84,4 +84,4 @@ byId("login").onsubmit = (event) => {
 };
 byId("close").onclick = () => dialog.close();
 document.onvisibilitychange = refresh;
-keepFresh();
+poll();

@@ -1,7 +1,7 @@
 // One run: its state, evidence, findings and output.
 
-/** @type {(title: string, lines: (Node | string | null | false)[]) => Piece[]} */
-function part(title, lines) {
+/** @type {(title: string, lines: (Node | string | null | false)[]) => Keyed[]} */
+function section(title, lines) {
   const shown = lines.filter(Boolean).map((line) => (line instanceof Node ? line : element("p", {}, line)));
   return shown.length > 0 ? [[title, box("", element("h3", {}, title), ...shown)]] : [];
 }
@@ -33,20 +33,20 @@ function showRun(run, output) {
       ),
     ],
     [`actions ${run.id}`, buttons],
-    ...part("Asked", [run.prompt]),
-    ...part(
+    ...section("Asked", [run.prompt]),
+    ...section(
       "Findings",
       run.findings.map(({ summary, basis, fix }) => `${summary} (${basis})${fix ? `. Fix: ${fix}` : ""}`),
     ),
-    ...part(
+    ...section(
       "Verification",
       run.verifications.flatMap((check) => [
         `${check.command} ${check.ending}`,
         !check.passed && element("pre", {}, check.output),
       ]),
     ),
-    ...part("Tried", run.tried),
-    ...part("Evidence", [
+    ...section("Tried", run.tried),
+    ...section("Evidence", [
       ...run.agents.map(
         (agent) =>
           `${agent.name}: ${agent.steps} steps, ${agent.failed_steps} failed${agent.last_step ? `; the last was ${agent.last_step}` : ""}`,
@@ -54,11 +54,11 @@ function showRun(run, output) {
       ...run.committed.map((commit) => `${commit.id.slice(0, 7)} on ${run.branch ?? "no branch"}: ${commit.subject}`),
       run.checkpoint && `Uncommitted work is saved in ${run.checkpoint}`,
     ]),
-    ...part(
+    ...section(
       "In its own words",
       note ? [note.action, ...note.evidence, ...note.unconfirmed.map((doubt) => `Unconfirmed: ${doubt}`)] : [],
     ),
-    ...part("Not seen", run.blind_spots),
+    ...section("Not seen", run.blind_spots),
   ]);
   const log = byId("output");
   const text = output || (run.direct_output ? `It went straight to ${run.direct_output}.` : "None.");

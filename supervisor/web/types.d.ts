@@ -32,7 +32,7 @@ interface Row extends Status {
   incidents_at: string[];
 }
 
-interface Signals {
+interface Totals {
   median_delivery_seconds: number | null;
   longest_delivery_seconds: number | null;
   live: number;
@@ -53,7 +53,7 @@ interface Overview {
   since: string;
   incidents: Incident[];
   runs: Row[];
-  signals: Signals;
+  signals: Totals;
 }
 
 interface Slo {
@@ -84,4 +84,4 @@ interface Run extends Status {
 }
 
 /** An element to show, with a key that identifies it across refreshes. */
-type Piece = [key: string, element: HTMLElement];
+type Keyed = [key: string, element: HTMLElement];

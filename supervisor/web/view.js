@@ -11,9 +11,9 @@ const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
  * @returns {HTMLElementTagNameMap[Tag]}
  */
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter((child) => child !== null && child !== false));
-  return made;
+  const created = Object.assign(document.createElement(tag), properties);
+  created.append(...children.filter((child) => child !== null && child !== false));
+  return created;
 }
 
 /** @type {(className: string, ...children: (Node | string | null | false)[]) => HTMLElement} */
@@ -21,16 +21,16 @@ const box = (className, ...children) => element("div", { className }, ...childre
 
 /**
  * Changes only what differs, so that focus, scrolling and half-typed text outlast a refresh.
- * @type {(parent: HTMLElement, pieces: Piece[]) => void}
+ * @type {(parent: HTMLElement, children: Keyed[]) => void}
  */
-function show(parent, pieces) {
+function show(parent, children) {
   const focused = document.activeElement;
   const known = new Map([...parent.children].map((child) => [child.getAttribute("data-key"), child]));
-  const wanted = pieces.map(([key, fresh]) => {
+  const wanted = children.map(([key, fresh]) => {
     fresh.dataset.key = key;
     return update(known.get(key), fresh);
   });
-  if (wanted.length !== parent.children.length || wanted.some((child, place) => child !== parent.children[place])) {
+  if (wanted.length !== parent.children.length || wanted.some((child, index) => child !== parent.children[index])) {
     parent.replaceChildren(...wanted);
     if (focused instanceof HTMLElement) focused.focus({ preventScroll: true });
   }
@@ -44,19 +44,19 @@ function update(old, fresh) {
   if (!isAlike || !(fresh instanceof HTMLElement)) return fresh;
   Object.assign(old, { className: fresh.className, title: fresh.title, onclick: fresh.onclick });
   old.style.cssText = fresh.style.cssText;
-  for (const [place, child] of [...fresh.childNodes].entries()) {
-    const updated = update(old.childNodes[place], child);
-    if (updated === child) old.childNodes[place].replaceWith(updated);
+  for (const [index, child] of [...fresh.childNodes].entries()) {
+    const updated = update(old.childNodes[index], child);
+    if (updated === child) old.childNodes[index].replaceWith(updated);
   }
   return old;
 }
 
 /** @type {(from: number, to: number, className?: string) => HTMLElement} */
 function bar(from, to, className = "") {
-  const made = element("span", { className });
-  made.style.left = `${100 * from}%`;
-  if (!className) made.style.width = `${100 * (to - from)}%`;
-  return made;
+  const created = element("span", { className });
+  created.style.left = `${100 * from}%`;
+  if (!className) created.style.width = `${100 * (to - from)}%`;
+  return created;
 }
 
 /** @type {(seconds: number) => string} */
@@ -97,4 +97,4 @@ const toneOf = (run) =>
 const pill = (run) => element("span", { className: `pill ${toneOf(run)}` }, spaced(run.outcome ?? run.state));
 
 /** @type {(text: string) => (Node | string)[]} */
-const withCode = (text) => text.split("`").map((part, place) => (place % 2 ? element("code", {}, part) : part));
+const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));

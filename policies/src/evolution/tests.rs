@@ -7,7 +7,7 @@ fn a_variant_reaches_nothing_but_thresholds_within_bounds_and_visible_advice() {
     let mut loaded = Loaded::defaults(String::new());
     let threshold = |key: &str, value: &str| Change::Threshold { key: key.to_owned(), value: value.parse().unwrap() };
     let reachable = |setting: &&crate::settings::layers::Setting| {
-        threshold(&setting.key, &setting.value.to_string()).over(&loaded).is_ok()
+        threshold(&setting.key, &setting.value.to_string()).apply_to(&loaded).is_ok()
     };
     assert_eq!(
         loaded.settings.iter().filter(reachable).map(|setting| &setting.key).collect::<Vec<_>>(),
@@ -22,9 +22,9 @@ fn a_variant_reaches_nothing_but_thresholds_within_bounds_and_visible_advice() {
         ("quiet", "'5h'"),
         ("patience.tool", "'1h'"),
     ] {
-        assert!(threshold(&format!("stall.{key}"), value).over(&loaded).is_err(), "{key} = {value}");
+        assert!(threshold(&format!("stall.{key}"), value).apply_to(&loaded).is_err(), "{key} = {value}");
     }
-    for (text, is_fit) in [
+    for (text, is_valid) in [
         ("Use \"port\" 8080, s'il vous plaît. हिंदी", true),
         ("", false),
         ("a\nb", false),
@@ -33,8 +33,8 @@ fn a_variant_reaches_nothing_but_thresholds_within_bounds_and_visible_advice() {
     ] {
         let advice = Change::Advice { cause: "a".to_owned(), about: IncidentKind::Failure, text: text.to_owned() };
         assert_eq!(
-            advice.over(&loaded).map(|with| with.policy.advice[0].text.clone()).ok(),
-            is_fit.then(|| text.to_owned())
+            advice.apply_to(&loaded).map(|with| with.policy.advice[0].text.clone()).ok(),
+            is_valid.then(|| text.to_owned())
         );
     }
 }

@@ -20,8 +20,8 @@ pub(super) const THRESHOLDS: [&str; 7] = [
     "stall.patience.exit",
 ];
 const STEP_RANGE: RangeInclusive<u64> = 3..=50;
-const LONGEST_PATIENCE: u64 = 4 * 3_600_000;
-const LONGEST_ADVICE: usize = 1000;
+const MAX_PATIENCE_MS: u64 = 4 * 3_600_000;
+const MAX_ADVICE_CHARS: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
@@ -84,7 +84,7 @@ impl Variant {
 }
 
 impl Change {
-    pub(super) fn to(key: &str, amount: u64) -> Self {
+    pub(super) fn threshold(key: &str, amount: u64) -> Self {
         let time = || humantime::format_duration(Duration::from_millis(amount)).to_string().into();
         Self::Threshold { key: key.to_owned(), value: if key == STEPS { amount.cast_signed().into() } else { time() } }
     }
@@ -96,18 +96,18 @@ impl Change {
                 Err(format!("a variant may change only {}, and not `{key}`", THRESHOLDS.join(", ")))
             }
             Self::Threshold { key, value } => {
-                let own = threshold(loaded, key).ok_or_else(|| format!("this policy has `{key}` off"))?;
+                let current = threshold(loaded, key).ok_or_else(|| format!("this policy has `{key}` off"))?;
                 let (range, bounds) = match key.as_str() {
                     STEPS => (STEP_RANGE, "from 3 to 50"),
-                    _ => (own.div_ceil(4)..=LONGEST_PATIENCE, "from a quarter of its present time to 4h"),
+                    _ => (current.div_ceil(4)..=MAX_PATIENCE_MS, "from a quarter of its present time to 4h"),
                 };
-                let is_fit = amount(key, value).is_some_and(|amount| range.contains(&amount));
-                is_fit
+                let is_valid = amount(key, value).is_some_and(|amount| range.contains(&amount));
+                is_valid
                     .then(|| (key.clone(), value.clone()))
                     .ok_or_else(|| format!("a variant may set `{key}` {bounds}, and not to {value}"))
             }
             Self::Advice { text, .. } if !is_plain(text) => {
-                Err(format!("advice is one line of 1 to {LONGEST_ADVICE} visible characters"))
+                Err(format!("advice is one line of 1 to {MAX_ADVICE_CHARS} visible characters"))
             }
             Self::Advice { cause, about, text } => {
                 let new = Advice { cause: Some(cause.clone()), about: Some(*about), text: text.clone() };
@@ -119,7 +119,7 @@ impl Change {
     }
 
     /// The policy with this change.
-    pub fn over(&self, loaded: &Loaded) -> Result<Loaded, String> {
+    pub fn apply_to(&self, loaded: &Loaded) -> Result<Loaded, String> {
         let ((key, value), mut changed) = (self.setting(loaded)?, loaded.clone());
         changed.set(&format!("{key}={value}")).map(|()| changed).map_err(|error| error.to_string())
     }
@@ -128,7 +128,7 @@ impl Change {
 /// A person approves advice by reading it, so it may hold no invisible characters.
 fn is_plain(text: &str) -> bool {
     let is_visible = |letter: char| "'\"\\".contains(letter) || format!("a{letter}").escape_debug().count() == 2;
-    (1..=LONGEST_ADVICE).contains(&text.chars().count())
+    (1..=MAX_ADVICE_CHARS).contains(&text.chars().count())
         && text.chars().all(|letter| is_visible(letter) && letter < '\u{e0000}')
 }
 

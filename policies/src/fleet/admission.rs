@@ -1,74 +1,77 @@
 //! Admits queued runs: fairly among labels, oldest first within a label, and one at a time after a wait.
 
-use super::{Effect, Fleet, Guest, breakers};
+use super::{ConnectedRun, Effect, Fleet, breakers};
 use crate::Policy;
 use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Cause, CauseKind, Directive, IncidentKind, Member, Quota, RunId};
 use std::time::Duration;
 
 /// How long a quota reading stays valid if it came with no reset time.
-const READING_LASTS: Duration = Duration::from_hours(1);
+const QUOTA_READING_TTL: Duration = Duration::from_hours(1);
 
 impl Fleet {
     pub(super) fn admit(&mut self) {
         let mut waiting: Vec<RunId> =
-            self.guests.iter().filter(|(_, guest)| guest.waiting.is_some()).map(|(run, _)| run.clone()).collect();
+            self.runs.iter().filter(|(_, entry)| entry.waiting.is_some()).map(|(run, _)| run.clone()).collect();
         let mut has_changed = true;
         while let Some(run) = {
             if has_changed {
-                waiting.sort_by_cached_key(|run| std::cmp::Reverse(self.rank(&self.guests[run])));
+                waiting.sort_by_cached_key(|run| std::cmp::Reverse(self.rank(&self.runs[run])));
             }
             waiting.pop()
         } {
             let Some(directive) = self.decide(&run) else { continue };
             has_changed = directive == Directive::Go;
-            let Some(guest) = self.guests.get_mut(&run) else { continue };
-            match (&directive, &mut guest.waiting) {
+            let Some(entry) = self.runs.get_mut(&run) else { continue };
+            match (&directive, &mut entry.waiting) {
                 (Directive::Wait(reason), Some((_, told))) if told.as_ref() == Some(reason) => continue,
                 (Directive::Wait(reason), Some((_, told))) => *told = Some(reason.clone()),
-                _ => (guest.waiting, guest.is_admitted) = (None, guest.is_admitted || has_changed),
+                _ => (entry.waiting, entry.is_admitted) = (None, entry.is_admitted || has_changed),
             }
             self.effects.push(Effect::Tell(run, directive));
         }
     }
 
-    fn placed(&self, in_group: impl Fn(&Member) -> bool) -> usize {
-        let here = self.guests.values().filter(|peer| peer.is_admitted).map(|peer| &peer.member);
-        here.chain(self.placed_elsewhere()).filter(|peer| !peer.is_child && in_group(peer)).count()
+    fn admitted_count(&self, in_group: impl Fn(&Member) -> bool) -> usize {
+        let here = self.runs.values().filter(|peer| peer.is_admitted).map(|peer| &peer.member);
+        here.chain(self.admitted_elsewhere()).filter(|peer| !peer.is_child && in_group(peer)).count()
     }
 
-    fn rank(&self, guest: &Guest) -> impl Ord + use<> {
-        (self.placed(|peer| peer.label == guest.member.label), guest.waiting.as_ref().map(|(since, _)| *since))
+    fn rank(&self, entry: &ConnectedRun) -> impl Ord + use<> {
+        (self.admitted_count(|peer| peer.label == entry.member.label), entry.waiting.as_ref().map(|(since, _)| *since))
     }
 
     /// `None` until the run's shared budgets have been read, and while this host lacks the cluster lock.
     fn decide(&mut self, run: &RunId) -> Option<Directive> {
-        let (guest, now) = (&self.guests[run], self.now);
-        let (since, told) = guest.waiting.as_ref()?;
-        if let Some(summary) = guest.budget.spent() {
+        let (entry, now) = (&self.runs[run], self.now);
+        let (since, told) = entry.waiting.as_ref()?;
+        if let Some(summary) = entry.budget.spent() {
             return Some(Directive::Refuse(Cause::new(CauseKind::Budget, summary)));
-        } else if !guest.budget.is_read && self.has_shared_budget(guest) || !self.may_give() {
+        } else if !entry.budget.is_read && self.has_shared_budget(entry) || !self.may_admit() {
             return None;
-        } else if let Some(summary) = self.claimed_elsewhere(guest) {
+        } else if let Some(summary) = self.claimed_elsewhere(entry) {
             return Some(Directive::Refuse(Cause::new(CauseKind::NotAdmitted, summary)));
-        } else if guest.member.is_child {
+        } else if entry.member.is_child {
             return Some(Directive::Go);
         }
-        let is_release = told.is_some() || guest.is_admitted;
-        let rate = self.rate_of(self.asked(guest, |_| true, |policy| policy.admission.launches.0));
-        let obstacle = self.tripped(guest).or_else(|| self.low_on_quota(guest)).or_else(|| self.crowded(guest));
+        let is_release = told.is_some() || entry.is_admitted;
+        let rate = self.rate_of(self.group_limits(entry, |_| true, |policy| policy.admission.launches.0));
+        let obstacle = self
+            .breaker_obstacle(entry)
+            .or_else(|| self.quota_obstacle(entry))
+            .or_else(|| self.concurrency_obstacle(entry));
         // A new run must not overtake queued runs that are being released one by one.
         let is_queue_ahead = || {
-            self.guests
+            self.runs
                 .values()
                 .any(|peer| peer.waiting.as_ref().is_some_and(|(_, told)| told.as_deref() == Some(IN_TURN)))
         };
-        let is_too_soon = now < self.next_release && (is_release || is_queue_ahead() && guest.policy.needs_admission());
+        let is_too_soon = now < self.next_release && (is_release || is_queue_ahead() && entry.policy.needs_admission());
         let obstacle = obstacle.or_else(|| is_too_soon.then(|| IN_TURN.to_owned()));
         let obstacle = obstacle
             .or_else(|| (!self.launches.take(rate, now)).then(|| "admission.launches allows no start yet".to_owned()));
         if let Some(reason) = obstacle {
-            return Some(match guest.policy.admission.max_wait.0.filter(|limit| now >= *since + *limit) {
+            return Some(match entry.policy.admission.max_wait.0.filter(|limit| now >= *since + *limit) {
                 Some(limit) => {
                     Directive::Refuse(Cause::new(CauseKind::NotAdmitted, format!("after {}, {reason}", rounded(limit))))
                 }
@@ -76,31 +79,31 @@ impl Fleet {
             });
         }
         if is_release {
-            self.next_release = now + guest.policy.admission.release_every.0;
+            self.next_release = now + entry.policy.admission.release_every.0;
         }
-        let trial_ends = now + guest.policy.breaker.trial.0;
-        for name in breakers::around(&guest.member) {
-            self.memory.breakers.send_probe(&name, run, now, trial_ends);
+        let probe_expires = now + entry.policy.breaker.trial.0;
+        for name in breakers::covering(&entry.member) {
+            self.memory.breakers.send_probe(&name, run, now, probe_expires);
         }
         Some(Directive::Go)
     }
 
-    fn crowded(&self, guest: &Guest) -> Option<String> {
-        type Bulkhead<'a> = (&'a str, fn(&Policy) -> Option<u32>, &'a dyn Fn(&Member) -> bool);
-        let own = Some(&guest.member).filter(|_| !guest.is_admitted)?;
-        let bulkheads: [Bulkhead<'_>; 4] = [
+    fn concurrency_obstacle(&self, entry: &ConnectedRun) -> Option<String> {
+        type ConcurrencyLimit<'a> = (&'a str, fn(&Policy) -> Option<u32>, &'a dyn Fn(&Member) -> bool);
+        let own = Some(&entry.member).filter(|_| !entry.is_admitted)?;
+        let limits: [ConcurrencyLimit<'_>; 4] = [
             ("runs", |policy| policy.admission.runs.0, &|_| true),
             ("per_agent", |policy| policy.admission.per_agent.0, &|peer| peer.agent == own.agent),
             ("per_account", |policy| policy.admission.per_account.0, &|peer| peer.account == own.account),
             ("per_label", |policy| policy.admission.per_label.0, &|peer| peer.label == own.label),
         ];
-        let is_full = |most: u32, in_group: &dyn Fn(&Member) -> bool| {
-            self.is_incomplete || self.placed(in_group) >= most as usize
+        let is_full = |limit: u32, in_group: &dyn Fn(&Member) -> bool| {
+            self.is_incomplete || self.admitted_count(in_group) >= limit as usize
         };
-        let full = bulkheads.into_iter().find_map(|(key, pick, in_group)| {
-            let most = self.share_of(self.asked(guest, in_group, pick).min()?);
+        let full = limits.into_iter().find_map(|(key, pick, in_group)| {
+            let limit = self.share_of(self.group_limits(entry, in_group, pick).min()?);
             let here = if self.sharers() > 1 { " on this host" } else { "" };
-            is_full(most, in_group).then(|| format!("admission.{key} allows {} at once{here}", counted(most, "run")))
+            is_full(limit, in_group).then(|| format!("admission.{key} allows {} at once{here}", counted(limit, "run")))
         });
         full.or_else(|| {
             let slowdown = own.slowdowns.iter().find(|slow| {
@@ -117,21 +120,21 @@ impl Fleet {
         })
     }
 
-    fn low_on_quota(&self, guest: &Guest) -> Option<String> {
-        let readings = self.memory.quotas.get(&guest.member.account)?;
+    fn quota_obstacle(&self, entry: &ConnectedRun) -> Option<String> {
+        let readings = self.memory.quotas.get(&entry.member.account)?;
         let reached =
             |policy: &Policy| readings.iter().find_map(|(quota, _)| policy.quota.reached(policy.quota.hold_at, quota));
-        self.policies(guest).find_map(reached)
+        self.policies(entry).find_map(reached)
     }
 
-    pub(super) fn note_quota(&mut self, run: &RunId, quota: Quota) {
-        let (guest, until) = (&self.guests[run], quota.resets_at.unwrap_or(self.now + READING_LASTS));
-        let account = guest.member.account.clone();
+    pub(super) fn record_quota(&mut self, run: &RunId, quota: Quota) {
+        let (entry, until) = (&self.runs[run], quota.resets_at.unwrap_or(self.now + QUOTA_READING_TTL));
+        let account = entry.member.account.clone();
         let reached = |policy: &Policy| {
             let shares = [policy.quota.warn_at, policy.quota.hold_at, policy.quota.park_at];
             shares.into_iter().find_map(|share| policy.quota.reached(share, &quota))
         };
-        let reached = self.policies(guest).find_map(reached);
+        let reached = self.policies(entry).find_map(reached);
         if let Some(why) = reached.filter(|_| until > self.now) {
             self.raise(
                 run,

@@ -1,6 +1,6 @@
 //! Circuit breakers: closed, open until a time, and then half-open for one probe at a time. Every probe expires.
 
-use super::{Fleet, Guest};
+use super::{ConnectedRun, Fleet};
 use crate::settings::fleet::BreakerSettings;
 use jiff::Timestamp;
 use loopwarden_model::text::{counted, moment};
@@ -14,7 +14,7 @@ const SETTLES_IN: Duration = Duration::from_mins(1);
 /// A half-open breaker that gets no probe for this long is closed.
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 /// The longest that a provider's retry time for a transient error is trusted before a probe checks it.
-const LONGEST_PASSING: Duration = Duration::from_hours(1);
+const MAX_TRANSIENT_WAIT: Duration = Duration::from_hours(1);
 
 pub fn of_task(member: &Member) -> String {
     format!("task:{}", member.task)
@@ -28,7 +28,7 @@ pub fn of_account(account: &str) -> String {
     format!("provider:{account}")
 }
 
-pub fn around(member: &Member) -> [String; 3] {
+pub fn covering(member: &Member) -> [String; 3] {
     [of_account(&member.account), of_command(member), of_task(member)]
 }
 
@@ -48,7 +48,8 @@ struct Trip {
     why: String,
     until: Timestamp,
     /// The provider or a person set `until`, so a success does not close the breaker early.
-    is_firm: bool,
+    #[serde(rename = "is_firm")]
+    is_fixed: bool,
     probe: Option<(RunId, Timestamp)>,
 }
 
@@ -95,13 +96,13 @@ impl Breakers {
         self.0.iter().map(report).collect()
     }
 
-    pub fn has_one_tripped_by_hand(&self) -> bool {
+    pub fn has_manual_trip(&self) -> bool {
         self.0.values().any(|breaker| breaker.open.as_ref().is_some_and(|open| open.reason == Reason::ByHand))
     }
 
     pub fn trip(&mut self, name: &str, why: String, until: Timestamp) {
         self.0.entry(name.to_owned()).or_default().open =
-            Some(Trip { reason: Reason::ByHand, why, until, is_firm: true, probe: None });
+            Some(Trip { reason: Reason::ByHand, why, until, is_fixed: true, probe: None });
     }
 
     /// Takes in other hosts' changes since `agreed`. If both sides changed a breaker, the later `until` wins.
@@ -120,7 +121,7 @@ impl Breakers {
 
     pub(super) fn close(&mut self, name: &str, now: Timestamp) {
         if let Some(breaker) = self.0.get_mut(name)
-            && breaker.open.as_ref().is_none_or(|open| !open.is_firm || now >= open.until)
+            && breaker.open.as_ref().is_none_or(|open| !open.is_fixed || now >= open.until)
         {
             (breaker.open, breaker.failed, breaker.trips) = Default::default();
         }
@@ -155,14 +156,14 @@ impl Breakers {
     }
 
     /// Records a failure and returns how many there are in a row. `None` while open: the cause is already known.
-    fn count(&mut self, name: &str, what: String, now: Timestamp, settings: &BreakerSettings) -> Option<usize> {
+    fn count(&mut self, name: &str, failed_id: String, now: Timestamp, settings: &BreakerSettings) -> Option<usize> {
         let breaker = self.0.entry(name.to_owned()).or_default();
         breaker.forget_at = now + settings.window.0;
         match &breaker.open {
             Some(open) if now < open.until => return None,
             Some(_) => {}
-            None if breaker.failed.contains(&what) => {}
-            None => breaker.failed.push(what),
+            None if breaker.failed.contains(&failed_id) => {}
+            None => breaker.failed.push(failed_id),
         }
         Some(breaker.failed.len())
     }
@@ -186,33 +187,39 @@ impl Fleet {
         self.memory.breakers.0.remove(name).is_some()
     }
 
-    pub(super) fn tripped(&self, guest: &Guest) -> Option<String> {
+    pub(super) fn breaker_obstacle(&self, entry: &ConnectedRun) -> Option<String> {
         // A person who trips `command:sh` means every script, whatever its digest.
         let is_digest = |end: &str| end.len() == 6 && end.chars().all(|digit| digit.is_ascii_hexdigit());
-        let program = guest.member.command.rsplit_once('-').filter(|(_, end)| is_digest(end));
+        let program = entry.member.command.rsplit_once('-').filter(|(_, end)| is_digest(end));
         let is_by_hand =
             |name: &String| self.memory.breakers.trip_of(name).is_some_and(|open| open.reason == Reason::ByHand);
         let all_scripts = program.map(|(program, _)| format!("command:{program}")).filter(is_by_hand);
-        around(&guest.member).into_iter().chain(all_scripts).find_map(|name| {
+        covering(&entry.member).into_iter().chain(all_scripts).find_map(|name| {
             let open = self.memory.breakers.trip_of(&name)?;
-            let applies = self.policies(guest).any(|policy| match open.reason {
+            let applies = self.policies(entry).any(|policy| match open.reason {
                 Reason::ByHand => true,
                 Reason::CrashLoop | Reason::StartsFail => policy.breaker.failures.0.is_some(),
                 Reason::Provider(_) => policy.breaker.provider_errors.0.is_some(),
             });
-            let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != guest.member.run);
+            let is_taken = open.probe.as_ref().is_some_and(|(probe, _)| *probe != entry.member.run);
             (applies && (self.now < open.until || is_taken)).then(|| open.describe(&name, self.now))
         })
     }
 
-    fn open_breaker(&mut self, run: &RunId, name: &str, (reason, why): (Reason, String), told: Option<Timestamp>) {
+    fn open_breaker(
+        &mut self,
+        run: &RunId,
+        name: &str,
+        (reason, why): (Reason, String),
+        fixed_until: Option<Timestamp>,
+    ) {
         let (breaker, cooldown) =
-            (self.memory.breakers.0.entry(name.to_owned()).or_default(), self.guests[run].policy.breaker.cooldown);
-        let until = told.unwrap_or(self.now + cooldown.doubled(breaker.trips));
+            (self.memory.breakers.0.entry(name.to_owned()).or_default(), self.runs[run].policy.breaker.cooldown);
+        let until = fixed_until.unwrap_or(self.now + cooldown.doubled(breaker.trips));
         breaker.trips += 1;
         let summary = breaker
             .open
-            .insert(Trip { reason, why, until, is_firm: told.is_some(), probe: None })
+            .insert(Trip { reason, why, until, is_fixed: fixed_until.is_some(), probe: None })
             .describe(name, self.now);
         let kind = match reason {
             Reason::Provider(ProviderErrorKind::Throttled) => IncidentKind::Throttled,
@@ -230,17 +237,18 @@ impl Fleet {
         self.raise(run, &topic, kind, &summary, Timestamp::MAX);
     }
 
-    pub(super) fn judge_failure(&mut self, run: &RunId, why: &str, at_start: bool) {
-        let guest = &self.guests[run];
-        let Some(most) = self.policies(guest).filter_map(|policy| policy.breaker.failures.0).min() else { return };
-        let (member, settings) = (guest.member.clone(), guest.policy.breaker.clone());
+    pub(super) fn record_failure(&mut self, run: &RunId, why: &str, at_start: bool) {
+        let entry = &self.runs[run];
+        let Some(limit) = self.policies(entry).filter_map(|policy| policy.breaker.failures.0).min() else { return };
+        let (member, settings) = (entry.member.clone(), entry.policy.breaker.clone());
         let of_command = at_start
             .then(|| (of_command(&member), member.task.clone(), Reason::StartsFail, "task", "could not start it"));
-        for (name, what, reason, noun, verb) in
+        for (name, failed_id, reason, noun, verb) in
             of_command.into_iter().chain([(of_task(&member), run.to_string(), Reason::CrashLoop, "run", "failed")])
         {
-            let count = self.memory.breakers.count(&name, what, self.now, &settings);
-            if let Some(count) = count.filter(|count| *count >= most as usize || !self.memory.breakers.is_closed(&name))
+            let count = self.memory.breakers.count(&name, failed_id, self.now, &settings);
+            if let Some(count) =
+                count.filter(|count| *count >= limit as usize || !self.memory.breakers.is_closed(&name))
             {
                 return self.open_breaker(
                     run,
@@ -252,24 +260,24 @@ impl Fleet {
         }
     }
 
-    pub(super) fn judge_provider(&mut self, run: &RunId, account: &str, said: Option<(ProviderError, String)>) {
-        let (name, now, guest) = (of_account(account), self.now, &self.guests[run]);
+    pub(super) fn record_provider_result(&mut self, run: &RunId, account: &str, said: Option<(ProviderError, String)>) {
+        let (name, now, entry) = (of_account(account), self.now, &self.runs[run]);
         let Some((ProviderError { kind, until }, error)) = said else { return self.memory.breakers.close(&name, now) };
-        let most = self.policies(guest).filter_map(|policy| policy.breaker.provider_errors.0).min();
+        let limit = self.policies(entry).filter_map(|policy| policy.breaker.provider_errors.0).min();
         let until = until
             .filter(|until| *until > now)
-            .map(|until| if kind.is_passing() { until.min(now + LONGEST_PASSING) } else { until });
-        if most.is_none() && (until.is_none() || !guest.policy.gateway.enabled) {
+            .map(|until| if kind.is_passing() { until.min(now + MAX_TRANSIENT_WAIT) } else { until });
+        if limit.is_none() && (until.is_none() || !entry.policy.gateway.enabled) {
             return;
         }
         let breakers = &mut self.memory.breakers;
-        let is_graver = breakers.trip_of(&name).is_some_and(|open| {
+        let is_worse = breakers.trip_of(&name).is_some_and(|open| {
             matches!(open.reason, Reason::Provider(known) if known.is_passing() && (!kind.is_passing() || until > Some(open.until)))
         });
-        let what = breakers.0.get(&name).map_or(0, |breaker| breaker.failed.len()).to_string();
-        let count = breakers.count(&name, what, now, &guest.policy.breaker);
-        let is_enough = |count| most.is_some_and(|most| count >= most as usize) || !breakers.is_closed(&name);
-        if is_graver || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_passing()) {
+        let failed_id = breakers.0.get(&name).map_or(0, |breaker| breaker.failed.len()).to_string();
+        let count = breakers.count(&name, failed_id, now, &entry.policy.breaker);
+        let is_enough = |count| limit.is_some_and(|limit| count >= limit as usize) || !breakers.is_closed(&name);
+        if is_worse || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_passing()) {
             let why = format!("{}: {error}", kind.to_string().replace('_', " "));
             self.open_breaker(run, &name, (Reason::Provider(kind), why), until);
         }

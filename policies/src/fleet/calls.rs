@@ -1,8 +1,8 @@
 //! Admits the gateways' model calls to a provider, in order of arrival.
 
-use super::cluster::Use;
-use super::pace::Pace;
-use super::{Effect, Fleet, Guest, breakers};
+use super::cluster::CallUsage;
+use super::rate_limit::RateLimit;
+use super::{ConnectedRun, Effect, Fleet, breakers};
 use crate::settings::units::Rate;
 use jiff::Timestamp;
 use loopwarden_model::{Directive, Member, ProviderError, RunId, Spend};
@@ -10,11 +10,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 /// After this long without a response, a call is taken to be merely slow and no longer holds up the next.
-const NEWS_COMES_WITHIN: Duration = Duration::from_secs(1);
-const PROBE_EXPIRES: Duration = Duration::from_secs(10);
-/// After this long without any response, `trust` is reset to zero.
-const TRUST_LASTS: Duration = Duration::from_mins(1);
-const LEASE: Duration = Duration::from_hours(1);
+const RESPONSE_WAIT: Duration = Duration::from_secs(1);
+const PROBE_RESPONSE_WAIT: Duration = Duration::from_secs(10);
+/// After this long without any response, `successes` is reset to zero.
+const SUCCESSES_TTL: Duration = Duration::from_mins(1);
+const CALL_LEASE: Duration = Duration::from_hours(1);
 /// A call's usage reaches the ledger within this time.
 const IN_LEDGER_WITHIN: Duration = Duration::from_secs(2);
 
@@ -23,26 +23,25 @@ struct Call {
     id: u64,
     estimate: Spend,
     /// The last reason for waiting that was sent to the run.
-    told: Option<String>,
+    wait_reason: Option<String>,
     sent_at: Option<Timestamp>,
     /// `None` until the provider has responded.
-    went_well: Option<bool>,
+    succeeded: Option<bool>,
 }
 
 #[derive(Default)]
 pub struct Provider {
     calls: Vec<Call>,
-    pub requests: Pace,
-    /// How many calls beyond the first may await a response. Each success adds one and an error resets it,
-    /// so that many waiting runs meet a 429 only once.
-    trust: usize,
+    pub requests: RateLimit,
+    /// Good responses in a row. One more call than this may await a response, so that many runs meet a 429 only once.
+    successes: usize,
     answered_at: Timestamp,
     settled: VecDeque<(Timestamp, RunId, Spend)>,
 }
 
 impl Provider {
     pub fn enqueue(&mut self, run: RunId, id: u64, estimate: Spend) {
-        self.calls.push(Call { run, id, estimate, told: None, sent_at: None, went_well: None });
+        self.calls.push(Call { run, id, estimate, wait_reason: None, sent_at: None, succeeded: None });
     }
 
     pub fn forget(&mut self, run: &RunId) {
@@ -66,27 +65,27 @@ impl Provider {
 }
 
 impl Fleet {
-    pub(super) fn note_answer(&mut self, run: &RunId, id: u64, trouble: Option<(ProviderError, String)>) {
+    pub(super) fn record_response(&mut self, run: &RunId, id: u64, trouble: Option<(ProviderError, String)>) {
         let now = self.now;
         let account = self.providers.iter_mut().find_map(|(account, provider)| {
-            provider.calls.iter_mut().find(|call| call.run == *run && call.id == id)?.went_well =
+            provider.calls.iter_mut().find(|call| call.run == *run && call.id == id)?.succeeded =
                 Some(trouble.is_none());
-            (provider.trust, provider.answered_at) =
-                (if trouble.is_some() { 0 } else { provider.trust.saturating_add(1) }, now);
+            (provider.successes, provider.answered_at) =
+                (if trouble.is_some() { 0 } else { provider.successes.saturating_add(1) }, now);
             Some(account.clone())
         });
-        account.filter(|_| trouble.is_some()).inspect(|account| self.judge_provider(run, account, trouble));
+        account.filter(|_| trouble.is_some()).inspect(|account| self.record_provider_result(run, account, trouble));
     }
 
     /// A success is known only when the call ends, since an overload may be reported inside a stream.
-    pub(super) fn settle(&mut self, run: &RunId, id: u64, used: Spend) {
+    pub(super) fn end_call(&mut self, run: &RunId, id: u64, used: Spend) {
         let ended = self.providers.iter_mut().find_map(|(account, provider)| {
             let call = provider.calls.extract_if(.., |call| call.run == *run && call.id == id).next()?;
             provider.settled.extend((used.calls > 0).then(|| (self.now, run.clone(), used)));
-            Some((account.clone(), call.went_well))
+            Some((account.clone(), call.succeeded))
         });
         if let Some((account, Some(true))) = ended.filter(|_| used.calls > 0) {
-            self.judge_provider(run, &account, None);
+            self.record_provider_result(run, &account, None);
         }
     }
 
@@ -94,79 +93,84 @@ impl Fleet {
     pub(super) fn unsettled(&self, task: Option<&String>) -> Spend {
         let (since, is_of) = (self.now - IN_LEDGER_WITHIN, |other: &String| task.is_none_or(|task| task == other));
         let here = self.providers.values().flat_map(|provider| provider.pending(since));
-        let here = here.filter(|(run, _)| self.guests.get(run).is_none_or(|peer| is_of(&peer.member.task)));
-        let elsewhere = self.uses_elsewhere().filter(|call| call.counts_after(since) && is_of(&call.task));
+        let here = here.filter(|(run, _)| self.runs.get(run).is_none_or(|peer| is_of(&peer.member.task)));
+        let elsewhere = self.usage_elsewhere().filter(|call| call.counts_after(since) && is_of(&call.task));
         here.map(|(_, spend)| spend).chain(elsewhere.map(|call| call.spend)).sum()
     }
 
-    pub(super) fn own_uses(&self) -> Vec<Use> {
-        let task = |run| self.guests.get(run).map(|guest: &Guest| guest.member.task.clone()).unwrap_or_default();
-        let uses = self.providers.iter().flat_map(|(account, provider)| {
+    pub(super) fn own_usage(&self) -> Vec<CallUsage> {
+        let task = |run| self.runs.get(run).map(|entry: &ConnectedRun| entry.member.task.clone()).unwrap_or_default();
+        let usage = self.providers.iter().flat_map(|(account, provider)| {
             let ended = provider.settled.iter().map(|(at, run, used)| (run, *used, Some(*at)));
             let all = provider.in_flight().map(|call| (&call.run, call.estimate, None)).chain(ended);
-            all.map(move |(run, spend, ended_at)| Use { account: account.clone(), task: task(run), spend, ended_at })
+            all.map(move |(run, spend, ended_at)| CallUsage {
+                account: account.clone(),
+                task: task(run),
+                spend,
+                ended_at,
+            })
         });
-        uses.collect()
+        usage.collect()
     }
 
-    pub(super) fn grant_calls(&mut self) {
-        if !self.may_give() {
+    pub(super) fn admit_calls(&mut self) {
+        if !self.may_admit() {
             return;
         }
 
         let now = self.now;
         let periods = self
-            .guests
+            .runs
             .values()
-            .map(|guest| &guest.policy)
+            .map(|entry| &entry.policy)
             .chain(&self.own_policy)
             .filter_map(|policy| policy.provider.tokens.0);
-        let remembered = periods.map(|rate| rate.period).fold(IN_LEDGER_WITHIN, Duration::max);
+        let retention = periods.map(|rate| rate.period).fold(IN_LEDGER_WITHIN, Duration::max);
         let mut waiting = Vec::new();
         for (account, provider) in &mut self.providers {
-            while provider.settled.pop_front_if(|(at, ..)| *at + remembered < now).is_some() {}
-            provider.calls.retain(|call| call.sent_at.is_none_or(|at| now < at + LEASE));
-            if provider.answered_at + TRUST_LASTS < now {
-                provider.trust = 0;
+            while provider.settled.pop_front_if(|(at, ..)| *at + retention < now).is_some() {}
+            provider.calls.retain(|call| call.sent_at.is_none_or(|at| now < at + CALL_LEASE));
+            if provider.answered_at + SUCCESSES_TTL < now {
+                provider.successes = 0;
             }
-            let places = provider.calls.iter().enumerate().filter(|(_, call)| call.sent_at.is_none());
-            waiting.extend(places.map(|(place, _)| (account.clone(), place)));
+            let queued = provider.calls.iter().enumerate().filter(|(_, call)| call.sent_at.is_none());
+            waiting.extend(queued.map(|(index, _)| (account.clone(), index)));
         }
-        for (account, place) in waiting {
-            let call = &self.providers[&account].calls[place];
-            let Some(guest) = self.guests.get(&call.run) else { continue };
-            let on_account = |peer: &Member| peer.account == account || peer.run == guest.member.run;
-            let rate = self.rate_of(self.asked(guest, on_account, |policy| policy.provider.requests.0));
-            let obstacle = self.hinders(guest, &account, call.estimate, on_account);
+        for (account, index) in waiting {
+            let call = &self.providers[&account].calls[index];
+            let Some(entry) = self.runs.get(&call.run) else { continue };
+            let on_account = |peer: &Member| peer.account == account || peer.run == entry.member.run;
+            let rate = self.rate_of(self.group_limits(entry, on_account, |policy| policy.provider.requests.0));
+            let obstacle = self.call_obstacle(entry, &account, call.estimate, on_account);
             let Some(provider) = self.providers.get_mut(&account) else { continue };
             let held = obstacle.or_else(|| {
                 (!provider.requests.take(rate, now)).then(|| "provider.requests allows no call yet".to_owned())
             });
-            let call = &mut provider.calls[place];
+            let call = &mut provider.calls[index];
             call.sent_at = held.is_none().then_some(now);
-            if held.is_none() || call.told != held {
-                call.told.clone_from(&held);
+            if held.is_none() || call.wait_reason != held {
+                call.wait_reason.clone_from(&held);
                 self.effects.push(Effect::Tell(call.run.clone(), Directive::Call { call: call.id, held }));
             }
         }
     }
 
-    fn hinders(
+    fn call_obstacle(
         &self,
-        guest: &Guest,
+        entry: &ConnectedRun,
         account: &str,
         estimate: Spend,
         on_account: impl Fn(&Member) -> bool + Copy,
     ) -> Option<String> {
         let (provider, now, name) = (&self.providers[account], self.now, breakers::of_account(account));
-        let patience = if self.memory.breakers.is_closed(&name) { NEWS_COMES_WITHIN } else { PROBE_EXPIRES };
+        let response_wait = if self.memory.breakers.is_closed(&name) { RESPONSE_WAIT } else { PROBE_RESPONSE_WAIT };
         let unanswered = provider
             .calls
             .iter()
-            .filter(|call| call.went_well.is_none() && call.sent_at.is_some_and(|at| now < at + patience));
-        let most = self.asked(guest, on_account, |policy| policy.provider.concurrent_calls.0).min();
-        let tokens = self.rate_of(self.asked(guest, on_account, |policy| policy.provider.tokens.0));
-        let elsewhere = || self.uses_elsewhere().filter(|call| call.account == account);
+            .filter(|call| call.succeeded.is_none() && call.sent_at.is_some_and(|at| now < at + response_wait));
+        let limit = self.group_limits(entry, on_account, |policy| policy.provider.concurrent_calls.0).min();
+        let tokens = self.rate_of(self.group_limits(entry, on_account, |policy| policy.provider.tokens.0));
+        let elsewhere = || self.usage_elsewhere().filter(|call| call.account == account);
         let in_flight = provider.in_flight().count() + elsewhere().filter(|call| call.ended_at.is_none()).count();
         let is_too_many = |rate: Rate| {
             let theirs = elsewhere().filter(|call| call.counts_after(now - rate.period)).map(|call| call.spend);
@@ -177,12 +181,16 @@ impl Fleet {
         };
         let reason = match () {
             () if let Some(open) = self.memory.breakers.holds_calls(&name, now) => return Some(open),
-            () if most.is_some_and(|most| in_flight >= self.share_of(most) as usize) => {
+            () if limit.is_some_and(|limit| in_flight >= self.share_of(limit) as usize) => {
                 "provider.concurrent_calls are in flight"
             }
             () if tokens.is_some_and(is_too_many) => "provider.tokens allows no call yet",
-            () if self.must_settle(guest, estimate) => "a shared budget is nearly spent, so calls go one at a time",
-            () if unanswered.count() > provider.trust => "an earlier call has yet to show that the provider answers",
+            () if self.must_wait_for_budget(entry, estimate) => {
+                "a shared budget is nearly spent, so calls go one at a time"
+            }
+            () if unanswered.count() > provider.successes => {
+                "an earlier call has yet to show that the provider answers"
+            }
             () => return None,
         };
         Some(reason.to_owned())

@@ -1,7 +1,7 @@
 //! State shared between hosts. To sync, a host takes the cluster lock, reads the others' state, decides, and writes its own.
 
-use super::pace::Pace;
-use super::{Breakers, Effect, Fleet, Guest};
+use super::rate_limit::RateLimit;
+use super::{Breakers, ConnectedRun, Effect, Fleet};
 use crate::settings::units::Rate;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, Member, Spend};
@@ -18,15 +18,16 @@ const TOPIC: &str = "cluster";
 /// What one host has admitted, as stored in Valkey.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Presence {
+pub struct HostState {
     at: Timestamp,
-    placed: Vec<Member>,
-    calls: Vec<Use>,
-    launches: Pace,
-    requests: BTreeMap<String, Pace>,
+    #[serde(rename = "placed")]
+    admitted: Vec<Member>,
+    calls: Vec<CallUsage>,
+    launches: RateLimit,
+    requests: BTreeMap<String, RateLimit>,
 }
 
-impl Presence {
+impl HostState {
     pub fn is_forgotten(&self, now: Timestamp) -> bool {
         self.at + FORGOTTEN_AFTER < now
     }
@@ -34,28 +35,28 @@ impl Presence {
 
 /// A call's estimate while it is in flight, and its real usage afterwards.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Use {
+pub struct CallUsage {
     pub account: String,
     pub task: String,
     pub spend: Spend,
     pub ended_at: Option<Timestamp>,
 }
 
-impl Use {
+impl CallUsage {
     pub fn counts_after(&self, since: Timestamp) -> bool {
         self.ended_at.is_none_or(|at| at > since)
     }
 }
 
 pub struct Cluster {
-    last_turn: Timestamp,
+    last_sync: Timestamp,
     /// By host name. `Some` only while this host holds the cluster lock.
-    others: Option<BTreeMap<String, Presence>>,
+    others: Option<BTreeMap<String, HostState>>,
 }
 
 impl Fleet {
     pub fn join_cluster(&mut self, now: Timestamp) {
-        self.cluster.get_or_insert(Cluster { last_turn: now, others: None });
+        self.cluster.get_or_insert(Cluster { last_sync: now, others: None });
     }
 
     /// Call with the cluster lock held. `breakers` is `None` if the cluster has stored none. Returns the state to store.
@@ -63,37 +64,37 @@ impl Fleet {
         &mut self,
         now: Timestamp,
         host: &str,
-        mut hosts: BTreeMap<String, Presence>,
+        mut hosts: BTreeMap<String, HostState>,
         breakers: Option<Breakers>,
-    ) -> (Vec<Effect>, Presence, Breakers) {
-        hosts.retain(|_, presence| !presence.is_forgotten(now));
-        for presence in hosts.values() {
-            self.launches = self.launches.max(presence.launches);
-            for (account, pace) in &presence.requests {
+    ) -> (Vec<Effect>, HostState, Breakers) {
+        hosts.retain(|_, state| !state.is_forgotten(now));
+        for state in hosts.values() {
+            self.launches = self.launches.max(state.launches);
+            for (account, limit) in &state.requests {
                 let provider = self.providers.entry(account.clone()).or_default();
-                provider.requests = provider.requests.max(*pace);
+                provider.requests = provider.requests.max(*limit);
             }
         }
-        let mut placed = hosts.remove(host).map(|earlier| earlier.placed).unwrap_or_default();
+        let mut admitted = hosts.remove(host).map(|earlier| earlier.admitted).unwrap_or_default();
         // The previous daemon's runs keep their slots until they have had time to reconnect.
-        placed.retain(|member| self.is_incomplete && !self.guests.contains_key(&member.run));
+        admitted.retain(|member| self.is_incomplete && !self.runs.contains_key(&member.run));
         breakers.inspect(|theirs| self.memory.breakers.merge(&self.memory.agreed, theirs));
         self.memory.other_hosts = hosts.len().try_into().unwrap_or_default();
         self.memory.raised.entry(TOPIC.to_owned()).and_modify(|until| *until = now);
-        self.cluster = Some(Cluster { last_turn: now, others: Some(hosts) });
+        self.cluster = Some(Cluster { last_sync: now, others: Some(hosts) });
         let effects = self.advance(now);
-        self.cluster = Some(Cluster { last_turn: now, others: None });
-        placed.extend(self.guests.values().filter(|guest| guest.is_admitted).map(|guest| guest.member.clone()));
+        self.cluster = Some(Cluster { last_sync: now, others: None });
+        admitted.extend(self.runs.values().filter(|entry| entry.is_admitted).map(|entry| entry.member.clone()));
         let requests = self.providers.iter().map(|(account, provider)| (account.clone(), provider.requests)).collect();
-        let presence = Presence { at: now, placed, calls: self.own_uses(), launches: self.launches, requests };
-        (effects, presence, self.memory.breakers.clone())
+        let state = HostState { at: now, admitted, calls: self.own_usage(), launches: self.launches, requests };
+        (effects, state, self.memory.breakers.clone())
     }
 
     /// Records a failed sync, and opens an incident once the host is cut off.
     pub fn miss_turn(&mut self, now: Timestamp, why: &str) -> Vec<Effect> {
         self.now = now;
-        if self.is_cut_off() && (self.own_policy.is_some() || !self.guests.is_empty()) {
-            let (run, share) = (self.guests.keys().next().cloned().unwrap_or_default(), self.sharers());
+        if self.is_cut_off() && (self.own_policy.is_some() || !self.runs.is_empty()) {
+            let (run, share) = (self.runs.keys().next().cloned().unwrap_or_default(), self.sharers());
             let summary =
                 format!("Valkey cannot be used ({why}), so this host goes on with 1/{share} of each shared limit");
             self.raise(&run, TOPIC, IncidentKind::Cluster, &summary, now + FORGOTTEN_AFTER);
@@ -102,11 +103,11 @@ impl Fleet {
     }
 
     fn is_cut_off(&self) -> bool {
-        self.cluster.as_ref().is_some_and(|cluster| self.now > cluster.last_turn + CUT_OFF_AFTER)
+        self.cluster.as_ref().is_some_and(|cluster| self.now > cluster.last_sync + CUT_OFF_AFTER)
     }
 
     /// Whether a run or a call may be admitted now.
-    pub(super) fn may_give(&self) -> bool {
+    pub(super) fn may_admit(&self) -> bool {
         self.cluster.as_ref().is_none_or(|cluster| cluster.others.is_some()) || self.is_cut_off()
     }
 
@@ -115,8 +116,8 @@ impl Fleet {
         if self.is_cut_off() { self.memory.other_hosts + 1 } else { 1 }
     }
 
-    pub(super) fn share_of(&self, most: u32) -> u32 {
-        (most / self.sharers()).max(1)
+    pub(super) fn share_of(&self, limit: u32) -> u32 {
+        (limit / self.sharers()).max(1)
     }
 
     /// This host's share of the slowest rate.
@@ -126,22 +127,22 @@ impl Fleet {
         Some((count.get() / self.sharers()).try_into().map_or(longer, |count| Rate { count, period }))
     }
 
-    fn others(&self) -> impl Iterator<Item = (&String, &Presence)> {
+    fn others(&self) -> impl Iterator<Item = (&String, &HostState)> {
         self.cluster.iter().flat_map(|cluster| &cluster.others).flatten()
     }
 
-    pub(super) fn placed_elsewhere(&self) -> impl Iterator<Item = &Member> {
-        self.others().flat_map(|(_, presence)| &presence.placed)
+    pub(super) fn admitted_elsewhere(&self) -> impl Iterator<Item = &Member> {
+        self.others().flat_map(|(_, state)| &state.admitted)
     }
 
-    pub(super) fn uses_elsewhere(&self) -> impl Iterator<Item = &Use> {
-        self.others().flat_map(|(_, presence)| &presence.calls)
+    pub(super) fn usage_elsewhere(&self) -> impl Iterator<Item = &CallUsage> {
+        self.others().flat_map(|(_, state)| &state.calls)
     }
 
-    pub(super) fn claimed_elsewhere(&self, guest: &Guest) -> Option<String> {
-        let task = Some(&guest.member.task).filter(|_| guest.member.is_named && !guest.is_admitted)?;
-        self.others().find_map(|(host, presence)| {
-            let holder = presence.placed.iter().find(|member| member.is_named && member.task == *task)?;
+    pub(super) fn claimed_elsewhere(&self, entry: &ConnectedRun) -> Option<String> {
+        let task = Some(&entry.member.task).filter(|_| entry.member.is_named && !entry.is_admitted)?;
+        self.others().find_map(|(host, state)| {
+            let holder = state.admitted.iter().find(|member| member.is_named && member.task == *task)?;
             Some(format!("task `{task}` already has the live run {} on {host}", holder.run))
         })
     }

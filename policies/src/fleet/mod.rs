@@ -5,15 +5,15 @@ mod breakers;
 mod budgets;
 mod calls;
 mod cluster;
-mod pace;
 #[cfg(test)]
 mod property_tests;
+mod rate_limit;
 #[cfg(test)]
 mod tests;
 
 pub use breakers::{BreakerReport, Breakers};
-pub use budgets::Question;
-pub use cluster::Presence;
+pub use budgets::SpendQuery;
+pub use cluster::HostState;
 
 use crate::Policy;
 use jiff::Timestamp;
@@ -42,7 +42,7 @@ pub enum Effect {
 /// The state that must survive a restart of the daemon.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct StoredState {
     pub breakers: Breakers,
     /// The breakers as this host last stored them in the cluster.
     pub agreed: Breakers,
@@ -53,29 +53,29 @@ pub struct Memory {
     raised: BTreeMap<String, Timestamp>,
 }
 
-struct Guest {
+struct ConnectedRun {
     member: Member,
     policy: Policy,
     is_admitted: bool,
     /// `Some` while the run waits for admission.
     waiting: Option<(Timestamp, Option<String>)>,
-    budget: budgets::Standing,
+    budget: budgets::BudgetStatus,
 }
 
 #[derive(Default)]
 pub struct Fleet {
     /// The daemon's own policy, which binds every run.
     pub own_policy: Option<Policy>,
-    pub memory: Memory,
+    pub memory: StoredState,
     /// Runs that the previous daemon admitted have yet to reconnect, so every concurrency limit counts as full.
     pub is_incomplete: bool,
     now: Timestamp,
-    guests: BTreeMap<RunId, Guest>,
+    runs: BTreeMap<RunId, ConnectedRun>,
     cluster: Option<cluster::Cluster>,
-    launches: pace::Pace,
+    launches: rate_limit::RateLimit,
     next_release: Timestamp,
     providers: BTreeMap<String, calls::Provider>,
-    spent: BTreeMap<Question, Spend>,
+    spent: BTreeMap<SpendQuery, Spend>,
     effects: Vec<Effect>,
 }
 
@@ -83,48 +83,50 @@ impl Fleet {
     /// Adds a run. `is_admitted` means that its agent is already running, under an earlier daemon or none.
     pub fn arrive(&mut self, member: Member, policy: Policy, is_admitted: bool) {
         self.leave(&member.run);
-        let budget = budgets::Standing::default();
-        self.guests.insert(member.run.clone(), Guest { member, policy, is_admitted, waiting: None, budget });
+        let budget = budgets::BudgetStatus::default();
+        self.runs.insert(member.run.clone(), ConnectedRun { member, policy, is_admitted, waiting: None, budget });
     }
 
     /// Removes a run, and frees its slot, its calls and its role as a probe.
     pub fn leave(&mut self, run: &RunId) {
-        self.guests.remove(run);
+        self.runs.remove(run);
         self.providers.values_mut().for_each(|provider| provider.forget(run));
         self.memory.breakers.forget_probe(run);
     }
 
-    pub fn hear(&mut self, now: Timestamp, run: &RunId, word: RunMessage) -> Vec<Effect> {
+    pub fn hear(&mut self, now: Timestamp, run: &RunId, message: RunMessage) -> Vec<Effect> {
         self.now = now;
-        let Some(guest) = self.guests.get_mut(run) else { return Vec::new() };
-        match word {
+        let Some(entry) = self.runs.get_mut(run) else { return Vec::new() };
+        match message {
             RunMessage::WantsAdmission => {
-                guest.waiting = Some((if guest.is_admitted { now } else { guest.member.launched_at }, None));
+                entry.waiting = Some((if entry.is_admitted { now } else { entry.member.launched_at }, None));
             }
-            RunMessage::Progressed => self.memory.breakers.close(&breakers::of_command(&guest.member), now),
+            RunMessage::Progressed => self.memory.breakers.close(&breakers::of_command(&entry.member), now),
             RunMessage::ProviderAnswered(said) => {
-                let account = guest.member.account.clone();
-                self.judge_provider(run, &account, said);
+                let account = entry.member.account.clone();
+                self.record_provider_result(run, &account, said);
             }
-            RunMessage::ProviderErrorRecalled { account, said } => self.judge_provider(run, &account, Some(said)),
-            RunMessage::QuotaRead(quota) => self.note_quota(run, quota),
+            RunMessage::ProviderErrorRecalled { account, said } => {
+                self.record_provider_result(run, &account, Some(said));
+            }
+            RunMessage::QuotaRead(quota) => self.record_quota(run, quota),
             RunMessage::Finished(RunResult::Succeeded) => {
-                for name in [breakers::of_task(&guest.member), breakers::of_command(&guest.member)] {
+                for name in [breakers::of_task(&entry.member), breakers::of_command(&entry.member)] {
                     self.memory.breakers.close(&name, now);
                 }
             }
-            RunMessage::Finished(RunResult::Failed { why, at_start }) => self.judge_failure(run, &why, at_start),
+            RunMessage::Finished(RunResult::Failed { why, at_start }) => self.record_failure(run, &why, at_start),
             RunMessage::WantsCall { call, account, estimate } => {
                 self.providers.entry(account).or_default().enqueue(run.clone(), call, estimate);
-                return self.finish_calls();
+                return self.flush();
             }
             RunMessage::CallAnswered { call, trouble } => {
-                self.note_answer(run, call, trouble);
-                return self.finish_calls();
+                self.record_response(run, call, trouble);
+                return self.flush();
             }
             RunMessage::CallEnded { call, used } => {
-                self.settle(run, call, used);
-                return self.finish_calls();
+                self.end_call(run, call, used);
+                return self.flush();
             }
         }
         self.advance(now)
@@ -137,17 +139,17 @@ impl Fleet {
         let passed = self.memory.raised.extract_if(.., |_, until| *until <= now);
         self.effects.extend(passed.map(|(topic, _)| Effect::Clear(topic)));
         self.admit();
-        self.finish_calls()
+        self.flush()
     }
 
-    fn finish_calls(&mut self) -> Vec<Effect> {
-        self.grant_calls();
+    fn flush(&mut self) -> Vec<Effect> {
+        self.admit_calls();
         std::mem::take(&mut self.effects)
     }
 
     /// `None` when nothing is waiting; advancing once a second is then enough.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        let is_waiting = self.guests.values().any(|guest| guest.waiting.is_some())
+        let is_waiting = self.runs.values().any(|entry| entry.waiting.is_some())
             || self.providers.values().any(calls::Provider::has_waiting);
         is_waiting.then(|| self.now + RECHECK_EVERY)
     }
@@ -155,24 +157,23 @@ impl Fleet {
     /// Whether the daemon is needed with no runs: an incident will clear soon, or a breaker was tripped by hand.
     pub fn has_business(&self) -> bool {
         self.memory.raised.values().any(|until| *until < self.now + Duration::from_mins(15))
-            || self.memory.breakers.has_one_tripped_by_hand()
+            || self.memory.breakers.has_manual_trip()
     }
 
     /// The run's policy and the daemon's.
-    fn policies<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = &'a Policy> {
-        [&guest.policy].into_iter().chain(&self.own_policy)
+    fn policies<'a>(&'a self, entry: &'a ConnectedRun) -> impl Iterator<Item = &'a Policy> {
+        [&entry.policy].into_iter().chain(&self.own_policy)
     }
 
     /// The values that a group's policies give one limit. Empty if neither this run nor the daemon sets the limit.
-    fn asked<T>(
+    fn group_limits<T>(
         &self,
-        guest: &Guest,
+        entry: &ConnectedRun,
         in_group: impl Fn(&Member) -> bool,
         pick: impl Fn(&Policy) -> Option<T>,
     ) -> impl Iterator<Item = T> {
-        let is_bound = self.policies(guest).any(|policy| pick(policy).is_some());
-        let peers =
-            self.guests.values().filter(move |peer| is_bound && in_group(&peer.member)).map(|peer| &peer.policy);
+        let is_bound = self.policies(entry).any(|policy| pick(policy).is_some());
+        let peers = self.runs.values().filter(move |peer| is_bound && in_group(&peer.member)).map(|peer| &peer.policy);
         peers.chain(&self.own_policy).filter_map(pick)
     }
 
@@ -180,7 +181,7 @@ impl Fleet {
     fn raise(&mut self, run: &RunId, topic: &str, kind: IncidentKind, summary: &str, until: Timestamp) {
         if self.memory.raised.insert(topic.to_owned(), until).is_none() {
             let group =
-                self.guests.get(run).map(|guest| (guest.member.agent, guest.member.label.clone())).unwrap_or_default();
+                self.runs.get(run).map(|entry| (entry.member.agent, entry.member.label.clone())).unwrap_or_default();
             self.effects.push(Effect::Raise {
                 topic: topic.to_owned(),
                 kind,

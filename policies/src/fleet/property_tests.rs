@@ -6,8 +6,8 @@ use loopwarden_model::{ProviderError, ProviderErrorKind};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-const MOST_RUNS: usize = 3;
-const MOST_CALLS: usize = 2;
+const MAX_RUNS: usize = 3;
+const MAX_CALLS: usize = 2;
 const LAUNCHES_A_MINUTE: usize = 20;
 const REQUESTS_A_MINUTE: usize = 30;
 const BUDGET_IN_CALLS: u64 = 8;
@@ -34,13 +34,13 @@ fn event() -> impl Strategy<Value = Event> {
 #[derive(Default)]
 struct World {
     hosts: Vec<Fleet>,
-    present: BTreeMap<String, Presence>,
+    present: BTreeMap<String, HostState>,
     breakers: Option<Breakers>,
     now: Timestamp,
     numbers: u64,
     /// Each with its host and its task.
     runs: BTreeMap<RunId, (usize, u8)>,
-    placed: Vec<RunId>,
+    admitted: Vec<RunId>,
     held: Vec<(RunId, u64)>,
     in_flight: Vec<(RunId, u64)>,
     launched_at: Vec<Timestamp>,
@@ -53,25 +53,25 @@ fn pick<T: Clone>(index: Index, list: &[T]) -> Option<T> {
 }
 
 impl World {
-    fn say(&mut self, run: &RunId, word: RunMessage) {
+    fn send(&mut self, run: &RunId, message: RunMessage) {
         let Some((host, _)) = self.runs.get(run) else { return };
-        let effects = self.hosts[*host].hear(self.now, run, word);
-        self.obey(effects);
+        let effects = self.hosts[*host].hear(self.now, run, message);
+        self.apply(effects);
     }
 
     fn end(&mut self, run: &RunId) {
         self.runs.remove(run).inspect(|(host, _)| self.hosts[*host].leave(run));
-        self.placed.retain(|other| other != run);
+        self.admitted.retain(|other| other != run);
         for calls in [&mut self.held, &mut self.in_flight] {
             calls.retain(|(other, _)| other != run);
         }
     }
 
-    fn obey(&mut self, effects: Vec<Effect>) {
+    fn apply(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
                 Effect::Tell(run, Directive::Go) => {
-                    self.placed.push(run);
+                    self.admitted.push(run);
                     self.launched_at.push(self.now);
                 }
                 Effect::Tell(run, Directive::Refuse(_) | Directive::Budget { is_spent: true, .. }) => self.end(&run),
@@ -84,12 +84,15 @@ impl World {
         }
         let in_a_minute =
             |times: &[Timestamp]| times.iter().filter(|at| **at + Duration::from_mins(1) > self.now).count();
-        assert!(self.placed.len() <= MOST_RUNS && self.in_flight.len() <= MOST_CALLS);
+        assert!(self.admitted.len() <= MAX_RUNS && self.in_flight.len() <= MAX_CALLS);
         assert!(
             in_a_minute(&self.launched_at) <= LAUNCHES_A_MINUTE && in_a_minute(&self.called_at) <= REQUESTS_A_MINUTE
         );
-        let claims: BTreeMap<_, _> = self.placed.iter().map(|run| (self.runs[run].1, self.runs[run].0)).collect();
-        assert!(self.placed.iter().all(|run| claims[&self.runs[run].1] == self.runs[run].0), "a task is on two hosts");
+        let claims: BTreeMap<_, _> = self.admitted.iter().map(|run| (self.runs[run].1, self.runs[run].0)).collect();
+        assert!(
+            self.admitted.iter().all(|run| claims[&self.runs[run].1] == self.runs[run].0),
+            "a task is on two hosts"
+        );
     }
 
     fn pass(&mut self, time: Duration) {
@@ -97,16 +100,16 @@ impl World {
         for host in 0..self.hosts.len() {
             if self.hosts.len() > 1 {
                 let fleet = &mut self.hosts[host];
-                let (effects, presence, breakers) =
+                let (effects, state, breakers) =
                     fleet.take_turn(self.now, &host.to_string(), self.present.clone(), self.breakers.take());
                 (fleet.memory.agreed, self.breakers) = (breakers.clone(), Some(breakers));
-                self.present.insert(host.to_string(), presence);
-                self.obey(effects);
+                self.present.insert(host.to_string(), state);
+                self.apply(effects);
             }
             let (questions, runs) = self.hosts[host].questions();
-            let answers = questions.into_iter().map(|question| (question, self.spent)).collect();
+            let answers = questions.into_iter().map(|query| (query, self.spent)).collect();
             let effects = self.hosts[host].take_answers(self.now, answers, &runs);
-            self.obey(effects);
+            self.apply(effects);
         }
     }
 
@@ -124,13 +127,13 @@ impl World {
                 };
                 self.hosts[host].arrive(member, policy.clone(), false);
                 self.runs.insert(run.clone(), (host, task));
-                self.say(&run, RunMessage::WantsAdmission);
+                self.send(&run, RunMessage::WantsAdmission);
             }
-            Event::End { run, has_failed } => self.finish(&pick(run, &self.placed)?, has_failed),
+            Event::End { run, has_failed } => self.finish(&pick(run, &self.admitted)?, has_failed),
             Event::Call(run) => {
-                let run = pick(run, &self.placed)?;
+                let run = pick(run, &self.admitted)?;
                 self.held.push((run.clone(), self.numbers));
-                self.say(
+                self.send(
                     &run,
                     RunMessage::WantsCall { call: self.numbers, account: String::new(), estimate: ONE_CALL },
                 );
@@ -142,21 +145,21 @@ impl World {
 
     fn finish(&mut self, run: &RunId, has_failed: bool) {
         let failed = RunResult::Failed { why: String::new(), at_start: true };
-        self.say(run, RunMessage::Finished(if has_failed { failed } else { RunResult::Succeeded }));
+        self.send(run, RunMessage::Finished(if has_failed { failed } else { RunResult::Succeeded }));
         self.end(run);
     }
 
     fn answer(&mut self, (run, call): &(RunId, u64), is_throttled: bool) {
         let trouble =
             ProviderError { kind: ProviderErrorKind::Throttled, until: Some(self.now + Duration::from_secs(5)) };
-        self.say(
+        self.send(
             run,
             RunMessage::CallAnswered { call: *call, trouble: is_throttled.then(|| (trouble, String::new())) },
         );
         let used = if is_throttled { Spend::default() } else { ONE_CALL };
         self.spent = self.spent + used;
         self.in_flight.retain(|(_, id)| id != call);
-        self.say(run, RunMessage::CallEnded { call: *call, used });
+        self.send(run, RunMessage::CallEnded { call: *call, used });
     }
 }
 
@@ -169,9 +172,9 @@ proptest! {
         events in prop::collection::vec((select(vec![1, 300, 1500]), event()), 0..120),
     ) {
         let mut sets = vec![
-            format!("admission.runs={MOST_RUNS}"),
+            format!("admission.runs={MAX_RUNS}"),
             format!("admission.launches={LAUNCHES_A_MINUTE}/min"),
-            format!("provider.concurrent_calls={MOST_CALLS}"),
+            format!("provider.concurrent_calls={MAX_CALLS}"),
             format!("provider.requests={REQUESTS_A_MINUTE}/min"),
             "breaker.failures=2".to_owned(),
             "breaker.provider_errors=2".to_owned(),
@@ -191,7 +194,7 @@ proptest! {
         for _ in 0..1000 {
             world.in_flight.clone().iter().for_each(|call| world.answer(call, false));
             let is_done = |run: &&RunId| world.held.iter().chain(&world.in_flight).all(|(other, _)| other != *run);
-            world.placed.iter().find(is_done).cloned().inspect(|run| world.finish(run, false));
+            world.admitted.iter().find(is_done).cloned().inspect(|run| world.finish(run, false));
             (!world.runs.is_empty()).then(|| world.pass(Duration::from_secs(1)));
         }
         prop_assert!(world.runs.is_empty(), "{:?} still wait", world.runs);

@@ -4,7 +4,7 @@ use loopwarden_model::{ProviderError, ProviderErrorKind, QuotaWindow};
 
 /// A fleet driven in seconds, whose runs are numbers.
 #[derive(Default)]
-struct Trial {
+struct Harness {
     fleet: Fleet,
     sets: Vec<String>,
     second: i64,
@@ -27,13 +27,13 @@ fn failed(at_start: bool) -> RunMessage {
     RunMessage::Finished(RunResult::Failed { why: "it crashed".to_owned(), at_start })
 }
 
-impl Trial {
+impl Harness {
     fn new(sets: &str) -> Self {
         Self { sets: sets.split_whitespace().map(str::to_owned).collect(), ..Self::default() }
     }
 
-    fn say(&mut self, run: u64, word: RunMessage) -> &mut Self {
-        let effects = self.fleet.hear(at(self.second), &id(run), word);
+    fn send(&mut self, run: u64, message: RunMessage) -> &mut Self {
+        let effects = self.fleet.hear(at(self.second), &id(run), message);
         self.effects.extend(effects.into_iter().map(|effect| (self.second, effect)));
         self
     }
@@ -44,7 +44,7 @@ impl Trial {
         let member =
             Member { run: id(run), launched_at, task: group.to_owned(), label: group.to_owned(), ..Member::default() };
         self.fleet.arrive(member, load(&Request { sets: &self.sets, ..Request::default() }).unwrap().policy, false);
-        self.say(run, RunMessage::WantsAdmission)
+        self.send(run, RunMessage::WantsAdmission)
     }
 
     fn end(&mut self, run: u64) -> &mut Self {
@@ -53,7 +53,7 @@ impl Trial {
     }
 
     fn call(&mut self, run: u64, call: u64, tokens: u64) -> &mut Self {
-        self.say(
+        self.send(
             run,
             RunMessage::WantsCall { call, account: String::new(), estimate: Spend { tokens, cost: 0.0, calls: 1 } },
         )
@@ -99,130 +99,138 @@ impl Trial {
 
 #[test]
 fn places_go_to_the_label_with_fewest_and_one_at_a_time() {
-    let mut trial = Trial::new("admission.runs=3 admission.release_every=2s");
+    let mut harness = Harness::new("admission.runs=3 admission.release_every=2s");
     for (run, label) in [(1, "a"), (2, "a"), (3, "a"), (4, "a"), (5, "a"), (6, "b")] {
-        trial.launch(run, label);
+        harness.launch(run, label);
     }
-    trial.until(10).end(1).end(2).until(20);
-    assert_eq!(trial.started(), [(1, 0), (2, 0), (3, 0), (6, 11), (4, 13)]);
+    harness.until(10).end(1).end(2).until(20);
+    assert_eq!(harness.started(), [(1, 0), (2, 0), (3, 0), (6, 11), (4, 13)]);
 }
 
 #[test]
 fn a_full_label_holds_no_other_and_the_strictest_limit_wins_among_those_that_have_one() {
-    let mut trial = Trial::new("admission.per_label=1");
-    trial.launch(1, "a").sets = vec!["admission.per_label=5".to_owned()];
-    trial.launch(2, "a").launch(3, "b").sets.clear();
-    assert_eq!(trial.launch(4, "a").started(), [(1, 0), (3, 0), (4, 0)]);
+    let mut harness = Harness::new("admission.per_label=1");
+    harness.launch(1, "a").sets = vec!["admission.per_label=5".to_owned()];
+    harness.launch(2, "a").launch(3, "b").sets.clear();
+    assert_eq!(harness.launch(4, "a").started(), [(1, 0), (3, 0), (4, 0)]);
 }
 
 #[test]
 fn no_minute_holds_more_launches_than_the_rate() {
-    let mut trial = Trial::new("admission.launches=20/min admission.release_every=0s");
+    let mut harness = Harness::new("admission.launches=20/min admission.release_every=0s");
     for run in 1..=50 {
-        trial.launch(run, "a");
+        harness.launch(run, "a");
     }
-    let starts = trial.until(200).started();
+    let starts = harness.until(200).started();
     assert!(starts.len() == 50 && starts.windows(21).all(|starts| starts[20].1 - starts[0].1 >= 59), "{starts:?}");
 }
 
 #[test]
 fn a_crash_loop_opens_once_probes_alone_backs_off_and_closes_on_survival() {
-    let mut trial = Trial::new("breaker.failures=2 breaker.cooldown=10s breaker.trial=30s");
-    trial.launch(1, "t").say(1, failed(false)).end(1).launch(2, "t").say(2, failed(false)).end(2);
-    trial
+    let mut harness = Harness::new("breaker.failures=2 breaker.cooldown=10s breaker.trial=30s");
+    harness.launch(1, "t").send(1, failed(false)).end(1).launch(2, "t").send(2, failed(false)).end(2);
+    harness
         .launch(3, "t")
         .launch(4, "t")
         .launch(5, "t")
         .launch(6, "other")
         .until(12)
-        .say(3, failed(false))
+        .send(3, failed(false))
         .end(3)
         .until(200);
-    assert_eq!(trial.started()[2..], [(6, 0), (3, 10), (4, 32), (5, 62)]);
-    assert_eq!(trial.incidents(), ["breaker", "cleared"]);
+    assert_eq!(harness.started()[2..], [(6, 0), (3, 10), (4, 32), (5, 62)]);
+    assert_eq!(harness.incidents(), ["breaker", "cleared"]);
 }
 
 #[test]
 fn a_command_that_starts_for_no_task_is_held_and_a_vanished_probe_frees_its_place() {
-    let mut trial = Trial::new("breaker.failures=2 breaker.cooldown=10s");
-    trial.launch(1, "a").say(1, failed(true)).launch(2, "b").say(2, failed(true));
-    trial.launch(3, "c").launch(4, "d").launch(5, "e").until(15).end(3).until(20).say(4, RunMessage::Progressed);
-    assert_eq!(trial.started()[2..], [(3, 10), (4, 16), (5, 20)]);
+    let mut harness = Harness::new("breaker.failures=2 breaker.cooldown=10s");
+    harness.launch(1, "a").send(1, failed(true)).launch(2, "b").send(2, failed(true));
+    harness.launch(3, "c").launch(4, "d").launch(5, "e").until(15).end(3).until(20).send(4, RunMessage::Progressed);
+    assert_eq!(harness.started()[2..], [(3, 10), (4, 16), (5, 20)]);
 }
 
 #[test]
 fn twenty_lost_logins_are_one_incident_and_throttling_is_another() {
-    let mut trial = Trial::new("breaker.provider_errors=3");
-    trial.launch(1, "a");
+    let mut harness = Harness::new("breaker.provider_errors=3");
+    harness.launch(1, "a");
     for (kind, expected) in
         [(ProviderErrorKind::Throttled, &["throttled"][..]), (ProviderErrorKind::LoginLost, &["throttled", "login"])]
     {
         for _ in 0..20 {
-            trial.say(1, RunMessage::ProviderAnswered(Some(trouble(kind, None))));
+            harness.send(1, RunMessage::ProviderAnswered(Some(trouble(kind, None))));
         }
-        assert_eq!(trial.incidents(), expected);
+        assert_eq!(harness.incidents(), expected);
     }
 }
 
 #[test]
 fn a_spent_quota_holds_launches_until_its_reset_across_a_restart() {
-    let mut trial = Trial::new("breaker.provider_errors=3");
-    trial
+    let mut harness = Harness::new("breaker.provider_errors=3");
+    harness
         .launch(1, "a")
-        .say(1, RunMessage::ProviderAnswered(Some(trouble(ProviderErrorKind::QuotaSpent, Some(500)))))
-        .say(1, RunMessage::ProviderAnswered(None));
-    let memory = serde_json::from_str(&serde_json::to_string(&trial.fleet.memory).unwrap()).unwrap();
-    trial.fleet = Fleet { memory, ..Fleet::default() };
-    assert_eq!(trial.launch(2, "a").until(600).started()[1], (2, 500));
+        .send(1, RunMessage::ProviderAnswered(Some(trouble(ProviderErrorKind::QuotaSpent, Some(500)))))
+        .send(1, RunMessage::ProviderAnswered(None));
+    let memory = serde_json::from_str(&serde_json::to_string(&harness.fleet.memory).unwrap()).unwrap();
+    harness.fleet = Fleet { memory, ..Fleet::default() };
+    assert_eq!(harness.launch(2, "a").until(600).started()[1], (2, 500));
 }
 
 #[test]
 fn a_used_share_of_the_week_holds_launches_and_one_of_a_session_does_not() {
-    let mut trial = Trial::new("quota.hold_at=80% quota.window=week");
+    let mut harness = Harness::new("quota.hold_at=80% quota.window=week");
     let used = |window| RunMessage::QuotaRead(Quota { window, used: 0.8, resets_at: Some(at(50)) });
-    trial
+    harness
         .launch(1, "a")
-        .say(1, used(QuotaWindow::Session))
+        .send(1, used(QuotaWindow::Session))
         .launch(2, "a")
-        .say(1, used(QuotaWindow::Week))
+        .send(1, used(QuotaWindow::Week))
         .launch(3, "a");
-    assert_eq!(trial.until(60).started(), [(1, 0), (2, 0), (3, 50)]);
-    assert_eq!(trial.incidents(), ["quota", "cleared"]);
+    assert_eq!(harness.until(60).started(), [(1, 0), (2, 0), (3, 50)]);
+    assert_eq!(harness.incidents(), ["quota", "cleared"]);
 }
 
 #[test]
 fn a_crowd_meets_retry_after_once_and_follows_one_probe() {
-    let mut trial = Trial::new("gateway.enabled=true");
+    let mut harness = Harness::new("gateway.enabled=true");
     for run in 1..=4 {
-        trial.launch(run, "a").call(run, run, 0);
+        harness.launch(run, "a").call(run, run, 0);
     }
-    trial.say(1, RunMessage::CallAnswered { call: 1, trouble: Some(trouble(ProviderErrorKind::Throttled, Some(30))) });
-    trial.until(33).say(2, RunMessage::CallAnswered { call: 2, trouble: None });
-    assert_eq!(trial.sent(), [(1, 0), (2, 30), (3, 33), (4, 33)]);
+    harness
+        .send(1, RunMessage::CallAnswered { call: 1, trouble: Some(trouble(ProviderErrorKind::Throttled, Some(30))) });
+    harness.until(33).send(2, RunMessage::CallAnswered { call: 2, trouble: None });
+    assert_eq!(harness.sent(), [(1, 0), (2, 30), (3, 33), (4, 33)]);
 }
 
 #[test]
 fn calls_wait_for_a_free_slot_and_for_tokens_and_a_killed_run_frees_its_own() {
-    let mut trial = Trial::new("provider.concurrent_calls=1 provider.tokens=1000/min");
-    trial.launch(1, "a").launch(2, "a").call(1, 1, 10).call(2, 2, 5000).call(2, 3, 10).until(5).end(1).until(10);
-    trial.say(2, RunMessage::CallEnded { call: 2, used: Spend { tokens: 1000, cost: 0.0, calls: 1 } });
-    assert_eq!(trial.until(99).sent(), [(1, 0), (2, 6), (3, 70)]);
+    let mut harness = Harness::new("provider.concurrent_calls=1 provider.tokens=1000/min");
+    harness.launch(1, "a").launch(2, "a").call(1, 1, 10).call(2, 2, 5000).call(2, 3, 10).until(5).end(1).until(10);
+    harness.send(2, RunMessage::CallEnded { call: 2, used: Spend { tokens: 1000, cost: 0.0, calls: 1 } });
+    assert_eq!(harness.until(99).sent(), [(1, 0), (2, 6), (3, 70)]);
 }
 
 #[test]
 fn calls_near_a_shared_budget_go_one_at_a_time_and_a_spent_one_refuses() {
-    let mut trial = Trial::new("budget.fleet.tokens=1000");
-    let read = |trial: &mut Trial, tokens| {
-        let (questions, runs) = trial.fleet.questions();
-        let spent = questions.into_iter().map(|question| (question, Spend { tokens, cost: 0.0, calls: 1 })).collect();
-        trial.effects.extend(
-            trial.fleet.take_answers(at(trial.second), spent, &runs).into_iter().map(|effect| (trial.second, effect)),
+    let mut harness = Harness::new("budget.fleet.tokens=1000");
+    let read = |harness: &mut Harness, tokens| {
+        let (questions, runs) = harness.fleet.questions();
+        let spent = questions.into_iter().map(|query| (query, Spend { tokens, cost: 0.0, calls: 1 })).collect();
+        harness.effects.extend(
+            harness
+                .fleet
+                .take_answers(at(harness.second), spent, &runs)
+                .into_iter()
+                .map(|effect| (harness.second, effect)),
         );
     };
-    assert_eq!(trial.launch(1, "a").launch(2, "b").started(), []);
-    read(&mut trial, 850);
-    assert_eq!(trial.call(1, 1, 100).call(2, 2, 100).until(9).sent(), [(1, 0)]);
-    read(trial.launch(3, "c"), 1000);
-    assert!(matches!(trial.effects.last(), Some((_, Effect::Tell(_, Directive::Refuse(_))))));
-    assert_eq!((trial.started().len(), trial.incidents()), (2, vec!["budget_warning".to_owned(), "budget".to_owned()]));
+    assert_eq!(harness.launch(1, "a").launch(2, "b").started(), []);
+    read(&mut harness, 850);
+    assert_eq!(harness.call(1, 1, 100).call(2, 2, 100).until(9).sent(), [(1, 0)]);
+    read(harness.launch(3, "c"), 1000);
+    assert!(matches!(harness.effects.last(), Some((_, Effect::Tell(_, Directive::Refuse(_))))));
+    assert_eq!(
+        (harness.started().len(), harness.incidents()),
+        (2, vec!["budget_warning".to_owned(), "budget".to_owned()])
+    );
 }

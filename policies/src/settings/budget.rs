@@ -107,10 +107,10 @@ impl Allowance {
 
     /// The largest used share of any limit, with a summary, if it is at least `from`.
     pub fn used(&self, used: Spend, from: f64, currency: &str) -> Option<(f64, String)> {
-        let shares = self.shares(used).into_iter().enumerate().filter_map(|(place, share)| Some((place, share?)));
-        let (place, share) =
+        let shares = self.shares(used).into_iter().enumerate().filter_map(|(index, share)| Some((index, share?)));
+        let (index, share) =
             shares.max_by(|one, other| one.1.total_cmp(&other.1)).filter(|(_, share)| *share >= from)?;
-        let (name, used, limit) = match place {
+        let (name, used, limit) = match index {
             0 => ("tokens", used.tokens.to_string(), self.tokens?.to_string()),
             1 => ("cost", money(used.cost, currency), money(self.cost?.0, currency)),
             _ => ("calls", used.calls.to_string(), self.calls?.to_string()),

@@ -26,7 +26,7 @@ pub struct CostSettings {
 /// What a million tokens of a model cost.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct RawPrice {
     /// The model's name, or a glob. The first block that matches is used.
     model: Option<String>,
     /// Uncached input.
@@ -40,19 +40,18 @@ struct Written {
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "Written")]
-#[schemars(with = "Written", inline)]
+#[serde(try_from = "RawPrice")]
+#[schemars(with = "RawPrice", inline)]
 pub struct Price {
     model: Globs,
     rates: Rates,
 }
 
-impl TryFrom<Written> for Price {
+impl TryFrom<RawPrice> for Price {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
-        let Written { model: Some(model), input: Some(input), output: Some(output), cached, cache_write } = written
-        else {
+    fn try_from(raw: RawPrice) -> Result<Self, String> {
+        let RawPrice { model: Some(model), input: Some(input), output: Some(output), cached, cache_write } = raw else {
             return Err("a price needs `model`, `input` and `output`".to_owned());
         };
         let rates = [input, cached.unwrap_or(input), cache_write.unwrap_or(input), output].map(|rate| rate.0);

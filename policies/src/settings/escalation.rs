@@ -18,8 +18,8 @@ pub struct Verify {
 }
 
 /// The shell exits 0 for a blank command, which would verify anything.
-fn not_blank<'de, D: Deserializer<'de>>(written: D) -> Result<String, D::Error> {
-    let command = String::deserialize(written)?;
+fn not_blank<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let command = String::deserialize(deserializer)?;
     if command.trim().is_empty() { Err(D::Error::custom("`command` is empty")) } else { Ok(command) }
 }
 
@@ -36,7 +36,7 @@ pub struct ScopeSettings {
     /// "auto", "draft" (a person approves or rejects the result) or "advise" (any change is out of scope).
     pub autonomy: Autonomy,
     /// Paths that may change, as globs from the top of the worktree. An empty list allows all.
-    pub allow: Paths,
+    pub allow: AllowedPaths,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -52,7 +52,7 @@ pub enum Autonomy {
 #[serde(deny_unknown_fields)]
 pub struct RiskSettings {
     /// Files and folders that must not change, as globs on the path or the name.
-    pub paths: Guarded,
+    pub paths: ForbiddenPaths,
     /// Whether deleting a test file hands the run over.
     pub deleted_tests: bool,
     /// What a test file is, as globs on the path or the name.
@@ -62,7 +62,7 @@ pub struct RiskSettings {
 }
 
 /// Accepts the ways that people write a folder: `src`, `src/`, `./src`, or `.` for everything.
-fn from_the_top(pattern: &str) -> &str {
+fn normalize(pattern: &str) -> &str {
     match pattern.trim_start_matches("./").trim_matches('/') {
         "" | "." if !pattern.is_empty() => "**",
         rest => rest,
@@ -73,32 +73,32 @@ fn from_the_top(pattern: &str) -> &str {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(with = "Vec<String>", inline)]
-pub struct Guarded {
+pub struct ForbiddenPaths {
     anywhere: Globs,
     /// The globs that start with `./` or `/`.
     anchored: Globs,
 }
 
-impl TryFrom<Vec<String>> for Guarded {
+impl TryFrom<Vec<String>> for ForbiddenPaths {
     type Error = globset::Error;
 
     fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
         let (anchored, anywhere): (Vec<_>, Vec<_>) =
             patterns.iter().partition(|pattern| pattern.starts_with('/') || pattern.starts_with("./"));
-        let globs = |patterns: Vec<&String>| Globs::new(patterns.into_iter().map(|pattern| from_the_top(pattern)));
+        let globs = |patterns: Vec<&String>| Globs::new(patterns.into_iter().map(|pattern| normalize(pattern)));
         Ok(Self { anywhere: globs(anywhere)?, anchored: globs(anchored)? })
     }
 }
 
-impl Guarded {
+impl ForbiddenPaths {
     pub fn is_empty(&self) -> bool {
         self.anywhere.is_empty() && self.anchored.is_empty()
     }
 
     pub fn matches(&self, path: &std::path::Path) -> bool {
-        path.ancestors().any(|place| {
-            place.file_name().is_some()
-                && (self.anywhere.matches(place) || self.anchored.matches_text(&place.to_string_lossy()))
+        path.ancestors().any(|ancestor| {
+            ancestor.file_name().is_some()
+                && (self.anywhere.matches(ancestor) || self.anchored.matches_text(&ancestor.to_string_lossy()))
         })
     }
 }
@@ -107,15 +107,15 @@ impl Guarded {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(with = "Vec<String>", inline)]
-pub struct Paths(globset::GlobSet);
+pub struct AllowedPaths(globset::GlobSet);
 
-impl TryFrom<Vec<String>> for Paths {
+impl TryFrom<Vec<String>> for AllowedPaths {
     type Error = globset::Error;
 
     fn try_from(patterns: Vec<String>) -> Result<Self, Self::Error> {
         let mut set = globset::GlobSetBuilder::new();
         for pattern in &patterns {
-            let pattern = from_the_top(pattern);
+            let pattern = normalize(pattern);
             set.add(globset::GlobBuilder::new(pattern).literal_separator(true).build()?);
             if !pattern.contains('*') {
                 set.add(globset::Glob::new(&format!("{pattern}/**"))?);
@@ -125,7 +125,7 @@ impl TryFrom<Vec<String>> for Paths {
     }
 }
 
-impl Paths {
+impl AllowedPaths {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -1,6 +1,6 @@
 //! Reads presets, policy files and `--set` into settings, each with the line that it came from.
 
-use super::layers::{PolicyError, Setting, mistake};
+use super::layers::{PolicyError, Setting, policy_error};
 use super::schema::FORMAT;
 use super::{presets, suggest};
 use std::io::Read;
@@ -8,8 +8,8 @@ use std::path::Path;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-const LARGEST_FILE: u64 = 1 << 20;
-const DEEPEST_EXTENDS: usize = 8;
+const MAX_FILE_SIZE: u64 = 1 << 20;
+const MAX_EXTENDS_DEPTH: usize = 8;
 
 /// Visits each value under its dotted key. Secrets count as values, and so do empty tables, so their names are checked.
 pub fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
@@ -29,15 +29,21 @@ fn is_secret(table: &Table) -> bool {
 
 /// The settings read so far. The preset is kept apart, since the user's settings override it whichever file names it.
 #[derive(Default)]
-pub struct Stack {
+pub struct Layers {
     pub preset: Vec<Setting>,
     pub changes: Vec<Setting>,
 }
 
-impl Stack {
-    pub fn push_choice(&mut self, choice: &Path, base: &Path, place: &str, depth: usize) -> Result<(), PolicyError> {
-        let Some(word) = choice.to_str().filter(|text| !text.contains(['/', '.'])) else {
-            return self.push_file(&base.join(choice), depth);
+impl Layers {
+    pub fn push_preset_or_file(
+        &mut self,
+        reference: &Path,
+        base: &Path,
+        place: &str,
+        depth: usize,
+    ) -> Result<(), PolicyError> {
+        let Some(word) = reference.to_str().filter(|text| !text.contains(['/', '.'])) else {
+            return self.push_file(&base.join(reference), depth);
         };
         let Some((name, text)) = presets::find(word) else {
             let names = presets::PRESETS.map(|(name, _)| name);
@@ -45,7 +51,7 @@ impl Stack {
                 || format!("the presets are {}, and a file is written ./{word}", names.join(", ")),
                 |meant| format!("did you mean `{meant}`?"),
             );
-            return Err(mistake(place, format!("unknown preset `{word}`; {hint}")));
+            return Err(policy_error(place, format!("unknown preset `{word}`; {hint}")));
         };
         self.preset = parse(name, text)?;
         self.preset.iter_mut().for_each(|setting| name.clone_into(&mut setting.source));
@@ -58,21 +64,25 @@ impl Stack {
             match value.as_integer() {
                 Some(FORMAT) => {}
                 Some(newer) if newer > FORMAT => {
-                    return Err(mistake(
+                    return Err(policy_error(
                         source,
                         format!("it has policy format {newer}, which needs a newer loopwarden"),
                     ));
                 }
-                _ => return Err(mistake(source, format!("expected `format = {FORMAT}`"))),
+                _ => return Err(policy_error(source, format!("expected `format = {FORMAT}`"))),
             }
         }
         if let Some(extends) = settings.extract_if(.., |setting| setting.key == "extends").next() {
             let place = &extends.source;
-            let choice = extends.value.as_str().ok_or_else(|| mistake(place, "`extends` takes one name, in quotes"))?;
-            if depth == DEEPEST_EXTENDS {
-                return Err(mistake(place, format!("`extends` goes in a circle, or more than {DEEPEST_EXTENDS} deep")));
+            let reference =
+                extends.value.as_str().ok_or_else(|| policy_error(place, "`extends` takes one name, in quotes"))?;
+            if depth == MAX_EXTENDS_DEPTH {
+                return Err(policy_error(
+                    place,
+                    format!("`extends` goes in a circle, or more than {MAX_EXTENDS_DEPTH} deep"),
+                ));
             }
-            self.push_choice(Path::new(choice), file.parent().unwrap_or(file), place, depth + 1)?;
+            self.push_preset_or_file(Path::new(reference), file.parent().unwrap_or(file), place, depth + 1)?;
         }
         self.changes.extend(settings);
         Ok(())
@@ -81,13 +91,16 @@ impl Stack {
 
 fn read(file: &Path) -> Result<String, PolicyError> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(file).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| mistake(file.display(), error))? as u64 > LARGEST_FILE {
-        return Err(mistake(file.display(), "a policy file may be 1 MiB at most"));
+    let read = std::fs::File::open(file).and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| policy_error(file.display(), error))? as u64 > MAX_FILE_SIZE {
+        return Err(policy_error(file.display(), "a policy file may be 1 MiB at most"));
     }
     String::from_utf8(bytes).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        mistake(format!("{}:{}", file.display(), line_after(valid)), "this is not UTF-8 text; save the file as UTF-8")
+        policy_error(
+            format!("{}:{}", file.display(), line_after(valid)),
+            "this is not UTF-8 text; save the file as UTF-8",
+        )
     })
 }
 
@@ -100,7 +113,7 @@ fn parse(name: &str, text: &str) -> Result<Vec<Setting>, PolicyError> {
     let bad_syntax = |error: toml::de::Error| {
         let offset = error.span().map_or(0, |span| span.start);
         let line = text.lines().nth(line_after(&text.as_bytes()[..offset.min(text.len())]) - 1).unwrap_or_default();
-        mistake(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
+        policy_error(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
     };
     let spans = DeTable::parse(text).map_err(bad_syntax)?;
     let mut settings = Vec::new();
@@ -123,7 +136,7 @@ fn offset_of(key: &str, table: &DeTable<'_>) -> usize {
 pub fn parse_set(set: &str) -> Result<Setting, PolicyError> {
     let source = format!("--set {set}");
     let (key, value) =
-        set.split_once('=').ok_or_else(|| mistake(&source, "expected KEY=VALUE, such as run.grace=10s"))?;
+        set.split_once('=').ok_or_else(|| policy_error(&source, "expected KEY=VALUE, such as run.grace=10s"))?;
     let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
     Ok(Setting { key: key.trim().to_owned(), value, source })
 }

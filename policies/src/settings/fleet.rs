@@ -2,7 +2,7 @@
 
 use super::notify::Address;
 use super::telemetry::Url;
-use super::units::{Label, Limit, Most, OrOff, Period, Rate, Share};
+use super::units::{Label, Limit, MaxCount, OrOff, Period, Rate, Share};
 use loopwarden_model::{Quota, QuotaWindow};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -15,13 +15,13 @@ pub struct AdmissionSettings {
     /// The rate of agent starts, such as "10/min".
     pub launches: OrOff<Rate>,
     /// Runs at once.
-    pub runs: Most,
+    pub runs: MaxCount,
     /// Runs at once of one kind of agent.
-    pub per_agent: Most,
+    pub per_agent: MaxCount,
     /// Runs at once on one account.
-    pub per_account: Most,
+    pub per_account: MaxCount,
     /// Runs at once with one label.
-    pub per_label: Most,
+    pub per_label: MaxCount,
     /// The gap between the starts of queued runs.
     pub release_every: Period,
     /// Refuse a run that has waited this long.
@@ -32,9 +32,9 @@ pub struct AdmissionSettings {
 #[serde(deny_unknown_fields)]
 pub struct BreakerSettings {
     /// Hold launches after this many failed runs of a task in a row, or tasks in a row whose command failed to start.
-    pub failures: Most,
+    pub failures: MaxCount,
     /// Hold launches after this many throttled or overloaded calls in a row, or one spent quota or lost login.
-    pub provider_errors: Most,
+    pub provider_errors: MaxCount,
     /// The wait before one run is let through as a probe. It doubles each time, up to 32 times this value.
     pub cooldown: Period,
     /// A probe that has lived this long without failing closes the breaker.
@@ -54,7 +54,7 @@ pub struct ProviderSettings {
     /// Uncached input plus output, such as "400000/min".
     pub tokens: OrOff<Rate>,
     /// Calls in flight at once.
-    pub concurrent_calls: Most,
+    pub concurrent_calls: MaxCount,
 }
 
 impl ProviderSettings {
@@ -91,7 +91,7 @@ pub struct QuotaSettings {
     /// Freeze the run at this used share, until the reset.
     pub park_at: OrOff<Share>,
     /// The plan limit that these shares refer to: "session", "week" or "any".
-    pub window: Allowed,
+    pub window: PlanWindow,
     /// An extra wait after the reset, in case clocks differ.
     pub margin: Period,
     /// The wait when the provider gives no reset time.
@@ -102,7 +102,7 @@ pub struct QuotaSettings {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Allowed {
+pub enum PlanWindow {
     Any,
     Session,
     Week,
@@ -112,7 +112,7 @@ impl QuotaSettings {
     /// A summary, if the quota reading has reached `share`.
     pub fn reached(&self, share: OrOff<Share>, quota: &Quota) -> Option<String> {
         let counts =
-            self.window == Allowed::Any || (self.window == Allowed::Week) == (quota.window == QuotaWindow::Week);
+            self.window == PlanWindow::Any || (self.window == PlanWindow::Week) == (quota.window == QuotaWindow::Week);
         share.0.filter(|share| counts && quota.used >= share.0)?;
         let reset =
             quota.resets_at.map(|at| format!(", until {}", loopwarden_model::text::moment(at))).unwrap_or_default();

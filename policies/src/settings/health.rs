@@ -11,7 +11,7 @@ use std::time::Duration;
 /// A health check, with exactly one of `command`, `http`, `tcp` and `file`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct RawHealthCheck {
     /// Shown in reports. The default is what it checks.
     name: Option<String>,
     /// "startup", "liveness" (the default) or "readiness".
@@ -39,8 +39,8 @@ struct Written {
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "Written")]
-#[schemars(with = "Written", inline)]
+#[serde(try_from = "RawHealthCheck")]
+#[schemars(with = "RawHealthCheck", inline)]
 pub struct HealthCheck {
     pub name: String,
     pub kind: CheckKind,
@@ -60,14 +60,14 @@ pub enum CheckTarget {
     File(PathBuf, Duration),
 }
 
-impl TryFrom<Written> for HealthCheck {
+impl TryFrom<RawHealthCheck> for HealthCheck {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
+    fn try_from(raw: RawHealthCheck) -> Result<Self, String> {
         let time = |key: &str, limit: Option<Limit>, default| {
             limit.map_or(Some(default), |limit| limit.0).ok_or(format!("`{key}` cannot be \"off\""))
         };
-        let (default_name, target) = match (written.command, written.http, written.tcp, written.file, written.max_age) {
+        let (default_name, target) = match (raw.command, raw.http, raw.tcp, raw.file, raw.max_age) {
             (Some(command), None, None, None, None) => ("command".to_owned(), CheckTarget::Command(command)),
             (None, Some(url), None, None, None) if url.starts_with("http://") => {
                 ("http".to_owned(), CheckTarget::Http(url))
@@ -89,14 +89,14 @@ impl TryFrom<Written> for HealthCheck {
             _ => return Err("a check has exactly one of `command`, `http`, `tcp`, or `file` with `max_age`".to_owned()),
         };
         Ok(Self {
-            name: written.name.unwrap_or(default_name),
-            kind: written.kind.unwrap_or(CheckKind::Liveness),
+            name: raw.name.unwrap_or(default_name),
+            kind: raw.kind.unwrap_or(CheckKind::Liveness),
             target,
-            initial_delay: written.initial_delay.map_or(Duration::ZERO, |delay| delay.0),
-            period: time("period", written.period, Duration::from_secs(10))?,
-            timeout: time("timeout", written.timeout, Duration::from_secs(5))?,
-            failure_threshold: written.failure_threshold.map_or(3, NonZeroU32::get),
-            success_threshold: written.success_threshold.map_or(1, NonZeroU32::get),
+            initial_delay: raw.initial_delay.map_or(Duration::ZERO, |delay| delay.0),
+            period: time("period", raw.period, Duration::from_secs(10))?,
+            timeout: time("timeout", raw.timeout, Duration::from_secs(5))?,
+            failure_threshold: raw.failure_threshold.map_or(3, NonZeroU32::get),
+            success_threshold: raw.success_threshold.map_or(1, NonZeroU32::get),
         })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Every key is checked as it is applied, so a mistake is reported at the line that made it.
 
-use super::files::{Stack, flatten, parse_set};
+use super::files::{Layers, flatten, parse_set};
 use super::matches::Surroundings;
 use super::schema::Policy;
 use super::{presets, suggest};
@@ -64,18 +64,18 @@ impl fmt::Display for PolicyError {
 
 impl std::error::Error for PolicyError {}
 
-pub(super) fn mistake(place: impl fmt::Display, problem: impl fmt::Display) -> PolicyError {
+pub(super) fn policy_error(place: impl fmt::Display, problem: impl fmt::Display) -> PolicyError {
     PolicyError { place: place.to_string(), problem: problem.to_string() }
 }
 
 pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
-    let mut stack = Stack::default();
+    let mut layers = Layers::default();
     let user_file = request.user_file.as_deref().filter(|file| file.exists());
     if let Some(file) = user_file {
-        stack.push_file(file, 0)?;
+        layers.push_file(file, 0)?;
     }
-    if let Some(choice) = request.policy {
-        stack.push_choice(choice, Path::new(""), "--policy", 0)?;
+    if let Some(reference) = request.policy {
+        layers.push_preset_or_file(reference, Path::new(""), "--policy", 0)?;
     }
     let parse_all = |sets: &[String]| sets.iter().map(|set| parse_set(set)).collect::<Result<Vec<_>, _>>();
     let sets = parse_all(request.sets)?;
@@ -85,31 +85,32 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
         .collect();
     let name = request.policy.or(user_file).map_or_else(|| "default".to_owned(), |name| name.display().to_string());
     let mut base = Loaded::defaults(name);
-    stack.preset.iter().chain(&implied).try_for_each(|setting| base.apply(setting))?;
-    let whole = base.with(&[&stack.changes[..], &sets].concat())?;
-    let mut chosen = Vec::new();
-    for block in &whole.policy.matches {
-        let settings = whole.settings_of("match", &block.set)?;
-        whole.with(&settings)?;
-        let holds = request.surroundings.is_some_and(|here| block.holds(here, &whole.policy.run.label.0));
-        chosen.extend(settings.into_iter().filter(|_| holds));
+    layers.preset.iter().chain(&implied).try_for_each(|setting| base.apply(setting))?;
+    let merged = base.with(&[&layers.changes[..], &sets].concat())?;
+    let mut from_blocks = Vec::new();
+    for block in &merged.policy.matches {
+        let settings = merged.settings_of("match", &block.set)?;
+        merged.with(&settings)?;
+        let applies = request.surroundings.is_some_and(|here| block.applies(here, &merged.policy.run.label.0));
+        from_blocks.extend(settings.into_iter().filter(|_| applies));
     }
-    for block in &whole.policy.loops {
-        let settings = whole.settings_of("loop", &block.set)?;
-        whole.with(&settings)?.check_loop(block)?;
-        chosen.extend(settings.into_iter().filter(|_| request.loop_name == Some(&block.name.0)));
+    for block in &merged.policy.loops {
+        let settings = merged.settings_of("loop", &block.set)?;
+        merged.with(&settings)?.check_loop(block)?;
+        from_blocks.extend(settings.into_iter().filter(|_| request.loop_name == Some(&block.name.0)));
     }
-    if let Some(name) = request.loop_name.filter(|name| whole.policy.loops.iter().all(|block| block.name.0 != *name)) {
-        return Err(mistake(&whole.name, format!("it has no loop `{name}`")));
+    if let Some(name) = request.loop_name.filter(|name| merged.policy.loops.iter().all(|block| block.name.0 != *name)) {
+        return Err(policy_error(&merged.name, format!("it has no loop `{name}`")));
     }
-    if whole.policy.evolution.enabled {
-        let learned = base.learn(&stack.changes, request.overlays.map(|read| read(&whole)).unwrap_or_default())?;
-        stack.changes.extend(learned);
-    } else if chosen.is_empty() {
-        return Ok(whole);
+    if merged.policy.evolution.enabled {
+        let learned =
+            base.select_variants(&layers.changes, request.overlays.map(|read| read(&merged)).unwrap_or_default())?;
+        layers.changes.extend(learned);
+    } else if from_blocks.is_empty() {
+        return Ok(merged);
     }
-    let loaded = base.with(&[stack.changes, chosen, sets].concat())?;
-    let own_loop = whole.policy.loops.iter().find(|block| request.loop_name == Some(&block.name.0));
+    let loaded = base.with(&[layers.changes, from_blocks, sets].concat())?;
+    let own_loop = merged.policy.loops.iter().find(|block| request.loop_name == Some(&block.name.0));
     own_loop.map_or(Ok(()), |block| loaded.check_loop(block)).map(|()| loaded)
 }
 
@@ -127,7 +128,7 @@ impl Loaded {
     }
 
     /// Notes the scope of `changes`, and returns the settings of the variants that fit it.
-    fn learn(&mut self, changes: &[Setting], overlays: Vec<Overlay>) -> Result<Vec<Setting>, PolicyError> {
+    fn select_variants(&mut self, changes: &[Setting], overlays: Vec<Overlay>) -> Result<Vec<Setting>, PolicyError> {
         let (mut own, mut learned) = (self.with(changes)?, Vec::new());
         self.scope = evolution::scope(&own);
         for overlay in overlays.into_iter().filter(|overlay| overlay.scope == self.scope) {
@@ -156,7 +157,7 @@ impl Loaded {
     fn settings_of(&self, kind: &str, set: &Table) -> Result<Vec<Setting>, PolicyError> {
         let (source, mut settings) = (format!("{}, in a [[{kind}]]", self.source_of(kind)), Vec::new());
         if set.contains_key("match") || set.contains_key("loop") {
-            return Err(mistake(source, "`set` can hold neither [[match]] nor [[loop]] blocks"));
+            return Err(policy_error(source, "`set` can hold neither [[match]] nor [[loop]] blocks"));
         }
         flatten("", set, &mut |key, value| settings.push(Setting { key, value, source: source.clone() }));
         Ok(settings)
@@ -164,16 +165,18 @@ impl Loaded {
 
     fn check_loop(&self, block: &super::loops::Loop) -> Result<(), PolicyError> {
         let (policy, budget) = (&self.policy, &self.policy.budget);
-        let has_end = policy.run.deadline.0.is_some()
+        let has_stop_condition = policy.run.deadline.0.is_some()
             || budget.tokens.0.is_some()
             || budget.cost.0.is_some()
             || budget.calls.0.is_some();
-        let has_twin = policy.loops.iter().filter(|other| other.name == block.name).count() > 1;
-        let flaw = block
-            .flaw()
-            .or(has_twin.then_some("is defined twice"))
-            .or((!has_end).then_some("has no stop condition; give it set.run.deadline, or a budget"));
-        flaw.map_or(Ok(()), |flaw| Err(mistake(self.source_of("loop"), format!("the loop `{}` {flaw}", block.name.0))))
+        let is_duplicate = policy.loops.iter().filter(|other| other.name == block.name).count() > 1;
+        let problem = block
+            .problem()
+            .or(is_duplicate.then_some("is defined twice"))
+            .or((!has_stop_condition).then_some("has no stop condition; give it set.run.deadline, or a budget"));
+        problem.map_or(Ok(()), |problem| {
+            Err(policy_error(self.source_of("loop"), format!("the loop `{}` {problem}", block.name.0)))
+        })
     }
 
     pub(crate) fn defaults(name: String) -> Self {
@@ -196,7 +199,7 @@ impl Loaded {
 
     /// The policy stored in a journal. Keys that were added since then take their defaults.
     pub fn from_json(name: &str, stored: &serde_json::Value) -> Result<Self, PolicyError> {
-        let table = Table::deserialize(stored).map_err(|error| mistake("the journal's policy", error))?;
+        let table = Table::deserialize(stored).map_err(|error| policy_error("the journal's policy", error))?;
         let mut changes = Vec::new();
         flatten("", &table, &mut |key, value| changes.push(Setting { key, value, source: "journal".to_owned() }));
         let mut loaded = Self::defaults(name.to_owned());
@@ -214,13 +217,13 @@ impl Loaded {
             let is_section = self.keys_in(&setting.key).next().is_some();
             return match setting.value {
                 Value::Table(_) if is_section => Ok(()),
-                _ => Err(mistake(&setting.source, self.explain_unknown(&setting.key))),
+                _ => Err(policy_error(&setting.source, self.explain_unknown(&setting.key))),
             };
         };
         let Setting { source: place, key, .. } = setting;
         if std::mem::replace(slot, setting.clone()).value != setting.value {
             let checked = self.table().try_into::<Policy>();
-            self.policy = checked.map_err(|error| mistake(place, format!("`{key}`: {}", error.message())))?;
+            self.policy = checked.map_err(|error| policy_error(place, format!("`{key}`: {}", error.message())))?;
         }
         Ok(())
     }

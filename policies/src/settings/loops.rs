@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// A firing that comes later than this was missed.
-const LATEST: Duration = Duration::from_mins(5);
+const MAX_LATENESS: Duration = Duration::from_mins(5);
 
 /// A command that is started by hand, on a schedule or by a webhook.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -44,7 +44,7 @@ pub struct Loop {
 #[serde(untagged, expecting = "expected a shell command, or a list of a program and its arguments")]
 enum Command {
     Script(String),
-    Words(Vec<String>),
+    Arguments(Vec<String>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -95,11 +95,11 @@ impl Loop {
     pub fn words(&self) -> Vec<String> {
         match &self.command {
             Command::Script(script) => vec!["sh".to_owned(), "-c".to_owned(), script.clone()],
-            Command::Words(words) => words.clone(),
+            Command::Arguments(words) => words.clone(),
         }
     }
 
-    pub(super) fn flaw(&self) -> Option<&'static str> {
+    pub(super) fn problem(&self) -> Option<&'static str> {
         let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
         Some(match () {
             () if !self.name.0.chars().all(is_plain) || self.name.0 == "last" => {
@@ -123,7 +123,7 @@ impl Loop {
     pub fn due(&self, since: Timestamp, now: Timestamp) -> Option<(Timestamp, bool)> {
         let whole_second = Timestamp::from_second(now.as_second()).ok()?.to_zoned_datetime(self.time_zone.clone()?.0);
         let newest = self.cron.as_ref()?.0.find_previous_occurrence(&whole_second, true).ok()?.timestamp();
-        (newest > since).then(|| (newest, self.missed == Missed::Once || now <= newest + LATEST))
+        (newest > since).then(|| (newest, self.missed == Missed::Once || now <= newest + MAX_LATENESS))
     }
 }
 

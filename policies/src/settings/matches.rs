@@ -43,7 +43,7 @@ pub struct Match {
 }
 
 impl Match {
-    pub(super) fn holds(&self, Surroundings { directory, variable }: Surroundings<'_>, label: &str) -> bool {
+    pub(super) fn applies(&self, Surroundings { directory, variable }: Surroundings<'_>, label: &str) -> bool {
         let from_home = variable("HOME").and_then(|home| Some(Path::new("~").join(directory.strip_prefix(home).ok()?)));
         let mut folders = directory.ancestors().chain(from_home.iter().flat_map(|path| path.ancestors()));
         self.directory.as_ref().is_none_or(|wanted| folders.any(|folder| wanted.0.matches(folder)))

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-const MOST_OBJECTIVES: usize = 50;
+const MAX_OBJECTIVES: usize = 50;
 
 /// An objective for the runs that end within a window.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct RawObjective {
     /// The SLO's name. The default is its kind.
     name: Option<Label>,
     /// What makes a run good. The default is "success".
@@ -31,7 +31,7 @@ struct Written {
     /// With fewer runs than this, the budget is never spent and no burn alert fires. The default is 5.
     min_runs: Option<NonZeroU32>,
     /// What a spent budget does to new runs. The default is "warn".
-    when_spent: Option<Response>,
+    when_spent: Option<RawWhenSpent>,
     /// For "slow": how many of the SLO's runs may be live at once. The default is 1.
     concurrency: Option<NonZeroU32>,
 }
@@ -49,7 +49,7 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Response {
+enum RawWhenSpent {
     Warn,
     Slow,
     Freeze,
@@ -64,8 +64,8 @@ pub enum WhenSpent {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(try_from = "Written")]
-#[schemars(with = "Written", inline)]
+#[serde(try_from = "RawObjective")]
+#[schemars(with = "RawObjective", inline)]
 pub struct Objective {
     pub name: String,
     pub kind: Kind,
@@ -78,35 +78,35 @@ pub struct Objective {
     pub when_spent: WhenSpent,
 }
 
-impl TryFrom<Written> for Objective {
+impl TryFrom<RawObjective> for Objective {
     type Error = &'static str;
 
-    fn try_from(written: Written) -> Result<Self, Self::Error> {
-        let kind = written.kind.unwrap_or(Kind::Success);
-        let target = written.objective.ok_or("an SLO needs `objective`, the share of good runs, such as \"90%\"")?.0;
+    fn try_from(raw: RawObjective) -> Result<Self, Self::Error> {
+        let kind = raw.kind.unwrap_or(Kind::Success);
+        let target = raw.objective.ok_or("an SLO needs `objective`, the share of good runs, such as \"90%\"")?.0;
         if target <= 0.0 || target >= 1.0 {
             return Err("`objective` lies between 0% and 100%, or there is no budget to spend");
         }
-        let within = written.within.and_then(|limit| limit.0);
+        let within = raw.within.and_then(|limit| limit.0);
         if within.is_some() != (kind == Kind::Latency) {
             return Err("`within` and kind = \"latency\" go together");
         }
-        let when_spent = match (written.when_spent, written.concurrency) {
-            (Some(Response::Slow), most) => WhenSpent::Slow(most.map_or(1, NonZeroU32::get)),
+        let when_spent = match (raw.when_spent, raw.concurrency) {
+            (Some(RawWhenSpent::Slow), count) => WhenSpent::Slow(count.map_or(1, NonZeroU32::get)),
             (_, Some(_)) => return Err("`concurrency` needs when_spent = \"slow\""),
-            (Some(Response::Freeze), None) => WhenSpent::Freeze,
-            (Some(Response::Warn) | None, None) => WhenSpent::Warn,
+            (Some(RawWhenSpent::Freeze), None) => WhenSpent::Freeze,
+            (Some(RawWhenSpent::Warn) | None, None) => WhenSpent::Warn,
         };
-        let window = written.window.map_or(Some(Duration::from_hours(30 * 24)), |limit| limit.0);
+        let window = raw.window.map_or(Some(Duration::from_hours(30 * 24)), |limit| limit.0);
         Ok(Self {
-            name: written.name.map_or_else(|| kind.to_string(), |name| name.0),
+            name: raw.name.map_or_else(|| kind.to_string(), |name| name.0),
             kind,
             target,
             within: within.unwrap_or_default(),
             window: window.ok_or("`window` cannot be \"off\"")?,
-            agent: written.agent,
-            label: written.label.map(|label| label.0),
-            min_runs: written.min_runs.map_or(5, NonZeroU32::get),
+            agent: raw.agent,
+            label: raw.label.map(|label| label.0),
+            min_runs: raw.min_runs.map_or(5, NonZeroU32::get),
             when_spent,
         })
     }
@@ -114,7 +114,7 @@ impl TryFrom<Written> for Objective {
 
 impl Objective {
     pub fn of_success(target: f64) -> Self {
-        Self::try_from(Written { objective: Some(Share(target)), ..Written::default() })
+        Self::try_from(RawObjective { objective: Some(Share(target)), ..RawObjective::default() })
             .expect("the caller's share is fit")
     }
 
@@ -143,11 +143,11 @@ impl TryFrom<Vec<Objective>> for Objectives {
     type Error = String;
 
     fn try_from(all: Vec<Objective>) -> Result<Self, String> {
-        if all.len() > MOST_OBJECTIVES {
-            return Err(format!("a policy may have {MOST_OBJECTIVES} SLOs"));
+        if all.len() > MAX_OBJECTIVES {
+            return Err(format!("a policy may have {MAX_OBJECTIVES} SLOs"));
         }
         match all.iter().find(|one| all.iter().filter(|other| other.name == one.name).count() > 1) {
-            Some(twin) => Err(format!("two SLOs are called `{}`; give each a `name`", twin.name)),
+            Some(duplicate) => Err(format!("two SLOs are called `{}`; give each a `name`", duplicate.name)),
             None => Ok(Self(all)),
         }
     }

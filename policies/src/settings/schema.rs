@@ -17,7 +17,7 @@ use super::notify::Notifiers;
 use super::objective::Objectives;
 use super::presets;
 use super::telemetry::{OtlpSettings, RetentionSettings, ServeSettings};
-use super::units::{Amount, Globs, Label, Limit, Most, Period, Repeats, Size};
+use super::units::{Amount, Globs, Label, Limit, MaxCount, Period, Repeats, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -88,7 +88,7 @@ impl Policy {
             self.breaker.failures,
             self.breaker.provider_errors,
         ];
-        counts.iter().any(|most| most.0.is_some())
+        counts.iter().any(|count| count.0.is_some())
             || admission.launches.0.is_some()
             || self.cluster.url.0.is_some()
             || [quota.warn_at, quota.hold_at, quota.park_at].iter().any(|share| share.0.is_some())
@@ -136,9 +136,9 @@ pub struct LimitSettings {
     /// Bytes written to disk within one minute. A share is of the free space.
     pub disk_growth: Amount,
     /// Processes in the run.
-    pub processes: Most,
+    pub processes: MaxCount,
     /// Tools or servers with the same command line. The oldest are ended.
-    pub copies: Most,
+    pub copies: MaxCount,
     /// How long one tool call may run.
     pub tool_age: Limit,
     /// How long a process may outlive its tool call or its parent.
@@ -164,7 +164,7 @@ pub struct HostSettings {
     /// Wait while more memory than this is in use.
     pub memory: Amount,
     /// Wait while the load for each core is above this.
-    pub load: Most,
+    pub load: MaxCount,
     /// Start anyway after this long.
     pub max_wait: Limit,
 }
@@ -207,7 +207,7 @@ pub struct StallSettings {
     /// Time with no evidence and no sign of work that makes a stall, if no adapter knows what the agent waits for.
     pub quiet: Limit,
     /// Runs of one task in a row, each soon after the last and with nothing new, that make a stall.
-    pub runs: Most,
+    pub runs: MaxCount,
     /// What to do about a stall.
     pub action: StallAction,
     /// Press Enter on a message that has sat unsent for `patience.person`.

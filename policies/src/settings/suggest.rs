@@ -7,8 +7,9 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     let score = |name: &str| {
         let (table, key) = split(name);
         let abbreviated = typed_key.len() >= 4 && (key.contains(typed_key) || typed_key.contains(key));
-        let likeness = strsim::normalized_damerau_levenshtein(typed_key, key).max(if abbreviated { 0.7 } else { 0.0 });
-        (likeness >= 0.6).then(|| likeness + strsim::normalized_damerau_levenshtein(typed_table, table) / 2.0)
+        let similarity =
+            strsim::normalized_damerau_levenshtein(typed_key, key).max(if abbreviated { 0.7 } else { 0.0 });
+        (similarity >= 0.6).then(|| similarity + strsim::normalized_damerau_levenshtein(typed_table, table) / 2.0)
     };
     let scored = known.into_iter().filter_map(|name| Some((score(name)?, name)));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)

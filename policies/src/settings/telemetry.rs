@@ -44,8 +44,8 @@ impl TryFrom<String> for Url {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let rest = text.trim().strip_prefix("http://").or_else(|| text.trim().strip_prefix("https://"));
-        let is_fit = rest.is_some_and(|rest| !rest.is_empty() && !rest.contains(char::is_whitespace));
-        is_fit.then(|| Self(text.trim().to_owned())).ok_or("expected a URL that starts with http:// or https://")
+        let is_valid = rest.is_some_and(|rest| !rest.is_empty() && !rest.contains(char::is_whitespace));
+        is_valid.then(|| Self(text.trim().to_owned())).ok_or("expected a URL that starts with http:// or https://")
     }
 }
 
@@ -54,7 +54,7 @@ impl TryFrom<String> for Url {
 #[serde(deny_unknown_fields)]
 pub struct ServeSettings {
     /// The address for metrics and the API. A run whose policy sets this starts the daemon.
-    pub listen: OrOff<Address>,
+    pub listen: OrOff<ListenAddress>,
     /// The token that the API requires. Without it a token is generated, and only loopback is served.
     pub token: OrOff<Secret>,
     /// Host names that requests may use, besides localhost and IP addresses.
@@ -66,9 +66,9 @@ pub struct ServeSettings {
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String", inline)]
-pub struct Address(pub SocketAddr);
+pub struct ListenAddress(pub SocketAddr);
 
-impl TryFrom<String> for Address {
+impl TryFrom<String> for ListenAddress {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {

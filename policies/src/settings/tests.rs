@@ -88,9 +88,9 @@ fn a_starter_file_equals_its_preset_with_or_without_its_comments() {
 }
 
 #[test]
-fn a_frozen_policy_thaws_even_when_it_predates_a_key() {
-    let thawed = Loaded::from_json("old", &serde_json::json!({"run": {"grace": "7s"}})).unwrap();
-    assert_eq!((thawed.policy.run.grace.0, thawed.policy.stall.steps.0), (Duration::from_secs(7), 10));
+fn a_stored_policy_loads_even_when_it_predates_a_key() {
+    let loaded = Loaded::from_json("old", &serde_json::json!({"run": {"grace": "7s"}})).unwrap();
+    assert_eq!((loaded.policy.run.grace.0, loaded.policy.stall.steps.0), (Duration::from_secs(7), 10));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::time::Duration;
 use toml::Value;
 
 /// Longer than any run, and short enough that adding it to a clock cannot overflow.
-const LONGEST: Duration = Duration::from_hours(24 * 366);
+const MAX_PERIOD: Duration = Duration::from_hours(24 * 366);
 
 /// A length of time, such as `"90s"`, `"90 seconds"` or `"1h 30m"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -38,7 +38,7 @@ impl TryFrom<Value> for Period {
             return Err("`M` could be minutes or months: write \"m\" for minutes".to_owned());
         }
         match humantime::parse_duration(&text.to_lowercase()) {
-            Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Ok(duration) if duration <= MAX_PERIOD => Ok(Self(duration)),
             Ok(_) => Err("the longest time is one year".to_owned()),
             Err(_) => Err(expected.to_owned()),
         }
@@ -204,9 +204,9 @@ impl TryFrom<Value> for Amount {
 /// A whole number above zero, or `"off"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]
-pub struct Most(pub Option<u32>);
+pub struct MaxCount(pub Option<u32>);
 
-impl TryFrom<Value> for Most {
+impl TryFrom<Value> for MaxCount {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
@@ -217,9 +217,9 @@ impl TryFrom<Value> for Most {
     }
 }
 
-impl JsonSchema for Most {
+impl JsonSchema for MaxCount {
     fn schema_name() -> Cow<'static, str> {
-        "Most".into()
+        "MaxCount".into()
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
@@ -293,8 +293,8 @@ impl TryFrom<Value> for Label {
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let name = value.as_str().map(str::trim).ok_or("expected a name in quotes")?;
-        let is_fit = (1..=64).contains(&name.chars().count()) && !name.contains(char::is_control);
-        is_fit.then(|| Self(name.to_owned())).ok_or("a name is one line of 1 to 64 characters")
+        let is_valid = (1..=64).contains(&name.chars().count()) && !name.contains(char::is_control);
+        is_valid.then(|| Self(name.to_owned())).ok_or("a name is one line of 1 to 64 characters")
     }
 }
 

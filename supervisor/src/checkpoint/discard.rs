@@ -12,7 +12,7 @@ const TIME_LIMIT: Duration = Duration::from_mins(2);
 const HISTORY: [&str; 3] = ["--branches", "--tags", "--remotes"];
 
 /// The run's checkpoint ref. `None` if the ref or its repository is gone, since there is then nothing to lose.
-fn stored(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
+fn checkpoint_ref(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
     let is_there = |repository: &&Repository| repository.common_dir.exists();
     let Some((repository, reference)) = run.repository.as_ref().filter(is_there).zip(run.checkpoint.as_deref()) else {
         return Ok(None);
@@ -22,13 +22,16 @@ fn stored(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
 }
 
 pub fn remove_ref(run: &RunReport) -> Result<()> {
-    stored(run)?.map(|(index, reference)| index.in_store(&["update-ref", "-d", reference], b"")).transpose().map(drop)
+    checkpoint_ref(run)?
+        .map(|(index, reference)| index.in_store(&["update-ref", "-d", reference], b""))
+        .transpose()
+        .map(drop)
 }
 
 /// Fails if a checkpoint has the only copy of some work. A version that was later edited does not count;
 /// a version that was later discarded does.
 pub fn ensure_copied(run: &RunReport) -> Result<()> {
-    let Some((index, reference)) = stored(run)? else { return Ok(()) };
+    let Some((index, reference)) = checkpoint_ref(run)? else { return Ok(()) };
     let lines = |arguments: &[&str]| {
         anyhow::Ok(
             String::from_utf8_lossy(&index.in_store(arguments, b"")?).lines().map(str::to_owned).collect::<Vec<_>>(),
@@ -64,8 +67,9 @@ pub fn ensure_copied(run: &RunReport) -> Result<()> {
     {
         bail!("{reference} has the only copy of {}", change.path.display());
     }
-    let stranded = lines(&[&["rev-list", "-1", &format!("{reference}^@"), "--not"], &history[..], &["--"]].concat())?;
-    ensure!(stranded.is_empty(), "{reference} is all that leads to commit {}", stranded.concat());
+    let unreachable =
+        lines(&[&["rev-list", "-1", &format!("{reference}^@"), "--not"], &history[..], &["--"]].concat())?;
+    ensure!(unreachable.is_empty(), "{reference} is all that leads to commit {}", unreachable.concat());
     Ok(())
 }
 

@@ -33,8 +33,8 @@ pub fn revert(run: &RunReport) -> Result<String> {
         None => index.object(&["mktree"])?,
     };
     // Undo by restoring a commit whose parent is the run's result and whose tree is the baseline.
-    let undoing = index.object(&["commit-tree", "--no-gpg-sign", "-m", "Undo", "-p", result, &before])?;
-    let done = restore(repository, &undoing, &repository.worktree)?;
+    let undo_commit = index.object(&["commit-tree", "--no-gpg-sign", "-m", "Undo", "-p", result, &before])?;
+    let done = restore(repository, &undo_commit, &repository.worktree)?;
     let git = |arguments: &[&str], input: &[u8]| {
         command::output(worktree::git(&repository.worktree).args(arguments), input, deadline)
     };

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 const LEFT_OUT_LISTED: usize = 100;
 /// An orchestrator may remove the worktree within 50 ms of its hang-up.
-const REMOVAL_SHOWS_WITHIN: Duration = Duration::from_millis(250);
+const REMOVAL_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
@@ -36,16 +36,16 @@ impl Checkpointer {
 
     /// Returns the observations to record. Empty if nothing has changed since the last checkpoint.
     pub fn save(&mut self, occasion: Occasion) -> Vec<Observation> {
-        let mut news = Vec::new();
-        if let Err(error) = self.try_save(occasion, &mut news) {
-            news.push(if self.worktree_exists() {
+        let mut observations = Vec::new();
+        if let Err(error) = self.try_save(occasion, &mut observations) {
+            observations.push(if self.worktree_exists() {
                 Observation::CheckpointFailed { reason: format!("{error:#}") }
             } else {
                 let reason = "the worktree was removed, with any change made after the last checkpoint".to_owned();
                 Observation::ReadingMissed { agent: None, reason }
             });
         }
-        news
+        observations
     }
 
     /// Takes later checkpoints from another worktree.
@@ -57,14 +57,14 @@ impl Checkpointer {
         self.repository.worktree.join(".git").exists()
     }
 
-    fn try_save(&mut self, occasion: Occasion, news: &mut Vec<Observation>) -> Result<()> {
+    fn try_save(&mut self, occasion: Occasion, observations: &mut Vec<Observation>) -> Result<()> {
         let deadline = Instant::now() + self.settings.timeout.0;
         let status = worktree::status(&self.repository.worktree, deadline)?;
         let selection = Selection::of(status.changes, &self.repository.worktree, &self.settings);
         if selection.left_out != self.left_out {
             self.left_out.clone_from(&selection.left_out);
             let files = self.left_out.iter().take(LEFT_OUT_LISTED).cloned().collect();
-            news.push(Observation::FilesLeftOut { files, total: self.left_out.len() });
+            observations.push(Observation::FilesLeftOut { files, total: self.left_out.len() });
         }
         if selection.files() == 0 && self.last.is_none() {
             return Ok(());
@@ -88,7 +88,7 @@ impl Checkpointer {
             head: status.head,
             files: selection.files(),
         };
-        news.push(Observation::CheckpointSaved(self.last.insert(saved).clone()));
+        observations.push(Observation::CheckpointSaved(self.last.insert(saved).clone()));
         Ok(())
     }
 
@@ -99,7 +99,7 @@ impl Checkpointer {
         head: Option<&str>,
         occasion: Occasion,
     ) -> Result<String> {
-        index.copy_users()?;
+        index.copy_user_index()?;
         let update = ["update-index", "--no-split-index", "--add", "--remove", "--replace", "-z", "--stdin"];
         index.in_worktree(&self.repository.worktree, &update, &path_list(&selection.present))?;
         if !selection.missing.is_empty() {
@@ -114,7 +114,7 @@ impl Checkpointer {
         if occasion == Occasion::Teardown && earlier != tree {
             let deleted =
                 index.in_store(&["diff-tree", "-r", "--name-only", "--diff-filter=D", earlier, &tree], b"")?;
-            std::thread::sleep(if deleted.is_empty() { Duration::ZERO } else { REMOVAL_SHOWS_WITHIN });
+            std::thread::sleep(if deleted.is_empty() { Duration::ZERO } else { REMOVAL_WAIT });
         }
         if self.worktree_exists() {
             return Ok(tree);

@@ -34,15 +34,15 @@ impl<'a> ScratchIndex<'a> {
     }
 
     /// Starts from the user's index, whose cached times spare git from reading unchanged files.
-    pub fn copy_users(&self) -> io::Result<()> {
-        let mut users = match File::open(self.repository.git_dir.join("index")) {
+    pub fn copy_user_index(&self) -> io::Result<()> {
+        let mut original = match File::open(self.repository.git_dir.join("index")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             opened => opened?,
         };
         let mut copy = File::create(self.path())?;
-        io::copy(&mut users, &mut copy)?;
+        io::copy(&mut original, &mut copy)?;
         // Git distrusts entries as new as the index itself, and a newer copy would hide them.
-        copy.set_modified(users.metadata()?.modified()?)
+        copy.set_modified(original.metadata()?.modified()?)
     }
 
     pub fn clear(&self) {

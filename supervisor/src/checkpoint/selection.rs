@@ -13,7 +13,7 @@ const CREDENTIALS: &str = ".env .env.* *.env .envrc .dev.vars .netrc _netrc .npm
     auth.json token.json *.token .token credentials secrets kubeconfig *.secret *[_-]{password,secret,token} service?account*.json client_secret*.json
     *credentials.{json,toml,yaml,yml,txt,ini,csv} {secret,secrets}.{json,toml,yaml,yml,txt,ini}
     **/.ssh/** **/.aws/** **/.gnupg/** **/.kube/config **/.docker/config.json";
-const HARMLESS: [&str; 4] = ["example", "sample", "template", "pub"];
+const HARMLESS_EXTENSIONS: [&str; 4] = ["example", "sample", "template", "pub"];
 
 static CREDENTIAL_NAMES: LazyLock<Globs> =
     LazyLock::new(|| Globs::new(CREDENTIALS.split_whitespace()).expect("the globs are valid"));
@@ -57,8 +57,10 @@ fn omission(change: &Change, worktree: &Path, settings: &CheckpointSettings) -> 
         kind => kind == ChangeKind::Untracked,
     };
     let file = worktree.join(&change.path);
-    let is_harmless =
-        change.path.extension().is_some_and(|extension| HARMLESS.iter().any(|harmless| extension == *harmless));
+    let is_harmless = change
+        .path
+        .extension()
+        .is_some_and(|extension| HARMLESS_EXTENSIONS.iter().any(|harmless| extension == *harmless));
     if is_untracked && !is_harmless && CREDENTIAL_NAMES.matches(&change.path) {
         return Some(Omission::Credential);
     }

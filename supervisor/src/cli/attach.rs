@@ -15,18 +15,18 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 /// Ctrl-], as a plain terminal sends it and as the two extended keyboard protocols do.
-const LEAVE_KEYS: [&[u8]; 3] = [b"\x1d", b"\x1b[93;5u", b"\x1b[27;5;93~"];
+const DETACH_KEYS: [&[u8]; 3] = [b"\x1d", b"\x1b[93;5u", b"\x1b[27;5;93~"];
 
 pub fn attach(target: &Target) -> Result<()> {
     let (id, mut keeper) = ask(target, &Request::Attach)?;
     os::take_over_signals()?;
     let raw = RawMode::enter();
-    let was_left = exchange(&mut keeper);
+    let has_detached = relay(&mut keeper);
     if stdout().is_terminal() {
         stdout().write_all(&[SCREEN_RESET, b"\r\n"].concat())?;
     }
     drop(raw);
-    print_message(if was_left? {
+    print_message(if has_detached? {
         format!("left run {id}, which goes on")
     } else {
         format!("run {id} closed its terminal")
@@ -35,7 +35,7 @@ pub fn attach(target: &Target) -> Result<()> {
 }
 
 /// Relays keys and output. Returns true if the user detached, and false if the run closed its terminal.
-fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
+fn relay(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
     let (signals, socket, keyboard) = (signals::Receiver::new()?, keeper.get_ref().try_clone()?, stdin());
     let resize = || console::size().map(|(rows, columns)| control::send(&socket, &Typing::Resize { rows, columns }));
     resize();
@@ -63,9 +63,9 @@ fn exchange(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
             let mut keys = [0; 4096];
             let length = nix::unistd::read(&keyboard, &mut keys).unwrap_or(0);
             let keys = &keys[..length];
-            let leaves_at = (0..length).find(|at| LEAVE_KEYS.iter().any(|key| keys[*at..].starts_with(key)));
-            let _ = control::send(&socket, &Typing::Keys(keys[..leaves_at.unwrap_or(length)].to_vec()));
-            if leaves_at.is_some() {
+            let detach_at = (0..length).find(|at| DETACH_KEYS.iter().any(|key| keys[*at..].starts_with(key)));
+            let _ = control::send(&socket, &Typing::Keys(keys[..detach_at.unwrap_or(length)].to_vec()));
+            if detach_at.is_some() {
                 return Ok(true);
             }
             // When piped input ends, stop polling it and keep showing output.

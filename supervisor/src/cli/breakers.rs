@@ -21,10 +21,10 @@ pub struct Options {
 }
 
 fn name(name: &str) -> Result<String> {
-    let is_fit = name
+    let is_valid = name
         .split_once(':')
         .is_some_and(|(scope, rest)| loopwarden_policies::fleet::Breakers::SCOPES.contains(&scope) && !rest.is_empty());
-    ensure!(is_fit, "a breaker is called task:NAME, command:PROGRAM or provider:ACCOUNT");
+    ensure!(is_valid, "a breaker is called task:NAME, command:PROGRAM or provider:ACCOUNT");
     Ok(name.to_owned())
 }
 
@@ -51,7 +51,7 @@ enum Action {
 
 pub fn execute(options: Options) -> Result<()> {
     let (home, now) = (Home::locate()?, Timestamp::now());
-    let order = options.action.map(|action| match action {
+    let request = options.action.map(|action| match action {
         Action::Reset { name } => ToDaemon::Reset(name),
         Action::Trip { name, length, reason } => {
             let why = format!(
@@ -62,9 +62,9 @@ pub fn execute(options: Options) -> Result<()> {
             ToDaemon::Trip { name, why, until: length.map_or(Timestamp::MAX, |length| now + length.0) }
         }
     });
-    if let Some(order) = order {
+    if let Some(request) = request {
         create_private_folder(&home.state)?;
-        if let (_, FromDaemon::Refused(why)) = reach(&home, &order, &mut None)? {
+        if let (_, FromDaemon::Refused(why)) = reach(&home, &request, &mut None)? {
             bail!(why);
         }
     }

@@ -1,6 +1,6 @@
 //! `doctor`: checks what this host supports, and what would break an unattended run. It changes nothing.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::{FAILURE, SUCCESS, print};
 use crate::os;
 use crate::store::home::{Folder, Home};
@@ -37,32 +37,32 @@ enum Status {
 }
 
 #[derive(Serialize)]
-struct Item {
+struct Check {
     name: String,
     status: Status,
     summary: String,
     fix: Option<String>,
 }
 
-fn fine(name: &str, summary: impl Into<String>) -> Item {
-    Item { name: name.to_owned(), status: Status::Ok, summary: summary.into(), fix: None }
+fn passed(name: &str, summary: impl Into<String>) -> Check {
+    Check { name: name.to_owned(), status: Status::Ok, summary: summary.into(), fix: None }
 }
 
-fn amiss(status: Status, name: &str, summary: impl Into<String>, fix: impl Into<String>) -> Item {
-    Item { status, fix: Some(fix.into()), ..fine(name, summary) }
+fn failed(status: Status, name: &str, summary: impl Into<String>, fix: impl Into<String>) -> Check {
+    Check { status, fix: Some(fix.into()), ..passed(name, summary) }
 }
 
-pub fn examine(options: &Options) -> Result<Ending> {
-    let mut items = vec![sweep(), trace()?];
-    items.push(program("git", "--version", "no work can be checkpointed"));
-    items.push(program("tmux", "-V", "a screen is seen only with --pty or --detach"));
-    items.extend(
+pub fn execute(options: &Options) -> Result<Ending> {
+    let mut checks = vec![sweep(), trace()?];
+    checks.push(program("git", "--version", "no work can be checkpointed"));
+    checks.push(program("tmux", "-V", "a screen is seen only with --pty or --detach"));
+    checks.extend(
         processes::is_portable()
             .then(|| program("lsof", "-v", "no screen is seen, nor the steps of Codex and OpenCode")),
     );
-    items.push(match options.policy.load() {
-        Ok(loaded) => fine("policy", format!("{} is valid", loaded.name)),
-        Err(error) => amiss(
+    checks.push(match options.policy.load() {
+        Ok(loaded) => passed("policy", format!("{} is valid", loaded.name)),
+        Err(error) => failed(
             Status::Problem,
             "policy",
             error.to_string(),
@@ -70,31 +70,31 @@ pub fn examine(options: &Options) -> Result<Ending> {
         ),
     });
     let home = Home::locate()?;
-    items.push(state(&home));
-    items.extend(agents());
-    items.extend(leftovers(&home));
+    checks.push(state(&home));
+    checks.extend(agents());
+    checks.extend(leftovers(&home));
     if options.json {
-        print::json(&items)?;
+        print::json(&checks)?;
     } else {
-        print::table(items.iter().flat_map(|item| {
-            let status = serde_json::json!(item.status).as_str().unwrap_or_default().to_owned();
-            let fix = item.fix.as_ref().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-            [[status, item.name.clone(), item.summary.clone()]].into_iter().chain(fix)
+        print::table(checks.iter().flat_map(|check| {
+            let status = serde_json::json!(check.status).as_str().unwrap_or_default().to_owned();
+            let fix = check.fix.as_ref().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+            [[status, check.name.clone(), check.summary.clone()]].into_iter().chain(fix)
         }))?;
     }
-    Ok(if items.iter().any(|item| item.status == Status::Problem) { FAILURE } else { SUCCESS })
+    Ok(if checks.iter().any(|check| check.status == Status::Problem) { FAILURE } else { SUCCESS })
 }
 
-fn sweep() -> Item {
+fn sweep() -> Check {
     if processes::is_portable() && processes::proc_is_ours() {
         let summary = "the portable back end has not been run on a Mac, and promises 2, 3, 4 and 8 weaken: it misses an \
             orphan that drops its environment, takes one that carries the run's mark for the run's, and sees no network use";
-        return amiss(Status::Warning, "sweep", summary, "read docs/macos.md");
+        return failed(Status::Warning, "sweep", summary, "read docs/macos.md");
     }
     if processes::proc_is_ours() && crate::os::platform::become_subreaper().is_ok() {
-        return fine("sweep", "subreapers work, and /proc shows our processes");
+        return passed("sweep", "subreapers work, and /proc shows our processes");
     }
-    amiss(
+    failed(
         Status::Problem,
         "sweep",
         "no process can be proven ours, so no run will start",
@@ -103,22 +103,22 @@ fn sweep() -> Item {
 }
 
 /// Traces a child as a test, since Yama, seccomp and another tracer can each forbid tracing.
-fn trace() -> Result<Item> {
+fn trace() -> Result<Check> {
     let Some(child) = os::fork()? else {
         nix::unistd::pause();
         os::abandon_child();
     };
-    let seized = crate::keeper::Tracer::attach(child, loopwarden_policies::TraceMode::Startup);
+    let attached = crate::keeper::Tracer::attach(child, loopwarden_policies::TraceMode::Startup);
     kill(child, Signal::SIGKILL)?;
     while nix::sys::wait::waitpid(child, None).is_ok() {}
-    Ok(match seized {
-        Ok(_) => fine("trace", "an agent's start can be traced"),
+    Ok(match attached {
+        Ok(_) => passed("trace", "an agent's start can be traced"),
         Err(_) if processes::is_portable() => {
-            Item { status: Status::Warning, ..fine("trace", "nothing is traced, so findings are only inferred") }
+            Check { status: Status::Warning, ..passed("trace", "nothing is traced, so findings are only inferred") }
         }
         Err(error) => {
             let summary = format!("tracing is forbidden ({error}), so findings are only inferred");
-            amiss(
+            failed(
                 Status::Warning,
                 "trace",
                 summary,
@@ -128,48 +128,48 @@ fn trace() -> Result<Item> {
     })
 }
 
-fn program(name: &str, option: &str, without_it: &str) -> Item {
+fn program(name: &str, option: &str, without_it: &str) -> Check {
     match command::output(Command::new(name).arg(option), b"", Instant::now() + Duration::from_secs(5)) {
-        Ok(version) if version.is_empty() => fine(name, "it is installed"),
-        Ok(version) => fine(name, excerpt(&String::from_utf8_lossy(&version), 60)),
-        Err(_) => amiss(Status::Warning, name, format!("it is missing, so {without_it}"), format!("install {name}")),
+        Ok(version) if version.is_empty() => passed(name, "it is installed"),
+        Ok(version) => passed(name, excerpt(&String::from_utf8_lossy(&version), 60)),
+        Err(_) => failed(Status::Warning, name, format!("it is missing, so {without_it}"), format!("install {name}")),
     }
 }
 
-fn state(home: &Home) -> Item {
+fn state(home: &Home) -> Check {
     let first_to_write = home.state.ancestors().find(|path| path.parent().is_some_and(std::path::Path::exists));
     let probe =
         if home.state.exists() { home.state.join("new") } else { first_to_write.unwrap_or(&home.state).to_owned() };
     let Some(barrier) = access::find_denial(&probe, Need::Rename) else {
-        return fine("state", format!("{} can be written", home.state.display()));
+        return passed("state", format!("{} can be written", home.state.display()));
     };
     let finding =
         barrier.finding(Basis::Inferred, &format!("no run can be recorded in {}", home.state.display()), false);
-    amiss(Status::Problem, "state", finding.summary, finding.fix.unwrap_or_default())
+    failed(Status::Problem, "state", finding.summary, finding.fix.unwrap_or_default())
 }
 
-fn agents() -> Vec<Item> {
+fn agents() -> Vec<Check> {
     let variables = |name: &str| std::env::var_os(name);
-    let mut items = Vec::new();
+    let mut checks = Vec::new();
     for profile in PROFILES {
         let name = profile.kind.to_string();
         let unreadable = forensics::preflight(profile.kind, &variables).into_iter();
-        items.extend(
-            unreadable.map(|finding| amiss(Status::Problem, &name, finding.summary, finding.fix.unwrap_or_default())),
+        checks.extend(
+            unreadable.map(|finding| failed(Status::Problem, &name, finding.summary, finding.fix.unwrap_or_default())),
         );
-        items.extend((profile.billing)(&variables).map(|billing| match billing {
-            Billing::Plain(account) | Billing::Subscription(account) => fine(&name, format!("would bill {account}")),
+        checks.extend((profile.billing)(&variables).map(|billing| match billing {
+            Billing::Plain(account) | Billing::Subscription(account) => passed(&name, format!("would bill {account}")),
             Billing::Overridden { variable } => {
                 let summary = format!("would bill the account behind {variable} by use, and not your subscription");
-                amiss(Status::Warning, &name, summary, format!("`unset {variable}` before you start it"))
+                failed(Status::Warning, &name, summary, format!("`unset {variable}` before you start it"))
             }
         }));
     }
-    items
+    checks
 }
 
 /// Finds processes of ended runs by their `LOOPWARDEN_RUN`. That does not prove descent, so they are only listed.
-fn leftovers(home: &Home) -> Vec<Item> {
+fn leftovers(home: &Home) -> Vec<Check> {
     let has_ended = |id: &RunId| home.journal(id).exists() && !journal::is_held(&home.journal(id));
     let mut by_run: BTreeMap<String, Vec<processes::Entry>> = BTreeMap::new();
     for process in processes::all().filter(|process| !process.name.starts_with("loopwarden")) {
@@ -186,16 +186,16 @@ fn leftovers(home: &Home) -> Vec<Item> {
         let pids: Vec<_> = processes.iter().map(|process| process.id.pid.to_string()).collect();
         let summary =
             format!("run {id} has ended, and left {}: {}", counted(processes.len(), "process"), commands.join(", "));
-        amiss(Status::Warning, "leftovers", summary, format!("if nobody uses them, `kill {}`", pids.join(" ")))
+        failed(Status::Warning, "leftovers", summary, format!("if nobody uses them, `kill {}`", pids.join(" ")))
     });
     let lost = home.list(Folder::Live).into_iter().filter(has_ended).map(|id| {
-        amiss(
+        failed(
             Status::Warning,
             "leftovers",
             format!("run {id} was lost and is not closed"),
             format!("`loopwarden show {id}` closes and checkpoints it"),
         )
     });
-    let items: Vec<_> = left.chain(lost).collect();
-    if items.is_empty() { vec![fine("leftovers", "no earlier run has left anything")] } else { items }
+    let checks: Vec<_> = left.chain(lost).collect();
+    if checks.is_empty() { vec![passed("leftovers", "no earlier run has left anything")] } else { checks }
 }

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(20);
 /// The parent run already does these for its whole process tree.
-const LEFT_TO_THE_PARENT: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
+const JOB_OVERRIDES: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -48,16 +48,16 @@ enum Action {
 }
 
 pub fn execute(options: &Options) -> Result<Ending> {
-    let surrounding = || {
+    let enclosing_run = || {
         let home = Home::locate()?;
         let parent =
             run::live_parent(&home, &crate::store::secrets::variable).context("`job` works only inside a run")?;
         anyhow::Ok((home, parent))
     };
     match &options.action {
-        None => return surrounding().and_then(|(home, parent)| start(&home, &parent, &options.command)),
+        None => return enclosing_run().and_then(|(home, parent)| start(&home, &parent, &options.command)),
         Some(Action::List { json }) => {
-            let (parent, mut runs) = (surrounding()?.1, Ledger::open()?.runs(true)?);
+            let (parent, mut runs) = (enclosing_run()?.1, Ledger::open()?.runs(true)?);
             runs.retain(|run| run.parent.as_ref() == Some(&parent));
             ps::print(&runs, *json, "no jobs")?;
         }
@@ -83,7 +83,7 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
     let sets = times
         .map(|(key, time)| format!("run.{key}={}ms", time.as_millis()))
         .into_iter()
-        .chain(LEFT_TO_THE_PARENT.map(str::to_owned));
+        .chain(JOB_OVERRIDES.map(str::to_owned));
     let mut job = Command::new(std::env::current_exe()?);
     job.args(["run", "--job", id.as_str()]).args(sets.map(|set| format!("--set={set}"))).arg("--").args(command);
     let mut job = job.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;

@@ -4,20 +4,21 @@ mod answer;
 mod attach;
 mod breakers;
 mod bundle;
-mod choice;
 mod control;
 mod demo;
 mod doctor;
 mod health;
 mod incidents;
 mod job;
-mod learning;
 mod logs;
 mod loops;
 mod manual;
 mod note;
 mod notify;
 mod policy;
+mod policy_options;
+mod policy_publishing;
+mod policy_tuning;
 mod print;
 mod prune;
 mod ps;
@@ -27,7 +28,6 @@ mod restore;
 mod run;
 mod serve;
 mod sessions;
-mod sharing;
 mod shim;
 mod show;
 mod slo;
@@ -117,7 +117,7 @@ enum Command {
     /// Write a systemd user unit or a launchd agent that runs `serve`
     Service(serve::ServiceOptions),
     /// Print the API's token
-    Token(choice::Choice),
+    Token(policy_options::Choice),
     /// Remove old runs and their checkpoints, as retention allows
     Prune(prune::Options),
     /// Install wrappers on PATH, so that a program is supervised whatever starts it
@@ -129,7 +129,7 @@ enum Command {
     /// List a policy's loops, or start one
     Loop(loops::Options),
     /// Print the advice in force, as Markdown
-    Advice(policy::Chosen),
+    Advice(policy::PolicyArgs),
     /// Check, show or create a policy, or tune it from past runs
     #[command(subcommand)]
     Policy(policy::Command),
@@ -208,7 +208,7 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Restore(options) => return restore::restore(&options),
         Command::Health(options) => return health::report(&options),
         Command::Job(options) => return job::execute(&options),
-        Command::Doctor(options) => return doctor::examine(&options),
+        Command::Doctor(options) => return doctor::execute(&options),
         Command::Notify(options) => return notify::execute(&options),
         Command::Unblocked { command } => {
             nix::sys::signal::SigSet::empty().thread_set_mask()?;
@@ -217,7 +217,7 @@ fn execute(command: Command) -> Result<Ending> {
             return Ok(Ending::NOT_FOUND);
         }
         Command::Watch(options) => return watch::watch(options),
-        Command::Advice(chosen) => learning::advice(&chosen)?,
+        Command::Advice(args) => policy_tuning::advice(&args)?,
         Command::Top => top::show()?,
         Command::Report(options) => report::print(&options)?,
         Command::Shim(options) => shim::execute(&options)?,
@@ -246,7 +246,7 @@ fn execute(command: Command) -> Result<Ending> {
         Command::Slo(options) => slo::execute(&options)?,
         Command::Serve(options) => serve::serve(options)?,
         Command::Service(options) => serve::write_service(&options)?,
-        Command::Token(choice) => serve::print_token(&choice)?,
+        Command::Token(options) => serve::print_token(&options)?,
         Command::Prune(options) => prune::prune(&options)?,
         Command::Completions { shell } => manual::print_completions(shell)?,
         Command::Man { folder } => manual::write_pages(&folder)?,

@@ -1,6 +1,6 @@
 //! `notify`: tests the notifiers, lists undelivered messages, and prints the message schema.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::{FAILURE, SUCCESS, print};
 use crate::notify::{self, Channel, Message};
 use crate::store::ledger::Ledger;
@@ -30,7 +30,7 @@ enum Action {
 
 pub fn execute(options: &Options) -> Result<Ending> {
     match &options.action {
-        Action::Test(choice) => return test(choice, options.json),
+        Action::Test(policy) => return test(policy, options.json),
         Action::Schema => print::json(&schemars::schema_for!(Message))?,
         Action::Outbox if options.json => print::json(&Ledger::open()?.undelivered()?)?,
         Action::Outbox => {
@@ -45,8 +45,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
     Ok(SUCCESS)
 }
 
-fn test(choice: &Choice, as_json: bool) -> Result<Ending> {
-    let (channels, message) = (Channel::all(&choice.load()?.policy, "test", None), Message::test());
+fn test(policy: &Choice, as_json: bool) -> Result<Ending> {
+    let (channels, message) = (Channel::all(&policy.load()?.policy, "test", None), Message::test());
     ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
     let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));
     let sent = crate::runtime()?.block_on(sent);

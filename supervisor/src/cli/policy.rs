@@ -1,7 +1,7 @@
 //! `policy`: checks, shows and creates policies.
 
-use super::choice::Choice;
-use super::{learning, print, sharing};
+use super::policy_options::Choice;
+use super::{policy_publishing, policy_tuning, print};
 use crate::store::home;
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 #[derive(Subcommand)]
 pub enum Command {
     /// Say whether a policy is valid
-    Check(Subject),
+    Check(NamedPolicy),
     /// Print every value in force, and where it came from
-    Show(Subject),
+    Show(NamedPolicy),
     /// Create a policy file with every key explained
     Init {
         /// Where to write it, or - to print it [default: your own policy.toml]
@@ -31,59 +31,59 @@ pub enum Command {
         json: bool,
     },
     #[command(flatten)]
-    Learning(learning::Command),
+    Tuning(policy_tuning::Command),
     #[command(flatten)]
-    Sharing(sharing::Command),
+    Publishing(policy_publishing::Command),
 }
 
 #[derive(Args)]
-pub struct Chosen {
+pub struct PolicyArgs {
     #[command(flatten)]
-    pub choice: Choice,
+    pub policy: Choice,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
 }
 
 #[derive(Args)]
-pub struct Subject {
+pub struct NamedPolicy {
     /// A policy file or a preset [default: the policy that a run would get]
     #[arg(value_name = "FILE|PRESET", conflicts_with = "policy")]
     name: Option<PathBuf>,
     #[command(flatten)]
-    chosen: Chosen,
+    args: PolicyArgs,
 }
 
-impl Subject {
+impl NamedPolicy {
     fn load(&self) -> Result<Loaded> {
-        self.chosen.choice.clone().or_named(self.name.clone()).load_here()
+        self.args.policy.clone().or_named(self.name.clone()).load_here()
     }
 }
 
 pub fn execute(command: &Command) -> Result<()> {
     match command {
-        Command::Check(subject) if subject.chosen.json => {
-            let loaded = subject.load();
+        Command::Check(named) if named.args.json => {
+            let loaded = named.load();
             let error = loaded.as_ref().err().map(ToString::to_string);
             print::json(&serde_json::json!({ "valid": error.is_none(), "error": error }))?;
             loaded.map(drop)
         }
-        Command::Check(subject) => print::table([[format!("{} is a valid policy", subject.load()?.name)]]),
-        Command::Show(subject) if subject.chosen.json => {
-            let loaded = subject.load()?;
+        Command::Check(named) => print::table([[format!("{} is a valid policy", named.load()?.name)]]),
+        Command::Show(named) if named.args.json => {
+            let loaded = named.load()?;
             let sources = loaded.settings.iter().map(|setting| (setting.key.clone(), setting.source.clone().into()));
             let sources: serde_json::Map<_, _> = sources.collect();
             print::json(&serde_json::json!({ "name": loaded.name, "values": loaded.to_json(), "sources": sources }))
         }
-        Command::Show(subject) => {
-            let settings = subject.load()?.settings.into_iter();
+        Command::Show(named) => {
+            let settings = named.load()?.settings.into_iter();
             print::table(
                 settings
                     .map(|setting| [format!("{} = {}", setting.key, setting.value), format!("# {}", setting.source)]),
             )
         }
-        Command::Learning(command) => learning::execute(command),
-        Command::Sharing(command) => sharing::execute(command),
+        Command::Tuning(command) => policy_tuning::execute(command),
+        Command::Publishing(command) => policy_publishing::execute(command),
         Command::Init { file, preset } => init(file.as_deref(), preset),
         Command::Schema { .. } => print::json(&loopwarden_policies::json_schema()),
     }

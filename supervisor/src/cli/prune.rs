@@ -1,6 +1,6 @@
 //! `prune`: applies retention now, and says what it kept and why.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::print;
 use crate::retention;
 use crate::store::ledger::Ledger;

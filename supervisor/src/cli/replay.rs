@@ -1,6 +1,6 @@
 //! `replay`: feeds the engine from a run's journal or from a file of steps.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::print;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
@@ -81,7 +81,7 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
                     )),
                 )
             };
-            policy_replay = Some(options.policy.load_in_place_of(opening).map(begin));
+            policy_replay = Some(options.policy.load_for_replay(opening).map(begin));
         }
         (_, Some(Ok((_, policy_replay)))) => policy_replay.take(&record),
         _ => {}

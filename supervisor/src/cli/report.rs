@@ -3,7 +3,7 @@
 use super::print;
 use crate::store::ledger::Ledger;
 use crate::views::document::{Document, Section};
-use crate::views::night::{Ended, Night};
+use crate::views::period_report::{EndedRun, PeriodReport};
 use crate::views::{money, plain};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
@@ -14,12 +14,12 @@ use loopwarden_policies::Period;
 use std::io::{Write, stdout};
 use std::time::Duration;
 
-const MOST_NAMED: usize = 5;
+const MAX_LISTED: usize = 5;
 
 #[derive(Args)]
 pub struct Options {
     /// The report's start: a length of time, a time of day, or a date with an optional time
-    #[arg(long, value_name = "T", default_value = "24h", value_parser = moment)]
+    #[arg(long, value_name = "T", default_value = "24h", value_parser = parse_since)]
     since: Timestamp,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
@@ -35,7 +35,7 @@ enum Format {
     Html,
 }
 
-fn moment(text: &str) -> Result<Timestamp> {
+fn parse_since(text: &str) -> Result<Timestamp> {
     let (now, zone) = (Timestamp::now(), TimeZone::system());
     let local = |when: civil::DateTime| zone.to_timestamp(when).ok();
     let last_time = || {
@@ -53,10 +53,10 @@ fn moment(text: &str) -> Result<Timestamp> {
 pub fn print(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     crate::siblings::review(&ledger)?;
-    let night = Night::read(&ledger, options.since)?;
-    let document = document(&night);
+    let report = PeriodReport::read(&ledger, options.since)?;
+    let document = document(&report);
     match options.format {
-        _ if options.json => print::json(&night),
+        _ if options.json => print::json(&report),
         Format::Markdown => Ok(stdout().write_all(document.markdown().as_bytes())?),
         Format::Html => Ok(stdout().write_all(document.html().as_bytes())?),
         Format::Text => {
@@ -71,39 +71,39 @@ pub fn print(options: &Options) -> Result<()> {
     }
 }
 
-fn some_of(items: impl ExactSizeIterator<Item = String>) -> String {
-    let more = items.len().checked_sub(MOST_NAMED).filter(|more| *more > 0).map(|more| format!("and {more} more"));
-    Some(items.take(MOST_NAMED).chain(more).collect::<Vec<_>>().join("; "))
+fn short_list(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().checked_sub(MAX_LISTED).filter(|more| *more > 0).map(|more| format!("and {more} more"));
+    Some(items.take(MAX_LISTED).chain(more).collect::<Vec<_>>().join("; "))
         .filter(|all| !all.is_empty())
         .unwrap_or_else(|| "-".to_owned())
 }
 
-fn document(night: &Night) -> Document {
+fn document(report: &PeriodReport) -> Document {
     let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".to_owned());
-    let delivered = night.delivered.iter().map(|run| {
-        let commits = some_of(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
+    let delivered = report.delivered.iter().map(|run| {
+        let commits = short_list(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
         vec![run.task.clone(), run.outcome.to_string(), or_dash(&run.branch), or_dash(&run.checkpoint), commits]
     });
-    let ending = |run: &Ended| {
+    let ending = |run: &EndedRun| {
         let why = run.finding.clone().unwrap_or_else(|| run.cause.summary.clone());
         vec![run.task.clone(), run.run.to_string(), run.outcome.to_string(), or_dash(&run.checkpoint), why]
     };
-    let decisions = night.decisions.iter().map(|incident| {
+    let decisions = report.decisions.iter().map(|incident| {
         vec![incident.id.clone(), or_dash(&incident.task), incident.kind.to_string(), incident.summary.clone()]
     });
-    let backlog = night.backlog.iter().map(|trouble| {
+    let backlog = report.backlog.iter().map(|group| {
         vec![
-            trouble.runs.len().to_string(),
-            trouble.cause.clone(),
-            some_of(trouble.tasks.iter().cloned()),
-            or_dash(&trouble.fix),
+            group.runs.len().to_string(),
+            group.cause.clone(),
+            short_list(group.tasks.iter().cloned()),
+            or_dash(&group.fix),
         ]
     });
-    let swept = night
+    let swept = report
         .swept
         .iter()
-        .map(|run| vec![run.task.clone(), run.commands.len().to_string(), some_of(run.commands.iter().cloned())]);
-    let tasks = night.tasks.iter().map(|task| {
+        .map(|run| vec![run.task.clone(), run.commands.len().to_string(), short_list(run.commands.iter().cloned())]);
+    let tasks = report.tasks.iter().map(|task| {
         let tokens = or_dash(&task.tokens.map(|tokens| tokens.to_string()));
         vec![
             task.task.clone(),
@@ -118,22 +118,22 @@ fn document(night: &Night) -> Document {
     let mut sections = vec![
         section("Needs a decision", &["Incident", "Task", "Kind", "What"], decisions.collect()),
         section("Delivered", &["Task", "Outcome", "Branch", "Uncommitted", "Commits"], delivered.collect()),
-        section("Died", endings, night.died.iter().map(ending).collect()),
+        section("Died", endings, report.died.iter().map(ending).collect()),
         section("Backlog, by cause", &["Runs", "Cause", "Tasks", "Fix"], backlog.collect()),
-        section("Ended otherwise", endings, night.other.iter().map(ending).collect()),
+        section("Ended otherwise", endings, report.other.iter().map(ending).collect()),
         section("Swept", &["Task", "Processes", "Commands"], swept.collect()),
         section("Time and money", &["Task", "Runs", "Time", "Tokens", "Cost"], tasks.collect()),
     ];
     sections.retain(|section| !section.rows.is_empty());
-    let cost = if night.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&night.costs)) };
+    let cost = if report.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&report.costs)) };
     Document {
-        title: format!("loopwarden, {} to {}", plain::local_time(night.since), plain::local_time(night.until)),
+        title: format!("loopwarden, {} to {}", plain::local_time(report.since), plain::local_time(report.until)),
         summary: format!(
             "{} delivered, {} died and {} live, with {} to make.{cost}",
-            counted(night.delivered.len(), "run"),
-            night.died.len(),
-            night.live,
-            counted(night.decisions.len(), "decision")
+            counted(report.delivered.len(), "run"),
+            report.died.len(),
+            report.live,
+            counted(report.decisions.len(), "decision")
         ),
         sections,
     }

@@ -1,6 +1,6 @@
 //! `serve`, `token` and `service`: running the daemon, by hand or under the system's manager.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::print;
 use crate::daemon;
 use crate::store::home::{self, Home};
@@ -24,13 +24,13 @@ pub struct Options {
 }
 
 pub fn serve(options: Options) -> Result<()> {
-    let choice = options.policy.with("serve.listen", options.listen);
-    let arguments = choice.arguments()?;
-    daemon::serve(Arc::new(move || choice.load()), arguments, options.on_demand)
+    let policy = options.policy.with("serve.listen", options.listen);
+    let arguments = policy.arguments()?;
+    daemon::serve(Arc::new(move || policy.load()), arguments, options.on_demand)
 }
 
-pub fn print_token(choice: &Choice) -> Result<()> {
-    let token = match &choice.load()?.policy.serve.token.0 {
+pub fn print_token(policy: &Choice) -> Result<()> {
+    let token = match &policy.load()?.policy.serve.token.0 {
         Some(secret) => secrets::reveal("serve.token", secret),
         None => daemon::made_token(&Home::locate()?),
     };
@@ -70,11 +70,11 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
         ["LOOPWARDEN_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"].into_iter().filter_map(variable).collect();
     let (content, path) = match options.manager {
         Manager::Systemd => (
-            unit(&command, &variables),
+            systemd_unit(&command, &variables),
             home::xdg_folder("XDG_CONFIG_HOME", ".config").map(|config| config.join("systemd/user/loopwarden.service")),
         ),
         Manager::Launchd => (
-            agent(&command, &variables),
+            launchd_plist(&command, &variables),
             std::env::home_dir().map(|home| home.join(format!("Library/LaunchAgents/{LAUNCHD_NAME}.plist"))),
         ),
     };
@@ -97,11 +97,11 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
     print::table([[format!("wrote {}; start it with:", path.display())], [start]])
 }
 
-fn unit(command: &[String], variables: &[(&str, String)]) -> String {
+fn systemd_unit(command: &[String], variables: &[(&str, String)]) -> String {
     // systemd understands JSON's string escapes.
     let quoted = |word: &str| serde_json::Value::from(word.replace('%', "%%")).to_string();
     let words =
-        command.iter().enumerate().map(|(place, word)| quoted(&word.replace('$', if place == 0 { "$" } else { "$$" })));
+        command.iter().enumerate().map(|(index, word)| quoted(&word.replace('$', if index == 0 { "$" } else { "$$" })));
     let variables =
         variables.iter().map(|(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}"))));
     format!(
@@ -111,7 +111,7 @@ fn unit(command: &[String], variables: &[(&str, String)]) -> String {
     )
 }
 
-fn agent(command: &[String], variables: &[(&str, String)]) -> String {
+fn launchd_plist(command: &[String], variables: &[(&str, String)]) -> String {
     let string = |text: &str| format!("<string>{}</string>", html_escape::encode_text(text));
     let words: Vec<_> = command.iter().map(|word| string(word)).collect();
     let variables: Vec<_> =

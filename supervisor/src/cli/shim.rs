@@ -1,6 +1,6 @@
 //! `shim`: installs wrapper scripts on PATH, so that a program is supervised whatever starts it.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::print;
 use crate::os::stderr::print_message;
 use crate::store::home::Home;
@@ -19,14 +19,15 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 const TEMPLATE: &str = include_str!("shim.sh");
-const OPENING: &[u8] = b"#!/bin/sh\n# loopwarden shim\n";
-const LONE_FLAGS: [&str; 5] = ["--version", "-v", "-V", "--help", "-h"];
+const HEADER: &[u8] = b"#!/bin/sh\n# loopwarden shim\n";
+const UNSUPERVISED_FLAGS: [&str; 5] = ["--version", "-v", "-V", "--help", "-h"];
 /// Subcommands that query or set up an agent CLI. They run unsupervised.
-const CHORES: &str = "version help login logout auth setup-token doctor update upgrade completion config mcp models";
+const UNSUPERVISED_SUBCOMMANDS: &str =
+    "version help login logout auth setup-token doctor update upgrade completion config mcp models";
 /// Counts how often this process has passed through a shim, by `exec` alone.
 const PASSES: &str = "LOOPWARDEN_SHIM_PASSES";
-const MOST_PASSES: usize = 8;
-const DEEPEST: usize = 16;
+const MAX_PASSES: usize = 8;
+const MAX_NESTING: usize = 16;
 
 #[derive(Args)]
 pub struct Options {
@@ -85,8 +86,8 @@ struct Shim {
 }
 
 fn is_shim(path: &Path) -> bool {
-    let mut start = [0; OPENING.len()];
-    fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == OPENING
+    let mut start = [0; HEADER.len()];
+    fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == HEADER
 }
 
 fn on_path(name: &str) -> Vec<PathBuf> {
@@ -96,24 +97,25 @@ fn on_path(name: &str) -> Vec<PathBuf> {
 
 pub fn execute(options: &Options) -> Result<()> {
     let home = Home::locate()?;
-    let (register, chosen) =
+    let (registry, only_folder) =
         (home.state.join("shims.json"), options.dir.as_ref().map(std::path::absolute).transpose()?);
-    let mut shims: Vec<Shim> = read_json(&register).unwrap_or_default();
+    let mut shims: Vec<Shim> = read_json(&registry).unwrap_or_default();
     shims.retain(|shim| is_shim(&shim.path));
-    let is_chosen = |shim: &Shim| chosen.as_ref().is_none_or(|folder| shim.path.parent() == Some(folder));
+    let is_in_folder = |shim: &Shim| only_folder.as_ref().is_none_or(|folder| shim.path.parent() == Some(folder));
     match &options.action {
         Action::List => {}
         Action::Install { policy, names } => {
             crate::store::home::create_private_folder(&home.state)?;
-            for new in install(&chosen.clone().unwrap_or_else(|| home.state.join("shims")), policy, names)? {
+            for new in install(&only_folder.clone().unwrap_or_else(|| home.state.join("shims")), policy, names)? {
                 shims.retain(|shim| shim.path != new.path);
                 shims.push(new);
             }
-            replace_json(&register, &shims)?;
+            replace_json(&registry, &shims)?;
         }
         Action::Uninstall { names } => {
-            let known = shims.iter().filter(|shim| is_chosen(shim) && (names.is_empty() || names.contains(&shim.name)));
-            let named = chosen.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+            let known =
+                shims.iter().filter(|shim| is_in_folder(shim) && (names.is_empty() || names.contains(&shim.name)));
+            let named = only_folder.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
             let paths: std::collections::BTreeSet<_> =
                 known.map(|shim| shim.path.clone()).chain(named).filter(|path| is_shim(path)).collect();
             for name in names {
@@ -128,13 +130,13 @@ pub fn execute(options: &Options) -> Result<()> {
             shims.retain(|shim| !paths.contains(&shim.path));
         }
     }
-    shims.retain(is_chosen);
+    shims.retain(is_in_folder);
     list(shims, options.json)
 }
 
-fn install(folder: &Path, choice: &Choice, names: &[String]) -> Result<Vec<Shim>> {
-    choice.load()?;
-    let policy = choice.arguments()?.pop();
+fn install(folder: &Path, options: &Choice, names: &[String]) -> Result<Vec<Shim>> {
+    options.load()?;
+    let policy = options.arguments()?.pop();
     ensure!(
         policy.as_ref().is_none_or(|option| option.starts_with("--policy")),
         "a shim takes a policy file, and no --set"
@@ -191,19 +193,20 @@ fn list(mut shims: Vec<Shim>, as_json: bool) -> Result<()> {
 
 /// Whether to run unsupervised: the call only queries or sets up the CLI, or its parent is already a keeper.
 pub fn passes_through(command: &[OsString]) -> bool {
-    let is_probe = command.get(1).and_then(|word| word.to_str()).is_some_and(|first| {
-        CHORES.split(' ').any(|chore| chore == first) || command.len() == 2 && LONE_FLAGS.contains(&first)
+    let is_query = command.get(1).and_then(|word| word.to_str()).is_some_and(|first| {
+        UNSUPERVISED_SUBCOMMANDS.split(' ').any(|name| name == first)
+            || command.len() == 2 && UNSUPERVISED_FLAGS.contains(&first)
     });
     let parent = Entry::read(nix::unistd::getppid().as_raw()).and_then(|parent| parent.executable());
-    is_probe
+    is_query
         || parent.is_some_and(|parent| parent.file_name() == std::env::current_exe().unwrap_or_default().file_name())
 }
 
 /// Whether runs are nested too deeply. A wrapper that starts its own name again would otherwise fill the host with runs.
 pub fn is_circling() -> bool {
     let Ok(home) = Home::locate() else { return false };
-    let around = |id: &RunId| journal::opening(&home.journal(id)).ok().filter(|opening| !opening.detached)?.parent;
-    std::iter::successors(super::run::live_parent(&home, &secrets::variable), around).nth(DEEPEST).is_some()
+    let parent_of = |id: &RunId| journal::opening(&home.journal(id)).ok().filter(|opening| !opening.detached)?.parent;
+    std::iter::successors(super::run::live_parent(&home, &secrets::variable), parent_of).nth(MAX_NESTING).is_some()
 }
 
 /// Execs the real program. Returns only if that fails.
@@ -212,7 +215,7 @@ pub fn become_real(command: &[OsString]) -> Ending {
     // A wrapper that looks its own name up again would find the shim for ever.
     let (own, passes) = (format!("{},", std::process::id()), std::env::var(PASSES).unwrap_or_default());
     let passes = own.repeat(passes.matches(&own).count() + 1);
-    let why = if passes.len() > own.len() * MOST_PASSES {
+    let why = if passes.len() > own.len() * MAX_PASSES {
         "it leads back to its shim".to_owned()
     } else {
         std::process::Command::new(&command[0]).args(&command[1..]).env(PASSES, passes).exec().to_string()

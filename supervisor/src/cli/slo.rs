@@ -1,6 +1,6 @@
 //! `slo`: shows what is left of each error budget, and records overrides of a spent budget.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::print;
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;

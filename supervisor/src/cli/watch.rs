@@ -1,6 +1,6 @@
 //! `watch`: finds the process, and opens a run that only observes it.
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::run;
 use anyhow::{Context, Result, ensure};
 use clap::Args;

@@ -81,7 +81,7 @@ async fn adopt_variants(source: PolicySource) {
                 return Ok(None);
             };
             let evolution = crate::evolution::Evolution::new(loaded)?;
-            evolution.adopt_unasked(&evolution.published(|_, _| {})?, &evolution.cases()?)
+            evolution.adopt_automatically(&evolution.published(|_, _| {})?, &evolution.past_runs()?)
         });
         complaint.set(adopted.await.unwrap_or_else(|error| Some(format!("no variant was adopted: {error:#}"))));
         sleep(ADOPT_EVERY).await;

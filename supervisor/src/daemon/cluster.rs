@@ -7,7 +7,7 @@ use crate::store::ledger::Ledger;
 use crate::store::ledger::spend::SpendRow;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use loopwarden_policies::fleet::Presence;
+use loopwarden_policies::fleet::HostState;
 use redis::streams::{StreamMaxlen, StreamRangeReply};
 use redis::{Commands, Connection, ExistenceCheck, SetExpiry, SetOptions};
 use std::collections::BTreeMap;
@@ -126,7 +126,7 @@ impl Session {
         }
         let (present, theirs): (BTreeMap<String, String>, Option<String>) =
             redis::pipe().hgetall(&hosts).get(&breakers).query(&mut self.valkey)?;
-        let present: BTreeMap<_, Presence> =
+        let present: BTreeMap<_, HostState> =
             present.into_iter().map(|(host, json)| (host, serde_json::from_str(&json).unwrap_or_default())).collect();
         for (host, _) in present.iter().filter(|(_, presence)| presence.is_forgotten(Timestamp::now())) {
             let () = self.valkey.hdel(&hosts, host)?;

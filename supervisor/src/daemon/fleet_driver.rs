@@ -9,7 +9,7 @@ use crate::store::ledger::Ledger;
 use jiff::Timestamp;
 use loopwarden_model::{Member, RunId, RunMessage};
 use loopwarden_policies::Policy;
-use loopwarden_policies::fleet::{Effect, Fleet, Memory};
+use loopwarden_policies::fleet::{Effect, Fleet, StoredState};
 use loopwarden_probes::files;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub struct FleetDriver {
     pub wake_cluster: Option<std::sync::mpsc::SyncSender<()>>,
 }
 
-pub fn remembered(home: &Home) -> Memory {
+pub fn remembered(home: &Home) -> StoredState {
     files::read_json(&home.fleet_memory()).unwrap_or_default()
 }
 

@@ -4,13 +4,13 @@ use super::store::Store;
 use crate::store::home::create_once;
 use anyhow::{Context, Result, anyhow, ensure};
 use loopwarden_policies::Loaded;
-use loopwarden_policies::evolution::{Trial, Variant};
+use loopwarden_policies::evolution::{Comparison, Variant};
 use ring::digest::{SHA256, digest};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub const LARGEST: usize = 16 << 10;
+pub const MAX_SIZE: usize = 16 << 10;
 pub const TOO_LARGE: &str = "it is over 16 KiB";
 const FORMAT: u64 = 1;
 const ID_SHOWN: usize = 12;
@@ -23,7 +23,7 @@ pub struct Body {
     pub publisher: String,
     pub variant: Variant,
     /// The publisher's replay result. It is shown, and never relied on.
-    pub replay: Option<Trial>,
+    pub replay: Option<Comparison>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +57,7 @@ impl Publisher {
         const_hex::encode(self.0.public_key())
     }
 
-    pub fn sign(&self, variant: Variant, replay: Option<Trial>) -> Result<Artifact> {
+    pub fn sign(&self, variant: Variant, replay: Option<Comparison>) -> Result<Artifact> {
         let body = Body { format: FORMAT, publisher: self.id(), variant, replay };
         let raw = serde_json::value::to_raw_value(&body)?;
         let (id, signature) = (id_of(&raw), Some(const_hex::encode(self.0.sign(raw.get().as_bytes()))));
@@ -72,7 +72,7 @@ fn id_of(body: &RawValue) -> String {
 impl Artifact {
     /// Fails with the reason if this policy refuses the artifact. `name` is the id under which it was found.
     pub fn read(bytes: Vec<u8>, name: Option<&str>, loaded: &Loaded) -> Result<Self> {
-        ensure!(bytes.len() <= LARGEST, TOO_LARGE);
+        ensure!(bytes.len() <= MAX_SIZE, TOO_LARGE);
         let Envelope { body: raw, signature } = serde_json::from_slice(&bytes).context("it is no artifact")?;
         let (loose, id): (serde_json::Value, _) = (serde_json::from_str(raw.get())?, id_of(&raw));
         ensure!(
@@ -96,7 +96,7 @@ impl Artifact {
             settings.allow.is_empty() || settings.allow.iter().any(|allowed| allowed.0 == body.publisher),
             "its publisher is not in evolution.allow"
         );
-        body.variant.change.over(loaded).map_err(|why| anyhow!(why))?;
+        body.variant.change.apply_to(loaded).map_err(|why| anyhow!(why))?;
         Ok(Self { id, body, bytes })
     }
 

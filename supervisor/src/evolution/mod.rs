@@ -11,15 +11,15 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use artifact::Artifact;
 use jiff::Timestamp;
 use loopwarden_model::{AgentKind, Delivery, IncidentKind, RunReport, default_label};
-use loopwarden_policies::evolution::{Case, Change, ENOUGH, Trial, Variant};
+use loopwarden_policies::evolution::{Change, Comparison, MIN_RUNS, PastRun, Variant};
 use loopwarden_policies::{Loaded, Objective};
 use std::path::Path;
 use store::{Adoption, Rollback, Store};
 
-const MOST_RUNS: usize = 500;
-const LARGEST_JOURNAL: u64 = 16 << 20;
+const MAX_RUNS: usize = 500;
+const MAX_JOURNAL_SIZE: u64 = 16 << 20;
 /// The success rate that a variant must keep if the policy has no SLO.
-const USUAL_OBJECTIVE: f64 = 0.8;
+const DEFAULT_OBJECTIVE: f64 = 0.8;
 
 /// A preset's name, or a file's whole path.
 pub fn identity(policy_name: &str, directory: &Path) -> String {
@@ -41,7 +41,7 @@ pub struct Assessment {
     pub recommended: bool,
     /// The reasons for and against adopting.
     pub reasons: Vec<String>,
-    pub replay: Option<Trial>,
+    pub replay: Option<Comparison>,
 }
 
 impl Evolution {
@@ -53,19 +53,19 @@ impl Evolution {
 
     /// The policy's own ended runs, oldest first.
     fn runs(&self) -> Result<Vec<RunReport>> {
-        let mut runs = self.ledger.runs_before(Timestamp::MAX, 4 * u32::try_from(MOST_RUNS)?)?;
+        let mut runs = self.ledger.runs_before(Timestamp::MAX, 4 * u32::try_from(MAX_RUNS)?)?;
         runs.retain(|run| {
             !run.is_live() && run.raises_incidents() && identity(&run.policy, &run.directory) == self.identity
         });
-        Ok(runs.into_iter().take(MOST_RUNS).rev().collect())
+        Ok(runs.into_iter().take(MAX_RUNS).rev().collect())
     }
 
-    pub fn cases(&self) -> Result<Vec<Case>> {
+    pub fn past_runs(&self) -> Result<Vec<PastRun>> {
         let read = |run: RunReport| {
             let (path, mut records) = (self.ledger.home.journal(&run.id), Vec::new());
-            path.metadata().ok().filter(|found| found.len() <= LARGEST_JOURNAL)?;
+            path.metadata().ok().filter(|found| found.len() <= MAX_JOURNAL_SIZE)?;
             journal::read(&path, 0, |record| records.push(record)).ok()?;
-            Case::read(records)
+            PastRun::read(records)
         };
         Ok(self.runs()?.into_iter().filter_map(read).collect())
     }
@@ -79,15 +79,21 @@ impl Evolution {
     }
 
     /// `None` for advice, which cannot be replayed.
-    pub fn trial(&self, change: &Change, cases: &[Case]) -> Result<Option<Trial>> {
-        let changed = change.over(&self.loaded).map_err(|why| anyhow!(why))?;
+    pub fn comparison(&self, change: &Change, past_runs: &[PastRun]) -> Result<Option<Comparison>> {
+        let changed = change.apply_to(&self.loaded).map_err(|why| anyhow!(why))?;
         ensure!(changed.to_json() != self.loaded.to_json(), "it is in force already");
-        Ok(matches!(change, Change::Threshold { .. }).then(|| Trial::of(cases, &self.loaded, &changed)))
+        Ok(matches!(change, Change::Threshold { .. }).then(|| Comparison::of(past_runs, &self.loaded, &changed)))
     }
 
-    pub fn adopt(&self, variant: Variant, publisher: Option<String>, replay: Option<Trial>, by: &str) -> Result<()> {
-        if let Some(objection) = replay.and_then(|trial| trial.objection(false)) {
-            bail!("{} does worse on this host's runs: {objection}", variant.id);
+    pub fn adopt(
+        &self,
+        variant: Variant,
+        publisher: Option<String>,
+        replay: Option<Comparison>,
+        by: &str,
+    ) -> Result<()> {
+        if let Some(regression) = replay.and_then(|comparison| comparison.regression(false)) {
+            bail!("{} does worse on this host's runs: {regression}", variant.id);
         }
         let variant = Variant { scope: self.loaded.scope.clone(), lineage: self.loaded.variants.clone(), ..variant };
         let adoption = Adoption {
@@ -100,10 +106,10 @@ impl Evolution {
             rollback: None,
         };
         self.store.change(|adoptions| {
-            let is_twin = |other: &Adoption| {
+            let is_duplicate = |other: &Adoption| {
                 other.rollback.is_none() && other.policy == adoption.policy && other.variant == adoption.variant
             };
-            ensure!(!adoptions.iter().any(is_twin), "it is adopted already");
+            ensure!(!adoptions.iter().any(is_duplicate), "it is adopted already");
             adoptions.push(adoption);
             Ok(())
         })
@@ -112,14 +118,14 @@ impl Evolution {
     /// With no id, rolls back the newest variant.
     pub fn roll_back(&self, id: Option<&str>, by: &str, why: &str) -> Result<Variant> {
         self.store.change(|adoptions| {
-            let is_meant = |adoption: &&mut Adoption| {
+            let is_wanted = |adoption: &&mut Adoption| {
                 adoption.policy == self.identity
                     && adoption.rollback.is_none()
                     && id.is_none_or(|id| adoption.variant.id.starts_with(id))
             };
             let adoption = adoptions
                 .iter_mut()
-                .rfind(is_meant)
+                .rfind(is_wanted)
                 .context("this policy has no such variant to roll back; `loopwarden policy history` lists them")?;
             adoption.rollback = Some(Rollback { at: Timestamp::now(), by: by.to_owned(), why: why.to_owned() });
             Ok(adoption.variant.clone())
@@ -141,7 +147,7 @@ impl Evolution {
             results(&|run| run.started_at >= adoption.at && run.variants.contains(id)),
         );
         let own = Some(self.loaded.policy.slo.0.clone()).filter(|objectives| !objectives.is_empty());
-        let Some(why) = own.unwrap_or_else(|| vec![Objective::of_success(USUAL_OBJECTIVE)]).iter().find_map(|objective| {
+        let Some(why) = own.unwrap_or_else(|| vec![Objective::of_success(DEFAULT_OBJECTIVE)]).iter().find_map(|objective| {
             let ((earlier, earlier_bad), (all, bad)) = (objective.count(&before), objective.count(&after));
             let is_burning = all >= objective.min_runs && f64::from(all - bad) < objective.target * f64::from(all);
             (is_burning && bad * earlier.max(1) > earlier_bad * all).then(|| {
@@ -165,7 +171,7 @@ impl Evolution {
         Ok(Some(summary))
     }
 
-    pub fn assess(&self, artifact: &Artifact, cases: &[Case]) -> Result<Assessment> {
+    pub fn assess(&self, artifact: &Artifact, past_runs: &[PastRun]) -> Result<Assessment> {
         let (variant, mut reasons, mut recommended) = (&artifact.body.variant, Vec::new(), true);
         let mut weigh = |is_good: bool, good: String, bad: String| {
             recommended &= is_good;
@@ -183,38 +189,39 @@ impl Evolution {
             "it was never rolled back here".into(),
             "it was rolled back here".into(),
         );
-        let replay = self.trial(&variant.change, cases);
+        let replay = self.comparison(&variant.change, past_runs);
         match &replay {
             Err(why) => weigh(false, String::new(), format!("{why:#}")),
             Ok(None) => weigh(true, "it is advice, which a person must read and approve".into(), String::new()),
-            Ok(Some(trial)) if trial.runs < ENOUGH => {
-                weigh(false, String::new(), format!("there are only {} runs here to try it on", trial.runs));
+            Ok(Some(comparison)) if comparison.runs < MIN_RUNS => {
+                weigh(false, String::new(), format!("there are only {} runs here to try it on", comparison.runs));
             }
-            Ok(Some(trial)) => {
-                let (before, after, objection) =
-                    (trial.current.false_stops, trial.candidate.false_stops, trial.objection(false));
+            Ok(Some(comparison)) => {
+                let (before, after, regression) =
+                    (comparison.current.false_stops, comparison.candidate.false_stops, comparison.regression(false));
                 let good = format!(
                     "on {} runs here it makes {after} false stops in place of {before}, and misses no loop",
-                    trial.runs
+                    comparison.runs
                 );
-                weigh(objection.is_none(), good, format!("on the runs here {}", objection.unwrap_or_default()));
+                weigh(regression.is_none(), good, format!("on the runs here {}", regression.unwrap_or_default()));
             }
         }
         Ok(Assessment { recommended, reasons, replay: replay.ok().flatten() })
     }
 
     /// With `evolution.automatic`, adopts the first recommended threshold that improves the replay's score.
-    pub fn adopt_unasked(&self, artifacts: &[Artifact], cases: &[Case]) -> Result<Option<String>> {
+    pub fn adopt_automatically(&self, artifacts: &[Artifact], past_runs: &[PastRun]) -> Result<Option<String>> {
         for artifact in artifacts.iter().filter(|_| self.loaded.policy.evolution.automatic) {
-            let Assessment { recommended: true, replay: Some(trial), .. } = self.assess(artifact, cases)? else {
+            let Assessment { recommended: true, replay: Some(comparison), .. } = self.assess(artifact, past_runs)?
+            else {
                 continue;
             };
-            if trial.candidate != trial.current {
+            if comparison.candidate != comparison.current {
                 self.store.keep_import(artifact)?;
                 self.adopt(
                     artifact.variant(),
                     Some(artifact.body.publisher.clone()),
-                    Some(trial),
+                    Some(comparison),
                     "the automatic mode",
                 )?;
                 return Ok(Some(format!(

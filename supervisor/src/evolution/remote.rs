@@ -1,6 +1,6 @@
 //! A git remote's `loopwarden` branch, which holds one file for each artifact. Nothing from it is ever checked out.
 
-use super::artifact::{Artifact, LARGEST, TOO_LARGE};
+use super::artifact::{Artifact, MAX_SIZE, TOO_LARGE};
 use super::store::Store;
 use crate::store::home::{create_private_folder, lock_file};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,15 +11,15 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 const BRANCH: &str = "refs/heads/loopwarden";
-const ANSWERS_WITHIN: Duration = Duration::from_mins(1);
-const MOST_FILES: usize = 2000;
-const PUSHES: usize = 5;
+const GIT_TIMEOUT: Duration = Duration::from_mins(1);
+const MAX_FILES: usize = 2000;
+const PUSH_TRIES: usize = 5;
 
 pub struct Remote {
     url: String,
     /// A local bare repository that the branch is fetched into.
     cache: PathBuf,
-    _turn: File,
+    _lock: File,
 }
 
 impl Remote {
@@ -33,18 +33,18 @@ impl Remote {
         let url = std::fs::canonicalize(url).map_or_else(|_| url.clone(), |path| path.display().to_string());
         let cache = store.folder.join("remote.git");
         create_private_folder(&cache)?;
-        let turn = lock_file(&store.folder.join("remote.lock"))?;
-        let remote = Self { url, cache, _turn: turn };
+        let lock = lock_file(&store.folder.join("remote.lock"))?;
+        let remote = Self { url, cache, _lock: lock };
         remote.git(&["init", "-q", "--bare"], b"").map(|_| remote)
     }
 
     fn git(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
         let mut git = worktree::git(&self.cache);
         git.args(["--git-dir=.", "-c", "user.name=loopwarden", "-c", "user.email=loopwarden@localhost"]);
-        command::output(git.args(arguments), input, Instant::now() + ANSWERS_WITHIN)
+        command::output(git.args(arguments), input, Instant::now() + GIT_TIMEOUT)
     }
 
-    fn line(&self, arguments: &[&str], input: &[u8]) -> Result<String> {
+    fn git_text(&self, arguments: &[&str], input: &[u8]) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.git(arguments, input)?).trim().to_owned())
     }
 
@@ -60,11 +60,11 @@ impl Remote {
 
     /// Each file's content, with the id that its name claims.
     pub fn files(&self) -> Result<Vec<(String, Result<Vec<u8>>)>> {
-        let listing = if self.fetch()? { self.line(&["ls-tree", "--long", BRANCH], b"")? } else { String::new() };
-        ensure!(listing.lines().count() <= MOST_FILES, "the remote holds over {MOST_FILES} files");
+        let listing = if self.fetch()? { self.git_text(&["ls-tree", "--long", BRANCH], b"")? } else { String::new() };
+        ensure!(listing.lines().count() <= MAX_FILES, "the remote holds over {MAX_FILES} files");
         let read = |line: &str| {
             let [_, "blob", object, size, name] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
-            let is_small = size.parse().is_ok_and(|size: usize| size <= LARGEST);
+            let is_small = size.parse().is_ok_and(|size: usize| size <= MAX_SIZE);
             Some((
                 name.strip_suffix(".json")?.to_owned(),
                 if is_small { self.git(&["cat-file", "blob", object], b"") } else { Err(anyhow!(TOO_LARGE)) },
@@ -77,24 +77,24 @@ impl Remote {
     pub fn publish(&self, artifact: &Artifact) -> Result<()> {
         let entry = format!(
             "100644 blob {}\t{}.json",
-            self.line(&["hash-object", "-w", "--stdin"], &artifact.bytes)?,
+            self.git_text(&["hash-object", "-w", "--stdin"], &artifact.bytes)?,
             artifact.id
         );
         let push = || {
             let parent: &[&str] = if self.fetch()? { &["-p", BRANCH] } else { &[] };
-            let listing = if parent.is_empty() { String::new() } else { self.line(&["ls-tree", BRANCH], b"")? };
+            let listing = if parent.is_empty() { String::new() } else { self.git_text(&["ls-tree", BRANCH], b"")? };
             if listing.lines().any(|line| line == entry) {
                 return Ok(());
             }
             let others = listing.lines().filter(|line| !line.ends_with(&format!("\t{}.json", artifact.id)));
             let tree =
-                self.line(&["mktree"], others.chain([entry.as_str()]).collect::<Vec<_>>().join("\n").as_bytes())?;
-            let commit = self.line(
+                self.git_text(&["mktree"], others.chain([entry.as_str()]).collect::<Vec<_>>().join("\n").as_bytes())?;
+            let commit = self.git_text(
                 &[&["commit-tree", "--no-gpg-sign", "-m", "Publish a variant"], parent, &[&tree]].concat(),
                 b"",
             )?;
             self.git(&["push", "-q", "--", &self.url, &format!("{commit}:{BRANCH}")], b"").map(drop)
         };
-        (1..PUSHES).fold(push(), |pushed, _| pushed.or_else(|_| push()))
+        (1..PUSH_TRIES).fold(push(), |pushed, _| pushed.or_else(|_| push()))
     }
 }

@@ -5,7 +5,7 @@ use crate::store::home::{Home, create_private_folder, lock_file};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use loopwarden_policies::Loaded;
-use loopwarden_policies::evolution::{Overlay, Trial, Variant};
+use loopwarden_policies::evolution::{Comparison, Overlay, Variant};
 use loopwarden_probes::files::replace_json;
 use serde::{Deserialize, Serialize};
 use std::io::{ErrorKind, Write};
@@ -18,7 +18,7 @@ pub struct Adoption {
     pub policy: String,
     /// Null for a variant that was learned on this host.
     pub publisher: Option<String>,
-    pub replay: Option<Trial>,
+    pub replay: Option<Comparison>,
     pub at: Timestamp,
     pub by: String,
     pub rollback: Option<Rollback>,
@@ -51,7 +51,7 @@ impl Store {
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Vec<Adoption>) -> Result<T>) -> Result<T> {
         create_private_folder(&self.folder)?;
-        let _turn = lock_file(&self.folder.join("lock"))?;
+        let _lock = lock_file(&self.folder.join("lock"))?;
         let mut adoptions = self.adoptions()?;
         let result = change(&mut adoptions)?;
         replace_json(&self.folder.join("adopted.json"), &adoptions).map(|()| result)
@@ -86,11 +86,11 @@ pub fn overlays(loaded: &Loaded) -> Vec<Overlay> {
     let adoptions = adoptions
         .inspect_err(|error| crate::os::stderr::print_message(format_args!("no variant is in force: {error:#}")));
     let is_denied = |publisher: &String| loaded.policy.evolution.deny.iter().any(|denied| denied.0 == *publisher);
-    let stands = |adoption: &Adoption| {
+    let is_adopted = |adoption: &Adoption| {
         adoption.policy == identity
             && adoption.rollback.is_none()
             && !adoption.publisher.as_ref().is_some_and(is_denied)
     };
     let overlay = |Adoption { variant, .. }| Overlay { id: variant.id, scope: variant.scope, change: variant.change };
-    adoptions.into_iter().flatten().filter(stands).map(overlay).collect()
+    adoptions.into_iter().flatten().filter(is_adopted).map(overlay).collect()
 }

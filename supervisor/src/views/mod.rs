@@ -1,8 +1,8 @@
 //! Views for people: the live overview for `top` and the page, the summary for `report`, and one run for `show`.
 
 pub mod document;
-pub mod night;
 pub mod overview;
+pub mod period_report;
 pub mod plain;
 pub mod run;
 

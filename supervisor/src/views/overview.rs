@@ -8,8 +8,8 @@ use loopwarden_model::{AgentKind, Cost, Outcome, RunId, RunReport, State};
 use serde::Serialize;
 use std::time::Duration;
 
-const NIGHT: Duration = Duration::from_hours(12);
-const MOST_ENDED: usize = 200;
+const WINDOW: Duration = Duration::from_hours(12);
+const MAX_ENDED: usize = 200;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -18,7 +18,8 @@ pub struct Overview {
     pub incidents: Vec<IncidentReport>,
     /// Live runs first, the most urgent at the top.
     pub runs: Vec<Row>,
-    pub signals: Signals,
+    #[serde(rename = "signals")]
+    pub totals: Totals,
 }
 
 #[derive(Serialize)]
@@ -29,7 +30,8 @@ pub struct Row {
     pub agent: AgentKind,
     pub state: State,
     /// The reason for the run's state or, where more useful, its last step or commit.
-    pub news: String,
+    #[serde(rename = "news")]
+    pub detail: String,
     pub state_since: Timestamp,
     pub outcome: Option<Outcome>,
     pub started_at: Timestamp,
@@ -42,7 +44,7 @@ pub struct Row {
 
 /// Totals over the live runs and the runs that ended after `Overview::since`.
 #[derive(Default, Serialize)]
-pub struct Signals {
+pub struct Totals {
     pub median_delivery_seconds: Option<u64>,
     pub longest_delivery_seconds: Option<u64>,
     pub live: usize,
@@ -62,14 +64,14 @@ fn steps(run: &RunReport) -> u64 {
     run.agents.iter().map(|agent| agent.steps).sum()
 }
 
-fn news(run: &RunReport) -> Option<&String> {
+fn detail(run: &RunReport) -> Option<&String> {
     match run.outcome {
         Some(outcome) => run.committed.last().map(|commit| &commit.subject).filter(|_| outcome.is_success()),
         None => run.agents.last()?.last_step.as_ref().filter(|_| run.status.state == State::Working),
     }
 }
 
-impl Signals {
+impl Totals {
     fn count(&mut self, run: &RunReport) {
         self.steps += steps(run);
         self.model_calls += run.model_calls;
@@ -87,23 +89,23 @@ impl Signals {
 
 impl Overview {
     pub fn read(ledger: &Ledger) -> Result<Self> {
-        let (at, since) = (Timestamp::now(), Timestamp::now() - NIGHT);
-        let (mut runs, mut signals, mut took) = (Vec::new(), Signals::default(), Vec::new());
+        let (at, since) = (Timestamp::now(), Timestamp::now() - WINDOW);
+        let (mut runs, mut totals, mut took) = (Vec::new(), Totals::default(), Vec::new());
         ledger.visit_since(since, |run| {
             if run.is_inner() {
                 return;
             }
-            signals.count(&run);
+            totals.count(&run);
             match run.delivery() {
                 Some(result) if result.has_succeeded => took.push(result.took.as_secs()),
-                result => signals.failed += usize::from(result.is_some()),
+                result => totals.failed += usize::from(result.is_some()),
             }
-            (runs.len() < signals.live + MOST_ENDED).then(|| runs.push(run));
+            (runs.len() < totals.live + MAX_ENDED).then(|| runs.push(run));
         })?;
         took.sort_unstable();
-        signals.delivered = took.len();
-        signals.median_delivery_seconds = took.get(took.len() / 2).copied();
-        signals.longest_delivery_seconds = took.last().copied();
+        totals.delivered = took.len();
+        totals.median_delivery_seconds = took.get(took.len() / 2).copied();
+        totals.longest_delivery_seconds = took.last().copied();
         let opened = ledger.incidents_since(since)?;
         // All the busy states rank the same, so that rows do not jump about as runs switch between them.
         let urgency = |run: &RunReport| match run.status.state {
@@ -122,7 +124,7 @@ impl Overview {
                 .map(|incident| incident.opened_at)
                 .collect(),
             steps: steps(&run),
-            news: news(&run).unwrap_or(&run.status.state_reason).clone(),
+            detail: detail(&run).unwrap_or(&run.status.state_reason).clone(),
             id: run.id,
             task: run.task,
             label: run.label,
@@ -139,7 +141,7 @@ impl Overview {
             since,
             incidents: ledger.awaiting_a_person()?,
             runs: runs.into_iter().map(row).collect(),
-            signals,
+            totals,
         })
     }
 }

@@ -6,7 +6,7 @@ use loopwarden_model::text::{bytes, counted, excerpt};
 use loopwarden_model::{AgentReport, BranchRole, IncidentKind, Mode, Process, RoundSource, RunReport, State, Tokens};
 
 /// Longer lists are cut, and `--json` has the rest.
-const LISTED: usize = 20;
+const MAX_LISTED: usize = 20;
 const FINDINGS_SHOWN: usize = 5;
 const ROUNDS_SHOWN: usize = 5;
 const OUTPUT_SHOWN: usize = 10;
@@ -17,9 +17,9 @@ struct Page(Vec<[String; 2]>);
 impl Page {
     fn add(&mut self, label: &str, lines: impl IntoIterator<Item = String>) {
         let mut lines: Vec<_> = lines.into_iter().collect();
-        if lines.len() > LISTED {
-            let more = format!("and {} more, which --json lists", lines.len() - LISTED);
-            lines.splice(LISTED.., [more]);
+        if lines.len() > MAX_LISTED {
+            let more = format!("and {} more, which --json lists", lines.len() - MAX_LISTED);
+            lines.splice(MAX_LISTED.., [more]);
         }
         let labels = [label].into_iter().chain(std::iter::repeat(""));
         self.0.extend(labels.zip(lines).map(|(label, line)| [label.to_owned(), line]));
@@ -135,7 +135,7 @@ fn add_rounds(page: &mut Page, run: &RunReport) {
         page.add("  unconfirmed", or_none(&note.unconfirmed));
         page.add(
             "  continue",
-            [note.should_continue.map_or("not said", |goes_on| if goes_on { "yes" } else { "no" }).to_owned()],
+            [note.should_continue.map_or("not said", |continues| if continues { "yes" } else { "no" }).to_owned()],
         );
     }
 }
@@ -145,14 +145,17 @@ fn usage(run: &RunReport) -> Vec<String> {
     let hits = run.cache_hit_rate.map(|rate| format!("; {:.0}% cache hits", rate * 100.0)).unwrap_or_default();
     let unpriced = (!run.unpriced_models.is_empty()).then(|| format!("unpriced: {}", run.unpriced_models.join(", ")));
     let at_least = if unpriced.is_some() { "at least " } else { "" };
-    let barren = run.usage_since_evidence.as_ref().filter(|barren| barren.tokens.spent() > 0).map(|barren| {
-        let cost = barren.cost.as_ref().map(|cost| format!(" and {cost}")).unwrap_or_default();
-        format!("{}{cost} since the last evidence", counted(barren.tokens.spent(), "token"))
-    });
+    let since_evidence =
+        run.usage_since_evidence.as_ref().filter(|since_evidence| since_evidence.tokens.spent() > 0).map(
+            |since_evidence| {
+                let cost = since_evidence.cost.as_ref().map(|cost| format!(" and {cost}")).unwrap_or_default();
+                format!("{}{cost} since the last evidence", counted(since_evidence.tokens.spent(), "token"))
+            },
+        );
     let quotas =
         run.quotas.iter().map(|quota| format!("{:.0}% of the plan's {} is used", quota.used * 100.0, quota.window));
     let cost = usage.cost.as_ref().map(|cost| format!("{at_least}{cost}"));
-    [Some(tokens(usage.tokens) + &hits), cost, unpriced, barren].into_iter().flatten().chain(quotas).collect()
+    [Some(tokens(usage.tokens) + &hits), cost, unpriced, since_evidence].into_iter().flatten().chain(quotas).collect()
 }
 
 fn tokens(tokens: Tokens) -> String {

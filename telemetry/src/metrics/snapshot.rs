@@ -5,7 +5,7 @@ use super::{Group, Groups};
 use jiff::Timestamp;
 use loopwarden_model::{Delivery, RunReport};
 use loopwarden_policies::Objective;
-use loopwarden_policies::error_budget::HORIZONS;
+use loopwarden_policies::error_budget::BURN_ALERTS;
 use std::collections::BTreeMap;
 
 pub struct Series {
@@ -62,14 +62,14 @@ impl Snapshot {
         self.set(&catalog::SLO_BAD, &[name], bad.into());
         self.set(&catalog::SLO_OBJECTIVE, &[name], objective.target);
         self.set(&catalog::SLO_MIN_RUNS, &[name], objective.min_runs.into());
-        for horizon in &HORIZONS {
+        for horizon in &BURN_ALERTS {
             self.set(&catalog::SLO_THRESHOLD, &[name, horizon.name], horizon.threshold(objective));
         }
     }
 
     /// Adds what is left of the error budget. Only a sender that knows the whole history may call this.
     pub fn add_standing(&mut self, objective: &Objective, history: &[Delivery], now: Timestamp) {
-        let standing = objective.standing(now, history);
+        let standing = objective.status(now, history);
         if let Some(left) = standing.budget_left {
             self.set(&catalog::SLO_LEFT, &[&objective.name], left);
         }

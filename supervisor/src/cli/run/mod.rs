@@ -4,7 +4,7 @@ mod prepare;
 
 pub use prepare::{live_parent, prepare};
 
-use super::choice::Choice;
+use super::policy_options::Choice;
 use super::shim;
 use crate::answers::RestartRequest;
 use crate::keeper;

@@ -1,6 +1,6 @@
 //! Draws `top`. All text from an agent goes through `plain`, which escapes control characters.
 
-use super::{Asking, Top};
+use super::{InputMode, Top};
 use crate::views::money;
 use crate::views::overview::{Overview, Row};
 use crate::views::plain::span;
@@ -13,7 +13,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{self, Block, Borders, Cell, Paragraph, Table, TableState, Wrap};
 
-const MOST_INCIDENTS: u16 = 5;
+const MAX_INCIDENTS: u16 = 5;
 
 fn plain(text: &str) -> String {
     printable(&excerpt(text, 400))
@@ -32,7 +32,7 @@ fn colour(row: &Row) -> Color {
     }
 }
 
-fn headline(Overview { signals, incidents, runs, .. }: &Overview) -> Line<'static> {
+fn headline(Overview { totals, incidents, runs, .. }: &Overview) -> Line<'static> {
     let stalled = runs.iter().filter(|row| row.state == State::Stalled).count();
     let figure = |count: usize, what: &str, colour| {
         let style = if count > 0 { Style::new().fg(colour).bold() } else { Style::new().dim() };
@@ -42,11 +42,11 @@ fn headline(Overview { signals, incidents, runs, .. }: &Overview) -> Line<'stati
         " loopwarden ".bold().reversed(),
         figure(incidents.len(), "for you", Color::Magenta),
         figure(stalled, "stalled", Color::Red),
-        figure(signals.live, "live", Color::Cyan),
-        format!("  {}   in 12 h:", bytes(signals.memory_bytes)).dim(),
-        figure(signals.delivered, "delivered", Color::Green),
-        figure(signals.failed, "failed", Color::Red),
-        format!("  {}", plain(&money(&signals.costs))).bold(),
+        figure(totals.live, "live", Color::Cyan),
+        format!("  {}   in 12 h:", bytes(totals.memory_bytes)).dim(),
+        figure(totals.delivered, "delivered", Color::Green),
+        figure(totals.failed, "failed", Color::Red),
+        format!("  {}", plain(&money(&totals.costs))).bold(),
     ])
 }
 
@@ -64,7 +64,7 @@ fn row(run: &Row) -> widgets::Row<'static> {
             || "-".to_owned(),
             |cost| loopwarden_model::text::money(cost.amount, "").trim_end().to_owned(),
         )),
-        Cell::from(plain(&run.news)).dim(),
+        Cell::from(plain(&run.detail)).dim(),
     ])
 }
 
@@ -72,7 +72,7 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
     let (overview, rule) = (&top.overview, |title: String| {
         Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title)
     });
-    let waiting = u16::try_from(overview.incidents.len()).unwrap_or(u16::MAX).min(MOST_INCIDENTS);
+    let waiting = u16::try_from(overview.incidents.len()).unwrap_or(u16::MAX).min(MAX_INCIDENTS);
     let heights = [Length(1), Length(waiting + waiting.min(1)), Fill(1), Length(3), Length(1)];
     let [head, needs, runs, detail, foot] = Layout::vertical(heights).areas(frame.area());
     frame.render_widget(headline(overview), head);
@@ -101,22 +101,22 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
         .row_highlight_style(Style::new().bold())
         .highlight_symbol("▶ ")
         .column_spacing(2);
-    frame.render_stateful_widget(table, runs, &mut TableState::new().with_selected(top.place()));
+    frame.render_stateful_widget(table, runs, &mut TableState::new().with_selected(top.selected_index()));
     let task = top.row().map(|run| plain(&run.task)).unwrap_or_default();
     let (title, why) = top.row().map_or_else(
         || (String::new(), "No runs in the last 12 hours. Start one with `loopwarden run -- COMMAND`.".to_owned()),
-        |run| (format!("─ {task} · {} ", run.id), plain(&run.news)),
+        |run| (format!("─ {task} · {} ", run.id), plain(&run.detail)),
     );
     frame.render_widget(Paragraph::new(why).wrap(Wrap { trim: true }).block(rule(title)), detail);
-    let prompt = match &top.asking {
-        Asking::WhetherToStop => format!("Stop {task}? Its work is saved first. y/n").bold(),
-        Asking::Reply(text) => format!("Reply to {task} (Enter sends, Esc leaves): {}█", printable(text)).bold(),
-        Asking::Nothing if top.notice.is_empty() => {
+    let prompt = match &top.mode {
+        InputMode::ConfirmStop => format!("Stop {task}? Its work is saved first. y/n").bold(),
+        InputMode::Reply(text) => format!("Reply to {task} (Enter sends, Esc leaves): {}█", printable(text)).bold(),
+        InputMode::Browse if top.notice.is_empty() => {
             "↑↓ choose   r reply   x acknowledge   a attach   s stop   q quit".dim()
         }
-        Asking::Nothing => plain(&top.notice).yellow(),
+        InputMode::Browse => plain(&top.notice).yellow(),
     };
     let overflow =
-        if matches!(top.asking, Asking::Reply(_)) { prompt.width().saturating_sub(foot.width.into()) } else { 0 };
+        if matches!(top.mode, InputMode::Reply(_)) { prompt.width().saturating_sub(foot.width.into()) } else { 0 };
     frame.render_widget(Paragraph::new(prompt).scroll((0, overflow.try_into().unwrap_or(u16::MAX))), foot);
 }

@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 
 const READ_EVERY: Duration = Duration::from_secs(1);
 
-enum Asking {
-    Nothing,
-    WhetherToStop,
+enum InputMode {
+    Browse,
+    ConfirmStop,
     Reply(String),
 }
 
@@ -25,8 +25,8 @@ struct Top {
     ledger: Ledger,
     overview: Overview,
     /// The selected run, by id, so that a key never acts on a run that has just moved under the cursor.
-    chosen: Option<RunId>,
-    asking: Asking,
+    selected: Option<RunId>,
+    mode: InputMode,
     /// What the last key did.
     notice: String,
 }
@@ -38,46 +38,48 @@ pub fn show() -> Result<()> {
     let mut top = Top {
         overview: Overview::read(&ledger)?,
         ledger,
-        chosen: None,
-        asking: Asking::Nothing,
+        selected: None,
+        mode: InputMode::Browse,
         notice: String::new(),
     };
-    let shown = top.keep(&mut ratatui::try_init()?);
+    let shown = top.event_loop(&mut ratatui::try_init()?);
     ratatui::restore();
     shown
 }
 
 impl Top {
-    fn place(&self) -> Option<usize> {
-        self.overview.runs.iter().position(|row| Some(&row.id) == self.chosen.as_ref())
+    fn selected_index(&self) -> Option<usize> {
+        self.overview.runs.iter().position(|row| Some(&row.id) == self.selected.as_ref())
     }
 
     fn row(&self) -> Option<&Row> {
-        self.overview.runs.get(self.place()?)
+        self.overview.runs.get(self.selected_index()?)
     }
 
     fn move_by(&mut self, rows: isize) {
         let runs = &self.overview.runs;
-        self.chosen =
-            runs.get(self.place().unwrap_or(0).saturating_add_signed(rows)).or(runs.last()).map(|row| row.id.clone());
+        self.selected = runs
+            .get(self.selected_index().unwrap_or(0).saturating_add_signed(rows))
+            .or(runs.last())
+            .map(|row| row.id.clone());
     }
 
-    fn keep(&mut self, terminal: &mut DefaultTerminal) -> Result<()> {
+    fn event_loop(&mut self, terminal: &mut DefaultTerminal) -> Result<()> {
         let mut read_at = Instant::now();
         loop {
-            if self.place().is_none() {
-                self.asking = Asking::Nothing;
+            if self.selected_index().is_none() {
+                self.mode = InputMode::Browse;
                 self.move_by(0);
             }
             terminal.draw(|frame| draw::all(frame, self))?;
             if event::poll(READ_EVERY.saturating_sub(read_at.elapsed()))?
                 && let Event::Key(key) = event::read()?
             {
-                let is_quit = matches!((&self.asking, key.code), (Asking::Nothing, KeyCode::Char('q')));
+                let is_quit = matches!((&self.mode, key.code), (InputMode::Browse, KeyCode::Char('q')));
                 if is_quit || key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL {
                     return Ok(());
                 }
-                self.notice = self.take(key, terminal).unwrap_or_else(|error| format!("{error:#}"));
+                self.notice = self.handle_key(key, terminal).unwrap_or_else(|error| format!("{error:#}"));
             }
             if read_at.elapsed() >= READ_EVERY {
                 crate::recovery::close_all(&self.ledger.home);
@@ -88,31 +90,31 @@ impl Top {
     }
 
     /// Returns the notice to show.
-    fn take(&mut self, key: KeyEvent, terminal: &mut DefaultTerminal) -> Result<String> {
-        let Some(id) = self.chosen.clone() else { return Ok(String::new()) };
+    fn handle_key(&mut self, key: KeyEvent, terminal: &mut DefaultTerminal) -> Result<String> {
+        let Some(id) = self.selected.clone() else { return Ok(String::new()) };
         let mut answer = |action| answers::apply(&mut self.ledger, id.as_str(), &action, &super::user());
-        match (std::mem::replace(&mut self.asking, Asking::Nothing), key.code) {
-            (Asking::Reply(text), KeyCode::Enter) if !text.trim().is_empty() => {
+        match (std::mem::replace(&mut self.mode, InputMode::Browse), key.code) {
+            (InputMode::Reply(text), KeyCode::Enter) if !text.trim().is_empty() => {
                 return answer(PersonAction::Answer(Answer::Reply(text)));
             }
-            (Asking::Reply(_), KeyCode::Esc) => {}
-            (Asking::Reply(mut text), code) => {
+            (InputMode::Reply(_), KeyCode::Esc) => {}
+            (InputMode::Reply(mut text), code) => {
                 (code == KeyCode::Backspace).then(|| text.pop());
                 text.extend(code.as_char());
-                self.asking = Asking::Reply(text);
+                self.mode = InputMode::Reply(text);
             }
-            (Asking::WhetherToStop, KeyCode::Char('y')) => {
+            (InputMode::ConfirmStop, KeyCode::Char('y')) => {
                 control::ask(&self.ledger.home, &self.ledger.find(id.as_str())?, &Request::Stop)?;
                 return Ok(format!("run {id} is being stopped"));
             }
-            (Asking::WhetherToStop, _) => {}
-            (Asking::Nothing, code) => match code {
+            (InputMode::ConfirmStop, _) => {}
+            (InputMode::Browse, code) => match code {
                 KeyCode::Down | KeyCode::Char('j') => self.move_by(1),
                 KeyCode::Up | KeyCode::Char('k') => self.move_by(-1),
                 KeyCode::PageDown => self.move_by(20),
                 KeyCode::PageUp => self.move_by(-20),
-                KeyCode::Char('s') => self.asking = Asking::WhetherToStop,
-                KeyCode::Char('r') => self.asking = Asking::Reply(String::new()),
+                KeyCode::Char('s') => self.mode = InputMode::ConfirmStop,
+                KeyCode::Char('r') => self.mode = InputMode::Reply(String::new()),
                 KeyCode::Char('x') => return answer(PersonAction::Acknowledge),
                 KeyCode::Char('a') => return attach(&id, terminal),
                 _ => {}

@@ -5,14 +5,14 @@ use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, default_label};
 use loopwarden_policies::Objective;
-use loopwarden_policies::error_budget::Standing;
+use loopwarden_policies::error_budget::SloStatus;
 use serde::Serialize;
 
 /// Field names here are public interface.
 #[derive(Serialize)]
 pub struct SloReport {
     #[serde(flatten)]
-    pub standing: Standing,
+    pub standing: SloStatus,
     /// The newest override is in force.
     pub overridden: bool,
     /// Newest first.
@@ -41,7 +41,7 @@ impl Ledger {
                 })
             })?;
             let overridden = overrides.first().is_some_and(|newest| now < newest.until);
-            Ok(SloReport { standing: objective.standing(now, &results), overridden, overrides })
+            Ok(SloReport { standing: objective.status(now, &results), overridden, overrides })
         };
         objectives.iter().map(report).collect()
     }

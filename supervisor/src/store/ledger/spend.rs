@@ -4,7 +4,7 @@ use super::Ledger;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{Entry, Observation, Record, RunReport, Spend};
-use loopwarden_policies::fleet::Question;
+use loopwarden_policies::fleet::SpendQuery;
 use rusqlite::Connection;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -36,11 +36,11 @@ pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()
 impl Ledger {
     /// The slot in which a window begins counts whole. What the cluster has not been told of the fleet's spend counts
     /// `sharers` times, since the hosts that cannot be heard may be spending as much.
-    pub fn spent(&self, questions: BTreeSet<Question>, sharers: u32) -> Result<BTreeMap<Question, Spend>> {
+    pub fn spent(&self, questions: BTreeSet<SpendQuery>, sharers: u32) -> Result<BTreeMap<SpendQuery, Spend>> {
         let query = "SELECT coalesce(sum(tokens * times), 0), total(cost * times), coalesce(sum(calls * times), 0)
             FROM (SELECT *, iif(?2 IS NULL AND shared != calls, ?3, 1) AS times FROM spend)
             WHERE at > ?1 AND (?2 IS NULL OR task = ?2)";
-        let answer = |(task, window): Question| {
+        let answer = |(task, window): SpendQuery| {
             let since = (Timestamp::now() - SPEND_KEPT.min(window)).as_microsecond() - SLOT;
             let (tokens, cost, calls): (i64, f64, i64) =
                 self.database.prepare_cached(query)?.query_row((since, &task, sharers), |row| row.try_into())?;

@@ -1,6 +1,6 @@
 //! `policy analyze`, `suggest`, `adopt`, `rollback` and `history`, and `advice`.
 
-use super::policy::Chosen;
+use super::policy::PolicyArgs;
 use super::{print, run};
 use crate::evolution::Evolution;
 use crate::evolution::artifact::Artifact;
@@ -12,20 +12,20 @@ use crate::views::plain;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use loopwarden_model::text::{counted, printable, rounded};
-use loopwarden_policies::evolution::{self, Case, Change, Class, ENOUGH, Score, Trial};
+use loopwarden_policies::evolution::{self, Change, Comparison, MIN_RUNS, PastRun, RunClass, Score};
 use serde_json::json;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-const UNKNOWABLE: &str =
+const REPLAY_CAVEAT: &str =
     "Replay cannot know what would have followed a stop, made or spared. Advice is judged by the runs that get it.";
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Classify the policy's past runs, and group them by cause
-    Analyze(Chosen),
+    Analyze(PolicyArgs),
     /// Propose small changes, each with its evidence and its replay
-    Suggest(Chosen),
+    Suggest(PolicyArgs),
     /// Apply a suggested or imported change on top of the policy, without editing its file
     Adopt {
         id: String,
@@ -33,61 +33,61 @@ pub enum Command {
         #[arg(long)]
         approve: bool,
         #[command(flatten)]
-        chosen: Chosen,
+        args: PolicyArgs,
     },
     /// Undo an adopted change
     Rollback {
         /// The change's id [default: the newest]
         id: Option<String>,
         #[command(flatten)]
-        chosen: Chosen,
+        args: PolicyArgs,
     },
     /// List the adopted and rolled-back changes, with the results of their runs
-    History(Chosen),
+    History(PolicyArgs),
 }
 
-impl Chosen {
+impl PolicyArgs {
     pub fn evolution(&self) -> Result<Evolution> {
-        Evolution::new(self.choice.load_reviewed(&loopwarden_policies::Request::default())?)
+        Evolution::new(self.policy.load_reviewed(&loopwarden_policies::Request::default())?)
     }
 }
 
 pub fn execute(command: &Command) -> Result<()> {
     match command {
-        Command::Analyze(chosen) => analyze(&chosen.evolution()?.cases()?, chosen.json),
-        Command::Suggest(chosen) => suggest(&chosen.evolution()?, chosen.json),
-        Command::Adopt { id, approve, chosen } => adopt(&chosen.evolution()?, id, *approve, chosen.json),
-        Command::Rollback { id, chosen } => {
-            let variant = chosen.evolution()?.roll_back(id.as_deref(), &super::user(), "by hand")?;
-            if chosen.json {
+        Command::Analyze(args) => analyze(&args.evolution()?.past_runs()?, args.json),
+        Command::Suggest(args) => suggest(&args.evolution()?, args.json),
+        Command::Adopt { id, approve, args } => adopt(&args.evolution()?, id, *approve, args.json),
+        Command::Rollback { id, args } => {
+            let variant = args.evolution()?.roll_back(id.as_deref(), &super::user(), "by hand")?;
+            if args.json {
                 print::json(&variant)
             } else {
                 print::table([[format!("rolled back {}: {}", variant.id, variant.change)]])
             }
         }
-        Command::History(chosen) => history(&chosen.evolution()?, chosen.json),
+        Command::History(args) => history(&args.evolution()?, args.json),
     }
 }
 
-fn analyze(cases: &[Case], as_json: bool) -> Result<()> {
+fn analyze(past_runs: &[PastRun], as_json: bool) -> Result<()> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for (case, class) in cases.iter().filter_map(|case| Some((case, case.class(cases)?))) {
-        let cause = match case.report.incidents.first() {
-            Some(incident) if case.has_succeeded() && class != Class::HardFailure => incident.kind.to_string(),
-            _ => crate::views::night::root_cause(&case.report),
+    for (past_run, class) in past_runs.iter().filter_map(|past_run| Some((past_run, past_run.class(past_runs)?))) {
+        let cause = match past_run.report.incidents.first() {
+            Some(incident) if past_run.has_succeeded() && class != RunClass::HardFailure => incident.kind.to_string(),
+            _ => crate::views::period_report::root_cause(&past_run.report),
         };
-        groups.entry((class, cause)).or_default().push(&case.report.id);
+        groups.entry((class, cause)).or_default().push(&past_run.report.id);
     }
     if as_json {
         let groups: Vec<_> = groups
             .iter()
             .map(|((class, cause), runs)| json!({ "class": class, "cause": cause, "runs": runs }))
             .collect();
-        return print::json(&json!({ "runs": cases.len(), "groups": groups }));
+        return print::json(&json!({ "runs": past_runs.len(), "groups": groups }));
     }
     print::table([[format!(
         "{} of this policy, {} with trouble",
-        counted(cases.len(), "run"),
+        counted(past_runs.len(), "run"),
         groups.values().flatten().count()
     )]])?;
     print::table(
@@ -98,38 +98,41 @@ fn analyze(cases: &[Case], as_json: bool) -> Result<()> {
 }
 
 /// Prints the scores of the current policy and of the candidate, for each set of runs.
-pub fn print_trials(trials: &[(&str, Trial)]) -> Result<()> {
-    let column = |score: Score, trial: &Trial| {
+pub fn print_comparisons(comparisons: &[(&str, Comparison)]) -> Result<()> {
+    let column = |score: Score, comparison: &Comparison| {
         let unknown =
             if score.loops_unknown > 0 { format!(", {} unknown", score.loops_unknown) } else { String::new() };
         [
-            format!("{} of {}", score.false_stops, trial.healthy),
-            format!("{} of {}{unknown}", score.loops_caught, trial.loops),
+            format!("{} of {}", score.false_stops, comparison.healthy),
+            format!("{} of {}{unknown}", score.loops_caught, comparison.loops),
             score.seconds_to_catch.map_or_else(|| "-".to_owned(), |seconds| rounded(Duration::from_secs_f64(seconds))),
             format!("{}, {}", counted(score.wasted_steps, "step"), counted(score.wasted_tokens, "token")),
         ]
     };
-    let rows = trials.iter().flat_map(|(name, trial)| {
-        [(format!("  {} {name}", trial.runs), "in force", trial.current), (String::new(), "candidate", trial.candidate)]
-            .map(|(runs, policy, score)| [vec![runs, policy.to_owned()], column(score, trial).into()].concat())
+    let rows = comparisons.iter().flat_map(|(name, comparison)| {
+        [
+            (format!("  {} {name}", comparison.runs), "in force", comparison.current),
+            (String::new(), "candidate", comparison.candidate),
+        ]
+        .map(|(runs, policy, score)| [vec![runs, policy.to_owned()], column(score, comparison).into()].concat())
     });
     let heading = ["", "", "FALSE STOPS", "LOOPS CAUGHT", "TIME TO CATCH", "SPENT IN VAIN"].map(str::to_owned).into();
-    print::table([heading].into_iter().chain(rows).filter(|_| !trials.is_empty()))
+    print::table([heading].into_iter().chain(rows).filter(|_| !comparisons.is_empty()))
 }
 
 fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
-    let cases = evolution.cases()?;
-    let mut candidates = evolution::suggest(&cases, &evolution.loaded);
+    let past_runs = evolution.past_runs()?;
+    let mut candidates = evolution::suggest(&past_runs, &evolution.loaded);
     candidates.retain(|candidate| !evolution.was_rolled_back(&candidate.variant.change).unwrap_or_default());
-    let (name, runs) = (&evolution.loaded.name, counted(cases.len(), "run"));
+    let (name, runs) = (&evolution.loaded.name, counted(past_runs.len(), "run"));
     let verdict = match () {
-        () if cases.len() < ENOUGH => {
-            format!("too little history: {name} has {runs} that ended, and it takes {ENOUGH}")
+        () if past_runs.len() < MIN_RUNS => {
+            format!("too little history: {name} has {runs} that ended, and it takes {MIN_RUNS}")
         }
         () if candidates.is_empty() => format!(
-            "nothing to suggest from {runs}: it takes {ENOUGH} with the same trouble, and a change that does no worse"
+            "nothing to suggest from {runs}: it takes {MIN_RUNS} with the same trouble, and a change that does no worse"
         ),
-        () => format!("`loopwarden policy adopt ID` adopts one. {UNKNOWABLE}"),
+        () => format!("`loopwarden policy adopt ID` adopts one. {REPLAY_CAVEAT}"),
     };
     if as_json {
         candidates.is_empty().then(|| print_message(verdict));
@@ -140,16 +143,18 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
             [format!("{}  {}", candidate.variant.id, candidate.variant.change)],
             [format!("  {}", candidate.why)],
         ])?;
-        let trials = [("runs", candidate.replay), ("held out", candidate.held_out)];
-        print_trials(&trials.into_iter().filter_map(|(name, trial)| Some((name, trial?))).collect::<Vec<_>>())?;
+        let comparisons = [("runs", candidate.replay), ("held out", candidate.held_out)];
+        print_comparisons(
+            &comparisons.into_iter().filter_map(|(name, comparison)| Some((name, comparison?))).collect::<Vec<_>>(),
+        )?;
         print::table([[String::new()]])?;
     }
     print::table([[verdict]])
 }
 
 fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> Result<()> {
-    let cases = evolution.cases()?;
-    let learned = evolution::suggest(&cases, &evolution.loaded).into_iter().map(|candidate| candidate.variant);
+    let past_runs = evolution.past_runs()?;
+    let learned = evolution::suggest(&past_runs, &evolution.loaded).into_iter().map(|candidate| candidate.variant);
     let earlier = evolution
         .history()?
         .into_iter()
@@ -158,7 +163,7 @@ fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> R
     let (variant, publisher) = if let Some(variant) = learned.chain(earlier).find(|variant| variant.id == id) {
         (variant, None)
     } else {
-        let imported = super::sharing::only(evolution.store.imports(), id)?;
+        let imported = super::policy_publishing::find_by_prefix(evolution.store.imports(), id)?;
         let (name, bytes) = imported.with_context(|| {
             format!("{id} is neither suggested nor imported; see `loopwarden policy suggest` and `policy import`")
         })?;
@@ -172,28 +177,29 @@ fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> R
         "your agents would be given this {}. Read it, and add --approve to adopt it",
         variant.change
     );
-    let trial = evolution.trial(&variant.change, &cases)?;
+    let comparison = evolution.comparison(&variant.change, &past_runs)?;
     if !as_json {
-        print_trials(trial.map(|trial| ("runs", trial)).as_slice())?;
+        print_comparisons(comparison.map(|comparison| ("runs", comparison)).as_slice())?;
     }
-    evolution.adopt(variant.clone(), publisher, trial, &super::user())?;
+    evolution.adopt(variant.clone(), publisher, comparison, &super::user())?;
     if as_json {
-        return print::json(&json!({ "variant": variant, "replay": trial }));
+        return print::json(&json!({ "variant": variant, "replay": comparison }));
     }
     print::table([[format!("adopted {}: {}; `loopwarden policy rollback` takes it back", variant.id, variant.change)]])
 }
 
 fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
-    let (cases, mut rows, mut entries) = (evolution.cases()?, Vec::new(), Vec::new());
+    let (past_runs, mut rows, mut entries) = (evolution.past_runs()?, Vec::new(), Vec::new());
     for adoption in evolution.history()? {
         let (variant, mut entry) = (&adoption.variant, json!(adoption));
-        let has_had = |case: &&Case| {
-            let was_told = if let Change::Advice { text, .. } = &variant.change { case.was_told(text) } else { true };
-            case.report.variants.contains(&variant.id) && case.report.started_at > adoption.at && was_told
+        let used_variant = |past_run: &&PastRun| {
+            let was_told =
+                if let Change::Advice { text, .. } = &variant.change { past_run.was_told(text) } else { true };
+            past_run.report.variants.contains(&variant.id) && past_run.report.started_at > adoption.at && was_told
         };
         let (runs, succeeded) = (
-            cases.iter().filter(has_had).count(),
-            cases.iter().filter(has_had).filter(|case| case.has_succeeded()).count(),
+            past_runs.iter().filter(used_variant).count(),
+            past_runs.iter().filter(used_variant).filter(|past_run| past_run.has_succeeded()).count(),
         );
         let (state, why) = match &adoption.rollback {
             Some(rollback) => ("rolled_back", format!(": {}", rollback.why)),
@@ -202,12 +208,12 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
         };
         (entry["state"], entry["runs"], entry["succeeded"]) = (state.into(), runs.into(), succeeded.into());
         entries.push(entry);
-        let fate = format!("{succeeded} of {} succeeded", counted(runs, "run"));
+        let results = format!("{succeeded} of {} succeeded", counted(runs, "run"));
         rows.push([
             variant.id.clone(),
             plain::local_time(adoption.at),
             variant.change.to_string(),
-            fate,
+            results,
             state.replace('_', " ") + &why,
         ]);
     }
@@ -219,14 +225,14 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
 }
 
 /// Inside a run, prints that run's advice unless a policy is named.
-pub fn advice(chosen: &Chosen) -> Result<()> {
-    let around = Home::locate()
+pub fn advice(args: &PolicyArgs) -> Result<()> {
+    let parent = Home::locate()
         .ok()
-        .filter(|_| !chosen.choice.is_explicit())
+        .filter(|_| !args.policy.is_explicit())
         .and_then(|home| Some((run::live_parent(&home, &secrets::variable)?, home)));
     let policy =
-        around.map_or_else(|| Ok(chosen.choice.load_here()?.policy), |(run, home)| Recorder::policy_of(&home, &run))?;
-    if chosen.json {
+        parent.map_or_else(|| Ok(args.policy.load_here()?.policy), |(run, home)| Recorder::policy_of(&home, &run))?;
+    if args.json {
         return print::json(&policy.advice);
     }
     let item = |advice: &loopwarden_policies::Advice| {

@@ -1,9 +1,9 @@
 //! `policy publish`, `search`, `import`, `recommend` and `publisher`.
 
-use super::policy::Chosen;
+use super::policy::PolicyArgs;
 use super::print;
 use crate::evolution::Evolution;
-use crate::evolution::artifact::{Artifact, LARGEST, Publisher};
+use crate::evolution::artifact::{Artifact, MAX_SIZE, Publisher};
 use crate::evolution::remote::Remote;
 use crate::os::stderr::print_message;
 use anyhow::{Context, Result, ensure};
@@ -18,30 +18,30 @@ pub enum Command {
         /// The change's id [default: the newest in force]
         id: Option<String>,
         #[command(flatten)]
-        chosen: Chosen,
+        args: PolicyArgs,
     },
     /// List the changes published on the remote
     Search {
         /// List only entries with this text in their change, id or publisher
         text: Option<String>,
         #[command(flatten)]
-        chosen: Chosen,
+        args: PolicyArgs,
     },
     /// Check and store a published change, without adopting it
     Import {
         #[arg(value_name = "ID|FILE")]
         source: String,
         #[command(flatten)]
-        chosen: Chosen,
+        args: PolicyArgs,
     },
     /// Try each published or imported change on this host's runs, and say which to adopt and why
-    Recommend(Chosen),
+    Recommend(PolicyArgs),
     /// Print your own public key, for others' evolution.allow
-    Publisher(Chosen),
+    Publisher(PolicyArgs),
 }
 
 /// The one entry whose id starts with `start`. Fails if several do.
-pub fn only<T>(all: Vec<(String, T)>, start: &str) -> Result<Option<(String, T)>> {
+pub fn find_by_prefix<T>(all: Vec<(String, T)>, start: &str) -> Result<Option<(String, T)>> {
     let mut found = all.into_iter().filter(|(id, _)| !start.is_empty() && id.starts_with(start));
     let first = found.next();
     ensure!(found.next().is_none(), "several ids start with {start}; type more of it");
@@ -53,42 +53,42 @@ fn entry(artifact: &Artifact) -> Value {
     json!({ "id": variant.id, "digest": artifact.id, "publisher": body.publisher, "change": variant.change, "scope": variant.scope, "lineage": variant.lineage, "claimed": body.replay })
 }
 
-fn tell(chosen: &Chosen, entry: &Value, line: String) -> Result<()> {
-    if chosen.json { print::json(entry) } else { print::table([[line]]) }
+fn print_result(args: &PolicyArgs, entry: &Value, line: String) -> Result<()> {
+    if args.json { print::json(entry) } else { print::table([[line]]) }
 }
 
-fn complain(name: &str, why: &anyhow::Error) {
+fn warn_refused(name: &str, why: &anyhow::Error) {
     print_message(format_args!("{name:.12} is refused: {why:#}"));
 }
 
 pub fn execute(command: &Command) -> Result<()> {
     match command {
-        Command::Publisher(chosen) => {
-            let id = Publisher::own(&chosen.evolution()?.store)?.id();
-            tell(chosen, &json!({ "publisher": id }), id.clone())
+        Command::Publisher(args) => {
+            let id = Publisher::own(&args.evolution()?.store)?.id();
+            print_result(args, &json!({ "publisher": id }), id.clone())
         }
-        Command::Publish { id, chosen } => {
-            let evolution = chosen.evolution()?;
-            let is_meant = |own: &String| {
+        Command::Publish { id, args } => {
+            let evolution = args.evolution()?;
+            let is_wanted = |own: &String| {
                 evolution.loaded.variants.contains(own) && id.as_ref().is_none_or(|id| own.starts_with(id))
             };
-            let adoption = evolution.history()?.into_iter().rfind(|adoption| is_meant(&adoption.variant.id));
+            let adoption = evolution.history()?.into_iter().rfind(|adoption| is_wanted(&adoption.variant.id));
             let adoption = adoption
                 .context("only a variant that is in force can be published; `loopwarden policy history` lists them")?;
             let artifact = Publisher::own(&evolution.store)?.sign(adoption.variant, adoption.replay)?;
             Remote::of(&evolution.store, &evolution.loaded.policy)?.publish(&artifact)?;
-            tell(
-                chosen,
+            print_result(
+                args,
                 &entry(&artifact),
                 format!("published {} as publisher {}", artifact.variant().id, artifact.body.publisher),
             )
         }
-        Command::Search { text, chosen } => {
-            let mut artifacts = chosen.evolution()?.published(complain)?;
+        Command::Search { text, args } => {
+            let mut artifacts = args.evolution()?.published(warn_refused)?;
             artifacts.retain(|found| {
                 text.as_ref().is_none_or(|text| entry(found).to_string().to_lowercase().contains(&text.to_lowercase()))
             });
-            if chosen.json {
+            if args.json {
                 return print::json(&artifacts.iter().map(entry).collect::<Vec<_>>());
             }
             print::table(artifacts.is_empty().then(|| ["nothing was found".to_owned()]))?;
@@ -96,13 +96,13 @@ pub fn execute(command: &Command) -> Result<()> {
                 [found.variant().id, format!("by {:.12}", found.body.publisher), found.body.variant.change.to_string()]
             }))
         }
-        Command::Import { source, chosen } => {
-            let evolution = chosen.evolution()?;
+        Command::Import { source, args } => {
+            let evolution = args.evolution()?;
             let artifact = fetch(&evolution, source).with_context(|| format!("{source} is refused"))?;
             evolution.store.keep_import(&artifact)?;
             let id = artifact.variant().id;
-            tell(
-                chosen,
+            print_result(
+                args,
                 &entry(&artifact),
                 format!(
                     "imported {id}: {}; `loopwarden policy adopt {id}` tries it and adopts it",
@@ -110,37 +110,42 @@ pub fn execute(command: &Command) -> Result<()> {
                 ),
             )
         }
-        Command::Recommend(chosen) => recommend(&chosen.evolution()?, chosen.json),
+        Command::Recommend(args) => recommend(&args.evolution()?, args.json),
     }
 }
 
 fn fetch(evolution: &Evolution, source: &str) -> Result<Artifact> {
     if source.contains(['/', '.']) {
         let mut bytes = Vec::new();
-        std::fs::File::open(source)?.take(LARGEST as u64 + 1).read_to_end(&mut bytes)?;
+        std::fs::File::open(source)?.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
         return Artifact::read(bytes, None, &evolution.loaded);
     }
-    let found = only(Remote::of(&evolution.store, &evolution.loaded.policy)?.files()?, source)?;
+    let found = find_by_prefix(Remote::of(&evolution.store, &evolution.loaded.policy)?.files()?, source)?;
     let (name, bytes) = found.context("the remote has no such id; `loopwarden policy search` lists them")?;
     Artifact::read(bytes?, Some(&name), &evolution.loaded)
 }
 
 fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
-    let mut artifacts =
-        if evolution.loaded.policy.evolution.remote.0.is_some() { evolution.published(complain)? } else { Vec::new() };
+    let mut artifacts = if evolution.loaded.policy.evolution.remote.0.is_some() {
+        evolution.published(warn_refused)?
+    } else {
+        Vec::new()
+    };
     for (name, bytes) in evolution.store.imports() {
         if artifacts.iter().all(|known| known.id != name) {
             artifacts
-                .extend(Artifact::read(bytes, Some(&name), &evolution.loaded).map_err(|why| complain(&name, &why)));
+                .extend(Artifact::read(bytes, Some(&name), &evolution.loaded).map_err(|why| warn_refused(&name, &why)));
         }
     }
-    let cases = evolution.cases()?;
-    let mut assessed: Vec<_> =
-        artifacts.iter().map(|artifact| Ok((artifact, evolution.assess(artifact, &cases)?))).collect::<Result<_>>()?;
+    let past_runs = evolution.past_runs()?;
+    let mut assessed: Vec<_> = artifacts
+        .iter()
+        .map(|artifact| Ok((artifact, evolution.assess(artifact, &past_runs)?)))
+        .collect::<Result<_>>()?;
     assessed.sort_by_key(|(_, assessment)| {
-        (!assessment.recommended, assessment.replay.map_or(usize::MAX, |trial| trial.candidate.false_stops))
+        (!assessment.recommended, assessment.replay.map_or(usize::MAX, |comparison| comparison.candidate.false_stops))
     });
-    evolution.adopt_unasked(&artifacts, &cases)?.into_iter().for_each(print_message);
+    evolution.adopt_automatically(&artifacts, &past_runs)?.into_iter().for_each(print_message);
     if as_json {
         let merged = assessed.iter().map(|(artifact, assessment)| {
             let mut entry = entry(artifact);
@@ -155,6 +160,6 @@ fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
         let verdict = if assessment.recommended { "recommended" } else { "not recommended" };
         print::table([[format!("{}  {verdict}: {}", artifact.variant().id, artifact.body.variant.change)]])?;
         print::table(assessment.reasons.iter().map(|reason| [format!("  {reason}")]))?;
-        super::learning::print_trials(assessment.replay.map(|trial| ("runs", trial)).as_slice())
+        super::policy_tuning::print_comparisons(assessment.replay.map(|comparison| ("runs", comparison)).as_slice())
     })
 }

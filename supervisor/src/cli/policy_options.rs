@@ -54,7 +54,7 @@ impl Choice {
     }
 
     /// The policy for replaying a run. Without `--policy`, this is the run's own policy with `--set` applied.
-    pub fn load_in_place_of(&self, opening: &Opening) -> Result<Loaded> {
+    pub fn load_for_replay(&self, opening: &Opening) -> Result<Loaded> {
         if self.name().is_some() {
             return self.load();
         }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 /// GCRA's theoretical arrival time: when all permits taken so far are replenished, in nanoseconds since 1970.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Pace(u64);
+pub struct RateLimit(u64);
 
 struct Store<'a>(&'a Cell<u64>);
 
@@ -25,8 +25,8 @@ impl StateStore for Store<'_> {
     where
         F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
     {
-        let (outcome, paid_at) = measure(Some(self.0.get().into()))?;
-        self.0.set(paid_at.into());
+        let (outcome, full_at) = measure(Some(self.0.get().into()))?;
+        self.0.set(full_at.into());
         Ok(outcome)
     }
 }
@@ -38,17 +38,17 @@ fn quota(Rate { count, period }: Rate) -> Option<Quota> {
     Some(Quota::with_period(gap)?.allow_burst(burst))
 }
 
-impl Pace {
+impl RateLimit {
     /// Takes a permit if one is free. With no rate, one always is.
     pub fn take(&mut self, rate: Option<Rate>, now: Timestamp) -> bool {
         let Some(quota) = rate.and_then(quota) else { return true };
         let (now, clock) = (now.as_duration().unsigned_abs(), FakeRelativeClock::default());
         // Cap the backlog at what this rate could cause, in case the rate was slower before or the clock was set back.
-        let paid_at = Cell::new(self.0.min(Nanos::from(now + quota.burst_size_replenished_in()).into()));
-        let limiter = RateLimiter::<_, _, _, NoOpMiddleware<Nanos>>::new(quota, Store(&paid_at), clock.clone());
+        let full_at = Cell::new(self.0.min(Nanos::from(now + quota.burst_size_replenished_in()).into()));
+        let limiter = RateLimiter::<_, _, _, NoOpMiddleware<Nanos>>::new(quota, Store(&full_at), clock.clone());
         clock.advance(now);
         let is_taken = limiter.check().is_ok();
-        self.0 = paid_at.get();
+        self.0 = full_at.get();
         is_taken
     }
 }

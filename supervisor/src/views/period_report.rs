@@ -11,25 +11,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 #[derive(Serialize)]
-pub struct Night {
+pub struct PeriodReport {
     pub since: Timestamp,
     pub until: Timestamp,
     pub decisions: Vec<IncidentReport>,
-    pub delivered: Vec<Ended>,
-    pub died: Vec<Ended>,
+    pub delivered: Vec<EndedRun>,
+    pub died: Vec<EndedRun>,
     /// Stopped by their user, never started, or waiting for approval.
-    pub other: Vec<Ended>,
+    pub other: Vec<EndedRun>,
     pub live: usize,
     /// Largest first.
-    pub backlog: Vec<Trouble>,
-    pub swept: Vec<Swept>,
+    pub backlog: Vec<CauseGroup>,
+    pub swept: Vec<SweptRun>,
     /// Most expensive first.
-    pub tasks: Vec<Account>,
+    pub tasks: Vec<TaskTotals>,
     pub costs: Vec<Cost>,
 }
 
 #[derive(Serialize)]
-pub struct Ended {
+pub struct EndedRun {
     pub run: RunId,
     pub task: String,
     pub outcome: Outcome,
@@ -41,7 +41,7 @@ pub struct Ended {
 }
 
 #[derive(Serialize)]
-pub struct Trouble {
+pub struct CauseGroup {
     pub cause: String,
     pub fix: Option<String>,
     pub runs: Vec<RunId>,
@@ -49,14 +49,14 @@ pub struct Trouble {
 }
 
 #[derive(Serialize)]
-pub struct Swept {
+pub struct SweptRun {
     pub run: RunId,
     pub task: String,
     pub commands: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Account {
+pub struct TaskTotals {
     pub task: String,
     pub runs: usize,
     pub seconds: u64,
@@ -72,11 +72,11 @@ fn took(run: &RunReport) -> Duration {
     run.ended_at.unwrap_or_else(Timestamp::now).duration_since(run.started_at).try_into().unwrap_or_default()
 }
 
-fn ended(run: &RunReport) -> Option<Ended> {
+fn ended(run: &RunReport) -> Option<EndedRun> {
     // Without a reflog, only the commits that HEAD was seen to point at are known.
     let seen =
         || run.commits.iter().map(|id| Commit { id: id.clone(), subject: String::new(), amends: None }).collect();
-    Some(Ended {
+    Some(EndedRun {
         run: run.id.clone(),
         task: run.task.clone(),
         outcome: run.outcome?,
@@ -115,7 +115,7 @@ fn grouped<'a>(
     })
 }
 
-impl Night {
+impl PeriodReport {
     pub fn read(ledger: &Ledger, since: Timestamp) -> Result<Self> {
         let mut all = ledger.runs_since(since, u32::MAX)?;
         all.reverse();
@@ -123,23 +123,23 @@ impl Night {
         let with = |success: Option<bool>| {
             runs.clone().filter(move |run| run.delivery().map(|result| result.has_succeeded) == success)
         };
-        let trouble = |(cause, runs): (String, Vec<&RunReport>)| Trouble {
+        let group = |(cause, runs): (String, Vec<&RunReport>)| CauseGroup {
             cause,
             fix: finding(runs[0]).and_then(|finding| finding.fix.clone()),
             runs: runs.iter().map(|run| run.id.clone()).collect(),
             tasks: runs.iter().map(|run| run.task.clone()).collect(),
         };
-        let mut backlog: Vec<_> = grouped(with(Some(false)), root_cause).into_iter().map(trouble).collect();
-        backlog.sort_by_key(|trouble| Reverse(trouble.runs.len()));
-        let account = |(task, runs): (String, Vec<&RunReport>)| Account {
+        let mut backlog: Vec<_> = grouped(with(Some(false)), root_cause).into_iter().map(group).collect();
+        backlog.sort_by_key(|group| Reverse(group.runs.len()));
+        let totals = |(task, runs): (String, Vec<&RunReport>)| TaskTotals {
             task,
             runs: runs.len(),
             seconds: runs.iter().copied().map(took).sum::<Duration>().as_secs(),
             tokens: super::tokens(runs.iter().copied()),
             costs: super::costs(runs),
         };
-        let mut tasks: Vec<_> = grouped(runs.clone(), |run| run.task.clone()).into_iter().map(account).collect();
-        let price = |account: &Account| account.costs.first().map_or(0.0, |cost| cost.amount);
+        let mut tasks: Vec<_> = grouped(runs.clone(), |run| run.task.clone()).into_iter().map(totals).collect();
+        let price = |totals: &TaskTotals| totals.costs.first().map_or(0.0, |cost| cost.amount);
         tasks.sort_by(|one, other| price(other).total_cmp(&price(one)).then(other.seconds.cmp(&one.seconds)));
         let swept = |run: &RunReport| {
             let is_leftover = |pid: i32| run.pids.is_none_or(|pids| pids.agent != pid);
@@ -149,7 +149,7 @@ impl Night {
                 .filter(|receipt| is_leftover(receipt.pid))
                 .map(|receipt| receipt.command.clone())
                 .collect();
-            (!commands.is_empty()).then(|| Swept { run: run.id.clone(), task: run.task.clone(), commands })
+            (!commands.is_empty()).then(|| SweptRun { run: run.id.clone(), task: run.task.clone(), commands })
         };
         Ok(Self {
             since,

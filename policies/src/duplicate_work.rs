@@ -4,7 +4,7 @@ use loopwarden_model::{AgentKind, RunReport};
 use std::collections::BTreeSet;
 
 /// Shorter prompts, such as "go on", say nothing of the task.
-const FEWEST_WORDS: usize = 4;
+const MIN_WORDS: usize = 4;
 
 /// What a run was asked to do.
 #[derive(Default)]
@@ -15,12 +15,11 @@ pub struct Assignment {
 
 impl Assignment {
     pub fn of(run: &RunReport) -> Self {
-        let given = run.command.iter().skip(1).filter(|word| run.agent != AgentKind::Custom && word.contains(' '));
+        let arguments = run.command.iter().skip(1).filter(|word| run.agent != AgentKind::Custom && word.contains(' '));
         // Ignore a prompt that was cut short: two long prompts that start alike may share only a template.
-        let heard = run.prompt.as_ref();
-        let is_heard =
-            |word: &&String| heard.is_none_or(|heard| heard.split(' ').next() == word.split_whitespace().next());
-        let whole = given.rev().find(is_heard).or(heard.filter(|prompt| !prompt.ends_with('…')));
+        let seen = run.prompt.as_ref();
+        let is_seen = |word: &&String| seen.is_none_or(|seen| seen.split(' ').next() == word.split_whitespace().next());
+        let whole = arguments.rev().find(is_seen).or(seen.filter(|prompt| !prompt.ends_with('…')));
         let mut assignment = Self::from_prompt(whole.map_or("", String::as_str));
         if let Some(issue) = run.session.as_ref().and_then(|session| session.issue.as_ref()) {
             assignment.issues = [issue.rsplit(['#', '/']).next().unwrap_or(issue).to_lowercase()].into();
@@ -32,9 +31,9 @@ impl Assignment {
         let prompt = prompt.to_lowercase().replace('#', " issue ");
         let words: Vec<_> =
             prompt.split(|letter: char| !letter.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let names_one = |pair: &&[&str]| matches!(pair[0], "issue" | "issues") && pair[1].parse::<u64>().is_ok();
+        let names_issue = |pair: &&[&str]| matches!(pair[0], "issue" | "issues") && pair[1].parse::<u64>().is_ok();
         // Only the first issue counts, since later ones are mostly mentioned in passing.
-        let issues = words.windows(2).find(names_one).map(|pair| pair[1].to_owned()).into_iter().collect();
+        let issues = words.windows(2).find(names_issue).map(|pair| pair[1].to_owned()).into_iter().collect();
         Self { issues, words: words.into_iter().map(str::to_owned).collect() }
     }
 
@@ -43,10 +42,10 @@ impl Assignment {
         if !self.issues.is_empty() && !other.issues.is_empty() {
             return self.issues.intersection(&other.issues).next().map(|issue| format!("work on issue {issue}"));
         }
-        let (common, apart): (_, Vec<_>) =
+        let (common, different): (_, Vec<_>) =
             (self.words.intersection(&other.words).count(), self.words.symmetric_difference(&other.words).collect());
-        let is_numbered = apart.iter().any(|word| word.contains(|letter: char| letter.is_ascii_digit()));
-        (common >= FEWEST_WORDS && apart.len() * 3 <= common && !is_numbered)
+        let is_numbered = different.iter().any(|word| word.contains(|letter: char| letter.is_ascii_digit()));
+        (common >= MIN_WORDS && different.len() * 3 <= common && !is_numbered)
             .then(|| "have nearly the same prompt".to_owned())
     }
 }

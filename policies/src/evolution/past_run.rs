@@ -9,7 +9,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, strum::Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Class {
+pub enum RunClass {
     HardFailure,
     FalseAlarm,
     LateStop,
@@ -18,20 +18,20 @@ pub enum Class {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum AttemptEnd {
     /// The attempt succeeded, or a person approved it. Stopping it would be a false stop.
     Healthy,
     /// Stopped for a stall, so what the agent would have done next is unknown.
-    CutShort,
+    StoppedForStall,
     /// Ended by a person, a deadline or a budget.
-    Abandoned,
+    Interrupted,
     #[default]
     Failed,
 }
 
 #[derive(Default)]
 pub(super) struct Attempt {
-    pub fate: Fate,
+    pub end: AttemptEnd,
     /// The attempt's observations, timed from its start.
     records: Vec<Record>,
     had_stall: bool,
@@ -45,7 +45,7 @@ pub(super) struct Reply {
     pub text: String,
 }
 
-pub struct Case {
+pub struct PastRun {
     pub report: RunReport,
     pub(super) attempts: Vec<Attempt>,
     pub(super) reply: Option<Reply>,
@@ -55,19 +55,19 @@ pub struct Case {
 
 /// The point where a policy first finds a stall in an attempt, or else the attempt's end.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Stop {
+pub(super) struct StallPoint {
     pub is_flagged: bool,
     /// No evidence followed the stall.
     pub is_final: bool,
-    pub since_news: Duration,
+    pub since_evidence: Duration,
     pub steps: u64,
     pub tokens: u64,
 }
 
 impl Attempt {
-    pub fn replay(&self, policy: &Policy) -> Stop {
+    pub fn replay(&self, policy: &Policy) -> StallPoint {
         let mut policy_replay = PolicyReplay::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
-        let (mut stop, mut news_at) = (Stop::default(), Duration::ZERO);
+        let (mut stop, mut evidence_at) = (StallPoint::default(), Duration::ZERO);
         for record in &self.records {
             let Entry::Observed(observation) = &record.entry else { continue };
             if stop.is_flagged {
@@ -77,10 +77,10 @@ impl Attempt {
             policy_replay.take(record);
             let is_stall = |(_, action): &(_, Action)| matches!(action, Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall);
             let flagged_at = policy_replay.decided.drain(..).find(is_stall).map(|(at, _)| at);
-            stop.since_news = flagged_at.unwrap_or(record.elapsed).saturating_sub(news_at);
+            stop.since_evidence = flagged_at.unwrap_or(record.elapsed).saturating_sub(evidence_at);
             (stop.is_flagged, stop.is_final) =
                 (flagged_at.is_some(), flagged_at.is_some() && !observation.is_evidence());
-            news_at = if observation.is_evidence() { record.elapsed } else { news_at };
+            evidence_at = if observation.is_evidence() { record.elapsed } else { evidence_at };
             stop.steps += u64::from(matches!(observation, Observation::StepTaken { .. }));
             if let Observation::TokensUsed { call, .. } = observation {
                 stop.tokens = stop.tokens.saturating_add(call.tokens.spent());
@@ -90,16 +90,16 @@ impl Attempt {
     }
 }
 
-impl Case {
+impl PastRun {
     /// `None` for a journal that never opened or has not closed.
     pub fn read(records: Vec<Record>) -> Option<Self> {
         let Entry::Opened(opening) = &records.first()?.entry else { return None };
         let mut engine = Engine::for_run(opening, Loaded::from_json("", &opening.policy).ok()?.policy);
-        let mut case = Self { report: RunReport::default(), attempts: Vec::new(), reply: None, feedback: Vec::new() };
+        let mut run = Self { report: RunReport::default(), attempts: Vec::new(), reply: None, feedback: Vec::new() };
         let mut began = None;
         for record in records {
             if let Entry::Observed(Observation::Answered { answer: Answer::Reply(text), .. }) = &record.entry {
-                case.reply = engine.failure_causes().map(|(about, causes)| Reply {
+                run.reply = engine.failure_causes().map(|(about, causes)| Reply {
                     about,
                     causes,
                     text: text.redacted().to_owned(),
@@ -108,9 +108,9 @@ impl Case {
             crate::replay::exactly(&mut engine, [record.clone()]);
             if matches!(record.entry, Entry::Observed(Observation::AttemptStarted { .. })) {
                 began = Some(record.elapsed);
-                case.attempts.push(Attempt::default());
+                run.attempts.push(Attempt::default());
             }
-            if let Some((began, attempt)) = began.zip(case.attempts.last_mut()) {
+            if let Some((began, attempt)) = began.zip(run.attempts.last_mut()) {
                 match &record.entry {
                     Entry::Observed(Observation::ResourcesMeasured(_) | Observation::TreeRecorded { .. }) => {}
                     Entry::Observed(_) => {
@@ -124,12 +124,12 @@ impl Case {
                     Entry::Decided(Action::StopRun { cause } | Action::StopProcess { cause, .. })
                         if cause.kind == CauseKind::Stall =>
                     {
-                        attempt.fate = Fate::CutShort;
+                        attempt.end = AttemptEnd::StoppedForStall;
                     }
                     Entry::Decided(Action::StopRun { cause })
                         if matches!(cause.kind, CauseKind::Requested | CauseKind::Deadline | CauseKind::Budget) =>
                     {
-                        attempt.fate = Fate::Abandoned;
+                        attempt.end = AttemptEnd::Interrupted;
                     }
                     _ => {}
                 }
@@ -137,19 +137,19 @@ impl Case {
             match &record.entry {
                 Entry::Observed(Observation::AttemptSettled(_)) => began = None,
                 Entry::Decided(Action::StartAttempt { message: text, .. } | Action::Send { text, .. }) => {
-                    case.feedback.push(text.redacted().to_owned());
+                    run.feedback.push(text.redacted().to_owned());
                 }
                 _ => {}
             }
-            case.report.absorb(record);
+            run.report.absorb(record);
         }
-        let (is_approved, has_succeeded) = (case.report.review.is_some(), case.has_succeeded());
+        let (is_approved, has_succeeded) = (run.report.review.is_some(), run.has_succeeded());
         if let Some(last) =
-            case.attempts.last_mut().filter(|last| has_succeeded && (is_approved || last.fate == Fate::Failed))
+            run.attempts.last_mut().filter(|last| has_succeeded && (is_approved || last.end == AttemptEnd::Failed))
         {
-            last.fate = Fate::Healthy;
+            last.end = AttemptEnd::Healthy;
         }
-        (!case.report.is_live()).then_some(case)
+        (!run.report.is_live()).then_some(run)
     }
 
     pub fn has_succeeded(&self) -> bool {
@@ -161,29 +161,30 @@ impl Case {
     }
 
     /// Whether this run, or a run that its last reply started, succeeded.
-    pub(super) fn was_cured(&self, all: &[Self]) -> bool {
-        let is_sequel = |other: &Self| other.report.follows.as_ref() == Some(&self.report.id) && other.reply.is_none();
-        self.has_succeeded() || all.iter().any(|other| is_sequel(other) && other.has_succeeded())
+    pub(super) fn was_fixed_by_reply(&self, all: &[Self]) -> bool {
+        let is_follow_up =
+            |other: &Self| other.report.follows.as_ref() == Some(&self.report.id) && other.reply.is_none();
+        self.has_succeeded() || all.iter().any(|other| is_follow_up(other) && other.has_succeeded())
     }
 
     /// `None` for a run that went well, or that its user ended while it was going well.
-    pub fn class(&self, all: &[Self]) -> Option<Class> {
+    pub fn class(&self, all: &[Self]) -> Option<RunClass> {
         let (last, result) = (self.attempts.last(), self.report.delivery());
-        let has_stalled = |fate| last.is_some_and(|last| last.fate == fate && last.had_stall);
+        let has_stalled = |end| last.is_some_and(|last| last.end == end && last.had_stall);
         let had_nothing_new = || {
-            let Some(last) = last.filter(|last| last.fate == Fate::Abandoned) else { return false };
-            let news = last
+            let Some(last) = last.filter(|last| last.end == AttemptEnd::Interrupted) else { return false };
+            let evidence = last
                 .records
                 .iter()
                 .rfind(|record| matches!(&record.entry, Entry::Observed(seen) if seen.is_evidence()));
-            news.zip(last.records.last()).is_some_and(|(news, end)| news.elapsed * 2 < end.elapsed)
+            evidence.zip(last.records.last()).is_some_and(|(evidence, last)| evidence.elapsed * 2 < last.elapsed)
         };
         Some(match result {
-            _ if self.reply.is_some() && self.was_cured(all) => Class::ManualRecovery,
-            _ if has_stalled(Fate::Healthy) => Class::FalseAlarm,
-            _ if has_stalled(Fate::Abandoned) || had_nothing_new() => Class::LateStop,
-            Some(result) if !result.has_succeeded && !self.report.outcome?.is_success() => Class::HardFailure,
-            Some(result) if !result.has_succeeded || self.report.retries > 0 => Class::Rework,
+            _ if self.reply.is_some() && self.was_fixed_by_reply(all) => RunClass::ManualRecovery,
+            _ if has_stalled(AttemptEnd::Healthy) => RunClass::FalseAlarm,
+            _ if has_stalled(AttemptEnd::Interrupted) || had_nothing_new() => RunClass::LateStop,
+            Some(result) if !result.has_succeeded && !self.report.outcome?.is_success() => RunClass::HardFailure,
+            Some(result) if !result.has_succeeded || self.report.retries > 0 => RunClass::Rework,
             _ => return None,
         })
     }

@@ -1,6 +1,6 @@
 //! Replays past runs under two policies, and says whether the second does worse.
 
-use super::case::{Attempt, Case, Fate, Stop};
+use super::past_run::{Attempt, AttemptEnd, PastRun, StallPoint};
 use super::variant::{THRESHOLDS, threshold};
 use crate::{Loaded, Policy};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ pub struct Score {
 /// Field names here are public interface.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Trial {
+pub struct Comparison {
     pub runs: usize,
     pub healthy: usize,
     pub loops: usize,
@@ -37,7 +37,7 @@ fn reference(loaded: &Loaded) -> Policy {
     let (mut lenient, defaults) = (loaded.clone(), Loaded::defaults(String::new()));
     for key in THRESHOLDS
         .into_iter()
-        .filter(|key| threshold(loaded, key).is_some_and(|own| Some(own) < threshold(&defaults, key)))
+        .filter(|key| threshold(loaded, key).is_some_and(|current| Some(current) < threshold(&defaults, key)))
     {
         defaults.value(key).map(|value| lenient.set(&format!("{key}={value}")));
     }
@@ -45,14 +45,14 @@ fn reference(loaded: &Loaded) -> Policy {
 }
 
 impl Score {
-    fn of(verdicts: &[(Fate, Stop)]) -> Self {
+    fn of(verdicts: &[(AttemptEnd, StallPoint)]) -> Self {
         let (mut score, mut waited) = (Self::default(), Duration::ZERO);
-        for (fate, stop) in verdicts {
-            match (fate, stop.is_flagged) {
-                (Fate::Healthy, false) => continue,
-                (Fate::Healthy, true) => score.false_stops += 1,
-                (_, true) => (score.loops_caught, waited) = (score.loops_caught + 1, waited + stop.since_news),
-                (fate, false) => score.loops_unknown += usize::from(*fate == Fate::CutShort),
+        for (end, stop) in verdicts {
+            match (end, stop.is_flagged) {
+                (AttemptEnd::Healthy, false) => continue,
+                (AttemptEnd::Healthy, true) => score.false_stops += 1,
+                (_, true) => (score.loops_caught, waited) = (score.loops_caught + 1, waited + stop.since_evidence),
+                (end, false) => score.loops_unknown += usize::from(*end == AttemptEnd::StoppedForStall),
             }
             (score.wasted_steps, score.wasted_tokens) =
                 (score.wasted_steps + stop.steps, score.wasted_tokens.saturating_add(stop.tokens));
@@ -62,23 +62,23 @@ impl Score {
     }
 }
 
-impl Trial {
-    pub fn of<'a>(cases: impl IntoIterator<Item = &'a Case>, current: &Loaded, candidate: &Loaded) -> Self {
-        let (cases, reference): (Vec<_>, _) = (cases.into_iter().collect(), reference(current));
+impl Comparison {
+    pub fn of<'a>(runs: impl IntoIterator<Item = &'a PastRun>, current: &Loaded, candidate: &Loaded) -> Self {
+        let (runs, reference): (Vec<_>, _) = (runs.into_iter().collect(), reference(current));
         let judge = |attempt: &Attempt| {
             let stops = [current, candidate].map(|loaded| attempt.replay(&loaded.policy));
-            let counts = match attempt.fate {
-                Fate::Healthy => true,
-                Fate::CutShort | Fate::Abandoned if stops.iter().any(|stop| stop.is_final) => true,
+            let counts = match attempt.end {
+                AttemptEnd::Healthy => true,
+                AttemptEnd::StoppedForStall | AttemptEnd::Interrupted if stops.iter().any(|stop| stop.is_final) => true,
                 _ => stops[0].is_flagged && attempt.replay(&reference).is_flagged,
             };
-            counts.then(|| stops.map(|stop| (attempt.fate, stop)).into())
+            counts.then(|| stops.map(|stop| (attempt.end, stop)).into())
         };
-        let (before, after): (Vec<(Fate, Stop)>, Vec<_>) =
-            cases.iter().flat_map(|case| &case.attempts).filter_map(judge).unzip();
-        let healthy = before.iter().filter(|(fate, _)| *fate == Fate::Healthy).count();
+        let (before, after): (Vec<(AttemptEnd, StallPoint)>, Vec<_>) =
+            runs.iter().flat_map(|run| &run.attempts).filter_map(judge).unzip();
+        let healthy = before.iter().filter(|(end, _)| *end == AttemptEnd::Healthy).count();
         Self {
-            runs: cases.len(),
+            runs: runs.len(),
             healthy,
             loops: before.len() - healthy,
             current: Score::of(&before),
@@ -87,7 +87,7 @@ impl Trial {
     }
 
     /// Why the candidate does worse, if it does. Fewer false stops justify catching loops later.
-    pub fn objection(&self, may_be_later: bool) -> Option<&'static str> {
+    pub fn regression(&self, may_be_later: bool) -> Option<&'static str> {
         let (before, after) = (self.current, self.candidate);
         let is_later = after.wasted_steps > before.wasted_steps
             || after.loops_caught == before.loops_caught && after.seconds_to_catch > before.seconds_to_catch;
