@@ -31,11 +31,14 @@ impl Bundle {
         let (mut opening, mut tree, mut screen) = (None, Vec::new(), None);
         journal::read(&home.journal(id), 0, |record| {
             report.absorb(record.clone());
-            match record.entry {
-                Entry::Opened(first) => opening = Some(first),
-                Entry::Observed(Observation::TreeRecorded { processes }) => tree = processes,
-                Entry::Observed(Observation::ScreenRecorded { lines }) => screen = Some(lines),
-                _ => timeline.push_back(record),
+            if let Entry::Opened(first) = record.entry {
+                opening = Some(first);
+            } else if let Entry::Observed(Observation::TreeRecorded { processes }) = record.entry {
+                tree = processes;
+            } else if let Entry::Observed(Observation::ScreenRecorded { lines }) = record.entry {
+                screen = Some(lines);
+            } else {
+                timeline.push_back(record);
             }
             dropped += timeline.drain(..timeline.len().saturating_sub(RECORDS_KEPT)).count();
         })?;

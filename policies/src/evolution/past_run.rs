@@ -64,7 +64,30 @@ pub(super) struct StallPoint {
     pub tokens: u64,
 }
 
+fn opens_stall(action: &Action) -> bool {
+    matches!(action, Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall)
+}
+
 impl Attempt {
+    fn absorb(&mut self, record: &Record, began: Duration) {
+        if let Entry::Observed(observation) = &record.entry
+            && !matches!(observation, Observation::ResourcesMeasured(_) | Observation::TreeRecorded { .. })
+        {
+            self.records.push(Record { elapsed: record.elapsed.saturating_sub(began), ..record.clone() });
+        }
+        let Entry::Decided(action) = &record.entry else { return };
+        self.had_stall |= opens_stall(action);
+        if let Action::StopRun { cause } | Action::StopProcess { cause, .. } = action
+            && cause.kind == CauseKind::Stall
+        {
+            self.end = AttemptEnd::StoppedForStall;
+        } else if let Action::StopRun { cause } = action
+            && matches!(cause.kind, CauseKind::Requested | CauseKind::Deadline | CauseKind::Budget)
+        {
+            self.end = AttemptEnd::Interrupted;
+        }
+    }
+
     pub fn replay(&self, policy: &Policy) -> StallPoint {
         let mut policy_replay = PolicyReplay::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
         let (mut stop, mut evidence_at) = (StallPoint::default(), Duration::ZERO);
@@ -75,8 +98,7 @@ impl Attempt {
                 continue;
             }
             policy_replay.take(record);
-            let is_stall = |(_, action): &(_, Action)| matches!(action, Action::OpenIncident(incident) if incident.kind == IncidentKind::Stall);
-            let flagged_at = policy_replay.decided.drain(..).find(is_stall).map(|(at, _)| at);
+            let flagged_at = policy_replay.decided.drain(..).find(|(_, action)| opens_stall(action)).map(|(at, _)| at);
             stop.since_evidence = flagged_at.unwrap_or(record.elapsed).saturating_sub(evidence_at);
             (stop.is_flagged, stop.is_final) =
                 (flagged_at.is_some(), flagged_at.is_some() && !observation.is_evidence());
@@ -111,35 +133,15 @@ impl PastRun {
                 run.attempts.push(Attempt::default());
             }
             if let Some((began, attempt)) = began.zip(run.attempts.last_mut()) {
-                match &record.entry {
-                    Entry::Observed(Observation::ResourcesMeasured(_) | Observation::TreeRecorded { .. }) => {}
-                    Entry::Observed(_) => {
-                        attempt
-                            .records
-                            .push(Record { elapsed: record.elapsed.saturating_sub(began), ..record.clone() });
-                    }
-                    Entry::Decided(Action::OpenIncident(incident)) => {
-                        attempt.had_stall |= incident.kind == IncidentKind::Stall;
-                    }
-                    Entry::Decided(Action::StopRun { cause } | Action::StopProcess { cause, .. })
-                        if cause.kind == CauseKind::Stall =>
-                    {
-                        attempt.end = AttemptEnd::StoppedForStall;
-                    }
-                    Entry::Decided(Action::StopRun { cause })
-                        if matches!(cause.kind, CauseKind::Requested | CauseKind::Deadline | CauseKind::Budget) =>
-                    {
-                        attempt.end = AttemptEnd::Interrupted;
-                    }
-                    _ => {}
-                }
+                attempt.absorb(&record, began);
             }
-            match &record.entry {
-                Entry::Observed(Observation::AttemptSettled(_)) => began = None,
-                Entry::Decided(Action::StartAttempt { message: text, .. } | Action::Send { text, .. }) => {
-                    run.feedback.push(text.redacted().to_owned());
-                }
-                _ => {}
+            if matches!(record.entry, Entry::Observed(Observation::AttemptSettled(_))) {
+                began = None;
+            }
+            if let Entry::Decided(Action::StartAttempt { message: text, .. } | Action::Send { text, .. }) =
+                &record.entry
+            {
+                run.feedback.push(text.redacted().to_owned());
             }
             run.report.absorb(record);
         }

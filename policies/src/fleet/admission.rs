@@ -2,6 +2,7 @@
 
 use super::{ConnectedRun, Effect, Fleet, breakers};
 use crate::Policy;
+use jiff::Timestamp;
 use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Cause, CauseKind, Directive, IncidentKind, Member, Quota, RunId};
 use std::time::Duration;
@@ -9,26 +10,52 @@ use std::time::Duration;
 /// How long a quota reading stays valid if it came with no reset time.
 const QUOTA_READING_TTL: Duration = Duration::from_hours(1);
 
+/// A run's request for admission.
+pub struct Waiting {
+    pub since: Timestamp,
+    /// The obstacle that the run was last told of.
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(PartialEq, strum::Display)]
+pub enum Obstacle {
+    /// A breaker, a quota or a limit, with its description.
+    #[strum(to_string = "{0}")]
+    Limit(String),
+    /// Only `admission.release_every` holds the run.
+    #[strum(to_string = "waiting runs are let go one by one")]
+    ReleaseGap,
+}
+
+enum Decision {
+    Admit,
+    Wait(Obstacle),
+    Refuse(Cause),
+}
+
 impl Fleet {
     pub(super) fn admit(&mut self) {
-        let mut waiting: Vec<RunId> =
+        let mut queue: Vec<RunId> =
             self.runs.iter().filter(|(_, entry)| entry.waiting.is_some()).map(|(run, _)| run.clone()).collect();
-        let mut has_changed = true;
-        while let Some(run) = {
-            if has_changed {
-                waiting.sort_by_cached_key(|run| std::cmp::Reverse(self.rank(&self.runs[run])));
-            }
-            waiting.pop()
-        } {
-            let Some(directive) = self.decide(&run) else { continue };
-            has_changed = directive == Directive::Go;
+        self.sort_next_last(&mut queue);
+        while let Some(run) = queue.pop() {
+            let Some(decision) = self.decide(&run) else { continue };
             let Some(entry) = self.runs.get_mut(&run) else { continue };
-            match (&directive, &mut entry.waiting) {
-                (Directive::Wait(reason), Some((_, told))) if told.as_ref() == Some(reason) => continue,
-                (Directive::Wait(reason), Some((_, told))) => *told = Some(reason.clone()),
-                _ => (entry.waiting, entry.is_admitted) = (None, entry.is_admitted || has_changed),
+            let Some(Waiting { since, obstacle: previous }) = entry.waiting.take() else { continue };
+            match decision {
+                Decision::Admit => {
+                    entry.is_admitted = true;
+                    self.effects.push(Effect::Tell(run, Directive::Go));
+                    self.sort_next_last(&mut queue);
+                }
+                Decision::Wait(obstacle) => {
+                    if previous.as_ref() != Some(&obstacle) {
+                        self.effects.push(Effect::Tell(run, Directive::Wait(obstacle.to_string())));
+                    }
+                    entry.waiting = Some(Waiting { since, obstacle: Some(obstacle) });
+                }
+                Decision::Refuse(cause) => self.effects.push(Effect::Tell(run, Directive::Refuse(cause))),
             }
-            self.effects.push(Effect::Tell(run, directive));
         }
     }
 
@@ -37,46 +64,53 @@ impl Fleet {
         here.chain(self.admitted_elsewhere()).filter(|peer| !peer.is_child && in_group(peer)).count()
     }
 
-    fn rank(&self, entry: &ConnectedRun) -> impl Ord + use<> {
-        (self.admitted_count(|peer| peer.label == entry.member.label), entry.waiting.as_ref().map(|(since, _)| *since))
+    fn sort_next_last(&self, queue: &mut [RunId]) {
+        queue.sort_by_cached_key(|run| {
+            let ConnectedRun { member, waiting, .. } = &self.runs[run];
+            let in_label = self.admitted_count(|peer| peer.label == member.label);
+            std::cmp::Reverse((in_label, waiting.as_ref().map(|waiting| waiting.since)))
+        });
     }
 
     /// `None` until the run's shared budgets have been read, and while this host lacks the cluster lock.
-    fn decide(&mut self, run: &RunId) -> Option<Directive> {
-        let (entry, now) = (&self.runs[run], self.now);
-        let (since, told) = entry.waiting.as_ref()?;
+    fn decide(&mut self, run: &RunId) -> Option<Decision> {
+        let now = self.now;
+        let entry = &self.runs[run];
+        let waiting = entry.waiting.as_ref()?;
         if let Some(summary) = entry.budget.spent() {
-            return Some(Directive::Refuse(Cause::new(CauseKind::Budget, summary)));
+            return Some(Decision::Refuse(Cause::new(CauseKind::Budget, summary)));
         } else if !entry.budget.is_read && self.has_shared_budget(entry) || !self.may_admit() {
             return None;
         } else if let Some(summary) = self.claimed_elsewhere(entry) {
-            return Some(Directive::Refuse(Cause::new(CauseKind::NotAdmitted, summary)));
+            return Some(Decision::Refuse(Cause::new(CauseKind::NotAdmitted, summary)));
         } else if entry.member.is_child {
-            return Some(Directive::Go);
+            return Some(Decision::Admit);
         }
-        let is_release = told.is_some() || entry.is_admitted;
+        let is_release = waiting.obstacle.is_some() || entry.is_admitted;
         let rate = self.rate_of(self.group_limits(entry, |_| true, |policy| policy.admission.launches.0));
-        let obstacle = self
+        let limit = self
             .breaker_obstacle(entry)
             .or_else(|| self.quota_obstacle(entry))
             .or_else(|| self.concurrency_obstacle(entry));
         // A new run must not overtake queued runs that are being released one by one.
         let is_queue_ahead = || {
-            self.runs
-                .values()
-                .any(|peer| peer.waiting.as_ref().is_some_and(|(_, told)| told.as_deref() == Some(IN_TURN)))
+            self.runs.values().flat_map(|peer| &peer.waiting).any(|peer| peer.obstacle == Some(Obstacle::ReleaseGap))
         };
-        let is_too_soon = now < self.next_release && (is_release || is_queue_ahead() && entry.policy.needs_admission());
-        let obstacle = obstacle.or_else(|| is_too_soon.then(|| IN_TURN.to_owned()));
-        let obstacle = obstacle
-            .or_else(|| (!self.launches.take(rate, now)).then(|| "admission.launches allows no start yet".to_owned()));
-        if let Some(reason) = obstacle {
-            return Some(match entry.policy.admission.max_wait.0.filter(|limit| now >= *since + *limit) {
-                Some(limit) => {
-                    Directive::Refuse(Cause::new(CauseKind::NotAdmitted, format!("after {}, {reason}", rounded(limit))))
-                }
-                None => Directive::Wait(reason),
-            });
+        let obstacle = if let Some(reason) = limit {
+            Some(Obstacle::Limit(reason))
+        } else if now < self.next_release && (is_release || is_queue_ahead() && entry.policy.needs_admission()) {
+            Some(Obstacle::ReleaseGap)
+        } else if self.launches.take(rate, now) {
+            None
+        } else {
+            Some(Obstacle::Limit("admission.launches allows no start yet".to_owned()))
+        };
+        if let Some(obstacle) = obstacle {
+            let Some(max_wait) = entry.policy.admission.max_wait.0.filter(|limit| now >= waiting.since + *limit) else {
+                return Some(Decision::Wait(obstacle));
+            };
+            let summary = format!("after {}, {obstacle}", rounded(max_wait));
+            return Some(Decision::Refuse(Cause::new(CauseKind::NotAdmitted, summary)));
         }
         if is_release {
             self.next_release = now + entry.policy.admission.release_every.0;
@@ -85,7 +119,7 @@ impl Fleet {
         for name in breakers::covering(&entry.member) {
             self.memory.breakers.send_probe(&name, run, now, probe_expires);
         }
-        Some(Directive::Go)
+        Some(Decision::Admit)
     }
 
     fn concurrency_obstacle(&self, entry: &ConnectedRun) -> Option<String> {
@@ -136,13 +170,8 @@ impl Fleet {
         };
         let reached = self.policies(entry).find_map(reached);
         if let Some(why) = reached.filter(|_| until > self.now) {
-            self.raise(
-                run,
-                &format!("quota {account} {}", quota.window),
-                IncidentKind::Quota,
-                &format!("on {account}, {why}"),
-                until,
-            );
+            let topic = format!("quota {account} {}", quota.window);
+            self.raise(run, &topic, IncidentKind::Quota, &format!("on {account}, {why}"), until);
         }
         let readings = self.memory.quotas.entry(account).or_default();
         readings.retain(|(earlier, _)| earlier.window != quota.window);
@@ -156,5 +185,3 @@ impl Fleet {
         });
     }
 }
-
-const IN_TURN: &str = "waiting runs are let go one by one";

@@ -65,11 +65,20 @@ struct Breaker {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Breakers(BTreeMap<String, Breaker>);
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum BreakerState {
+    Closed,
+    Open,
+    HalfOpen,
+}
+
 /// Field names here are public interface.
 #[derive(Serialize)]
 pub struct BreakerReport {
     pub name: String,
-    pub state: &'static str,
+    pub state: BreakerState,
     pub failures: usize,
     cause: Option<Reason>,
     pub summary: Option<String>,
@@ -86,7 +95,11 @@ impl Breakers {
             let open = breaker.open.as_ref();
             BreakerReport {
                 name: name.clone(),
-                state: open.map_or("closed", |open| if now < open.until { "open" } else { "half_open" }),
+                state: match open {
+                    None => BreakerState::Closed,
+                    Some(open) if now < open.until => BreakerState::Open,
+                    Some(_) => BreakerState::HalfOpen,
+                },
                 failures: breaker.failed.len(),
                 cause: open.map(|open| open.reason),
                 summary: open.map(|open| open.why.clone()),

@@ -11,7 +11,7 @@ mod rate_limit;
 #[cfg(test)]
 mod tests;
 
-pub use breakers::{BreakerReport, Breakers};
+pub use breakers::{BreakerReport, BreakerState, Breakers};
 pub use budgets::SpendQuery;
 pub use cluster::HostState;
 
@@ -57,8 +57,7 @@ struct ConnectedRun {
     member: Member,
     policy: Policy,
     is_admitted: bool,
-    /// `Some` while the run waits for admission.
-    waiting: Option<(Timestamp, Option<String>)>,
+    waiting: Option<admission::Waiting>,
     budget: budgets::BudgetStatus,
 }
 
@@ -99,7 +98,8 @@ impl Fleet {
         let Some(entry) = self.runs.get_mut(run) else { return Vec::new() };
         match message {
             RunMessage::WantsAdmission => {
-                entry.waiting = Some((if entry.is_admitted { now } else { entry.member.launched_at }, None));
+                let since = if entry.is_admitted { now } else { entry.member.launched_at };
+                entry.waiting = Some(admission::Waiting { since, obstacle: None });
             }
             RunMessage::Progressed => self.memory.breakers.close(&breakers::of_command(&entry.member), now),
             RunMessage::ProviderAnswered(said) => {

@@ -78,7 +78,7 @@ pub fn execute(options: Options) -> Result<()> {
         let until = breaker.until.filter(|until| *until > now).map_or_else(|| "-".to_owned(), plain::local_time);
         [
             breaker.name,
-            breaker.state.to_owned(),
+            breaker.state.to_string(),
             breaker.failures.to_string(),
             until,
             excerpt(&breaker.summary.unwrap_or_default(), 100),

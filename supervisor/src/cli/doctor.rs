@@ -27,8 +27,9 @@ pub struct Options {
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 enum Status {
     Ok,
     /// A feature is missing or weaker.
@@ -77,9 +78,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
         print::json(&checks)?;
     } else {
         print::table(checks.iter().flat_map(|check| {
-            let status = serde_json::json!(check.status).as_str().unwrap_or_default().to_owned();
             let fix = check.fix.as_ref().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-            [[status, check.name.clone(), check.summary.clone()]].into_iter().chain(fix)
+            [[check.status.to_string(), check.name.clone(), check.summary.clone()]].into_iter().chain(fix)
         }))?;
     }
     Ok(if checks.iter().any(|check| check.status == Status::Problem) { FAILURE } else { SUCCESS })

@@ -10,7 +10,7 @@ use clap::{ArgGroup, Args};
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Action, Entry, Mode, Opening, RunId};
 use loopwarden_policies::replay::{PolicyReplay, first_stall};
-use loopwarden_policies::{Engine, Policy};
+use loopwarden_policies::{Engine, Loaded, Policy};
 use loopwarden_probes::steps::recording::{Recording, recordings};
 use serde_json::json;
 use std::fs::File;
@@ -70,31 +70,26 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(name)?;
     let mut policy_replay = None;
-    journal::read(&ledger.home.journal(&run.id), 0, |record| match (&record.entry, &mut policy_replay) {
-        (Entry::Opened(opening), None) => {
-            let begin = |loaded: loopwarden_policies::Loaded| {
-                (
-                    loaded.name,
-                    PolicyReplay::new(Engine::for_run(
-                        &Opening { mode: Mode::Enforce, ..*opening.clone() },
-                        loaded.policy,
-                    )),
-                )
-            };
+    journal::read(&ledger.home.journal(&run.id), 0, |record| {
+        if let (Entry::Opened(opening), None) = (&record.entry, &policy_replay) {
+            let enforcing = Opening { mode: Mode::Enforce, ..*opening.clone() };
+            let begin = |loaded: Loaded| (loaded.name, PolicyReplay::new(Engine::for_run(&enforcing, loaded.policy)));
             policy_replay = Some(options.policy.load_for_replay(opening).map(begin));
+        } else if let Some(Ok((_, policy_replay))) = &mut policy_replay {
+            policy_replay.take(&record);
         }
-        (_, Some(Ok((_, policy_replay)))) => policy_replay.take(&record),
-        _ => {}
     })?;
     let (policy, policy_replay) = policy_replay.context("the run's journal has no first record")??;
-    let decisions: Vec<_> =
-        policy_replay.decided.iter().filter_map(|(at, action)| Some((*at, describe(action)?))).collect();
-    let first_stop = decisions.iter().position(|(_, (action, _))| action.starts_with("stop"));
-    let decisions = &decisions[..first_stop.map_or(decisions.len(), |stop| stop + 1)];
+    let mut decided = policy_replay.decided;
+    let first_stop = decided.iter().position(|(_, action)| {
+        matches!(action, Action::StopRun { .. } | Action::StopProcess { .. } | Action::StopTool { .. })
+    });
+    decided.truncate(first_stop.map_or(usize::MAX, |stop| stop + 1));
+    let decisions: Vec<_> = decided.iter().filter_map(|(at, action)| Some((*at, describe(action)?))).collect();
     if options.json {
         let as_json = |(at, (action, summary)): &(Duration, (&str, &str))| json!({ "elapsed_ms": at.as_millis(), "action": action, "summary": summary });
-        let (actions, stopped_at): (Vec<_>, _) =
-            (decisions.iter().map(as_json).collect(), first_stop.map(|stop| decisions[stop].0.as_millis()));
+        let actions: Vec<_> = decisions.iter().map(as_json).collect();
+        let stopped_at = first_stop.map(|stop| decided[stop].0.as_millis());
         return print::json(
             &json!({ "id": run.id, "policy": policy, "actions": actions, "stopped_at_ms": stopped_at, "actual_outcome": run.outcome }),
         );

@@ -5,7 +5,7 @@ use crate::store::ledger::Audience;
 use crate::store::ledger::outbox::DeliveryState;
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_policies::fleet::Breakers;
+use loopwarden_policies::fleet::{BreakerState, Breakers};
 use loopwarden_telemetry::metrics::{Snapshot, catalog};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,7 +36,9 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
         let state = daemon.state();
         let (exports, breakers) = (&state.exports, state.driver.fleet.memory.breakers.report(Timestamp::now()));
         for scope in Breakers::SCOPES {
-            let open = breakers.iter().filter(|breaker| breaker.state != "closed" && breaker.name.starts_with(scope));
+            let open = breakers
+                .iter()
+                .filter(|breaker| breaker.state != BreakerState::Closed && breaker.name.starts_with(scope));
             snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));
         }
         snapshot.set(

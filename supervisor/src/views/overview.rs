@@ -112,9 +112,14 @@ impl Overview {
             State::NeedsHuman => 0,
             State::Stalled => 1,
             State::Throttled | State::Parked | State::Paused => 2,
+            State::Verifying
+            | State::Working
+            | State::WaitingOnTool
+            | State::WaitingOnModel
+            | State::Idle
+            | State::Unknown => 3,
             State::Queued => 4,
             State::Ended => 5,
-            _ => 3,
         };
         runs.sort_by_key(|run| (urgency(run), std::cmp::Reverse(run.ended_at), run.started_at));
         let row = |run: RunReport| Row {

@@ -28,7 +28,9 @@ fn colour(row: &Row) -> Color {
             Color::Yellow
         }
         (None, State::Idle | State::Unknown) => Color::Reset,
-        (None, _) => Color::Cyan,
+        (None, State::Verifying | State::Working | State::WaitingOnTool | State::WaitingOnModel | State::Ended) => {
+            Color::Cyan
+        }
     }
 }
 
