@@ -42,8 +42,8 @@ impl Assignment {
         if !self.issues.is_empty() && !other.issues.is_empty() {
             return self.issues.intersection(&other.issues).next().map(|issue| format!("work on issue {issue}"));
         }
-        let (common, different): (_, Vec<_>) =
-            (self.words.intersection(&other.words).count(), self.words.symmetric_difference(&other.words).collect());
+        let common = self.words.intersection(&other.words).count();
+        let different: Vec<_> = self.words.symmetric_difference(&other.words).collect();
         let is_numbered = different.iter().any(|word| word.contains(|letter: char| letter.is_ascii_digit()));
         (common >= MIN_WORDS && different.len() * 3 <= common && !is_numbered)
             .then(|| "have nearly the same prompt".to_owned())

@@ -78,7 +78,8 @@ impl Objective {
         let bad_share = |(runs, bad): (u32, u32)| (runs > 0).then(|| f64::from(bad) / f64::from(runs));
         let rate = |counts| Some(bad_share(counts)? / (1.0 - self.target));
         let burn = |alert: &BurnAlert| {
-            let (long, threshold) = (within(alert.long), alert.threshold(self));
+            let long = within(alert.long);
+            let threshold = alert.threshold(self);
             let is_over = |rate: f64| rate > threshold + EPSILON;
             // With few runs the short window is often empty, which is no sign of recovery.
             let continues = rate(within(alert.long / 12)).is_none_or(is_over);
@@ -105,7 +106,8 @@ impl Objective {
 
 impl SloStatus {
     pub fn why_spent(&self) -> String {
-        let (runs, window) = (counted(self.runs, "run"), rounded(Duration::from_secs(self.window_seconds)));
+        let runs = counted(self.runs, "run");
+        let window = rounded(Duration::from_secs(self.window_seconds));
         format!("the SLO `{}` has spent its error budget: {} of {runs} in {window} were bad", self.name, self.bad)
     }
 }

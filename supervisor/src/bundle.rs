@@ -27,8 +27,12 @@ pub struct Bundle {
 
 impl Bundle {
     pub fn gather(home: &Home, id: &RunId) -> Result<Self> {
-        let (mut report, mut timeline, mut dropped) = (RunReport::default(), VecDeque::new(), 0);
-        let (mut opening, mut tree, mut screen) = (None, Vec::new(), None);
+        let mut report = RunReport::default();
+        let mut timeline = VecDeque::new();
+        let mut dropped = 0;
+        let mut opening = None;
+        let mut tree = Vec::new();
+        let mut screen = None;
         journal::read(&home.journal(id), 0, |record| {
             report.absorb(record.clone());
             if let Entry::Opened(first) = record.entry {
@@ -42,8 +46,8 @@ impl Bundle {
             }
             dropped += timeline.drain(..timeline.len().saturating_sub(RECORDS_KEPT)).count();
         })?;
-        let (report, opening) =
-            (report.with_observed_round(), opening.context("the run's journal has no first record")?);
+        let report = report.with_observed_round();
+        let opening = opening.context("the run's journal has no first record")?;
         if let Some(pids) = report.pids.filter(|_| report.is_live() && opening.pid_space == processes::pid_space()) {
             tree = Tree::below(pids.keeper).lines();
         }

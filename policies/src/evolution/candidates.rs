@@ -90,10 +90,13 @@ fn loosen(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
             Some((Change::threshold(key, amount), Change::threshold(key, amount).apply_to(loaded).ok()?))
         })
         .collect();
-    let (false_alarms, widest) = (false_stops(runs.iter(), loaded), &rises.last()?.1);
-    (false_alarms.len() >= false_stops(false_alarms.iter().copied(), widest).len() + MIN_RUNS).then_some(())?;
-    let (training, healthy) =
-        (false_stops(split(runs, false), loaded), split(runs, false).filter(|run| run.has_succeeded()).count());
+    let false_alarms = false_stops(runs.iter(), loaded);
+    let widest = &rises.last()?.1;
+    if false_alarms.len() < false_stops(false_alarms.iter().copied(), widest).len() + MIN_RUNS {
+        return None;
+    }
+    let training = false_stops(split(runs, false), loaded);
+    let healthy = split(runs, false).filter(|run| run.has_succeeded()).count();
     let left = |policy: &Loaded| false_stops(training.iter().copied(), policy).len();
     let tolerated = left(widest).max(healthy / HEALTHY_RUNS_FOR_A_FALSE_STOP).min(training.len().checked_sub(1)?);
     let enough = rises.iter().position(|(_, policy)| left(policy) <= tolerated)?;
@@ -113,7 +116,8 @@ fn loosen(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
 fn tighten(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
     let current = threshold(loaded, key)?;
     let healthy = runs.iter().filter(|run| run.has_succeeded()).count();
-    let (false_alarms, falls) = (false_stops(split(runs, false), loaded).len(), [current / 2, current * 3 / 4]);
+    let false_alarms = false_stops(split(runs, false), loaded).len();
+    let falls = [current / 2, current * 3 / 4];
     let has_margin = |amount: &u64| {
         Change::threshold(key, amount * 3 / 4)
             .apply_to(loaded)
@@ -163,9 +167,12 @@ fn advise(runs: &[PastRun], loaded: &Loaded) -> Vec<Candidate> {
         let text = excerpt(&typical.text, 1000);
         let is_new =
             !known.contains(&text) && loaded.policy.advice.iter().all(|advice| advice.cause.as_ref() != Some(cause));
-        (is_new && evidence.len() >= MIN_RUNS && like(typical, true) > 2 * like(typical, false)).then_some(())?;
+        if !is_new || evidence.len() < MIN_RUNS || like(typical, true) <= 2 * like(typical, false) {
+            return None;
+        }
         known.push(text.clone());
-        let (change, about) = (Change::Advice { cause: cause.clone(), about: typical.about, text }, typical.about);
+        let change = Change::Advice { cause: cause.clone(), about: typical.about, text };
+        let about = typical.about;
         change.apply_to(loaded).ok()?;
         let why = format!("{} with the same {about} succeeded after a person's reply", counted(evidence.len(), "run"));
         Some(Candidate { variant: Variant::of(change, loaded), why, evidence, replay: None, held_out: None })

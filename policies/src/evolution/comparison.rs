@@ -34,28 +34,33 @@ pub struct Comparison {
 
 /// The more lenient of this policy and the default, key by key. A failed attempt that even it flags is a loop.
 fn reference(loaded: &Loaded) -> Policy {
-    let (mut lenient, defaults) = (loaded.clone(), Loaded::defaults(String::new()));
-    for key in THRESHOLDS
-        .into_iter()
-        .filter(|key| threshold(loaded, key).is_some_and(|current| Some(current) < threshold(&defaults, key)))
-    {
-        defaults.value(key).map(|value| lenient.set(&format!("{key}={value}")));
+    let mut lenient = loaded.clone();
+    let defaults = Loaded::defaults(String::new());
+    for key in THRESHOLDS {
+        let is_stricter = threshold(loaded, key).is_some_and(|current| Some(current) < threshold(&defaults, key));
+        if is_stricter && let Some(value) = defaults.value(key) {
+            let _ = lenient.set(&format!("{key}={value}"));
+        }
     }
     lenient.policy
 }
 
 impl Score {
     fn of(verdicts: &[(AttemptEnd, StallPoint)]) -> Self {
-        let (mut score, mut waited) = (Self::default(), Duration::ZERO);
+        let mut score = Self::default();
+        let mut waited = Duration::ZERO;
         for (end, stop) in verdicts {
             match (end, stop.is_flagged) {
                 (AttemptEnd::Healthy, false) => continue,
                 (AttemptEnd::Healthy, true) => score.false_stops += 1,
-                (_, true) => (score.loops_caught, waited) = (score.loops_caught + 1, waited + stop.since_evidence),
+                (_, true) => {
+                    score.loops_caught += 1;
+                    waited += stop.since_evidence;
+                }
                 (end, false) => score.loops_unknown += usize::from(*end == AttemptEnd::StoppedForStall),
             }
-            (score.wasted_steps, score.wasted_tokens) =
-                (score.wasted_steps + stop.steps, score.wasted_tokens.saturating_add(stop.tokens));
+            score.wasted_steps += stop.steps;
+            score.wasted_tokens = score.wasted_tokens.saturating_add(stop.tokens);
         }
         let mean = u32::try_from(score.loops_caught).ok().and_then(|count| waited.checked_div(count));
         Self { seconds_to_catch: mean.map(|mean| mean.as_secs_f64()), ..score }
@@ -64,7 +69,8 @@ impl Score {
 
 impl Comparison {
     pub fn of<'a>(runs: impl IntoIterator<Item = &'a PastRun>, current: &Loaded, candidate: &Loaded) -> Self {
-        let (runs, reference): (Vec<_>, _) = (runs.into_iter().collect(), reference(current));
+        let runs: Vec<_> = runs.into_iter().collect();
+        let reference = reference(current);
         let judge = |attempt: &Attempt| {
             let stops = [current, candidate].map(|loaded| attempt.replay(&loaded.policy));
             let counts = match attempt.end {
@@ -88,21 +94,19 @@ impl Comparison {
 
     /// Why the candidate does worse, if it does. Fewer false stops justify catching loops later.
     pub fn regression(&self, may_be_later: bool) -> Option<&'static str> {
-        let (before, after) = (self.current, self.candidate);
+        let before = self.current;
+        let after = self.candidate;
         let is_later = after.wasted_steps > before.wasted_steps
             || after.loops_caught == before.loops_caught && after.seconds_to_catch > before.seconds_to_catch;
-        Some(match () {
-            () if after.false_stops > before.false_stops => "it makes more false stops",
-            () if after.loops_caught + after.loops_unknown < before.loops_caught => {
-                "it misses a loop that is caught now"
-            }
-            () if (is_later || after.loops_unknown > before.loops_unknown)
-                && !may_be_later
-                && after.false_stops == before.false_stops =>
-            {
-                "it catches loops later, and spares no healthy run"
-            }
-            () => return None,
-        })
+        let may_catch_later = may_be_later || after.false_stops < before.false_stops;
+        if after.false_stops > before.false_stops {
+            Some("it makes more false stops")
+        } else if after.loops_caught + after.loops_unknown < before.loops_caught {
+            Some("it misses a loop that is caught now")
+        } else if (is_later || after.loops_unknown > before.loops_unknown) && !may_catch_later {
+            Some("it catches loops later, and spares no healthy run")
+        } else {
+            None
+        }
     }
 }

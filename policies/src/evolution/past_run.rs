@@ -90,7 +90,8 @@ impl Attempt {
 
     pub fn replay(&self, policy: &Policy) -> StallPoint {
         let mut policy_replay = PolicyReplay::new(Engine::new(RunId::default(), policy.clone(), Mode::WatchOnly));
-        let (mut stop, mut evidence_at) = (StallPoint::default(), Duration::ZERO);
+        let mut stop = StallPoint::default();
+        let mut evidence_at = Duration::ZERO;
         for record in &self.records {
             let Entry::Observed(observation) = &record.entry else { continue };
             if stop.is_flagged {
@@ -100,8 +101,8 @@ impl Attempt {
             policy_replay.take(record);
             let flagged_at = policy_replay.decided.drain(..).find(|(_, action)| opens_stall(action)).map(|(at, _)| at);
             stop.since_evidence = flagged_at.unwrap_or(record.elapsed).saturating_sub(evidence_at);
-            (stop.is_flagged, stop.is_final) =
-                (flagged_at.is_some(), flagged_at.is_some() && !observation.is_evidence());
+            stop.is_flagged = flagged_at.is_some();
+            stop.is_final = flagged_at.is_some() && !observation.is_evidence();
             evidence_at = if observation.is_evidence() { record.elapsed } else { evidence_at };
             stop.steps += u64::from(matches!(observation, Observation::StepTaken { .. }));
             if let Observation::TokensUsed { call, .. } = observation {
@@ -171,7 +172,8 @@ impl PastRun {
 
     /// `None` for a run that went well, or that its user ended while it was going well.
     pub fn class(&self, all: &[Self]) -> Option<RunClass> {
-        let (last, result) = (self.attempts.last(), self.report.delivery());
+        let last = self.attempts.last();
+        let result = self.report.delivery();
         let has_stalled = |end| last.is_some_and(|last| last.end == end && last.had_stall);
         let had_nothing_new = || {
             let Some(last) = last.filter(|last| last.end == AttemptEnd::Interrupted) else { return false };

@@ -78,7 +78,8 @@ pub fn scope(loaded: &Loaded) -> String {
 
 impl Variant {
     pub fn of(change: Change, loaded: &Loaded) -> Self {
-        let (scope, lineage) = (loaded.scope.clone(), loaded.variants.clone());
+        let scope = loaded.scope.clone();
+        let lineage = loaded.variants.clone();
         Self { id: short_digest(&serde_json::json!([change, scope, lineage]).to_string()), change, scope, lineage }
     }
 }
@@ -120,7 +121,8 @@ impl Change {
 
     /// The policy with this change.
     pub fn apply_to(&self, loaded: &Loaded) -> Result<Loaded, String> {
-        let ((key, value), mut changed) = (self.setting(loaded)?, loaded.clone());
+        let (key, value) = self.setting(loaded)?;
+        let mut changed = loaded.clone();
         changed.set(&format!("{key}={value}")).map(|()| changed).map_err(|error| error.to_string())
     }
 }

@@ -162,7 +162,8 @@ impl Fleet {
     }
 
     pub(super) fn record_quota(&mut self, run: &RunId, quota: Quota) {
-        let (entry, until) = (&self.runs[run], quota.resets_at.unwrap_or(self.now + QUOTA_READING_TTL));
+        let entry = &self.runs[run];
+        let until = quota.resets_at.unwrap_or(self.now + QUOTA_READING_TTL);
         let account = entry.member.account.clone();
         let reached = |policy: &Policy| {
             let shares = [policy.quota.warn_at, policy.quota.hold_at, policy.quota.park_at];

@@ -122,7 +122,9 @@ impl Breakers {
     pub(super) fn merge(&mut self, agreed: &Self, theirs: &Self) {
         let until = |breaker: Option<&Breaker>| Some(breaker?.open.as_ref()?.until);
         for name in agreed.0.keys().chain(theirs.0.keys()) {
-            let (was, ours, their) = (agreed.0.get(name), self.0.get(name), theirs.0.get(name));
+            let was = agreed.0.get(name);
+            let ours = self.0.get(name);
+            let their = theirs.0.get(name);
             if ours == was || their != was && until(their) > until(ours) {
                 match their {
                     Some(breaker) => self.0.insert(name.clone(), breaker.clone()),
@@ -219,15 +221,9 @@ impl Fleet {
         })
     }
 
-    fn open_breaker(
-        &mut self,
-        run: &RunId,
-        name: &str,
-        (reason, why): (Reason, String),
-        fixed_until: Option<Timestamp>,
-    ) {
-        let (breaker, cooldown) =
-            (self.memory.breakers.0.entry(name.to_owned()).or_default(), self.runs[run].policy.breaker.cooldown);
+    fn open_breaker(&mut self, run: &RunId, name: &str, reason: Reason, why: String, fixed_until: Option<Timestamp>) {
+        let breaker = self.memory.breakers.0.entry(name.to_owned()).or_default();
+        let cooldown = self.runs[run].policy.breaker.cooldown;
         let until = fixed_until.unwrap_or(self.now + cooldown.doubled(breaker.trips));
         breaker.trips += 1;
         let summary = breaker
@@ -263,19 +259,24 @@ impl Fleet {
             if let Some(count) =
                 count.filter(|count| *count >= limit as usize || !self.memory.breakers.is_closed(&name))
             {
-                return self.open_breaker(
-                    run,
-                    &name,
-                    (reason, format!("{} in a row {verb}; the last time, {why}", counted(count, noun))),
-                    None,
-                );
+                let why = format!("{} in a row {verb}; the last time, {why}", counted(count, noun));
+                return self.open_breaker(run, &name, reason, why, None);
             }
         }
     }
 
-    pub(super) fn record_provider_result(&mut self, run: &RunId, account: &str, said: Option<(ProviderError, String)>) {
-        let (name, now, entry) = (of_account(account), self.now, &self.runs[run]);
-        let Some((ProviderError { kind, until }, error)) = said else { return self.memory.breakers.close(&name, now) };
+    pub(super) fn record_provider_result(
+        &mut self,
+        run: &RunId,
+        account: &str,
+        refusal: Option<(ProviderError, String)>,
+    ) {
+        let name = of_account(account);
+        let now = self.now;
+        let entry = &self.runs[run];
+        let Some((ProviderError { kind, until }, error)) = refusal else {
+            return self.memory.breakers.close(&name, now);
+        };
         let limit = self.policies(entry).filter_map(|policy| policy.breaker.provider_errors.0).min();
         let until = until
             .filter(|until| *until > now)
@@ -292,12 +293,13 @@ impl Fleet {
         let is_enough = |count| limit.is_some_and(|limit| count >= limit as usize) || !breakers.is_closed(&name);
         if is_worse || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_passing()) {
             let why = format!("{}: {error}", kind.to_string().replace('_', " "));
-            self.open_breaker(run, &name, (Reason::Provider(kind), why), until);
+            self.open_breaker(run, &name, Reason::Provider(kind), why, until);
         }
     }
 
     pub(super) fn review_breakers(&mut self) {
-        let (now, memory) = (self.now, &mut self.memory);
+        let now = self.now;
+        let memory = &mut self.memory;
         memory.breakers.0.retain(|_, breaker| {
             let is_over = |open: &mut Trip| {
                 let has_survived = open.probe.as_ref().is_some_and(|(_, expires)| now >= *expires);

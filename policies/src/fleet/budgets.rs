@@ -66,10 +66,12 @@ impl Fleet {
     }
 
     pub fn take_answers(&mut self, now: Timestamp, spent: BTreeMap<SpendQuery, Spend>, runs: &[RunId]) -> Vec<Effect> {
-        (self.now, self.spent) = (now, spent);
+        self.now = now;
+        self.spent = spent;
         for run in runs {
             let Some(entry) = self.runs.get(run) else { continue };
-            let (from, currency) = (entry.policy.budget.warn_at.0, &entry.policy.cost.currency.0);
+            let from = entry.policy.budget.warn_at.0;
+            let currency = &entry.policy.cost.currency.0;
             let read = |query: &SpendQuery| self.spent.get(query).copied().unwrap_or_default();
             let levels = self.shared_budgets(entry).flat_map(|(limits, query)| {
                 let burned =
@@ -81,15 +83,16 @@ impl Fleet {
                     .map(move |(share, summary)| (share, summary, query.0.clone()))
             });
             let fullest = levels.max_by(|one, other| one.0.total_cmp(&other.0));
-            let notice = fullest.map(|(share, summary, task)| {
-                let (is_spent, owner) =
-                    (share >= 1.0, task.map(|task| format!("for task {task}, ")).unwrap_or_default());
+            let mut notice = None;
+            if let Some((share, summary, task)) = fullest {
+                let is_spent = share >= 1.0;
+                let owner = task.map(|task| format!("for task {task}, ")).unwrap_or_default();
                 let kind = if is_spent { IncidentKind::Budget } else { IncidentKind::BudgetWarning };
                 // Rounded to minutes, so that the stored state does not change at every reading.
                 let until = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now) + INCIDENT_TTL;
                 self.raise(run, &format!("{owner}{kind}"), kind, &format!("{owner}{summary}"), until);
-                (summary, is_spent)
-            });
+                notice = Some((summary, is_spent));
+            }
             let Some(entry) = self.runs.get_mut(run) else { continue };
             let before =
                 std::mem::replace(&mut entry.budget, BudgetStatus { is_read: true, notice: notice.clone() }).notice;

@@ -70,18 +70,24 @@ impl Fleet {
         let account = self.providers.iter_mut().find_map(|(account, provider)| {
             provider.calls.iter_mut().find(|call| call.run == *run && call.id == id)?.succeeded =
                 Some(trouble.is_none());
-            (provider.successes, provider.answered_at) =
-                (if trouble.is_some() { 0 } else { provider.successes.saturating_add(1) }, now);
+            provider.successes = if trouble.is_some() { 0 } else { provider.successes.saturating_add(1) };
+            provider.answered_at = now;
             Some(account.clone())
         });
-        account.filter(|_| trouble.is_some()).inspect(|account| self.record_provider_result(run, account, trouble));
+        if let Some(account) = account
+            && trouble.is_some()
+        {
+            self.record_provider_result(run, &account, trouble);
+        }
     }
 
     /// A success is known only when the call ends, since an overload may be reported inside a stream.
     pub(super) fn end_call(&mut self, run: &RunId, id: u64, used: Spend) {
         let ended = self.providers.iter_mut().find_map(|(account, provider)| {
             let call = provider.calls.extract_if(.., |call| call.run == *run && call.id == id).next()?;
-            provider.settled.extend((used.calls > 0).then(|| (self.now, run.clone(), used)));
+            if used.calls > 0 {
+                provider.settled.push_back((self.now, run.clone(), used));
+            }
             Some((account.clone(), call.succeeded))
         });
         if let Some((account, Some(true))) = ended.filter(|_| used.calls > 0) {
@@ -91,7 +97,8 @@ impl Fleet {
 
     /// The spend of a task, or of the fleet, that may not be in the ledger yet.
     pub(super) fn unsettled(&self, task: Option<&String>) -> Spend {
-        let (since, is_of) = (self.now - IN_LEDGER_WITHIN, |other: &String| task.is_none_or(|task| task == other));
+        let since = self.now - IN_LEDGER_WITHIN;
+        let is_of = |other: &String| task.is_none_or(|task| task == other);
         let here = self.providers.values().flat_map(|provider| provider.pending(since));
         let here = here.filter(|(run, _)| self.runs.get(run).is_none_or(|peer| is_of(&peer.member.task)));
         let elsewhere = self.usage_elsewhere().filter(|call| call.counts_after(since) && is_of(&call.task));
@@ -143,9 +150,11 @@ impl Fleet {
             let rate = self.rate_of(self.group_limits(entry, on_account, |policy| policy.provider.requests.0));
             let obstacle = self.call_obstacle(entry, &account, call.estimate, on_account);
             let Some(provider) = self.providers.get_mut(&account) else { continue };
-            let held = obstacle.or_else(|| {
-                (!provider.requests.take(rate, now)).then(|| "provider.requests allows no call yet".to_owned())
-            });
+            let held = if obstacle.is_some() || provider.requests.take(rate, now) {
+                obstacle
+            } else {
+                Some("provider.requests allows no call yet".to_owned())
+            };
             let call = &mut provider.calls[index];
             call.sent_at = held.is_none().then_some(now);
             if held.is_none() || call.wait_reason != held {
@@ -162,7 +171,9 @@ impl Fleet {
         estimate: Spend,
         on_account: impl Fn(&Member) -> bool + Copy,
     ) -> Option<String> {
-        let (provider, now, name) = (&self.providers[account], self.now, breakers::of_account(account));
+        let provider = &self.providers[account];
+        let now = self.now;
+        let name = breakers::of_account(account);
         let response_wait = if self.memory.breakers.is_closed(&name) { RESPONSE_WAIT } else { PROBE_RESPONSE_WAIT };
         let unanswered = provider
             .calls
@@ -179,19 +190,18 @@ impl Fleet {
             let wanted = if in_flight > 0 { estimate.tokens } else { 1 };
             used.tokens.saturating_add(wanted) > rate.count.get().into()
         };
-        let reason = match () {
-            () if let Some(open) = self.memory.breakers.holds_calls(&name, now) => return Some(open),
-            () if limit.is_some_and(|limit| in_flight >= self.share_of(limit) as usize) => {
-                "provider.concurrent_calls are in flight"
-            }
-            () if tokens.is_some_and(is_too_many) => "provider.tokens allows no call yet",
-            () if self.must_wait_for_budget(entry, estimate) => {
-                "a shared budget is nearly spent, so calls go one at a time"
-            }
-            () if unanswered.count() > provider.successes => {
-                "an earlier call has yet to show that the provider answers"
-            }
-            () => return None,
+        let reason = if let Some(open) = self.memory.breakers.holds_calls(&name, now) {
+            return Some(open);
+        } else if limit.is_some_and(|limit| in_flight >= self.share_of(limit) as usize) {
+            "provider.concurrent_calls are in flight"
+        } else if tokens.is_some_and(is_too_many) {
+            "provider.tokens allows no call yet"
+        } else if self.must_wait_for_budget(entry, estimate) {
+            "a shared budget is nearly spent, so calls go one at a time"
+        } else if unanswered.count() > provider.successes {
+            "an earlier call has yet to show that the provider answers"
+        } else {
+            return None;
         };
         Some(reason.to_owned())
     }

@@ -78,7 +78,9 @@ impl Fleet {
         let mut admitted = hosts.remove(host).map(|earlier| earlier.admitted).unwrap_or_default();
         // The previous daemon's runs keep their slots until they have had time to reconnect.
         admitted.retain(|member| self.is_incomplete && !self.runs.contains_key(&member.run));
-        breakers.inspect(|theirs| self.memory.breakers.merge(&self.memory.agreed, theirs));
+        if let Some(theirs) = breakers {
+            self.memory.breakers.merge(&self.memory.agreed, &theirs);
+        }
         self.memory.other_hosts = hosts.len().try_into().unwrap_or_default();
         self.memory.raised.entry(TOPIC.to_owned()).and_modify(|until| *until = now);
         self.cluster = Some(Cluster { last_sync: now, others: Some(hosts) });
@@ -94,7 +96,8 @@ impl Fleet {
     pub fn miss_turn(&mut self, now: Timestamp, why: &str) -> Vec<Effect> {
         self.now = now;
         if self.is_cut_off() && (self.own_policy.is_some() || !self.runs.is_empty()) {
-            let (run, share) = (self.runs.keys().next().cloned().unwrap_or_default(), self.sharers());
+            let run = self.runs.keys().next().cloned().unwrap_or_default();
+            let share = self.sharers();
             let summary =
                 format!("Valkey cannot be used ({why}), so this host goes on with 1/{share} of each shared limit");
             self.raise(&run, TOPIC, IncidentKind::Cluster, &summary, now + FORGOTTEN_AFTER);

@@ -102,9 +102,9 @@ impl Fleet {
                 entry.waiting = Some(admission::Waiting { since, obstacle: None });
             }
             RunMessage::Progressed => self.memory.breakers.close(&breakers::of_command(&entry.member), now),
-            RunMessage::ProviderAnswered(said) => {
+            RunMessage::ProviderAnswered(refusal) => {
                 let account = entry.member.account.clone();
-                self.record_provider_result(run, &account, said);
+                self.record_provider_result(run, &account, refusal);
             }
             RunMessage::ProviderErrorRecalled { account, said } => {
                 self.record_provider_result(run, &account, Some(said));

@@ -60,7 +60,9 @@ impl World {
     }
 
     fn end(&mut self, run: &RunId) {
-        self.runs.remove(run).inspect(|(host, _)| self.hosts[*host].leave(run));
+        if let Some((host, _)) = self.runs.remove(run) {
+            self.hosts[host].leave(run);
+        }
         self.admitted.retain(|other| other != run);
         for calls in [&mut self.held, &mut self.in_flight] {
             calls.retain(|(other, _)| other != run);
@@ -194,8 +196,12 @@ proptest! {
         for _ in 0..1000 {
             world.in_flight.clone().iter().for_each(|call| world.answer(call, false));
             let is_done = |run: &&RunId| world.held.iter().chain(&world.in_flight).all(|(other, _)| other != *run);
-            world.admitted.iter().find(is_done).cloned().inspect(|run| world.finish(run, false));
-            (!world.runs.is_empty()).then(|| world.pass(Duration::from_secs(1)));
+            if let Some(run) = world.admitted.iter().find(is_done).cloned() {
+                world.finish(&run, false);
+            }
+            if !world.runs.is_empty() {
+                world.pass(Duration::from_secs(1));
+            }
         }
         prop_assert!(world.runs.is_empty(), "{:?} still wait", world.runs);
         prop_assert!(!has_budget || world.spent.calls <= BUDGET_IN_CALLS, "{} calls", world.spent.calls);

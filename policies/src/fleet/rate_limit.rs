@@ -42,7 +42,8 @@ impl RateLimit {
     /// Takes a permit if one is free. With no rate, one always is.
     pub fn take(&mut self, rate: Option<Rate>, now: Timestamp) -> bool {
         let Some(quota) = rate.and_then(quota) else { return true };
-        let (now, clock) = (now.as_duration().unsigned_abs(), FakeRelativeClock::default());
+        let now = now.as_duration().unsigned_abs();
+        let clock = FakeRelativeClock::default();
         // Cap the backlog at what this rate could cause, in case the rate was slower before or the clock was set back.
         let full_at = Cell::new(self.0.min(Nanos::from(now + quota.burst_size_replenished_in()).into()));
         let limiter = RateLimiter::<_, _, _, NoOpMiddleware<Nanos>>::new(quota, Store(&full_at), clock.clone());

@@ -72,7 +72,8 @@ impl Policy {
     /// `None` for a model with no price.
     #[expect(clippy::cast_precision_loss, reason = "no call has 2^52 tokens")]
     pub fn cost_of(&self, call: &ModelCall) -> Option<Cost> {
-        let (model, currency) = (call.model.as_deref().unwrap_or_default(), self.cost.currency.0.clone());
+        let model = call.model.as_deref().unwrap_or_default();
+        let currency = self.cost.currency.0.clone();
         let converted = || {
             let per_dollar =
                 self.cost.per_dollar.0.map(|rate| rate.0).or(currency.eq_ignore_ascii_case("USD").then_some(1.0))?;

@@ -129,7 +129,8 @@ impl Loaded {
 
     /// Notes the scope of `changes`, and returns the settings of the variants that fit it.
     fn select_variants(&mut self, changes: &[Setting], overlays: Vec<Overlay>) -> Result<Vec<Setting>, PolicyError> {
-        let (mut own, mut learned) = (self.with(changes)?, Vec::new());
+        let mut own = self.with(changes)?;
+        let mut learned = Vec::new();
         self.scope = evolution::scope(&own);
         for overlay in overlays.into_iter().filter(|overlay| overlay.scope == self.scope) {
             let Ok((key, value)) = overlay.change.setting(&own) else { continue };
@@ -155,7 +156,8 @@ impl Loaded {
 
     /// The settings in the `set` table of a `[[match]]` or `[[loop]]` block.
     fn settings_of(&self, kind: &str, set: &Table) -> Result<Vec<Setting>, PolicyError> {
-        let (source, mut settings) = (format!("{}, in a [[{kind}]]", self.source_of(kind)), Vec::new());
+        let source = format!("{}, in a [[{kind}]]", self.source_of(kind));
+        let mut settings = Vec::new();
         if set.contains_key("match") || set.contains_key("loop") {
             return Err(policy_error(source, "`set` can hold neither [[match]] nor [[loop]] blocks"));
         }
@@ -164,7 +166,8 @@ impl Loaded {
     }
 
     fn check_loop(&self, block: &super::loops::Loop) -> Result<(), PolicyError> {
-        let (policy, budget) = (&self.policy, &self.policy.budget);
+        let policy = &self.policy;
+        let budget = &self.policy.budget;
         let has_stop_condition = policy.run.deadline.0.is_some()
             || budget.tokens.0.is_some()
             || budget.cost.0.is_some()

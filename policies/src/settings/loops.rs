@@ -101,17 +101,17 @@ impl Loop {
 
     pub(super) fn problem(&self) -> Option<&'static str> {
         let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
-        Some(match () {
-            () if !self.name.0.chars().all(is_plain) || self.name.0 == "last" => {
-                "needs a name of letters, digits, `-`, `_` and `.`, other than `last`"
-            }
-            () if self.words().is_empty() => "has an empty `command`",
-            () if !self.directory.is_absolute() && !self.directory.starts_with("~") => {
-                "needs a `directory` that starts with / or ~"
-            }
-            () if self.cron.is_some() != self.time_zone.is_some() => "needs `cron` and `time_zone` together",
-            () => return None,
-        })
+        if !self.name.0.chars().all(is_plain) || self.name.0 == "last" {
+            Some("needs a name of letters, digits, `-`, `_` and `.`, other than `last`")
+        } else if self.words().is_empty() {
+            Some("has an empty `command`")
+        } else if !self.directory.is_absolute() && !self.directory.starts_with("~") {
+            Some("needs a `directory` that starts with / or ~")
+        } else if self.cron.is_some() != self.time_zone.is_some() {
+            Some("needs `cron` and `time_zone` together")
+        } else {
+            None
+        }
     }
 
     pub fn next_after(&self, moment: Timestamp) -> Option<Timestamp> {

@@ -79,7 +79,8 @@ pub struct Policy {
 impl Policy {
     /// Whether the fleet may have to hold or refuse its launch.
     pub fn needs_admission(&self) -> bool {
-        let (admission, quota) = (&self.admission, &self.quota);
+        let admission = &self.admission;
+        let quota = &self.quota;
         let counts = [
             admission.runs,
             admission.per_agent,

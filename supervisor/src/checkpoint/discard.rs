@@ -22,10 +22,8 @@ fn checkpoint_ref(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
 }
 
 pub fn remove_ref(run: &RunReport) -> Result<()> {
-    checkpoint_ref(run)?
-        .map(|(index, reference)| index.in_store(&["update-ref", "-d", reference], b""))
-        .transpose()
-        .map(drop)
+    let Some((index, reference)) = checkpoint_ref(run)? else { return Ok(()) };
+    index.in_store(&["update-ref", "-d", reference], b"").map(drop)
 }
 
 /// Fails if a checkpoint has the only copy of some work. A version that was later edited does not count;

@@ -17,7 +17,8 @@ pub fn ensure_possible(run: &RunReport) -> Result<(&Repository, &Baseline)> {
 
 /// Returns what was done, in words.
 pub fn revert(run: &RunReport) -> Result<String> {
-    let ((repository, baseline), deadline) = (ensure_possible(run)?, Instant::now() + TIME_LIMIT);
+    let (repository, baseline) = ensure_possible(run)?;
+    let deadline = Instant::now() + TIME_LIMIT;
     ensure!(run.checkpoint_problem.is_none(), "its last checkpoint failed, so its work could not be kept");
     let index = ScratchIndex::new(repository, deadline)?;
     let result = run
@@ -38,8 +39,8 @@ pub fn revert(run: &RunReport) -> Result<String> {
     let git = |arguments: &[&str], input: &[u8]| {
         command::output(worktree::git(&repository.worktree).args(arguments), input, deadline)
     };
-    let (mut commits, mut paths) =
-        ("", path_list(done.restored.iter().chain(&done.deleted).chain(&done.already_there)));
+    let mut commits = "";
+    let mut paths = path_list(done.restored.iter().chain(&done.deleted).chain(&done.already_there));
     if let Some((base, head)) = baseline.head.as_ref().zip(run.head.as_ref()).filter(|(base, head)| base != head) {
         let count =
             |more: &[&str]| git(&[&["rev-list", "--count", &format!("{base}..{head}")], more, &["--"]].concat(), b"");

@@ -50,7 +50,8 @@ impl Checkpointer {
 
     /// Takes later checkpoints from another worktree.
     pub fn move_to(&mut self, repository: Repository) {
-        (self.repository, self.last) = (repository, None);
+        self.repository = repository;
+        self.last = None;
     }
 
     fn worktree_exists(&self) -> bool {
@@ -114,7 +115,9 @@ impl Checkpointer {
         if occasion == Occasion::Teardown && earlier != tree {
             let deleted =
                 index.in_store(&["diff-tree", "-r", "--name-only", "--diff-filter=D", earlier, &tree], b"")?;
-            std::thread::sleep(if deleted.is_empty() { Duration::ZERO } else { REMOVAL_WAIT });
+            if !deleted.is_empty() {
+                std::thread::sleep(REMOVAL_WAIT);
+            }
         }
         if self.worktree_exists() {
             return Ok(tree);

@@ -36,8 +36,14 @@ pub fn attach(target: &Target) -> Result<()> {
 
 /// Relays keys and output. Returns true if the user detached, and false if the run closed its terminal.
 fn relay(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
-    let (signals, socket, keyboard) = (signals::Receiver::new()?, keeper.get_ref().try_clone()?, stdin());
-    let resize = || console::size().map(|(rows, columns)| control::send(&socket, &Typing::Resize { rows, columns }));
+    let signals = signals::Receiver::new()?;
+    let socket = keeper.get_ref().try_clone()?;
+    let keyboard = stdin();
+    let resize = || {
+        if let Some((rows, columns)) = console::size() {
+            let _ = control::send(&socket, &Typing::Resize { rows, columns });
+        }
+    };
     resize();
     let mut input = Some(keyboard.as_fd());
     loop {
@@ -55,7 +61,7 @@ fn relay(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
         }
         if let Some(received) = signals.take() {
             match received.number {
-                SIGWINCH | SIGCONT => drop(resize()),
+                SIGWINCH | SIGCONT => resize(),
                 _ => return Ok(true),
             }
         }

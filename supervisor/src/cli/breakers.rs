@@ -50,7 +50,8 @@ enum Action {
 }
 
 pub fn execute(options: Options) -> Result<()> {
-    let (home, now) = (Home::locate()?, Timestamp::now());
+    let home = Home::locate()?;
+    let now = Timestamp::now();
     let request = options.action.map(|action| match action {
         Action::Reset { name } => ToDaemon::Reset(name),
         Action::Trip { name, length, reason } => {
@@ -72,9 +73,11 @@ pub fn execute(options: Options) -> Result<()> {
     if options.json {
         return print::json(&breakers);
     }
-    print::table(breakers.is_empty().then(|| ["every breaker is closed".to_owned()]))?;
-    let heading = (!breakers.is_empty()).then(|| ["BREAKER", "STATE", "FAILURES", "UNTIL", "WHY"].map(str::to_owned));
-    print::table(heading.into_iter().chain(breakers.into_iter().map(|breaker| {
+    if breakers.is_empty() {
+        return print::line("every breaker is closed");
+    }
+    let heading = ["BREAKER", "STATE", "FAILURES", "UNTIL", "WHY"].map(str::to_owned);
+    print::table([heading].into_iter().chain(breakers.into_iter().map(|breaker| {
         let until = breaker.until.filter(|until| *until > now).map_or_else(|| "-".to_owned(), plain::local_time);
         [
             breaker.name,

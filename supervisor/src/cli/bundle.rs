@@ -24,5 +24,5 @@ pub fn write(options: &Options) -> Result<()> {
     }
     let file = options.output.clone().unwrap_or_else(|| format!("loopwarden-{}.json", bundle.report.id).into());
     bundle.write(&file)?;
-    print::table([[file.display().to_string()]])
+    print::line(file.display().to_string())
 }

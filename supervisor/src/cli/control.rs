@@ -20,12 +20,13 @@ pub fn ask(target: &Target, request: &Request) -> Result<(RunId, BufReader<UnixS
 pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&target.run)?;
-    let (asked, id) = (control::ask(&ledger.home, &run, &Request::Stop), run.id);
+    let asked = control::ask(&ledger.home, &run, &Request::Stop);
+    let id = run.id;
     if asked.is_err() && Ledger::open()?.find(id.as_str())?.is_live() {
         asked?;
     }
     let run = ended(&id)?;
-    if *json { print::json(&run) } else { print::table([[format!("run {id} has ended: {}", run.status.state_reason)]]) }
+    if *json { print::json(&run) } else { print::line(format!("run {id} has ended: {}", run.status.state_reason)) }
 }
 
 pub fn wait(options: &Reporting) -> Result<Ending> {

@@ -43,12 +43,13 @@ fn show(incidents: &[IncidentReport], as_json: bool) -> Result<()> {
         return print::json(&incidents);
     }
     if incidents.is_empty() {
-        return print::table([["no incidents".to_owned()]]);
+        return print::line("no incidents");
     }
     let row = |incident: &IncidentReport| {
         let more = if incident.runs > 1 { format!(" +{}", incident.runs - 1) } else { String::new() };
         let task = excerpt(incident.task.as_deref().unwrap_or("-"), 30) + &more;
-        let (opened, summary) = (plain::local_time(incident.opened_at), excerpt(&incident.summary, 100));
+        let opened = plain::local_time(incident.opened_at);
+        let summary = excerpt(&incident.summary, 100);
         [
             incident.id.clone(),
             task,

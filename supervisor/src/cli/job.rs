@@ -69,7 +69,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
                 job.id,
                 job.cause.as_ref().map_or(running, |cause| format!("has ended: {}", cause.summary))
             );
-            if options.json { print::json(&job)? } else { print::table([[line]])? }
+            if options.json { print::json(&job)? } else { print::line(line)? }
         }
         Some(Action::Logs(options)) => logs::print(options)?,
         Some(Action::Stop(target)) => control::stop(target)?,
@@ -78,7 +78,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
 }
 
 fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
-    let (policy, id) = (Recorder::policy_of(home, parent)?, RunId::from_random(fastrand::u64(..)));
+    let policy = Recorder::policy_of(home, parent)?;
+    let id = RunId::from_random(fastrand::u64(..));
     let times = [("deadline", policy.job.limit.0.max(FOLLOW_EVERY)), ("grace", policy.run.grace.0)];
     let sets = times
         .map(|(key, time)| format!("run.{key}={}ms", time.as_millis()))
@@ -87,16 +88,17 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
     let mut job = Command::new(std::env::current_exe()?);
     job.args(["run", "--job", id.as_str()]).args(sets.map(|set| format!("--set={set}"))).arg("--").args(command);
     let mut job = job.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    let (began, mut log) = (Instant::now(), Reader::new(&home.path(Folder::Runs, &id)));
+    let began = Instant::now();
+    let mut log = Reader::new(&home.path(Folder::Runs, &id));
     loop {
         let has_ended = job.try_wait()?.is_some();
         stdout().write_all(&log.read()?).and_then(|()| stdout().flush())?;
         if has_ended {
             let job = control::ended(&id)
                 .context("the job could not be recorded; may this process write to the state folder?")?;
-            job.cause
-                .filter(|cause| cause.kind != loopwarden_model::CauseKind::Exited)
-                .inspect(|cause| print_message(&cause.summary));
+            if let Some(cause) = job.cause.filter(|cause| cause.kind != loopwarden_model::CauseKind::Exited) {
+                print_message(&cause.summary);
+            }
             return job.exit.context("the job's end could not be recorded");
         }
         if began.elapsed() >= policy.job.foreground.0

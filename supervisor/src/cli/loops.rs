@@ -63,7 +63,7 @@ pub fn execute(options: &Options) -> Result<()> {
                     "it is queued; `serve` starts it in its turn"
                 });
             }
-            print::table([[run.to_string()]])
+            print::line(run.to_string())
         }
     }
 }
@@ -95,7 +95,7 @@ fn list(loops: &[Loop], as_json: bool) -> Result<()> {
         return print::json(&loops.iter().map(entry).collect::<Vec<_>>());
     }
     if loops.is_empty() {
-        return print::table([["this policy has no [[loop]] block".to_owned()]]);
+        return print::line("this policy has no [[loop]] block");
     }
     let rows = loops.into_iter().map(|(name, next, has_webhook, firings)| {
         let last = firings.first().map(|last| format!("{} at {}", last.state, plain::local_time(last.at)));

@@ -35,8 +35,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
         Action::Outbox if options.json => print::json(&Ledger::open()?.undelivered()?)?,
         Action::Outbox => {
             let rows = Ledger::open()?.undelivered()?;
-            print::table(rows.is_empty().then(|| ["every message has arrived".to_owned()]))?;
-            print::table(
+            print::table_or(
+                "every message has arrived",
                 rows.into_iter()
                     .map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]),
             )?;
@@ -46,7 +46,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
 }
 
 fn test(policy: &Choice, as_json: bool) -> Result<Ending> {
-    let (channels, message) = (Channel::all(&policy.load()?.policy, "test", None), Message::test());
+    let channels = Channel::all(&policy.load()?.policy, "test", None);
+    let message = Message::test();
     ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
     let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));
     let sent = crate::runtime()?.block_on(sent);

@@ -68,7 +68,7 @@ pub fn execute(command: &Command) -> Result<()> {
             print::json(&serde_json::json!({ "valid": error.is_none(), "error": error }))?;
             loaded.map(drop)
         }
-        Command::Check(named) => print::table([[format!("{} is a valid policy", named.load()?.name)]]),
+        Command::Check(named) => print::line(format!("{} is a valid policy", named.load()?.name)),
         Command::Show(named) if named.args.json => {
             let loaded = named.load()?;
             let sources = loaded.settings.iter().map(|setting| (setting.key.clone(), setting.source.clone().into()));
@@ -97,9 +97,11 @@ fn init(file: Option<&Path>, preset: &str) -> Result<()> {
     let path =
         file.map(Path::to_owned).or_else(home::user_policy).context("neither HOME nor LOOPWARDEN_HOME is set")?;
     let write = || {
-        path.parent().map(home::create_private_folder).transpose()?;
+        if let Some(folder) = path.parent() {
+            home::create_private_folder(folder)?;
+        }
         std::fs::File::create_new(&path)?.write_all(text.as_bytes())
     };
     write().with_context(|| format!("cannot create {}", path.display()))?;
-    print::table([[format!("wrote {}", path.display())]])
+    print::line(format!("wrote {}", path.display()))
 }

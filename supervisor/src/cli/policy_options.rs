@@ -78,10 +78,13 @@ impl Choice {
     /// Loads the policy, first rolling back a variant that burns the error budget.
     pub fn load_reviewed(&self, request: &Request<'_>) -> Result<Loaded> {
         let loaded = self.load_for(request)?;
-        let review = || Evolution::new(loaded.clone()).and_then(|evolution| evolution.review()).ok()?;
-        let Some(summary) = (!loaded.variants.is_empty()).then(review).flatten() else { return Ok(loaded) };
-        crate::os::stderr::print_message(summary);
-        self.load_for(request)
+        if !loaded.variants.is_empty()
+            && let Ok(Some(summary)) = Evolution::new(loaded.clone()).and_then(|evolution| evolution.review())
+        {
+            crate::os::stderr::print_message(summary);
+            return self.load_for(request);
+        }
+        Ok(loaded)
     }
 
     fn load_for(&self, request: &Request<'_>) -> Result<Loaded> {

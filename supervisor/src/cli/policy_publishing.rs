@@ -49,12 +49,13 @@ pub fn find_by_prefix<T>(all: Vec<(String, T)>, start: &str) -> Result<Option<(S
 }
 
 fn entry(artifact: &Artifact) -> Value {
-    let (variant, body) = (artifact.variant(), &artifact.body);
+    let variant = artifact.variant();
+    let body = &artifact.body;
     json!({ "id": variant.id, "digest": artifact.id, "publisher": body.publisher, "change": variant.change, "scope": variant.scope, "lineage": variant.lineage, "claimed": body.replay })
 }
 
 fn print_result(args: &PolicyArgs, entry: &Value, line: String) -> Result<()> {
-    if args.json { print::json(entry) } else { print::table([[line]]) }
+    if args.json { print::json(entry) } else { print::line(line) }
 }
 
 fn warn_refused(name: &str, why: &anyhow::Error) {
@@ -91,10 +92,16 @@ pub fn execute(command: &Command) -> Result<()> {
             if args.json {
                 return print::json(&artifacts.iter().map(entry).collect::<Vec<_>>());
             }
-            print::table(artifacts.is_empty().then(|| ["nothing was found".to_owned()]))?;
-            print::table(artifacts.iter().map(|found| {
-                [found.variant().id, format!("by {:.12}", found.body.publisher), found.body.variant.change.to_string()]
-            }))
+            print::table_or(
+                "nothing was found",
+                artifacts.iter().map(|found| {
+                    [
+                        found.variant().id,
+                        format!("by {:.12}", found.body.publisher),
+                        found.body.variant.change.to_string(),
+                    ]
+                }),
+            )
         }
         Command::Import { source, args } => {
             let evolution = args.evolution()?;
@@ -133,8 +140,10 @@ fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
     };
     for (name, bytes) in evolution.store.imports() {
         if artifacts.iter().all(|known| known.id != name) {
-            artifacts
-                .extend(Artifact::read(bytes, Some(&name), &evolution.loaded).map_err(|why| warn_refused(&name, &why)));
+            match Artifact::read(bytes, Some(&name), &evolution.loaded) {
+                Ok(artifact) => artifacts.push(artifact),
+                Err(why) => warn_refused(&name, &why),
+            }
         }
     }
     let past_runs = evolution.past_runs()?;
@@ -149,16 +158,19 @@ fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
     if as_json {
         let merged = assessed.iter().map(|(artifact, assessment)| {
             let mut entry = entry(artifact);
-            (entry["recommended"], entry["reasons"], entry["replay"]) =
-                (assessment.recommended.into(), json!(assessment.reasons), json!(assessment.replay));
+            entry["recommended"] = assessment.recommended.into();
+            entry["reasons"] = json!(assessment.reasons);
+            entry["replay"] = json!(assessment.replay);
             entry
         });
         return print::json(&merged.collect::<Vec<_>>());
     }
-    print::table(assessed.is_empty().then(|| ["nothing has been published or imported".to_owned()]))?;
+    if assessed.is_empty() {
+        return print::line("nothing has been published or imported");
+    }
     assessed.into_iter().try_for_each(|(artifact, assessment)| {
         let verdict = if assessment.recommended { "recommended" } else { "not recommended" };
-        print::table([[format!("{}  {verdict}: {}", artifact.variant().id, artifact.body.variant.change)]])?;
+        print::line(format!("{}  {verdict}: {}", artifact.variant().id, artifact.body.variant.change))?;
         print::table(assessment.reasons.iter().map(|reason| [format!("  {reason}")]))?;
         super::policy_tuning::print_comparisons(assessment.replay.map(|comparison| ("runs", comparison)).as_slice())
     })

@@ -62,7 +62,7 @@ pub fn execute(command: &Command) -> Result<()> {
             if args.json {
                 print::json(&variant)
             } else {
-                print::table([[format!("rolled back {}: {}", variant.id, variant.change)]])
+                print::line(format!("rolled back {}: {}", variant.id, variant.change))
             }
         }
         Command::History(args) => history(&args.evolution()?, args.json),
@@ -85,11 +85,11 @@ fn analyze(past_runs: &[PastRun], as_json: bool) -> Result<()> {
             .collect();
         return print::json(&json!({ "runs": past_runs.len(), "groups": groups }));
     }
-    print::table([[format!(
+    print::line(format!(
         "{} of this policy, {} with trouble",
         counted(past_runs.len(), "run"),
         groups.values().flatten().count()
-    )]])?;
+    ))?;
     print::table(
         groups
             .into_iter()
@@ -124,18 +124,21 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
     let past_runs = evolution.past_runs()?;
     let mut candidates = evolution::suggest(&past_runs, &evolution.loaded);
     candidates.retain(|candidate| !evolution.was_rolled_back(&candidate.variant.change).unwrap_or_default());
-    let (name, runs) = (&evolution.loaded.name, counted(past_runs.len(), "run"));
-    let verdict = match () {
-        () if past_runs.len() < MIN_RUNS => {
-            format!("too little history: {name} has {runs} that ended, and it takes {MIN_RUNS}")
-        }
-        () if candidates.is_empty() => format!(
+    let name = &evolution.loaded.name;
+    let runs = counted(past_runs.len(), "run");
+    let verdict = if past_runs.len() < MIN_RUNS {
+        format!("too little history: {name} has {runs} that ended, and it takes {MIN_RUNS}")
+    } else if candidates.is_empty() {
+        format!(
             "nothing to suggest from {runs}: it takes {MIN_RUNS} with the same trouble, and a change that does no worse"
-        ),
-        () => format!("`loopwarden policy adopt ID` adopts one. {REPLAY_CAVEAT}"),
+        )
+    } else {
+        format!("`loopwarden policy adopt ID` adopts one. {REPLAY_CAVEAT}")
     };
     if as_json {
-        candidates.is_empty().then(|| print_message(verdict));
+        if candidates.is_empty() {
+            print_message(verdict);
+        }
         return print::json(&candidates);
     }
     for candidate in &candidates {
@@ -147,9 +150,9 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
         print_comparisons(
             &comparisons.into_iter().filter_map(|(name, comparison)| Some((name, comparison?))).collect::<Vec<_>>(),
         )?;
-        print::table([[String::new()]])?;
+        print::line("")?;
     }
-    print::table([[verdict]])
+    print::line(verdict)
 }
 
 fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> Result<()> {
@@ -185,13 +188,16 @@ fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> R
     if as_json {
         return print::json(&json!({ "variant": variant, "replay": comparison }));
     }
-    print::table([[format!("adopted {}: {}; `loopwarden policy rollback` takes it back", variant.id, variant.change)]])
+    print::line(format!("adopted {}: {}; `loopwarden policy rollback` takes it back", variant.id, variant.change))
 }
 
 fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
-    let (past_runs, mut rows, mut entries) = (evolution.past_runs()?, Vec::new(), Vec::new());
+    let past_runs = evolution.past_runs()?;
+    let mut rows = Vec::new();
+    let mut entries = Vec::new();
     for adoption in evolution.history()? {
-        let (variant, mut entry) = (&adoption.variant, json!(adoption));
+        let variant = &adoption.variant;
+        let mut entry = json!(adoption);
         let used_variant = |past_run: &&PastRun| {
             let was_told =
                 if let Change::Advice { text, .. } = &variant.change { past_run.was_told(text) } else { true };
@@ -206,7 +212,9 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
             None if evolution.loaded.variants.contains(&variant.id) => ("in_force", String::new()),
             None => ("suspended", ": the policy's own thresholds have changed, or its publisher is denied".to_owned()),
         };
-        (entry["state"], entry["runs"], entry["succeeded"]) = (state.into(), runs.into(), succeeded.into());
+        entry["state"] = state.into();
+        entry["runs"] = runs.into();
+        entry["succeeded"] = succeeded.into();
         entries.push(entry);
         let results = format!("{succeeded} of {} succeeded", counted(runs, "run"));
         rows.push([
@@ -220,8 +228,7 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
     if as_json {
         return print::json(&entries);
     }
-    print::table(rows.is_empty().then(|| ["nothing has been adopted".to_owned()]))?;
-    print::table(rows)
+    print::table_or("nothing has been adopted", rows)
 }
 
 /// Inside a run, prints that run's advice unless a policy is named.

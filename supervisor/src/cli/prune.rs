@@ -31,10 +31,7 @@ pub fn prune(options: &Options) -> Result<()> {
         return print::json(&pruned);
     }
     print::table(pruned.kept.iter().map(|kept| [format!("kept {}: {}", kept.id, kept.reason)]))?;
-    let (verb, runs) = (if options.dry_run { "would remove" } else { "removed" }, counted(pruned.removed.len(), "run"));
-    print::table([[format!(
-        "{verb} {runs} with {}, leaving {}",
-        bytes(pruned.freed_bytes),
-        bytes(pruned.remaining_bytes)
-    )]])
+    let verb = if options.dry_run { "would remove" } else { "removed" };
+    let runs = counted(pruned.removed.len(), "run");
+    print::line(format!("{verb} {runs} with {}, leaving {}", bytes(pruned.freed_bytes), bytes(pruned.remaining_bytes)))
 }

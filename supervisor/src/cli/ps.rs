@@ -28,7 +28,7 @@ pub fn print(runs: &[RunReport], as_json: bool, if_none: &str) -> Result<()> {
         return print::json(&runs);
     }
     if runs.is_empty() {
-        return print::table([[if_none.to_owned()]]);
+        return print::line(if_none);
     }
     let heading = ["RUN", "TASK", "STATE", "FOR", "STARTED", "WHY"].map(str::to_owned);
     print::table([heading].into_iter().chain(runs.iter().map(row)))

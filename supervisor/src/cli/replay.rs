@@ -48,7 +48,8 @@ fn replay_steps(file: &Path, policy: &Policy, as_json: bool) -> Result<()> {
     ensure!(recordings.peek().is_some(), "{name} holds no steps");
     for recording in recordings {
         let Recording { id, steps } = recording.with_context(|| name.clone())?;
-        let (id, count) = (id.unwrap_or_else(|| name.clone().into()), steps.len());
+        let id = id.unwrap_or_else(|| name.clone().into());
+        let count = steps.len();
         let (stalled_at, verdict) =
             first_stall(Engine::new(RunId::default(), policy.clone(), Mode::Enforce), steps).unzip();
         if as_json {
@@ -60,7 +61,7 @@ fn replay_steps(file: &Path, policy: &Policy, as_json: bool) -> Result<()> {
         } else {
             let found = stalled_at.zip(verdict).map(|(step, verdict)| format!("at step {step} of {count}, {verdict}"));
             let id = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
-            print::table([[format!("{id}: {}", found.unwrap_or_else(|| format!("no stall in {count} steps")))]])?;
+            print::line(format!("{id}: {}", found.unwrap_or_else(|| format!("no stall in {count} steps"))))?;
         }
     }
     Ok(())
@@ -95,7 +96,7 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
         );
     }
     let verb = if decisions.is_empty() { "would have done nothing" } else { "would have done this" };
-    print::table([[format!("In run {}, policy {policy} {verb}", run.id)]])?;
+    print::line(format!("In run {}, policy {policy} {verb}", run.id))?;
     print::table(decisions.iter().map(|(at, (action, summary))| {
         [format!("  after {}", rounded(*at)), action.replace('_', " "), (*summary).to_owned()]
     }))?;
@@ -103,9 +104,7 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
         || "is still live".to_owned(),
         |outcome| format!("was {outcome} after {}", plain::span(run.started_at, run.ended_at)),
     );
-    print::table([[format!(
-        "The real run {actual}. A replay cannot know what would have followed a different action."
-    )]])
+    print::line(format!("The real run {actual}. A replay cannot know what would have followed a different action."))
 }
 
 fn describe(action: &Action) -> Option<(&'static str, &str)> {

@@ -36,10 +36,12 @@ enum Format {
 }
 
 fn parse_since(text: &str) -> Result<Timestamp> {
-    let (now, zone) = (Timestamp::now(), TimeZone::system());
+    let now = Timestamp::now();
+    let zone = TimeZone::system();
     let local = |when: civil::DateTime| zone.to_timestamp(when).ok();
     let last_time = || {
-        let (time, today) = (civil::Time::strptime("%H:%M", text).ok()?, zone.to_datetime(now).date());
+        let time = civil::Time::strptime("%H:%M", text).ok()?;
+        let today = zone.to_datetime(now).date();
         local(today.to_datetime(time))
             .filter(|at| *at <= now)
             .or_else(|| local(today.yesterday().ok()?.to_datetime(time)))
@@ -113,8 +115,8 @@ fn document(report: &PeriodReport) -> Document {
             money(&task.costs),
         ]
     });
-    let (section, endings) =
-        (|title, columns, rows| Section { title, columns, rows }, &["Task", "Run", "Outcome", "Saved in", "Why"]);
+    let section = |title, columns, rows| Section { title, columns, rows };
+    let endings = &["Task", "Run", "Outcome", "Saved in", "Why"];
     let mut sections = vec![
         section("Needs a decision", &["Incident", "Task", "Kind", "What"], decisions.collect()),
         section("Delivered", &["Task", "Outcome", "Branch", "Uncommitted", "Commits"], delivered.collect()),

@@ -60,8 +60,9 @@ pub fn restore(options: &Options) -> Result<Ending> {
                 .into_iter()
                 .flat_map(|(label, paths)| paths.iter().map(move |path| [label.to_owned(), path.clone()])),
         )?;
-        let (count, place) = (counted(restored.len() + deleted.len(), "change"), target.display());
-        print::table([[format!("{count} restored in {place}; {} already there", already_there.len())]])?;
+        let count = counted(restored.len() + deleted.len(), "change");
+        let place = target.display();
+        print::line(format!("{count} restored in {place}; {} already there", already_there.len()))?;
     }
     if newer.is_empty() {
         return Ok(SUCCESS);

@@ -34,7 +34,7 @@ pub fn print_token(policy: &Choice) -> Result<()> {
         Some(secret) => secrets::reveal("serve.token", secret),
         None => daemon::made_token(&Home::locate()?),
     };
-    print::table([[token?]])
+    print::line(token?)
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -9,16 +9,18 @@ pub fn list(options: &JsonFlag) -> Result<()> {
     if options.json {
         return print::json(&sessions);
     }
-    print::table(sessions.is_empty().then(|| ["Agent Orchestrator lists no live session".to_owned()]))?;
-    print::table(sessions.into_iter().map(|listed| {
-        let state = match listed.state {
-            SessionState::Supervised => format!("supervised by run {}", listed.run.unwrap_or_default()),
-            SessionState::Bypassed => {
-                format!("bypassed the shim; `loopwarden watch {}` observes it", listed.pid.unwrap_or_default())
-            }
-            SessionState::Ghost => "a ghost: it has no live agent".to_owned(),
-            SessionState::Starting => "starting".to_owned(),
-        };
-        [listed.session, state]
-    }))
+    print::table_or(
+        "Agent Orchestrator lists no live session",
+        sessions.into_iter().map(|listed| {
+            let state = match listed.state {
+                SessionState::Supervised => format!("supervised by run {}", listed.run.unwrap_or_default()),
+                SessionState::Bypassed => {
+                    format!("bypassed the shim; `loopwarden watch {}` observes it", listed.pid.unwrap_or_default())
+                }
+                SessionState::Ghost => "a ghost: it has no live agent".to_owned(),
+                SessionState::Starting => "starting".to_owned(),
+            };
+            [listed.session, state]
+        }),
+    )
 }

@@ -97,8 +97,8 @@ fn on_path(name: &str) -> Vec<PathBuf> {
 
 pub fn execute(options: &Options) -> Result<()> {
     let home = Home::locate()?;
-    let (registry, only_folder) =
-        (home.state.join("shims.json"), options.dir.as_ref().map(std::path::absolute).transpose()?);
+    let registry = home.state.join("shims.json");
+    let only_folder = options.dir.as_ref().map(std::path::absolute).transpose()?;
     let mut shims: Vec<Shim> = read_json(&registry).unwrap_or_default();
     shims.retain(|shim| is_shim(&shim.path));
     let is_in_folder = |shim: &Shim| only_folder.as_ref().is_none_or(|folder| shim.path.parent() == Some(folder));
@@ -177,11 +177,18 @@ fn list(mut shims: Vec<Shim>, as_json: bool) -> Result<()> {
     if as_json {
         return print::json(&shims);
     }
-    print::table(shims.is_empty().then(|| ["no shims".to_owned()]))?;
-    print::table(shims.iter().map(|shim| {
-        let state = if shim.active { "active" } else { "not first on PATH" };
-        [shim.name.clone(), state.to_owned(), shim.policy.clone().unwrap_or_default(), shim.path.display().to_string()]
-    }))?;
+    print::table_or(
+        "no shims",
+        shims.iter().map(|shim| {
+            let state = if shim.active { "active" } else { "not first on PATH" };
+            [
+                shim.name.clone(),
+                state.to_owned(),
+                shim.policy.clone().unwrap_or_default(),
+                shim.path.display().to_string(),
+            ]
+        }),
+    )?;
     let is_covered = |name: &str| shims.iter().any(|shim| shim.active && shim.name == name);
     // The newest is last.
     let hidden = shims
@@ -213,7 +220,8 @@ pub fn is_circling() -> bool {
 pub fn become_real(command: &[OsString]) -> Ending {
     let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     // A wrapper that looks its own name up again would find the shim for ever.
-    let (own, passes) = (format!("{},", std::process::id()), std::env::var(PASSES).unwrap_or_default());
+    let own = format!("{},", std::process::id());
+    let passes = std::env::var(PASSES).unwrap_or_default();
     let passes = own.repeat(passes.matches(&own).count() + 1);
     let why = if passes.len() > own.len() * MAX_PASSES {
         "it leads back to its shim".to_owned()

@@ -46,7 +46,8 @@ pub fn execute(options: &Options) -> Result<()> {
         let is_known = objectives.iter().any(|objective| objective.name == *name);
         ensure!(is_known, "this policy has no SLO called `{name}`; give the --policy that has it");
         ensure!(!reason.trim().is_empty(), "an override needs a reason");
-        let (at, by) = (Timestamp::now(), super::user());
+        let at = Timestamp::now();
+        let by = super::user();
         let record = Override { at, until: at + length.0, by, reason: redact::quote(reason, 500) };
         Ledger::open_on_disk(&Home::locate()?)?.record_override(name, &record)?;
     }
@@ -55,7 +56,7 @@ pub fn execute(options: &Options) -> Result<()> {
         return print::json(&reports);
     }
     if reports.is_empty() {
-        return print::table([["this policy has no [[slo]] block; the least is `objective = \"90%\"`".to_owned()]]);
+        return print::line("this policy has no [[slo]] block; the least is `objective = \"90%\"`");
     }
     let heading = ["SLO", "OBJECTIVE", "WINDOW", "RUNS", "BAD", "BUDGET LEFT", "BURN 1H", "6H", "3D", "STATE"];
     print::table(

@@ -60,7 +60,8 @@ impl Publisher {
     pub fn sign(&self, variant: Variant, replay: Option<Comparison>) -> Result<Artifact> {
         let body = Body { format: FORMAT, publisher: self.id(), variant, replay };
         let raw = serde_json::value::to_raw_value(&body)?;
-        let (id, signature) = (id_of(&raw), Some(const_hex::encode(self.0.sign(raw.get().as_bytes()))));
+        let id = id_of(&raw);
+        let signature = Some(const_hex::encode(self.0.sign(raw.get().as_bytes())));
         Ok(Artifact { id, body, bytes: (serde_json::to_string(&Envelope { body: raw, signature })? + "\n").into() })
     }
 }
@@ -74,7 +75,8 @@ impl Artifact {
     pub fn read(bytes: Vec<u8>, name: Option<&str>, loaded: &Loaded) -> Result<Self> {
         ensure!(bytes.len() <= MAX_SIZE, TOO_LARGE);
         let Envelope { body: raw, signature } = serde_json::from_slice(&bytes).context("it is no artifact")?;
-        let (loose, id): (serde_json::Value, _) = (serde_json::from_str(raw.get())?, id_of(&raw));
+        let loose: serde_json::Value = serde_json::from_str(raw.get())?;
+        let id = id_of(&raw);
         ensure!(
             loose["format"] == FORMAT,
             "it has format {}, and this loopwarden reads format {FORMAT}",
@@ -90,7 +92,8 @@ impl Artifact {
         ensure!(name.is_none_or(|name| name == id), "it was tampered with: its content does not match its name");
         let body: Body = serde_json::from_str(raw.get()).context("it is not compatible")?;
         // Normalize the key, or a denied publisher could get through by writing it in capitals.
-        let (body, settings) = (Body { publisher: const_hex::encode(key), ..body }, &loaded.policy.evolution);
+        let body = Body { publisher: const_hex::encode(key), ..body };
+        let settings = &loaded.policy.evolution;
         ensure!(settings.deny.iter().all(|denied| denied.0 != body.publisher), "its publisher is in evolution.deny");
         ensure!(
             settings.allow.is_empty() || settings.allow.iter().any(|allowed| allowed.0 == body.publisher),

@@ -47,7 +47,8 @@ pub struct Assessment {
 impl Evolution {
     pub fn new(loaded: Loaded) -> Result<Self> {
         ensure!(loaded.policy.evolution.enabled, "this policy does not learn; set `enabled = true` under [evolution]");
-        let (home, identity) = (Home::locate()?, identity(&loaded.name, &std::env::current_dir().unwrap_or_default()));
+        let home = Home::locate()?;
+        let identity = identity(&loaded.name, &std::env::current_dir().unwrap_or_default());
         Ok(Self { store: Store::of(&home), ledger: Ledger::open_on_disk(&home)?, identity, loaded })
     }
 
@@ -62,7 +63,8 @@ impl Evolution {
 
     pub fn past_runs(&self) -> Result<Vec<PastRun>> {
         let read = |run: RunReport| {
-            let (path, mut records) = (self.ledger.home.journal(&run.id), Vec::new());
+            let path = self.ledger.home.journal(&run.id);
+            let mut records = Vec::new();
             path.metadata().ok().filter(|found| found.len() <= MAX_JOURNAL_SIZE)?;
             journal::read(&path, 0, |record| records.push(record)).ok()?;
             PastRun::read(records)
@@ -172,7 +174,9 @@ impl Evolution {
     }
 
     pub fn assess(&self, artifact: &Artifact, past_runs: &[PastRun]) -> Result<Assessment> {
-        let (variant, mut reasons, mut recommended) = (&artifact.body.variant, Vec::new(), true);
+        let variant = &artifact.body.variant;
+        let mut reasons = Vec::new();
+        let mut recommended = true;
         let mut weigh = |is_good: bool, good: String, bad: String| {
             recommended &= is_good;
             reasons.push(if is_good { good } else { bad });
@@ -197,8 +201,9 @@ impl Evolution {
                 weigh(false, String::new(), format!("there are only {} runs here to try it on", comparison.runs));
             }
             Ok(Some(comparison)) => {
-                let (before, after, regression) =
-                    (comparison.current.false_stops, comparison.candidate.false_stops, comparison.regression(false));
+                let before = comparison.current.false_stops;
+                let after = comparison.candidate.false_stops;
+                let regression = comparison.regression(false);
                 let good = format!(
                     "on {} runs here it makes {after} false stops in place of {before}, and misses no loop",
                     comparison.runs

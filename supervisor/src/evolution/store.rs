@@ -83,8 +83,9 @@ impl Store {
 pub fn overlays(loaded: &Loaded) -> Vec<Overlay> {
     let identity = super::identity(&loaded.name, &std::env::current_dir().unwrap_or_default());
     let adoptions = Home::locate().and_then(|home| Store::of(&home).adoptions());
-    let adoptions = adoptions
-        .inspect_err(|error| crate::os::stderr::print_message(format_args!("no variant is in force: {error:#}")));
+    if let Err(error) = &adoptions {
+        crate::os::stderr::print_message(format_args!("no variant is in force: {error:#}"));
+    }
     let is_denied = |publisher: &String| loaded.policy.evolution.deny.iter().any(|denied| denied.0 == *publisher);
     let is_adopted = |adoption: &Adoption| {
         adoption.policy == identity

@@ -18,7 +18,10 @@ fn costs<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Vec<Cost> {
 fn add_cost(sums: &mut Vec<Cost>, run: &RunReport) {
     let Some(cost) = run.usage.as_ref().and_then(|usage| usage.cost.as_ref()) else { return };
     match sums.iter_mut().find(|sum| sum.currency == cost.currency) {
-        Some(sum) => (sum.amount, sum.notional) = (sum.amount + cost.amount, sum.notional || cost.notional),
+        Some(sum) => {
+            sum.amount += cost.amount;
+            sum.notional |= cost.notional;
+        }
         None => sums.push(cost.clone()),
     }
 }

@@ -89,8 +89,11 @@ impl Totals {
 
 impl Overview {
     pub fn read(ledger: &Ledger) -> Result<Self> {
-        let (at, since) = (Timestamp::now(), Timestamp::now() - WINDOW);
-        let (mut runs, mut totals, mut took) = (Vec::new(), Totals::default(), Vec::new());
+        let at = Timestamp::now();
+        let since = Timestamp::now() - WINDOW;
+        let mut runs = Vec::new();
+        let mut totals = Totals::default();
+        let mut took = Vec::new();
         ledger.visit_since(since, |run| {
             if run.is_inner() {
                 return;
@@ -100,7 +103,9 @@ impl Overview {
                 Some(result) if result.has_succeeded => took.push(result.took.as_secs()),
                 result => totals.failed += usize::from(result.is_some()),
             }
-            (runs.len() < totals.live + MAX_ENDED).then(|| runs.push(run));
+            if runs.len() < totals.live + MAX_ENDED {
+                runs.push(run);
+            }
         })?;
         took.sort_unstable();
         totals.delivered = took.len();

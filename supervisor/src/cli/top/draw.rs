@@ -71,9 +71,8 @@ fn row(run: &Row) -> widgets::Row<'static> {
 }
 
 pub fn all(frame: &mut Frame<'_>, top: &Top) {
-    let (overview, rule) = (&top.overview, |title: String| {
-        Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title)
-    });
+    let overview = &top.overview;
+    let rule = |title: String| Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title);
     let waiting = u16::try_from(overview.incidents.len()).unwrap_or(u16::MAX).min(MAX_INCIDENTS);
     let heights = [Length(1), Length(waiting + waiting.min(1)), Fill(1), Length(3), Length(1)];
     let [head, needs, runs, detail, foot] = Layout::vertical(heights).areas(frame.area());

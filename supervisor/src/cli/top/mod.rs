@@ -84,7 +84,8 @@ impl Top {
             if read_at.elapsed() >= READ_EVERY {
                 crate::recovery::close_all(&self.ledger.home);
                 self.ledger.catch_up()?;
-                (self.overview, read_at) = (Overview::read(&self.ledger)?, Instant::now());
+                self.overview = Overview::read(&self.ledger)?;
+                read_at = Instant::now();
             }
         }
     }
@@ -99,7 +100,9 @@ impl Top {
             }
             (InputMode::Reply(_), KeyCode::Esc) => {}
             (InputMode::Reply(mut text), code) => {
-                (code == KeyCode::Backspace).then(|| text.pop());
+                if code == KeyCode::Backspace {
+                    text.pop();
+                }
                 text.extend(code.as_char());
                 self.mode = InputMode::Reply(text);
             }
