@@ -234,3 +234,24 @@ fn calls_near_a_shared_budget_go_one_at_a_time_and_a_spent_one_refuses() {
         (2, vec!["budget_warning".to_owned(), "budget".to_owned()])
     );
 }
+
+#[test]
+fn a_new_run_does_not_overtake_runs_that_wait_for_the_release_gap() {
+    let mut harness = Harness::new("admission.runs=3 admission.release_every=5s");
+    for run in 1..=5 {
+        harness.launch(run, "a");
+    }
+    harness.end(1).end(2).end(3).until(2).launch(6, "a").until(20);
+    assert_eq!(harness.started()[3..], [(4, 1), (5, 6), (6, 11)]);
+}
+
+#[test]
+fn what_other_releases_read_keeps_its_field_names() {
+    let mut fleet = Fleet::default();
+    fleet.memory.breakers.trip("task:a", String::new(), at(9));
+    assert_eq!(serde_json::json!(fleet.memory)["breakers"]["task:a"]["open"]["is_firm"], true);
+    assert!(serde_json::json!(HostState::default())["placed"].is_array());
+    for (second, state) in [(0, "open"), (9, "half_open")] {
+        assert_eq!(serde_json::json!(fleet.memory.breakers.report(at(second)))[0]["state"], state);
+    }
+}
