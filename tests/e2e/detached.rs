@@ -30,7 +30,7 @@ fn attach_shows_the_screen_types_and_leaves() {
     terminal.type_in("hello\r");
     terminal.expect("heard hello at 24 80");
     terminal.type_in("\x1d");
-    terminal.expect("which goes on");
+    terminal.expect("which is still running");
     terminal.expect_status(0);
     terminal.type_in("loopwarden attach last\n");
     terminal.expect("heard hello");

@@ -69,7 +69,7 @@ fn one_home_learns_and_publishes_and_another_imports_replays_adopts_and_rolls_ba
     let second = with_history(&policy);
     assert_eq!(column(&second.json("policy search steps"), "id"), [id(&published)]);
     second.sh(&format!("loopwarden policy import {}", id(&published)));
-    assert_has(second.sh("loopwarden policy recommend"), "on 6 runs here it makes 0 false stops in place of 5");
+    assert_has(second.sh("loopwarden policy recommend"), "on 6 runs here it makes 0 false stops instead of 5");
     assert_eq!(steps(&second), 3);
     let replay = second.json(&format!("policy adopt {}", id(&published)))["replay"].take();
     let figures =
@@ -105,7 +105,7 @@ fn the_automatic_mode_needs_trust_the_same_scope_a_sound_replay_and_no_rollback(
     let third = Sandbox::with_policy(&policy);
     held(&third, &trusting, "only 0 runs");
     (0..5).for_each(|_| run(&third, 30, "exit 1"));
-    held(&third, &trusting, "catches loops later, and spares no healthy run");
+    held(&third, &trusting, "catches loops later, and avoids no false stop");
     assert_has(refusal(&third, &format!("policy import {0}x", id(&published))), "no such id");
     third.sh(&format!("loopwarden policy import {}", id(&published)));
     assert_has(refusal(&third, &format!("policy adopt {}", id(&published))), "does worse");
@@ -126,7 +126,7 @@ fn a_bad_artifact_is_refused_with_its_reason_and_changes_nothing() {
         (good.replace(":8", ":9"), "tampered"),
         (good.split(",\"signature").next().unwrap().to_owned() + "}", "not signed"),
         (good.clone() + &" ".repeat(20_000), "over 16 KiB"),
-        (good[..40].to_owned(), "no artifact"),
+        (good[..40].to_owned(), "not a policy artifact"),
         (signed(2, json!({})), "format 2"),
         (signed(1, json!({ "kind": "script" })), "not compatible"),
         (threshold("mediator.command", json!("sh")), "may change only"),

@@ -83,8 +83,8 @@ fn a_loop_that_could_run_for_ever_or_is_unclear_is_refused() {
         ("directory = '/'", "has no stop condition"),
         ("directory = 'here'\nset.budget.calls = 9", "starts with / or ~"),
         ("directory = '/'\ncron = '0 7 * * *'", "`cron` and `time_zone` together"),
-        ("directory = '/'\ncron = '0 25 * * *'", "is no schedule"),
-        ("directory = '/'\ntime_zone = 'Berlin'", "is no time zone"),
+        ("directory = '/'\ncron = '0 25 * * *'", "is not a cron schedule"),
+        ("directory = '/'\ntime_zone = 'Berlin'", "is not a time zone"),
     ] {
         sandbox.write("loops.toml", format!("[[loop]]\nname = 'a'\ncommand = 'true'\n{keys}"));
         assert_has(text(&sandbox.loopwarden("policy check loops.toml").stderr), complaint);

@@ -107,7 +107,7 @@ fn a_revert_undoes_only_the_runs_changes_and_keeps_them() {
     let head = sandbox.sh("echo mine >notes; git rev-parse HEAD");
     sandbox.run("", &format!("echo two >tracked.txt; {COMMIT}; echo new >new; echo new >edited"));
     let done = sandbox.sh("echo later >edited; loopwarden reject last --revert");
-    assert_has(done, "having changed since: edited");
+    assert_has(done, "because they changed later: edited");
     assert_eq!(sandbox.sh("git rev-parse HEAD"), head);
     assert_eq!(
         sandbox.sh("git status --short | xargs; cat tracked.txt notes edited"),

@@ -39,7 +39,7 @@ fn a_shim_never_finds_itself_or_replaces_a_program() {
     sandbox.sh("loopwarden run -- agent");
     assert_eq!(runs(&sandbox), 2);
     assert_eq!(sandbox.sh("second/missing; echo $?"), "127");
-    assert_has(text(&sandbox.loopwarden("shim install --dir ../bin agent").stderr), "exists and is no shim");
+    assert_has(text(&sandbox.loopwarden("shim install --dir ../bin agent").stderr), "exists and is not a shim");
     assert_has(text(&sandbox.loopwarden("shim uninstall --dir ../bin agent").stderr), "no shim called agent");
     for wrapper in ["exec agent", "agent; exit $?"] {
         sandbox.install("agent", &format!("#!/bin/sh\n{wrapper}"));

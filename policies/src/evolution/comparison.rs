@@ -104,7 +104,7 @@ impl Comparison {
         } else if after.loops_caught + after.loops_unknown < before.loops_caught {
             Some("it misses a loop that is caught now")
         } else if (is_later || after.loops_unknown > before.loops_unknown) && !may_catch_later {
-            Some("it catches loops later, and spares no healthy run")
+            Some("it catches loops later, and avoids no false stop")
         } else {
             None
         }

@@ -100,7 +100,7 @@ impl Change {
                 let current = threshold(loaded, key).ok_or_else(|| format!("this policy has `{key}` off"))?;
                 let (range, bounds) = match key.as_str() {
                     STEPS => (STEP_RANGE, "from 3 to 50"),
-                    _ => (current.div_ceil(4)..=MAX_PATIENCE_MS, "from a quarter of its present time to 4h"),
+                    _ => (current.div_ceil(4)..=MAX_PATIENCE_MS, "from a quarter of its current value to 4h"),
                 };
                 let is_valid = amount(key, value).is_some_and(|amount| range.contains(&amount));
                 is_valid
@@ -108,7 +108,7 @@ impl Change {
                     .ok_or_else(|| format!("a variant may set `{key}` {bounds}, and not to {value}"))
             }
             Self::Advice { text, .. } if !is_plain(text) => {
-                Err(format!("advice is one line of 1 to {MAX_ADVICE_CHARS} visible characters"))
+                Err(format!("advice must be one line of 1 to {MAX_ADVICE_CHARS} visible characters"))
             }
             Self::Advice { cause, about, text } => {
                 let new = Advice { cause: Some(cause.clone()), about: Some(*about), text: text.clone() };

@@ -23,7 +23,7 @@ pub enum Obstacle {
     #[strum(to_string = "{0}")]
     Limit(String),
     /// Only `admission.release_every` holds the run.
-    #[strum(to_string = "waiting runs are let go one by one")]
+    #[strum(to_string = "queued runs start one at a time (admission.release_every)")]
     ReleaseGap,
 }
 

@@ -250,8 +250,9 @@ impl Fleet {
         let entry = &self.runs[run];
         let Some(limit) = self.policies(entry).filter_map(|policy| policy.breaker.failures.0).min() else { return };
         let (member, settings) = (entry.member.clone(), entry.policy.breaker.clone());
-        let of_command = at_start
-            .then(|| (of_command(&member), member.task.clone(), Reason::StartsFail, "task", "could not start it"));
+        let of_command = at_start.then(|| {
+            (of_command(&member), member.task.clone(), Reason::StartsFail, "task", "failed to start the command")
+        });
         for (name, failed_id, reason, noun, verb) in
             of_command.into_iter().chain([(of_task(&member), run.to_string(), Reason::CrashLoop, "run", "failed")])
         {

@@ -193,13 +193,13 @@ impl Fleet {
         let reason = if let Some(open) = self.memory.breakers.holds_calls(&name, now) {
             return Some(open);
         } else if limit.is_some_and(|limit| in_flight >= self.share_of(limit) as usize) {
-            "provider.concurrent_calls are in flight"
+            "provider.concurrent_calls is reached"
         } else if tokens.is_some_and(is_too_many) {
             "provider.tokens allows no call yet"
         } else if self.must_wait_for_budget(entry, estimate) {
             "a shared budget is nearly spent, so calls go one at a time"
         } else if unanswered.count() > provider.successes {
-            "an earlier call has yet to show that the provider answers"
+            "waiting for the provider to answer an earlier call"
         } else {
             return None;
         };

@@ -79,7 +79,7 @@ impl Layers {
             if depth == MAX_EXTENDS_DEPTH {
                 return Err(policy_error(
                     place,
-                    format!("`extends` goes in a circle, or more than {MAX_EXTENDS_DEPTH} deep"),
+                    format!("`extends` forms a cycle, or is more than {MAX_EXTENDS_DEPTH} files deep"),
                 ));
             }
             self.push_preset_or_file(Path::new(reference), file.parent().unwrap_or(file), place, depth + 1)?;

@@ -72,8 +72,9 @@ impl TryFrom<String> for Schedule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let cron =
-            text.parse().map_err(|error| format!("`{text}` is no schedule, such as \"0 7 * * 1-5\": {error}"))?;
+        let cron = text
+            .parse()
+            .map_err(|error| format!("`{text}` is not a cron schedule, such as \"0 7 * * 1-5\": {error}"))?;
         Ok(Self(cron, text))
     }
 }
@@ -87,7 +88,9 @@ impl TryFrom<String> for Zone {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        TimeZone::get(name.trim()).map(Self).map_err(|_| format!("`{name}` is no time zone, such as \"Europe/Berlin\""))
+        TimeZone::get(name.trim())
+            .map(Self)
+            .map_err(|_| format!("`{name}` is not a time zone, such as \"Europe/Berlin\""))
     }
 }
 

@@ -85,7 +85,7 @@ impl TryFrom<RawObjective> for Objective {
         let kind = raw.kind.unwrap_or(Kind::Success);
         let target = raw.objective.ok_or("an SLO needs `objective`, the share of good runs, such as \"90%\"")?.0;
         if target <= 0.0 || target >= 1.0 {
-            return Err("`objective` lies between 0% and 100%, or there is no budget to spend");
+            return Err("`objective` must be above 0% and below 100%");
         }
         let within = raw.within.and_then(|limit| limit.0);
         if within.is_some() != (kind == Kind::Latency) {
@@ -115,7 +115,7 @@ impl TryFrom<RawObjective> for Objective {
 impl Objective {
     pub fn of_success(target: f64) -> Self {
         Self::try_from(RawObjective { objective: Some(Share(target)), ..RawObjective::default() })
-            .expect("the caller's share is fit")
+            .expect("the target is between 0 and 1")
     }
 
     pub fn covers(&self, agent: AgentKind, label: &str) -> bool {
@@ -144,7 +144,7 @@ impl TryFrom<Vec<Objective>> for Objectives {
 
     fn try_from(all: Vec<Objective>) -> Result<Self, String> {
         if all.len() > MAX_OBJECTIVES {
-            return Err(format!("a policy may have {MAX_OBJECTIVES} SLOs"));
+            return Err(format!("a policy may have at most {MAX_OBJECTIVES} SLOs"));
         }
         match all.iter().find(|one| all.iter().filter(|other| other.name == one.name).count() > 1) {
             Some(duplicate) => Err(format!("two SLOs are called `{}`; give each a `name`", duplicate.name)),

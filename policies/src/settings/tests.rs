@@ -24,7 +24,7 @@ fn a_mistake_names_the_line_and_what_was_meant() {
         ("[[run]]\ngrace = \"1s\"", "p.toml:1: `run` is a section, written [run]"),
         ("[run]\nextends = \"ci\"", "p.toml:2: `extends` belongs at the top"),
         ("extends = \"overnite\"", "p.toml:1: unknown preset `overnite`; did you mean `overnight`?"),
-        ("extends = \"p.toml\"", "p.toml:1: `extends` goes in a circle"),
+        ("extends = \"p.toml\"", "p.toml:1: `extends` forms a cycle"),
         ("[run]\r\ngrace = 5", "p.toml:2: `run.grace`: expected a time with a unit"),
         ("[run]\ndeadline = \"30M\"", "p.toml:2: `run.deadline`: `M` could be minutes or months"),
         ("[run]\ndeadline = \"0s\"", "p.toml:2: `run.deadline`: zero could mean"),

@@ -266,7 +266,7 @@ impl TryFrom<Value> for Secret {
         match ["env", "file"].map(|key| value.get(key).map(Value::as_str)) {
             [Some(Some(name)), None] => Ok(Self::Variable(name.to_owned())),
             [None, Some(Some(path))] => Ok(Self::File(path.into())),
-            _ => Err("a secret is written { env = \"NAME\" } or { file = \"PATH\" }, and never as itself"),
+            _ => Err("a secret is written { env = \"NAME\" } or { file = \"PATH\" }, never as plain text"),
         }
     }
 }

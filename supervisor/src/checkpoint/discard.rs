@@ -67,7 +67,7 @@ pub fn ensure_copied(run: &RunReport) -> Result<()> {
     }
     let unreachable =
         lines(&[&["rev-list", "-1", &format!("{reference}^@"), "--not"], &history[..], &["--"]].concat())?;
-    ensure!(unreachable.is_empty(), "{reference} is all that leads to commit {}", unreachable.concat());
+    ensure!(unreachable.is_empty(), "{reference} is the only ref that reaches commit {}", unreachable.concat());
     Ok(())
 }
 

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 const TIME_LIMIT: Duration = Duration::from_mins(10);
 
 pub fn ensure_possible(run: &RunReport) -> Result<(&Repository, &Baseline)> {
-    let why = "its changes cannot be told from earlier ones: a baseline is taken only in git, under [scope], [risk], [[verify]] or retries";
+    let why =
+        "the run has no baseline to undo to: one is recorded only in git, under [scope], [risk], [[verify]] or retries";
     run.repository.as_ref().zip(run.baseline.as_ref()).context(why)
 }
 
@@ -26,7 +27,7 @@ pub fn revert(run: &RunReport) -> Result<String> {
         .last()
         .map(|last| &last.commit)
         .or(run.head.as_ref())
-        .context("what it left behind was not recorded")?;
+        .context("the run's final state was not recorded")?;
     let reference = format!("refs/loopwarden-rejected/{}", run.id);
     index.in_store(&["update-ref", &reference, result], b"")?;
     let before = match baseline.uncommitted.as_ref().or(baseline.head.as_ref()) {
@@ -53,7 +54,7 @@ pub fn revert(run: &RunReport) -> Result<String> {
             paths.extend(git(&["diff", "--name-only", "--no-renames", "-z", base, head, "--"], b"")?);
             ", and its commits are off the branch"
         } else {
-            "; its commits stay, being pushed or built on, so the undoing is uncommitted"
+            "; its commits were pushed or built on, so they stay and the undo is uncommitted"
         };
     }
     if !paths.is_empty() {
@@ -63,7 +64,7 @@ pub fn revert(run: &RunReport) -> Result<String> {
     let kept = if kept.is_empty() {
         String::new()
     } else {
-        format!("; left as they are, having changed since: {}", kept.join(", "))
+        format!("; not undone, because they changed later: {}", kept.join(", "))
     };
     Ok(format!(
         "{} undone{commits}; {reference} keeps the work{kept}",

@@ -27,7 +27,7 @@ pub fn attach(target: &Target) -> Result<()> {
     }
     drop(raw);
     print_message(if has_detached? {
-        format!("left run {id}, which goes on")
+        format!("detached from run {id}, which is still running")
     } else {
         format!("run {id} closed its terminal")
     });

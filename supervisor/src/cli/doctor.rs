@@ -92,12 +92,12 @@ fn sweep() -> Check {
         return failed(Status::Warning, "sweep", summary, "read docs/macos.md");
     }
     if processes::proc_is_ours() && crate::os::platform::become_subreaper().is_ok() {
-        return passed("sweep", "subreapers work, and /proc shows our processes");
+        return passed("sweep", "subreapers work, and /proc matches this pid namespace");
     }
     failed(
         Status::Problem,
         "sweep",
-        "no process can be proven ours, so no run will start",
+        "a run's processes cannot be identified, so no run will start",
         "mount /proc for this pid namespace",
     )
 }

@@ -95,7 +95,7 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
         stdout().write_all(&log.read()?).and_then(|()| stdout().flush())?;
         if has_ended {
             let job = control::ended(&id)
-                .context("the job could not be recorded; may this process write to the state folder?")?;
+                .context("the job could not be recorded; check that the state folder is writable")?;
             if let Some(cause) = job.cause.filter(|cause| cause.kind != loopwarden_model::CauseKind::Exited) {
                 print_message(&cause.summary);
             }
@@ -107,7 +107,7 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
         {
             let limit = rounded(policy.job.limit.0);
             print_message(format_args!(
-                "still running, for {limit} at most: `loopwarden job status {id}`, and likewise `logs` and `stop`"
+                "still running, for {limit} at most; use `loopwarden job status {id}`, `job logs` or `job stop`"
             ));
             writeln!(stdout(), "{id}")?;
             return Ok(SUCCESS);

@@ -58,9 +58,9 @@ pub fn execute(options: &Options) -> Result<()> {
         (Some(run), _) => {
             if is_repeat || firing.state == "waiting" {
                 crate::os::stderr::print_message(if is_repeat {
-                    "this event has come before"
+                    "this event id has already fired the loop"
                 } else {
-                    "it is queued; `serve` starts it in its turn"
+                    "the run is queued; `serve` starts it when the loop's earlier runs have ended"
                 });
             }
             print::line(run.to_string())

@@ -36,7 +36,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
         Action::Outbox => {
             let rows = Ledger::open()?.undelivered()?;
             print::table_or(
-                "every message has arrived",
+                "every message has been delivered",
                 rows.into_iter()
                     .map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]),
             )?;

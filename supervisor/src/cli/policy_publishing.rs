@@ -44,7 +44,7 @@ pub enum Command {
 pub fn find_by_prefix<T>(all: Vec<(String, T)>, start: &str) -> Result<Option<(String, T)>> {
     let mut found = all.into_iter().filter(|(id, _)| !start.is_empty() && id.starts_with(start));
     let first = found.next();
-    ensure!(found.next().is_none(), "several ids start with {start}; type more of it");
+    ensure!(found.next().is_none(), "several ids start with {start}; type more of the id");
     Ok(first)
 }
 

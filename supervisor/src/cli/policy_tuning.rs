@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 const REPLAY_CAVEAT: &str =
-    "Replay cannot know what would have followed a stop, made or spared. Advice is judged by the runs that get it.";
+    "A replay cannot know what would have followed a different decision, and cannot test advice.";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -116,7 +116,7 @@ pub fn print_comparisons(comparisons: &[(&str, Comparison)]) -> Result<()> {
         ]
         .map(|(runs, policy, score)| [vec![runs, policy.to_owned()], column(score, comparison).into()].concat())
     });
-    let heading = ["", "", "FALSE STOPS", "LOOPS CAUGHT", "TIME TO CATCH", "SPENT IN VAIN"].map(str::to_owned).into();
+    let heading = ["", "", "FALSE STOPS", "LOOPS CAUGHT", "TIME TO CATCH", "WASTED"].map(str::to_owned).into();
     print::table([heading].into_iter().chain(rows).filter(|_| !comparisons.is_empty()))
 }
 
@@ -127,10 +127,10 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
     let name = &evolution.loaded.name;
     let runs = counted(past_runs.len(), "run");
     let verdict = if past_runs.len() < MIN_RUNS {
-        format!("too little history: {name} has {runs} that ended, and it takes {MIN_RUNS}")
+        format!("too little history: {name} has {runs} that ended, and needs {MIN_RUNS}")
     } else if candidates.is_empty() {
         format!(
-            "nothing to suggest from {runs}: it takes {MIN_RUNS} with the same trouble, and a change that does no worse"
+            "nothing to suggest from {runs}: a suggestion needs {MIN_RUNS} with the same problem, and a change that does no worse"
         )
     } else {
         format!("`loopwarden policy adopt ID` adopts one. {REPLAY_CAVEAT}")
@@ -188,7 +188,7 @@ fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> R
     if as_json {
         return print::json(&json!({ "variant": variant, "replay": comparison }));
     }
-    print::line(format!("adopted {}: {}; `loopwarden policy rollback` takes it back", variant.id, variant.change))
+    print::line(format!("adopted {}: {}; `loopwarden policy rollback` undoes it", variant.id, variant.change))
 }
 
 fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
@@ -249,6 +249,6 @@ pub fn advice(args: &PolicyArgs) -> Result<()> {
             printable(&advice.text)
         )]
     };
-    let title = if policy.advice.is_empty() { "There is no advice." } else { "# What has cured failures before" };
+    let title = if policy.advice.is_empty() { "There is no advice." } else { "# What has fixed failures before" };
     print::table([[title.to_owned()]].into_iter().chain(policy.advice.iter().map(item)))
 }

@@ -117,7 +117,7 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         Action::StartAttempt { .. } => Some(("start_again", "the agent is given the failure")),
         Action::Send { .. } => Some(("send", "the agent is told at its prompt")),
         Action::Verify => Some(("verify", "the agent claims to be done")),
-        Action::AskMediator { .. } => Some(("ask_mediator", "retries have not cured it")),
+        Action::AskMediator { .. } => Some(("ask_mediator", "retries have not fixed the failure")),
         Action::ResolveIncident { .. }
         | Action::AwaitAdmission { .. }
         | Action::Thaw

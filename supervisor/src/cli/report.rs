@@ -122,7 +122,7 @@ fn document(report: &PeriodReport) -> Document {
         section("Delivered", &["Task", "Outcome", "Branch", "Uncommitted", "Commits"], delivered.collect()),
         section("Died", endings, report.died.iter().map(ending).collect()),
         section("Backlog, by cause", &["Runs", "Cause", "Tasks", "Fix"], backlog.collect()),
-        section("Ended otherwise", endings, report.other.iter().map(ending).collect()),
+        section("Other endings", endings, report.other.iter().map(ending).collect()),
         section("Swept", &["Task", "Processes", "Commands"], swept.collect()),
         section("Time and money", &["Task", "Runs", "Time", "Tokens", "Cost"], tasks.collect()),
     ];

@@ -54,7 +54,7 @@ pub fn restore(options: &Options) -> Result<Ending> {
             &serde_json::json!({ "directory": directory, "restored": restored, "deleted": deleted, "already_there": already_there, "newer": newer }),
         )?;
     } else {
-        let labelled = [("restored", &restored), ("deleted", &deleted), ("kept, being newer", &newer)];
+        let labelled = [("restored", &restored), ("deleted", &deleted), ("kept (newer)", &newer)];
         print::table(
             labelled
                 .into_iter()
@@ -80,7 +80,7 @@ pub fn claim(run: &RunReport) -> Result<()> {
         return Ok(());
     };
     let here = worktree::discover(&std::env::current_dir()?)
-        .context("this is no git worktree, so the checkpoint has no place here")?;
+        .context("cannot restore the checkpoint: the current directory is not in a git worktree")?;
     let mut is_built_on = worktree::git(&here.worktree);
     is_built_on.args(["merge-base", "--is-ancestor", &format!("{}^", checkpoint.commit), "HEAD"]);
     ensure!(

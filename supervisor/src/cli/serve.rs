@@ -85,7 +85,7 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
     let differs = std::fs::read(&path).is_ok_and(|present| present != content.as_bytes());
     ensure!(
         options.force || !differs,
-        "{} exists and differs; --force replaces it, and --print shows with what",
+        "{} exists and differs; --force replaces it, and --print shows the new content",
         path.display()
     );
     let write = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, &content));

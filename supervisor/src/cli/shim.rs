@@ -144,14 +144,17 @@ fn install(folder: &Path, options: &Choice, names: &[String]) -> Result<Vec<Shim
     for path in names.iter().map(|name| folder.join(name)) {
         ensure!(
             path.symlink_metadata().is_err() || is_shim(&path),
-            "{} exists and is no shim; choose another --dir",
+            "{} exists and is not a shim; choose another --dir",
             path.display()
         );
     }
     let supervisor = std::env::current_exe()?;
     let write = |name: &String| {
-        let values =
-            [supervisor.to_str().context("our own path is not UTF-8")?, name, policy.as_deref().unwrap_or_default()];
+        let values = [
+            supervisor.to_str().context("loopwarden's own path is not UTF-8")?,
+            name,
+            policy.as_deref().unwrap_or_default(),
+        ];
         let [supervisor, own_name, own_policy] = values.map(|value| shlex::try_quote(value).unwrap_or_default());
         let settings = format!("supervisor={supervisor} name={own_name} policy={own_policy}");
         fs::create_dir_all(folder)?;

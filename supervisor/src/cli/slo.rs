@@ -56,7 +56,7 @@ pub fn execute(options: &Options) -> Result<()> {
         return print::json(&reports);
     }
     if reports.is_empty() {
-        return print::line("this policy has no [[slo]] block; the least is `objective = \"90%\"`");
+        return print::line("this policy has no [[slo]] block; add one with `objective = \"90%\"`");
     }
     let heading = ["SLO", "OBJECTIVE", "WINDOW", "RUNS", "BAD", "BUDGET LEFT", "BURN 1H", "6H", "3D", "STATE"];
     print::table(

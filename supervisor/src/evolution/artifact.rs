@@ -46,11 +46,12 @@ impl Publisher {
     pub fn own(store: &Store) -> Result<Self> {
         let path = store.folder.join("publisher.key");
         create_once(&path, || {
-            Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new()).map_err(|_| anyhow!("no key can be made"))
+            Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
+                .map_err(|_| anyhow!("cannot generate a signing key"))
         })?;
         Ed25519KeyPair::from_pkcs8(&std::fs::read(&path)?)
             .map(Self)
-            .map_err(|why| anyhow!("{} is no key: {why}", path.display()))
+            .map_err(|why| anyhow!("{} is not a valid signing key: {why}", path.display()))
     }
 
     pub fn id(&self) -> String {
@@ -74,7 +75,8 @@ impl Artifact {
     /// Fails with the reason if this policy refuses the artifact. `name` is the id under which it was found.
     pub fn read(bytes: Vec<u8>, name: Option<&str>, loaded: &Loaded) -> Result<Self> {
         ensure!(bytes.len() <= MAX_SIZE, TOO_LARGE);
-        let Envelope { body: raw, signature } = serde_json::from_slice(&bytes).context("it is no artifact")?;
+        let Envelope { body: raw, signature } =
+            serde_json::from_slice(&bytes).context("it is not a policy artifact")?;
         let loose: serde_json::Value = serde_json::from_str(raw.get())?;
         let id = id_of(&raw);
         ensure!(

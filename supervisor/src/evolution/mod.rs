@@ -46,7 +46,10 @@ pub struct Assessment {
 
 impl Evolution {
     pub fn new(loaded: Loaded) -> Result<Self> {
-        ensure!(loaded.policy.evolution.enabled, "this policy does not learn; set `enabled = true` under [evolution]");
+        ensure!(
+            loaded.policy.evolution.enabled,
+            "evolution is off in this policy; set `enabled = true` under [evolution]"
+        );
         let home = Home::locate()?;
         let identity = identity(&loaded.name, &std::env::current_dir().unwrap_or_default());
         Ok(Self { store: Store::of(&home), ledger: Ledger::open_on_disk(&home)?, identity, loaded })
@@ -205,7 +208,7 @@ impl Evolution {
                 let after = comparison.candidate.false_stops;
                 let regression = comparison.regression(false);
                 let good = format!(
-                    "on {} runs here it makes {after} false stops in place of {before}, and misses no loop",
+                    "on {} runs here it makes {after} false stops instead of {before}, and misses no loop",
                     comparison.runs
                 );
                 weigh(regression.is_none(), good, format!("on the runs here {}", regression.unwrap_or_default()));

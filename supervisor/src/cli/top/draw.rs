@@ -111,7 +111,7 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
     frame.render_widget(Paragraph::new(why).wrap(Wrap { trim: true }).block(rule(title)), detail);
     let prompt = match &top.mode {
         InputMode::ConfirmStop => format!("Stop {task}? Its work is saved first. y/n").bold(),
-        InputMode::Reply(text) => format!("Reply to {task} (Enter sends, Esc leaves): {}█", printable(text)).bold(),
+        InputMode::Reply(text) => format!("Reply to {task} (Enter sends, Esc cancels): {}█", printable(text)).bold(),
         InputMode::Browse if top.notice.is_empty() => {
             "↑↓ choose   r reply   x acknowledge   a attach   s stop   q quit".dim()
         }
