@@ -55,7 +55,7 @@ fn a_label_with_no_run_goes_before_one_that_has_some() {
     let sandbox = Sandbox::new();
     for (task, label) in [("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")] {
         launch(&sandbox, task, &format!("--set admission.runs=2 --label {label}"));
-        sandbox.run_when(task, "its turn", |run| run["attempts"] == 1 || run["state"] == "queued");
+        sandbox.run_when(task, "admission", |run| run["attempts"] == 1 || run["state"] == "queued");
     }
     sandbox.write("a1", "");
     eventually("b1", || sandbox.read("started").contains("b1").then_some(()));

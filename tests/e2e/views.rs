@@ -73,7 +73,7 @@ fn top_replies_attaches_and_stops() {
     top.type_in("a");
     top.expect("hello-from-inside");
     top.type_in("\x1d");
-    top.expect("goes");
+    top.expect("detached");
     top.type_in("sy");
     assert_eq!(sandbox.json("wait login")["cause"]["kind"], "requested");
     top.type_in("q");

@@ -42,7 +42,7 @@ fn places_and_tasks_are_shared_and_outlive_a_daemon() {
     assert_eq!(launch(&other, "b")["attempts"], 1);
     assert_has(&launch(&other, "c")["state_reason"], "admission.runs allows 2 runs at once");
     one.sh("loopwarden stop a");
-    other.run_when("c", "its turn", |run| run["attempts"] == 1);
+    other.run_when("c", "admission", |run| run["attempts"] == 1);
     assert_eq!(one.sh(&format!("grep -rl {PASSWORD} ../state; true")), "");
 }
 
@@ -70,7 +70,7 @@ fn a_breaker_counts_every_hosts_failures_and_any_host_resets_it() {
     breaker_on(&one, "state", "open".into());
     assert_has(&launch(&one, "a")["state_reason"], "the breaker task:a is open");
     other.sh("loopwarden breakers reset task:a");
-    one.run_when("a", "its turn", |run| run["attempts"] == 1);
+    one.run_when("a", "admission", |run| run["attempts"] == 1);
 }
 
 #[test]
@@ -116,5 +116,5 @@ fn without_valkey_each_host_keeps_to_its_share_and_says_so() {
     signal(valkey.pid("pid"), Signal::SIGCONT);
     eventually("the incident's end", || one.open_kinds().is_empty().then_some(()));
     other.sh("loopwarden stop b");
-    one.run_when("d", "its turn", |run| run["attempts"] == 1);
+    one.run_when("d", "admission", |run| run["attempts"] == 1);
 }

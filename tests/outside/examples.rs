@@ -25,7 +25,7 @@ fn tmux_with_worktrees() {
     let (sandbox, _provider) = scripted([]);
     sandbox.sh("$EXAMPLES/tmux-worktrees.sh 12 15");
     for task in ["issue-12", "issue-15"] {
-        assert_eq!(sandbox.run_when(task, "its turn", |run| run["model_calls"] == 1)["branch"], task);
+        assert_eq!(sandbox.run_when(task, "its first model call", |run| run["model_calls"] == 1)["branch"], task);
     }
 }
 
