@@ -48,16 +48,16 @@ enum Action {
 }
 
 pub fn execute(options: &Options) -> Result<Ending> {
-    let enclosing_run = || {
+    let surrounding = || {
         let home = Home::locate()?;
         let parent =
             run::live_parent(&home, &crate::store::secrets::variable).context("`job` works only inside a run")?;
         anyhow::Ok((home, parent))
     };
     match &options.action {
-        None => return enclosing_run().and_then(|(home, parent)| start(&home, &parent, &options.command)),
+        None => return surrounding().and_then(|(home, parent)| start(&home, &parent, &options.command)),
         Some(Action::List { json }) => {
-            let (parent, mut runs) = (enclosing_run()?.1, Ledger::open()?.runs(true)?);
+            let (parent, mut runs) = (surrounding()?.1, Ledger::open()?.runs(true)?);
             runs.retain(|run| run.parent.as_ref() == Some(&parent));
             ps::print(&runs, *json, "no jobs")?;
         }

@@ -49,8 +49,8 @@ pub fn execute(options: &Options) -> Result<()> {
         .with_context(|| format!("this policy has no [[loop]] called `{name}`; `loopwarden loop list` lists its loops, and --policy names another"))?;
     let payload = payload.as_deref().map(read).transpose()?;
     let event = event.clone().unwrap_or_else(|| format!("{} at {}", super::user(), Timestamp::now()));
-    let (ledger, policy_arguments) = (Ledger::open_on_disk(&Home::locate()?)?, options.policy.arguments()?);
-    let (firing, is_repeat) = Starter::new(&ledger, &policy_arguments)?.fire(definition, &event, payload.as_deref())?;
+    let (ledger, choice) = (Ledger::open_on_disk(&Home::locate()?)?, options.policy.arguments()?);
+    let (firing, is_repeat) = Starter::new(&ledger, &choice)?.fire(definition, &event, payload.as_deref())?;
     match (&firing.run, &firing.problem) {
         (_, Some(problem)) => bail!("the loop {name} could not start: {problem}"),
         (None, _) => bail!("the loop {name} was skipped, since its last run was still live"),
