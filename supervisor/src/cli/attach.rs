@@ -2,7 +2,8 @@
 
 use super::Target;
 use super::control::ask;
-use crate::ipc::control::{self, Request, Typing};
+use crate::ipc::control::{Request, Typing};
+use crate::ipc::framing;
 use crate::keeper::SCREEN_RESET;
 use crate::os::console::{self, RawMode};
 use crate::os::stderr::print_message;
@@ -41,7 +42,7 @@ fn relay(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
     let keyboard = stdin();
     let resize = || {
         if let Some((rows, columns)) = console::size() {
-            let _ = control::send(&socket, &Typing::Resize { rows, columns });
+            let _ = framing::send(&socket, &Typing::Resize { rows, columns });
         }
     };
     resize();
@@ -70,7 +71,7 @@ fn relay(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
             let length = nix::unistd::read(&keyboard, &mut keys).unwrap_or(0);
             let keys = &keys[..length];
             let detach_at = (0..length).find(|at| DETACH_KEYS.iter().any(|key| keys[*at..].starts_with(key)));
-            let _ = control::send(&socket, &Typing::Keys(keys[..detach_at.unwrap_or(length)].to_vec()));
+            let _ = framing::send(&socket, &Typing::Keys(keys[..detach_at.unwrap_or(length)].to_vec()));
             if detach_at.is_some() {
                 return Ok(true);
             }

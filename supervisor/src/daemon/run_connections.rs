@@ -2,13 +2,13 @@
 
 use super::access::Access;
 use super::{Daemon, api, background, cluster, exports, notifications};
-use crate::ipc::control::LONGEST_MESSAGE;
 use crate::ipc::daemon::{FromDaemon, Hello, ToDaemon, Welcome};
+use crate::ipc::framing;
 use anyhow::Result;
 use loopwarden_policies::{Loaded, Policy};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc::unbounded_channel;
@@ -26,17 +26,15 @@ pub async fn welcome(daemon: Arc<Daemon>, socket: UnixListener) {
 /// `None` once the line has closed.
 async fn receive(line: &mut BufReader<OwnedReadHalf>) -> Option<ToDaemon> {
     loop {
-        let mut message = Vec::new();
-        (&mut *line).take(LONGEST_MESSAGE).read_until(b'\n', &mut message).await.ok().filter(|length| *length > 0)?;
         // A newer run may say things that this daemon does not know.
-        if let Ok(message) = serde_json::from_slice(&message) {
+        if let Some(message) = framing::decode(&framing::read_frame(line).await?) {
             return Some(message);
         }
     }
 }
 
 async fn send(line: &mut OwnedWriteHalf, message: &FromDaemon) -> Result<()> {
-    Ok(line.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await?)
+    Ok(line.write_all(&framing::encode(message)?).await?)
 }
 
 async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {

@@ -1,12 +1,12 @@
 //! The socket on which a keeper takes commands. Only the run's user can reach its folder.
 
+use super::framing::{receive, send};
 use crate::os::platform::by_short_path;
 use crate::store::home::{Folder, Home};
 use anyhow::{Context, Result, anyhow, bail};
 use loopwarden_model::{AgentId, Answer, RunReport};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
@@ -15,7 +15,6 @@ pub const SOCKET: &str = "control.sock";
 /// The most bytes in a message for an agent. It must fit in one argument of a command line.
 pub const LONGEST_TEXT: usize = 100_000;
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-pub const LONGEST_MESSAGE: u64 = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,19 +54,6 @@ pub enum Typing {
 
 pub fn listen(folder: &Path) -> io::Result<UnixListener> {
     by_short_path(folder, SOCKET, UnixListener::bind)
-}
-
-pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    stream.write_all(&line)
-}
-
-/// `None` once the other side has gone, or talks nonsense.
-pub fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> Option<T> {
-    let mut line = Vec::new();
-    stream.take(LONGEST_MESSAGE).read_until(b'\n', &mut line).ok()?;
-    serde_json::from_slice(&line).ok()
 }
 
 pub fn ask(home: &Home, run: &RunReport, request: &Request) -> Result<BufReader<UnixStream>> {

@@ -1,6 +1,6 @@
 //! The socket between runs and the daemon, and how a run starts the daemon. Only their user can reach its folder.
 
-use super::control;
+use super::framing;
 use crate::os::platform;
 use crate::store::home::{Home, open_private};
 use crate::store::secrets::Credentials;
@@ -88,9 +88,9 @@ pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Connection, FromDaemon)> 
     let stream = platform::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
     stream.set_read_timeout(Some(ANSWERS_WITHIN))?;
     stream.set_write_timeout(Some(ANSWERS_WITHIN))?;
-    control::send(&stream, message)?;
+    framing::send(&stream, message)?;
     let mut connection = BufReader::new(stream);
-    let answer = control::receive(&mut connection).context("it does not answer")?;
+    let answer = framing::receive(&mut connection).context("it does not answer")?;
     connection.get_ref().set_read_timeout(None)?;
     Ok((connection, answer))
 }

@@ -1,7 +1,7 @@
 //! A run's line to the daemon. Without the daemon the run goes on, and starts another if it needs one.
 
-use super::control;
 use super::daemon::{self, Connection, FromDaemon, Hello, ToDaemon, Welcome};
+use super::framing;
 use crate::lock;
 use crate::store::home::{Home, open_private};
 use anyhow::{Result, bail};
@@ -114,7 +114,7 @@ impl DaemonClient {
     /// `None` once the daemon has gone, and `Some(None)` for what is not the conductor's concern.
     #[expect(clippy::option_option, reason = "silence is not the same as absence")]
     pub fn listen(&self, connection: &mut Connection) -> Option<Option<Directive>> {
-        let message = control::receive::<serde_json::Value>(connection).or_else(|| {
+        let message = framing::receive::<serde_json::Value>(connection).or_else(|| {
             self.disconnect();
             None
         })?;
@@ -155,7 +155,7 @@ impl State {
         if let RunMessage::CallEnded { call, .. } = &message {
             self.calls.remove(call);
         }
-        if self.writer.as_ref().is_some_and(|writer| control::send(writer, &ToDaemon::RunMessage(message)).is_err()) {
+        if self.writer.as_ref().is_some_and(|writer| framing::send(writer, &ToDaemon::RunMessage(message)).is_err()) {
             self.disconnect();
         }
     }

@@ -3,3 +3,4 @@
 pub mod control;
 pub mod daemon;
 pub mod daemon_client;
+pub mod framing;

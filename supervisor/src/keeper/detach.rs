@@ -3,7 +3,7 @@
 use super::process::spawn;
 use super::workers::probe_setup::ProbeSetup;
 use super::{Run, supervise};
-use crate::ipc::control;
+use crate::ipc::framing;
 use crate::os;
 use crate::os::stderr::print_message;
 use anyhow::{Context, Result};
@@ -30,7 +30,7 @@ pub fn detach(mut run: Run, probe_setup: ProbeSetup) -> Result<Ending> {
         return supervise(run, probe_setup);
     }
     drop(keepers_end);
-    match control::receive::<Start>(&mut BufReader::new(launchers_end)).context("the detached run could not start")? {
+    match framing::receive::<Start>(&mut BufReader::new(launchers_end)).context("the detached run could not start")? {
         Ok(()) => {
             let _ = writeln!(std::io::stdout(), "{}", run.opening.id);
             Ok(Ending::Code(0))

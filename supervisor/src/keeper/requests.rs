@@ -4,7 +4,8 @@ use super::event_loop::EventLoop;
 use super::events::Event;
 use super::watch::ONLY_WATCHED;
 use super::workers::probes::{self, PendingInput};
-use crate::ipc::control::{self, Reply, Request};
+use crate::ipc::control::{Reply, Request};
+use crate::ipc::framing;
 use crate::os::signals::ReceivedSignal;
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{AgentId, Observation, Process, SensitiveText};
@@ -30,7 +31,7 @@ pub fn observation_of(request: &Request, by: Option<Process>) -> Option<Observat
 
 impl EventLoop {
     pub fn take_request(&mut self, request: Request, by: Option<Process>, client: UnixStream) {
-        let reply = move |reply: Reply| drop(control::send(&client, &reply));
+        let reply = move |reply: Reply| drop(framing::send(&client, &reply));
         match (observation_of(&request, by), request) {
             (_, Request::Stop) if self.run.is_watched => {
                 self.observe(Observation::WatchEnded { has_ended: false });

@@ -3,8 +3,8 @@
 use super::detach;
 use crate::bundle::Bundle;
 use crate::export::otlp_sender::OtlpSender;
-use crate::ipc::control;
 use crate::ipc::daemon_client::DaemonClient;
+use crate::ipc::framing;
 use crate::notify::run_notifier::RunNotifier;
 use crate::store::home::Folder;
 use crate::store::recorder::Recorder;
@@ -102,7 +102,7 @@ impl Run {
     /// Lets the `run --detach` command return, if it is still waiting.
     pub(super) fn answer_launcher(&mut self, start: &detach::Start) {
         if let Some(launcher) = self.connections.launcher.take() {
-            let _ = control::send(&launcher, start);
+            let _ = framing::send(&launcher, start);
         }
     }
 

@@ -4,6 +4,7 @@
 
 use crate::ipc::control;
 use crate::ipc::daemon::{Connection, KEEP_ALIVE_EVERY};
+use crate::ipc::framing;
 use crate::keeper::io::control_socket;
 use crate::keeper::{Run, own_process, requests};
 use crate::os::signals::Receiver;
@@ -169,11 +170,11 @@ impl Queue<'_> {
     fn take_command(&mut self) -> Option<Waiting> {
         let (client, _) = self.run.connections.listener.as_ref()?.accept().ok()?;
         client.set_read_timeout(Some(control::ANSWER_WITHIN)).ok()?;
-        let request = control::receive(&mut BufReader::new(&client))?;
+        let request = framing::receive(&mut BufReader::new(&client))?;
         let command =
             requests::observation_of(&request, control_socket::sender(&client)).ok_or("the run has not started");
         let command = command.and_then(|command| self.run.recorder.engine.refusal(&command).map_or(Ok(command), Err));
-        let _ = control::send(&client, &command.as_ref().map(drop));
+        let _ = framing::send(&client, &command.as_ref().map(drop));
         observe(self.run, command.ok()?)
     }
 }

@@ -1,7 +1,8 @@
 //! Serves the run's socket, on which commands such as `stop` and `attach` reach it.
 
 use super::terminal::Terminal;
-use crate::ipc::control::{self, ANSWER_WITHIN, Reply, Request};
+use crate::ipc::control::{ANSWER_WITHIN, Reply, Request};
+use crate::ipc::framing;
 use crate::keeper::events::{Event, Events};
 use loopwarden_probes::processes;
 use std::io::{self, BufReader};
@@ -28,9 +29,9 @@ pub fn sender(client: &UnixStream) -> Option<loopwarden_model::Process> {
 fn serve_one(client: UnixStream, events: &Events, terminal: Option<&Terminal>) -> io::Result<()> {
     client.set_read_timeout(Some(ANSWER_WITHIN))?;
     let mut stream = BufReader::new(client.try_clone()?);
-    match (control::receive(&mut stream), terminal) {
+    match (framing::receive(&mut stream), terminal) {
         (Some(Request::Attach), Some(terminal)) => {
-            control::send(&client, &Reply::Ok(()))?;
+            framing::send(&client, &Reply::Ok(()))?;
             terminal.attach(stream)
         }
         (Some(request), _) => {
@@ -38,6 +39,6 @@ fn serve_one(client: UnixStream, events: &Events, terminal: Option<&Terminal>) -
             events.send(Event::Command { request, by, client });
             Ok(())
         }
-        (None, _) => control::send(&client, &Reply::Err("the run's keeper does not know this request".to_owned())),
+        (None, _) => framing::send(&client, &Reply::Err("the run's keeper does not know this request".to_owned())),
     }
 }

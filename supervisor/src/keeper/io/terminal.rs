@@ -1,6 +1,7 @@
 //! The terminal that `--pty` and `--detach` give the agent: its screen, and whoever is attached to it.
 
-use crate::ipc::control::{self, Typing};
+use crate::ipc::control::Typing;
+use crate::ipc::framing;
 use crate::os::console;
 use loopwarden_probes::screen::Screen;
 use nix::pty::{OpenptyResult, openpty};
@@ -153,7 +154,7 @@ impl Terminal {
             viewer.write_all(display.parser.screen().state_formatted().as_bytes())?;
             display.viewers.push(viewer);
         }
-        while let Some(typing) = control::receive(&mut keyboard) {
+        while let Some(typing) = framing::receive(&mut keyboard) {
             match typing {
                 Typing::Keys(keys) => (&self.master).write_all(&keys)?,
                 Typing::Resize { rows, columns } => console::resize(&self.master, (rows, columns)),

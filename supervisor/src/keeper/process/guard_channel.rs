@@ -1,5 +1,6 @@
 //! The line between guard and keeper. Its closing tells each that the other has died.
 
+use crate::ipc::framing;
 use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{Ending, ProcessId};
 use nix::errno::Errno;
@@ -39,19 +40,19 @@ impl GuardChannel {
 
     /// Never waits: a peer that is hundreds of tugs behind is stopped or dead.
     pub fn send(&self, message: &GuardMessage) {
-        let _ = crate::ipc::control::send(&self.0, message);
+        let _ = framing::send(&self.0, message);
     }
 
     pub fn listen(&self) -> Incoming {
         let mut packet = [0; 4096];
         // One line at a time, so that the socket stays readable while more wait.
         let line = recv(self.0.as_raw_fd(), &mut packet, MsgFlags::MSG_PEEK).and_then(|waiting| {
-            let end = packet[..waiting].iter().position(|byte| *byte == b'\n').map_or(waiting, |at| at + 1);
+            let end = framing::frame_length(&packet[..waiting]);
             if end == 0 { Ok(0) } else { recv(self.0.as_raw_fd(), &mut packet[..end], MsgFlags::empty()) }
         });
         match line {
             Ok(0) => Incoming::Gone,
-            Ok(length) => serde_json::from_slice(&packet[..length]).map_or(Incoming::Nothing, Incoming::Message),
+            Ok(length) => framing::decode(&packet[..length]).map_or(Incoming::Nothing, Incoming::Message),
             // The peer died with tugs unread, which is reported ahead of the tugs that it sent.
             Err(Errno::ECONNRESET) => self.listen(),
             Err(_) => Incoming::Nothing,
