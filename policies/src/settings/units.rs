@@ -23,7 +23,12 @@ pub struct Period(pub Duration);
 impl Period {
     /// A backoff, which stops growing at 32 times its start.
     pub fn doubled(self, times: u32) -> Duration {
-        self.0 * (1 << times.min(5))
+        self.doubled_up_to(times, self.0 * 32)
+    }
+
+    /// The wait after `times` earlier failures, for a backoff that starts at this period.
+    pub fn doubled_up_to(self, times: u32, longest: Duration) -> Duration {
+        self.0.saturating_mul(2u32.saturating_pow(times)).min(longest)
     }
 }
 

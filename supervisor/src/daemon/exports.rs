@@ -8,6 +8,7 @@ use crate::store::ledger::Audience;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::Export;
+use loopwarden_policies::Period;
 use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 const GATHER_FOR: Duration = Duration::from_millis(500);
+const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 /// A collector that has had no run for this long gets no more metrics, and one that fails this long keeps no daemon up.
 const GIVE_UP_AFTER: Duration = Duration::from_mins(10);
@@ -88,7 +90,7 @@ impl Sender {
 
     /// Tries until it has arrived or never can, and returns which.
     async fn send(&mut self, payload: Payload) -> bool {
-        let mut backoff = GATHER_FOR;
+        let mut retries = 0;
         loop {
             let failure = self.client.send(payload.clone()).await.err();
             self.complaint.set(
@@ -100,8 +102,8 @@ impl Sender {
                 return false;
             }
             self.daemon.state().exports.retried += 1;
-            sleep(backoff).await;
-            backoff = LONGEST_BACKOFF.min(backoff * 2);
+            sleep(FIRST_BACKOFF.doubled_up_to(retries, LONGEST_BACKOFF)).await;
+            retries += 1;
         }
     }
 

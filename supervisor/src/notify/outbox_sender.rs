@@ -11,6 +11,7 @@ use crate::store::secrets::Credentials;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::RunId;
+use loopwarden_policies::Period;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use tokio::task::JoinSet;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// Runs that die of one cause do so within this time, and are told of together.
 const GATHER_FOR: Duration = Duration::from_secs(2);
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
 const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
 const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
 
@@ -200,8 +201,7 @@ impl OutboxSender {
             return self.ledger.mark_posted(row.id, DeliveryState::Sent, None, now);
         };
         self.troubles.insert(row.channel.clone(), format!("{}: {reason}", Channel::name_in(&row.channel)));
-        let backoff =
-            retry_after.unwrap_or(LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.saturating_pow(row.tries.min(10))));
+        let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
         // The other messages for it wait as well: for as long as it asked, or for a moment.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));
         let state = if is_final || now > row.at + GIVE_UP_AFTER { DeliveryState::Dead } else { DeliveryState::Waiting };
