@@ -43,21 +43,6 @@ pub fn command(shell: &mut Command, timeout: Duration) -> Checked {
     }
 }
 
-pub fn http(url: &str, timeout: Duration) -> Checked {
-    let settings = ureq::Agent::config_builder().timeout_global(Some(timeout)).proxy(None).max_redirects(0);
-    match settings.build().new_agent().get(url).call() {
-        Ok(_) => passed(),
-        Err(ureq::Error::Io(error)) => of_connection(&error),
-        Err(
-            error @ (ureq::Error::StatusCode(_)
-            | ureq::Error::Timeout(_)
-            | ureq::Error::ConnectionFailed
-            | ureq::Error::Protocol(_)),
-        ) => because(Health::Unhealthy, error),
-        Err(error) => because(Health::Unknown, error),
-    }
-}
-
 pub fn tcp(address: &str, timeout: Duration) -> Checked {
     let connect = |address| {
         TcpStream::connect_timeout(&address, timeout).map_or_else(|error| of_connection(&error), |_| passed())

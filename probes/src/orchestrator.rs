@@ -79,19 +79,13 @@ fn stored_sessions(home: &Path) -> impl Iterator<Item = Record> {
     })
 }
 
-fn daemon_sessions(home: &Path) -> Result<Vec<Record>> {
+/// Fetches the body of a URL within a timeout. This crate has no HTTP client of its own.
+type HttpGet = fn(&str, Duration) -> Result<Vec<u8>>;
+fn daemon_sessions(home: &Path, get: HttpGet) -> Result<Vec<Record>> {
     let running: Value = read_json(&home.join(".ao/running.json")).unwrap_or_default();
     let daemon = running["pid"].as_i64().and_then(|pid| Entry::read(pid.try_into().ok()?));
     let Some(port) = running["port"].as_u64().filter(|_| daemon.is_some()) else { return Ok(Vec::new()) };
-    let client =
-        ureq::Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(Duration::from_secs(3)));
-    let body = client
-        .build()
-        .new_agent()
-        .get(format!("http://127.0.0.1:{port}/api/v1/sessions"))
-        .call()?
-        .body_mut()
-        .read_to_vec()?;
+    let body = get(&format!("http://127.0.0.1:{port}/api/v1/sessions"), Duration::from_secs(3))?;
     let answer: Value = serde_json::from_slice(&body)?;
     let record =
         |fields: &Value| Some(Record { name: fields["id"].as_str()?.to_owned(), fields: fields.clone(), folder: None });
@@ -122,8 +116,9 @@ impl Record {
 }
 
 /// A stored status goes stale, so each session is checked against the live processes.
-pub fn list(home: &Path) -> Result<Vec<Listed>> {
-    let daemon_sessions = daemon_sessions(home).context("cannot get the sessions from Agent Orchestrator's daemon")?;
+pub fn list(home: &Path, get: HttpGet) -> Result<Vec<Listed>> {
+    let daemon_sessions =
+        daemon_sessions(home, get).context("cannot get the sessions from Agent Orchestrator's daemon")?;
     let records: Vec<_> = stored_sessions(home).chain(daemon_sessions).filter(Record::should_have_an_agent).collect();
     let member = |process: Entry| Some((session(&|name| process.variable(name)?.into_string().ok())?.name, process));
     let members: Vec<_> = processes::all()

@@ -8,6 +8,7 @@ mod daemon;
 mod evolution;
 mod export;
 mod gateway;
+mod http;
 mod ipc;
 mod keeper;
 mod loops;

@@ -138,7 +138,7 @@ fn losses<'a>(runs: &'a [RunReport], settings: &dyn Fn(&RunReport) -> Option<Sib
 }
 
 fn strays(origin: &RunReport) -> Option<Vec<Concern<'_>>> {
-    let listed = orchestrator::list(&std::env::home_dir()?).ok()?;
+    let listed = orchestrator::list(&std::env::home_dir()?, crate::http::get_body).ok()?;
     let concern = |listed: orchestrator::Listed| {
         let (kind, what) = match listed.state {
             SessionState::Ghost => (IncidentKind::Ghost, "has no live agent"),

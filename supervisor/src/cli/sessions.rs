@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use loopwarden_probes::orchestrator::{self, SessionState};
 
 pub fn list(options: &JsonFlag) -> Result<()> {
-    let sessions = orchestrator::list(&std::env::home_dir().context("HOME is not set")?)?;
+    let sessions = orchestrator::list(&std::env::home_dir().context("HOME is not set")?, crate::http::get_body)?;
     if options.json {
         return print::json(&sessions);
     }

@@ -30,7 +30,7 @@ impl Checker {
                 );
                 health::command(&mut shell, timeout)
             }
-            CheckTarget::Http(url) => health::http(url, timeout),
+            CheckTarget::Http(url) => super::http_check::check(url, timeout),
             CheckTarget::Tcp(address) => health::tcp(address, timeout),
             CheckTarget::File(path, max_age) => health::file(path, *max_age),
         }

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod health;
 pub mod helper_run;
+mod http_check;
 mod mediator;
 pub mod probe_setup;
 pub mod probes;
