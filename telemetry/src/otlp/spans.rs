@@ -183,7 +183,7 @@ impl SpanBuilder {
             severity_number: severity.into(),
             severity_text: severity_text.to_owned(),
             event_name: format!("loopwarden.{}", notice.event),
-            body: any((notice.event.replace('_', " ") + &summary.unwrap_or_default()).into()),
+            body: any((notice.event.to_string().replace('_', " ") + &summary.unwrap_or_default()).into()),
             attributes: facts.chain(pairs([self.identity()])).collect(),
             trace_id: self.launcher.trace_id().to_bytes().into(),
             span_id: self.id(SpanKey::Run),

@@ -5,7 +5,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, RunReport};
 use loopwarden_telemetry::metrics::Group;
-use loopwarden_telemetry::notice::Notice;
+use loopwarden_telemetry::notice::{Event, Notice};
 use rusqlite::{Connection, Params, params};
 use serde::Serialize;
 use serde_json::json;
@@ -170,7 +170,8 @@ impl Ledger {
             return Ok(());
         }
         let facts = json!({ "incident": id, "kind": kind, "tier": 3 });
-        let notice = Notice { event: "incident_opened", is_trouble: true, facts, summary: Some(summary.to_owned()) };
+        let notice =
+            Notice { event: Event::IncidentOpened, is_trouble: true, facts, summary: Some(summary.to_owned()) };
         progress::announce(&self.database, None, notice, at)
     }
 
@@ -181,10 +182,10 @@ impl Ledger {
 
     pub fn clear(&self, topic: &str) -> Result<()> {
         let open = self.select_incidents("state != 'resolved' AND topic = ?", [topic])?;
-        open.iter().try_for_each(|incident| self.settle(incident, "resolved", "incident_resolved"))
+        open.iter().try_for_each(|incident| self.settle(incident, "resolved", Event::IncidentResolved))
     }
 
-    fn settle(&self, incident: &IncidentReport, state: &str, event: &'static str) -> Result<()> {
+    fn settle(&self, incident: &IncidentReport, state: &str, event: Event) -> Result<()> {
         let change = "UPDATE incidents SET state = ?1 WHERE id = ?2 AND state NOT IN (?1, 'resolved')";
         if self.database.execute(change, [state, &incident.id])? == 0 {
             return Ok(());
@@ -201,7 +202,7 @@ impl Ledger {
     /// Doing it again changes nothing.
     pub fn acknowledge(&self, name: &str) -> Result<Vec<IncidentReport>> {
         for incident in self.find_incidents(name)? {
-            self.settle(&incident, "acknowledged", "incident_acknowledged")?;
+            self.settle(&incident, "acknowledged", Event::IncidentAcknowledged)?;
         }
         self.find_incidents(name)
     }

@@ -8,6 +8,7 @@ use crate::store::journal;
 use anyhow::{Result, bail};
 use loopwarden_model::{Entry, Record, RunId, RunReport};
 use loopwarden_telemetry::metrics::Groups;
+use loopwarden_telemetry::notice::{Event, Notice};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use std::collections::BTreeMap;
 
@@ -105,11 +106,11 @@ impl Intake<'_> {
             self.totals.entry(audience).or_default().count(report, &record);
         }
         spend::add(self.database, report, &record)?;
-        let notice = loopwarden_telemetry::notice::Notice::if_news(report, &record);
+        let notice = Notice::if_news(report, &record);
         let at = record.at;
         report.absorb(record);
         let Some(notice) = notice else { return Ok(()) };
-        if notice.event.starts_with("incident_") || matches!(notice.event, "run_ended" | "failure_reported") {
+        if changes_incidents_or_result(notice.event) {
             incidents::follow(self.database, audience, report, at)?;
             report
                 .delivery()
@@ -117,5 +118,24 @@ impl Intake<'_> {
                 .transpose()?;
         }
         progress::announce(self.database, Some(report), notice, at)
+    }
+}
+
+fn changes_incidents_or_result(event: Event) -> bool {
+    match event {
+        Event::IncidentOpened
+        | Event::IncidentMoved
+        | Event::IncidentAnswered
+        | Event::IncidentAcknowledged
+        | Event::IncidentResolved
+        | Event::FailureReported
+        | Event::RunEnded => true,
+        Event::RunStarted
+        | Event::AttemptStarted
+        | Event::StateChanged
+        | Event::ModelCallFailed
+        | Event::CheckpointSaved
+        | Event::ProcessSwept
+        | Event::VerificationEnded => false,
     }
 }

@@ -18,7 +18,8 @@ const WORTH_SENDING: SignedDuration = SignedDuration::from_hours(24);
 
 pub(super) fn announce(database: &Connection, run: Option<&RunReport>, notice: Notice, at: Timestamp) -> Result<()> {
     let mut event = notice.facts;
-    (event["event"], event["at"], event["summary"]) = (json!(notice.event), json!(at), json!(notice.summary));
+    (event["event"], event["at"], event["summary"]) =
+        (json!(notice.event.to_string()), json!(at), json!(notice.summary));
     if let Some(run) = run {
         (event["run"], event["task"]) = (json!(run.id), json!(run.task));
     }
