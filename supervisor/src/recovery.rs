@@ -9,6 +9,13 @@ use loopwarden_model::{Observation, RunId, Spared};
 use loopwarden_probes::processes::{self, Entry, Tree};
 use std::fs::File;
 
+/// For a command that is about to open the ledger, which shows a lost run as live until that run is closed.
+pub fn close_lost_runs() {
+    if let Ok(home) = Home::locate() {
+        close_all(&home);
+    }
+}
+
 pub fn close_all(home: &Home) {
     for id in home.list(Folder::Live) {
         if !journal::is_held(&home.journal(&id)) {

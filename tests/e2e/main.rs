@@ -19,6 +19,7 @@ mod gateway;
 mod health;
 mod identity;
 mod jobs;
+mod layout;
 mod limits;
 mod loops;
 mod notifiers;

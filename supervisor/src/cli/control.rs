@@ -22,6 +22,7 @@ pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
     let run = ledger.find(&target.run)?;
     let asked = control::ask(&ledger.home, &run, &Request::Stop);
     let id = run.id;
+    crate::recovery::close_lost_runs();
     if asked.is_err() && Ledger::open()?.find(id.as_str())?.is_live() {
         asked?;
     }
@@ -39,5 +40,6 @@ pub fn wait(options: &Reporting) -> Result<Ending> {
 
 pub fn ended(id: &RunId) -> Result<RunReport> {
     journal::wait_until_released(&crate::store::home::Home::locate()?.journal(id))?;
+    crate::recovery::close_lost_runs();
     Ledger::open()?.find(id.as_str())
 }

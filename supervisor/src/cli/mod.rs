@@ -201,7 +201,19 @@ pub fn main() -> Ending {
     })
 }
 
+/// `run` and `serve` choose their own moment to close lost runs, and the others here read no run.
+fn skips_recovery(command: &Command) -> bool {
+    use Command as C;
+    matches!(
+        command,
+        C::Run(_) | C::Watch(_) | C::Serve(_) | C::Unblocked { .. } | C::Drain | C::Note(_) | C::Doctor(_)
+    ) || matches!(command, C::Shim(_) | C::Service(_) | C::Token(_) | C::Completions { .. } | C::Man { .. } | C::Demo)
+}
+
 fn execute(command: Command) -> Result<Ending> {
+    if !skips_recovery(&command) {
+        crate::recovery::close_lost_runs();
+    }
     match command {
         Command::Run(options) => return run::run(options),
         Command::Wait(options) => return control::wait(&options),

@@ -78,9 +78,11 @@ impl Choice {
     /// Loads the policy, first rolling back a variant that burns the error budget.
     pub fn load_reviewed(&self, request: &Request<'_>) -> Result<Loaded> {
         let loaded = self.load_for(request)?;
-        if !loaded.variants.is_empty()
-            && let Ok(Some(summary)) = Evolution::new(loaded.clone()).and_then(|evolution| evolution.review())
-        {
+        if loaded.variants.is_empty() {
+            return Ok(loaded);
+        }
+        crate::recovery::close_lost_runs();
+        if let Ok(Some(summary)) = Evolution::new(loaded.clone()).and_then(|evolution| evolution.review()) {
             crate::os::stderr::print_message(summary);
             return self.load_for(request);
         }

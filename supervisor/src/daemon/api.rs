@@ -4,7 +4,7 @@ use super::access::{Access, Denial};
 use super::{Daemon, aside, figures, page, triggers};
 use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request as Command};
-use crate::store::ledger::{Audience, Ledger, Unknown};
+use crate::store::ledger::{Audience, Unknown};
 use anyhow::{Context, Result};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, MatchedPath, Path, Query, Request, State};
@@ -170,7 +170,7 @@ async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, Stri
         |by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)),
     );
     // With a ledger of its own, since it may wait for a run to close.
-    let done = aside(move || answers::apply(&mut Ledger::open_on_disk(&daemon.home)?, &name, &action, &by)).await;
+    let done = aside(move || answers::apply(&mut daemon.recover_and_open_ledger()?, &name, &action, &by)).await;
     let status =
         |error: &anyhow::Error| if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };
     Ok(Json(json!({ "result": done.map_err(|error| ApiError(status(&error), format!("{error:#}")))? })).into_response())

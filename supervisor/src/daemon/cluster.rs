@@ -2,9 +2,9 @@
 
 use super::Daemon;
 use super::background::ErrorLog;
-use crate::ipc::daemon::Cluster;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::spend::SpendRow;
+use crate::store::secrets::Cluster;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use loopwarden_policies::fleet::HostState;

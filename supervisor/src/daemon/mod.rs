@@ -20,11 +20,11 @@ mod triggers;
 pub use access::made_token;
 pub use fleet_driver::remembered;
 
-use crate::ipc::daemon::Cluster;
 use crate::notify::{Channel, ChannelRegistry, SERVE};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::ledger::{Audience, Ledger};
+use crate::store::secrets::Cluster;
 use crate::store::{journal, secrets};
 use crate::{lock, recovery};
 use anyhow::Result;
@@ -92,6 +92,11 @@ impl Daemon {
         lock(&self.state)
     }
 
+    fn recover_and_open_ledger(&self) -> Result<Ledger> {
+        recovery::close_all(&self.home);
+        Ledger::open_on_disk(&self.home)
+    }
+
     async fn with_ledger<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Ledger) -> Result<T> + Send + 'static,
@@ -99,7 +104,7 @@ impl Daemon {
         let daemon = self.clone();
         aside(move || {
             let mut slot = lock(&daemon.ledger);
-            let open = slot.take().map_or_else(|| Ledger::open_on_disk(&daemon.home), Ok)?;
+            let open = slot.take().map_or_else(|| daemon.recover_and_open_ledger(), Ok)?;
             work(slot.insert(open))
         })
         .await

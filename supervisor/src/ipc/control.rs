@@ -2,7 +2,7 @@
 
 use super::framing::{receive, send};
 use crate::os::platform::by_short_path;
-use crate::store::home::{Folder, Home};
+use crate::store::home::{CONTROL_SOCKET, Folder, Home};
 use anyhow::{Context, Result, anyhow, bail};
 use loopwarden_model::{AgentId, Answer, RunReport};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,6 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-pub const SOCKET: &str = "control.sock";
 /// The most bytes in a message for an agent. It must fit in one argument of a command line.
 pub const LONGEST_TEXT: usize = 100_000;
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
@@ -53,14 +52,14 @@ pub enum Typing {
 }
 
 pub fn listen(folder: &Path) -> io::Result<UnixListener> {
-    by_short_path(folder, SOCKET, UnixListener::bind)
+    by_short_path(folder, CONTROL_SOCKET, UnixListener::bind)
 }
 
 pub fn ask(home: &Home, run: &RunReport, request: &Request) -> Result<BufReader<UnixStream>> {
     if let Some(cause) = &run.cause {
         bail!("run {} has ended: {}", run.id, cause.summary);
     }
-    let stream = by_short_path(&home.path(Folder::Runs, &run.id), SOCKET, UnixStream::connect)
+    let stream = by_short_path(&home.path(Folder::Runs, &run.id), CONTROL_SOCKET, UnixStream::connect)
         .context("the run's keeper cannot be reached")?;
     let more = if let Request::Send { wait, .. } = request { *wait + ANSWER_WITHIN } else { Duration::ZERO };
     stream.set_read_timeout(Some(ANSWER_WITHIN + more))?;

@@ -3,7 +3,7 @@
 use super::framing;
 use crate::os::platform;
 use crate::store::home::{Home, open_private};
-use crate::store::secrets::Credentials;
+use crate::store::secrets::{Cluster, Credentials};
 use anyhow::{Context, Result, bail};
 use loopwarden_model::{Directive, Member, RunMessage};
 use loopwarden_telemetry::otlp::Target;
@@ -37,12 +37,6 @@ pub struct Hello {
     /// One for each of the policy's notifiers.
     pub notifiers: Vec<Option<Credentials>>,
     pub cluster: Option<Cluster>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Cluster {
-    pub url: String,
-    pub name: String,
 }
 
 #[derive(Serialize, Deserialize)]

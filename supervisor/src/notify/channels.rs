@@ -2,6 +2,7 @@
 
 use crate::store::home::Home;
 use crate::store::journal;
+use crate::store::ledger::outbox::channel_key;
 use crate::store::recorder::Recorder;
 use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
@@ -28,14 +29,9 @@ pub struct Channel {
 pub const SERVE: &str = "serve";
 
 impl Channel {
-    /// The notifier's, in a channel's key.
-    pub fn name_in(key: &str) -> &str {
-        key.splitn(3, ' ').last().unwrap_or_default()
-    }
-
     pub fn all(policy: &Policy, owner: &str, directory: Option<&std::path::Path>) -> Vec<Self> {
         let channel = |(place, notifier): (usize, &Notifier)| Self {
-            key: format!("{owner} {place} {}", notifier.name()),
+            key: channel_key(owner, place, &notifier.name()),
             credentials: Credentials::reveal(notifier).map_err(|error| format!("{error:#}")),
             notifier: notifier.clone(),
             directory: directory.map(Into::into),

@@ -6,7 +6,7 @@ use super::{Channel, ChannelRegistry, Message, SERVE};
 use crate::lock;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
-use crate::store::ledger::outbox::{DeliveryState, Posted, Waiting};
+use crate::store::ledger::outbox::{DeliveryState, Posted, Waiting, notifier_name};
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -38,7 +38,7 @@ pub struct OutboxSender {
     pub is_hurried: bool,
     /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
     busy: BTreeMap<Destination, Option<Instant>>,
-    sending: JoinSet<(Destination, Waiting, Result<(), DeliveryError>)>,
+    sending: JoinSet<(Destination, Waiting<Message>, Result<(), DeliveryError>)>,
     /// For each notifier, why its last message failed, until one arrives there.
     troubles: BTreeMap<String, String>,
     /// Incidents about which only `serve` has anything left to send.
@@ -138,11 +138,9 @@ impl OutboxSender {
                 if let Owed::Now(event) = owed {
                     let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
                     let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
-                    self.ledger.post(
-                        &incident,
-                        &channel.key,
-                        &Message::of_incident(&incident, run.as_ref(), (event, number), channel.notifier.has_content()),
-                    )?;
+                    let message =
+                        Message::of_incident(&incident, run.as_ref(), (event, number), channel.notifier.has_content());
+                    self.ledger.post(&incident, &channel.key, &message.id, event, &message)?;
                 }
             }
             if !is_done {
@@ -200,7 +198,7 @@ impl OutboxSender {
         let Err(DeliveryError { reason, is_final, retry_after }) = sent else {
             return self.ledger.mark_posted(row.id, DeliveryState::Sent, None, now);
         };
-        self.troubles.insert(row.channel.clone(), format!("{}: {reason}", Channel::name_in(&row.channel)));
+        self.troubles.insert(row.channel.clone(), format!("{}: {reason}", notifier_name(&row.channel)));
         let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
         // The other messages for it wait as well: for as long as it asked, or for a moment.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));

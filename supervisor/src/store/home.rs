@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub const JOURNAL: &str = "journal.jsonl";
+pub const CONTROL_SOCKET: &str = "control.sock";
 pub const FEEDBACK_TEXT: &str = "feedback.txt";
 pub const FEEDBACK_JSON: &str = "feedback.json";
 
@@ -170,7 +171,7 @@ impl Home {
     pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
         // The steps, the feedback and the agent's settings are not redacted, so they must not outlive the run.
         for file in [self.steps_file(id), self.daemon_marker(id)].into_iter().chain(
-            [crate::ipc::control::SOCKET, "settings.json", FEEDBACK_TEXT, FEEDBACK_JSON]
+            [CONTROL_SOCKET, "settings.json", FEEDBACK_TEXT, FEEDBACK_JSON]
                 .map(|name| self.path(Folder::Runs, id).join(name)),
         ) {
             let _ = fs::remove_file(file);

@@ -1,6 +1,5 @@
 //! Reads what a policy only refers to.
 
-use crate::ipc::daemon::Cluster;
 use anyhow::{Context, Result, ensure};
 use loopwarden_policies::{Address, ClusterSettings, Notifier, OtlpSettings, Secret};
 use loopwarden_telemetry::otlp::Target;
@@ -37,6 +36,12 @@ pub fn address(key: &str, address: &Address) -> Result<String> {
 pub fn otlp_target(settings: &OtlpSettings) -> Result<Option<Target>> {
     let headers = settings.headers.0.as_ref().map(|secret| reveal("otlp.headers", secret)).transpose()?;
     Target::choose(settings, headers.as_deref(), &variable)
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    pub url: String,
+    pub name: String,
 }
 
 pub fn cluster(settings: &ClusterSettings) -> Result<Option<Cluster>> {

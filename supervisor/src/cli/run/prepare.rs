@@ -144,6 +144,7 @@ fn separate_from_caller(options: &Options) -> Result<()> {
 }
 
 fn abandoned(name: &str) -> Result<RunReport> {
+    recovery::close_lost_runs();
     let run = Ledger::open()?.find(name)?;
     crate::answers::ensure_abandoned(&run).map(|()| run)
 }

@@ -69,7 +69,7 @@ fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: &str) -> Result<T
 }
 
 impl Ledger {
-    /// Closes lost runs and reads what the journals have gained. A ledger that cannot be used is made in memory.
+    /// Reads what the journals have gained. A ledger that cannot be used is made in memory.
     pub fn open() -> Result<Self> {
         let home = Home::locate()?;
         // A command that only reads leaves no folder behind.
@@ -86,7 +86,6 @@ impl Ledger {
 
     /// For whoever has something to store.
     pub fn open_on_disk(home: &Home) -> Result<Self> {
-        crate::recovery::close_all(home);
         let path = home.state.join("ledger.sqlite");
         let open = || {
             // Made here, since SQLite would let everyone read it. Closing any handle on it would drop SQLite's locks.

@@ -2,11 +2,11 @@
 
 use super::incidents::IncidentReport;
 use super::{Ledger, json, run_id, time};
-use crate::notify::{Channel, Message};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use loopwarden_model::RunId;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// An incident that nobody could be told of for this long is no news to a notifier that comes later.
 const WORTH_TELLING: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -28,11 +28,11 @@ pub struct Posted {
     pub failing_since: Option<Timestamp>,
 }
 
-pub struct Waiting {
+pub struct Waiting<M> {
     pub id: i64,
     pub origin: Option<RunId>,
     pub channel: String,
-    pub message: Message,
+    pub message: M,
     pub at: Timestamp,
     pub due: Timestamp,
     pub tries: u32,
@@ -46,6 +46,15 @@ pub struct Undelivered {
     pub state: DeliveryState,
     pub tries: u32,
     pub problem: Option<String>,
+}
+
+/// The `channel` column: who defined the notifier, its index in that policy, and its name.
+pub fn channel_key(owner: &str, index: usize, notifier: &str) -> String {
+    format!("{owner} {index} {notifier}")
+}
+
+pub fn notifier_name(channel_key: &str) -> &str {
+    channel_key.splitn(3, ' ').last().unwrap_or_default()
 }
 
 impl Ledger {
@@ -81,24 +90,23 @@ impl Ledger {
         )
     }
 
-    pub fn post(&self, incident: &IncidentReport, channel: &str, message: &Message) -> Result<()> {
+    pub fn post(
+        &self,
+        incident: &IncidentReport,
+        channel: &str,
+        key: &str,
+        event: &str,
+        message: &impl Serialize,
+    ) -> Result<()> {
         let (now, origin) = (Timestamp::now(), incident.origin.as_ref().map(RunId::as_str));
         self.database.execute("DELETE FROM outbox WHERE at < ?", [(now - WORTH_TELLING * 2).as_microsecond()])?;
         let store = "INSERT OR IGNORE INTO outbox (key, incident, origin, channel, event, message, at, due) VALUES (?, ?, ?, ?, ?, ?, ?7, ?7)";
-        let row = (
-            &message.id,
-            &incident.id,
-            origin,
-            channel,
-            &message.event,
-            serde_json::to_string(message)?,
-            now.as_microsecond(),
-        );
+        let row = (key, &incident.id, origin, channel, event, serde_json::to_string(message)?, now.as_microsecond());
         Ok(self.database.execute(store, row).map(drop)?)
     }
 
     /// The oldest waiting message of each run for each notifier, since the later ones may not pass it.
-    pub fn next_in_line(&self) -> Result<Vec<Waiting>> {
+    pub fn next_in_line<M: DeserializeOwned>(&self) -> Result<Vec<Waiting<M>>> {
         let query = "SELECT * FROM outbox WHERE id IN (SELECT min(id) FROM outbox WHERE state = 'waiting' GROUP BY origin, channel) ORDER BY id";
         self.rows(query, [], |row| {
             Ok(Waiting {
@@ -126,7 +134,7 @@ impl Ledger {
             "SELECT key, channel, state, tries, problem FROM outbox WHERE state != 'sent' ORDER BY id",
             [],
             |row| {
-                let notifier = Channel::name_in(row.get_ref("channel")?.as_str()?).to_owned();
+                let notifier = notifier_name(row.get_ref("channel")?.as_str()?).to_owned();
                 Ok(Undelivered {
                     key: row.get("key")?,
                     notifier,
