@@ -2,7 +2,7 @@
 
 use crate::store::home::{Home, create_private_folder, expand_tilde, lock_file, open_private};
 use crate::store::ledger::Ledger;
-use crate::store::ledger::firings::{Fate, Firing};
+use crate::store::ledger::firings::{Firing, FiringState};
 use crate::store::task_lock::TaskLock;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -42,7 +42,8 @@ impl<'a> Starter<'a> {
         if let Some(payload) = payload.filter(|_| !is_skipped) {
             open_private(&ledger.home.payloads().join(run.as_str()))?.write_all(payload)?;
         }
-        ledger.store_firing(name, event, &run, if is_skipped { Fate::Skipped } else { Fate::Waiting })?;
+        let state = if is_skipped { FiringState::Skipped } else { FiringState::Waiting };
+        ledger.store_firing(name, event, (!is_skipped).then_some(&run), state)?;
         self.start_next(definition)?;
         Ok((ledger.firing(name, event)?.context("the firing was not stored")?, false))
     }
@@ -59,7 +60,7 @@ impl<'a> Starter<'a> {
             if is_wanted {
                 self.fire(definition, &format!("cron {at}"), None)?;
             } else {
-                ledger.store_firing(name, &format!("cron {at}"), &RunId::default(), Fate::Missed)?;
+                ledger.store_firing(name, &format!("cron {at}"), None, FiringState::Missed)?;
             }
             ledger.store_memo(&memo, &(written, at))?;
         }

@@ -55,7 +55,7 @@ fn show(incidents: &[IncidentReport], as_json: bool) -> Result<()> {
             task,
             incident.kind.to_string(),
             incident.tier.to_string(),
-            incident.state.clone(),
+            incident.state.to_string(),
             opened,
             summary,
         ]

@@ -5,6 +5,7 @@ use super::print;
 use crate::loops::{LARGEST_PAYLOAD, Starter};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
+use crate::store::ledger::firings::FiringState;
 use crate::views::plain;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
@@ -56,7 +57,7 @@ pub fn execute(options: &Options) -> Result<()> {
         (None, _) => bail!("the loop {name} was skipped, since its last run was still live"),
         (Some(_), _) if options.json => print::json(&firing),
         (Some(run), _) => {
-            if is_repeat || firing.state == "waiting" {
+            if is_repeat || firing.state == FiringState::Waiting {
                 crate::os::stderr::print_message(if is_repeat {
                     "this event id has already fired the loop"
                 } else {

@@ -138,8 +138,12 @@ impl OutboxSender {
                 if let Owed::Now(event) = owed {
                     let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
                     let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
-                    let message =
-                        Message::of_incident(&incident, run.as_ref(), (event, number), channel.notifier.has_content());
+                    let message = Message::of_incident(
+                        &incident,
+                        run.as_ref(),
+                        (event.into(), number),
+                        channel.notifier.has_content(),
+                    );
                     self.ledger.post(&incident, &channel.key, &message.id, event, &message)?;
                 }
             }

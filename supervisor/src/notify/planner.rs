@@ -1,8 +1,8 @@
 //! Decides which notifier is owed which message about an incident, from what it has been given so far.
 
 use super::Channel;
-use crate::store::ledger::incidents::IncidentReport;
-use crate::store::ledger::outbox::{DeliveryState, Posted};
+use crate::store::ledger::incidents::{IncidentReport, IncidentState};
+use crate::store::ledger::outbox::{DeliveryState, MessageEvent, Posted};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use loopwarden_model::Severity;
@@ -14,14 +14,14 @@ const ALERT_LASTS: Duration = Duration::from_mins(2);
 
 #[derive(Debug, PartialEq)]
 pub enum Owed {
-    Now(&'static str),
+    Now(MessageEvent),
     Later,
     Nothing,
 }
 
 /// `posted` is all that the outbox has for the incident, oldest first.
 pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now: Timestamp, zone: &TimeZone) -> Owed {
-    let (notifier, is_open) = (&channel.notifier, incident.state == "open");
+    let (notifier, is_open) = (&channel.notifier, incident.state == IncidentState::Open);
     let (severity, is_alert) = (incident.kind.severity(), notifier.kind == Service::Alertmanager);
     let is_quiet = severity < Severity::Critical
         && notifier.quiet_hours.is_some_and(|hours| hours.hold(zone.to_datetime(now).time()));
@@ -35,26 +35,28 @@ pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now
                         && row.failing_since.is_some_and(|since| now >= since + channel.fallback_after)
             };
             match (posted.iter().any(has_failed), posted.iter().any(|row| row.state == DeliveryState::Waiting)) {
-                (true, _) => when(now, "opened"),
+                (true, _) => when(now, MessageEvent::Opened),
                 (false, true) => Owed::Later,
                 (false, false) => Owed::Nothing,
             }
         }
         // One that passed while it was held back is no longer worth a person's time. One that we were only late for is.
         None if !is_open && (notifier.after.is_some() || is_quiet) => Owed::Nothing,
-        None => when(incident.reached_at + notifier.after.map_or(Duration::ZERO, |after| after.0), "opened"),
-        Some(last) if last.event == "resolved" => Owed::Nothing,
-        Some(_) if is_alert && !is_open => Owed::Now("resolved"),
+        None => {
+            when(incident.reached_at + notifier.after.map_or(Duration::ZERO, |after| after.0), MessageEvent::Opened)
+        }
+        Some(last) if last.event == MessageEvent::Resolved => Owed::Nothing,
+        Some(_) if is_alert && !is_open => Owed::Now(MessageEvent::Resolved),
         Some(last) => match if is_alert { Some(ALERT_LASTS) } else { notifier.remind.and_then(|remind| remind.0) } {
             Some(_) if is_open && last.state == DeliveryState::Waiting => Owed::Later,
             Some(every) if is_open && is_alert => {
                 if now >= last.at + every {
-                    Owed::Now("reminder")
+                    Owed::Now(MessageEvent::Reminder)
                 } else {
                     Owed::Later
                 }
             }
-            Some(every) if is_open => when(last.at + every, "reminder"),
+            Some(every) if is_open => when(last.at + every, MessageEvent::Reminder),
             _ => Owed::Nothing,
         },
     }
@@ -69,7 +71,7 @@ mod tests {
         format!("2026-03-01T{time}:00Z").parse().unwrap()
     }
 
-    fn owed_at(time: &str, settings: &str, kind: IncidentKind, state: &str, sent: Option<&str>) -> Owed {
+    fn owed_at(time: &str, settings: &str, kind: IncidentKind, state: IncidentState, sent: Option<&str>) -> Owed {
         let sets = [format!("notify=[{{ kind = 'command', command = 'x', {settings} }}]")];
         let policy = loopwarden_policies::load(&loopwarden_policies::Request { sets: &sets, ..Default::default() })
             .unwrap()
@@ -82,7 +84,7 @@ mod tests {
             task: None,
             kind,
             tier: 3,
-            state: state.to_owned(),
+            state,
             opened_at,
             reached_at: opened_at,
             summary,
@@ -93,7 +95,7 @@ mod tests {
         };
         let posted = sent.map(|time| Posted {
             channel: channel.key.clone(),
-            event: "opened".to_owned(),
+            event: MessageEvent::Opened,
             state: DeliveryState::Sent,
             at: at(time),
             failing_since: None,
@@ -104,18 +106,19 @@ mod tests {
     #[test]
     fn quiet_hours_thresholds_and_reminders() {
         use IncidentKind::{Failure, Quota};
-        let (quiet, opened) = ("quiet_hours = '22:00-07:00'", || Owed::Now("opened"));
+        use IncidentState::{Acknowledged, Open, Resolved};
+        let (quiet, opened) = ("quiet_hours = '22:00-07:00'", || Owed::Now(MessageEvent::Opened));
         for (time, settings, kind, state, sent, expected) in [
-            ("02:00", quiet, Failure, "open", None, opened()),
-            ("02:00", quiet, Quota, "open", None, Owed::Later),
-            ("03:00", quiet, Quota, "resolved", None, Owed::Nothing),
-            ("07:00", quiet, Quota, "open", None, opened()),
-            ("02:00", "severity = 'critical'", Quota, "open", None, Owed::Nothing),
-            ("02:09", "after = '10m'", Failure, "open", None, Owed::Later),
-            ("02:10", "after = '10m'", Failure, "acknowledged", None, Owed::Nothing),
-            ("02:29", "remind = '30m'", Failure, "open", Some("02:00"), Owed::Later),
-            ("02:30", "remind = '30m'", Failure, "open", Some("02:00"), Owed::Now("reminder")),
-            ("02:30", "remind = '30m'", Failure, "acknowledged", Some("02:00"), Owed::Nothing),
+            ("02:00", quiet, Failure, Open, None, opened()),
+            ("02:00", quiet, Quota, Open, None, Owed::Later),
+            ("03:00", quiet, Quota, Resolved, None, Owed::Nothing),
+            ("07:00", quiet, Quota, Open, None, opened()),
+            ("02:00", "severity = 'critical'", Quota, Open, None, Owed::Nothing),
+            ("02:09", "after = '10m'", Failure, Open, None, Owed::Later),
+            ("02:10", "after = '10m'", Failure, Acknowledged, None, Owed::Nothing),
+            ("02:29", "remind = '30m'", Failure, Open, Some("02:00"), Owed::Later),
+            ("02:30", "remind = '30m'", Failure, Open, Some("02:00"), Owed::Now(MessageEvent::Reminder)),
+            ("02:30", "remind = '30m'", Failure, Acknowledged, Some("02:00"), Owed::Nothing),
         ] {
             assert_eq!(owed_at(time, settings, kind, state, sent), expected, "{time} {settings} {state}");
         }

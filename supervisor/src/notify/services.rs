@@ -1,6 +1,7 @@
 //! Puts a message in each service's own shape and sends it. An agent's text cannot mention, link or format in any.
 
 use super::{Channel, Message};
+use crate::store::ledger::outbox::MessageEvent;
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use loopwarden_model::Severity;
@@ -100,7 +101,7 @@ fn alert(message: &Message) -> Value {
         "annotations": { "summary": format!("loopwarden: {} ({})", incident.kind, incident.id), "description": fenced(message) },
         "startsAt": incident.at,
     });
-    if message.event == "resolved" {
+    if message.event.parse() == Ok(MessageEvent::Resolved) {
         alert["endsAt"] = json!(jiff::Timestamp::now());
     }
     json!([alert])

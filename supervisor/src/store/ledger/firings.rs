@@ -11,11 +11,15 @@ use std::time::Duration;
 /// Longer than any sender repeats an event.
 const KEPT_FOR: Duration = Duration::from_hours(30 * 24);
 
-#[derive(Clone, Copy)]
-pub enum Fate {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum FiringState {
     Waiting,
+    Started,
     Skipped,
     Missed,
+    Failed,
 }
 
 /// Field names here are public interface.
@@ -23,8 +27,7 @@ pub enum Fate {
 pub struct Firing {
     pub event: String,
     pub at: Timestamp,
-    /// `waiting`, `started`, `skipped`, `missed` or `failed`.
-    pub state: String,
+    pub state: FiringState,
     pub run: Option<RunId>,
     pub problem: Option<String>,
 }
@@ -35,7 +38,7 @@ impl Ledger {
             Ok(Firing {
                 event: row.get("event")?,
                 at: time(row, "at")?,
-                state: row.get("state")?,
+                state: row.get_ref("state")?.as_str()?.parse()?,
                 run: run_id(row, "run")?,
                 problem: row.get("problem")?,
             })
@@ -60,23 +63,20 @@ impl Ledger {
             .collect())
     }
 
-    pub fn store_firing(&self, name: &str, event: &str, run: &RunId, fate: Fate) -> Result<()> {
-        let (state, run) = match fate {
-            Fate::Waiting => ("waiting", Some(run.as_str())),
-            Fate::Skipped => ("skipped", None),
-            Fate::Missed => ("missed", None),
-        };
+    pub fn store_firing(&self, name: &str, event: &str, run: Option<&RunId>, state: FiringState) -> Result<()> {
         let now = Timestamp::now();
         self.database.execute(
             "DELETE FROM firings WHERE name = ? AND at < ? AND state != 'waiting'",
             (name, (now - KEPT_FOR).as_microsecond()),
         )?;
         let store = "INSERT OR IGNORE INTO firings (name, event, at, state, run) VALUES (?, ?, ?, ?, ?)";
-        Ok(self.database.execute(store, (name, event, now.as_microsecond(), state, run)).map(drop)?)
+        let row = (name, event, now.as_microsecond(), state.to_string(), run.map(RunId::as_str));
+        Ok(self.database.execute(store, row).map(drop)?)
     }
 
     pub fn settle_firing(&self, run: &RunId, problem: Option<&str>) -> Result<()> {
-        let change = "UPDATE firings SET state = iif(?1 IS NULL, 'started', 'failed'), problem = ?1 WHERE run = ?2 AND state = 'waiting'";
-        Ok(self.database.execute(change, (problem, run.as_str())).map(drop)?)
+        let state = if problem.is_some() { FiringState::Failed } else { FiringState::Started };
+        let update = "UPDATE firings SET state = ?, problem = ? WHERE run = ? AND state = 'waiting'";
+        Ok(self.database.execute(update, (state.to_string(), problem, run.as_str())).map(drop)?)
     }
 }

@@ -6,9 +6,18 @@ use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, RunReport};
 use loopwarden_telemetry::metrics::Group;
 use loopwarden_telemetry::notice::{Event, Notice};
-use rusqlite::{Connection, Params, params};
+use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::Serialize;
 use serde_json::json;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum IncidentState {
+    Open,
+    Acknowledged,
+    Resolved,
+}
 
 /// Field names here are public interface.
 #[derive(Clone, Serialize)]
@@ -18,8 +27,7 @@ pub struct IncidentReport {
     pub task: Option<String>,
     pub kind: IncidentKind,
     pub tier: u8,
-    /// `open`, `acknowledged` or `resolved`.
-    pub state: String,
+    pub state: IncidentState,
     pub opened_at: Timestamp,
     pub summary: String,
     /// How many runs its cause has struck.
@@ -83,6 +91,21 @@ pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport
     Ok(())
 }
 
+/// Announces the change, if it is one. A resolved incident stays resolved.
+pub(super) fn set_state(database: &Connection, id: &str, state: IncidentState) -> Result<()> {
+    let event = match state {
+        IncidentState::Open => Event::IncidentOpened,
+        IncidentState::Acknowledged => Event::IncidentAcknowledged,
+        IncidentState::Resolved => Event::IncidentResolved,
+    };
+    let update = "UPDATE incidents SET state = ?1 WHERE id = ?2 AND state NOT IN (?1, 'resolved') RETURNING run, task";
+    let changed =
+        database.prepare_cached(update)?.query_row((state.to_string(), id), |row| row.try_into()).optional()?;
+    let Some::<(Option<String>, Option<String>)>((run, task)) = changed else { return Ok(()) };
+    let facts = json!({ "incident": id, "run": run, "task": task });
+    progress::announce(database, None, Notice { event, is_trouble: false, facts, summary: None }, Timestamp::now())
+}
+
 impl Ledger {
     pub(super) fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
         let runs = "1 + (SELECT count(*) FROM incidents WHERE same_as = own.id) AS runs";
@@ -96,7 +119,7 @@ impl Ledger {
                     task: row.get("task")?,
                     kind: row.get_ref("kind")?.as_str()?.parse()?,
                     tier: row.get("tier")?,
-                    state: row.get("state")?,
+                    state: row.get_ref("state")?.as_str()?.parse()?,
                     opened_at: time(row, "opened")?,
                     summary: row.get("summary")?,
                     runs: row.get("runs")?,
@@ -182,27 +205,13 @@ impl Ledger {
 
     pub fn clear(&self, topic: &str) -> Result<()> {
         let open = self.select_incidents("state != 'resolved' AND topic = ?", [topic])?;
-        open.iter().try_for_each(|incident| self.settle(incident, "resolved", Event::IncidentResolved))
-    }
-
-    fn settle(&self, incident: &IncidentReport, state: &str, event: Event) -> Result<()> {
-        let change = "UPDATE incidents SET state = ?1 WHERE id = ?2 AND state NOT IN (?1, 'resolved')";
-        if self.database.execute(change, [state, &incident.id])? == 0 {
-            return Ok(());
-        }
-        let facts = json!({ "incident": incident.id, "run": incident.run, "task": incident.task });
-        progress::announce(
-            &self.database,
-            None,
-            Notice { event, is_trouble: false, facts, summary: None },
-            Timestamp::now(),
-        )
+        open.iter().try_for_each(|incident| set_state(&self.database, &incident.id, IncidentState::Resolved))
     }
 
     /// Doing it again changes nothing.
     pub fn acknowledge(&self, name: &str) -> Result<Vec<IncidentReport>> {
         for incident in self.find_incidents(name)? {
-            self.settle(&incident, "acknowledged", Event::IncidentAcknowledged)?;
+            set_state(&self.database, &incident.id, IncidentState::Acknowledged)?;
         }
         self.find_incidents(name)
     }

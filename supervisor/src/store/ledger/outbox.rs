@@ -20,9 +20,18 @@ pub enum DeliveryState {
     Dead,
 }
 
+/// Why a message is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum MessageEvent {
+    Opened,
+    Reminder,
+    Resolved,
+}
+
 pub struct Posted {
     pub channel: String,
-    pub event: String,
+    pub event: MessageEvent,
     pub state: DeliveryState,
     pub at: Timestamp,
     pub failing_since: Option<Timestamp>,
@@ -81,7 +90,7 @@ impl Ledger {
                     row.get::<_, Option<i64>>("failing_since")?.map(Timestamp::from_microsecond).transpose()?;
                 Ok(Posted {
                     channel: row.get("channel")?,
-                    event: row.get("event")?,
+                    event: row.get_ref("event")?.as_str()?.parse()?,
                     state: row.get_ref("state")?.as_str()?.parse()?,
                     at: time(row, "at")?,
                     failing_since,
@@ -95,13 +104,21 @@ impl Ledger {
         incident: &IncidentReport,
         channel: &str,
         key: &str,
-        event: &str,
+        event: MessageEvent,
         message: &impl Serialize,
     ) -> Result<()> {
         let (now, origin) = (Timestamp::now(), incident.origin.as_ref().map(RunId::as_str));
         self.database.execute("DELETE FROM outbox WHERE at < ?", [(now - WORTH_TELLING * 2).as_microsecond()])?;
         let store = "INSERT OR IGNORE INTO outbox (key, incident, origin, channel, event, message, at, due) VALUES (?, ?, ?, ?, ?, ?, ?7, ?7)";
-        let row = (key, &incident.id, origin, channel, event, serde_json::to_string(message)?, now.as_microsecond());
+        let row = (
+            key,
+            &incident.id,
+            origin,
+            channel,
+            <&str>::from(event),
+            serde_json::to_string(message)?,
+            now.as_microsecond(),
+        );
         Ok(self.database.execute(store, row).map(drop)?)
     }
 
