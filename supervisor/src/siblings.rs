@@ -1,6 +1,6 @@
 //! What only shows when runs are seen side by side: duplicate work, a group that is dying, and an orchestrator's ghosts.
 
-use crate::store::ledger::Ledger;
+use crate::store::ledger::{self, Ledger};
 use crate::store::recorder::Recorder;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -61,10 +61,7 @@ pub fn review(ledger: &Ledger) -> Result<()> {
 fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
     let mut projects = BTreeMap::<_, Vec<_>>::new();
     for run in runs.iter().filter(|run| run.is_live()) {
-        projects
-            .entry(run.repository.as_ref().map_or(&run.directory.0, |found| &found.common_dir.0))
-            .or_default()
-            .push(run);
+        projects.entry(ledger::project(run)).or_default().push(run);
     }
     let mut concerns = Vec::new();
     for mut runs in projects.into_values().filter(|runs| runs.len() > 1) {

@@ -18,6 +18,7 @@ mod formats;
 mod gateway;
 mod health;
 mod identity;
+mod incidents;
 mod jobs;
 mod layout;
 mod limits;

@@ -18,7 +18,9 @@ pub struct Options {
 
 pub fn write(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
-    let bundle = Bundle::gather(&ledger.home, &ledger.find(&options.reporting.target.run)?.id)?;
+    let mut bundle = Bundle::gather(&ledger.home, &ledger.find(&options.reporting.target.run)?.id)?;
+    ledger.apply_incident_states(&mut bundle.report)?;
+    bundle.json["report"] = serde_json::to_value(&bundle.report)?;
     if options.reporting.json || options.output.as_ref().is_some_and(|file| file.as_os_str() == "-") {
         return print::json(&bundle.json);
     }

@@ -83,11 +83,6 @@ pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport
         ])?;
         database.prepare_cached(group)?.execute((&incident.id, at.as_microsecond(), ALIKE_WITHIN))?;
     }
-    if run.outcome.is_some_and(loopwarden_model::Outcome::is_success) {
-        let mended = "UPDATE incidents SET state = 'resolved' WHERE state != 'resolved' AND task = ? AND opened < ?
-            AND NOT (SELECT live FROM runs WHERE runs.id = run)";
-        database.prepare_cached(mended)?.execute((&run.task, run.started_at.as_microsecond()))?;
-    }
     Ok(())
 }
 
@@ -107,6 +102,15 @@ pub(super) fn set_state(database: &Connection, id: &str, state: IncidentState) -
 }
 
 impl Ledger {
+    /// A run's own journal does not know that a later run resolved its incidents, so every report passes through here.
+    pub fn apply_incident_states(&self, run: &mut RunReport) -> Result<()> {
+        for incident in run.incidents.iter_mut().filter(|incident| !incident.resolved) {
+            let query = "SELECT 1 FROM incidents WHERE id = ? AND state = 'resolved'";
+            incident.resolved = self.database.prepare_cached(query)?.exists([&incident.id])?;
+        }
+        Ok(())
+    }
+
     pub(super) fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
         let runs = "1 + (SELECT count(*) FROM incidents WHERE same_as = own.id) AS runs";
         self.rows(

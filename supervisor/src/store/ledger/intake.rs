@@ -1,12 +1,13 @@
 //! Reads what the journals have gained. All that a record changes is stored in one transaction with the cursor that
 //! passes it, so whoever is killed at any line has counted it once or not yet.
 
+use super::superseded::{self, SuccessfulRun};
 use super::{Audience, Ledger, figures, incidents, progress, spend};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use anyhow::{Result, bail};
-use loopwarden_model::{Entry, Record, RunId, RunReport};
+use loopwarden_model::{Entry, Outcome, Record, RunId, RunReport};
 use loopwarden_telemetry::metrics::Groups;
 use loopwarden_telemetry::notice::{Event, Notice};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
@@ -31,9 +32,9 @@ impl Ledger {
             FORMAT => unread.extend(ended.iter().cloned()),
             newer => bail!("it has ledger format {newer}, which needs a newer loopwarden"),
         }
-        // A success resolves what came before it.
+        // Oldest first, so that events are announced in about the order in which they happened.
         unread.sort_by_cached_key(|id| self.home.journal(id).metadata().and_then(|found| found.modified()).ok());
-        let mut intake = Intake { database: &transaction, totals: BTreeMap::new() };
+        let mut intake = Intake { database: &transaction, totals: BTreeMap::new(), successes: BTreeMap::new() };
         for id in unread {
             if let Err(error) = intake.read(&self.home, &id)?
                 && self.home.journal(&id).exists()
@@ -45,6 +46,9 @@ impl Ledger {
         for (audience, groups) in &intake.totals {
             figures::store_totals(&transaction, audience, groups)?;
         }
+        for (task, successes) in &intake.successes {
+            superseded::resolve(&transaction, task, successes)?;
+        }
         transaction.commit()?;
         Ok(ended)
     }
@@ -54,6 +58,8 @@ struct Intake<'a> {
     database: &'a Connection,
     /// Of the audiences that have gained something.
     totals: BTreeMap<Audience, Groups>,
+    /// The runs whose successful end has just been read, by task.
+    successes: BTreeMap<String, Vec<SuccessfulRun>>,
 }
 
 impl Intake<'_> {
@@ -116,6 +122,9 @@ impl Intake<'_> {
                 .delivery()
                 .map(|result| figures::store_result(self.database, &report.id, audience, &result))
                 .transpose()?;
+        }
+        if notice.event == Event::RunEnded && report.outcome.is_some_and(Outcome::is_success) {
+            self.successes.entry(report.task.clone()).or_default().push((&*report).into());
         }
         progress::announce(self.database, Some(report), notice, at)
     }

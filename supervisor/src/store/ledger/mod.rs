@@ -8,6 +8,9 @@ pub mod outbox;
 pub mod overrides;
 mod progress;
 pub mod spend;
+mod superseded;
+
+pub use superseded::project;
 
 use super::home::{Folder, Home, create_private_folder, open_private};
 use crate::os::stderr::print_message;
@@ -127,9 +130,14 @@ impl Ledger {
         self.database.prepare_cached(query)?.query_and_then(parameters, read)?.collect()
     }
 
+    fn read_report(&self, row: &Row<'_>) -> Result<RunReport> {
+        let mut run = json::<RunReport>(row, "report")?.with_observed_round();
+        self.apply_incident_states(&mut run)?;
+        Ok(run)
+    }
+
     fn select(&self, clauses: &str, parameters: impl Params) -> Result<Vec<RunReport>> {
-        let report = |row: &Row<'_>| Ok(json::<RunReport>(row, "report")?.with_observed_round());
-        self.rows(&format!("SELECT report FROM runs {clauses}"), parameters, report)
+        self.rows(&format!("SELECT report FROM runs {clauses}"), parameters, |row| self.read_report(row))
     }
 
     /// Newest first.
@@ -154,8 +162,11 @@ impl Ledger {
         let mut ended = self
             .database
             .prepare_cached("SELECT report FROM runs WHERE NOT live AND touched > ? ORDER BY touched DESC")?;
-        for run in ended.query_and_then([moment.as_microsecond()], |row| json::<RunReport>(row, "report"))? {
-            Some(run?).filter(|run| run.ended_at > Some(moment)).map(&mut visit);
+        for run in ended.query_and_then([moment.as_microsecond()], |row| self.read_report(row))? {
+            let run = run?;
+            if run.ended_at > Some(moment) {
+                visit(run);
+            }
         }
         Ok(())
     }
