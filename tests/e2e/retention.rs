@@ -59,3 +59,21 @@ fn a_checkpoint_goes_only_when_its_work_is_somewhere_else() {
         assert_eq!(left, [usize::from(is_kept); 2], "{agent}; {afterwards}: {pruned}");
     }
 }
+
+#[test]
+fn results_too_old_for_any_slo_leave_the_ledger_and_stay_in_the_counters() {
+    let sandbox = Sandbox::with_policy("slo = [{ objective = '50%', window = '366d' }]");
+    let ledger = || rusqlite::Connection::open(sandbox.root().join("state/ledger.sqlite")).unwrap();
+    for (agent, days) in [("false", 0), ("false", 0), ("true", 400), ("true", 365)] {
+        sandbox.run("", agent);
+        sandbox.report();
+        ledger().execute("UPDATE results SET ended = ended - ? * 86400000000", [days]).unwrap();
+    }
+    sandbox.run("", "true");
+    assert_eq!(sandbox.json("slo")[0]["runs"], 2);
+    assert_eq!(ledger().query_row("SELECT count(*) FROM results", [], |row| row.get(0)), Ok(2));
+    let served = sandbox.serve("");
+    assert_eq!([served.metric("slo_runs_total"), served.metric("slo_bad_runs_total")], [5.0, 2.0]);
+    sandbox.write("longer.toml", "slo = [{ objective = '50%', window = '367d' }]");
+    assert!(!sandbox.loopwarden("policy check longer.toml").status.success());
+}

@@ -16,12 +16,17 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
     let mut snapshot = daemon
         .with_fresh_ledger(move |ledger| {
             let mut snapshot = ledger.snapshot(&audience)?;
-            let results = if objectives.is_empty() { Vec::new() } else { ledger.results(&audience)? };
-            for objective in &objectives {
-                snapshot.add_objective(objective, &results);
-                is_whole.then(|| snapshot.add_standing(objective, &results, Timestamp::now()));
+            for (objective, counts) in objectives.iter().zip(ledger.lifetime_counts(&audience, &objectives)?) {
+                snapshot.add_objective(objective, counts);
             }
-            let owed = if is_whole { ledger.undelivered()? } else { return Ok(snapshot) };
+            if !is_whole {
+                return Ok(snapshot);
+            }
+            let results = ledger.recent_results(&objectives)?;
+            for objective in &objectives {
+                snapshot.add_standing(objective, &results, Timestamp::now());
+            }
+            let owed = ledger.undelivered()?;
             for state in [DeliveryState::Waiting, DeliveryState::Dead] {
                 snapshot.set(
                     &catalog::UNDELIVERED,

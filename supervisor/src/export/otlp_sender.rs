@@ -133,7 +133,7 @@ impl Shipment {
         let waiting: Vec<_> = waiting.map(|_| (report.agent, report.label.clone())).collect();
         let mut snapshot = Snapshot::new(groups.clone(), std::slice::from_ref(report), &waiting);
         for objective in &self.objectives {
-            snapshot.add_objective(objective, report.delivery().as_slice());
+            snapshot.add_objective(objective, objective.count(&report.delivery()));
         }
         Payload::Metrics(pushed.points(snapshot, Timestamp::now()))
     }

@@ -56,8 +56,8 @@ impl Snapshot {
     }
 
     /// Adds the series from which a metrics store can work out burn rates across any number of senders.
-    pub fn add_objective(&mut self, objective: &Objective, history: &[Delivery]) {
-        let ((runs, bad), name) = (objective.count(history), objective.name.as_str());
+    pub fn add_objective(&mut self, objective: &Objective, (runs, bad): (u32, u32)) {
+        let name = objective.name.as_str();
         self.set(&catalog::SLO_RUNS, &[name], runs.into());
         self.set(&catalog::SLO_BAD, &[name], bad.into());
         self.set(&catalog::SLO_OBJECTIVE, &[name], objective.target);

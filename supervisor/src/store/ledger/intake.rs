@@ -2,7 +2,7 @@
 //! passes it, so whoever is killed at any line has counted it once or not yet.
 
 use super::superseded::{self, SuccessfulRun};
-use super::{Audience, Ledger, figures, incidents, progress, spend};
+use super::{Audience, Ledger, figures, incidents, progress, results, spend};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
@@ -48,6 +48,9 @@ impl Ledger {
         }
         for (task, successes) in &intake.successes {
             superseded::resolve(&transaction, task, successes)?;
+        }
+        if !ended.is_empty() {
+            results::expire(&transaction)?;
         }
         transaction.commit()?;
         Ok(ended)
@@ -118,10 +121,9 @@ impl Intake<'_> {
         let Some(notice) = notice else { return Ok(()) };
         if changes_incidents_or_result(notice.event) {
             incidents::follow(self.database, audience, report, at)?;
-            report
-                .delivery()
-                .map(|result| figures::store_result(self.database, &report.id, audience, &result))
-                .transpose()?;
+            if let Some(result) = report.delivery() {
+                results::store(self.database, &report.id, audience, &result)?;
+            }
         }
         if notice.event == Event::RunEnded && report.outcome.is_some_and(Outcome::is_success) {
             self.successes.entry(report.task.clone()).or_default().push((&*report).into());

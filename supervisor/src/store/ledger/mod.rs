@@ -7,6 +7,7 @@ mod intake;
 pub mod outbox;
 pub mod overrides;
 mod progress;
+mod results;
 pub mod spend;
 mod superseded;
 

@@ -1,6 +1,6 @@
 //! Each objective's standing, with the record of who let launches go on in spite of it.
 
-use super::{Audience, Ledger, time};
+use super::{Ledger, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, default_label};
@@ -29,7 +29,8 @@ pub struct Override {
 
 impl Ledger {
     pub fn standings(&self, objectives: &[Objective]) -> Result<Vec<SloReport>> {
-        let (now, results) = (Timestamp::now(), self.results(&Audience::everyone())?);
+        let now = Timestamp::now();
+        let results = self.recent_results(objectives)?;
         let report = |objective: &Objective| {
             let query = "SELECT * FROM overrides WHERE slo = ? ORDER BY at DESC LIMIT 100";
             let overrides = self.rows(query, [&objective.name], |row| {

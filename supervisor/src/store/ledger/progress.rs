@@ -72,13 +72,19 @@ impl Ledger {
     }
 
     pub fn memo<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
-        Ok(self
-            .rows("SELECT memo FROM memos WHERE name = ?", [name], |row| json(row, "memo"))?
-            .pop()
-            .unwrap_or_default())
+        read_memo(&self.database, name)
     }
 
     pub fn store_memo(&self, name: &str, memo: &impl Serialize) -> Result<()> {
-        Ok(self.database.execute("REPLACE INTO memos VALUES (?, ?)", (name, serde_json::to_string(memo)?)).map(drop)?)
+        write_memo(&self.database, name, memo)
     }
+}
+
+pub(super) fn read_memo<T: DeserializeOwned + Default>(database: &Connection, name: &str) -> Result<T> {
+    let mut query = database.prepare_cached("SELECT memo FROM memos WHERE name = ?")?;
+    query.query([name])?.next()?.map_or_else(|| Ok(T::default()), |row| json(row, "memo"))
+}
+
+pub(super) fn write_memo(database: &Connection, name: &str, memo: &impl Serialize) -> Result<()> {
+    Ok(database.execute("REPLACE INTO memos VALUES (?, ?)", (name, serde_json::to_string(memo)?)).map(drop)?)
 }
