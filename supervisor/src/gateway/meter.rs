@@ -44,6 +44,10 @@ pub fn text_of(headers: &HeaderMap, name: &str) -> Option<String> {
     Some(headers.get(name)?.to_str().ok()?.to_owned())
 }
 
+pub fn unless_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
 impl CallRecord {
     pub fn new(gateway: &Arc<Gateway>, headers: &HeaderMap, request: Bytes) -> Self {
         gateway.unsettled.fetch_add(1, Relaxed);
@@ -96,10 +100,21 @@ impl Gateway {
         }
     }
 
+    /// A panic costs only this call's reading. The call is still settled, or later calls would wait for it for ever.
     pub(super) fn settle(&self, ended: &Ended) {
-        let unreadable =
-            |_| Exchange { usage: Some(Err("a call's answer could not be read".to_owned())), ..Exchange::default() };
-        let exchange = catch_unwind(AssertUnwindSafe(|| self.read(ended))).unwrap_or_else(unreadable);
+        let used = unless_panic(|| self.report(ended, self.read(ended))).unwrap_or_else(|| {
+            let usage = Some(Err("a call's answer could not be read".to_owned()));
+            let unmetered = Exchange { usage, failure: ended.failure.clone(), ..Exchange::default() };
+            unless_panic(|| (self.callbacks.metered)(unmetered));
+            Spend { calls: 1, ..Spend::default() }
+        });
+        unless_panic(|| self.admission.tell(RunMessage::CallEnded { call: ended.call, used }));
+        self.reservations.settle(ended.call, used);
+        self.unsettled.fetch_sub(1, Relaxed);
+    }
+
+    /// Tells the fleet and the run about the call, and returns what it used.
+    fn report(&self, ended: &Ended, exchange: Exchange) -> Spend {
         if let Some((Some(trouble), error)) = exchange.failure.clone().filter(|_| ended.failure.is_none()) {
             self.admission.note_answer(ended, Some((trouble, error)));
         }
@@ -111,9 +126,7 @@ impl Gateway {
         if exchange.usage.is_some() || exchange.failure.is_some() {
             (self.callbacks.metered)(exchange);
         }
-        self.admission.tell(RunMessage::CallEnded { call: ended.call, used });
-        self.reservations.settle(ended.call, used);
-        self.unsettled.fetch_sub(1, Relaxed);
+        used
     }
 
     fn read(&self, ended: &Ended) -> Exchange {
@@ -150,5 +163,47 @@ impl Gateway {
             (exchange.thread, exchange.steps) = (request.thread(), request.steps(&reply.text));
         }
         exchange
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gateway::{Callbacks, Plan};
+    use futures_util::FutureExt;
+    use loopwarden_model::Member;
+
+    #[test]
+    fn a_panic_costs_only_the_reading_of_one_call() {
+        let sets = ["budget.tokens=100".to_owned()];
+        let request = loopwarden_policies::Request { sets: &sets, ..Default::default() };
+        let policy = loopwarden_policies::load(&request).unwrap().policy;
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let plan =
+            Plan { listener, token: String::new(), routes: vec![], arguments: vec![], variables: vec![], gaps: vec![] };
+        let (sender, readings) = std::sync::mpsc::channel();
+        let metered = Box::new(move |exchange: Exchange| {
+            let tokens = exchange.usage.unwrap().ok().map(|call| call.tokens.spent());
+            assert_ne!(tokens, Some(13), "the panic that this test is about");
+            sender.send(tokens).unwrap();
+        });
+        let callbacks = Callbacks { observe: Box::new(drop), metered };
+        let gateway = Gateway::start(plan, policy.clone(), Member::default(), true, None, callbacks).unwrap();
+        let whole_budget = Spend { tokens: 100, cost: 0.0, calls: 1 };
+        for (tokens, reading) in [(13, None), (7, Some(7))] {
+            let mut record = CallRecord::new(&gateway, &HeaderMap::new(), Bytes::new());
+            // This would wait if the call before had kept its reservation.
+            assert_eq!(
+                gateway.reservations.reserve(record.so_far.call, whole_budget, &policy).now_or_never(),
+                Some(Ok(()))
+            );
+            record.so_far.head = Some((StatusCode::OK, HeaderMap::new()));
+            record.copy(format!(r#"{{"usage":{{"prompt_tokens":{tokens},"completion_tokens":0}}}}"#).as_bytes());
+            drop(record);
+            assert_eq!(readings.recv_timeout(Duration::from_mins(1)), Ok(reading));
+            while !gateway.is_settled() {
+                std::thread::yield_now();
+            }
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Carries one request and its answer. It refuses only in the two ways that real clients handle well: 402 for good, and
 //! 429 with a Retry-After of a minute at most.
 
-use super::meter::{CallRecord, text_of};
+use super::meter::{CallRecord, text_of, unless_panic};
 use super::{Gateway, routes};
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use jiff::Timestamp;
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Observation, ProviderError};
+use loopwarden_model::{Observation, ProviderError, Spend};
 use loopwarden_probes::provider_errors::GATEWAY_ERROR_PREFIX;
 use loopwarden_probes::{redact, wire};
 use loopwarden_telemetry::web;
@@ -125,7 +125,8 @@ impl Drop for Holding<'_> {
 impl Gateway {
     /// Returns the refusal, if the call may not go.
     async fn admit(&self, record: &CallRecord, account: &str) -> Option<Response> {
-        let (call, estimate) = (record.so_far.call, record.estimate());
+        let call = record.so_far.call;
+        let estimate = unless_panic(|| record.estimate()).unwrap_or(Spend { calls: 1, ..Spend::default() });
         let reason = Mutex::new("the budget is nearly spent, so calls go one at a time".to_owned());
         let mut admission = std::pin::pin!(async {
             self.reservations.reserve(call, estimate, &self.policy).await?;
