@@ -197,6 +197,24 @@ fn a_call_held_too_long_gets_a_429_and_a_spent_budget_a_402() {
 }
 
 #[test]
+fn calls_that_are_reported_as_steps_count_toward_the_gateways_budget() {
+    let prices = "price = [{ model = 'one', input = 10000, output = 10000 }]";
+    for (budget, message) in [("tokens=1000", "spent: 1050 of 1000"), ("cost=10", "10.50")] {
+        let sandbox = Sandbox::with_policy(prices);
+        let mut gated = Gated::start(&sandbox, &answering(), &format!("--set budget.{budget}"));
+        let steps = sandbox.journal(&sandbox.report()).with_file_name("steps.jsonl");
+        let call = json!({ "model": "one", "usage": { "input_tokens": 850, "output_tokens": 0 } });
+        sandbox.sh(&format!("echo '{call}' >>{}", steps.display()));
+        sandbox.report_when("the reported call", |run| run["model_calls"] == 1);
+        assert_eq!((0..20).take_while(|_| gated.ask().is_some_and(|(status, _)| status == 200)).count(), 2);
+        assert_eq!(finish(&mut gated.run).code(), Some(124));
+        let report = sandbox.report();
+        assert_eq!(tokens(&report), [1030, 0, 20]);
+        assert_has(&report["cause"]["summary"], message);
+    }
+}
+
+#[test]
 fn a_limit_on_calls_says_that_it_needs_the_gateway() {
     let sandbox = Sandbox::new();
     for limit in ["requests=9/min", "tokens=9/min", "concurrent_calls=9"] {

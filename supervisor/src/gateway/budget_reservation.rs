@@ -33,6 +33,12 @@ impl BudgetReservations {
         }
     }
 
+    pub fn add_spent(&self, used: Spend) {
+        let (spent, _) = &mut *lock(&self.state);
+        *spent = *spent + used;
+        self.settled.notify_waiters();
+    }
+
     pub fn settle(&self, call: u64, used: Spend) {
         let (spent, reserved) = &mut *lock(&self.state);
         reserved.remove(&call);

@@ -12,7 +12,7 @@ pub use routes::{Plan, account, restored_variables};
 
 use crate::ipc::daemon_client::DaemonClient;
 use anyhow::Result;
-use loopwarden_model::{Member, Observation};
+use loopwarden_model::{Member, Observation, Spend};
 use loopwarden_policies::Policy;
 use loopwarden_probes::wire::{Exchange, Relayed};
 use std::sync::Arc;
@@ -76,6 +76,11 @@ impl Gateway {
             })
         })?;
         Ok(gateway)
+    }
+
+    /// Counts a call that did not come through the gateway against the run's budget.
+    pub fn count_unrelayed(&self, used: Spend) {
+        self.reservations.add_spent(used);
     }
 
     pub fn is_settled(&self) -> bool {

@@ -214,6 +214,12 @@ impl EventLoop {
         ) {
             self.run.read_branch();
         }
+        if let (Observation::TokensUsed { call, .. }, Some(gateway)) = (&observation, &self.gateway)
+            && !call.is_relayed
+        {
+            let cost = self.run.policy.cost_of(call).map_or(0.0, |cost| cost.amount);
+            gateway.count_unrelayed(loopwarden_model::Spend { cost, ..call.into() });
+        }
         self.tell_the_fleet(&observation);
         self.run.recorder.observe(observation);
     }
