@@ -133,6 +133,31 @@ fn a_daemon_is_started_only_when_needed_sees_no_secret_and_leaves_by_itself() {
 }
 
 #[test]
+fn a_file_that_is_slow_to_read_holds_up_no_request_and_no_launch() {
+    let (sandbox, pager) = (Sandbox::new(), Receiver::start());
+    let secret = sandbox.work.join("url");
+    sandbox.write("url", &pager.url);
+    sandbox
+        .write("serve.toml", format!("notify = [{{ kind = 'webhook', url = {{ file = '{}' }} }}]", secret.display()));
+    let served = sandbox.serve("--policy serve.toml");
+    sandbox.sh("mkfifo pipe; mv pipe url");
+    // This returns once the daemon has opened the pipe, and the daemon's read then lasts as long as the test.
+    let _writer = std::fs::OpenOptions::new().write(true).open(secret).unwrap();
+    sandbox.sh("loopwarden breakers trip task:held");
+    assert_eq!(column(&served.call("GET", "/api/v1/breakers").1, "name"), ["task:held"]);
+    assert_eq!(text(&sandbox.run("--set retention.age=30d", "true").stderr), "");
+}
+
+#[test]
+fn every_breaker_that_was_confirmed_is_on_disk() {
+    let sandbox = Sandbox::new();
+    let served = sandbox.serve("");
+    sandbox.sh("for n in $(seq 12); do loopwarden breakers trip task:t$n >/dev/null & done; wait");
+    drop(served);
+    assert_eq!(column(&sandbox.json("breakers"), "state"), ["open"; 12]);
+}
+
+#[test]
 fn serve_ends_cleanly_on_term() {
     let sandbox = Sandbox::new();
     let mut served = sandbox.serve("");

@@ -91,21 +91,22 @@ async fn adopt_variants(source: PolicySource) {
 async fn review(daemon: Arc<Daemon>, source: PolicySource) {
     let (mut complaint, mut needed_at) = (ErrorLog::default(), Instant::now());
     loop {
-        let (home, source) = (daemon.home.clone(), source.clone());
-        let policy = aside(move || {
-            recovery::close_all(&home);
-            source()
+        let (shared, source) = (daemon.clone(), source.clone());
+        let checked = aside(move || {
+            recovery::close_all(&shared.home);
+            let adopted = source().and_then(|loaded| shared.adopt_policy(loaded.policy));
+            let retention = shared.state().policy.retention.clone();
+            prune_soon(&shared, retention);
+            Ok((adopted, shared.home.daemon_lock().exists()))
         });
-        let policy = policy.await.and_then(|policy| daemon.adopt_policy(policy.policy));
-        daemon.is_policy_valid.store(policy.is_ok(), Relaxed);
-        complaint.set(policy.err().map(|error| format!("{error:#}; the last good policy stays in force")));
-        let retention = daemon.state().policy.retention.clone();
-        prune_soon(&daemon, retention);
+        let (adopted, has_lock_file) = checked.await.unwrap_or_else(|error| (Err(error), true));
+        daemon.is_policy_valid.store(adopted.is_ok(), Relaxed);
+        complaint.set(adopted.err().map(|error| format!("{error:#}; the last good policy stays in force")));
         if is_needed(&daemon).await {
             needed_at = Instant::now();
         }
         // With its lock gone, a second daemon could start beside it.
-        if !daemon.home.daemon_lock().exists() || daemon.is_on_demand && needed_at.elapsed() > IDLE_FOR {
+        if !has_lock_file || daemon.is_on_demand && needed_at.elapsed() > IDLE_FOR {
             daemon.leave.notify_one();
         }
         sleep(REVIEW_EVERY).await;
@@ -118,7 +119,7 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
         let is_watched = state.address.is_some() || !state.heartbeats.is_empty();
         is_watched || state.guests > 0 || state.exports.is_busy() || state.driver.fleet.has_business()
     };
-    let takes_answers = crate::lock(&daemon.registry).known().any(|channel| !channel.notifier.answers_from.is_empty());
+    let takes_answers = !daemon.registry.matching(|channel| !channel.notifier.answers_from.is_empty()).is_empty();
     is_busy
         || daemon.has_post.load(Relaxed)
         || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
@@ -133,7 +134,12 @@ pub fn prune_soon(daemon: &Arc<Daemon>, settings: RetentionSettings) {
             .and_then(|found| found.modified())
             .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < PRUNE_EVERY))
     };
-    if !settings.is_set() || is_recent() || std::fs::write(&stamp, "\n").is_err() {
+    if !settings.is_set() || is_recent() {
+        return;
+    }
+    let _writing = crate::lock(&daemon.file_writes);
+    // Another thread may have written the stamp while this one waited.
+    if is_recent() || std::fs::write(&stamp, "\n").is_err() {
         return;
     }
     let prune = async move {

@@ -108,7 +108,8 @@ impl Session {
         // So that a launch in this turn is judged by it.
         if has_news {
             let (questions, runs) = daemon.state().driver.fleet.questions();
-            let (spent, driver) = (self.ledger.spent(questions, 1)?, &mut daemon.state().driver);
+            let spent = self.ledger.spent(questions, 1)?;
+            let driver = &mut daemon.state().driver;
             let effects = driver.fleet.take_answers(Timestamp::now(), spent, &runs);
             driver.carry_out(effects);
         }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use loopwarden_model::Export;
 use loopwarden_policies::Period;
 use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
@@ -44,12 +44,11 @@ pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
     let instance = daemon.instance(&format!("{} {}", audience.name(), target.digest()));
     for signal in [Signal::Traces, Signal::Metrics, Signal::Logs] {
         let key = (audience.clone(), signal);
-        let Some(client) = Client::new(target, signal, "daemon", &instance)
-            .filter(|_| !daemon.state().exports.senders.contains_key(&key))
-        else {
-            continue;
+        let Some(client) = Client::new(target, signal, "daemon", &instance) else { continue };
+        match daemon.state().exports.senders.entry(key.clone()) {
+            Entry::Occupied(_) => continue,
+            Entry::Vacant(slot) => slot.insert(Some(Instant::now())),
         };
-        daemon.state().exports.senders.insert(key.clone(), Some(Instant::now()));
         let mut sender = Sender { daemon: daemon.clone(), key, client, complaint: ErrorLog::default() };
         let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
         tokio::spawn(async move {

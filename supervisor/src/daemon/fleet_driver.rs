@@ -1,7 +1,7 @@
 //! Joins the fleet engine to the runs' lines, the clock and the ledger.
 
-use super::Daemon;
 use super::background::ErrorLog;
+use super::{Daemon, aside};
 use crate::ipc::daemon::{FromDaemon, KEEP_ALIVE_EVERY};
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
@@ -84,11 +84,6 @@ impl FleetDriver {
         self.wake_cluster.as_ref().map(|wake| wake.try_send(()));
     }
 
-    pub fn store(&mut self, home: &Home) -> anyhow::Result<()> {
-        self.advance();
-        files::replace_json(&home.fleet_memory(), &self.fleet.memory)
-    }
-
     pub fn carry_out(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
@@ -131,7 +126,9 @@ pub async fn keep_time(daemon: Arc<Daemon>) {
 
 /// Does what needs the disk, so that no call waits for it.
 pub async fn keep_books(daemon: Arc<Daemon>) {
-    let (wake, mut stored) = (daemon.state().driver.wake_clerk.clone(), remembered(&daemon.home));
+    let wake = daemon.state().driver.wake_clerk.clone();
+    let home = daemon.home.clone();
+    let mut stored = aside(move || Ok(remembered(&home))).await.unwrap_or_default();
     let mut complaint = ErrorLog::default();
     loop {
         let (questions, runs) = daemon.state().driver.fleet.questions();
@@ -170,5 +167,16 @@ fn do_chores(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
         }
         daemon.state().driver.chores.pop_front();
     }
-    daemon.state().driver.store(&ledger.home)
+    store_memory(daemon)
+}
+
+/// Writes `fleet.json`. The copy is taken under the write lock, so an older copy never replaces a newer one.
+pub fn store_memory(daemon: &Daemon) -> anyhow::Result<()> {
+    let _writing = crate::lock(&daemon.file_writes);
+    let memory = {
+        let driver = &mut daemon.state().driver;
+        driver.advance();
+        driver.fleet.memory.clone()
+    };
+    files::replace_json(&daemon.home.fleet_memory(), &memory)
 }

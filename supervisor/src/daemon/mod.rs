@@ -20,7 +20,7 @@ mod triggers;
 pub use access::made_token;
 pub use fleet_driver::remembered;
 
-use crate::notify::{Channel, ChannelRegistry, SERVE};
+use crate::notify::ChannelRegistry;
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::ledger::{Audience, Ledger};
@@ -53,15 +53,18 @@ struct Daemon {
     choice: Vec<String>,
     started_at: Timestamp,
     /// Opened on first use, and again after a failure.
-    ledger: Mutex<Option<Ledger>>,
+    ledger: Arc<tokio::sync::Mutex<Option<Ledger>>>,
+    /// Orders the writes to the daemon's own files. It is taken before `state`, and never on the async thread.
+    file_writes: Mutex<()>,
     /// The ledger's revision; `None` while it cannot be read.
     revision: watch::Sender<Option<(i64, u64)>>,
     is_policy_valid: AtomicBool,
-    registry: Arc<Mutex<ChannelRegistry>>,
+    registry: Arc<ChannelRegistry>,
     /// A message is owed, now or later.
     has_post: AtomicBool,
     /// It has been told to end. The postman takes the sender, and drops it once nothing is left to deliver.
     last_post: Mutex<Option<oneshot::Sender<()>>>,
+    /// Never held during disk or network work, since every launch and every call through a gateway waits for it.
     state: Mutex<State>,
     leave: Notify,
 }
@@ -102,8 +105,9 @@ impl Daemon {
         work: impl FnOnce(&mut Ledger) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let daemon = self.clone();
+        // Waited for here, so that a slow ledger occupies one blocking thread and not all of them.
+        let mut slot = self.ledger.clone().lock_owned().await;
         aside(move || {
-            let mut slot = lock(&daemon.ledger);
             let open = slot.take().map_or_else(|| daemon.recover_and_open_ledger(), Ok)?;
             work(slot.insert(open))
         })
@@ -115,13 +119,17 @@ impl Daemon {
         self: &Arc<Self>,
         work: impl FnOnce(&mut Ledger) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let daemon = self.clone();
         let caught_up = self.with_ledger(|ledger| ledger.catch_up().and_then(|()| ledger.revision())).await;
         let revision = caught_up.as_ref().ok().copied();
         self.revision.send_if_modified(|known| std::mem::replace(known, revision) != revision);
         if caught_up.is_err() {
             // It may have been deleted, to be made anew.
-            aside(move || Ok(lock(&daemon.ledger).take())).await?;
+            let stale = self.ledger.lock().await.take();
+            aside(move || {
+                drop(stale);
+                Ok(())
+            })
+            .await?;
         }
         self.with_ledger(work).await
     }
@@ -140,7 +148,7 @@ impl Daemon {
                 .transpose()?;
             cluster.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
             notifications::change_own_heartbeat(self, heartbeat.map(|url| (url, policy.escalate.heartbeat_every.0)));
-            lock(&self.registry).own = Some(Channel::all(&policy, SERVE, None));
+            self.registry.set_serve_policy(&policy);
             self.state().driver.fleet.own_policy = Some(policy.clone());
         }
         self.state().policy = policy;
@@ -164,9 +172,13 @@ impl Daemon {
 
 /// In a pod the runs are told to end at the same moment, so their last records are waited for, and then sent.
 async fn drain(daemon: &Arc<Daemon>) {
-    let (within, home) = (daemon.state().policy.serve.drain.0, &daemon.home);
+    let within = daemon.state().policy.serve.drain.0;
+    let has_live_run = || {
+        let home = daemon.home.clone();
+        aside(move || Ok(home.list(Folder::Live).iter().any(|run| journal::is_held(&home.journal(run)))))
+    };
     let runs_end = async {
-        while home.list(Folder::Live).iter().any(|run| journal::is_held(&home.journal(run))) {
+        while has_live_run().await.unwrap_or_default() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
@@ -224,7 +236,8 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
         is_on_demand,
         choice,
         started_at: Timestamp::now(),
-        ledger: Mutex::default(),
+        ledger: Arc::default(),
+        file_writes: Mutex::default(),
         revision: watch::Sender::new(None),
         is_policy_valid: true.into(),
         registry: Arc::default(),

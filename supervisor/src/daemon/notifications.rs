@@ -4,7 +4,7 @@ use super::Daemon;
 use super::background::ErrorLog;
 use super::telegram::Bot;
 use crate::lock;
-use crate::notify::{Channel, Left, OutboxSender};
+use crate::notify::{Left, OutboxSender};
 use crate::store::ledger::Ledger;
 use crate::store::secrets::Credentials;
 use anyhow::Result;
@@ -45,12 +45,9 @@ async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut ErrorLog, bots: &mut
         let left = sender.round()?;
         daemon.has_post.store(left > Left::Nothing, Relaxed);
         lock(&daemon.last_post).take_if(|_| sender.is_hurried && left < Left::Undelivered);
-        let polled: Vec<_> = lock(&daemon.registry)
-            .known()
-            .filter(|channel| !channel.notifier.answers_from.is_empty())
-            .filter_map(|channel| channel.credentials.clone().ok())
-            .collect();
-        for credentials in polled.into_iter().filter(|credentials| bots.insert(credentials.clone())) {
+        let polled = daemon.registry.matching(|channel| !channel.notifier.answers_from.is_empty());
+        let polled = polled.into_iter().filter_map(|channel| channel.credentials.ok());
+        for credentials in polled.filter(|credentials| bots.insert(credentials.clone())) {
             let daemon = daemon.clone();
             apart(async move || poll(&daemon, &credentials).await);
         }
@@ -67,13 +64,7 @@ pub async fn drain(daemon: &Daemon) {
 }
 
 async fn poll(daemon: &Daemon, credentials: &Credentials) {
-    let channels = || {
-        lock(&daemon.registry)
-            .known()
-            .filter(|channel| channel.credentials.as_ref() == Ok(credentials))
-            .cloned()
-            .collect::<Vec<Channel>>()
-    };
+    let channels = || daemon.registry.matching(|channel| channel.credentials.as_ref() == Ok(credentials));
     let mut complaint = ErrorLog::default();
     loop {
         let polled = async { Bot::new(credentials)?.poll(&daemon.home, channels).await }.await;

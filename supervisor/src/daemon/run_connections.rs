@@ -1,7 +1,7 @@
 //! Serves the socket on which runs speak to the daemon. A run is a guest for as long as its line is open.
 
 use super::access::Access;
-use super::{Daemon, api, background, cluster, exports, notifications};
+use super::{Daemon, api, aside, background, cluster, exports, fleet_driver, notifications};
 use crate::ipc::daemon::{FromDaemon, Hello, ToDaemon, Welcome};
 use crate::ipc::framing;
 use anyhow::Result;
@@ -53,9 +53,11 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
         }
         Some(ToDaemon::Trip { name, why, until }) => {
             daemon.state().driver.fleet.memory.breakers.trip(&name, why, until);
-            remember(&daemon)
+            remember(daemon.clone()).await
         }
-        Some(ToDaemon::Reset(name)) if daemon.state().driver.fleet.reset_breaker(&name) => remember(&daemon),
+        Some(ToDaemon::Reset(name)) if daemon.state().driver.fleet.reset_breaker(&name) => {
+            remember(daemon.clone()).await
+        }
         Some(ToDaemon::Reset(name)) => {
             FromDaemon::Refused(format!("there is no breaker `{name}`; `loopwarden breakers` lists them"))
         }
@@ -65,12 +67,11 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
 }
 
 /// A person's order is on disk before they are told that it holds.
-fn remember(daemon: &Daemon) -> FromDaemon {
-    daemon
-        .state()
-        .driver
-        .store(&daemon.home)
-        .map_or_else(|error| FromDaemon::Refused(format!("{error:#}")), |()| FromDaemon::KeepAlive)
+async fn remember(daemon: Arc<Daemon>) -> FromDaemon {
+    match aside(move || fleet_driver::store_memory(&daemon)).await {
+        Ok(()) => FromDaemon::KeepAlive,
+        Err(error) => FromDaemon::Refused(format!("{error:#}")),
+    }
 }
 
 async fn attend(
@@ -84,8 +85,9 @@ async fn attend(
         (hello.member.run.clone(), usize::from(hello.is_needed), unbounded_channel());
     daemon.state().driver.arrive(hello.member.clone(), policy.clone(), hello.is_admitted, line.clone());
     daemon.state().guests += need;
-    let complaint = admit(daemon, hello, policy).err().map(|error| format!("{error:#}"));
-    let has_notifier = crate::lock(&daemon.registry).has_own() == Some(true);
+    let shared = daemon.clone();
+    let complaint = aside(move || admit(&shared, hello, policy)).await.err().map(|error| format!("{error:#}"));
+    let has_notifier = daemon.registry.serve_has_notifiers() == Some(true);
     let speak = async {
         let mut next = Some(FromDaemon::Welcome(Welcome { complaint, has_notifier }));
         while let Some(message) = next
@@ -111,13 +113,17 @@ fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
     let _span = tracing::info_span!("admit run", loopwarden.run = hello.member.run.as_str()).entered();
     let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
     hello.otlp.inspect(|target| exports::adopt(daemon, target));
-    crate::lock(&daemon.registry).enter(&daemon.home, &hello.member.run, &policy, hello.notifiers);
+    daemon.registry.register(&daemon.home, &hello.member.run, &policy, hello.notifiers);
     hello.heartbeat.inspect(|url| notifications::beat_for_a_run(daemon, url, policy.escalate.heartbeat_every.0));
     daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
     if daemon.is_on_demand {
         background::prune_soon(daemon, policy.retention);
     }
-    if let Some(address) = policy.serve.listen.0.filter(|_| daemon.state().address.is_none()) {
+    // The lock also keeps two runs from opening the port at once.
+    if let Some(address) = policy.serve.listen.0
+        && let _writing = crate::lock(&daemon.file_writes)
+        && daemon.state().address.is_none()
+    {
         anyhow::ensure!(
             hello.token.is_some() == policy.serve.token.0.is_some(),
             "no port was opened without its token"

@@ -12,20 +12,28 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use jiff::Timestamp;
+use loopwarden_policies::Loop;
 use ring::{digest, hmac};
 use std::sync::Arc;
 use std::time::Duration;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
+fn check_secrets(loops: &[Loop]) -> anyhow::Result<()> {
+    for definition in loops {
+        if let Some(Err(error)) = definition.webhook.as_ref().map(|secret| secrets::reveal("loop.webhook", secret)) {
+            anyhow::bail!("{error:#}, so /hooks/{} refuses every call", definition.name.0);
+        }
+    }
+    Ok(())
+}
+
 pub async fn keep_schedules(daemon: Arc<Daemon>) {
     let [mut complaint, mut of_secrets] = [ErrorLog::default(), ErrorLog::default()];
     loop {
         let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
-        of_secrets.set(loops.iter().find_map(|definition| {
-            let error = secrets::reveal("loop.webhook", definition.webhook.as_ref()?).err()?;
-            Some(format!("{error:#}, so /hooks/{} refuses every call", definition.name.0))
-        }));
+        let definitions = loops.clone();
+        of_secrets.set(aside(move || check_secrets(&definitions)).await.err().map(|error| error.to_string()));
         let keep = move || {
             let ledger = Ledger::open_on_disk(&shared.home)?;
             let starter = Starter::new(&ledger, &shared.choice)?;
@@ -43,7 +51,10 @@ pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: Head
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let definition =
         daemon.state().policy.loops.iter().find(|known| known.name.0 == name && !daemon.is_on_demand).cloned();
-    let secret = definition.as_ref().and_then(|known| secrets::reveal("loop.webhook", known.webhook.as_ref()?).ok());
+    let secret = match definition.as_ref().and_then(|known| known.webhook.clone()) {
+        Some(secret) => aside(move || secrets::reveal("loop.webhook", &secret)).await.ok(),
+        None => None,
+    };
     let signature =
         header("x-hub-signature-256").and_then(|text| const_hex::decode(text.strip_prefix("sha256=")?).ok());
     let is_genuine = secret.is_some_and(|secret| match &signature {

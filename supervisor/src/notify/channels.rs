@@ -1,5 +1,6 @@
 //! Which notifiers an incident has, and their secrets, which are only ever in memory.
 
+use crate::lock;
 use crate::store::home::Home;
 use crate::store::journal;
 use crate::store::ledger::outbox::channel_key;
@@ -9,6 +10,7 @@ use loopwarden_model::RunId;
 use loopwarden_policies::{Notifier, Policy};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// Longer than any message is tried.
@@ -40,65 +42,102 @@ impl Channel {
         policy.notify.0.iter().enumerate().map(channel).collect()
     }
 
-    fn is_written_as(&self, other: &Self) -> bool {
-        self.notifier == other.notifier
+    /// Whether both reach the same person. If a secret is not known, the notifiers as written must stand in for it.
+    pub fn has_same_destination(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.notifier, &other.notifier);
+        match (&self.credentials, &other.credentials) {
+            (Ok(credentials), Ok(others)) => {
+                credentials == others
+                    && (ours.kind, &ours.to, &ours.channel, &ours.session_key)
+                        == (theirs.kind, &theirs.to, &theirs.channel, &theirs.session_key)
+            }
+            (Err(_), _) | (_, Err(_)) => ours == theirs,
+        }
     }
 }
 
+/// The channels of `serve` and of recent runs. Its lock is never held while a journal or a secret is read.
 #[derive(Default)]
-pub struct ChannelRegistry {
-    /// Those of `serve`, which hear of every run. `None` in any other process.
-    pub own: Option<Vec<Channel>>,
+pub struct ChannelRegistry(Mutex<Channels>);
+
+#[derive(Default)]
+struct Channels {
+    /// The channels of `serve`, which hear of every run. `None` in any other process.
+    serve: Option<Vec<Channel>>,
+    /// With the time at which each run was registered.
     runs: BTreeMap<RunId, (Instant, Vec<Channel>)>,
 }
 
+fn read_run_channels(home: &Home, run: &RunId, policy: &Policy) -> Vec<Channel> {
+    if policy.notify.0.is_empty() {
+        return Vec::new();
+    }
+    let directory = journal::opening(&home.journal(run)).ok().map(|opening| opening.directory.0);
+    Channel::all(policy, "run", directory.as_deref())
+}
+
 impl ChannelRegistry {
-    /// `given` is what the run itself found, in its own environment.
-    pub fn enter(&mut self, home: &Home, run: &RunId, policy: &Policy, given: Vec<Option<Credentials>>) {
-        let directory = journal::opening(&home.journal(run))
-            .ok()
-            .filter(|_| !policy.notify.0.is_empty())
-            .map(|opening| opening.directory.0);
-        let mut channels = Channel::all(policy, "run", directory.as_deref());
-        for (channel, given) in channels.iter_mut().zip(given) {
-            channel.credentials = given.ok_or(()).or_else(|()| channel.credentials.clone());
-        }
-        self.runs.retain(|run, (at, channels)| {
-            !channels.is_empty() && (at.elapsed() < REMEMBERED_FOR || journal::is_held(&home.journal(run)))
-        });
-        self.runs.insert(run.clone(), (Instant::now(), channels));
+    pub fn set_serve_policy(&self, policy: &Policy) {
+        let channels = Channel::all(policy, SERVE, None);
+        lock(&self.0).serve = Some(channels);
     }
 
-    /// `None` unless this is `serve`.
-    pub fn has_own(&self) -> Option<bool> {
-        Some(!self.own.as_ref()?.is_empty())
+    /// `from_run` has the credentials that the run found in its own environment.
+    pub fn register(&self, home: &Home, run: &RunId, policy: &Policy, from_run: Vec<Option<Credentials>>) {
+        let mut channels = read_run_channels(home, run, policy);
+        for (channel, credentials) in channels.iter_mut().zip(from_run) {
+            if let Some(credentials) = credentials {
+                channel.credentials = Ok(credentials);
+            }
+        }
+        self.forget_old_runs(home);
+        lock(&self.0).runs.insert(run.clone(), (Instant::now(), channels));
     }
 
-    pub fn known(&self) -> impl Iterator<Item = &Channel> {
-        self.own.iter().flatten().chain(self.runs.values().flat_map(|(_, channels)| channels))
-    }
-
-    pub fn channels(&mut self, home: &Home, origin: Option<&RunId>) -> Vec<Channel> {
-        if let Some(run) = origin.filter(|run| !self.runs.contains_key(run))
-            && let Ok(policy) = Recorder::policy_of(home, run)
-        {
-            self.enter(home, run, &policy, Vec::new());
-        }
-        let mut channels =
-            origin.and_then(|run| self.runs.get(run)).map(|(_, channels)| channels.clone()).unwrap_or_default();
-        // A secret that went with an earlier daemon may have come again, with another run of the same policy.
-        for channel in channels.iter_mut().filter(|channel| channel.credentials.is_err()) {
-            let twin = self.known().find(|twin| twin.credentials.is_ok() && twin.is_written_as(channel));
-            channel.credentials = twin.unwrap_or(channel).credentials.clone();
-        }
-        let is_new = |own: &&Channel| {
-            !channels.iter().any(|channel| {
-                channel.notifier.kind == own.notifier.kind
-                    && channel.credentials == own.credentials
-                    && channel.notifier.to == own.notifier.to
-            })
+    fn forget_old_runs(&self, home: &Home) {
+        let mut old: Vec<RunId> = {
+            let runs = &mut lock(&self.0).runs;
+            runs.retain(|_, (_, channels)| !channels.is_empty());
+            runs.iter().filter(|(_, (at, _))| at.elapsed() > REMEMBERED_FOR).map(|(run, _)| run.clone()).collect()
         };
-        let own: Vec<_> = self.own.iter().flatten().filter(is_new).cloned().collect();
-        [channels, own].concat()
+        old.retain(|run| !journal::is_held(&home.journal(run)));
+        lock(&self.0).runs.retain(|run, _| !old.contains(run));
+    }
+
+    /// `None` unless this process is `serve`.
+    pub fn serve_has_notifiers(&self) -> Option<bool> {
+        Some(!lock(&self.0).serve.as_ref()?.is_empty())
+    }
+
+    pub fn matching(&self, is_wanted: impl Fn(&Channel) -> bool) -> Vec<Channel> {
+        let Channels { serve, runs } = &*lock(&self.0);
+        let all = serve.iter().flatten().chain(runs.values().flat_map(|(_, channels)| channels));
+        all.filter(|channel| is_wanted(channel)).cloned().collect()
+    }
+
+    fn run_channels(&self, home: &Home, run: &RunId) -> Vec<Channel> {
+        if let Some((_, channels)) = lock(&self.0).runs.get(run) {
+            return channels.clone();
+        }
+        let Ok(policy) = Recorder::policy_of(home, run) else { return Vec::new() };
+        let channels = read_run_channels(home, run, &policy);
+        self.forget_old_runs(home);
+        // The run may have registered meanwhile, with secrets that its journal does not hold.
+        lock(&self.0).runs.entry(run.clone()).or_insert((Instant::now(), channels)).1.clone()
+    }
+
+    /// The channels that hear of an incident from `origin`: the run's own, then those of `serve` that lead elsewhere.
+    pub fn channels(&self, home: &Home, origin: Option<&RunId>) -> Vec<Channel> {
+        let mut channels = origin.map(|run| self.run_channels(home, run)).unwrap_or_default();
+        // A secret that was lost with an earlier daemon may have come again, with another run of the same policy.
+        for channel in channels.iter_mut().filter(|channel| channel.credentials.is_err()) {
+            let twins = self.matching(|twin| twin.credentials.is_ok() && twin.notifier == channel.notifier);
+            if let Some(twin) = twins.into_iter().next() {
+                channel.credentials = twin.credentials;
+            }
+        }
+        let mut of_serve = lock(&self.0).serve.clone().unwrap_or_default();
+        of_serve.retain(|candidate| !channels.iter().any(|channel| channel.has_same_destination(candidate)));
+        [channels, of_serve].concat()
     }
 }

@@ -3,7 +3,6 @@
 use super::planner::{Owed, owed};
 use super::services::{DeliveryError, deliver};
 use super::{Channel, ChannelRegistry, Message, SERVE};
-use crate::lock;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::outbox::{DeliveryState, Posted, Waiting, notifier_name};
@@ -13,7 +12,7 @@ use jiff::Timestamp;
 use loopwarden_model::RunId;
 use loopwarden_policies::Period;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
@@ -31,7 +30,7 @@ type Destination = Option<Credentials>;
 
 pub struct OutboxSender {
     ledger: Ledger,
-    registry: Arc<Mutex<ChannelRegistry>>,
+    registry: Arc<ChannelRegistry>,
     /// A run that sends its own messages.
     only: Option<RunId>,
     /// It is about to exit, so a fallback is used at the first failure and nothing is gathered.
@@ -65,7 +64,7 @@ fn has_had_it(channel: &Channel, all: &[Channel], posted: &[Posted]) -> bool {
 }
 
 impl OutboxSender {
-    pub fn new(ledger: Ledger, registry: Arc<Mutex<ChannelRegistry>>, only: Option<RunId>) -> Self {
+    pub fn new(ledger: Ledger, registry: Arc<ChannelRegistry>, only: Option<RunId>) -> Self {
         Self {
             ledger,
             registry,
@@ -84,7 +83,7 @@ impl OutboxSender {
 
     /// Whether `serve` is owed messages that only it can send, so that their incidents must be left untold.
     fn owes_serve(&self) -> Result<bool> {
-        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, lock(&self.registry).has_own());
+        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, self.registry.serve_has_notifiers());
         own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_LISTENS, &own)).transpose()?;
         Ok(stored && own.is_none())
     }
@@ -98,7 +97,7 @@ impl OutboxSender {
     }
 
     fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
-        let mut channels = lock(&self.registry).channels(&self.ledger.home, origin);
+        let mut channels = self.registry.channels(&self.ledger.home, origin);
         channels.iter_mut().filter(|_| self.is_hurried).for_each(|channel| channel.fallback_after = Duration::ZERO);
         channels
     }
@@ -162,7 +161,7 @@ impl OutboxSender {
         self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
         let mut left = Left::Nothing;
         for row in self.ledger.next_in_line()? {
-            let is_left_for_serve = row.channel.starts_with(SERVE) && lock(&self.registry).own.is_none();
+            let is_left_for_serve = row.channel.starts_with(SERVE) && self.registry.serve_has_notifiers().is_none();
             if is_left_for_serve || !self.is_mine(row.origin.as_ref()) {
                 continue;
             }

@@ -21,8 +21,8 @@ pub struct RunNotifier {
 
 impl RunNotifier {
     pub fn start(home: Home, id: RunId, policy: &Policy) -> Self {
-        let mut registry = ChannelRegistry::default();
-        registry.enter(
+        let registry = ChannelRegistry::default();
+        registry.register(
             &home,
             &id,
             policy,
@@ -37,8 +37,7 @@ impl RunNotifier {
         let (is_closed, problem) = (post.is_closed.clone(), post.problem.clone());
         let _ = std::thread::Builder::new().spawn(move || {
             let deliver = async {
-                let mut sender =
-                    OutboxSender::new(Ledger::open_on_disk(&home)?, Arc::new(Mutex::new(registry)), Some(id));
+                let mut sender = OutboxSender::new(Ledger::open_on_disk(&home)?, Arc::new(registry), Some(id));
                 loop {
                     sender.is_hurried = is_closed.load(SeqCst);
                     if sender.round()? < Left::Undelivered && sender.is_hurried {
