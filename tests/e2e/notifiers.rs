@@ -1,8 +1,9 @@
-//! Each service's shape, against a stand-in for it.
+//! Who is told, and in what shape, against a stand-in for each service.
 
 use crate::support::web::*;
 use crate::support::*;
 use axum::Json;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 
@@ -29,6 +30,62 @@ fn with_all_services(receiver: &Receiver, more: &str) -> Sandbox {
 fn pages(receiver: &Receiver) -> [Received; 7] {
     let of = |kind| receiver.requests().into_iter().find(|page| page.path.starts_with(&format!("/{kind}")));
     SERVICES.map(|kind| eventually(kind, || of(kind)))
+}
+
+/// Ends one run for each list of pagers with a TERM from this process, which is one cause for them all.
+fn terminate_together(sandbox: &Sandbox, runs: &[&[&Receiver]], before: impl FnOnce()) {
+    let start = |(task, pagers): (usize, &&[&Receiver])| {
+        let blocks = pagers.iter().map(|pager| ["[[notify]]\nkind = 'webhook'\nurl = '", &pager.url, "'\n"].concat());
+        sandbox.write(&format!("{task}.toml"), blocks.collect::<String>());
+        sandbox.start(&format!("--task t{task} --policy {task}.toml"), "", "exec sleep 600")
+    };
+    let runs: Vec<_> = runs.iter().enumerate().map(start).collect();
+    before();
+    for mut run in runs {
+        signal(run.id().cast_signed(), Signal::SIGTERM);
+        finish(&mut run);
+    }
+}
+
+/// Waits until nothing more is owed to any notifier.
+fn wait_until_all_are_told(sandbox: &Sandbox) {
+    sandbox.json("incidents");
+    let ledger = rusqlite::Connection::open(sandbox.root().join("state/ledger.sqlite")).unwrap();
+    let is_told = || ledger.query_row("SELECT min(told) FROM incidents", [], |row| row.get(0)) == Ok(1);
+    eventually("every message", || (is_told() && sandbox.json("notify outbox") == json!([])).then_some(()));
+}
+
+#[test]
+fn runs_that_die_of_one_cause_tell_each_of_their_notifiers_once() {
+    let (sandbox, [a, b, c]) = (Sandbox::new(), [(); 3].map(|()| Receiver::start()));
+    terminate_together(&sandbox, &[&[&a], &[&b], &[&b], &[&c, &a]], || {});
+    wait_until_all_are_told(&sandbox);
+    assert_eq!([&a, &b, &c].map(|pager| pager.requests().len()), [1; 3]);
+    assert_eq!(column(&sandbox.json("incidents"), "runs"), [4]);
+    assert_eq!(c.first().json()["incident"]["runs"], 4);
+}
+
+#[test]
+fn promise_somebody_is_told() {
+    let (sandbox, [up, down]) = (Sandbox::new(), [(); 2].map(|()| Receiver::start()));
+    down.answer(|_| Some(503));
+    let served = sandbox.serve("");
+    // The daemon is killed once before the runs die, and once with a message still in the outbox.
+    terminate_together(&sandbox, &[&[&up], &[&up, &down], &[&down]], || drop(served));
+    let served = sandbox.serve("");
+    up.first();
+    down.first();
+    eventually("the receipt", || (column(&sandbox.json("notify outbox"), "state") == ["waiting"]).then_some(()));
+    drop(served);
+    down.answer(|_| Some(200));
+    let _served = sandbox.serve("");
+    wait_until_all_are_told(&sandbox);
+    assert_eq!([up.accepted().len(), down.accepted().len()], [1, 1]);
+
+    sandbox.run("--task other --policy 0.toml", "exit 1");
+    wait_until_all_are_told(&sandbox);
+    assert_eq!([up.accepted().len(), down.accepted().len()], [2, 1]);
+    assert_eq!(up.accepted()[1].json()["run"]["task"], "other");
 }
 
 #[test]

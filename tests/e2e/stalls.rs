@@ -19,7 +19,7 @@ fn a_loop_is_stopped_with_its_steps_quoted() {
 }
 
 #[test]
-fn promise_somebody_is_told() {
+fn a_stall_that_goes_on_is_reported_once() {
     let sandbox = Sandbox::new();
     let run = sandbox.supervised("", &format!("{STEPS} loop")).stderr(std::process::Stdio::piped()).spawn().unwrap();
     sandbox.report_when("many steps", |run| run["state"] == "stalled" && run["agents"][0]["steps"].as_u64() > Some(40));

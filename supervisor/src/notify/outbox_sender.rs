@@ -5,10 +5,12 @@ use super::services::{DeliveryError, deliver};
 use super::{Channel, ChannelRegistry, Message, SERVE};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
+use crate::store::ledger::incidents::IncidentReport;
 use crate::store::ledger::outbox::{DeliveryState, Posted, Waiting, notifier_name};
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use loopwarden_model::RunId;
 use loopwarden_policies::Period;
 use std::collections::{BTreeMap, BTreeSet};
@@ -110,7 +112,7 @@ impl OutboxSender {
     }
 
     fn plan(&mut self) -> Result<Left> {
-        let (now, zone, mut left) = (Timestamp::now(), jiff::tz::TimeZone::system(), Left::Nothing);
+        let (now, zone, mut left) = (Timestamp::now(), TimeZone::system(), Left::Nothing);
         let (mut untold, mut gathering, owes_serve) = (self.ledger.untold()?, BTreeSet::new(), self.owes_serve()?);
         untold.retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
         // The one that stands for the others was the first to be read, and need not be the oldest.
@@ -124,29 +126,7 @@ impl OutboxSender {
                 left = Left::Later;
                 continue;
             }
-            let is_covered = incident
-                .same_as
-                .as_ref()
-                .map(|lead| self.ledger.posted(lead))
-                .transpose()?
-                .is_some_and(|rows| !rows.is_empty());
-            let (posted, mut is_done) = (self.ledger.posted(&incident.id)?, true);
-            for channel in channels.iter().filter(|channel| !is_covered && !has_had_it(channel, &channels, &posted)) {
-                let owed = owed(channel, &incident, &posted, now, &zone);
-                is_done &= owed == Owed::Nothing;
-                if let Owed::Now(event) = owed {
-                    let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
-                    let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
-                    let message = Message::of_incident(
-                        &incident,
-                        run.as_ref(),
-                        (event.into(), number),
-                        channel.notifier.has_content(),
-                    );
-                    self.ledger.post(&incident, &channel.key, &message.id, event, &message)?;
-                }
-            }
-            if !is_done {
+            if !self.enqueue_owed(&incident, &channels, now, &zone)? {
                 left = Left::Later;
             } else if owes_serve {
                 self.left_for_serve.insert(incident.id);
@@ -155,6 +135,65 @@ impl OutboxSender {
             }
         }
         Ok(left)
+    }
+
+    /// Adds the messages that are due about this incident to the outbox. Returns whether no more are owed.
+    fn enqueue_owed(
+        &self,
+        incident: &IncidentReport,
+        channels: &[Channel],
+        now: Timestamp,
+        zone: &TimeZone,
+    ) -> Result<bool> {
+        let mut posted = self.ledger.posted(&incident.id)?;
+        let covering = self.covering_messages(incident, channels, &posted)?;
+        let covered: BTreeSet<_> = covering.iter().map(|row| row.channel.clone()).collect();
+        // A fallback also steps in when a covering message fails.
+        posted.extend(covering);
+        let mut is_done = true;
+        for channel in channels {
+            if covered.contains(&channel.key) || has_had_it(channel, channels, &posted) {
+                continue;
+            }
+            let owed = owed(channel, incident, &posted, now, zone);
+            is_done &= owed == Owed::Nothing;
+            if let Owed::Now(event) = owed {
+                let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
+                let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
+                let mut incident = incident.clone();
+                if let Some(first) = &incident.same_as {
+                    incident.runs = self.ledger.runs_with_same_cause(first)?;
+                }
+                let message = Message::of_incident(
+                    &incident,
+                    run.as_ref(),
+                    (event.into(), number),
+                    channel.notifier.has_content(),
+                );
+                self.ledger.post(&incident, &channel.key, &message.id, event, &message)?;
+            }
+        }
+        Ok(is_done)
+    }
+
+    /// Messages about the same cause that other runs have addressed to a destination of ours, under our channel's key.
+    /// A channel that has begun to report this incident itself is not covered, so that its reminders go on.
+    fn covering_messages(
+        &self,
+        incident: &IncidentReport,
+        channels: &[Channel],
+        own: &[Posted],
+    ) -> Result<Vec<Posted>> {
+        let mut covering = Vec::new();
+        for row in self.ledger.posted_for_same_cause(incident)? {
+            let theirs = self.channels(row.origin.as_ref()).into_iter().find(|theirs| theirs.key == row.channel);
+            for channel in channels.iter().filter(|channel| own.iter().all(|row| row.channel != channel.key)) {
+                if theirs.as_ref().is_some_and(|theirs| theirs.has_same_destination(channel)) {
+                    covering.push(Posted { origin: None, channel: channel.key.clone(), ..row });
+                }
+            }
+        }
+        Ok(covering)
     }
 
     fn dispatch(&mut self) -> Result<Left> {

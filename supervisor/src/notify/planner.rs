@@ -94,6 +94,7 @@ mod tests {
             may_be_shared: false,
         };
         let posted = sent.map(|time| Posted {
+            origin: None,
             channel: channel.key.clone(),
             event: MessageEvent::Opened,
             state: DeliveryState::Sent,

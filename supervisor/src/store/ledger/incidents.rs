@@ -141,6 +141,13 @@ impl Ledger {
         self.select_incidents(if with_settled { "1" } else { IS_OPEN }, [])
     }
 
+    /// How many runs have an incident with the same cause as `first`, its own run included.
+    pub fn runs_with_same_cause(&self, first: &str) -> Result<u32> {
+        Ok(self
+            .database
+            .query_row("SELECT 1 + count(*) FROM incidents WHERE same_as = ?", [first], |row| row.get(0))?)
+    }
+
     pub fn open_causes(&self) -> Result<Vec<IncidentReport>> {
         self.select_incidents(&is_open_cause(), [])
     }

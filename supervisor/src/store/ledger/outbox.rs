@@ -5,6 +5,7 @@ use super::{Ledger, json, run_id, time};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use loopwarden_model::RunId;
+use rusqlite::Params;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -30,6 +31,7 @@ pub enum MessageEvent {
 }
 
 pub struct Posted {
+    pub origin: Option<RunId>,
     pub channel: String,
     pub event: MessageEvent,
     pub state: DeliveryState,
@@ -81,22 +83,31 @@ impl Ledger {
         Ok(self.database.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident]).map(drop)?)
     }
 
+    fn select_posted(&self, condition: &str, parameters: impl Params) -> Result<Vec<Posted>> {
+        let query = format!(
+            "SELECT origin, channel, event, state, at, failing_since FROM outbox WHERE {condition} ORDER BY id"
+        );
+        self.rows(&query, parameters, |row| {
+            let failing_since: Option<i64> = row.get("failing_since")?;
+            Ok(Posted {
+                origin: run_id(row, "origin")?,
+                channel: row.get("channel")?,
+                event: row.get_ref("event")?.as_str()?.parse()?,
+                state: row.get_ref("state")?.as_str()?.parse()?,
+                at: time(row, "at")?,
+                failing_since: failing_since.map(Timestamp::from_microsecond).transpose()?,
+            })
+        })
+    }
+
     pub fn posted(&self, incident: &str) -> Result<Vec<Posted>> {
-        self.rows(
-            "SELECT channel, event, state, at, failing_since FROM outbox WHERE incident = ? ORDER BY id",
-            [incident],
-            |row| {
-                let failing_since =
-                    row.get::<_, Option<i64>>("failing_since")?.map(Timestamp::from_microsecond).transpose()?;
-                Ok(Posted {
-                    channel: row.get("channel")?,
-                    event: row.get_ref("event")?.as_str()?.parse()?,
-                    state: row.get_ref("state")?.as_str()?.parse()?,
-                    at: time(row, "at")?,
-                    failing_since,
-                })
-            },
-        )
+        self.select_posted("incident = ?", [incident])
+    }
+
+    /// The messages about the other incidents that share this incident's cause.
+    pub fn posted_for_same_cause(&self, incident: &IncidentReport) -> Result<Vec<Posted>> {
+        let condition = "incident IN (SELECT id FROM incidents WHERE (id = ?1 OR same_as = ?1) AND id != ?2)";
+        self.select_posted(condition, [incident.same_as.as_ref().unwrap_or(&incident.id), &incident.id])
     }
 
     pub fn post(
