@@ -13,21 +13,21 @@ use std::io::Write;
 use std::process::Stdio;
 
 pub const LARGEST_PAYLOAD: usize = 5 << 20;
-const MOST_WAITING: usize = 100;
+const MAX_PENDING: usize = 100;
 
 /// Holds the lock by which the daemon and commands take turns.
 pub struct Starter<'a> {
     ledger: &'a Ledger,
     /// The options that give a run the policy which defines the loops.
-    choice: &'a [String],
-    _turn: File,
+    policy_arguments: &'a [String],
+    _lock: File,
 }
 
 impl<'a> Starter<'a> {
-    pub fn new(ledger: &'a Ledger, choice: &'a [String]) -> Result<Self> {
+    pub fn new(ledger: &'a Ledger, policy_arguments: &'a [String]) -> Result<Self> {
         create_private_folder(&ledger.home.payloads())?;
-        let turn = lock_file(&ledger.home.state.join("loops.lock"))?;
-        Ok(Self { ledger, choice, _turn: turn })
+        let lock = lock_file(&ledger.home.state.join("loops.lock"))?;
+        Ok(Self { ledger, policy_arguments, _lock: lock })
     }
 
     /// Returns what has become of the event, and whether it had come before.
@@ -37,7 +37,7 @@ impl<'a> Starter<'a> {
             return Ok((earlier, true));
         }
         let (run, waiting) = (RunId::from_random(fastrand::u64(..)), ledger.waiting_firings(name)?.len());
-        ensure!(waiting < MOST_WAITING, "{MOST_WAITING} firings of `{name}` are waiting already");
+        ensure!(waiting < MAX_PENDING, "{MAX_PENDING} firings of `{name}` are waiting already");
         let is_skipped = definition.overlap == Overlap::Skip && (waiting > 0 || TaskLock::is_taken(&ledger.home, name));
         if let Some(payload) = payload.filter(|_| !is_skipped) {
             open_private(&ledger.home.payloads().join(run.as_str()))?.write_all(payload)?;
@@ -49,7 +49,7 @@ impl<'a> Starter<'a> {
     }
 
     /// Fires what the schedule has brought since the last look, and starts what can start.
-    pub fn keep_schedule(&self, definition: &Loop, now: Timestamp) -> Result<()> {
+    pub fn fire_if_due(&self, definition: &Loop, now: Timestamp) -> Result<()> {
         let (name, ledger) = (&definition.name.0, self.ledger);
         // A new or changed schedule has no past to have missed.
         let (memo, written) = (format!("loop {name}"), definition.cron.as_ref().map(|cron| cron.1.clone()));
@@ -87,7 +87,7 @@ impl<'a> Starter<'a> {
             )?,
             None => self.ledger.clear(&topic)?,
         }
-        self.ledger.settle_firing(&run, problem.as_deref())
+        self.ledger.finish_firing(&run, problem.as_deref())
     }
 
     fn start(&self, definition: &Loop, home: &Home, run: &RunId) -> Result<()> {
@@ -95,7 +95,12 @@ impl<'a> Starter<'a> {
         ensure!(directory.is_dir(), "{} is no folder", directory.display());
         let mut command = crate::os::platform::own_command();
         command.args(["run", "--detach", "--firing", run.as_str()]).arg(format!("--task={}", definition.name.0));
-        command.args(self.choice).arg("--").args(definition.words()).current_dir(directory).stdin(Stdio::null());
+        command
+            .args(self.policy_arguments)
+            .arg("--")
+            .args(definition.words())
+            .current_dir(directory)
+            .stdin(Stdio::null());
         home.pass_to(&mut command);
         let output = command.output()?;
         ensure!(output.status.success(), "{}", crate::os::stderr::message_from_stderr(&output.stderr));

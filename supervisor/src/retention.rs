@@ -34,7 +34,7 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
         (id.to_string(), files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum())
     };
     let sizes: HashMap<String, u64> = ledger.home.list(Folder::Runs).into_iter().map(size).collect();
-    let in_trouble: BTreeSet<RunId> =
+    let with_open_incident: BTreeSet<RunId> =
         ledger.incidents(false)?.into_iter().filter_map(|incident| incident.run).collect();
     let (mut pruned, now) = (Pruned { remaining_bytes: sizes.values().sum(), ..Pruned::default() }, Timestamp::now());
     for (name, ended_at) in ledger.ended_runs()? {
@@ -44,7 +44,10 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
         }
         let Some(run) = RunId::parse(&name).and_then(|id| ledger.run(&id).transpose()).transpose()? else { continue };
         let remove = || {
-            ensure!(!in_trouble.contains(&run.id), "it has an open incident; `loopwarden ack {name}` settles that");
+            ensure!(
+                !with_open_incident.contains(&run.id),
+                "it has an open incident; `loopwarden ack {name}` settles that"
+            );
             // It may still be sending its telemetry, or be waited for.
             ensure!(!crate::store::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
             discard::ensure_copied(&run)?;

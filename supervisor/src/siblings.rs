@@ -17,10 +17,10 @@ const KINDS: [IncidentKind; 4] =
 /// Runs that ended this long ago still count as part of their group, and show that an orchestrator is in use.
 const RECENT: Duration = Duration::from_hours(12);
 /// The daemon reviews them all the time, and its memory must not grow with the history.
-const MOST_ENDED: u32 = 500;
+const MAX_ENDED_RUNS: u32 = 500;
 /// Deaths this close together are one loss.
-const TOGETHER: Duration = Duration::from_mins(10);
-const GIT_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
+const LOSS_WINDOW: Duration = Duration::from_mins(10);
+const GIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Concern<'a> {
     topic: String,
@@ -32,26 +32,26 @@ struct Concern<'a> {
 
 /// Opens an incident for each concern, and resolves those that have passed.
 pub fn review(ledger: &Ledger) -> Result<()> {
-    let mut runs = ledger.runs_since(Timestamp::now() - RECENT, MOST_ENDED)?;
+    let mut runs = ledger.runs_since(Timestamp::now() - RECENT, MAX_ENDED_RUNS)?;
     runs.retain(|run| !run.is_inner());
     let settings = |run: &RunReport| Recorder::policy_of(&ledger.home, &run.id).ok().map(|policy| policy.siblings);
     let mut concerns = duplicates(&runs);
     concerns.retain(|concern| settings(concern.origin).is_some_and(|settings| settings.duplicates));
-    concerns.extend(losses(&runs, &settings));
+    concerns.extend(group_losses(&runs, &settings));
     let orchestrated = runs
         .iter()
         .find(|run| run.session.is_some())
         .filter(|run| settings(run).is_some_and(|settings| settings.sessions));
-    let strays = orchestrated.map(strays);
+    let of_sessions = orchestrated.map(session_concerns);
     // An orchestrator that does not answer has not laid its ghosts.
-    let is_unknown = |kind| matches!((kind, &strays), (IncidentKind::Ghost | IncidentKind::Bypassed, Some(None)));
+    let is_unknown = |kind| matches!((kind, &of_sessions), (IncidentKind::Ghost | IncidentKind::Bypassed, Some(None)));
     let judged: Vec<_> = KINDS.into_iter().filter(|kind| !is_unknown(*kind)).collect();
-    concerns.extend(strays.flatten().unwrap_or_default());
+    concerns.extend(of_sessions.flatten().unwrap_or_default());
     for Concern { topic, kind, origin, summary } in &concerns {
         ledger.raise(topic, *kind, Some(&origin.id), (origin.agent, origin.label.clone()), summary)?;
     }
     for kind in judged {
-        let mut passed = ledger.open_topics(kind)?;
+        let mut passed = ledger.unresolved_topics(kind)?;
         passed.retain(|topic| concerns.iter().all(|concern| concern.topic != *topic));
         passed.iter().try_for_each(|topic| ledger.clear(topic))?;
     }
@@ -76,19 +76,18 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
         worktrees.sort();
         worktrees.dedup_by_key(|(path, _)| *path);
         let paths: Vec<_> = worktrees.iter().map(|(path, _)| *path).collect();
-        let meetings =
-            if paths.len() > 1 { overlap::find(&paths, Instant::now() + GIT_ANSWERS_WITHIN) } else { Vec::new() };
-        let meeting = |pair: [usize; 2]| {
+        let overlaps = if paths.len() > 1 { overlap::find(&paths, Instant::now() + GIT_TIMEOUT) } else { Vec::new() };
+        let overlap_of = |pair: [usize; 2]| {
             let is_theirs = |(one, other, _): &&(usize, usize, String)| {
                 pair.contains(&worktrees[*one].1) && pair.contains(&worktrees[*other].1)
             };
-            meetings.iter().find(is_theirs).map(|(.., place)| format!("both change {place}"))
+            overlaps.iter().find(is_theirs).map(|(.., place)| format!("both change {place}"))
         };
         for (later, origin) in runs.iter().enumerate() {
             let alike = |earlier: usize| {
                 Some((
                     runs[earlier],
-                    assignments[earlier].shared_with(&assignments[later]).or_else(|| meeting([earlier, later]))?,
+                    assignments[earlier].shared_with(&assignments[later]).or_else(|| overlap_of([earlier, later]))?,
                 ))
             };
             concerns.extend((0..later).find_map(alike).map(|(first, how)| Concern {
@@ -102,7 +101,10 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
     concerns
 }
 
-fn losses<'a>(runs: &'a [RunReport], settings: &dyn Fn(&RunReport) -> Option<SiblingSettings>) -> Vec<Concern<'a>> {
+fn group_losses<'a>(
+    runs: &'a [RunReport],
+    settings: &dyn Fn(&RunReport) -> Option<SiblingSettings>,
+) -> Vec<Concern<'a>> {
     let has_died = |run: &&RunReport| {
         let is_killed =
             run.cause.as_ref().is_some_and(|cause| matches!(cause.kind, CauseKind::Crashed | CauseKind::Signalled));
@@ -114,7 +116,7 @@ fn losses<'a>(runs: &'a [RunReport], settings: &dyn Fn(&RunReport) -> Option<Sib
     }
     let judge = |(label, dead): (&String, Vec<&'a RunReport>)| {
         let origin = *dead.iter().max_by_key(|run| run.ended_at)?;
-        let (last, since) = (origin.ended_at?, origin.ended_at? - TOGETHER);
+        let (last, since) = (origin.ended_at?, origin.ended_at? - LOSS_WINDOW);
         let was_there = |run: &&RunReport| {
             run.label == *label && run.started_at <= last && run.ended_at.is_none_or(|end| end >= since)
         };
@@ -134,7 +136,7 @@ fn losses<'a>(runs: &'a [RunReport], settings: &dyn Fn(&RunReport) -> Option<Sib
     dead.into_iter().filter_map(judge).collect()
 }
 
-fn strays(origin: &RunReport) -> Option<Vec<Concern<'_>>> {
+fn session_concerns(origin: &RunReport) -> Option<Vec<Concern<'_>>> {
     let listed = orchestrator::list(&std::env::home_dir()?, crate::http::get_body).ok()?;
     let concern = |listed: orchestrator::Listed| {
         let (kind, what) = match listed.state {

@@ -69,7 +69,7 @@ pub fn execute(options: Options) -> Result<()> {
             bail!(why);
         }
     }
-    let breakers = daemon::remembered(&home).breakers.report(now);
+    let breakers = daemon::stored_memory(&home).breakers.report(now);
     if options.json {
         return print::json(&breakers);
     }

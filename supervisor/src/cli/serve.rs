@@ -32,7 +32,7 @@ pub fn serve(options: Options) -> Result<()> {
 pub fn print_token(policy: &Choice) -> Result<()> {
     let token = match &policy.load()?.policy.serve.token.0 {
         Some(secret) => secrets::reveal("serve.token", secret),
-        None => daemon::made_token(&Home::locate()?),
+        None => daemon::generated_token(&Home::locate()?),
     };
     print::line(token?)
 }

@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use std::net::{IpAddr, SocketAddr};
 use subtle::ConstantTimeEq;
 
-pub type Denial = (StatusCode, &'static str);
+pub type Rejection = (StatusCode, &'static str);
 
 pub struct Access {
     token: String,
@@ -20,12 +20,13 @@ impl Access {
             token.is_some() || address.ip().is_loopback(),
             "{address} can be reached from other hosts, so it needs a token: set serve.token = {{ env = \"NAME\" }} or {{ file = \"PATH\" }}"
         );
-        let made = || made_token(home).with_context(|| format!("cannot keep a token in {}", home.token().display()));
-        Ok(Self { token: token.map_or_else(made, Ok)?, hosts: hosts.to_vec() })
+        let generated =
+            || generated_token(home).with_context(|| format!("cannot keep a token in {}", home.token().display()));
+        Ok(Self { token: token.map_or_else(generated, Ok)?, hosts: hosts.to_vec() })
     }
 
     /// A name that someone else controls can be pointed at this host, and an address cannot.
-    pub fn check_place(&self, headers: &HeaderMap) -> Result<(), Denial> {
+    pub fn check_host_and_origin(&self, headers: &HeaderMap) -> Result<(), Rejection> {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
         let authority = text(header::HOST).unwrap_or_default();
         let is_known = authority.parse::<Authority>().is_ok_and(|authority| {
@@ -44,8 +45,8 @@ impl Access {
         }
     }
 
-    pub fn check_token(&self, headers: &HeaderMap) -> Result<(), Denial> {
-        if bears(headers, &self.token) {
+    pub fn check_token(&self, headers: &HeaderMap) -> Result<(), Rejection> {
+        if has_bearer_token(headers, &self.token) {
             Ok(())
         } else {
             Err((
@@ -56,15 +57,15 @@ impl Access {
     }
 }
 
-pub fn bears(headers: &HeaderMap, secret: &str) -> bool {
-    let shown = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    shown.is_some_and(|(scheme, token)| {
+pub fn has_bearer_token(headers: &HeaderMap, secret: &str) -> bool {
+    let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    credentials.is_some_and(|(scheme, token)| {
         scheme.eq_ignore_ascii_case("bearer") && bool::from(token.trim().as_bytes().ct_eq(secret.as_bytes()))
     })
 }
 
 /// The token of a daemon whose policy names none. It is made once, for this user alone.
-pub fn made_token(home: &Home) -> Result<String> {
-    create_once(&home.token(), || Ok(crate::store::secrets::unguessable()? + "\n"))?;
+pub fn generated_token(home: &Home) -> Result<String> {
+    create_once(&home.token(), || Ok(crate::store::secrets::random_token()? + "\n"))?;
     crate::store::secrets::reveal("the daemon", &loopwarden_policies::Secret::File(home.token()))
 }

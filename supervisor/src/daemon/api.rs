@@ -1,10 +1,10 @@
 //! The daemon's port: metrics, health and the JSON API. `docs/daemon.md` lists the routes.
 
-use super::access::{Access, Denial};
-use super::{Daemon, aside, figures, page, triggers};
+use super::access::{Access, Rejection};
+use super::{Daemon, metrics, page, run_blocking, triggers};
 use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request as Command};
-use crate::store::ledger::{Audience, Unknown};
+use crate::store::ledger::{Audience, LookupError};
 use anyhow::{Context, Result};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, MatchedPath, Path, Query, Request, State};
@@ -26,23 +26,23 @@ use tracing::Instrument;
 const OPEN_ROUTES: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
 /// Each loop has a secret of its own.
 const HOOKS: &str = "/hooks/{name}";
-const MOST_LISTED: u32 = 1000;
+const MAX_PAGE_SIZE: u32 = 1000;
 
-pub type Shared = State<Arc<Daemon>>;
+pub type DaemonState = State<Arc<Daemon>>;
 
 pub struct ApiError(pub StatusCode, pub String);
 
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         Self(
-            if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE },
+            if error.is::<LookupError>() { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE },
             format!("{error:#}"),
         )
     }
 }
 
-impl From<Denial> for ApiError {
-    fn from((status, why): Denial) -> Self {
+impl From<Rejection> for ApiError {
+    fn from((status, why): Rejection) -> Self {
         Self(status, why.to_owned())
     }
 }
@@ -54,7 +54,7 @@ impl IntoResponse for ApiError {
     }
 }
 
-pub type Served = Result<Response, ApiError>;
+pub type ApiResult = Result<Response, ApiError>;
 
 /// Returns the address that it got, which differs from the one asked for if that had port 0.
 pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result<SocketAddr> {
@@ -76,13 +76,13 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
         .route("/api/v1/events", get(events))
         .route("/api/v1/overview", get(page::overview))
         .route("/api/v1/runs/{run}/output", get(page::output))
-        .route("/", get(page::shell))
+        .route("/", get(page::index))
         .route(HOOKS, post(triggers::hook).layer(DefaultBodyLimit::max(crate::loops::LARGEST_PAYLOAD)))
         .fallback(async || ApiError(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
         .method_not_allowed_fallback(async || {
             ApiError(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method".to_owned())
         })
-        .layer(from_fn_with_state(Arc::new(access), gate));
+        .layer(from_fn_with_state(Arc::new(access), authorize));
     tokio::spawn(
         axum::serve(tokio::net::TcpListener::from_std(listener)?, routes.with_state(daemon.clone())).into_future(),
     );
@@ -94,15 +94,15 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
     Ok(address)
 }
 
-async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Served {
-    access.check_place(request.headers())?;
+async fn authorize(State(access): State<Arc<Access>>, request: Request, next: Next) -> ApiResult {
+    access.check_host_and_origin(request.headers())?;
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
     if OPEN_ROUTES.contains(&route) || route == HOOKS {
         return Ok(next.run(request).await);
     }
     match access.check_token(request.headers()) {
         // A browser cannot send the token for a page. The refusal holds no data, and asks for it.
-        Err((status, _)) if route == "/" => return Ok((status, page::shell().await).into_response()),
+        Err((status, _)) if route == "/" => return Ok((status, page::index().await).into_response()),
         checked => checked?,
     }
     let name = format!("{} {route}", request.method());
@@ -110,10 +110,10 @@ async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -
     Ok(next.run(request).instrument(span).await)
 }
 
-async fn metrics(State(daemon): Shared) -> Served {
+async fn metrics(State(daemon): DaemonState) -> ApiResult {
     // No token guards this route, so the reason stays in the daemon's log.
     let unready = |_| ApiError(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
-    let text = figures::snapshot(&daemon, Audience::everyone())
+    let text = metrics::snapshot(&daemon, Audience::everyone())
         .await
         .map_err(unready)?
         .into_text()
@@ -121,7 +121,7 @@ async fn metrics(State(daemon): Shared) -> Served {
     Ok(([(header::CONTENT_TYPE, Snapshot::CONTENT_TYPE)], text).into_response())
 }
 
-async fn readiness(State(daemon): Shared) -> (StatusCode, &'static str) {
+async fn readiness(State(daemon): DaemonState) -> (StatusCode, &'static str) {
     match *daemon.revision.borrow() {
         Some(_) => (StatusCode::OK, "ok\n"),
         None => (StatusCode::SERVICE_UNAVAILABLE, "the journals have not been read\n"),
@@ -129,36 +129,37 @@ async fn readiness(State(daemon): Shared) -> (StatusCode, &'static str) {
 }
 
 #[derive(Deserialize)]
-struct Listing {
+struct ListQuery {
     #[serde(default)]
     all: bool,
     limit: Option<u32>,
     before: Option<Timestamp>,
 }
 
-async fn runs(State(daemon): Shared, Query(Listing { all, limit, before }): Query<Listing>) -> Served {
-    let (before, limit) = (before.unwrap_or(Timestamp::MAX), limit.unwrap_or(100).min(MOST_LISTED));
+async fn runs(State(daemon): DaemonState, Query(ListQuery { all, limit, before }): Query<ListQuery>) -> ApiResult {
+    let (before, limit) = (before.unwrap_or(Timestamp::MAX), limit.unwrap_or(100).min(MAX_PAGE_SIZE));
     let runs = daemon
         .with_fresh_ledger(move |ledger| if all { ledger.runs_before(before, limit) } else { ledger.runs(false) });
     Ok(Json(runs.await?).into_response())
 }
 
-async fn run(State(daemon): Shared, Path(name): Path<String>) -> Served {
+async fn run(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?).into_response())
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Words {
+struct AnswerBody {
     text: Option<String>,
     /// Who answers, for the record.
     by: Option<String>,
     revert: bool,
 }
 
-async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Served {
-    let words = if body.is_empty() { Ok(Words::default()) } else { serde_json::from_slice(&body) };
-    let Words { text, by, revert } = words.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.to_string()))?;
+async fn answer(State(daemon): DaemonState, Path((name, command)): Path<(String, String)>, body: Bytes) -> ApiResult {
+    let parsed = if body.is_empty() { Ok(AnswerBody::default()) } else { serde_json::from_slice(&body) };
+    let AnswerBody { text, by, revert } =
+        parsed.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.to_string()))?;
     let action = match (PersonAction::named(&command, text.as_deref()), command.as_str()) {
         (_, "reject") if revert => PersonAction::RejectAndRevert,
         (Some(action), _) => action,
@@ -170,17 +171,17 @@ async fn answer(State(daemon): Shared, Path((name, command)): Path<(String, Stri
         |by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)),
     );
     // With a ledger of its own, since it may wait for a run to close.
-    let done = aside(move || answers::apply(&mut daemon.recover_and_open_ledger()?, &name, &action, &by)).await;
+    let done = run_blocking(move || answers::apply(&mut daemon.recover_and_open_ledger()?, &name, &action, &by)).await;
     let status =
-        |error: &anyhow::Error| if error.is::<Unknown>() { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };
+        |error: &anyhow::Error| if error.is::<LookupError>() { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };
     Ok(Json(json!({ "result": done.map_err(|error| ApiError(status(&error), format!("{error:#}")))? })).into_response())
 }
 
-async fn breakers(State(daemon): Shared) -> Response {
+async fn breakers(State(daemon): DaemonState) -> Response {
     Json(daemon.state().driver.fleet.memory.breakers.report(Timestamp::now())).into_response()
 }
 
-async fn command(State(daemon): Shared, Path((name, command)): Path<(String, String)>, body: Bytes) -> Served {
+async fn command(State(daemon): DaemonState, Path((name, command)): Path<(String, String)>, body: Bytes) -> ApiResult {
     let command = match command.as_str() {
         "stop" => Command::Stop,
         "pause" => Command::Pause,
@@ -189,28 +190,28 @@ async fn command(State(daemon): Shared, Path((name, command)): Path<(String, Str
     };
     let (run, home) = (daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?, daemon.home.clone());
     let id = run.id.clone();
-    let asked = aside(move || control::ask(&home, &run, &command)).await;
+    let asked = run_blocking(move || control::ask(&home, &run, &command)).await;
     asked.map_err(|error| ApiError(StatusCode::CONFLICT, format!("{error:#}")))?;
     Ok((StatusCode::ACCEPTED, Json(json!({ "id": id }))).into_response())
 }
 
-async fn incidents(State(daemon): Shared, Query(Listing { all, .. }): Query<Listing>) -> Served {
+async fn incidents(State(daemon): DaemonState, Query(ListQuery { all, .. }): Query<ListQuery>) -> ApiResult {
     Ok(Json(
         daemon.with_fresh_ledger(move |ledger| if all { ledger.incidents(true) } else { ledger.open_causes() }).await?,
     )
     .into_response())
 }
 
-async fn acknowledge(State(daemon): Shared, Path(name): Path<String>) -> Served {
+async fn acknowledge(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.acknowledge(&name)).await?).into_response())
 }
 
-async fn slos(State(daemon): Shared) -> Served {
+async fn slos(State(daemon): DaemonState) -> ApiResult {
     let objectives = daemon.objectives();
     Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.standings(&objectives)).await?).into_response())
 }
 
-async fn events(State(daemon): Shared, headers: HeaderMap) -> Served {
+async fn events(State(daemon): DaemonState, headers: HeaderMap) -> ApiResult {
     let newest = daemon.with_fresh_ledger(|ledger| ledger.last_event()).await?;
     let seen = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok()).unwrap_or(newest).min(newest);
     let batches = stream::unfold((daemon.revision.subscribe(), daemon, seen), async |(mut changes, daemon, seen)| {

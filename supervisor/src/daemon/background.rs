@@ -1,6 +1,6 @@
 //! What the daemon does unasked: follows the journals and its policy, closes lost runs, prunes, and leaves when idle.
 
-use super::{Daemon, PolicySource, aside, exports};
+use super::{Daemon, PolicySource, exports, run_blocking};
 use crate::os::stderr::print_message;
 use crate::store::ledger::Ledger;
 use crate::{recovery, retention};
@@ -13,24 +13,24 @@ use tokio::time::sleep;
 use tracing::Instrument;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
-const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const HOUSEKEEP_EVERY: Duration = Duration::from_secs(1);
 const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
 /// Sooner than an idle daemon leaves. It rests longer where a review is costly.
 const SIBLINGS_EVERY: Duration = Duration::from_secs(5);
 const ADOPT_EVERY: Duration = Duration::from_hours(1);
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
 /// Longer than a live run takes to find a new daemon, and than the gap in a shell loop.
-const IDLE_FOR: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
+pub fn start(daemon: &Arc<Daemon>, source: PolicySource) {
     for target in crate::export::targets::kept(&daemon.home) {
         exports::adopt(daemon, &target);
     }
-    tokio::spawn(follow(daemon.clone()));
+    tokio::spawn(follow_journals(daemon.clone()));
     tokio::spawn(review_objectives(daemon.clone()));
     tokio::spawn(review_siblings(daemon.home.clone()));
     (!daemon.is_on_demand).then(|| tokio::spawn(adopt_variants(source.clone())));
-    tokio::spawn(review(daemon.clone(), source));
+    tokio::spawn(housekeep(daemon.clone(), source));
 }
 
 /// Says a lasting trouble once.
@@ -38,16 +38,16 @@ pub fn begin(daemon: &Arc<Daemon>, source: PolicySource) {
 pub struct ErrorLog(Option<String>);
 
 impl ErrorLog {
-    pub fn set(&mut self, trouble: Option<String>) {
-        trouble.as_ref().filter(|_| trouble != self.0).inspect(|trouble| print_message(trouble));
-        self.0 = trouble;
+    pub fn set(&mut self, error: Option<String>) {
+        error.as_ref().filter(|_| error != self.0).inspect(|error| print_message(error));
+        self.0 = error;
     }
 }
 
-async fn follow(daemon: Arc<Daemon>) {
-    let mut complaint = ErrorLog::default();
+async fn follow_journals(daemon: Arc<Daemon>) {
+    let mut error_log = ErrorLog::default();
     loop {
-        complaint.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
+        error_log.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
         sleep(FOLLOW_EVERY).await;
     }
 }
@@ -66,50 +66,50 @@ async fn review_objectives(daemon: Arc<Daemon>) {
 async fn review_siblings(home: crate::store::home::Home) {
     loop {
         let (home, began) = (home.clone(), Instant::now());
-        let _ = aside(move || crate::siblings::review(&Ledger::open_on_disk(&home)?)).await;
+        let _ = run_blocking(move || crate::siblings::review(&Ledger::open_on_disk(&home)?)).await;
         sleep(SIBLINGS_EVERY.max(began.elapsed() * 100)).await;
     }
 }
 
 /// The automatic mode of evolution.
 async fn adopt_variants(source: PolicySource) {
-    let mut complaint = ErrorLog::default();
+    let mut error_log = ErrorLog::default();
     loop {
         let source = source.clone();
-        let adopted = aside(move || {
+        let adopted = run_blocking(move || {
             let Some(loaded) = Some(source()?).filter(|loaded| loaded.policy.evolution.automatic) else {
                 return Ok(None);
             };
             let evolution = crate::evolution::Evolution::new(loaded)?;
             evolution.adopt_automatically(&evolution.published(|_, _| {})?, &evolution.past_runs()?)
         });
-        complaint.set(adopted.await.unwrap_or_else(|error| Some(format!("no variant was adopted: {error:#}"))));
+        error_log.set(adopted.await.unwrap_or_else(|error| Some(format!("no variant was adopted: {error:#}"))));
         sleep(ADOPT_EVERY).await;
     }
 }
 
-async fn review(daemon: Arc<Daemon>, source: PolicySource) {
-    let (mut complaint, mut needed_at) = (ErrorLog::default(), Instant::now());
+async fn housekeep(daemon: Arc<Daemon>, source: PolicySource) {
+    let (mut error_log, mut needed_at) = (ErrorLog::default(), Instant::now());
     loop {
         let (shared, source) = (daemon.clone(), source.clone());
-        let checked = aside(move || {
+        let checked = run_blocking(move || {
             recovery::close_all(&shared.home);
             let adopted = source().and_then(|loaded| shared.adopt_policy(loaded.policy));
             let retention = shared.state().policy.retention.clone();
-            prune_soon(&shared, retention);
+            prune_if_due(&shared, retention);
             Ok((adopted, shared.home.daemon_lock().exists()))
         });
         let (adopted, has_lock_file) = checked.await.unwrap_or_else(|error| (Err(error), true));
         daemon.is_policy_valid.store(adopted.is_ok(), Relaxed);
-        complaint.set(adopted.err().map(|error| format!("{error:#}; the last good policy stays in force")));
+        error_log.set(adopted.err().map(|error| format!("{error:#}; the last good policy stays in force")));
         if is_needed(&daemon).await {
             needed_at = Instant::now();
         }
         // With its lock gone, a second daemon could start beside it.
-        if !has_lock_file || daemon.is_on_demand && needed_at.elapsed() > IDLE_FOR {
-            daemon.leave.notify_one();
+        if !has_lock_file || daemon.is_on_demand && needed_at.elapsed() > IDLE_TIMEOUT {
+            daemon.shutdown.notify_one();
         }
-        sleep(REVIEW_EVERY).await;
+        sleep(HOUSEKEEP_EVERY).await;
     }
 }
 
@@ -117,16 +117,16 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
     let is_busy = {
         let state = daemon.state();
         let is_watched = state.address.is_some() || !state.heartbeats.is_empty();
-        is_watched || state.guests > 0 || state.exports.is_busy() || state.driver.fleet.has_business()
+        is_watched || state.dependent_runs > 0 || state.exports.is_busy() || state.driver.fleet.has_business()
     };
     let takes_answers = !daemon.registry.matching(|channel| !channel.notifier.answers_from.is_empty()).is_empty();
     is_busy
-        || daemon.has_post.load(Relaxed)
+        || daemon.has_pending_messages.load(Relaxed)
         || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
 }
 
 /// Unless that was done within the hour.
-pub fn prune_soon(daemon: &Arc<Daemon>, settings: RetentionSettings) {
+pub fn prune_if_due(daemon: &Arc<Daemon>, settings: RetentionSettings) {
     let (home, stamp) = (daemon.home.clone(), daemon.home.state.join("pruned"));
     let is_recent = || {
         stamp
@@ -143,7 +143,7 @@ pub fn prune_soon(daemon: &Arc<Daemon>, settings: RetentionSettings) {
         return;
     }
     let prune = async move {
-        match aside(move || retention::prune(&Ledger::open_on_disk(&home)?, &settings, false)).await {
+        match run_blocking(move || retention::prune(&Ledger::open_on_disk(&home)?, &settings, false)).await {
             Ok(pruned) if pruned.removed.is_empty() => {}
             Ok(pruned) => print_message(format_args!("retention removed {}", counted(pruned.removed.len(), "run"))),
             Err(error) => print_message(format_args!("retention failed: {error:#}")),

@@ -14,14 +14,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-const TURN_EVERY: Duration = Duration::from_millis(250);
-const ANSWERS_WITHIN: Duration = Duration::from_secs(1);
+const SYNC_EVERY: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// In milliseconds. A host that dies in its turn holds the others up this long.
-const TURN_LASTS: u64 = 1000;
+const LOCK_EXPIRY_MS: u64 = 1000;
 const REPORTS_KEPT: usize = 200_000;
 const REPORTS_AT_ONCE: usize = 500;
 /// Writes nothing if the turn has run out, since another host may have had one by then.
-const END_TURN: &str = "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+const STORE_AND_UNLOCK: &str = "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
     redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
     redis.call('SET', KEYS[3], ARGV[3])
     return redis.call('DEL', KEYS[1])";
@@ -35,31 +35,31 @@ pub fn join(daemon: &Arc<Daemon>, cluster: Cluster, may_move: bool) -> Result<()
         let ((wake, woken), daemon) = (mpsc::sync_channel(1), daemon.clone());
         state.driver.fleet.join_cluster(Timestamp::now());
         state.driver.wake_cluster = Some(wake);
-        std::thread::spawn(move || keep_sharing(&daemon, &woken));
+        std::thread::spawn(move || sync_forever(&daemon, &woken));
     }
     Ok(())
 }
 
-fn keep_sharing(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
-    let (mut complaint, mut open) = (ErrorLog::default(), None::<Session>);
+fn sync_forever(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
+    let (mut error_log, mut open) = (ErrorLog::default(), None::<Session>);
     while let Some(cluster) = { daemon.state().cluster.clone() } {
         let session = open.take().filter(|session| session.cluster == cluster);
         let shared = session.map_or_else(|| Session::open(daemon, cluster), Ok).and_then(|mut session| {
             session.share_spend(daemon)?;
-            session.take_turn(daemon)?;
+            session.sync_fleet(daemon)?;
             Ok(session)
         });
-        let trouble = shared.map(|session| open = Some(session)).err().map(|error| error.to_string());
-        if let Some(why) = &trouble {
+        let error = shared.map(|session| open = Some(session)).err().map(|error| error.to_string());
+        if let Some(why) = &error {
             let mut state = daemon.state();
             let effects = state.driver.fleet.miss_turn(Timestamp::now(), why);
             state.driver.carry_out(effects);
             drop(state);
-            std::thread::sleep(TURN_EVERY);
+            std::thread::sleep(SYNC_EVERY);
         }
-        complaint.set(trouble.map(|why| format!("Valkey cannot be used: {why}")));
+        error_log.set(error.map(|why| format!("Valkey cannot be used: {why}")));
         let is_waiting = daemon.state().driver.fleet.next_deadline().is_some();
-        let _ = woken.recv_timeout(if is_waiting { TURN_EVERY / 5 } else { TURN_EVERY });
+        let _ = woken.recv_timeout(if is_waiting { SYNC_EVERY / 5 } else { SYNC_EVERY });
     }
 }
 
@@ -73,10 +73,10 @@ struct Session {
 impl Session {
     fn open(daemon: &Daemon, cluster: Cluster) -> Result<Self> {
         loopwarden_telemetry::web::choose_cryptography();
-        let valkey = redis::Client::open(cluster.url.as_str())?.get_connection_with_timeout(ANSWERS_WITHIN)?;
-        valkey.set_read_timeout(Some(ANSWERS_WITHIN))?;
-        valkey.set_write_timeout(Some(ANSWERS_WITHIN))?;
-        Ok(Self { cluster, host: daemon.instance(""), valkey, ledger: Ledger::open_on_disk(&daemon.home)? })
+        let valkey = redis::Client::open(cluster.url.as_str())?.get_connection_with_timeout(TIMEOUT)?;
+        valkey.set_read_timeout(Some(TIMEOUT))?;
+        valkey.set_write_timeout(Some(TIMEOUT))?;
+        Ok(Self { cluster, host: daemon.instance_name(""), valkey, ledger: Ledger::open_on_disk(&daemon.home)? })
     }
 
     fn key(&self, part: &str) -> String {
@@ -101,7 +101,7 @@ impl Session {
             let rows = reports.iter().flat_map(|(host, rows)| {
                 rows.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != self.host), tally))
             });
-            self.ledger.note_shared_spend(rows)?;
+            self.ledger.store_shared_spend(rows)?;
             self.ledger.store_memo(&stream, &last.id)?;
             has_news = true;
         }
@@ -116,30 +116,33 @@ impl Session {
         Ok(())
     }
 
-    fn take_turn(&mut self, daemon: &Daemon) -> Result<()> {
-        let ([turn, hosts, breakers], began) =
+    fn sync_fleet(&mut self, daemon: &Daemon) -> Result<()> {
+        let ([lock_key, hosts, breakers], began) =
             (["turn", "hosts", "breakers"].map(|part| self.key(part)), Instant::now());
         let if_free =
-            || SetOptions::default().conditional_set(ExistenceCheck::NX).with_expiration(SetExpiry::PX(TURN_LASTS));
-        while !self.valkey.set_options(&turn, &self.host, if_free())? {
-            ensure!(began.elapsed() < ANSWERS_WITHIN * 2, "other hosts leave this one no turn");
+            || SetOptions::default().conditional_set(ExistenceCheck::NX).with_expiration(SetExpiry::PX(LOCK_EXPIRY_MS));
+        while !self.valkey.set_options(&lock_key, &self.host, if_free())? {
+            ensure!(began.elapsed() < TIMEOUT * 2, "other hosts leave this one no turn");
             std::thread::sleep(Duration::from_micros(fastrand::u64(200..3000)));
         }
-        let (present, theirs): (BTreeMap<String, String>, Option<String>) =
+        let (present, shared_breakers): (BTreeMap<String, String>, Option<String>) =
             redis::pipe().hgetall(&hosts).get(&breakers).query(&mut self.valkey)?;
         let present: BTreeMap<_, HostState> =
             present.into_iter().map(|(host, json)| (host, serde_json::from_str(&json).unwrap_or_default())).collect();
         for (host, _) in present.iter().filter(|(_, presence)| presence.is_forgotten(Timestamp::now())) {
             let () = self.valkey.hdel(&hosts, host)?;
         }
-        let theirs = theirs
+        let shared_breakers = shared_breakers
             .map(|json| serde_json::from_str(&json))
             .transpose()
             .context("its breakers need a newer loopwarden")?;
         let (effects, presence, agreed) =
-            daemon.state().driver.fleet.take_turn(Timestamp::now(), &self.host, present, theirs);
-        let said = (&self.host, serde_json::to_string(&presence)?, serde_json::to_string(&agreed)?);
-        let is_stored = redis::cmd("EVAL").arg((END_TURN, 3, turn, hosts, breakers)).arg(said).query(&mut self.valkey);
+            daemon.state().driver.fleet.take_turn(Timestamp::now(), &self.host, present, shared_breakers);
+        let values = (&self.host, serde_json::to_string(&presence)?, serde_json::to_string(&agreed)?);
+        let is_stored = redis::cmd("EVAL")
+            .arg((STORE_AND_UNLOCK, 3, lock_key, hosts, breakers))
+            .arg(values)
+            .query(&mut self.valkey);
         // Only now, so that nothing starts before the other hosts can know of it.
         let driver = &mut daemon.state().driver;
         driver.carry_out(effects);

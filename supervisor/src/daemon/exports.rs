@@ -2,8 +2,8 @@
 
 use super::background::ErrorLog;
 use super::own_spans::OwnSpans;
-use super::{Daemon, aside};
-use crate::export::Feed;
+use super::{Daemon, run_blocking};
+use crate::export::Batcher;
 use crate::store::ledger::Audience;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
-const GATHER_FOR: Duration = Duration::from_millis(500);
+const BATCH_DELAY: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 /// A collector that has had no run for this long gets no more metrics, and one that fails this long keeps no daemon up.
@@ -37,11 +37,11 @@ impl Exports {
 
 /// Takes on the runs that named this collector.
 pub fn adopt(daemon: &Arc<Daemon>, target: &Target) {
-    begin(daemon, target, &Audience::of(Some(&Export::ByDaemon { target: target.digest() })), None);
+    start(daemon, target, &Audience::of(Some(&Export::ByDaemon { target: target.digest() })), None);
 }
 
-pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spans: Option<&OwnSpans>) {
-    let instance = daemon.instance(&format!("{} {}", audience.name(), target.digest()));
+pub fn start(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spans: Option<&OwnSpans>) {
+    let instance = daemon.instance_name(&format!("{} {}", audience.name(), target.digest()));
     for signal in [Signal::Traces, Signal::Metrics, Signal::Logs] {
         let key = (audience.clone(), signal);
         let Some(client) = Client::new(target, signal, "daemon", &instance) else { continue };
@@ -49,14 +49,14 @@ pub fn begin(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
             Entry::Occupied(_) => continue,
             Entry::Vacant(slot) => slot.insert(Some(Instant::now())),
         };
-        let mut sender = Sender { daemon: daemon.clone(), key, client, complaint: ErrorLog::default() };
+        let mut sender = Sender { daemon: daemon.clone(), key, client, error_log: ErrorLog::default() };
         let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
         tokio::spawn(async move {
             // A ledger that cannot be used is complained of elsewhere.
             while match signal {
                 Signal::Metrics => sender.push_metrics(&memo, target.metrics_every).await.is_err(),
                 _ => sender
-                    .follow(target.with_content, own_spans.as_ref().filter(|_| signal == Signal::Traces))
+                    .send_records(target.with_content, own_spans.as_ref().filter(|_| signal == Signal::Traces))
                     .await
                     .is_err(),
             } {
@@ -71,7 +71,7 @@ pub async fn drain(daemon: &Daemon) {
     daemon.state().exports.senders.values_mut().for_each(|since| *since = Some(Instant::now()));
     daemon.revision.send_modify(|_| {});
     while daemon.state().exports.is_busy() {
-        sleep(GATHER_FOR / 10).await;
+        sleep(BATCH_DELAY / 10).await;
     }
 }
 
@@ -79,7 +79,7 @@ struct Sender {
     daemon: Arc<Daemon>,
     key: (Audience, Signal),
     client: Client,
-    complaint: ErrorLog,
+    error_log: ErrorLog,
 }
 
 impl Sender {
@@ -92,7 +92,7 @@ impl Sender {
         let mut retries = 0;
         loop {
             let failure = self.client.send(payload.clone()).await.err();
-            self.complaint.set(
+            self.error_log.set(
                 failure.as_ref().map(|failure| format!("OTLP {} are not arriving: {}", self.key.1, failure.reason)),
             );
             let Some(failure) = failure else { return true };
@@ -106,10 +106,10 @@ impl Sender {
         }
     }
 
-    async fn follow(&mut self, with_content: bool, own_spans: Option<&OwnSpans>) -> Result<()> {
+    async fn send_records(&mut self, with_content: bool, own_spans: Option<&OwnSpans>) -> Result<()> {
         let (daemon, signal) = (self.daemon.clone(), self.key.1);
-        let (mut feed, mut changes) =
-            (Feed::new(daemon.home.clone(), signal, with_content), daemon.revision.subscribe());
+        let (mut batcher, mut changes) =
+            (Batcher::new(daemon.home.clone(), signal, with_content), daemon.revision.subscribe());
         loop {
             let audience = self.key.0.clone();
             let unsent = daemon.with_ledger(move |ledger| ledger.unsent(&audience, signal)).await?;
@@ -118,7 +118,8 @@ impl Sender {
                 self.set_busy(true);
                 let (payload, reached);
                 let wanted = unsent.clone();
-                ((payload, reached), feed) = aside(move || Ok((feed.gather(&wanted), feed))).await?;
+                ((payload, reached), batcher) =
+                    run_blocking(move || Ok((batcher.next_batch(&wanted), batcher))).await?;
                 is_idle = reached == unsent;
                 self.send(payload).await;
                 daemon.with_ledger(move |ledger| ledger.mark_sent(signal, &reached)).await?;
@@ -128,8 +129,8 @@ impl Sender {
             }
             if is_idle {
                 self.set_busy(false);
-                let _ = timeout(GATHER_FOR * 10, changes.changed()).await;
-                sleep(GATHER_FOR).await;
+                let _ = timeout(BATCH_DELAY * 10, changes.changed()).await;
+                sleep(BATCH_DELAY).await;
             }
         }
     }
@@ -141,21 +142,21 @@ impl Sender {
         let (mut changes, mut last): (_, Option<(Instant, _)>) = (daemon.revision.subscribe(), None);
         loop {
             let asked = audience.clone();
-            let (turnover, quiet_for) = daemon.with_ledger(move |ledger| ledger.turnover(&asked)).await?;
+            let (run_activity, quiet_for) = daemon.with_ledger(move |ledger| ledger.run_activity(&asked)).await?;
             let is_wanted = quiet_for < GIVE_UP_AFTER || audience == Audience::of(None);
-            let is_news = last.is_none_or(|(_, before)| before != turnover);
+            let is_news = last.is_none_or(|(_, before)| before != run_activity);
             if is_news || is_wanted && last.is_some_and(|(at, _)| at.elapsed() >= every) {
                 self.set_busy(is_news);
-                let snapshot = super::figures::snapshot(&daemon, audience.clone()).await?;
+                let snapshot = super::metrics::snapshot(&daemon, audience.clone()).await?;
                 if self.send(Payload::Metrics(pushed.points(snapshot, Timestamp::now()))).await && pushed.confirm() {
                     let (name, pushed) = (memo.to_owned(), pushed.clone());
                     daemon.with_ledger(move |ledger| ledger.store_memo(&name, &pushed)).await?;
                 }
-                last = Some((Instant::now(), turnover));
+                last = Some((Instant::now(), run_activity));
             }
             self.set_busy(false);
-            let _ = timeout(every.saturating_sub(GATHER_FOR), changes.changed()).await;
-            sleep(GATHER_FOR).await;
+            let _ = timeout(every.saturating_sub(BATCH_DELAY), changes.changed()).await;
+            sleep(BATCH_DELAY).await;
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Joins the fleet engine to the runs' lines, the clock and the ledger.
 
 use super::background::ErrorLog;
-use super::{Daemon, aside};
+use super::{Daemon, run_blocking};
 use crate::ipc::daemon::{FromDaemon, KEEP_ALIVE_EVERY};
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
@@ -19,68 +19,74 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::timeout;
 
 /// Longer than a live run takes to find a new daemon.
-const ALL_RETURN_WITHIN: Duration = Duration::from_secs(4);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const READ_SPEND_EVERY: Duration = Duration::from_millis(250);
 
 pub struct FleetDriver {
     pub fleet: Fleet,
-    lines: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
+    connections: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
     /// An earlier daemon's guests, which may hold places.
     expected: BTreeSet<RunId>,
     /// Incidents to raise and clear, which wait for the ledger.
-    chores: VecDeque<Effect>,
+    incident_changes: VecDeque<Effect>,
     wake_timer: Arc<Notify>,
-    wake_clerk: Arc<Notify>,
+    wake_disk_sync: Arc<Notify>,
     pub wake_cluster: Option<std::sync::mpsc::SyncSender<()>>,
 }
 
-pub fn remembered(home: &Home) -> StoredState {
+pub fn stored_memory(home: &Home) -> StoredState {
     files::read_json(&home.fleet_memory()).unwrap_or_default()
 }
 
 impl FleetDriver {
     pub fn new(home: &Home) -> Self {
-        let was_guest = |run: &RunId| home.daemon_marker(run).exists() && journal::is_held(&home.journal(run));
-        let expected: BTreeSet<_> = home.list(Folder::Live).into_iter().filter(was_guest).collect();
+        let was_connected = |run: &RunId| home.daemon_marker(run).exists() && journal::is_held(&home.journal(run));
+        let expected: BTreeSet<_> = home.list(Folder::Live).into_iter().filter(was_connected).collect();
         let mut fleet = Fleet::default();
-        (fleet.memory, fleet.is_incomplete) = (remembered(home), !expected.is_empty());
+        (fleet.memory, fleet.is_incomplete) = (stored_memory(home), !expected.is_empty());
         Self {
             fleet,
-            lines: BTreeMap::new(),
+            connections: BTreeMap::new(),
             expected,
-            chores: VecDeque::new(),
+            incident_changes: VecDeque::new(),
             wake_timer: Arc::default(),
-            wake_clerk: Arc::default(),
+            wake_disk_sync: Arc::default(),
             wake_cluster: None,
         }
     }
 
-    pub fn arrive(&mut self, member: Member, policy: Policy, is_admitted: bool, line: UnboundedSender<FromDaemon>) {
+    pub fn add_run(
+        &mut self,
+        member: Member,
+        policy: Policy,
+        is_admitted: bool,
+        connection: UnboundedSender<FromDaemon>,
+    ) {
         self.expected.remove(&member.run);
-        self.lines.insert(member.run.clone(), line);
+        self.connections.insert(member.run.clone(), connection);
         self.fleet.arrive(member, policy, is_admitted);
-        self.wake_clerk.notify_one();
+        self.wake_disk_sync.notify_one();
         self.advance();
     }
 
     /// Unless the run has come back on another line.
-    pub fn leave(&mut self, run: &RunId, line: &UnboundedSender<FromDaemon>) {
-        if self.lines.get(run).is_some_and(|newest| newest.same_channel(line)) {
-            self.lines.remove(run);
+    pub fn remove_run(&mut self, run: &RunId, connection: &UnboundedSender<FromDaemon>) {
+        if self.connections.get(run).is_some_and(|newest| newest.same_channel(connection)) {
+            self.connections.remove(run);
             self.fleet.leave(run);
-            self.ask_for_turn();
+            self.request_cluster_sync();
             self.advance();
         }
     }
 
-    pub fn hear(&mut self, run: &RunId, word: RunMessage) {
-        let effects = self.fleet.hear(Timestamp::now(), run, word);
+    pub fn handle_message(&mut self, run: &RunId, message: RunMessage) {
+        let effects = self.fleet.hear(Timestamp::now(), run, message);
         self.carry_out(effects);
         self.fleet.next_deadline().inspect(|_| self.wake_timer.notify_one());
-        self.ask_for_turn();
+        self.request_cluster_sync();
     }
 
-    fn ask_for_turn(&self) {
+    fn request_cluster_sync(&self) {
         self.wake_cluster.as_ref().map(|wake| wake.try_send(()));
     }
 
@@ -88,11 +94,13 @@ impl FleetDriver {
         for effect in effects {
             match effect {
                 Effect::Tell(run, directive) => {
-                    drop(self.lines.get(&run).map(|line| line.send(FromDaemon::Directive(directive))));
+                    drop(
+                        self.connections.get(&run).map(|connection| connection.send(FromDaemon::Directive(directive))),
+                    );
                 }
-                chore => {
-                    self.chores.push_back(chore);
-                    self.wake_clerk.notify_one();
+                change => {
+                    self.incident_changes.push_back(change);
+                    self.wake_disk_sync.notify_one();
                 }
             }
         }
@@ -105,16 +113,16 @@ impl FleetDriver {
     }
 }
 
-pub async fn keep_time(daemon: Arc<Daemon>) {
-    let (began, wake, mut pulsed) = (Instant::now(), daemon.state().driver.wake_timer.clone(), Instant::now());
+pub async fn run_timers(daemon: Arc<Daemon>) {
+    let (began, wake, mut last_keep_alive) = (Instant::now(), daemon.state().driver.wake_timer.clone(), Instant::now());
     loop {
         let due = {
             let driver = &mut daemon.state().driver;
-            driver.expected.retain(|_| began.elapsed() < ALL_RETURN_WITHIN);
+            driver.expected.retain(|_| began.elapsed() < RECONNECT_TIMEOUT);
             driver.advance();
-            if pulsed.elapsed() >= KEEP_ALIVE_EVERY {
-                pulsed = Instant::now();
-                driver.lines.values().for_each(|line| drop(line.send(FromDaemon::KeepAlive)));
+            if last_keep_alive.elapsed() >= KEEP_ALIVE_EVERY {
+                last_keep_alive = Instant::now();
+                driver.connections.values().for_each(|connection| drop(connection.send(FromDaemon::KeepAlive)));
             }
             driver.fleet.next_deadline()
         };
@@ -125,11 +133,11 @@ pub async fn keep_time(daemon: Arc<Daemon>) {
 }
 
 /// Does what needs the disk, so that no call waits for it.
-pub async fn keep_books(daemon: Arc<Daemon>) {
-    let wake = daemon.state().driver.wake_clerk.clone();
+pub async fn sync_with_disk(daemon: Arc<Daemon>) {
+    let wake = daemon.state().driver.wake_disk_sync.clone();
     let home = daemon.home.clone();
-    let mut stored = aside(move || Ok(remembered(&home))).await.unwrap_or_default();
-    let mut complaint = ErrorLog::default();
+    let mut stored = run_blocking(move || Ok(stored_memory(&home))).await.unwrap_or_default();
+    let mut error_log = ErrorLog::default();
     loop {
         let (questions, runs) = daemon.state().driver.fleet.questions();
         if !questions.is_empty() {
@@ -141,31 +149,31 @@ pub async fn keep_books(daemon: Arc<Daemon>) {
             let effects = driver.fleet.take_answers(Timestamp::now(), spent, &runs);
             driver.carry_out(effects);
         }
-        let (has_chores, memory) = {
+        let (has_changes, memory) = {
             let driver = &daemon.state().driver;
-            (!driver.chores.is_empty(), driver.fleet.memory.clone())
+            (!driver.incident_changes.is_empty(), driver.fleet.memory.clone())
         };
-        if has_chores || memory != stored {
-            let storing = daemon.clone();
-            let done = daemon.with_ledger(move |ledger| do_chores(&storing, ledger)).await;
-            let trouble = done.map(|()| stored = memory).err();
-            complaint.set(trouble.map(|error| format!("breakers and their incidents could not be stored: {error:#}")));
+        if has_changes || memory != stored {
+            let shared = daemon.clone();
+            let done = daemon.with_ledger(move |ledger| store_changes(&shared, ledger)).await;
+            let error = done.map(|()| stored = memory).err();
+            error_log.set(error.map(|error| format!("breakers and their incidents could not be stored: {error:#}")));
         }
         let _ = timeout(READ_SPEND_EVERY, wake.notified()).await;
     }
 }
 
 /// A chore stays until the ledger has taken it, since the engine raises a topic only once.
-fn do_chores(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
-    while let Some(chore) = { daemon.state().driver.chores.front().cloned() } {
-        match chore {
+fn store_changes(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
+    while let Some(change) = { daemon.state().driver.incident_changes.front().cloned() } {
+        match change {
             Effect::Raise { topic, kind, run, group, summary } => {
                 ledger.raise(&topic, kind, Some(&run), group, &summary)?;
             }
             Effect::Clear(topic) => ledger.clear(&topic)?,
             Effect::Tell(..) => {}
         }
-        daemon.state().driver.chores.pop_front();
+        daemon.state().driver.incident_changes.pop_front();
     }
     store_memory(daemon)
 }

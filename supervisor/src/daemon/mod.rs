@@ -7,8 +7,8 @@ mod api;
 mod background;
 mod cluster;
 mod exports;
-mod figures;
 mod fleet_driver;
+mod metrics;
 mod notifications;
 mod own_spans;
 mod page;
@@ -17,8 +17,8 @@ mod singleton_lock;
 mod telegram;
 mod triggers;
 
-pub use access::made_token;
-pub use fleet_driver::remembered;
+pub use access::generated_token;
+pub use fleet_driver::stored_memory;
 
 use crate::notify::ChannelRegistry;
 use crate::os::stderr::print_message;
@@ -41,7 +41,7 @@ use tokio::time::timeout;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9464);
 
-const SEND_WITHIN: Duration = Duration::from_secs(3);
+const DRAIN_SEND_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub type PolicySource = Arc<dyn Fn() -> Result<Loaded> + Send + Sync>;
 
@@ -50,7 +50,7 @@ struct Daemon {
     /// A run started it, and it leaves when none needs it.
     is_on_demand: bool,
     /// The options by which a loop's run gets our policy.
-    choice: Vec<String>,
+    policy_arguments: Vec<String>,
     started_at: Timestamp,
     /// Opened on first use, and again after a failure.
     ledger: Arc<tokio::sync::Mutex<Option<Ledger>>>,
@@ -61,12 +61,12 @@ struct Daemon {
     is_policy_valid: AtomicBool,
     registry: Arc<ChannelRegistry>,
     /// A message is owed, now or later.
-    has_post: AtomicBool,
+    has_pending_messages: AtomicBool,
     /// It has been told to end. The postman takes the sender, and drops it once nothing is left to deliver.
-    last_post: Mutex<Option<oneshot::Sender<()>>>,
+    outbox_drain: Mutex<Option<oneshot::Sender<()>>>,
     /// Never held during disk or network work, since every launch and every call through a gateway waits for it.
     state: Mutex<State>,
-    leave: Notify,
+    shutdown: Notify,
 }
 
 struct State {
@@ -74,7 +74,7 @@ struct State {
     /// Those that runs have brought, by name. The daemon's own come first.
     objectives: BTreeMap<String, Objective>,
     /// The live runs that need a daemon.
-    guests: usize,
+    dependent_runs: usize,
     driver: fleet_driver::FleetDriver,
     cluster: Option<Cluster>,
     heartbeats: BTreeSet<String>,
@@ -85,7 +85,7 @@ struct State {
 }
 
 /// Runs something that waits on the disk or on git.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let span = tracing::Span::current();
     tokio::task::spawn_blocking(move || span.in_scope(work)).await?
 }
@@ -107,7 +107,7 @@ impl Daemon {
         let daemon = self.clone();
         // Waited for here, so that a slow ledger occupies one blocking thread and not all of them.
         let mut slot = self.ledger.clone().lock_owned().await;
-        aside(move || {
+        run_blocking(move || {
             let open = slot.take().map_or_else(|| daemon.recover_and_open_ledger(), Ok)?;
             work(slot.insert(open))
         })
@@ -125,7 +125,7 @@ impl Daemon {
         if caught_up.is_err() {
             // It may have been deleted, to be made anew.
             let stale = self.ledger.lock().await.take();
-            aside(move || {
+            run_blocking(move || {
                 drop(stale);
                 Ok(())
             })
@@ -156,7 +156,7 @@ impl Daemon {
     }
 
     /// A name for this host and home, which differs with `role`.
-    fn instance(&self, role: &str) -> String {
+    fn instance_name(&self, role: &str) -> String {
         let host = loopwarden_probes::host::name();
         let identity = format!("{} {role}", self.home.state.display());
         format!("{host}-{:08x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()) >> 32)
@@ -175,7 +175,7 @@ async fn drain(daemon: &Arc<Daemon>) {
     let within = daemon.state().policy.serve.drain.0;
     let has_live_run = || {
         let home = daemon.home.clone();
-        aside(move || Ok(home.list(Folder::Live).iter().any(|run| journal::is_held(&home.journal(run)))))
+        run_blocking(move || Ok(home.list(Folder::Live).iter().any(|run| journal::is_held(&home.journal(run)))))
     };
     let runs_end = async {
         while has_live_run().await.unwrap_or_default() {
@@ -192,14 +192,14 @@ async fn drain(daemon: &Arc<Daemon>) {
             .await;
         tokio::join!(exports::drain(daemon), notifications::drain(daemon))
     };
-    let _ = timeout(SEND_WITHIN, sent).await;
+    let _ = timeout(DRAIN_SEND_TIMEOUT, sent).await;
 }
 
 /// Returns when it is told to end, or is no longer needed.
-pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> Result<()> {
+pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: bool) -> Result<()> {
     let home = Home::locate()?;
     if is_on_demand {
-        singleton_lock::leave_the_run(&home)?;
+        singleton_lock::detach_from_run(&home)?;
     }
     // A mistake in the user's file is the next run's to report, and must not take the daemon from the live ones.
     let policy = source().map(|loaded| loaded.policy).or_else(|error| {
@@ -211,19 +211,19 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
     })?;
     let (address, token) =
         (policy.serve.listen.0.map_or(DEFAULT_ADDRESS, |address| address.0), policy.serve.token.0.as_ref());
-    let own = || {
+    let serve_settings = || {
         let token = token.map(|secret| secrets::reveal("serve.token", secret)).transpose()?;
         anyhow::Ok((
             access::Access::new(&home, address, token, &policy.serve.hosts)?,
             secrets::otlp_target(&policy.otlp)?,
         ))
     };
-    let own = (!is_on_demand).then(own).transpose()?;
-    let Some((_seat, socket)) = singleton_lock::take(&home, is_on_demand)? else { return Ok(()) };
+    let serve_settings = (!is_on_demand).then(serve_settings).transpose()?;
+    let Some((_singleton_lock, socket)) = singleton_lock::acquire(&home, is_on_demand)? else { return Ok(()) };
     let state = State {
         policy: policy.clone(),
         objectives: BTreeMap::new(),
-        guests: 0,
+        dependent_runs: 0,
         driver: fleet_driver::FleetDriver::new(&home),
         cluster: None,
         heartbeats: BTreeSet::new(),
@@ -234,39 +234,39 @@ pub fn serve(source: PolicySource, choice: Vec<String>, is_on_demand: bool) -> R
     let daemon = Arc::new(Daemon {
         home,
         is_on_demand,
-        choice,
+        policy_arguments,
         started_at: Timestamp::now(),
         ledger: Arc::default(),
         file_writes: Mutex::default(),
         revision: watch::Sender::new(None),
         is_policy_valid: true.into(),
         registry: Arc::default(),
-        has_post: true.into(),
-        last_post: Mutex::default(),
+        has_pending_messages: true.into(),
+        outbox_drain: Mutex::default(),
         state: Mutex::new(state),
-        leave: Notify::new(),
+        shutdown: Notify::new(),
     });
     let runtime = crate::runtime()?;
     let served = runtime.block_on(async {
         let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         daemon.adopt_policy(policy)?;
-        if let Some((access, target)) = own {
+        if let Some((access, target)) = serve_settings {
             print_message(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
-            tokio::spawn(triggers::keep_schedules(daemon.clone()));
+            tokio::spawn(triggers::run_schedules(daemon.clone()));
             if let Some(target) = target {
-                exports::begin(&daemon, &target, &Audience::of(None), Some(&own_spans::collect()));
+                exports::start(&daemon, &target, &Audience::of(None), Some(&own_spans::collect()));
                 exports::adopt(&daemon, &target);
             }
         }
-        tokio::spawn(run_connections::welcome(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
-        background::begin(&daemon, source);
-        tokio::spawn(fleet_driver::keep_time(daemon.clone()));
-        tokio::spawn(fleet_driver::keep_books(daemon.clone()));
-        notifications::begin(daemon.clone());
+        tokio::spawn(run_connections::accept_connections(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
+        background::start(&daemon, source);
+        tokio::spawn(fleet_driver::run_timers(daemon.clone()));
+        tokio::spawn(fleet_driver::sync_with_disk(daemon.clone()));
+        notifications::start(daemon.clone());
         tokio::select! {
             _ = terminated.recv() => drain(&daemon).await,
             _ = interrupted.recv() => drain(&daemon).await,
-            () = daemon.leave.notified() => {}
+            () = daemon.shutdown.notified() => {}
         }
         Ok(())
     });

@@ -4,7 +4,7 @@ use super::Daemon;
 use super::background::ErrorLog;
 use super::telegram::Bot;
 use crate::lock;
-use crate::notify::{Left, OutboxSender};
+use crate::notify::{Backlog, OutboxSender};
 use crate::store::ledger::Ledger;
 use crate::store::secrets::Credentials;
 use anyhow::Result;
@@ -19,87 +19,87 @@ use tokio::time::sleep;
 /// A URL, and how often to call it.
 pub type Heartbeat = (String, Duration);
 
-const TRY_AGAIN_AFTER: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// On a thread of its own, where it may wait for the disk without holding up a call.
-fn apart<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
+fn spawn_async_thread<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
     std::thread::spawn(move || crate::runtime().map(|runtime| runtime.block_on(work())));
 }
 
-pub fn begin(daemon: Arc<Daemon>) {
-    apart(async move || {
-        let (mut complaint, mut bots) = (ErrorLog::default(), BTreeSet::new());
+pub fn start(daemon: Arc<Daemon>) {
+    spawn_async_thread(async move || {
+        let (mut error_log, mut bots) = (ErrorLog::default(), BTreeSet::new());
         loop {
-            let failure = keep_posting(&daemon, &mut complaint, &mut bots).await.err();
-            complaint.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));
-            daemon.has_post.store(false, Relaxed);
-            sleep(TRY_AGAIN_AFTER).await;
+            let failure = send_forever(&daemon, &mut error_log, &mut bots).await.err();
+            error_log.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));
+            daemon.has_pending_messages.store(false, Relaxed);
+            sleep(RETRY_AFTER).await;
         }
     });
 }
 
-async fn keep_posting(daemon: &Arc<Daemon>, complaint: &mut ErrorLog, bots: &mut BTreeSet<Credentials>) -> Result<()> {
+async fn send_forever(daemon: &Arc<Daemon>, error_log: &mut ErrorLog, bots: &mut BTreeSet<Credentials>) -> Result<()> {
     let mut sender = OutboxSender::new(Ledger::open_on_disk(&daemon.home)?, daemon.registry.clone(), None);
     loop {
-        sender.is_hurried |= lock(&daemon.last_post).is_some();
-        let left = sender.round()?;
-        daemon.has_post.store(left > Left::Nothing, Relaxed);
-        lock(&daemon.last_post).take_if(|_| sender.is_hurried && left < Left::Undelivered);
+        sender.is_draining |= lock(&daemon.outbox_drain).is_some();
+        let backlog = sender.send_due()?;
+        daemon.has_pending_messages.store(backlog > Backlog::Nothing, Relaxed);
+        lock(&daemon.outbox_drain).take_if(|_| sender.is_draining && backlog < Backlog::Undelivered);
         let polled = daemon.registry.matching(|channel| !channel.notifier.answers_from.is_empty());
         let polled = polled.into_iter().filter_map(|channel| channel.credentials.ok());
         for credentials in polled.filter(|credentials| bots.insert(credentials.clone())) {
             let daemon = daemon.clone();
-            apart(async move || poll(&daemon, &credentials).await);
+            spawn_async_thread(async move || poll(&daemon, &credentials).await);
         }
-        sender.rest().await?;
-        complaint.set(sender.trouble().map(|trouble| format!("a message has not arrived at {trouble}")));
+        sender.wait_for_delivery().await?;
+        error_log.set(sender.failure_summary().map(|trouble| format!("a message has not arrived at {trouble}")));
     }
 }
 
 /// Returns once every message that is due has arrived.
 pub async fn drain(daemon: &Daemon) {
-    let (hurry, delivered) = tokio::sync::oneshot::channel();
-    *lock(&daemon.last_post) = Some(hurry);
+    let (drained, delivered) = tokio::sync::oneshot::channel();
+    *lock(&daemon.outbox_drain) = Some(drained);
     let _ = delivered.await;
 }
 
 async fn poll(daemon: &Daemon, credentials: &Credentials) {
     let channels = || daemon.registry.matching(|channel| channel.credentials.as_ref() == Ok(credentials));
-    let mut complaint = ErrorLog::default();
+    let mut error_log = ErrorLog::default();
     loop {
         let polled = async { Bot::new(credentials)?.poll(&daemon.home, channels).await }.await;
-        sleep(if polled.is_ok() { TRY_AGAIN_AFTER / 10 } else { TRY_AGAIN_AFTER * 3 }).await;
-        complaint.set(polled.err().map(|error| format!("Telegram cannot be polled: {error:#}")));
+        sleep(if polled.is_ok() { RETRY_AFTER / 10 } else { RETRY_AFTER * 3 }).await;
+        error_log.set(polled.err().map(|error| format!("Telegram cannot be polled: {error:#}")));
     }
 }
 
 /// A run's heartbeat goes on after that run, since it speaks for the daemon.
-pub fn beat_for_a_run(daemon: &Arc<Daemon>, url: &str, every: Duration) {
+pub fn start_run_heartbeat(daemon: &Arc<Daemon>, url: &str, every: Duration) {
     let is_own = daemon.state().own_heartbeat.as_ref().is_some_and(|((own, _), _)| own == url);
     if !is_own && daemon.state().heartbeats.insert(url.to_owned()) {
-        beat(daemon, (url.to_owned(), every));
+        spawn_heartbeat(daemon, (url.to_owned(), every));
     }
 }
 
 pub fn change_own_heartbeat(daemon: &Arc<Daemon>, wanted: Option<Heartbeat>) {
     let own = &mut daemon.state().own_heartbeat;
     own.take_if(|(beating, _)| Some(&*beating) != wanted.as_ref()).inspect(|(_, task)| task.abort());
-    *own = own.take().or_else(|| wanted.map(|wanted| (wanted.clone(), beat(daemon, wanted))));
+    *own = own.take().or_else(|| wanted.map(|wanted| (wanted.clone(), spawn_heartbeat(daemon, wanted))));
 }
 
 /// Calls the URL for as long as the daemon lives and can read its ledger.
-fn beat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<()> {
+fn spawn_heartbeat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<()> {
     let daemon = daemon.clone();
     tokio::spawn(async move {
-        let mut complaint = ErrorLog::default();
+        let mut error_log = ErrorLog::default();
         while daemon.revision.subscribe().wait_for(Option::is_some).await.is_ok() {
             let call = async {
                 let sent =
                     web::client_for(&url.parse()?).timeout(Duration::from_secs(10)).build()?.get(&url).send().await;
                 sent.and_then(reqwest::Response::error_for_status).map_err(|error| anyhow::anyhow!(web::explain(error)))
             };
-            complaint.set(call.await.err().map(|error| format!("the heartbeat does not arrive: {error:#}")));
-            sleep(every.max(TRY_AGAIN_AFTER / 10)).await;
+            error_log.set(call.await.err().map(|error| format!("the heartbeat does not arrive: {error:#}")));
+            sleep(every.max(RETRY_AFTER / 10)).await;
         }
     })
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
-const MOST_WAITING: usize = 512;
+const MAX_PENDING: usize = 512;
 
 #[derive(Clone, Debug, Default)]
 pub struct OwnSpans(Arc<Mutex<Vec<SpanData>>>);
@@ -25,7 +25,7 @@ impl SpanProcessor for OwnSpans {
 
     fn on_end(&self, span: SpanData) {
         let mut waiting = lock(&self.0);
-        if waiting.len() < MOST_WAITING {
+        if waiting.len() < MAX_PENDING {
             waiting.push(span);
         }
     }

@@ -1,6 +1,6 @@
 //! The web page, and the two routes that it needs besides the rest of the API.
 
-use super::api::{Served, Shared};
+use super::api::{ApiResult, DaemonState};
 use crate::store::home::Folder;
 use crate::store::{output_log, secrets};
 use crate::views::overview::Overview;
@@ -21,8 +21,8 @@ const SCRIPT: [&str; 4] = [
     include_str!("../../web/main.js"),
 ];
 
-pub async fn shell() -> Served {
-    let nonce = secrets::unguessable()?;
+pub async fn index() -> ApiResult {
+    let nonce = secrets::random_token()?;
     let assets = format!(
         "<style nonce=\"{nonce}\">{STYLE}</style><script type=\"module\" nonce=\"{nonce}\">{}</script>",
         SCRIPT.concat()
@@ -36,11 +36,11 @@ pub async fn shell() -> Served {
         .into_response())
 }
 
-pub async fn overview(State(daemon): Shared) -> Served {
+pub async fn overview(State(daemon): DaemonState) -> ApiResult {
     Ok(Json(daemon.with_fresh_ledger(|ledger| Overview::read(ledger)).await?).into_response())
 }
 
-pub async fn output(State(daemon): Shared, Path(name): Path<String>) -> Served {
+pub async fn output(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {
     let read = daemon.with_ledger(move |ledger| {
         let id = ledger.find(&name)?.id;
         let end = output_log::end(&ledger.home.path(Folder::Runs, &id), OUTPUT_SHOWN);

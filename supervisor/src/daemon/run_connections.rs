@@ -1,7 +1,7 @@
 //! Serves the socket on which runs speak to the daemon. A run is a guest for as long as its line is open.
 
 use super::access::Access;
-use super::{Daemon, api, aside, background, cluster, exports, fleet_driver, notifications};
+use super::{Daemon, api, background, cluster, exports, fleet_driver, notifications, run_blocking};
 use crate::ipc::daemon::{FromDaemon, Hello, ToDaemon, Welcome};
 use crate::ipc::framing;
 use anyhow::Result;
@@ -13,10 +13,10 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc::unbounded_channel;
 
-pub async fn welcome(daemon: Arc<Daemon>, socket: UnixListener) {
+pub async fn accept_connections(daemon: Arc<Daemon>, socket: UnixListener) {
     loop {
         match socket.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(host(daemon.clone(), stream))),
+            Ok((stream, _)) => drop(tokio::spawn(handle_connection(daemon.clone(), stream))),
             // Most likely out of descriptors, which trying again at once would not cure.
             Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
@@ -24,26 +24,26 @@ pub async fn welcome(daemon: Arc<Daemon>, socket: UnixListener) {
 }
 
 /// `None` once the line has closed.
-async fn receive(line: &mut BufReader<OwnedReadHalf>) -> Option<ToDaemon> {
+async fn receive(connection: &mut BufReader<OwnedReadHalf>) -> Option<ToDaemon> {
     loop {
         // A newer run may say things that this daemon does not know.
-        if let Some(message) = framing::decode(&framing::read_frame(line).await?) {
+        if let Some(message) = framing::decode(&framing::read_frame(connection).await?) {
             return Some(message);
         }
     }
 }
 
-async fn send(line: &mut OwnedWriteHalf, message: &FromDaemon) -> Result<()> {
-    Ok(line.write_all(&framing::encode(message)?).await?)
+async fn send(connection: &mut OwnedWriteHalf, message: &FromDaemon) -> Result<()> {
+    Ok(connection.write_all(&framing::encode(message)?).await?)
 }
 
-async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
+async fn handle_connection(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
     let (reader, mut writer) = stream.into_split();
     let mut reader = BufReader::new(reader);
     let answer = match receive(&mut reader).await {
-        Some(ToDaemon::Hello(hello)) => return attend(&daemon, *hello, reader, writer).await,
+        Some(ToDaemon::Hello(hello)) => return serve_run(&daemon, *hello, reader, writer).await,
         Some(ToDaemon::Shutdown) if daemon.is_on_demand => {
-            daemon.leave.notify_one();
+            daemon.shutdown.notify_one();
             return Ok(());
         }
         Some(ToDaemon::Shutdown) => {
@@ -53,10 +53,10 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
         }
         Some(ToDaemon::Trip { name, why, until }) => {
             daemon.state().driver.fleet.memory.breakers.trip(&name, why, until);
-            remember(daemon.clone()).await
+            store_and_confirm(daemon.clone()).await
         }
         Some(ToDaemon::Reset(name)) if daemon.state().driver.fleet.reset_breaker(&name) => {
-            remember(daemon.clone()).await
+            store_and_confirm(daemon.clone()).await
         }
         Some(ToDaemon::Reset(name)) => {
             FromDaemon::Refused(format!("there is no breaker `{name}`; `loopwarden breakers` lists them"))
@@ -67,28 +67,29 @@ async fn host(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()> {
 }
 
 /// A person's order is on disk before they are told that it holds.
-async fn remember(daemon: Arc<Daemon>) -> FromDaemon {
-    match aside(move || fleet_driver::store_memory(&daemon)).await {
+async fn store_and_confirm(daemon: Arc<Daemon>) -> FromDaemon {
+    match run_blocking(move || fleet_driver::store_memory(&daemon)).await {
         Ok(()) => FromDaemon::KeepAlive,
         Err(error) => FromDaemon::Refused(format!("{error:#}")),
     }
 }
 
-async fn attend(
+async fn serve_run(
     daemon: &Arc<Daemon>,
     hello: Hello,
     mut reader: BufReader<OwnedReadHalf>,
     mut writer: OwnedWriteHalf,
 ) -> Result<()> {
     let policy = Loaded::from_json("", &hello.policy)?.policy;
-    let (run, need, (line, mut outgoing)) =
+    let (run, dependents, (connection, mut outgoing)) =
         (hello.member.run.clone(), usize::from(hello.is_needed), unbounded_channel());
-    daemon.state().driver.arrive(hello.member.clone(), policy.clone(), hello.is_admitted, line.clone());
-    daemon.state().guests += need;
+    daemon.state().driver.add_run(hello.member.clone(), policy.clone(), hello.is_admitted, connection.clone());
+    daemon.state().dependent_runs += dependents;
     let shared = daemon.clone();
-    let complaint = aside(move || admit(&shared, hello, policy)).await.err().map(|error| format!("{error:#}"));
+    let complaint =
+        run_blocking(move || apply_run_settings(&shared, hello, policy)).await.err().map(|error| format!("{error:#}"));
     let has_notifier = daemon.registry.serve_has_notifiers() == Some(true);
-    let speak = async {
+    let write_messages = async {
         let mut next = Some(FromDaemon::Welcome(Welcome { complaint, has_notifier }));
         while let Some(message) = next
             && send(&mut writer, &message).await.is_ok()
@@ -99,25 +100,25 @@ async fn attend(
         std::future::pending::<()>().await;
     };
     let listen = async {
-        while let Some(ToDaemon::RunMessage(word)) = receive(&mut reader).await {
-            daemon.state().driver.hear(&run, word);
+        while let Some(ToDaemon::RunMessage(message)) = receive(&mut reader).await {
+            daemon.state().driver.handle_message(&run, message);
         }
     };
-    tokio::select! { () = speak => {}, () = listen => {} }
-    daemon.state().guests -= need;
-    daemon.state().driver.leave(&run, &line);
+    tokio::select! { () = write_messages => {}, () = listen => {} }
+    daemon.state().dependent_runs -= dependents;
+    daemon.state().driver.remove_run(&run, &connection);
     Ok(())
 }
 
-fn admit(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
+fn apply_run_settings(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
     let _span = tracing::info_span!("admit run", loopwarden.run = hello.member.run.as_str()).entered();
     let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
     hello.otlp.inspect(|target| exports::adopt(daemon, target));
     daemon.registry.register(&daemon.home, &hello.member.run, &policy, hello.notifiers);
-    hello.heartbeat.inspect(|url| notifications::beat_for_a_run(daemon, url, policy.escalate.heartbeat_every.0));
+    hello.heartbeat.inspect(|url| notifications::start_run_heartbeat(daemon, url, policy.escalate.heartbeat_every.0));
     daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
     if daemon.is_on_demand {
-        background::prune_soon(daemon, policy.retention);
+        background::prune_if_due(daemon, policy.retention);
     }
     // The lock also keeps two runs from opening the port at once.
     if let Some(address) = policy.serve.listen.0

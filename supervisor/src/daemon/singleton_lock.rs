@@ -8,33 +8,34 @@ use std::fs::File;
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
-const MAKES_WAY_WITHIN: Duration = Duration::from_secs(10);
-const LONGEST_LOG: u64 = 1 << 20;
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_LOG_BYTES: u64 = 1 << 20;
 
 /// Lets go of all that ties it to the run that started it.
-pub fn leave_the_run(home: &Home) -> Result<()> {
+pub fn detach_from_run(home: &Home) -> Result<()> {
     platform::name_as_background();
     let _ = nix::unistd::setsid();
     crate::os::close_inherited_descriptors();
     nix::sys::signal::SigSet::empty().thread_set_mask()?;
     let log = open_private(&home.state.join(LOG))?;
-    if log.metadata()?.len() > LONGEST_LOG {
+    if log.metadata()?.len() > MAX_LOG_BYTES {
         log.set_len(0)?;
     }
     Ok(())
 }
 
 /// `None` when a daemon is wanted on demand and there is one. `serve` takes the place of one that a run started.
-pub fn take(home: &Home, is_on_demand: bool) -> Result<Option<(File, UnixListener)>> {
+pub fn acquire(home: &Home, is_on_demand: bool) -> Result<Option<(File, UnixListener)>> {
     let opened = create_private_folder(&home.state).and_then(|()| open_private(&home.daemon_lock()));
-    let (seat, began) = (opened.with_context(|| format!("cannot write to {}", home.state.display()))?, Instant::now());
-    while seat.try_lock().is_err() {
+    let (lock_file, began) =
+        (opened.with_context(|| format!("cannot write to {}", home.state.display()))?, Instant::now());
+    while lock_file.try_lock().is_err() {
         if is_on_demand {
             return Ok(None);
         }
         match daemon::ask(home, &ToDaemon::Shutdown) {
             Ok((_, FromDaemon::Refused(why))) => bail!(why),
-            _ if began.elapsed() > MAKES_WAY_WITHIN => {
+            _ if began.elapsed() > TAKEOVER_TIMEOUT => {
                 bail!("another daemon holds {}, and does not answer", home.daemon_lock().display())
             }
             _ => std::thread::sleep(Duration::from_millis(10)),
@@ -45,5 +46,5 @@ pub fn take(home: &Home, is_on_demand: bool) -> Result<Option<(File, UnixListene
     }
     let socket = by_short_path(&home.state, SOCKET, UnixListener::bind).context("cannot open the daemon's socket")?;
     socket.set_nonblocking(true)?;
-    Ok(Some((seat, socket)))
+    Ok(Some((lock_file, socket)))
 }

@@ -60,7 +60,7 @@ impl Bot {
             let sender = source["from"]["id"]
                 .as_i64()
                 .filter(|id| channels().iter().any(|channel| channel.notifier.answers_from.contains(id)));
-            let result = sender.zip(understood(source)).map(|(sender, (incident, action))| {
+            let result = sender.zip(parse_answer(source)).map(|(sender, (incident, action))| {
                 answers::apply(&mut ledger, &incident, &action, &format!("Telegram user {sender}"))
                     .unwrap_or_else(|error| format!("{error:#}"))
             });
@@ -85,7 +85,7 @@ impl Bot {
 }
 
 /// A button, a command such as `/reply ID TEXT`, or a reply to one of our messages.
-fn understood(source: &Value) -> Option<(String, PersonAction)> {
+fn parse_answer(source: &Value) -> Option<(String, PersonAction)> {
     let text = source["data"].as_str().or(source["text"].as_str())?.trim();
     // The choices come last, so no text of an agent's can stand in for them.
     let quoted = source["reply_to_message"]["text"]

@@ -1,8 +1,8 @@
 //! Starts the loops of `serve`'s policy: on their schedules, and by webhook.
 
-use super::api::{ApiError, Served, Shared};
+use super::api::{ApiError, ApiResult, DaemonState};
 use super::background::ErrorLog;
-use super::{Daemon, aside};
+use super::{Daemon, run_blocking};
 use crate::loops::Starter;
 use crate::store::ledger::Ledger;
 use crate::store::secrets;
@@ -17,7 +17,7 @@ use ring::{digest, hmac};
 use std::sync::Arc;
 use std::time::Duration;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_EVERY: Duration = Duration::from_secs(1);
 
 fn check_secrets(loops: &[Loop]) -> anyhow::Result<()> {
     for definition in loops {
@@ -28,42 +28,45 @@ fn check_secrets(loops: &[Loop]) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn keep_schedules(daemon: Arc<Daemon>) {
-    let [mut complaint, mut of_secrets] = [ErrorLog::default(), ErrorLog::default()];
+pub async fn run_schedules(daemon: Arc<Daemon>) {
+    let [mut error_log, mut secret_error_log] = [ErrorLog::default(), ErrorLog::default()];
     loop {
         let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
         let definitions = loops.clone();
-        of_secrets.set(aside(move || check_secrets(&definitions)).await.err().map(|error| error.to_string()));
-        let keep = move || {
+        secret_error_log
+            .set(run_blocking(move || check_secrets(&definitions)).await.err().map(|error| error.to_string()));
+        let fire_due = move || {
             let ledger = Ledger::open_on_disk(&shared.home)?;
-            let starter = Starter::new(&ledger, &shared.choice)?;
+            let starter = Starter::new(&ledger, &shared.policy_arguments)?;
             // One loop's trouble holds up no other.
-            loops.iter().map(|definition| starter.keep_schedule(definition, Timestamp::now())).fold(Ok(()), Result::and)
+            loops.iter().map(|definition| starter.fire_if_due(definition, Timestamp::now())).fold(Ok(()), Result::and)
         };
         if !daemon.state().policy.loops.is_empty() {
-            complaint.set(aside(keep).await.err().map(|error| format!("a loop's schedule was not kept: {error:#}")));
+            error_log.set(
+                run_blocking(fire_due).await.err().map(|error| format!("a loop's schedule was not kept: {error:#}")),
+            );
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_EVERY).await;
     }
 }
 
-pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: HeaderMap, body: Bytes) -> Served {
+pub async fn hook(State(daemon): DaemonState, Path(name): Path<String>, headers: HeaderMap, body: Bytes) -> ApiResult {
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let definition =
         daemon.state().policy.loops.iter().find(|known| known.name.0 == name && !daemon.is_on_demand).cloned();
     let secret = match definition.as_ref().and_then(|known| known.webhook.clone()) {
-        Some(secret) => aside(move || secrets::reveal("loop.webhook", &secret)).await.ok(),
+        Some(secret) => run_blocking(move || secrets::reveal("loop.webhook", &secret)).await.ok(),
         None => None,
     };
     let signature =
         header("x-hub-signature-256").and_then(|text| const_hex::decode(text.strip_prefix("sha256=")?).ok());
-    let is_genuine = secret.is_some_and(|secret| match &signature {
+    let is_authorized = secret.is_some_and(|secret| match &signature {
         Some(signature) => {
             hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature).is_ok()
         }
-        None => super::access::bears(&headers, &secret),
+        None => super::access::has_bearer_token(&headers, &secret),
     });
-    let Some(definition) = definition.filter(|_| is_genuine) else {
+    let Some(definition) = definition.filter(|_| is_authorized) else {
         let why = "send the loop's secret as a bearer token, or sign the body with it in X-Hub-Signature-256";
         return Err(ApiError(StatusCode::UNAUTHORIZED, why.to_owned()));
     };
@@ -78,8 +81,12 @@ pub async fn hook(State(daemon): Shared, Path(name): Path<String>, headers: Head
         None => const_hex::encode(digest::digest(&digest::SHA256, &body)),
     };
     let fire = move || {
-        Starter::new(&Ledger::open_on_disk(&daemon.home)?, &daemon.choice)?.fire(&definition, &event, Some(&body))
+        Starter::new(&Ledger::open_on_disk(&daemon.home)?, &daemon.policy_arguments)?.fire(
+            &definition,
+            &event,
+            Some(&body),
+        )
     };
-    let (firing, is_repeat) = aside(fire).await?;
+    let (firing, is_repeat) = run_blocking(fire).await?;
     Ok((if is_repeat { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(firing)).into_response())
 }

@@ -1,7 +1,7 @@
 //! Reads journals for a collector. The daemon does it for all runs, or a run for itself where its host ends with it.
 
-mod feed;
+mod batcher;
 pub mod otlp_sender;
 pub mod targets;
 
-pub use feed::Feed;
+pub use batcher::Batcher;

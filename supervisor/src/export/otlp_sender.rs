@@ -1,6 +1,6 @@
 //! Sends one run's telemetry from a thread of its own, as the run goes and for a bounded time at its end.
 
-use super::Feed;
+use super::Batcher;
 use crate::store::home::Home;
 use crate::store::journal;
 use futures_util::future::join_all;
@@ -31,7 +31,7 @@ pub struct OtlpSender {
     problems: Problems,
 }
 
-struct Shipment {
+struct RunExporter {
     home: Home,
     id: RunId,
     target: Target,
@@ -42,17 +42,17 @@ struct Shipment {
 
 impl OtlpSender {
     pub fn start(home: Home, id: RunId, target: Target, objectives: Vec<Objective>) -> Self {
-        let ((sender, closed), (working, done)) = (watch::channel(false), mpsc::channel());
+        let ((sender, closed), (done_sender, done)) = (watch::channel(false), mpsc::channel());
         let client = |signal| Some((signal, Client::new(&target, signal, "run", id.as_str())?));
         let clients: Vec<_> = [Signal::Traces, Signal::Metrics, Signal::Logs].into_iter().filter_map(client).collect();
         let problems = Problems::new(Mutex::new(
             clients.iter().map(|(signal, _)| (*signal, "no answer in time".to_owned())).collect(),
         ));
-        let shipment = Shipment { home, id, target, objectives, closed, problems: problems.clone() };
+        let exporter = RunExporter { home, id, target, objectives, closed, problems: problems.clone() };
         let _ = std::thread::Builder::new().spawn(move || {
             let runtime = crate::runtime()?;
-            runtime.block_on(join_all(clients.into_iter().map(|(signal, client)| shipment.deliver(signal, client))));
-            drop(working);
+            runtime.block_on(join_all(clients.into_iter().map(|(signal, client)| exporter.deliver(signal, client))));
+            drop(done_sender);
             std::io::Result::Ok(())
         });
         Self { closed: sender, done, problems }
@@ -70,35 +70,35 @@ impl OtlpSender {
 }
 
 #[derive(Default)]
-struct Figures {
+struct MetricsState {
     report: RunReport,
     groups: Groups,
     cursor: u64,
     pushed: Pushed,
 }
 
-impl Shipment {
+impl RunExporter {
     async fn deliver(&self, signal: Signal, mut client: Client) {
-        let mut feed = Feed::new(self.home.clone(), signal, self.target.with_content);
-        let (mut figures, mut unsent) = (Figures::default(), vec![(self.id.clone(), 0)]);
+        let mut batcher = Batcher::new(self.home.clone(), signal, self.target.with_content);
+        let (mut metrics, mut unsent) = (MetricsState::default(), vec![(self.id.clone(), 0)]);
         let (mut closed, mut refused) = (self.closed.clone(), None);
         loop {
             let is_last = *closed.borrow_and_update();
             let (payload, pause) = if signal == Signal::Metrics {
-                (self.points(&mut figures), self.target.metrics_every)
+                (self.points(&mut metrics), self.target.metrics_every)
             } else {
                 let payload;
-                (payload, unsent) = feed.gather(&unsent);
+                (payload, unsent) = batcher.next_batch(&unsent);
                 (payload, SEND_EVERY)
             };
             let may_have_more = signal != Signal::Metrics && !payload.is_empty();
             let mut tries = 0;
             loop {
                 let Err(failure) = client.send(payload.clone()).await else {
-                    figures.pushed.confirm();
+                    metrics.pushed.confirm();
                     break;
                 };
-                self.note(signal, Some(failure.reason.clone()));
+                self.set_problem(signal, Some(failure.reason.clone()));
                 tries += u32::from(*self.closed.borrow());
                 if tries == TRIES {
                     return;
@@ -109,7 +109,7 @@ impl Shipment {
                 let _ = tokio::time::timeout(if tries > 0 { RETRY_AFTER } else { SEND_EVERY }, closed.changed()).await;
             }
             if is_last && !may_have_more {
-                return self.note(signal, refused);
+                return self.set_problem(signal, refused);
             }
             if !may_have_more {
                 let _ = tokio::time::timeout(pause, closed.wait_for(|closed| *closed)).await;
@@ -117,13 +117,13 @@ impl Shipment {
         }
     }
 
-    fn note(&self, signal: Signal, problem: Option<String>) {
+    fn set_problem(&self, signal: Signal, problem: Option<String>) {
         let mut problems = crate::lock(&self.problems);
         problems.remove(&signal);
         problems.extend(problem.map(|why| (signal, why)));
     }
 
-    fn points(&self, Figures { report, groups, cursor, pushed }: &mut Figures) -> Payload {
+    fn points(&self, MetricsState { report, groups, cursor, pushed }: &mut MetricsState) -> Payload {
         let read = journal::read(&self.home.journal(&self.id), *cursor, |record| {
             groups.count(report, &record);
             report.absorb(record);

@@ -1,6 +1,6 @@
 //! Asks the fleet whether a call may go. With the daemon gone, the same engine answers here, for this run alone.
 
-use super::meter::Ended;
+use super::meter::ObservedCall;
 use crate::ipc::daemon_client::DaemonClient;
 use crate::lock;
 use jiff::Timestamp;
@@ -13,14 +13,14 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 /// The daemon answers at once, if only to say that the call must wait.
-const ANSWERS_WITHIN: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(25);
 
 pub struct CallAdmission {
     run: RunId,
     daemon_client: Option<Arc<DaemonClient>>,
     /// With its last word on each call that has not had it yet.
-    alone: Mutex<(Fleet, BTreeMap<u64, Option<String>>)>,
+    local_fleet: Mutex<(Fleet, BTreeMap<u64, Option<String>>)>,
 }
 
 impl CallAdmission {
@@ -29,39 +29,36 @@ impl CallAdmission {
         let (run, daemon_client, mut fleet) =
             (member.run.clone(), daemon_client.filter(|_| !member.is_child), Fleet::default());
         fleet.arrive(member, policy, true);
-        Self { run, daemon_client, alone: Mutex::new((fleet, BTreeMap::new())) }
+        Self { run, daemon_client, local_fleet: Mutex::new((fleet, BTreeMap::new())) }
     }
 
     /// Returns when the call may go, and meanwhile says why it is held.
     pub async fn ask(&self, call: u64, account: &str, estimate: Spend, mut held: impl FnMut(String)) {
-        let word = || RunMessage::WantsCall { call, account: account.to_owned(), estimate };
+        let message = || RunMessage::WantsCall { call, account: account.to_owned(), estimate };
         if let Some(daemon_client) = &self.daemon_client
-            && let Some(mut answers) = daemon_client.ask_about_call(call, word())
+            && let Some(mut answers) = daemon_client.ask_about_call(call, message())
         {
-            let mut answer = timeout(ANSWERS_WITHIN, answers.recv())
-                .await
-                .inspect_err(|_| daemon_client.disconnect())
-                .ok()
-                .flatten();
-            while let Some(obstacle) = answer {
-                let Some(reason) = obstacle else { return };
+            let mut answer =
+                timeout(TIMEOUT, answers.recv()).await.inspect_err(|_| daemon_client.disconnect()).ok().flatten();
+            while let Some(hold_reason) = answer {
+                let Some(reason) = hold_reason else { return };
                 held(reason);
                 answer = answers.recv().await;
             }
         }
-        self.hear_alone(Some(word()));
+        self.tell_local_fleet(Some(message()));
         loop {
-            match lock(&self.alone).1.remove(&call) {
+            match lock(&self.local_fleet).1.remove(&call) {
                 Some(None) => return,
                 Some(Some(reason)) => held(reason),
                 None => {}
             }
             sleep(ASK_AGAIN_AFTER).await;
-            self.hear_alone(None);
+            self.tell_local_fleet(None);
         }
     }
 
-    pub fn note_answer(&self, ended: &Ended, trouble: Option<(ProviderError, String)>) {
+    pub fn report_answer(&self, ended: &ObservedCall, trouble: Option<(ProviderError, String)>) {
         if let Some((daemon_client, account)) = self.daemon_client.as_ref().zip(ended.account.as_deref()) {
             daemon_client.remember_provider_answer(Some(account), trouble.clone());
         }
@@ -69,19 +66,19 @@ impl CallAdmission {
     }
 
     /// Either may have let the call go, and the other ignores it.
-    pub fn tell(&self, word: RunMessage) {
-        self.daemon_client.as_ref().inspect(|daemon_client| daemon_client.send(word.clone()));
-        self.hear_alone(Some(word));
+    pub fn tell(&self, message: RunMessage) {
+        self.daemon_client.as_ref().inspect(|daemon_client| daemon_client.send(message.clone()));
+        self.tell_local_fleet(Some(message));
     }
 
-    fn hear_alone(&self, word: Option<RunMessage>) {
-        let ((fleet, answers), now) = (&mut *lock(&self.alone), Timestamp::now());
-        let effects = match word {
-            Some(word) => {
-                if let RunMessage::CallEnded { call, .. } = &word {
+    fn tell_local_fleet(&self, message: Option<RunMessage>) {
+        let ((fleet, answers), now) = (&mut *lock(&self.local_fleet), Timestamp::now());
+        let effects = match message {
+            Some(message) => {
+                if let RunMessage::CallEnded { call, .. } = &message {
                     answers.remove(call);
                 }
-                fleet.hear(now, &self.run, word)
+                fleet.hear(now, &self.run, message)
             }
             None => fleet.advance(now),
         };

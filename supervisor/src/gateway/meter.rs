@@ -13,13 +13,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Few tokens are shorter, so an estimate errs on the high side.
-const BYTES_A_TOKEN: u64 = 3;
-const USUAL_OUTPUT: u64 = 8192;
+const BYTES_PER_TOKEN: u64 = 3;
+const DEFAULT_OUTPUT_TOKENS: u64 = 8192;
 /// With more calls than this in hand, only usage is read, and no steps.
-const MOST_UNSETTLED: usize = 64;
+const MAX_UNSETTLED: usize = 64;
 
 #[derive(Default)]
-pub struct Ended {
+pub struct ObservedCall {
     pub call: u64,
     /// `None` if it went without leave.
     pub account: Option<String>,
@@ -37,10 +37,10 @@ pub struct Ended {
 pub struct CallRecord {
     gateway: Arc<Gateway>,
     pub began: Instant,
-    pub so_far: Ended,
+    pub observed: ObservedCall,
 }
 
-pub fn text_of(headers: &HeaderMap, name: &str) -> Option<String> {
+pub fn header_text(headers: &HeaderMap, name: &str) -> Option<String> {
     Some(headers.get(name)?.to_str().ok()?.to_owned())
 }
 
@@ -53,15 +53,21 @@ impl CallRecord {
         gateway.unsettled.fetch_add(1, Relaxed);
         let conversation = ["x-claude-code-session-id", "session-id", "x-session-id"]
             .into_iter()
-            .find_map(|name| text_of(headers, name));
-        let request_encoding = text_of(headers, header::CONTENT_ENCODING.as_str());
-        let so_far = Ended { call: fastrand::u64(..), request, request_encoding, conversation, ..Ended::default() };
-        Self { gateway: gateway.clone(), began: Instant::now(), so_far }
+            .find_map(|name| header_text(headers, name));
+        let request_encoding = header_text(headers, header::CONTENT_ENCODING.as_str());
+        let observed = ObservedCall {
+            call: fastrand::u64(..),
+            request,
+            request_encoding,
+            conversation,
+            ..ObservedCall::default()
+        };
+        Self { gateway: gateway.clone(), began: Instant::now(), observed }
     }
 
     /// The request is read only where a budget needs its model and its limit on output.
     pub fn estimate(&self) -> Spend {
-        let (policy, Ended { request, request_encoding, .. }) = (&self.gateway.policy, &self.so_far);
+        let (policy, ObservedCall { request, request_encoding, .. }) = (&self.gateway.policy, &self.observed);
         let is_needed = policy.budget.all().iter().any(loopwarden_policies::Allowance::counts_tokens)
             || policy.provider.tokens.0.is_some();
         let body = wire::unpack(request_encoding.as_deref().filter(|_| is_needed), request);
@@ -71,23 +77,23 @@ impl CallRecord {
             .map(|read| (read.most_output(), read.model))
             .unwrap_or_default();
         let tokens = Tokens {
-            input_tokens: body.len() as u64 / BYTES_A_TOKEN,
+            input_tokens: body.len() as u64 / BYTES_PER_TOKEN,
             cached_tokens: 0,
-            output_tokens: most.unwrap_or(USUAL_OUTPUT),
+            output_tokens: most.unwrap_or(DEFAULT_OUTPUT_TOKENS),
         };
         self.gateway.priced(&ModelCall { tokens, model, ..ModelCall::default() })
     }
 
     pub fn copy(&mut self, chunk: &[u8]) {
-        if self.so_far.response.len() < LARGEST_READ {
-            self.so_far.response.extend_from_slice(chunk);
+        if self.observed.response.len() < LARGEST_READ {
+            self.observed.response.extend_from_slice(chunk);
         }
     }
 }
 
 impl Drop for CallRecord {
     fn drop(&mut self) {
-        let ended = Ended { took: self.began.elapsed(), ..std::mem::take(&mut self.so_far) };
+        let ended = ObservedCall { took: self.began.elapsed(), ..std::mem::take(&mut self.observed) };
         let _ = self.gateway.meter.send(ended);
     }
 }
@@ -101,7 +107,7 @@ impl Gateway {
     }
 
     /// A panic costs only this call's reading. The call is still settled, or later calls would wait for it for ever.
-    pub(super) fn settle(&self, ended: &Ended) {
+    pub(super) fn settle(&self, ended: &ObservedCall) {
         let used = unless_panic(|| self.report(ended, self.read(ended))).unwrap_or_else(|| {
             let usage = Some(Err("a call's answer could not be read".to_owned()));
             let unmetered = Exchange { usage, failure: ended.failure.clone(), ..Exchange::default() };
@@ -114,9 +120,9 @@ impl Gateway {
     }
 
     /// Tells the fleet and the run about the call, and returns what it used.
-    fn report(&self, ended: &Ended, exchange: Exchange) -> Spend {
+    fn report(&self, ended: &ObservedCall, exchange: Exchange) -> Spend {
         if let Some((Some(trouble), error)) = exchange.failure.clone().filter(|_| ended.failure.is_none()) {
-            self.admission.note_answer(ended, Some((trouble, error)));
+            self.admission.report_answer(ended, Some((trouble, error)));
         }
         let used = match &exchange.usage {
             Some(Ok(call)) => self.priced(call),
@@ -129,21 +135,23 @@ impl Gateway {
         used
     }
 
-    fn read(&self, ended: &Ended) -> Exchange {
+    fn read(&self, ended: &ObservedCall) -> Exchange {
         let mut exchange = Exchange {
             conversation: ended.conversation.clone(),
             failure: ended.failure.clone(),
             ..Exchange::default()
         };
         let Some((status, headers)) = &ended.head else { return exchange };
-        exchange.quotas = wire::headers::quotas(&|name| text_of(headers, name));
+        exchange.quotas = wire::headers::quotas(&|name| header_text(headers, name));
         if !status.is_success() {
             return exchange;
         }
-        let reply =
-            Reply::read(&wire::unpack(text_of(headers, header::CONTENT_ENCODING.as_str()).as_deref(), &ended.response));
+        let reply = Reply::read(&wire::unpack(
+            header_text(headers, header::CONTENT_ENCODING.as_str()).as_deref(),
+            &ended.response,
+        ));
         let is_wanted =
-            ended.conversation.is_none() && self.unsettled.load(Relaxed) <= MOST_UNSETTLED || reply.model.is_none();
+            ended.conversation.is_none() && self.unsettled.load(Relaxed) <= MAX_UNSETTLED || reply.model.is_none();
         let body = is_wanted.then(|| wire::unpack(ended.request_encoding.as_deref(), &ended.request));
         let request = body.as_deref().and_then(Request::read);
         let failure = reply
@@ -194,10 +202,10 @@ mod tests {
             let mut record = CallRecord::new(&gateway, &HeaderMap::new(), Bytes::new());
             // This would wait if the call before had kept its reservation.
             assert_eq!(
-                gateway.reservations.reserve(record.so_far.call, whole_budget, &policy).now_or_never(),
+                gateway.reservations.reserve(record.observed.call, whole_budget, &policy).now_or_never(),
                 Some(Ok(()))
             );
-            record.so_far.head = Some((StatusCode::OK, HeaderMap::new()));
+            record.observed.head = Some((StatusCode::OK, HeaderMap::new()));
             record.copy(format!(r#"{{"usage":{{"prompt_tokens":{tokens},"completion_tokens":0}}}}"#).as_bytes());
             drop(record);
             assert_eq!(readings.recv_timeout(Duration::from_mins(1)), Ok(reading));

@@ -38,7 +38,7 @@ pub struct Gateway {
     /// Calls that have begun and have not been metered.
     unsettled: AtomicUsize,
     held: AtomicUsize,
-    meter: std::sync::mpsc::Sender<meter::Ended>,
+    meter: std::sync::mpsc::Sender<meter::ObservedCall>,
 }
 
 impl Gateway {

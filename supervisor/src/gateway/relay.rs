@@ -1,7 +1,7 @@
 //! Carries one request and its answer. It refuses only in the two ways that real clients handle well: 402 for good, and
 //! 429 with a Retry-After of a minute at most.
 
-use super::meter::{CallRecord, text_of, unless_panic};
+use super::meter::{CallRecord, header_text, unless_panic};
 use super::{Gateway, routes};
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
@@ -50,8 +50,8 @@ fn refusal(status: StatusCode, kind: &str, why: &str) -> Response {
     (status, advice, axum::Json(serde_json::json!({ "type": "error", "error": error }))).into_response()
 }
 
-fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
-    let named = text_of(&headers, header::CONNECTION.as_str()).unwrap_or_default();
+fn without_hop_by_hop(mut headers: HeaderMap) -> HeaderMap {
+    let named = header_text(&headers, header::CONNECTION.as_str()).unwrap_or_default();
     for name in named.split(',').map(str::trim).chain(HOP_BY_HOP) {
         headers.remove(name);
     }
@@ -71,7 +71,7 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
             "this gateway serves one run, and only its own upstreams",
         );
     };
-    if text_of(&head.headers, "upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) {
+    if header_text(&head.headers, "upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) {
         // Only this status makes Codex fall back on HTTP at once.
         return refusal(StatusCode::UPGRADE_REQUIRED, "invalid_request_error", "the gateway takes no WebSocket");
     }
@@ -89,22 +89,22 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
         if let Some(refusal) = gateway.admit(record, account).await {
             return refusal;
         }
-        (record.began, record.so_far.account) = (std::time::Instant::now(), Some(account.clone()));
+        (record.began, record.observed.account) = (std::time::Instant::now(), Some(account.clone()));
     }
     let patience = gateway.policy.gateway.patience.0.filter(|_| gateway.is_enforcing).unwrap_or(NEVER);
     let sent = async {
-        let request = upstream.client()?.request(head.method, url).headers(end_to_end(head.headers));
+        let request = upstream.client()?.request(head.method, url).headers(without_hop_by_hop(head.headers));
         let request = if body.is_empty() { request } else { request.body(body) };
         let answer =
             timeout(patience, request.send()).await.map_err(|_| format!("no answer within {}", rounded(patience)))?;
         answer.map_err(web::explain)
     };
     match sent.await {
-        Ok(answer) => gateway.pass_back(answer, record).await,
+        Ok(answer) => gateway.relay_response(answer, record).await,
         Err(why) => {
             let why: String = format!("the upstream failed: {why}");
             if let Some(record) = &mut record {
-                gateway.note_failure(record, None, &why);
+                gateway.record_failure(record, None, &why);
             }
             refusal(StatusCode::BAD_GATEWAY, "api_error", &why)
         }
@@ -112,9 +112,9 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
 }
 
 /// Says that calls are held for as long as it lives.
-struct Holding<'a>(&'a Gateway);
+struct HoldGuard<'a>(&'a Gateway);
 
-impl Drop for Holding<'_> {
+impl Drop for HoldGuard<'_> {
     fn drop(&mut self) {
         if self.0.held.fetch_sub(1, Relaxed) == 1 {
             (self.0.callbacks.observe)(Observation::CallsHeld { reason: None });
@@ -125,7 +125,7 @@ impl Drop for Holding<'_> {
 impl Gateway {
     /// Returns the refusal, if the call may not go.
     async fn admit(&self, record: &CallRecord, account: &str) -> Option<Response> {
-        let call = record.so_far.call;
+        let call = record.observed.call;
         let estimate = unless_panic(|| record.estimate()).unwrap_or(Spend { calls: 1, ..Spend::default() });
         let reason = Mutex::new("the budget is nearly spent, so calls go one at a time".to_owned());
         let mut admission = std::pin::pin!(async {
@@ -134,16 +134,16 @@ impl Gateway {
             Ok::<_, String>(())
         });
         let (hold, began) = (self.policy.gateway.hold.0, Instant::now());
-        let mut given = timeout(HOLD_SHOWS_AFTER.min(hold), &mut admission).await;
-        if given.is_err() {
+        let mut admitted = timeout(HOLD_SHOWS_AFTER.min(hold), &mut admission).await;
+        if admitted.is_err() {
             self.held.fetch_add(1, Relaxed);
-            let _holding = Holding(self);
+            let _hold_guard = HoldGuard(self);
             (self.callbacks.observe)(Observation::CallsHeld {
                 reason: Some(format!("a call is held: {}", crate::lock(&reason))),
             });
-            given = timeout_at(began + hold, &mut admission).await;
+            admitted = timeout_at(began + hold, &mut admission).await;
         }
-        match given {
+        match admitted {
             Ok(Ok(())) => None,
             Ok(Err(summary)) => {
                 (self.callbacks.observe)(Observation::BudgetReached {
@@ -157,13 +157,17 @@ impl Gateway {
         }
     }
 
-    fn note_failure(&self, record: &mut CallRecord, trouble: Option<ProviderError>, error: &str) {
+    fn record_failure(&self, record: &mut CallRecord, trouble: Option<ProviderError>, error: &str) {
         self.relayed.failed.fetch_add(1, Relaxed);
-        record.so_far.failure = Some((trouble, redact::quote(error, 300)));
+        record.observed.failure = Some((trouble, redact::quote(error, 300)));
     }
 
-    async fn pass_back(self: Arc<Self>, mut answer: reqwest::Response, mut record: Option<CallRecord>) -> Response {
-        let (status, headers) = (answer.status(), end_to_end(std::mem::take(answer.headers_mut())));
+    async fn relay_response(
+        self: Arc<Self>,
+        mut answer: reqwest::Response,
+        mut record: Option<CallRecord>,
+    ) -> Response {
+        let (status, headers) = (answer.status(), without_hop_by_hop(std::mem::take(answer.headers_mut())));
         let mut first = None;
         if let Some(record) = &mut record {
             if status.is_success() {
@@ -172,25 +176,26 @@ impl Gateway {
                 // The fleet must hear why before this agent can try again.
                 first = timeout(HOLD_SHOWS_AFTER, answer.chunk()).await.ok().and_then(|chunk| chunk.ok().flatten());
                 let start = wire::unpack(
-                    text_of(&headers, "content-encoding").as_deref(),
+                    header_text(&headers, "content-encoding").as_deref(),
                     first.as_deref().unwrap_or_default(),
                 );
                 let error = String::from_utf8_lossy(&start);
                 let trouble = wire::headers::provider_error(
                     status.as_u16(),
-                    &|name| text_of(&headers, name),
+                    &|name| header_text(&headers, name),
                     &error,
                     Timestamp::now(),
                 );
-                self.note_failure(record, trouble, &format!("{} {error}", status.as_u16()));
+                self.record_failure(record, trouble, &format!("{} {error}", status.as_u16()));
             }
-            let trouble = record.so_far.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));
-            self.admission.note_answer(&record.so_far, trouble);
-            record.so_far.head = Some((status, headers.clone()));
+            let trouble = record.observed.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));
+            self.admission.report_answer(&record.observed, trouble);
+            record.observed.head = Some((status, headers.clone()));
         }
-        let flow = Flow { gateway: self, answer, record, first, last_progress: Instant::now() };
-        let chunks =
-            stream::try_unfold(flow, async |mut flow| Ok::<_, String>(flow.next().await?.map(|chunk| (chunk, flow))));
+        let response_stream = ResponseStream { gateway: self, answer, record, first, last_progress: Instant::now() };
+        let chunks = stream::try_unfold(response_stream, async |mut response_stream| {
+            Ok::<_, String>(response_stream.next().await?.map(|chunk| (chunk, response_stream)))
+        });
         let mut response = Response::new(Body::from_stream(chunks));
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         response
@@ -198,7 +203,7 @@ impl Gateway {
 }
 
 /// An answer on its way. Dropping it cancels the upstream call.
-struct Flow {
+struct ResponseStream {
     gateway: Arc<Gateway>,
     answer: reqwest::Response,
     record: Option<CallRecord>,
@@ -206,7 +211,7 @@ struct Flow {
     last_progress: Instant,
 }
 
-impl Flow {
+impl ResponseStream {
     /// An error cuts the client's connection, which every client takes for a reason to try again.
     async fn next(&mut self) -> Result<Option<Bytes>, String> {
         if let Some(first) = self.first.take() {
@@ -229,7 +234,7 @@ impl Flow {
                 record.copy(chunk);
             }
             (Ok(Some(chunk)), Some(record)) => record.copy(chunk),
-            (Err(why), Some(record)) => self.gateway.note_failure(record, None, why),
+            (Err(why), Some(record)) => self.gateway.record_failure(record, None, why),
             _ => {}
         }
         chunk

@@ -42,7 +42,7 @@ fn own_variable(name: &str, is_detached: bool) -> Option<OsString> {
 impl Plan {
     pub fn new(arguments: &[OsString], policy: &Policy, is_detached: bool, folder: Option<PathBuf>) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").context("cannot open a port for the gateway")?;
-        let token = secrets::unguessable()?;
+        let token = secrets::random_token()?;
         let (url, variable) =
             (format!("http://{}/{token}", listener.local_addr()?), |name: &str| own_variable(name, is_detached));
         let chosen = policy.gateway.upstream.0.as_ref().map(|url| url.0.as_str());
@@ -116,12 +116,12 @@ pub fn resolve<'a>(routes: &'a [Upstream], rest: &str, query: Option<&str>) -> O
         None if first == "v1beta" => (named("gemini")?, rest),
         None => (named("openai")?, rest.strip_prefix("/v1").filter(|_| first == "v1").unwrap_or(rest)),
     };
-    let climbs = rest.to_lowercase().replace("%2e", ".").split(['/', '\\']).any(|part| part == "..");
+    let has_dot_dot = rest.to_lowercase().replace("%2e", ".").split(['/', '\\']).any(|part| part == "..");
     let (base, own_query) = upstream
         .route
         .upstream
         .split_once('?')
         .map_or((&*upstream.route.upstream, None), |(base, query)| (base, Some(query)));
     let query = own_query.into_iter().chain(query).collect::<Vec<_>>().join("&");
-    (!climbs).then(|| (upstream, format!("{base}{rest}{}{query}", if query.is_empty() { "" } else { "?" })))
+    (!has_dot_dot).then(|| (upstream, format!("{base}{rest}{}{query}", if query.is_empty() { "" } else { "?" })))
 }

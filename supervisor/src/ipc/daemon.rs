@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 
 pub const SOCKET: &str = "daemon.sock";
 pub const LOG: &str = "daemon.log";
-const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 pub const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(5);
 /// All that a daemon started by a run sees of that run's environment.
-const PASSED_ON: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR LOOPWARDEN_BACKEND \
+const INHERITED_VARIABLES: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR LOOPWARDEN_BACKEND \
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy";
 
 /// What a run says first, and again to each daemon that follows. Its secrets stay in the daemon's memory.
@@ -80,8 +80,8 @@ pub type Connection = BufReader<UnixStream>;
 /// Speaks to a daemon that is there.
 pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Connection, FromDaemon)> {
     let stream = platform::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
-    stream.set_read_timeout(Some(ANSWERS_WITHIN))?;
-    stream.set_write_timeout(Some(ANSWERS_WITHIN))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     framing::send(&stream, message)?;
     let mut connection = BufReader::new(stream);
     let answer = framing::receive(&mut connection).context("it does not answer")?;
@@ -95,7 +95,7 @@ pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Re
     for tries in 0u32.. {
         match ask(home, message) {
             Ok(answered) => return Ok(answered),
-            Err(error) if began.elapsed() > ANSWERS_WITHIN => {
+            Err(error) if began.elapsed() > TIMEOUT => {
                 bail!("the daemon cannot be reached ({error:#}); {} may say why", home.state.join(LOG).display())
             }
             Err(_) => started.take_if(|daemon| !matches!(daemon.try_wait(), Ok(None))),
@@ -112,7 +112,7 @@ pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Re
 fn start(home: &Home) -> std::io::Result<Child> {
     let mut daemon = platform::own_command();
     daemon.args(["serve", "--on-demand"]).current_dir("/").env_clear();
-    daemon.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
+    daemon.envs(INHERITED_VARIABLES.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
     home.pass_to(&mut daemon);
     daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open_private(&home.state.join(LOG))?).spawn()
 }

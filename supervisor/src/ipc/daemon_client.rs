@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 /// In milliseconds. Spread out, so that thirty runs do not start thirty daemons.
-const RETURN_AFTER: std::ops::Range<u64> = 500..3000;
+const RECONNECT_AFTER_MS: std::ops::Range<u64> = 500..3000;
 /// A daemon that takes nothing for this long is as good as gone.
-const WRITE_WITHIN: Duration = Duration::from_millis(200);
+const WRITE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A daemon that lived this long after a word has stored it. One that hangs takes three pulses to be noticed.
 const STORED_WITHIN: Duration = daemon::KEEP_ALIVE_EVERY.saturating_mul(4);
@@ -31,43 +31,43 @@ struct State {
     writer: Option<UnixStream>,
     wants_admission: bool,
     /// The provider's last answer, if it was a refusal, for a daemon that takes over.
-    trouble: Option<(Instant, RunMessage)>,
+    provider_error: Option<(Instant, RunMessage)>,
     /// Where the answers about each call go, until it may go.
     calls: HashMap<u64, UnboundedSender<Option<String>>>,
 }
 
-fn is_still_current(said_at: Instant, message: &RunMessage) -> bool {
+fn is_still_current(sent_at: Instant, message: &RunMessage) -> bool {
     match message {
         RunMessage::ProviderErrorRecalled { said: (ProviderError { until: Some(until), .. }, _), .. } => {
             *until > jiff::Timestamp::now()
         }
-        _ => said_at.elapsed() < STORED_WITHIN * 3,
+        _ => sent_at.elapsed() < STORED_WITHIN * 3,
     }
 }
 
 impl DaemonClient {
     pub fn new(home: Home, hello: Hello) -> Self {
-        let state = State { hello, writer: None, wants_admission: false, trouble: None, calls: HashMap::new() };
+        let state = State { hello, writer: None, wants_admission: false, provider_error: None, calls: HashMap::new() };
         Self { home, state: Mutex::new(state) }
     }
 
     /// Returns the line to listen on. A daemon that it starts is left in `started`.
     pub fn connect(&self, started: &mut Option<Child>) -> Result<(Connection, Welcome)> {
         let hello = lock(&self.state).hello.clone();
-        let (mark, is_needed, hello) =
+        let (marker, is_needed, hello) =
             (self.home.daemon_marker(&hello.member.run), hello.is_needed, ToDaemon::Hello(hello.into()));
         let (connection, answer) =
             if is_needed { daemon::reach(&self.home, &hello, started) } else { daemon::ask(&self.home, &hello) }?;
         let FromDaemon::Welcome(welcome) = answer else { bail!("the daemon did not take the run") };
-        let _ = open_private(&mark);
-        connection.get_ref().set_write_timeout(Some(WRITE_WITHIN))?;
+        let _ = open_private(&marker);
+        connection.get_ref().set_write_timeout(Some(WRITE_TIMEOUT))?;
         connection.get_ref().set_read_timeout(Some(daemon::KEEP_ALIVE_EVERY * 3))?;
         let mut state = lock(&self.state);
         state.writer = Some(connection.get_ref().try_clone()?);
         if let Some((_, message)) =
-            state.trouble.take().filter(|(said_at, message)| is_still_current(*said_at, message))
+            state.provider_error.take().filter(|(sent_at, message)| is_still_current(*sent_at, message))
         {
-            state.trouble = Some((Instant::now(), message.clone()));
+            state.provider_error = Some((Instant::now(), message.clone()));
             state.send(message);
         }
         state.wants_admission.then(|| state.send(RunMessage::WantsAdmission));
@@ -82,7 +82,8 @@ impl DaemonClient {
     pub fn remember_provider_answer(&self, account: Option<&str>, trouble: Option<(ProviderError, String)>) {
         let mut state = lock(&self.state);
         let account = account.unwrap_or(&state.hello.member.account).to_owned();
-        state.trouble = trouble.map(|said| (Instant::now(), RunMessage::ProviderErrorRecalled { account, said }));
+        state.provider_error =
+            trouble.map(|said| (Instant::now(), RunMessage::ProviderErrorRecalled { account, said }));
     }
 
     /// The question is asked again of each daemon that follows, until one answers or none can be had.
@@ -138,10 +139,10 @@ impl DaemonClient {
     pub fn run_forever(&self, mut connection: Option<Connection>, deliver: impl Fn(Directive)) {
         let mut started = None;
         loop {
-            while let Some(heard) = connection.as_mut().and_then(|connection| self.listen(connection)) {
-                heard.into_iter().for_each(&deliver);
+            while let Some(directive) = connection.as_mut().and_then(|connection| self.listen(connection)) {
+                directive.into_iter().for_each(&deliver);
             }
-            std::thread::sleep(Duration::from_millis(fastrand::u64(RETURN_AFTER)));
+            std::thread::sleep(Duration::from_millis(fastrand::u64(RECONNECT_AFTER_MS)));
             connection = self.connect(&mut started).ok().map(|(connection, _)| connection);
             if connection.is_none() && std::mem::take(&mut lock(&self.state).wants_admission) {
                 deliver(Directive::Go);
@@ -163,7 +164,7 @@ impl State {
     fn disconnect(&mut self) {
         if let Some(writer) = self.writer.take() {
             let _ = writer.shutdown(std::net::Shutdown::Both);
-            self.trouble.take_if(|(said_at, _)| said_at.elapsed() > STORED_WITHIN);
+            self.provider_error.take_if(|(sent_at, _)| sent_at.elapsed() > STORED_WITHIN);
         }
         self.calls.clear();
     }

@@ -32,8 +32,8 @@ pub const SERVE: &str = "serve";
 
 impl Channel {
     pub fn all(policy: &Policy, owner: &str, directory: Option<&std::path::Path>) -> Vec<Self> {
-        let channel = |(place, notifier): (usize, &Notifier)| Self {
-            key: channel_key(owner, place, &notifier.name()),
+        let channel = |(index, notifier): (usize, &Notifier)| Self {
+            key: channel_key(owner, index, &notifier.name()),
             credentials: Credentials::reveal(notifier).map_err(|error| format!("{error:#}")),
             notifier: notifier.clone(),
             directory: directory.map(Into::into),

@@ -9,5 +9,5 @@ mod services;
 
 pub use channels::{Channel, ChannelRegistry, SERVE};
 pub use message::Message;
-pub use outbox_sender::{Left, OutboxSender};
+pub use outbox_sender::{Backlog, OutboxSender};
 pub use services::{TELEGRAM, deliver, signed};

@@ -6,7 +6,7 @@ use super::{Channel, ChannelRegistry, Message, SERVE};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::incidents::IncidentReport;
-use crate::store::ledger::outbox::{DeliveryState, Posted, Waiting, notifier_name};
+use crate::store::ledger::outbox::{DeliveryState, OutboxEntry, PendingMessage, notifier_name};
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_EVERY: Duration = Duration::from_millis(250);
 /// Runs that die of one cause do so within this time, and are told of together.
 const GATHER_FOR: Duration = Duration::from_secs(2);
 const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
@@ -26,7 +26,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
 const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
 
 /// The memo that says whether `serve` had notifiers when it last ran.
-const SERVE_LISTENS: &str = "serve has notifiers";
+const SERVE_HAS_NOTIFIERS: &str = "serve has notifiers";
 
 type Destination = Option<Credentials>;
 
@@ -34,21 +34,21 @@ pub struct OutboxSender {
     ledger: Ledger,
     registry: Arc<ChannelRegistry>,
     /// A run that sends its own messages.
-    only: Option<RunId>,
+    only_run: Option<RunId>,
     /// It is about to exit, so a fallback is used at the first failure and nothing is gathered.
-    pub is_hurried: bool,
+    pub is_draining: bool,
     /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
     busy: BTreeMap<Destination, Option<Instant>>,
-    sending: JoinSet<(Destination, Waiting<Message>, Result<(), DeliveryError>)>,
+    sending: JoinSet<(Destination, PendingMessage<Message>, Result<(), DeliveryError>)>,
     /// For each notifier, why its last message failed, until one arrives there.
-    troubles: BTreeMap<String, String>,
+    failures: BTreeMap<String, String>,
     /// Incidents about which only `serve` has anything left to send.
     left_for_serve: BTreeSet<String>,
 }
 
 /// What is left after a round.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Left {
+pub enum Backlog {
     Nothing,
     /// Reminders, and messages that are held back.
     Later,
@@ -56,9 +56,9 @@ pub enum Left {
 }
 
 /// A run's secret that went with an earlier daemon no longer shows that its notifier was also one of `serve`'s. Its name must.
-fn has_had_it(channel: &Channel, all: &[Channel], posted: &[Posted]) -> bool {
+fn was_sent_by_run_channel(channel: &Channel, all: &[Channel], entries: &[OutboxEntry]) -> bool {
     let was_sent =
-        |twin: &Channel| posted.iter().any(|row| row.channel == twin.key && row.state == DeliveryState::Sent);
+        |twin: &Channel| entries.iter().any(|row| row.channel == twin.key && row.state == DeliveryState::Sent);
     let is_twin = |twin: &&Channel| {
         !twin.key.starts_with(SERVE) && twin.credentials.is_err() && twin.notifier.name() == channel.notifier.name()
     };
@@ -66,27 +66,27 @@ fn has_had_it(channel: &Channel, all: &[Channel], posted: &[Posted]) -> bool {
 }
 
 impl OutboxSender {
-    pub fn new(ledger: Ledger, registry: Arc<ChannelRegistry>, only: Option<RunId>) -> Self {
+    pub fn new(ledger: Ledger, registry: Arc<ChannelRegistry>, only_run: Option<RunId>) -> Self {
         Self {
             ledger,
             registry,
-            only,
-            is_hurried: false,
+            only_run,
+            is_draining: false,
             busy: BTreeMap::new(),
             sending: JoinSet::new(),
-            troubles: BTreeMap::new(),
+            failures: BTreeMap::new(),
             left_for_serve: BTreeSet::new(),
         }
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.troubles.values().cloned().reduce(|all, next| format!("{all}; {next}"))
+    pub fn failure_summary(&self) -> Option<String> {
+        self.failures.values().cloned().reduce(|all, next| format!("{all}; {next}"))
     }
 
     /// Whether `serve` is owed messages that only it can send, so that their incidents must be left untold.
-    fn owes_serve(&self) -> Result<bool> {
-        let (stored, own) = (self.ledger.memo(SERVE_LISTENS)?, self.registry.serve_has_notifiers());
-        own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_LISTENS, &own)).transpose()?;
+    fn serve_is_away(&self) -> Result<bool> {
+        let (stored, own) = (self.ledger.memo(SERVE_HAS_NOTIFIERS)?, self.registry.serve_has_notifiers());
+        own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_HAS_NOTIFIERS, &own)).transpose()?;
         Ok(stored && own.is_none())
     }
 
@@ -95,46 +95,48 @@ impl OutboxSender {
             let path = self.ledger.home.journal(run);
             journal::is_held(&path) && journal::opening(&path).is_ok_and(|opening| opening.delivers_itself)
         };
-        self.only.as_ref().map_or_else(|| !origin.is_some_and(sends_itself), |only| origin == Some(only))
+        self.only_run.as_ref().map_or_else(|| !origin.is_some_and(sends_itself), |only_run| origin == Some(only_run))
     }
 
     fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
         let mut channels = self.registry.channels(&self.ledger.home, origin);
-        channels.iter_mut().filter(|_| self.is_hurried).for_each(|channel| channel.fallback_after = Duration::ZERO);
+        channels.iter_mut().filter(|_| self.is_draining).for_each(|channel| channel.fallback_after = Duration::ZERO);
         channels
     }
 
-    pub fn round(&mut self) -> Result<Left> {
-        if self.only.is_some() {
+    pub fn send_due(&mut self) -> Result<Backlog> {
+        if self.only_run.is_some() {
             self.ledger.catch_up()?;
         }
         Ok(self.plan()?.max(self.dispatch()?))
     }
 
-    fn plan(&mut self) -> Result<Left> {
-        let (now, zone, mut left) = (Timestamp::now(), TimeZone::system(), Left::Nothing);
-        let (mut untold, mut gathering, owes_serve) = (self.ledger.untold()?, BTreeSet::new(), self.owes_serve()?);
-        untold.retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
+    fn plan(&mut self) -> Result<Backlog> {
+        let (now, zone, mut backlog) = (Timestamp::now(), TimeZone::system(), Backlog::Nothing);
+        let (mut unnotified, mut gathering, serve_is_away) =
+            (self.ledger.unnotified()?, BTreeSet::new(), self.serve_is_away()?);
+        unnotified
+            .retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
         // The one that stands for the others was the first to be read, and need not be the oldest.
-        untold.sort_by_key(|incident| incident.same_as.is_some());
-        for incident in untold {
+        unnotified.sort_by_key(|incident| incident.same_as.is_some());
+        for incident in unnotified {
             let channels = self.channels(incident.origin.as_ref());
             let is_early = now < incident.reached_at + GATHER_FOR
                 || incident.same_as.as_ref().is_some_and(|lead| gathering.contains(lead));
-            if incident.may_be_shared && !channels.is_empty() && !self.is_hurried && is_early {
+            if incident.may_be_shared && !channels.is_empty() && !self.is_draining && is_early {
                 gathering.insert(incident.id);
-                left = Left::Later;
+                backlog = Backlog::Later;
                 continue;
             }
             if !self.enqueue_owed(&incident, &channels, now, &zone)? {
-                left = Left::Later;
-            } else if owes_serve {
+                backlog = Backlog::Later;
+            } else if serve_is_away {
                 self.left_for_serve.insert(incident.id);
             } else {
-                self.ledger.mark_told(&incident.id)?;
+                self.ledger.mark_notified(&incident.id)?;
             }
         }
-        Ok(left)
+        Ok(backlog)
     }
 
     /// Adds the messages that are due about this incident to the outbox. Returns whether no more are owed.
@@ -145,21 +147,21 @@ impl OutboxSender {
         now: Timestamp,
         zone: &TimeZone,
     ) -> Result<bool> {
-        let mut posted = self.ledger.posted(&incident.id)?;
-        let covering = self.covering_messages(incident, channels, &posted)?;
+        let mut entries = self.ledger.messages_about(&incident.id)?;
+        let covering = self.covering_messages(incident, channels, &entries)?;
         let covered: BTreeSet<_> = covering.iter().map(|row| row.channel.clone()).collect();
         // A fallback also steps in when a covering message fails.
-        posted.extend(covering);
+        entries.extend(covering);
         let mut is_done = true;
         for channel in channels {
-            if covered.contains(&channel.key) || has_had_it(channel, channels, &posted) {
+            if covered.contains(&channel.key) || was_sent_by_run_channel(channel, channels, &entries) {
                 continue;
             }
-            let owed = owed(channel, incident, &posted, now, zone);
+            let owed = owed(channel, incident, &entries, now, zone);
             is_done &= owed == Owed::Nothing;
             if let Owed::Now(event) = owed {
                 let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
-                let number = posted.iter().filter(|row| row.channel == channel.key).count() + 1;
+                let number = entries.iter().filter(|row| row.channel == channel.key).count() + 1;
                 let mut incident = incident.clone();
                 if let Some(first) = &incident.same_as {
                     incident.runs = self.ledger.runs_with_same_cause(first)?;
@@ -170,7 +172,7 @@ impl OutboxSender {
                     (event.into(), number),
                     channel.notifier.has_content(),
                 );
-                self.ledger.post(&incident, &channel.key, &message.id, event, &message)?;
+                self.ledger.enqueue(&incident, &channel.key, &message.id, event, &message)?;
             }
         }
         Ok(is_done)
@@ -182,33 +184,33 @@ impl OutboxSender {
         &self,
         incident: &IncidentReport,
         channels: &[Channel],
-        own: &[Posted],
-    ) -> Result<Vec<Posted>> {
+        own: &[OutboxEntry],
+    ) -> Result<Vec<OutboxEntry>> {
         let mut covering = Vec::new();
-        for row in self.ledger.posted_for_same_cause(incident)? {
+        for row in self.ledger.messages_for_same_cause(incident)? {
             let theirs = self.channels(row.origin.as_ref()).into_iter().find(|theirs| theirs.key == row.channel);
             for channel in channels.iter().filter(|channel| own.iter().all(|row| row.channel != channel.key)) {
                 if theirs.as_ref().is_some_and(|theirs| theirs.has_same_destination(channel)) {
-                    covering.push(Posted { origin: None, channel: channel.key.clone(), ..row });
+                    covering.push(OutboxEntry { origin: None, channel: channel.key.clone(), ..row });
                 }
             }
         }
         Ok(covering)
     }
 
-    fn dispatch(&mut self) -> Result<Left> {
+    fn dispatch(&mut self) -> Result<Backlog> {
         self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
-        let mut left = Left::Nothing;
-        for row in self.ledger.next_in_line()? {
+        let mut backlog = Backlog::Nothing;
+        for row in self.ledger.next_messages()? {
             let is_left_for_serve = row.channel.starts_with(SERVE) && self.registry.serve_has_notifiers().is_none();
             if is_left_for_serve || !self.is_mine(row.origin.as_ref()) {
                 continue;
             }
-            left = Left::Undelivered;
+            backlog = Backlog::Undelivered;
             let Some(channel) =
                 self.channels(row.origin.as_ref()).into_iter().find(|channel| channel.key == row.channel)
             else {
-                self.ledger.mark_posted(
+                self.ledger.record_delivery_attempt(
                     row.id,
                     DeliveryState::Dead,
                     Some("its notifier is no longer in the policy"),
@@ -225,26 +227,26 @@ impl OutboxSender {
                 });
             }
         }
-        Ok(left)
+        Ok(backlog)
     }
 
     /// Waits for a delivery to end, or for the time of the next round.
-    pub async fn rest(&mut self) -> Result<()> {
+    pub async fn wait_for_delivery(&mut self) -> Result<()> {
         let (destination, row, sent) = tokio::select! {
             Some(ended) = self.sending.join_next() => ended?,
-            () = tokio::time::sleep(LOOK_EVERY) => return Ok(()),
+            () = tokio::time::sleep(POLL_EVERY) => return Ok(()),
         };
         self.busy.remove(&destination);
         let now = Timestamp::now();
-        self.troubles.remove(&row.channel);
+        self.failures.remove(&row.channel);
         let Err(DeliveryError { reason, is_final, retry_after }) = sent else {
-            return self.ledger.mark_posted(row.id, DeliveryState::Sent, None, now);
+            return self.ledger.record_delivery_attempt(row.id, DeliveryState::Sent, None, now);
         };
-        self.troubles.insert(row.channel.clone(), format!("{}: {reason}", notifier_name(&row.channel)));
+        self.failures.insert(row.channel.clone(), format!("{}: {reason}", notifier_name(&row.channel)));
         let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
         // The other messages for it wait as well: for as long as it asked, or for a moment.
-        self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(LOOK_EVERY / 5)));
+        self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(POLL_EVERY / 5)));
         let state = if is_final || now > row.at + GIVE_UP_AFTER { DeliveryState::Dead } else { DeliveryState::Waiting };
-        self.ledger.mark_posted(row.id, state, Some(&reason), now + backoff)
+        self.ledger.record_delivery_attempt(row.id, state, Some(&reason), now + backoff)
     }
 }

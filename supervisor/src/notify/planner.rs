@@ -2,7 +2,7 @@
 
 use super::Channel;
 use crate::store::ledger::incidents::{IncidentReport, IncidentState};
-use crate::store::ledger::outbox::{DeliveryState, MessageEvent, Posted};
+use crate::store::ledger::outbox::{DeliveryState, MessageEvent, OutboxEntry};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use loopwarden_model::Severity;
@@ -10,7 +10,7 @@ use loopwarden_policies::Service;
 use std::time::Duration;
 
 /// Alertmanager resolves an alert that it has not heard of for five minutes.
-const ALERT_LASTS: Duration = Duration::from_mins(2);
+const REPEAT_ALERT_EVERY: Duration = Duration::from_mins(2);
 
 #[derive(Debug, PartialEq)]
 pub enum Owed {
@@ -19,22 +19,28 @@ pub enum Owed {
     Nothing,
 }
 
-/// `posted` is all that the outbox has for the incident, oldest first.
-pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now: Timestamp, zone: &TimeZone) -> Owed {
+/// `entries` is all that the outbox has for the incident, oldest first.
+pub fn owed(
+    channel: &Channel,
+    incident: &IncidentReport,
+    entries: &[OutboxEntry],
+    now: Timestamp,
+    zone: &TimeZone,
+) -> Owed {
     let (notifier, is_open) = (&channel.notifier, incident.state == IncidentState::Open);
     let (severity, is_alert) = (incident.kind.severity(), notifier.kind == Service::Alertmanager);
     let is_quiet = severity < Severity::Critical
         && notifier.quiet_hours.is_some_and(|hours| hours.hold(zone.to_datetime(now).time()));
     let when = |due: Timestamp, event| if now >= due && !is_quiet { Owed::Now(event) } else { Owed::Later };
-    match posted.iter().rfind(|row| row.channel == channel.key) {
+    match entries.iter().rfind(|row| row.channel == channel.key) {
         _ if notifier.severity.is_some_and(|least| severity < least) => Owed::Nothing,
         None if notifier.fallback => {
-            let has_failed = |row: &Posted| {
+            let has_failed = |row: &OutboxEntry| {
                 row.state == DeliveryState::Dead
                     || row.state == DeliveryState::Waiting
                         && row.failing_since.is_some_and(|since| now >= since + channel.fallback_after)
             };
-            match (posted.iter().any(has_failed), posted.iter().any(|row| row.state == DeliveryState::Waiting)) {
+            match (entries.iter().any(has_failed), entries.iter().any(|row| row.state == DeliveryState::Waiting)) {
                 (true, _) => when(now, MessageEvent::Opened),
                 (false, true) => Owed::Later,
                 (false, false) => Owed::Nothing,
@@ -47,18 +53,20 @@ pub fn owed(channel: &Channel, incident: &IncidentReport, posted: &[Posted], now
         }
         Some(last) if last.event == MessageEvent::Resolved => Owed::Nothing,
         Some(_) if is_alert && !is_open => Owed::Now(MessageEvent::Resolved),
-        Some(last) => match if is_alert { Some(ALERT_LASTS) } else { notifier.remind.and_then(|remind| remind.0) } {
-            Some(_) if is_open && last.state == DeliveryState::Waiting => Owed::Later,
-            Some(every) if is_open && is_alert => {
-                if now >= last.at + every {
-                    Owed::Now(MessageEvent::Reminder)
-                } else {
-                    Owed::Later
+        Some(last) => {
+            match if is_alert { Some(REPEAT_ALERT_EVERY) } else { notifier.remind.and_then(|remind| remind.0) } {
+                Some(_) if is_open && last.state == DeliveryState::Waiting => Owed::Later,
+                Some(every) if is_open && is_alert => {
+                    if now >= last.at + every {
+                        Owed::Now(MessageEvent::Reminder)
+                    } else {
+                        Owed::Later
+                    }
                 }
+                Some(every) if is_open => when(last.at + every, MessageEvent::Reminder),
+                _ => Owed::Nothing,
             }
-            Some(every) if is_open => when(last.at + every, MessageEvent::Reminder),
-            _ => Owed::Nothing,
-        },
+        }
     }
 }
 
@@ -93,7 +101,7 @@ mod tests {
             origin: None,
             may_be_shared: false,
         };
-        let posted = sent.map(|time| Posted {
+        let entries = sent.map(|time| OutboxEntry {
             origin: None,
             channel: channel.key.clone(),
             event: MessageEvent::Opened,
@@ -101,7 +109,7 @@ mod tests {
             at: at(time),
             failing_since: None,
         });
-        owed(&channel, &incident, posted.as_slice(), at(time), &TimeZone::UTC)
+        owed(&channel, &incident, entries.as_slice(), at(time), &TimeZone::UTC)
     }
 
     #[test]

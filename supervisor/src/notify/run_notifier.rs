@@ -1,6 +1,6 @@
 //! Sends one run's messages from a thread of its own, where its host ends with it.
 
-use super::{ChannelRegistry, Left, OutboxSender};
+use super::{Backlog, ChannelRegistry, OutboxSender};
 use crate::export::otlp_sender::LONGEST_WAIT;
 use crate::lock;
 use crate::store::home::Home;
@@ -28,30 +28,30 @@ impl RunNotifier {
             policy,
             policy.notify.0.iter().map(|notifier| Credentials::reveal(notifier).ok()).collect(),
         );
-        let (working, done) = mpsc::channel();
-        let post = Self {
+        let (done_sender, done) = mpsc::channel();
+        let notifier = Self {
             is_closed: Arc::default(),
             done,
             problem: Arc::new(Mutex::new(Some("no answer in time".to_owned()))),
         };
-        let (is_closed, problem) = (post.is_closed.clone(), post.problem.clone());
+        let (is_closed, problem) = (notifier.is_closed.clone(), notifier.problem.clone());
         let _ = std::thread::Builder::new().spawn(move || {
             let deliver = async {
                 let mut sender = OutboxSender::new(Ledger::open_on_disk(&home)?, Arc::new(registry), Some(id));
                 loop {
-                    sender.is_hurried = is_closed.load(SeqCst);
-                    if sender.round()? < Left::Undelivered && sender.is_hurried {
-                        return anyhow::Ok(sender.trouble());
+                    sender.is_draining = is_closed.load(SeqCst);
+                    if sender.send_due()? < Backlog::Undelivered && sender.is_draining {
+                        return anyhow::Ok(sender.failure_summary());
                     }
-                    sender.rest().await?;
-                    sender.trouble().map(|trouble| lock(&problem).replace(trouble));
+                    sender.wait_for_delivery().await?;
+                    sender.failure_summary().map(|trouble| lock(&problem).replace(trouble));
                 }
             };
             let delivered = crate::runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(deliver));
             *lock(&problem) = delivered.unwrap_or_else(|error| Some(format!("{error:#}")));
-            drop(working);
+            drop(done_sender);
         });
-        post
+        notifier
     }
 
     /// Call it once the journal is closed.

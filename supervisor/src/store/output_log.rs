@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-const MOST_WAITING: usize = 8 << 20;
-const GATHER_FOR: Duration = Duration::from_millis(50);
+const MAX_PENDING: usize = 8 << 20;
+const BATCH_DELAY: Duration = Duration::from_millis(50);
 /// In a flood most bytes are lost anyway, so the log steps back and leaves the processor to the agent.
-const GATHER_IN_FLOOD_FOR: Duration = Duration::from_millis(500);
+const FLOOD_BATCH_DELAY: Duration = Duration::from_millis(500);
 /// An unfinished line waits for its end, so that a secret is not cut in two, within these bounds.
 const LONGEST_HELD_LINE: usize = 16 << 10;
 /// A private key spans many lines, and waits likewise.
@@ -27,10 +27,10 @@ fn files(run_folder: &Path) -> [PathBuf; 2] {
 }
 
 /// At most this many of the log's last bytes.
-pub fn end(run_folder: &Path, most: u64) -> Vec<u8> {
+pub fn end(run_folder: &Path, max_bytes: u64) -> Vec<u8> {
     let mut end = Vec::new();
     for mut file in files(run_folder).iter().rev().filter_map(|path| File::open(path).ok()) {
-        let (mut part, room) = (Vec::new(), most - end.len() as u64);
+        let (mut part, room) = (Vec::new(), max_bytes - end.len() as u64);
         let start = file.metadata().map_or(0, |found| found.len()).saturating_sub(room);
         let _ = file.seek(SeekFrom::Start(start)).and_then(|_| file.take(room).read_to_end(&mut part));
         end.splice(..0, part);
@@ -73,49 +73,48 @@ impl Reader {
 }
 
 #[derive(Default)]
-struct Waiting {
+struct Buffer {
     bytes: VecDeque<u8>,
     dropped: usize,
     closed: bool,
 }
 
 #[derive(Clone, Default)]
-pub struct OutputLog(Arc<(Mutex<Waiting>, Condvar)>);
+pub struct OutputLog(Arc<(Mutex<Buffer>, Condvar)>);
 
 impl OutputLog {
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+    fn buffer(&self) -> MutexGuard<'_, Buffer> {
         crate::lock(&self.0.0)
     }
 
     pub fn push(&self, bytes: &[u8]) {
-        let mut waiting = self.waiting();
-        if waiting.bytes.is_empty() {
+        let mut buffer = self.buffer();
+        if buffer.bytes.is_empty() {
             self.0.1.notify_one();
         }
-        let excess = (waiting.bytes.len() + bytes.len()).saturating_sub(MOST_WAITING);
-        waiting.bytes.drain(..excess);
-        waiting.dropped += excess;
-        waiting.bytes.extend(bytes);
+        let excess = (buffer.bytes.len() + bytes.len()).saturating_sub(MAX_PENDING);
+        buffer.bytes.drain(..excess);
+        buffer.dropped += excess;
+        buffer.bytes.extend(bytes);
     }
 
     pub fn close(&self) {
-        self.waiting().closed = true;
+        self.buffer().closed = true;
         self.0.1.notify_one();
     }
 
     pub fn write_until_closed(&self, run_folder: &Path, size: u64) {
-        let (mut held, mut gather, mut last_output) = (Vec::new(), GATHER_FOR, Instant::now());
+        let (mut held, mut delay, mut last_output) = (Vec::new(), BATCH_DELAY, Instant::now());
         loop {
-            let idle = |waiting: &mut Waiting| held.is_empty() && waiting.bytes.is_empty() && !waiting.closed;
-            let Ok(waiting) = self.0.1.wait_while(self.waiting(), idle) else { return };
-            let Ok((mut waiting, _)) = self.0.1.wait_timeout_while(waiting, gather, |waiting| !waiting.closed) else {
+            let idle = |buffer: &mut Buffer| held.is_empty() && buffer.bytes.is_empty() && !buffer.closed;
+            let Ok(buffer) = self.0.1.wait_while(self.buffer(), idle) else { return };
+            let Ok((mut buffer, _)) = self.0.1.wait_timeout_while(buffer, delay, |buffer| !buffer.closed) else {
                 return;
             };
-            let closed = waiting.closed;
-            let Waiting { bytes, dropped, .. } =
-                std::mem::replace(&mut *waiting, Waiting { closed, ..Waiting::default() });
-            drop(waiting);
-            gather = if dropped > 0 { GATHER_IN_FLOOD_FOR } else { GATHER_FOR };
+            let closed = buffer.closed;
+            let Buffer { bytes, dropped, .. } = std::mem::replace(&mut *buffer, Buffer { closed, ..Buffer::default() });
+            drop(buffer);
+            delay = if dropped > 0 { FLOOD_BATCH_DELAY } else { BATCH_DELAY };
             if dropped > 0 {
                 held.extend(format!("\n[loopwarden: {dropped} bytes came too fast to keep]\n").bytes());
             }

@@ -49,7 +49,7 @@ pub fn cluster(settings: &ClusterSettings) -> Result<Option<Cluster>> {
     Ok(url.map(|url| Cluster { url, name: settings.name.0.clone() }))
 }
 
-pub fn unguessable() -> Result<String> {
+pub fn random_token() -> Result<String> {
     let bytes = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
     Ok(const_hex::encode(bytes.ok().context("the system gives no random numbers")?.expose()))
 }

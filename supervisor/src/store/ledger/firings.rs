@@ -74,7 +74,7 @@ impl Ledger {
         Ok(self.database.execute(store, row).map(drop)?)
     }
 
-    pub fn settle_firing(&self, run: &RunId, problem: Option<&str>) -> Result<()> {
+    pub fn finish_firing(&self, run: &RunId, problem: Option<&str>) -> Result<()> {
         let state = if problem.is_some() { FiringState::Failed } else { FiringState::Started };
         let update = "UPDATE firings SET state = ?, problem = ? WHERE run = ? AND state = 'waiting'";
         Ok(self.database.execute(update, (state.to_string(), problem, run.as_str())).map(drop)?)

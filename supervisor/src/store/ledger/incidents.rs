@@ -1,6 +1,6 @@
 //! Every incident, and what has become of it.
 
-use super::{Audience, Ledger, Unknown, progress, run_id, time};
+use super::{Audience, Ledger, LookupError, cursors, run_id, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, RunReport};
@@ -45,7 +45,7 @@ pub struct IncidentReport {
 }
 
 /// In microseconds. One cause that strikes again within this time is the same incident.
-const ALIKE_WITHIN: i64 = 600_000_000;
+const SAME_CAUSE_WITHIN_MICROS: i64 = 600_000_000;
 
 /// The first half lets SQLite use its partial index.
 const IS_OPEN: &str = "state != 'resolved' AND state = 'open'";
@@ -56,7 +56,12 @@ pub(super) fn is_open_cause() -> String {
 }
 
 /// Brings a run's incidents up to date.
-pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport, at: Timestamp) -> Result<()> {
+pub(super) fn sync_from_report(
+    database: &Connection,
+    audience: &Audience,
+    run: &RunReport,
+    at: Timestamp,
+) -> Result<()> {
     let store = "INSERT INTO incidents
         (id, run, origin, task, audience, agent, label, kind, tier, summary, opened, reached, state, cause)
         VALUES (?1, ?2, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?10, iif(?11, 'resolved', 'open'), ?12)
@@ -81,7 +86,7 @@ pub(super) fn follow(database: &Connection, audience: &Audience, run: &RunReport
             incident.resolved,
             incident.common_cause,
         ])?;
-        database.prepare_cached(group)?.execute((&incident.id, at.as_microsecond(), ALIKE_WITHIN))?;
+        database.prepare_cached(group)?.execute((&incident.id, at.as_microsecond(), SAME_CAUSE_WITHIN_MICROS))?;
     }
     Ok(())
 }
@@ -98,7 +103,7 @@ pub(super) fn set_state(database: &Connection, id: &str, state: IncidentState) -
         database.prepare_cached(update)?.query_row((state.to_string(), id), |row| row.try_into()).optional()?;
     let Some::<(Option<String>, Option<String>)>((run, task)) = changed else { return Ok(()) };
     let facts = json!({ "incident": id, "run": run, "task": task });
-    progress::announce(database, None, Notice { event, is_trouble: false, facts, summary: None }, Timestamp::now())
+    cursors::announce(database, None, Notice { event, is_trouble: false, facts, summary: None }, Timestamp::now())
 }
 
 impl Ledger {
@@ -173,7 +178,7 @@ impl Ledger {
             found = self.select_incidents("run = ?", [run.id.as_str()])?;
         }
         let none =
-            || Unknown(format!("`{name}` is no incident, and no run with one; `loopwarden incidents` lists them"));
+            || LookupError(format!("`{name}` is no incident, and no run with one; `loopwarden incidents` lists them"));
         if found.is_empty() { Err(anyhow::Error::msg(none())) } else { Ok(found) }
     }
 
@@ -206,10 +211,10 @@ impl Ledger {
         let facts = json!({ "incident": id, "kind": kind, "tier": 3 });
         let notice =
             Notice { event: Event::IncidentOpened, is_trouble: true, facts, summary: Some(summary.to_owned()) };
-        progress::announce(&self.database, None, notice, at)
+        cursors::announce(&self.database, None, notice, at)
     }
 
-    pub fn open_topics(&self, kind: IncidentKind) -> Result<Vec<String>> {
+    pub fn unresolved_topics(&self, kind: IncidentKind) -> Result<Vec<String>> {
         let query = "SELECT topic FROM incidents WHERE state != 'resolved' AND kind = ? AND topic IS NOT NULL";
         self.rows(query, [kind.to_string()], |row| Ok(row.get("topic")?))
     }

@@ -1,12 +1,12 @@
 //! The index of all runs: SQLite, filled from the journals by whichever command needs it, and rebuilt if deleted.
 
-mod figures;
+mod cursors;
 pub mod firings;
 pub mod incidents;
-mod intake;
+mod ingest;
+mod metrics;
 pub mod outbox;
 pub mod overrides;
-mod progress;
 mod results;
 pub mod spend;
 mod superseded;
@@ -52,9 +52,9 @@ impl Audience {
 
 /// A name that leads to no run or incident, or to several.
 #[derive(Debug)]
-pub struct Unknown(String);
+pub struct LookupError(String);
 
-impl std::fmt::Display for Unknown {
+impl std::fmt::Display for LookupError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str(&self.0)
     }
@@ -146,11 +146,11 @@ impl Ledger {
         self.select(if with_ended { "ORDER BY started DESC" } else { "WHERE live ORDER BY started DESC" }, [])
     }
 
-    /// The live ones and the last `most_ended` that ended after that moment, newest first.
-    pub fn runs_since(&self, moment: Timestamp, most_ended: u32) -> Result<Vec<RunReport>> {
+    /// The live ones and the last `max_ended` that ended after that moment, newest first.
+    pub fn runs_since(&self, moment: Timestamp, max_ended: u32) -> Result<Vec<RunReport>> {
         let mut runs = self.runs(false)?;
         let ended = "WHERE NOT live AND touched > ? ORDER BY touched DESC LIMIT ?";
-        runs.extend(self.select(ended, (moment.as_microsecond(), most_ended))?);
+        runs.extend(self.select(ended, (moment.as_microsecond(), max_ended))?);
         runs.retain(|run| run.ended_at.is_none_or(|end| end > moment));
         runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
         Ok(runs)
@@ -158,7 +158,7 @@ impl Ledger {
 
     /// The live ones and then those that ended after that moment, the latest first, with only one in memory at a time.
     pub fn visit_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
-        let _one_view = self.database.unchecked_transaction()?;
+        let _snapshot = self.database.unchecked_transaction()?;
         self.runs(false)?.into_iter().for_each(&mut visit);
         let mut ended = self
             .database
@@ -188,9 +188,9 @@ impl Ledger {
         let by_id = || self.select("WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", [name]);
         let mut runs = if by_task.is_empty() { by_id()? } else { by_task };
         if let [one, other] = &runs[..] {
-            bail!(Unknown(format!("`{name}` could be {} or {}; type more of the id", one.id, other.id)));
+            bail!(LookupError(format!("`{name}` could be {} or {}; type more of the id", one.id, other.id)));
         }
-        runs.pop().ok_or_else(|| anyhow::Error::msg(Unknown(none)))
+        runs.pop().ok_or_else(|| anyhow::Error::msg(LookupError(none)))
     }
 
     pub fn run(&self, id: &RunId) -> Result<Option<RunReport>> {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// An incident that nobody could be told of for this long is no news to a notifier that comes later.
-const WORTH_TELLING: SignedDuration = SignedDuration::from_hours(7 * 24);
+const MAX_INCIDENT_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
 #[serde(rename_all = "snake_case")]
@@ -30,7 +30,7 @@ pub enum MessageEvent {
     Resolved,
 }
 
-pub struct Posted {
+pub struct OutboxEntry {
     pub origin: Option<RunId>,
     pub channel: String,
     pub event: MessageEvent,
@@ -39,7 +39,7 @@ pub struct Posted {
     pub failing_since: Option<Timestamp>,
 }
 
-pub struct Waiting<M> {
+pub struct PendingMessage<M> {
     pub id: i64,
     pub origin: Option<RunId>,
     pub channel: String,
@@ -70,26 +70,26 @@ pub fn notifier_name(channel_key: &str) -> &str {
 
 impl Ledger {
     /// Those that a person has, and about which a notifier may still be owed something. Oldest first.
-    pub fn untold(&self) -> Result<Vec<IncidentReport>> {
-        let mut untold = self.select_incidents(
+    pub fn unnotified(&self) -> Result<Vec<IncidentReport>> {
+        let mut unnotified = self.select_incidents(
             "NOT told AND tier = 3 AND reached > ?",
-            [(Timestamp::now() - WORTH_TELLING).as_microsecond()],
+            [(Timestamp::now() - MAX_INCIDENT_AGE).as_microsecond()],
         )?;
-        untold.reverse();
-        Ok(untold)
+        unnotified.reverse();
+        Ok(unnotified)
     }
 
-    pub fn mark_told(&self, incident: &str) -> Result<()> {
+    pub fn mark_notified(&self, incident: &str) -> Result<()> {
         Ok(self.database.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident]).map(drop)?)
     }
 
-    fn select_posted(&self, condition: &str, parameters: impl Params) -> Result<Vec<Posted>> {
+    fn select_messages(&self, condition: &str, parameters: impl Params) -> Result<Vec<OutboxEntry>> {
         let query = format!(
             "SELECT origin, channel, event, state, at, failing_since FROM outbox WHERE {condition} ORDER BY id"
         );
         self.rows(&query, parameters, |row| {
             let failing_since: Option<i64> = row.get("failing_since")?;
-            Ok(Posted {
+            Ok(OutboxEntry {
                 origin: run_id(row, "origin")?,
                 channel: row.get("channel")?,
                 event: row.get_ref("event")?.as_str()?.parse()?,
@@ -100,17 +100,17 @@ impl Ledger {
         })
     }
 
-    pub fn posted(&self, incident: &str) -> Result<Vec<Posted>> {
-        self.select_posted("incident = ?", [incident])
+    pub fn messages_about(&self, incident: &str) -> Result<Vec<OutboxEntry>> {
+        self.select_messages("incident = ?", [incident])
     }
 
     /// The messages about the other incidents that share this incident's cause.
-    pub fn posted_for_same_cause(&self, incident: &IncidentReport) -> Result<Vec<Posted>> {
+    pub fn messages_for_same_cause(&self, incident: &IncidentReport) -> Result<Vec<OutboxEntry>> {
         let condition = "incident IN (SELECT id FROM incidents WHERE (id = ?1 OR same_as = ?1) AND id != ?2)";
-        self.select_posted(condition, [incident.same_as.as_ref().unwrap_or(&incident.id), &incident.id])
+        self.select_messages(condition, [incident.same_as.as_ref().unwrap_or(&incident.id), &incident.id])
     }
 
-    pub fn post(
+    pub fn enqueue(
         &self,
         incident: &IncidentReport,
         channel: &str,
@@ -119,7 +119,7 @@ impl Ledger {
         message: &impl Serialize,
     ) -> Result<()> {
         let (now, origin) = (Timestamp::now(), incident.origin.as_ref().map(RunId::as_str));
-        self.database.execute("DELETE FROM outbox WHERE at < ?", [(now - WORTH_TELLING * 2).as_microsecond()])?;
+        self.database.execute("DELETE FROM outbox WHERE at < ?", [(now - MAX_INCIDENT_AGE * 2).as_microsecond()])?;
         let store = "INSERT OR IGNORE INTO outbox (key, incident, origin, channel, event, message, at, due) VALUES (?, ?, ?, ?, ?, ?, ?7, ?7)";
         let row = (
             key,
@@ -134,10 +134,10 @@ impl Ledger {
     }
 
     /// The oldest waiting message of each run for each notifier, since the later ones may not pass it.
-    pub fn next_in_line<M: DeserializeOwned>(&self) -> Result<Vec<Waiting<M>>> {
+    pub fn next_messages<M: DeserializeOwned>(&self) -> Result<Vec<PendingMessage<M>>> {
         let query = "SELECT * FROM outbox WHERE id IN (SELECT min(id) FROM outbox WHERE state = 'waiting' GROUP BY origin, channel) ORDER BY id";
         self.rows(query, [], |row| {
-            Ok(Waiting {
+            Ok(PendingMessage {
                 id: row.get("id")?,
                 origin: run_id(row, "origin")?,
                 channel: row.get("channel")?,
@@ -149,7 +149,13 @@ impl Ledger {
         })
     }
 
-    pub fn mark_posted(&self, id: i64, state: DeliveryState, problem: Option<&str>, due: Timestamp) -> Result<()> {
+    pub fn record_delivery_attempt(
+        &self,
+        id: i64,
+        state: DeliveryState,
+        problem: Option<&str>,
+        due: Timestamp,
+    ) -> Result<()> {
         let change = "UPDATE outbox SET state = ?, problem = ?, due = ?, tries = tries + 1, failing_since = coalesce(failing_since, ?) WHERE id = ?";
         Ok(self
             .database

@@ -1,6 +1,6 @@
 //! One row for each ended run that SLOs count. Rows that are too old for any SLO's window are folded into tallies.
 
-use super::{Audience, Ledger, figures, progress, time};
+use super::{Audience, Ledger, cursors, metrics, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{AgentKind, Delivery, RunId};
@@ -28,7 +28,7 @@ struct TallyKey {
 }
 
 fn delivery(row: &Row<'_>) -> Result<Delivery> {
-    let (agent, label) = figures::group(row)?;
+    let (agent, label) = metrics::group(row)?;
     Ok(Delivery {
         ended_at: time(row, "ended")?,
         agent,
@@ -50,7 +50,7 @@ pub fn store(database: &Connection, run: &RunId, audience: &Audience, result: &D
 pub fn expire(database: &Connection) -> Result<()> {
     // Made here, so that a ledger from an earlier release gets it too.
     database.execute("CREATE INDEX IF NOT EXISTS results_by_end ON results (ended)", [])?;
-    let mut tallies: Vec<(TallyKey, u32)> = progress::read_memo(database, TALLIES)?;
+    let mut tallies: Vec<(TallyKey, u32)> = cursors::read_memo(database, TALLIES)?;
     let mut delete = database.prepare_cached("DELETE FROM results WHERE ended < ? RETURNING *")?;
     let mut expired = delete.query([(Timestamp::now() - KEPT_FOR).as_microsecond()])?;
     while let Some(row) = expired.next()? {
@@ -70,7 +70,7 @@ pub fn expire(database: &Connection) -> Result<()> {
             None => tallies.push((key, 1)),
         }
     }
-    progress::write_memo(database, TALLIES, &tallies)
+    cursors::write_memo(database, TALLIES, &tallies)
 }
 
 impl Ledger {

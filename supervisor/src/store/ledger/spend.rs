@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// In microseconds.
-const SLOT: i64 = 10_000_000;
+const SLOT_MICROS: i64 = 10_000_000;
 const SPEND_KEPT: Duration = Duration::from_hours(93 * 24);
 
 /// A slot's time and task, and all its tokens, cost and calls so far. Storing one twice therefore does no harm.
@@ -28,22 +28,22 @@ pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()
     };
     let add = "INSERT INTO spend VALUES (?1, ?2, '', ?3, ?4, ?5, 0)
         ON CONFLICT DO UPDATE SET tokens = tokens + ?3, cost = cost + ?4, calls = calls + ?5";
-    let slot = record.at.as_microsecond() / SLOT * SLOT;
+    let slot = record.at.as_microsecond() / SLOT_MICROS * SLOT_MICROS;
     let row = (slot, &run.task, u32::try_from(tokens).unwrap_or(u32::MAX), cost, calls.cast_signed());
     Ok(database.prepare_cached(add)?.execute(row).map(drop)?)
 }
 
 impl Ledger {
     /// The slot in which a window begins counts whole. What the cluster has not been told of the fleet's spend counts
-    /// `sharers` times, since the hosts that cannot be heard may be spending as much.
-    pub fn spent(&self, questions: BTreeSet<SpendQuery>, sharers: u32) -> Result<BTreeMap<SpendQuery, Spend>> {
+    /// `hosts` times, since the hosts that cannot be heard may be spending as much.
+    pub fn spent(&self, questions: BTreeSet<SpendQuery>, hosts: u32) -> Result<BTreeMap<SpendQuery, Spend>> {
         let query = "SELECT coalesce(sum(tokens * times), 0), total(cost * times), coalesce(sum(calls * times), 0)
             FROM (SELECT *, iif(?2 IS NULL AND shared != calls, ?3, 1) AS times FROM spend)
             WHERE at > ?1 AND (?2 IS NULL OR task = ?2)";
         let answer = |(task, window): SpendQuery| {
-            let since = (Timestamp::now() - SPEND_KEPT.min(window)).as_microsecond() - SLOT;
+            let since = (Timestamp::now() - SPEND_KEPT.min(window)).as_microsecond() - SLOT_MICROS;
             let (tokens, cost, calls): (i64, f64, i64) =
-                self.database.prepare_cached(query)?.query_row((since, &task, sharers), |row| row.try_into())?;
+                self.database.prepare_cached(query)?.query_row((since, &task, hosts), |row| row.try_into())?;
             Ok(((task, window), Spend { tokens: tokens.cast_unsigned(), cost, calls: calls.cast_unsigned() }))
         };
         questions.into_iter().map(answer).collect()
@@ -56,7 +56,7 @@ impl Ledger {
     }
 
     /// Stores what the cluster has on record for these hosts; `None` is this one.
-    pub fn note_shared_spend<'a>(
+    pub fn store_shared_spend<'a>(
         &self,
         reports: impl IntoIterator<Item = (Option<&'a str>, &'a SpendRow)>,
     ) -> Result<()> {

@@ -31,7 +31,7 @@ pub fn store_totals(database: &Connection, audience: &Audience, groups: &Groups)
 impl Ledger {
     pub fn snapshot(&self, audience: &Audience) -> Result<Snapshot> {
         // One view, so that a run which ends meanwhile is not both live and ended, or neither.
-        let _view = self.database.unchecked_transaction()?;
+        let _snapshot = self.database.unchecked_transaction()?;
         let live = self.select("WHERE live AND ? IN ('*', audience) ORDER BY started", [&audience.0])?;
         let is_open = super::incidents::is_open_cause();
         let waiting =

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 const BATCH: usize = 512;
 
-pub struct Feed {
+pub struct Batcher {
     home: Home,
     signal: Signal,
     with_content: bool,
@@ -16,13 +16,13 @@ pub struct Feed {
     readers: BTreeMap<RunId, (SpanBuilder, u64)>,
 }
 
-impl Feed {
+impl Batcher {
     pub fn new(home: Home, signal: Signal, with_content: bool) -> Self {
         Self { home, signal, with_content, readers: BTreeMap::new() }
     }
 
     /// Takes runs with the number of the last record sent, and returns a batch and the numbers that it reaches.
-    pub fn gather(&mut self, unsent: &[(RunId, u64)]) -> (Payload, Vec<(RunId, u64)>) {
+    pub fn next_batch(&mut self, unsent: &[(RunId, u64)]) -> (Payload, Vec<(RunId, u64)>) {
         let (mut spans, mut lines, mut reached) = (Vec::new(), Vec::new(), Vec::new());
         for (id, sent) in unsent {
             let path = self.home.journal(id);

@@ -12,32 +12,32 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A collector gets the series of its own runs, and a scrape those of all with the daemon's own.
 pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
-    let (objectives, is_whole) = (daemon.objectives(), audience == Audience::everyone());
+    let (objectives, is_scrape) = (daemon.objectives(), audience == Audience::everyone());
     let mut snapshot = daemon
         .with_fresh_ledger(move |ledger| {
             let mut snapshot = ledger.snapshot(&audience)?;
             for (objective, counts) in objectives.iter().zip(ledger.lifetime_counts(&audience, &objectives)?) {
                 snapshot.add_objective(objective, counts);
             }
-            if !is_whole {
+            if !is_scrape {
                 return Ok(snapshot);
             }
             let results = ledger.recent_results(&objectives)?;
             for objective in &objectives {
                 snapshot.add_standing(objective, &results, Timestamp::now());
             }
-            let owed = ledger.undelivered()?;
+            let undelivered = ledger.undelivered()?;
             for state in [DeliveryState::Waiting, DeliveryState::Dead] {
                 snapshot.set(
                     &catalog::UNDELIVERED,
                     &[&state.to_string()],
-                    owed.iter().filter(|row| row.state == state).fold(0.0, |count, _| count + 1.0),
+                    undelivered.iter().filter(|row| row.state == state).fold(0.0, |count, _| count + 1.0),
                 );
             }
             Ok(snapshot)
         })
         .await?;
-    if is_whole {
+    if is_scrape {
         let state = daemon.state();
         let (exports, breakers) = (&state.exports, state.driver.fleet.memory.breakers.report(Timestamp::now()));
         for scope in Breakers::SCOPES {

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 const EVENTS_KEPT: i64 = 10_000;
 /// Telemetry of a run that has been silent this long is not sent any more.
-const WORTH_SENDING: SignedDuration = SignedDuration::from_hours(24);
+const MAX_EXPORT_AGE: SignedDuration = SignedDuration::from_hours(24);
 
 pub(super) fn announce(database: &Connection, run: Option<&RunReport>, notice: Notice, at: Timestamp) -> Result<()> {
     let mut event = notice.facts;
@@ -43,7 +43,7 @@ impl Ledger {
         let query = format!(
             "SELECT id, {signal} FROM runs WHERE {signal} < seq AND audience = ? AND touched > ? ORDER BY touched LIMIT 100"
         );
-        self.rows(&query, (&audience.0, (Timestamp::now() - WORTH_SENDING).as_microsecond()), |row| {
+        self.rows(&query, (&audience.0, (Timestamp::now() - MAX_EXPORT_AGE).as_microsecond()), |row| {
             Ok((
                 RunId::parse(row.get_ref(0)?.as_str()?).context("not a run's id")?,
                 row.get::<_, i64>(1)?.cast_unsigned(),
@@ -63,7 +63,7 @@ impl Ledger {
     }
 
     /// A figure that changes when one of the audience's runs begins or ends, and how long it has had no live run.
-    pub fn turnover(&self, audience: &Audience) -> Result<((i64, i64), Duration)> {
+    pub fn run_activity(&self, audience: &Audience) -> Result<((i64, i64), Duration)> {
         let query = "SELECT (SELECT count(*) FROM runs WHERE live AND audience = ?1), coalesce(max(touched), 0)
             FROM runs WHERE audience = ?1 AND NOT live";
         let (live, ended) = self.database.prepare_cached(query)?.query_row([&audience.0], |row| row.try_into())?;

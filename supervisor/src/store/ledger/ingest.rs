@@ -2,7 +2,7 @@
 //! passes it, so whoever is killed at any line has counted it once or not yet.
 
 use super::superseded::{self, SuccessfulRun};
-use super::{Audience, Ledger, figures, incidents, progress, results, spend};
+use super::{Audience, Ledger, cursors, incidents, metrics, results, spend};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
@@ -34,19 +34,19 @@ impl Ledger {
         }
         // Oldest first, so that events are announced in about the order in which they happened.
         unread.sort_by_cached_key(|id| self.home.journal(id).metadata().and_then(|found| found.modified()).ok());
-        let mut intake = Intake { database: &transaction, totals: BTreeMap::new(), successes: BTreeMap::new() };
+        let mut ingest = Ingest { database: &transaction, totals: BTreeMap::new(), successes: BTreeMap::new() };
         for id in unread {
-            if let Err(error) = intake.read(&self.home, &id)?
+            if let Err(error) = ingest.read(&self.home, &id)?
                 && self.home.journal(&id).exists()
             {
                 print_message(format_args!("run {id} is left out: {error:#}"));
                 ended.retain(|other| *other != id);
             }
         }
-        for (audience, groups) in &intake.totals {
-            figures::store_totals(&transaction, audience, groups)?;
+        for (audience, groups) in &ingest.totals {
+            metrics::store_totals(&transaction, audience, groups)?;
         }
-        for (task, successes) in &intake.successes {
+        for (task, successes) in &ingest.successes {
             superseded::resolve(&transaction, task, successes)?;
         }
         if !ended.is_empty() {
@@ -57,7 +57,7 @@ impl Ledger {
     }
 }
 
-struct Intake<'a> {
+struct Ingest<'a> {
     database: &'a Connection,
     /// Of the audiences that have gained something.
     totals: BTreeMap<Audience, Groups>,
@@ -65,7 +65,7 @@ struct Intake<'a> {
     successes: BTreeMap<String, Vec<SuccessfulRun>>,
 }
 
-impl Intake<'_> {
+impl Ingest<'_> {
     /// The inner error is the journal's, and costs only this run.
     fn read(&mut self, home: &Home, id: &RunId) -> Result<Result<()>> {
         let (path, database) = (home.journal(id), self.database);
@@ -80,20 +80,20 @@ impl Intake<'_> {
         // A report that this release cannot read is made again, from records that are not counted again.
         let stored = serde_json::from_str::<RunReport>(&report).map(|report| (cursor.cast_unsigned(), report));
         let ((start, mut report), mut audience) = (stored.unwrap_or_default(), Audience(audience));
-        let (mut last, mut taken) = (None, Ok(()));
+        let (mut last, mut applied) = (None, Ok(()));
         let read = journal::read_while(&path, start, |record| {
             if let Entry::Opened(opening) = &record.entry {
                 audience = Audience::of(opening.export.as_ref());
             }
             last = Some((record.seq.cast_signed(), record.at.as_microsecond()));
             if record.seq.cast_signed() > counted {
-                taken = self.take(&audience, &mut report, record);
+                applied = self.apply_record(&audience, &mut report, record);
             } else {
                 report.absorb(record);
             }
-            taken.is_ok()
+            applied.is_ok()
         });
-        taken?;
+        applied?;
         if let Some((seq, touched)) = last.filter(|_| report.id == *id) {
             // After a failed read, the next one starts over.
             let (cursor, json) = (read.as_ref().map_or(0, |end| end.cast_signed()), serde_json::to_string(&report)?);
@@ -107,10 +107,10 @@ impl Intake<'_> {
         Ok(read.map(drop))
     }
 
-    fn take(&mut self, audience: &Audience, report: &mut RunReport, record: Record) -> Result<()> {
+    fn apply_record(&mut self, audience: &Audience, report: &mut RunReport, record: Record) -> Result<()> {
         for audience in [audience.clone(), Audience::everyone()] {
             if !self.totals.contains_key(&audience) {
-                self.totals.insert(audience.clone(), figures::totals(self.database, &audience)?);
+                self.totals.insert(audience.clone(), metrics::totals(self.database, &audience)?);
             }
             self.totals.entry(audience).or_default().count(report, &record);
         }
@@ -120,7 +120,7 @@ impl Intake<'_> {
         report.absorb(record);
         let Some(notice) = notice else { return Ok(()) };
         if changes_incidents_or_result(notice.event) {
-            incidents::follow(self.database, audience, report, at)?;
+            incidents::sync_from_report(self.database, audience, report, at)?;
             if let Some(result) = report.delivery() {
                 results::store(self.database, &report.id, audience, &result)?;
             }
@@ -128,7 +128,7 @@ impl Intake<'_> {
         if notice.event == Event::RunEnded && report.outcome.is_some_and(Outcome::is_success) {
             self.successes.entry(report.task.clone()).or_default().push((&*report).into());
         }
-        progress::announce(self.database, Some(report), notice, at)
+        cursors::announce(self.database, Some(report), notice, at)
     }
 }
 
