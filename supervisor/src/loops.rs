@@ -1,4 +1,4 @@
-//! Turns a loop's firings into runs. Each is stored with its run's id before anything starts, so none starts twice.
+//! Starts a run for each firing of a loop. The run's id is stored before it starts, so no firing starts twice.
 
 use crate::store::home::{Home, create_private_folder, expand_tilde, lock_file, open_private};
 use crate::store::ledger::Ledger;
@@ -15,7 +15,7 @@ use std::process::Stdio;
 pub const LARGEST_PAYLOAD: usize = 5 << 20;
 const MAX_PENDING: usize = 100;
 
-/// Holds the lock by which the daemon and commands take turns.
+/// Holds the lock that lets only one process start loops at a time.
 pub struct Starter<'a> {
     ledger: &'a Ledger,
     /// The options that give a run the policy which defines the loops.
@@ -48,10 +48,10 @@ impl<'a> Starter<'a> {
         Ok((ledger.firing(name, event)?.context("the firing was not stored")?, false))
     }
 
-    /// Fires what the schedule has brought since the last look, and starts what can start.
+    /// Fires the loop if its schedule has come due, and starts its next waiting firing.
     pub fn fire_if_due(&self, definition: &Loop, now: Timestamp) -> Result<()> {
         let (name, ledger) = (&definition.name.0, self.ledger);
-        // A new or changed schedule has no past to have missed.
+        // A new or changed schedule has missed nothing.
         let (memo, written) = (format!("loop {name}"), definition.cron.as_ref().map(|cron| cron.1.clone()));
         let (known, since): (Option<String>, Timestamp) = ledger.memo(&memo)?;
         if known != written {

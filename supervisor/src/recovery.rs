@@ -1,4 +1,4 @@
-//! Closes the runs whose guard and keeper both died. With descent no longer provable, leftovers are only listed.
+//! Closes runs whose guard and keeper both died. Their processes can no longer be proven ours, so they are only listed.
 
 use crate::checkpoint::{Checkpointer, Occasion};
 use crate::store::home::{Folder, Home};
@@ -26,7 +26,7 @@ pub fn close_all(home: &Home) {
 }
 
 fn close(home: &Home, id: &RunId) -> Result<()> {
-    // Commands that find the same lost run take turns, and the later ones find it closed.
+    // Commands that find the same lost run wait for this lock, and then find the run closed.
     let marker = File::open(home.path(Folder::Live, id))?;
     marker.lock()?;
     if !home.journal(id).exists() {

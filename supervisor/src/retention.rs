@@ -18,7 +18,7 @@ pub struct Pruned {
     pub removed: Vec<RunId>,
     pub freed_bytes: u64,
     pub remaining_bytes: u64,
-    /// Those that policy would have removed.
+    /// Runs that policy would remove, but that must stay.
     pub kept: Vec<Kept>,
 }
 
@@ -48,11 +48,11 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
                 !with_open_incident.contains(&run.id),
                 "it has an open incident; `loopwarden ack {name}` settles that"
             );
-            // It may still be sending its telemetry, or be waited for.
+            // Its keeper may still be sending telemetry.
             ensure!(!crate::store::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
             discard::ensure_copied(&run)?;
             if !is_dry_run {
-                // In this order, so that whoever is killed in between leaves the next one something to find.
+                // In this order, so that if we are killed in between, the next prune still finds the run.
                 discard::remove_ref(&run)?;
                 let folder = ledger.home.path(Folder::Runs, &run.id);
                 folder

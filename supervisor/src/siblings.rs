@@ -1,4 +1,4 @@
-//! What only shows when runs are seen side by side: duplicate work, a group that is dying, and an orchestrator's ghosts.
+//! Checks across runs: duplicate work, many deaths in one group, and an orchestrator's sessions with no supervised agent.
 
 use crate::store::ledger::{self, Ledger};
 use crate::store::recorder::Recorder;
@@ -16,7 +16,7 @@ const KINDS: [IncidentKind; 4] =
     [IncidentKind::Duplicate, IncidentKind::GroupLoss, IncidentKind::Ghost, IncidentKind::Bypassed];
 /// Runs that ended this long ago still count as part of their group, and show that an orchestrator is in use.
 const RECENT: Duration = Duration::from_hours(12);
-/// The daemon reviews them all the time, and its memory must not grow with the history.
+/// The daemon reviews runs all the time, and its memory must not grow with the history.
 const MAX_ENDED_RUNS: u32 = 500;
 /// Deaths this close together are one loss.
 const LOSS_WINDOW: Duration = Duration::from_mins(10);
@@ -25,7 +25,7 @@ const GIT_TIMEOUT: Duration = Duration::from_secs(10);
 struct Concern<'a> {
     topic: String,
     kind: IncidentKind,
-    /// The run whose notifiers hear of it.
+    /// The run whose notifiers are told.
     origin: &'a RunReport,
     summary: String,
 }
@@ -43,7 +43,7 @@ pub fn review(ledger: &Ledger) -> Result<()> {
         .find(|run| run.session.is_some())
         .filter(|run| settings(run).is_some_and(|settings| settings.sessions));
     let of_sessions = orchestrated.map(session_concerns);
-    // An orchestrator that does not answer has not laid its ghosts.
+    // If the orchestrator does not answer, incidents about its sessions stay as they are.
     let is_unknown = |kind| matches!((kind, &of_sessions), (IncidentKind::Ghost | IncidentKind::Bypassed, Some(None)));
     let judged: Vec<_> = KINDS.into_iter().filter(|kind| !is_unknown(*kind)).collect();
     concerns.extend(of_sessions.flatten().unwrap_or_default());
@@ -65,7 +65,7 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
     }
     let mut concerns = Vec::new();
     for mut runs in projects.into_values().filter(|runs| runs.len() > 1) {
-        // Oldest first, and each is held against one earlier run, so that ten alike are nine concerns and not 45.
+        // Oldest first. Each run is paired with one earlier run, so ten similar runs give nine concerns and not 45.
         runs.reverse();
         let assignments: Vec<_> = runs.iter().map(|run| Assignment::of(run)).collect();
         let mut worktrees: Vec<_> = runs

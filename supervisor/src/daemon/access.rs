@@ -25,7 +25,7 @@ impl Access {
         Ok(Self { token: token.map_or_else(generated, Ok)?, hosts: hosts.to_vec() })
     }
 
-    /// A name that someone else controls can be pointed at this host, and an address cannot.
+    /// Guards against DNS rebinding: a stranger's domain name can be pointed at this host.
     pub fn check_host_and_origin(&self, headers: &HeaderMap) -> Result<(), Rejection> {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
         let authority = text(header::HOST).unwrap_or_default();
@@ -64,7 +64,7 @@ pub fn has_bearer_token(headers: &HeaderMap, secret: &str) -> bool {
     })
 }
 
-/// The token of a daemon whose policy names none. It is made once, for this user alone.
+/// The API token when policy sets none. It is generated once, and only this user can read it.
 pub fn generated_token(home: &Home) -> Result<String> {
     create_once(&home.token(), || Ok(crate::store::secrets::random_token()? + "\n"))?;
     crate::store::secrets::reveal("the daemon", &loopwarden_policies::Secret::File(home.token()))

@@ -56,7 +56,7 @@ impl IntoResponse for ApiError {
 
 pub type ApiResult = Result<Response, ApiError>;
 
-/// Returns the address that it got, which differs from the one asked for if that had port 0.
+/// Returns the bound address, which differs from `address` if that has port 0.
 pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result<SocketAddr> {
     let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     listener.set_nonblocking(true)?;
@@ -101,7 +101,7 @@ async fn authorize(State(access): State<Arc<Access>>, request: Request, next: Ne
         return Ok(next.run(request).await);
     }
     match access.check_token(request.headers()) {
-        // A browser cannot send the token for a page. The refusal holds no data, and asks for it.
+        // A browser sends no token for a page, so the 401 carries the empty page, which asks for the token.
         Err((status, _)) if route == "/" => return Ok((status, page::index().await).into_response()),
         checked => checked?,
     }
@@ -170,7 +170,7 @@ async fn answer(State(daemon): DaemonState, Path((name, command)): Path<(String,
         || "the API".to_owned(),
         |by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)),
     );
-    // With a ledger of its own, since it may wait for a run to close.
+    // Opens its own ledger, because an answer may wait for a run to close.
     let done = run_blocking(move || answers::apply(&mut daemon.recover_and_open_ledger()?, &name, &action, &by)).await;
     let status =
         |error: &anyhow::Error| if error.is::<LookupError>() { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };

@@ -1,4 +1,4 @@
-//! What the daemon does unasked: follows the journals and its policy, closes lost runs, prunes, and leaves when idle.
+//! The daemon's periodic work: it reads journals and policy, closes lost runs, prunes, and exits when idle.
 
 use super::{Daemon, PolicySource, exports, run_blocking};
 use crate::os::stderr::print_message;
@@ -15,7 +15,7 @@ use tracing::Instrument;
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
 const HOUSEKEEP_EVERY: Duration = Duration::from_secs(1);
 const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
-/// Sooner than an idle daemon leaves. It rests longer where a review is costly.
+/// Shorter than `IDLE_TIMEOUT`. The wait is longer after a slow review.
 const SIBLINGS_EVERY: Duration = Duration::from_secs(5);
 const ADOPT_EVERY: Duration = Duration::from_hours(1);
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
@@ -33,7 +33,7 @@ pub fn start(daemon: &Arc<Daemon>, source: PolicySource) {
     tokio::spawn(housekeep(daemon.clone(), source));
 }
 
-/// Says a lasting trouble once.
+/// Prints an error once, and not again until it changes.
 #[derive(Default)]
 pub struct ErrorLog(Option<String>);
 
@@ -62,7 +62,7 @@ async fn review_objectives(daemon: Arc<Daemon>) {
     }
 }
 
-/// With a ledger of its own, since it waits for git.
+/// Opens its own ledger, because the review waits for git.
 async fn review_siblings(home: crate::store::home::Home) {
     loop {
         let (home, began) = (home.clone(), Instant::now());
@@ -105,7 +105,7 @@ async fn housekeep(daemon: Arc<Daemon>, source: PolicySource) {
         if is_needed(&daemon).await {
             needed_at = Instant::now();
         }
-        // With its lock gone, a second daemon could start beside it.
+        // With the lock file gone, a second daemon could start beside this one.
         if !has_lock_file || daemon.is_on_demand && needed_at.elapsed() > IDLE_TIMEOUT {
             daemon.shutdown.notify_one();
         }
@@ -125,7 +125,7 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
         || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
 }
 
-/// Unless that was done within the hour.
+/// Prunes at most once an hour.
 pub fn prune_if_due(daemon: &Arc<Daemon>, settings: RetentionSettings) {
     let (home, stamp) = (daemon.home.clone(), daemon.home.state.join("pruned"));
     let is_recent = || {

@@ -1,4 +1,4 @@
-//! Takes this host's turns at the Valkey that hosts share, on a thread of its own.
+//! Shares spend, admissions and breakers with other hosts through Valkey, on a thread of its own.
 
 use super::Daemon;
 use super::background::ErrorLog;
@@ -16,11 +16,11 @@ use std::time::{Duration, Instant};
 
 const SYNC_EVERY: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// In milliseconds. A host that dies in its turn holds the others up this long.
+/// A host that dies while it holds the cluster's lock blocks the others this long.
 const LOCK_EXPIRY_MS: u64 = 1000;
 const REPORTS_KEPT: usize = 200_000;
 const REPORTS_AT_ONCE: usize = 500;
-/// Writes nothing if the turn has run out, since another host may have had one by then.
+/// Writes nothing if the lock has expired, since another host may have taken it.
 const STORE_AND_UNLOCK: &str = "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
     redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
     redis.call('SET', KEYS[3], ARGV[3])
@@ -105,7 +105,7 @@ impl Session {
             self.ledger.store_memo(&stream, &last.id)?;
             has_news = true;
         }
-        // So that a launch in this turn is judged by it.
+        // The launches that the next sync admits must be judged by the new spend.
         if has_news {
             let (questions, runs) = daemon.state().driver.fleet.questions();
             let spent = self.ledger.spent(questions, 1)?;
@@ -143,7 +143,7 @@ impl Session {
             .arg((STORE_AND_UNLOCK, 3, lock_key, hosts, breakers))
             .arg(values)
             .query(&mut self.valkey);
-        // Only now, so that nothing starts before the other hosts can know of it.
+        // After the write, so that no run starts before the other hosts can know of it.
         let driver = &mut daemon.state().driver;
         driver.carry_out(effects);
         if is_stored? {

@@ -1,4 +1,4 @@
-//! Sends runs' telemetry to their collectors. Each signal of each collector goes at its own pace, so none holds up another.
+//! Sends runs' telemetry to their collectors, with one task for each collector and signal so that none blocks another.
 
 use super::background::ErrorLog;
 use super::own_spans::OwnSpans;
@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 const BATCH_DELAY: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
-/// A collector that has had no run for this long gets no more metrics, and one that fails this long keeps no daemon up.
+/// After this long, a collector with no runs gets no more metrics, and a failing collector stops keeping the daemon up.
 const GIVE_UP_AFTER: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ impl Exports {
     }
 }
 
-/// Takes on the runs that named this collector.
+/// Starts exporting the runs that named this collector.
 pub fn adopt(daemon: &Arc<Daemon>, target: &Target) {
     start(daemon, target, &Audience::of(Some(&Export::ByDaemon { target: target.digest() })), None);
 }
@@ -52,7 +52,7 @@ pub fn start(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
         let mut sender = Sender { daemon: daemon.clone(), key, client, error_log: ErrorLog::default() };
         let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
         tokio::spawn(async move {
-            // A ledger that cannot be used is complained of elsewhere.
+            // `follow_journals` reports an unusable ledger.
             while match signal {
                 Signal::Metrics => sender.push_metrics(&memo, target.metrics_every).await.is_err(),
                 _ => sender
@@ -87,7 +87,7 @@ impl Sender {
         self.daemon.state().exports.senders.insert(self.key.clone(), is_busy.then(Instant::now));
     }
 
-    /// Tries until it has arrived or never can, and returns which.
+    /// Retries until the payload arrives or is refused for good. Returns whether it arrived.
     async fn send(&mut self, payload: Payload) -> bool {
         let mut retries = 0;
         loop {

@@ -1,4 +1,4 @@
-//! Joins the fleet engine to the runs' lines, the clock and the ledger.
+//! Connects the fleet engine to the runs, the clock and the ledger.
 
 use super::background::ErrorLog;
 use super::{Daemon, run_blocking};
@@ -25,7 +25,7 @@ const READ_SPEND_EVERY: Duration = Duration::from_millis(250);
 pub struct FleetDriver {
     pub fleet: Fleet,
     connections: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
-    /// An earlier daemon's guests, which may hold places.
+    /// Runs that were connected to the previous daemon, and may still count toward its limits.
     expected: BTreeSet<RunId>,
     /// Incidents to raise and clear, which wait for the ledger.
     incident_changes: VecDeque<Effect>,
@@ -69,7 +69,7 @@ impl FleetDriver {
         self.advance();
     }
 
-    /// Unless the run has come back on another line.
+    /// Does nothing if the run has already reconnected.
     pub fn remove_run(&mut self, run: &RunId, connection: &UnboundedSender<FromDaemon>) {
         if self.connections.get(run).is_some_and(|newest| newest.same_channel(connection)) {
             self.connections.remove(run);
@@ -132,7 +132,7 @@ pub async fn run_timers(daemon: Arc<Daemon>) {
     }
 }
 
-/// Does what needs the disk, so that no call waits for it.
+/// Does the fleet engine's disk work, so that no call waits for it.
 pub async fn sync_with_disk(daemon: Arc<Daemon>) {
     let wake = daemon.state().driver.wake_disk_sync.clone();
     let home = daemon.home.clone();
@@ -142,7 +142,7 @@ pub async fn sync_with_disk(daemon: Arc<Daemon>) {
         let (questions, runs) = daemon.state().driver.fleet.questions();
         if !questions.is_empty() {
             let sharers = daemon.state().driver.fleet.sharers();
-            // A ledger that cannot be read holds no launch.
+            // An unreadable ledger must not hold back launches.
             let spent =
                 daemon.with_fresh_ledger(move |ledger| ledger.spent(questions, sharers)).await.unwrap_or_default();
             let driver = &mut daemon.state().driver;
@@ -163,7 +163,7 @@ pub async fn sync_with_disk(daemon: Arc<Daemon>) {
     }
 }
 
-/// A chore stays until the ledger has taken it, since the engine raises a topic only once.
+/// A change stays queued until the ledger has stored it, since the engine raises a topic only once.
 fn store_changes(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
     while let Some(change) = { daemon.state().driver.incident_changes.front().cloned() } {
         match change {

@@ -10,7 +10,7 @@ use loopwarden_telemetry::metrics::{Snapshot, catalog};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A collector gets the series of its own runs, and a scrape those of all with the daemon's own.
+/// A collector gets the series of its own runs. A scrape gets those of all runs, and the daemon's own.
 pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
     let (objectives, is_scrape) = (daemon.objectives(), audience == Audience::everyone());
     let mut snapshot = daemon

@@ -1,4 +1,5 @@
-//! Holds what runs share. It may be killed at any line: what it needs is on disk, or is said again by the live runs.
+//! The daemon's state, start and shutdown. It may be killed at any line: what it needs is on disk, or the live runs send
+//! it again.
 //!
 //! It never signals an agent, and no run needs it to go on.
 
@@ -47,9 +48,9 @@ pub type PolicySource = Arc<dyn Fn() -> Result<Loaded> + Send + Sync>;
 
 struct Daemon {
     home: Home,
-    /// A run started it, and it leaves when none needs it.
+    /// A run started this daemon, which exits when no run needs it.
     is_on_demand: bool,
-    /// The options by which a loop's run gets our policy.
+    /// The options that give a loop's run this daemon's policy.
     policy_arguments: Vec<String>,
     started_at: Timestamp,
     /// Opened on first use, and again after a failure.
@@ -60,9 +61,9 @@ struct Daemon {
     revision: watch::Sender<Option<(i64, u64)>>,
     is_policy_valid: AtomicBool,
     registry: Arc<ChannelRegistry>,
-    /// A message is owed, now or later.
+    /// A notifier is owed a message, now or later.
     has_pending_messages: AtomicBool,
-    /// It has been told to end. The postman takes the sender, and drops it once nothing is left to deliver.
+    /// Set at shutdown. The outbox thread drops the sender once nothing is left to deliver.
     outbox_drain: Mutex<Option<oneshot::Sender<()>>>,
     /// Never held during disk or network work, since every launch and every call through a gateway waits for it.
     state: Mutex<State>,
@@ -71,20 +72,20 @@ struct Daemon {
 
 struct State {
     policy: Policy,
-    /// Those that runs have brought, by name. The daemon's own come first.
+    /// The SLOs of runs' policies, by name. The daemon's own SLOs override them.
     objectives: BTreeMap<String, Objective>,
-    /// The live runs that need a daemon.
+    /// How many connected runs need a daemon.
     dependent_runs: usize,
     driver: fleet_driver::FleetDriver,
     cluster: Option<Cluster>,
     heartbeats: BTreeSet<String>,
     own_heartbeat: Option<(notifications::Heartbeat, tokio::task::JoinHandle<()>)>,
-    /// That of its port, once it has one.
+    /// The HTTP address, once the port is open.
     address: Option<SocketAddr>,
     exports: exports::Exports,
 }
 
-/// Runs something that waits on the disk or on git.
+/// Runs work that waits on the disk or on git, off the async thread.
 async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let span = tracing::Span::current();
     tokio::task::spawn_blocking(move || span.in_scope(work)).await?
@@ -114,7 +115,7 @@ impl Daemon {
         .await
     }
 
-    /// The same, with all that the journals hold by now.
+    /// Like `with_ledger`, after reading what is new in the journals.
     async fn with_fresh_ledger<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Ledger) -> Result<T> + Send + 'static,
@@ -123,7 +124,7 @@ impl Daemon {
         let revision = caught_up.as_ref().ok().copied();
         self.revision.send_if_modified(|known| std::mem::replace(known, revision) != revision);
         if caught_up.is_err() {
-            // It may have been deleted, to be made anew.
+            // The file may have been deleted, and opening it again rebuilds it.
             let stale = self.ledger.lock().await.take();
             run_blocking(move || {
                 drop(stale);
@@ -134,7 +135,7 @@ impl Daemon {
         self.with_ledger(work).await
     }
 
-    /// Only that of `serve` binds every run. A daemon that a run started goes by what each run brings.
+    /// Only the policy of `serve` binds every run. An on-demand daemon follows each run's own policy.
     fn adopt_policy(self: &Arc<Self>, policy: Policy) -> Result<()> {
         if !self.is_on_demand {
             // All that can fail comes first, so that a bad edit changes nothing.
@@ -170,7 +171,7 @@ impl Daemon {
     }
 }
 
-/// In a pod the runs are told to end at the same moment, so their last records are waited for, and then sent.
+/// In a pod the runs get TERM when the daemon does, so it waits for their last records and then sends them.
 async fn drain(daemon: &Arc<Daemon>) {
     let within = daemon.state().policy.serve.drain.0;
     let has_live_run = || {
@@ -195,13 +196,13 @@ async fn drain(daemon: &Arc<Daemon>) {
     let _ = timeout(DRAIN_SEND_TIMEOUT, sent).await;
 }
 
-/// Returns when it is told to end, or is no longer needed.
+/// Returns on TERM or INT, or when an on-demand daemon is no longer needed.
 pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: bool) -> Result<()> {
     let home = Home::locate()?;
     if is_on_demand {
         singleton_lock::detach_from_run(&home)?;
     }
-    // A mistake in the user's file is the next run's to report, and must not take the daemon from the live ones.
+    // The next run reports a mistake in the user's policy. Live runs must not lose their daemon over it.
     let policy = source().map(|loaded| loaded.policy).or_else(|error| {
         if is_on_demand {
             Ok(loopwarden_policies::load(&loopwarden_policies::Request::default())?.policy)

@@ -21,7 +21,7 @@ pub type Heartbeat = (String, Duration);
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-/// On a thread of its own, where it may wait for the disk without holding up a call.
+/// On its own thread, the work may wait for the disk without delaying a call.
 fn spawn_async_thread<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
     std::thread::spawn(move || crate::runtime().map(|runtime| runtime.block_on(work())));
 }
@@ -73,7 +73,7 @@ async fn poll(daemon: &Daemon, credentials: &Credentials) {
     }
 }
 
-/// A run's heartbeat goes on after that run, since it speaks for the daemon.
+/// The heartbeat outlives the run that asked for it, since it shows that the daemon is alive.
 pub fn start_run_heartbeat(daemon: &Arc<Daemon>, url: &str, every: Duration) {
     let is_own = daemon.state().own_heartbeat.as_ref().is_some_and(|((own, _), _)| own == url);
     if !is_own && daemon.state().heartbeats.insert(url.to_owned()) {

@@ -42,7 +42,7 @@ impl SpanProcessor for OwnSpans {
 pub fn collect() -> OwnSpans {
     let spans = OwnSpans::default();
     let tracer = SdkTracerProvider::builder().with_span_processor(spans.clone()).build().tracer("loopwarden");
-    // The libraries' spans would tell of the export itself, without end.
+    // The libraries trace the export itself, so each export would cause another.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), tracing::Level::INFO);
     let layer = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer));

@@ -13,7 +13,7 @@ use serde_json::json;
 
 const OUTPUT_SHOWN: u64 = 128 << 10;
 const STYLE: &str = include_str!("../../web/style.css");
-/// In one script, so that the page is one answer.
+/// Inlined as one script, so that the page is one response.
 const SCRIPT: [&str; 4] = [
     include_str!("../../web/view.js"),
     include_str!("../../web/fleet.js"),

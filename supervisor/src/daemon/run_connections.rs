@@ -1,4 +1,4 @@
-//! Serves the socket on which runs speak to the daemon. A run is a guest for as long as its line is open.
+//! Serves the daemon's socket. A run is a member of the fleet while its connection is open.
 
 use super::access::Access;
 use super::{Daemon, api, background, cluster, exports, fleet_driver, notifications, run_blocking};
@@ -17,16 +17,16 @@ pub async fn accept_connections(daemon: Arc<Daemon>, socket: UnixListener) {
     loop {
         match socket.accept().await {
             Ok((stream, _)) => drop(tokio::spawn(handle_connection(daemon.clone(), stream))),
-            // Most likely out of descriptors, which trying again at once would not cure.
+            // Probably out of descriptors, so an immediate retry would fail too.
             Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
     }
 }
 
-/// `None` once the line has closed.
+/// Returns `None` once the connection has closed.
 async fn receive(connection: &mut BufReader<OwnedReadHalf>) -> Option<ToDaemon> {
     loop {
-        // A newer run may say things that this daemon does not know.
+        // A newer run may send messages that this daemon does not know.
         if let Some(message) = framing::decode(&framing::read_frame(connection).await?) {
             return Some(message);
         }
@@ -66,7 +66,7 @@ async fn handle_connection(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()
     send(&mut writer, &answer).await
 }
 
-/// A person's order is on disk before they are told that it holds.
+/// A change to a breaker is on disk before the command is told that it succeeded.
 async fn store_and_confirm(daemon: Arc<Daemon>) -> FromDaemon {
     match run_blocking(move || fleet_driver::store_memory(&daemon)).await {
         Ok(()) => FromDaemon::KeepAlive,
@@ -96,7 +96,7 @@ async fn serve_run(
         {
             next = outgoing.recv().await;
         }
-        // What a run said last is still to be read.
+        // The run's last messages may still be unread, so only the reader ends the connection.
         std::future::pending::<()>().await;
     };
     let listen = async {

@@ -1,4 +1,4 @@
-//! Makes this process the one daemon of its home. The kernel frees the seat however its holder dies.
+//! Makes this process the only daemon of its state folder. The kernel frees the lock however its holder dies.
 
 use crate::ipc::daemon::{self, FromDaemon, LOG, SOCKET, ToDaemon};
 use crate::os::platform::{self, by_short_path};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_LOG_BYTES: u64 = 1 << 20;
 
-/// Lets go of all that ties it to the run that started it.
+/// Drops the session, descriptors and signal mask inherited from the run that started the daemon.
 pub fn detach_from_run(home: &Home) -> Result<()> {
     platform::name_as_background();
     let _ = nix::unistd::setsid();
@@ -24,7 +24,7 @@ pub fn detach_from_run(home: &Home) -> Result<()> {
     Ok(())
 }
 
-/// `None` when a daemon is wanted on demand and there is one. `serve` takes the place of one that a run started.
+/// An on-demand daemon gets `None` if another daemon is running. `serve` replaces an on-demand daemon.
 pub fn acquire(home: &Home, is_on_demand: bool) -> Result<Option<(File, UnixListener)>> {
     let opened = create_private_folder(&home.state).and_then(|()| open_private(&home.daemon_lock()));
     let (lock_file, began) =

@@ -17,7 +17,7 @@ const POLL_SECONDS: u64 = 25;
 pub struct Bot {
     client: reqwest::Client,
     url: String,
-    /// Its place in the updates is remembered under this name.
+    /// The name of the ledger memo that holds the update offset.
     memo: String,
 }
 
@@ -87,7 +87,7 @@ impl Bot {
 /// A button, a command such as `/reply ID TEXT`, or a reply to one of our messages.
 fn parse_answer(source: &Value) -> Option<(String, PersonAction)> {
     let text = source["data"].as_str().or(source["text"].as_str())?.trim();
-    // The choices come last, so no text of an agent's can stand in for them.
+    // Our `ack` line comes last in the message, so an agent's text cannot fake it.
     let quoted = source["reply_to_message"]["text"]
         .as_str()
         .and_then(|ours| ours.rsplit_once("\nloopwarden ack ")?.1.split_whitespace().next());

@@ -38,7 +38,7 @@ pub async fn run_schedules(daemon: Arc<Daemon>) {
         let fire_due = move || {
             let ledger = Ledger::open_on_disk(&shared.home)?;
             let starter = Starter::new(&ledger, &shared.policy_arguments)?;
-            // One loop's trouble holds up no other.
+            // An error in one loop does not stop the others.
             loops.iter().map(|definition| starter.fire_if_due(definition, Timestamp::now())).fold(Ok(()), Result::and)
         };
         if !daemon.state().policy.loops.is_empty() {
@@ -73,7 +73,7 @@ pub async fn hook(State(daemon): DaemonState, Path(name): Path<String>, headers:
     if header("x-github-event") == Some("ping") {
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
-    // A signature covers no header, so a signed event that is played again under another id is still known by its body.
+    // A signature covers no header, so a signed event is identified by its body. A replay with a new id starts nothing.
     let named = header("idempotency-key").or(header("x-github-delivery")).filter(|_| signature.is_none());
     let event = match named {
         Some(id) => loopwarden_model::text::excerpt(id, 200),

@@ -1,4 +1,4 @@
-//! Turns what journals have gained into batches of spans or of log lines.
+//! Converts new journal records into batches of spans or log lines.
 
 use crate::store::home::Home;
 use crate::store::journal;
@@ -12,7 +12,7 @@ pub struct Batcher {
     home: Home,
     signal: Signal,
     with_content: bool,
-    /// Each with its place in the journal.
+    /// Each run's span builder and its byte offset in the journal.
     readers: BTreeMap<RunId, (SpanBuilder, u64)>,
 }
 
@@ -21,7 +21,7 @@ impl Batcher {
         Self { home, signal, with_content, readers: BTreeMap::new() }
     }
 
-    /// Takes runs with the number of the last record sent, and returns a batch and the numbers that it reaches.
+    /// `unsent` has each run's last sent record number. Returns a batch, and the record numbers that it reaches.
     pub fn next_batch(&mut self, unsent: &[(RunId, u64)]) -> (Payload, Vec<(RunId, u64)>) {
         let (mut spans, mut lines, mut reached) = (Vec::new(), Vec::new(), Vec::new());
         for (id, sent) in unsent {

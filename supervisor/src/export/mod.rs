@@ -1,4 +1,4 @@
-//! Reads journals for a collector. The daemon does it for all runs, or a run for itself where its host ends with it.
+//! Exports journals to OTLP collectors. The daemon does so for all runs, unless a run's host ends with the run.
 
 mod batcher;
 pub mod otlp_sender;

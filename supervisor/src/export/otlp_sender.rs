@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use tokio::sync::watch;
 
-/// The promise is five seconds, and the rest of the closing takes a little.
+/// A run's end may be delayed by five seconds at most, and the rest of closing needs some of that.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(4);
 const SEND_EVERY: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -27,7 +27,7 @@ pub struct OtlpSender {
     closed: watch::Sender<bool>,
     /// Closes when the thread ends.
     done: mpsc::Receiver<()>,
-    /// Why each signal that has not arrived whole has not.
+    /// For each signal that has not fully arrived, the reason.
     problems: Problems,
 }
 
@@ -58,7 +58,7 @@ impl OtlpSender {
         Self { closed: sender, done, problems }
     }
 
-    /// Call it once the journal is closed. Returns what could not be delivered, if anything.
+    /// Call this after the journal is closed. Returns what could not be delivered, if anything.
     pub fn finish(self) -> Option<String> {
         self.closed.send_replace(true);
         let _ = self.done.recv_timeout(LONGEST_WAIT);

@@ -1,6 +1,7 @@
 //! The collectors that runs have named, kept so that a later daemon can finish an earlier one's work.
 //!
-//! One with a secret is not kept. It waits until a run with the same settings, or `serve`, brings it again.
+//! A collector whose settings hold a secret is not kept. Its exports wait for `serve`, or for a run with the same
+//! settings.
 
 use crate::store::home::{Home, create_private_folder};
 use anyhow::Result;

@@ -1,4 +1,4 @@
-//! Asks the fleet whether a call may go. With the daemon gone, the same engine answers here, for this run alone.
+//! Asks the daemon whether a call may go. Without the daemon, a local fleet engine answers for this run alone.
 
 use super::meter::ObservedCall;
 use crate::ipc::daemon_client::DaemonClient;
@@ -19,20 +19,20 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(25);
 pub struct CallAdmission {
     run: RunId,
     daemon_client: Option<Arc<DaemonClient>>,
-    /// With its last word on each call that has not had it yet.
+    /// The local engine, and its unread answer for each call: why the call is held, or `None` to go.
     local_fleet: Mutex<(Fleet, BTreeMap<u64, Option<String>>)>,
 }
 
 impl CallAdmission {
     pub fn new(member: Member, policy: Policy, daemon_client: Option<Arc<DaemonClient>>) -> Self {
-        // A child's calls pass its parent's gateway too, and would wait there for the place that they hold here.
+        // A child's calls also pass its parent's gateway, where they would wait for the slot that they hold here.
         let (run, daemon_client, mut fleet) =
             (member.run.clone(), daemon_client.filter(|_| !member.is_child), Fleet::default());
         fleet.arrive(member, policy, true);
         Self { run, daemon_client, local_fleet: Mutex::new((fleet, BTreeMap::new())) }
     }
 
-    /// Returns when the call may go, and meanwhile says why it is held.
+    /// Returns when the call may go. Until then `held` is given each reason for the wait.
     pub async fn ask(&self, call: u64, account: &str, estimate: Spend, mut held: impl FnMut(String)) {
         let message = || RunMessage::WantsCall { call, account: account.to_owned(), estimate };
         if let Some(daemon_client) = &self.daemon_client
@@ -65,7 +65,7 @@ impl CallAdmission {
         self.tell(RunMessage::CallAnswered { call: ended.call, trouble });
     }
 
-    /// Either may have let the call go, and the other ignores it.
+    /// Tells both the daemon and the local engine, since either may have admitted the call.
     pub fn tell(&self, message: RunMessage) {
         self.daemon_client.as_ref().inspect(|daemon_client| daemon_client.send(message.clone()));
         self.tell_local_fleet(Some(message));

@@ -1,4 +1,4 @@
-//! Reads a call's copies once it has ended, however it ended, and settles what it had reserved.
+//! Reads the copy of a call's request and response once the call has ended, and settles its reservation.
 
 use super::Gateway;
 use axum::body::Bytes;
@@ -12,16 +12,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// Few tokens are shorter, so an estimate errs on the high side.
+/// Most tokens are longer, so estimates are on the high side.
 const BYTES_PER_TOKEN: u64 = 3;
 const DEFAULT_OUTPUT_TOKENS: u64 = 8192;
-/// With more calls than this in hand, only usage is read, and no steps.
+/// With more calls than this waiting, the meter reads only usage, and no steps.
 const MAX_UNSETTLED: usize = 64;
 
 #[derive(Default)]
 pub struct ObservedCall {
     pub call: u64,
-    /// `None` if it went without leave.
+    /// `None` if the call skipped admission.
     pub account: Option<String>,
     request: Bytes,
     request_encoding: Option<String>,
@@ -33,7 +33,7 @@ pub struct ObservedCall {
     took: Duration,
 }
 
-/// Dropping it ends the call, as happens when the client hangs up.
+/// Dropping the record sends the call to the meter, as happens when the client hangs up.
 pub struct CallRecord {
     gateway: Arc<Gateway>,
     pub began: Instant,

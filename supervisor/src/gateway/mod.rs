@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Where the gateway reports.
 pub struct Callbacks {
-    /// Before the agent hears of a hold or a refusal.
+    /// Called before the agent learns of a hold or a refusal.
     pub observe: Box<dyn Fn(Observation) + Send + Sync>,
     pub metered: Box<dyn Fn(Exchange) + Send + Sync>,
 }
@@ -29,7 +29,7 @@ pub struct Gateway {
     token: String,
     routes: Vec<routes::Upstream>,
     policy: Policy,
-    /// A run that only records holds and refuses nothing.
+    /// False for a run that only records: its gateway holds and refuses no call.
     is_enforcing: bool,
     reservations: budget_reservation::BudgetReservations,
     admission: call_admission::CallAdmission,

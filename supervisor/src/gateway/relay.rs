@@ -1,5 +1,5 @@
-//! Carries one request and its answer. It refuses only in the two ways that real clients handle well: 402 for good, and
-//! 429 with a Retry-After of a minute at most.
+//! Relays one request and its response. Limits refuse a call only in the two ways that real clients handle well: a final
+//! 402, and 429 with a Retry-After of a minute at most.
 
 use super::meter::{CallRecord, header_text, unless_panic};
 use super::{Gateway, routes};
@@ -21,9 +21,9 @@ use subtle::ConstantTimeEq;
 use tokio::time::{Instant, timeout, timeout_at};
 
 const LARGEST_REQUEST: usize = 256 << 20;
-/// A shorter hold is no news.
+/// A shorter hold is not reported.
 const HOLD_SHOWS_AFTER: Duration = Duration::from_secs(1);
-/// The request comes back to be held again, so its client need not wait long.
+/// Short, because the retried request is simply held again.
 const RETRY_AFTER: &str = "5";
 const NEVER: Duration = Duration::from_hours(24 * 366);
 const HOP_BY_HOP: [&str; 10] = [
@@ -111,7 +111,7 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     }
 }
 
-/// Says that calls are held for as long as it lives.
+/// When the last guard is dropped, reports that no call is held.
 struct HoldGuard<'a>(&'a Gateway);
 
 impl Drop for HoldGuard<'_> {
@@ -202,7 +202,7 @@ impl Gateway {
     }
 }
 
-/// An answer on its way. Dropping it cancels the upstream call.
+/// A response being relayed. Dropping it cancels the upstream call.
 struct ResponseStream {
     gateway: Arc<Gateway>,
     answer: reqwest::Response,

@@ -1,4 +1,4 @@
-//! Which upstream a request goes to. Only those that were fixed before the agent started can be reached.
+//! Picks a request's upstream, from those that were fixed before the agent started.
 
 use crate::store::secrets;
 use anyhow::{Context, Result};
@@ -31,7 +31,7 @@ pub fn restored_variables() -> BTreeMap<String, Option<String>> {
     secrets::variable(REPLACED).and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
 }
 
-/// As a detached run has it, or any other.
+/// A detached run outlives the surrounding run's gateway, so it gets the value from before that gateway.
 fn own_variable(name: &str, is_detached: bool) -> Option<OsString> {
     restored_variables()
         .remove(name)
@@ -75,7 +75,7 @@ impl Plan {
     }
 }
 
-/// Whose limits a run without a gateway shares. Of a script or of OpenCode that cannot be told.
+/// The account whose limits a run without a gateway shares. It is unknown for a script or OpenCode.
 pub fn account(arguments: &[OsString], is_detached: bool) -> Option<String> {
     let variable = |name: &str| own_variable(name, is_detached);
     let kind = agents::kind_of(arguments[0].as_ref());
@@ -106,7 +106,7 @@ impl Upstream {
     }
 }
 
-/// `rest` is the path after the token. It starts with a route's name, or else is an API's own and says which.
+/// `rest` is the path after the token. It starts with a route's name, or else its shape shows which API it is for.
 pub fn resolve<'a>(routes: &'a [Upstream], rest: &str, query: Option<&str>) -> Option<(&'a Upstream, String)> {
     let named = |name: &str| routes.iter().find(|upstream| upstream.route.name == name);
     let first = rest.split('/').nth(1)?;

@@ -1,4 +1,4 @@
-//! The socket between runs and the daemon, and how a run starts the daemon. Only their user can reach its folder.
+//! The protocol between runs and the daemon, and how a run starts the daemon. Only their user can reach the socket.
 
 use super::framing;
 use crate::os::platform;
@@ -18,15 +18,15 @@ pub const LOG: &str = "daemon.log";
 const TIMEOUT: Duration = Duration::from_secs(2);
 pub const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(5);
-/// All that a daemon started by a run sees of that run's environment.
+/// The only variables that an on-demand daemon inherits from the run that starts it.
 const INHERITED_VARIABLES: &str = "HOME PATH LANG TZ XDG_CONFIG_HOME XDG_STATE_HOME SSL_CERT_FILE SSL_CERT_DIR LOOPWARDEN_BACKEND \
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy";
 
-/// What a run says first, and again to each daemon that follows. Its secrets stay in the daemon's memory.
+/// A run's first message to each daemon. Its secrets stay in the daemon's memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
     pub member: Member,
-    /// Otherwise it joins a daemon that is there, and keeps none from leaving.
+    /// If false, the run only joins a running daemon, and does not keep that daemon alive.
     pub is_needed: bool,
     #[serde(rename = "has_place")]
     pub is_admitted: bool,
@@ -70,14 +70,14 @@ pub enum FromDaemon {
     Welcome(Welcome),
     Refused(String),
     Directive(Directive),
-    /// It is alive, or has done as it was told.
+    /// The daemon is alive, or has carried out the request.
     #[serde(rename = "pulse")]
     KeepAlive,
 }
 
 pub type Connection = BufReader<UnixStream>;
 
-/// Speaks to a daemon that is there.
+/// Sends a message to a daemon that is already running.
 pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Connection, FromDaemon)> {
     let stream = platform::by_short_path(&home.state, SOCKET, UnixStream::connect)?;
     stream.set_read_timeout(Some(TIMEOUT))?;
@@ -89,7 +89,7 @@ pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Connection, FromDaemon)> 
     Ok((connection, answer))
 }
 
-/// Starts a daemon if there is none, and leaves it in `started` to be collected.
+/// Like `ask`, but starts a daemon if there is none. The caller reaps the child that is left in `started`.
 pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Result<(Connection, FromDaemon)> {
     let began = Instant::now();
     for tries in 0u32.. {
@@ -100,7 +100,7 @@ pub fn reach(home: &Home, message: &ToDaemon, started: &mut Option<Child>) -> Re
             }
             Err(_) => started.take_if(|daemon| !matches!(daemon.try_wait(), Ok(None))),
         };
-        // One that finds another at work leaves at once, and that other may be about to leave too.
+        // A new daemon exits at once if another holds the lock, and that other may be about to exit too.
         if started.is_none() && tries % 100 == 0 {
             *started = Some(start(home).context("the daemon cannot be started")?);
         }

@@ -1,4 +1,4 @@
-//! A run's line to the daemon. Without the daemon the run goes on, and starts another if it needs one.
+//! A run's connection to the daemon. Without the daemon the run goes on, and starts another if it needs one.
 
 use super::daemon::{self, Connection, FromDaemon, Hello, ToDaemon, Welcome};
 use super::framing;
@@ -13,12 +13,12 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-/// In milliseconds. Spread out, so that thirty runs do not start thirty daemons.
+/// Random, so that thirty runs do not start thirty daemons.
 const RECONNECT_AFTER_MS: std::ops::Range<u64> = 500..3000;
-/// A daemon that takes nothing for this long is as good as gone.
+/// A daemon that reads nothing for this long is treated as gone.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// A daemon that lived this long after a word has stored it. One that hangs takes three pulses to be noticed.
+/// A daemon that lives this long after a message has stored it. A hang takes three keep-alives to notice.
 const STORED_WITHIN: Duration = daemon::KEEP_ALIVE_EVERY.saturating_mul(4);
 
 pub struct DaemonClient {
@@ -51,7 +51,7 @@ impl DaemonClient {
         Self { home, state: Mutex::new(state) }
     }
 
-    /// Returns the line to listen on. A daemon that it starts is left in `started`.
+    /// Returns the connection to read from. If a daemon had to be started, its process is left in `started`.
     pub fn connect(&self, started: &mut Option<Child>) -> Result<(Connection, Welcome)> {
         let hello = lock(&self.state).hello.clone();
         let (marker, is_needed, hello) =
@@ -78,7 +78,7 @@ impl DaemonClient {
         lock(&self.state).send(message);
     }
 
-    /// `None` is a good answer. Without an account, it is the run's own.
+    /// `trouble` is `None` after a good answer. `account` defaults to the run's own.
     pub fn remember_provider_answer(&self, account: Option<&str>, trouble: Option<(ProviderError, String)>) {
         let mut state = lock(&self.state);
         let account = account.unwrap_or(&state.hello.member.account).to_owned();
@@ -86,20 +86,20 @@ impl DaemonClient {
             trouble.map(|said| (Instant::now(), RunMessage::ProviderErrorRecalled { account, said }));
     }
 
-    /// The question is asked again of each daemon that follows, until one answers or none can be had.
+    /// The request is repeated to each new daemon, until one answers or none can be reached.
     pub fn ask_for_admission(&self) {
         let mut state = lock(&self.state);
         state.wants_admission = true;
         state.send(RunMessage::WantsAdmission);
     }
 
-    /// The agent has been started, with leave or without.
+    /// The agent has started, whether or not a daemon admitted it.
     pub fn mark_admitted(&self) {
         let mut state = lock(&self.state);
         (state.wants_admission, state.hello.is_admitted) = (false, true);
     }
 
-    /// `None` with no daemon. The answers end if it goes.
+    /// Returns `None` if there is no daemon. The channel closes if the daemon goes.
     pub fn ask_about_call(&self, call: u64, message: RunMessage) -> Option<UnboundedReceiver<Option<String>>> {
         let (mut state, (sender, answers)) = (lock(&self.state), unbounded_channel());
         state.writer.as_ref()?;
@@ -112,14 +112,14 @@ impl DaemonClient {
         lock(&self.state).disconnect();
     }
 
-    /// `None` once the daemon has gone, and `Some(None)` for what is not the conductor's concern.
+    /// Returns `None` once the daemon has gone, and `Some(None)` for a message that the event loop does not need.
     #[expect(clippy::option_option, reason = "silence is not the same as absence")]
     pub fn listen(&self, connection: &mut Connection) -> Option<Option<Directive>> {
         let message = framing::receive::<serde_json::Value>(connection).or_else(|| {
             self.disconnect();
             None
         })?;
-        // A newer daemon may say things that this run does not know.
+        // A newer daemon may send messages that this run does not know.
         let Ok(FromDaemon::Directive(directive)) = serde_json::from_value(message) else { return Some(None) };
         let mut state = lock(&self.state);
         match directive {

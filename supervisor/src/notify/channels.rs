@@ -18,7 +18,7 @@ const REMEMBERED_FOR: Duration = Duration::from_hours(48);
 
 #[derive(Clone)]
 pub struct Channel {
-    /// Names it in the outbox, among the channels of one incident.
+    /// Identifies the channel in the outbox, among the channels of one incident.
     pub key: String,
     pub notifier: Notifier,
     pub credentials: Result<Credentials, String>,

@@ -1,4 +1,4 @@
-//! Fills the outbox and empties it. A row is marked only after its receiver took it, so a death in between repeats it.
+//! Fills the outbox and delivers it. A row is marked only after delivery, so a crash in between repeats the message.
 
 use super::planner::{Owed, owed};
 use super::services::{DeliveryError, deliver};
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
-/// Runs that die of one cause do so within this time, and are told of together.
+/// The wait for other runs that die of the same cause, so that one message covers them.
 const GATHER_FOR: Duration = Duration::from_secs(2);
 const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
 const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
@@ -33,20 +33,20 @@ type Destination = Option<Credentials>;
 pub struct OutboxSender {
     ledger: Ledger,
     registry: Arc<ChannelRegistry>,
-    /// A run that sends its own messages.
+    /// Set when a run sends its own messages.
     only_run: Option<RunId>,
-    /// It is about to exit, so a fallback is used at the first failure and nothing is gathered.
+    /// The process is about to exit, so a fallback is used at the first failure and no message waits for other runs.
     pub is_draining: bool,
-    /// Each gets one message at a time. With a time, it has asked for a rest or has failed.
+    /// Destinations with a message in flight (`None`), or that must not be tried before the given time.
     busy: BTreeMap<Destination, Option<Instant>>,
     sending: JoinSet<(Destination, PendingMessage<Message>, Result<(), DeliveryError>)>,
-    /// For each notifier, why its last message failed, until one arrives there.
+    /// For each channel, why its last message failed, until a message arrives there.
     failures: BTreeMap<String, String>,
     /// Incidents about which only `serve` has anything left to send.
     left_for_serve: BTreeSet<String>,
 }
 
-/// What is left after a round.
+/// What is still to be sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backlog {
     Nothing,
@@ -55,7 +55,8 @@ pub enum Backlog {
     Undelivered,
 }
 
-/// A run's secret that went with an earlier daemon no longer shows that its notifier was also one of `serve`'s. Its name must.
+/// Whether a run's channel has already told this notifier of `serve`. The run's secret was lost with an earlier daemon,
+/// so the two are matched by name.
 fn was_sent_by_run_channel(channel: &Channel, all: &[Channel], entries: &[OutboxEntry]) -> bool {
     let was_sent =
         |twin: &Channel| entries.iter().any(|row| row.channel == twin.key && row.state == DeliveryState::Sent);
@@ -83,7 +84,7 @@ impl OutboxSender {
         self.failures.values().cloned().reduce(|all, next| format!("{all}; {next}"))
     }
 
-    /// Whether `serve` is owed messages that only it can send, so that their incidents must be left untold.
+    /// Whether `serve` has notifiers and is not this process. Incidents must then stay unnotified until it returns.
     fn serve_is_away(&self) -> Result<bool> {
         let (stored, own) = (self.ledger.memo(SERVE_HAS_NOTIFIERS)?, self.registry.serve_has_notifiers());
         own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_HAS_NOTIFIERS, &own)).transpose()?;
@@ -117,7 +118,7 @@ impl OutboxSender {
             (self.ledger.unnotified()?, BTreeSet::new(), self.serve_is_away()?);
         unnotified
             .retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
-        // The one that stands for the others was the first to be read, and need not be the oldest.
+        // The incident that others name in `same_as` goes first. It was read first, and need not be the oldest.
         unnotified.sort_by_key(|incident| incident.same_as.is_some());
         for incident in unnotified {
             let channels = self.channels(incident.origin.as_ref());
@@ -244,7 +245,7 @@ impl OutboxSender {
         };
         self.failures.insert(row.channel.clone(), format!("{}: {reason}", notifier_name(&row.channel)));
         let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
-        // The other messages for it wait as well: for as long as it asked, or for a moment.
+        // The destination's other messages wait too: for its Retry-After, or briefly.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(POLL_EVERY / 5)));
         let state = if is_final || now > row.at + GIVE_UP_AFTER { DeliveryState::Dead } else { DeliveryState::Waiting };
         self.ledger.record_delivery_attempt(row.id, state, Some(&reason), now + backoff)

@@ -1,4 +1,4 @@
-//! Decides which notifier is owed which message about an incident, from what it has been given so far.
+//! Decides which message a notifier is owed about an incident, from the messages that it has had.
 
 use super::Channel;
 use crate::store::ledger::incidents::{IncidentReport, IncidentState};
@@ -46,7 +46,7 @@ pub fn owed(
                 (false, false) => Owed::Nothing,
             }
         }
-        // One that passed while it was held back is no longer worth a person's time. One that we were only late for is.
+        // An incident that ended while policy held it back is not sent. If we were merely late, it still is.
         None if !is_open && (notifier.after.is_some() || is_quiet) => Owed::Nothing,
         None => {
             when(incident.reached_at + notifier.after.map_or(Duration::ZERO, |after| after.0), MessageEvent::Opened)

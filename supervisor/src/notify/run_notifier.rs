@@ -1,4 +1,4 @@
-//! Sends one run's messages from a thread of its own, where its host ends with it.
+//! Sends a run's messages from a thread in its keeper, for when the host ends with the run.
 
 use super::{Backlog, ChannelRegistry, OutboxSender};
 use crate::export::otlp_sender::LONGEST_WAIT;
@@ -54,7 +54,7 @@ impl RunNotifier {
         notifier
     }
 
-    /// Call it once the journal is closed.
+    /// Call this after the journal is closed.
     pub fn hurry(&self) -> Instant {
         self.is_closed.store(true, SeqCst);
         Instant::now()

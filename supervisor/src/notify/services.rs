@@ -1,4 +1,4 @@
-//! Puts a message in each service's own shape and sends it. An agent's text cannot mention, link or format in any.
+//! Formats a message for each service and sends it. An agent's text cannot mention, link or format in any service.
 
 use super::{Channel, Message};
 use crate::store::ledger::outbox::MessageEvent;
@@ -17,14 +17,14 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// OpenClaw's first admission has taken nine seconds, and a command may be anything.
 const SLOW_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
-/// In bytes. With the choices it fits Discord's 2,000 characters, the least that any service takes.
+/// With the choices added, this fits Discord's 2,000 characters, the lowest limit of any service.
 const MAX_ACCOUNT_BYTES: usize = 1650;
 pub const TELEGRAM: &str = "https://api.telegram.org";
 const OPENCLAW: &str = "http://127.0.0.1:18789";
 
 pub struct DeliveryError {
     pub reason: String,
-    /// The receiver will never take it.
+    /// Retrying cannot help.
     pub is_final: bool,
     pub retry_after: Option<Duration>,
 }

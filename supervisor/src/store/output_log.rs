@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 const MAX_PENDING: usize = 8 << 20;
 const BATCH_DELAY: Duration = Duration::from_millis(50);
-/// In a flood most bytes are lost anyway, so the log steps back and leaves the processor to the agent.
+/// In a flood most bytes are lost anyway, so the log writes less often and leaves the CPU to the agent.
 const FLOOD_BATCH_DELAY: Duration = Duration::from_millis(500);
-/// An unfinished line waits for its end, so that a secret is not cut in two, within these bounds.
+/// An unfinished line is held back up to this size, so that a secret is not split before redaction.
 const LONGEST_HELD_LINE: usize = 16 << 10;
-/// A private key spans many lines, and waits likewise.
+/// A private key spans many lines, and is held back in the same way.
 const KEY_START: &[u8] = b"-----BEGIN ";
 const KEY_END: &[u8] = b"-----END ";
 const LONGEST_HOLD: Duration = Duration::from_secs(3);
@@ -26,7 +26,7 @@ fn files(run_folder: &Path) -> [PathBuf; 2] {
     [run_folder.join("output.old"), run_folder.join("output.log")]
 }
 
-/// At most this many of the log's last bytes.
+/// Returns the log's last `max_bytes` at most.
 pub fn end(run_folder: &Path, max_bytes: u64) -> Vec<u8> {
     let mut end = Vec::new();
     for mut file in files(run_folder).iter().rev().filter_map(|path| File::open(path).ok()) {
@@ -53,7 +53,7 @@ impl Reader {
 
     pub fn read(&mut self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        // Looked at first: if the log has moved on by now, the open file has its last bytes.
+        // Read first: if the log has rotated by now, the open file already has its last bytes.
         let newest = fs::metadata(&self.newer).ok().map(|found| found.ino());
         if let Some(open) = &mut self.open {
             open.read_to_end(&mut bytes)?;

@@ -1,16 +1,16 @@
-//! Reads what a policy only refers to.
+//! Reads the secrets that a policy names by variable or by file.
 
 use anyhow::{Context, Result, ensure};
 use loopwarden_policies::{Address, ClusterSettings, Notifier, OtlpSettings, Secret};
 use loopwarden_telemetry::otlp::Target;
 use serde::{Deserialize, Serialize};
 
-/// An empty variable is as good as none.
+/// An empty variable counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// `key` is the policy's, for a message.
+/// `key` is the policy key, for error messages.
 pub fn reveal(key: &str, secret: &Secret) -> Result<String> {
     match secret {
         Secret::Variable(name) => {
@@ -54,7 +54,7 @@ pub fn random_token() -> Result<String> {
     Ok(const_hex::encode(bytes.ok().context("the system gives no random numbers")?.expose()))
 }
 
-/// A notifier's settings that a journal may not hold as they are.
+/// A notifier's settings that may hold secrets, which a journal never stores.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Credentials {
     pub url: Option<String>,

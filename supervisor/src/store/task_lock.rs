@@ -1,4 +1,4 @@
-//! Keeps a second live run off a `--task`. The kernel frees the lock however its holders die.
+//! Allows one live run for each `--task`. The kernel frees the lock however its holders die.
 
 use super::home::{Home, create_private_folder, open_private};
 use anyhow::{Result, bail};
@@ -28,7 +28,7 @@ impl TaskLock {
         }
     }
 
-    /// By asking its last holder's journal, since trying the lock could make a run that starts just then fail.
+    /// Checks the last holder's journal, since trying the lock could fail a run that is starting just then.
     pub fn is_taken(home: &Home, task: &str) -> bool {
         let holder = std::fs::read_to_string(home.task_file(task, "lock")).ok().and_then(|id| RunId::parse(&id));
         holder.is_some_and(|id| super::journal::is_held(&home.journal(&id)))

@@ -1,4 +1,4 @@
-//! How far each reader outside has got: the event stream, the collectors, and the daemon itself.
+//! How far the event stream and the collectors have read, and the memos that outlive a daemon.
 
 use super::{Audience, Ledger, json};
 use anyhow::{Context, Result};
@@ -38,7 +38,7 @@ impl Ledger {
         })
     }
 
-    /// Runs with records that have not been sent as `signal`, each with the number of the last that has.
+    /// Runs with records not yet sent as `signal`, each with the number of the last record that was sent.
     pub fn unsent(&self, audience: &Audience, signal: Signal) -> Result<Vec<(RunId, u64)>> {
         let query = format!(
             "SELECT id, {signal} FROM runs WHERE {signal} < seq AND audience = ? AND touched > ? ORDER BY touched LIMIT 100"
@@ -62,7 +62,7 @@ impl Ledger {
         Ok(transaction.commit()?)
     }
 
-    /// A figure that changes when one of the audience's runs begins or ends, and how long it has had no live run.
+    /// A value that changes when a run of the audience starts or ends, and how long the audience has had no live run.
     pub fn run_activity(&self, audience: &Audience) -> Result<((i64, i64), Duration)> {
         let query = "SELECT (SELECT count(*) FROM runs WHERE live AND audience = ?1), coalesce(max(touched), 0)
             FROM runs WHERE audience = ?1 AND NOT live";

@@ -1,4 +1,4 @@
-//! Every incident, and what has become of it.
+//! Every incident and its state. All readers take the state from this table.
 
 use super::{Audience, Ledger, LookupError, cursors, run_id, time};
 use anyhow::Result;
@@ -30,27 +30,27 @@ pub struct IncidentReport {
     pub state: IncidentState,
     pub opened_at: Timestamp,
     pub summary: String,
-    /// How many runs its cause has struck.
+    /// How many runs share its cause.
     pub runs: u32,
-    /// An earlier incident with the same cause, which stands for this one.
+    /// An earlier incident with the same cause. Lists show only that incident.
     pub same_as: Option<String>,
     /// When it got to its tier.
     #[serde(skip)]
     pub reached_at: Timestamp,
-    /// The run whose notifiers hear of it.
+    /// The run whose notifiers are told.
     #[serde(skip)]
     pub origin: Option<RunId>,
     #[serde(skip)]
     pub may_be_shared: bool,
 }
 
-/// In microseconds. One cause that strikes again within this time is the same incident.
+/// A cause that recurs within this time counts as one incident.
 const SAME_CAUSE_WITHIN_MICROS: i64 = 600_000_000;
 
 /// The first half lets SQLite use its partial index.
 const IS_OPEN: &str = "state != 'resolved' AND state = 'open'";
 
-/// The condition for open incidents, as `own`, less those that another stands for.
+/// SQL for open incidents, aliased `own`, that no other open incident with the same cause covers.
 pub(super) fn is_open_cause() -> String {
     format!("{IS_OPEN} AND NOT EXISTS (SELECT 1 FROM incidents WHERE id = own.same_as AND state = 'open')")
 }
@@ -157,7 +157,7 @@ impl Ledger {
         self.select_incidents(&is_open_cause(), [])
     }
 
-    /// Less those that the agent or a mediator still has, and with the gravest first.
+    /// The open incidents at tier 3, most severe first.
     pub fn awaiting_a_person(&self) -> Result<Vec<IncidentReport>> {
         let mut open = self.open_causes()?;
         open.retain(|incident| incident.tier == 3);
@@ -169,7 +169,7 @@ impl Ledger {
         self.select_incidents("opened > ?", [moment.as_microsecond()])
     }
 
-    /// One incident by its id with those that it stands for, or all of a run's.
+    /// The incident with this id and those that share its cause, or all of a run's incidents.
     pub fn find_incidents(&self, name: &str) -> Result<Vec<IncidentReport>> {
         let mut found = self.select_incidents("id = ?1 OR same_as = ?1", [name])?;
         if found.is_empty()
@@ -182,7 +182,7 @@ impl Ledger {
         if found.is_empty() { Err(anyhow::Error::msg(none())) } else { Ok(found) }
     }
 
-    /// Opens an incident of the whole fleet, unless its topic has one.
+    /// Opens an incident of the whole fleet, unless the topic already has an unresolved incident.
     pub fn raise(
         &self,
         topic: &str,
@@ -224,7 +224,7 @@ impl Ledger {
         open.iter().try_for_each(|incident| set_state(&self.database, &incident.id, IncidentState::Resolved))
     }
 
-    /// Doing it again changes nothing.
+    /// Acknowledging twice changes nothing.
     pub fn acknowledge(&self, name: &str) -> Result<Vec<IncidentReport>> {
         for incident in self.find_incidents(name)? {
             set_state(&self.database, &incident.id, IncidentState::Acknowledged)?;

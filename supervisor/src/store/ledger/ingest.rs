@@ -1,5 +1,5 @@
-//! Reads what the journals have gained. All that a record changes is stored in one transaction with the cursor that
-//! passes it, so whoever is killed at any line has counted it once or not yet.
+//! Reads new journal records into the ledger. A record's effects and the cursor past it are stored in one transaction, so
+//! a killed process never counts a record twice.
 
 use super::superseded::{self, SuccessfulRun};
 use super::{Audience, Ledger, cursors, incidents, metrics, results, spend};
@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 const FORMAT: u32 = 2;
 
 impl Ledger {
-    /// Returns the ended runs that are now stored whole.
+    /// Returns the ended runs that have been read to their end.
     pub(super) fn read_journals(&mut self) -> Result<Vec<RunId>> {
         let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         // Live before ended, so that a run which ends in between is on one list at least.
@@ -59,14 +59,14 @@ impl Ledger {
 
 struct Ingest<'a> {
     database: &'a Connection,
-    /// Of the audiences that have gained something.
+    /// The totals of the audiences that have new records.
     totals: BTreeMap<Audience, Groups>,
     /// The runs whose successful end has just been read, by task.
     successes: BTreeMap<String, Vec<SuccessfulRun>>,
 }
 
 impl Ingest<'_> {
-    /// The inner error is the journal's, and costs only this run.
+    /// The outer error is the database's. The inner error is the journal's, and skips only this run.
     fn read(&mut self, home: &Home, id: &RunId) -> Result<Result<()>> {
         let (path, database) = (home.journal(id), self.database);
         let length = path.metadata().map_or(0, |found| found.len().cast_signed());
@@ -77,7 +77,7 @@ impl Ingest<'_> {
         if cursor == length {
             return Ok(Ok(()));
         }
-        // A report that this release cannot read is made again, from records that are not counted again.
+        // A stored report that this release cannot parse is rebuilt, without counting its records again.
         let stored = serde_json::from_str::<RunReport>(&report).map(|report| (cursor.cast_unsigned(), report));
         let ((start, mut report), mut audience) = (stored.unwrap_or_default(), Audience(audience));
         let (mut last, mut applied) = (None, Ok(()));

@@ -1,4 +1,4 @@
-//! What metrics and objectives are made from.
+//! The stored totals that metrics are made from.
 
 use super::{Audience, Ledger, json};
 use anyhow::Result;
@@ -30,7 +30,7 @@ pub fn store_totals(database: &Connection, audience: &Audience, groups: &Groups)
 
 impl Ledger {
     pub fn snapshot(&self, audience: &Audience) -> Result<Snapshot> {
-        // One view, so that a run which ends meanwhile is not both live and ended, or neither.
+        // One transaction, so that a run which ends meanwhile is counted exactly once.
         let _snapshot = self.database.unchecked_transaction()?;
         let live = self.select("WHERE live AND ? IN ('*', audience) ORDER BY started", [&audience.0])?;
         let is_open = super::incidents::is_open_cause();

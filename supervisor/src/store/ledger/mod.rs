@@ -31,7 +31,7 @@ pub struct Ledger {
 pub struct Audience(String);
 
 impl Audience {
-    /// The sum of all the others.
+    /// All audiences together.
     pub fn everyone() -> Self {
         Self("*".to_owned())
     }
@@ -50,7 +50,7 @@ impl Audience {
     }
 }
 
-/// A name that leads to no run or incident, or to several.
+/// A name matches no run or incident, or matches several.
 #[derive(Debug)]
 pub struct LookupError(String);
 
@@ -73,7 +73,7 @@ fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: &str) -> Result<T
 }
 
 impl Ledger {
-    /// Reads what the journals have gained. A ledger that cannot be used is made in memory.
+    /// Reads what is new in the journals. If the file cannot be used, builds the ledger in memory.
     pub fn open() -> Result<Self> {
         let home = Home::locate()?;
         // A command that only reads leaves no folder behind.
@@ -88,11 +88,12 @@ impl Ledger {
         })
     }
 
-    /// For whoever has something to store.
+    /// Never falls back on memory, so use this to store anything.
     pub fn open_on_disk(home: &Home) -> Result<Self> {
         let path = home.state.join("ledger.sqlite");
         let open = || {
-            // Made here, since SQLite would let everyone read it. Closing any handle on it would drop SQLite's locks.
+            // SQLite would create the file readable by all. Open it only if missing: closing any descriptor drops
+            // SQLite's locks.
             if !path.exists() {
                 create_private_folder(&home.state)?;
                 open_private(&path)?;
@@ -115,7 +116,7 @@ impl Ledger {
             *self = on_disk;
             return Ok(());
         }
-        // The markers are for the ledger on disk.
+        // Only the ledger on disk may remove the markers.
         for id in self.read_journals()?.into_iter().filter(|_| !is_in_memory) {
             let _ = std::fs::remove_file(self.home.path(Folder::Ended, &id));
         }
@@ -146,7 +147,7 @@ impl Ledger {
         self.select(if with_ended { "ORDER BY started DESC" } else { "WHERE live ORDER BY started DESC" }, [])
     }
 
-    /// The live ones and the last `max_ended` that ended after that moment, newest first.
+    /// Live runs and the last `max_ended` that ended after `moment`, newest first.
     pub fn runs_since(&self, moment: Timestamp, max_ended: u32) -> Result<Vec<RunReport>> {
         let mut runs = self.runs(false)?;
         let ended = "WHERE NOT live AND touched > ? ORDER BY touched DESC LIMIT ?";
@@ -156,7 +157,7 @@ impl Ledger {
         Ok(runs)
     }
 
-    /// The live ones and then those that ended after that moment, the latest first, with only one in memory at a time.
+    /// Visits live runs, then those that ended after `moment`, latest first. Loads one ended run at a time.
     pub fn visit_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
         let _snapshot = self.database.unchecked_transaction()?;
         self.runs(false)?.into_iter().for_each(&mut visit);
@@ -197,13 +198,13 @@ impl Ledger {
         Ok(self.select("WHERE id = ?", [id.as_str()])?.pop())
     }
 
-    /// Each with the time of its last record, oldest first.
+    /// Each ended run's id and the time of its last record, oldest first.
     pub fn ended_runs(&self) -> Result<Vec<(String, Timestamp)>> {
         let query = "SELECT id, touched FROM runs WHERE NOT live ORDER BY touched";
         self.rows(query, [], |row| Ok((row.get("id")?, time(row, "touched")?)))
     }
 
-    /// Counters and objectives keep what the run gave them.
+    /// The run still counts in metrics and SLOs.
     pub fn forget(&self, id: &RunId) -> Result<()> {
         self.database.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
         Ok(self.database.execute("DELETE FROM runs WHERE id = ?", [id.as_str()]).map(drop)?)

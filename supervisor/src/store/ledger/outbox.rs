@@ -1,4 +1,4 @@
-//! The messages that are owed, and those that have arrived.
+//! The outbox: messages for notifiers, waiting or delivered.
 
 use super::incidents::IncidentReport;
 use super::{Ledger, json, run_id, time};
@@ -9,7 +9,7 @@ use rusqlite::Params;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// An incident that nobody could be told of for this long is no news to a notifier that comes later.
+/// A notifier that appears later is not told of incidents older than this.
 const MAX_INCIDENT_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
@@ -69,7 +69,7 @@ pub fn notifier_name(channel_key: &str) -> &str {
 }
 
 impl Ledger {
-    /// Those that a person has, and about which a notifier may still be owed something. Oldest first.
+    /// The tier 3 incidents about which a notifier may still be owed a message, oldest first.
     pub fn unnotified(&self) -> Result<Vec<IncidentReport>> {
         let mut unnotified = self.select_incidents(
             "NOT told AND tier = 3 AND reached > ?",
@@ -133,7 +133,7 @@ impl Ledger {
         Ok(self.database.execute(store, row).map(drop)?)
     }
 
-    /// The oldest waiting message of each run for each notifier, since the later ones may not pass it.
+    /// The oldest waiting message of each run for each notifier, since messages go in order.
     pub fn next_messages<M: DeserializeOwned>(&self) -> Result<Vec<PendingMessage<M>>> {
         let query = "SELECT * FROM outbox WHERE id IN (SELECT min(id) FROM outbox WHERE state = 'waiting' GROUP BY origin, channel) ORDER BY id";
         self.rows(query, [], |row| {

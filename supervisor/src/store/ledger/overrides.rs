@@ -1,4 +1,4 @@
-//! Each objective's standing, with the record of who let launches go on in spite of it.
+//! Each SLO's standing, and the overrides that let launches go on in spite of it.
 
 use super::{Ledger, time};
 use anyhow::Result;
@@ -47,7 +47,7 @@ impl Ledger {
         objectives.iter().map(report).collect()
     }
 
-    /// The same, with one incident open for each budget that is spent.
+    /// Like `standings`, and keeps one incident open for each error budget that is spent.
     pub fn review_standings(&self, objectives: &[Objective], origin: Option<&RunId>) -> Result<Vec<SloReport>> {
         let reports = self.standings(objectives)?;
         for (objective, SloReport { standing, .. }) in objectives.iter().zip(&reports) {

@@ -1,6 +1,6 @@
 -- Times are microseconds since 1970. `audience` is who a run's telemetry is for: see `Audience`.
 
--- `cursor` is a byte offset in the journal. `seq`, `traces` and `logs` are the last record counted, and sent as each.
+-- `cursor` is a byte offset in the journal. `seq`, `traces` and `logs` are the last record counted, traced and logged.
 CREATE TABLE runs (
     id TEXT PRIMARY KEY, task TEXT NOT NULL, started INTEGER NOT NULL, touched INTEGER NOT NULL, live INTEGER NOT NULL,
     audience TEXT NOT NULL, cursor INTEGER NOT NULL, seq INTEGER NOT NULL,
@@ -14,7 +14,7 @@ CREATE INDEX recent_runs ON runs (touched) WHERE NOT live;
 CREATE INDEX unsent_traces ON runs (audience, touched) WHERE traces < seq;
 CREATE INDEX unsent_logs ON runs (audience, touched) WHERE logs < seq;
 
--- These two outlive the runs that retention removes.
+-- `totals` and `results` outlive the runs that retention removes.
 CREATE TABLE totals (
     audience TEXT, agent TEXT, label TEXT, totals TEXT NOT NULL, PRIMARY KEY (audience, agent, label)
 );
@@ -24,7 +24,8 @@ CREATE TABLE results (
 ) WITHOUT ROWID;
 
 -- An incident of the whole fleet has a `topic` and no run. `origin` is the run whose notifiers hear of it.
--- `reached` is when it got to its tier. `same_as` is an earlier one with the same `cause`. `told`: no notifier is owed more.
+-- `reached` is when it got to its tier. `same_as` is an earlier incident with the same `cause`.
+-- `told` is set once no notifier is owed another message.
 CREATE TABLE incidents (
     id TEXT PRIMARY KEY, run TEXT, topic TEXT, origin TEXT, task TEXT, audience TEXT NOT NULL DEFAULT '',
     agent TEXT NOT NULL, label TEXT NOT NULL, kind TEXT NOT NULL, tier INTEGER NOT NULL, summary TEXT NOT NULL,
@@ -54,7 +55,7 @@ CREATE TABLE outbox (
 );
 CREATE INDEX waiting_messages ON outbox (origin, channel) WHERE state = 'waiting';
 
--- For shared budgets, in slots of ten seconds. Our own have no `host`. `shared` is `calls` as the cluster knows it.
+-- For shared budgets, in slots of ten seconds. This host's rows have no `host`. `shared` is the cluster's copy of `calls`.
 CREATE TABLE spend (
     at INTEGER, task TEXT, host TEXT, tokens INTEGER NOT NULL, cost REAL NOT NULL, calls INTEGER NOT NULL,
     shared INTEGER NOT NULL, PRIMARY KEY (at, task, host)

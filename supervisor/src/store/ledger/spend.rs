@@ -9,11 +9,10 @@ use rusqlite::Connection;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-/// In microseconds.
 const SLOT_MICROS: i64 = 10_000_000;
 const SPEND_KEPT: Duration = Duration::from_hours(93 * 24);
 
-/// A slot's time and task, and all its tokens, cost and calls so far. Storing one twice therefore does no harm.
+/// A slot's time, task, and total tokens, cost and calls. They are totals, so storing a row twice does no harm.
 pub type SpendRow = (i64, String, i64, f64, i64);
 
 pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()> {
@@ -34,8 +33,8 @@ pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()
 }
 
 impl Ledger {
-    /// The slot in which a window begins counts whole. What the cluster has not been told of the fleet's spend counts
-    /// `hosts` times, since the hosts that cannot be heard may be spending as much.
+    /// A window includes all of its first slot. Fleet spend not yet shared with the cluster counts `hosts` times, since
+    /// unreachable hosts may be spending as much.
     pub fn spent(&self, questions: BTreeSet<SpendQuery>, hosts: u32) -> Result<BTreeMap<SpendQuery, Spend>> {
         let query = "SELECT coalesce(sum(tokens * times), 0), total(cost * times), coalesce(sum(calls * times), 0)
             FROM (SELECT *, iif(?2 IS NULL AND shared != calls, ?3, 1) AS times FROM spend)
@@ -55,7 +54,7 @@ impl Ledger {
         self.rows(query, [], |row| Ok(row.try_into()?))
     }
 
-    /// Stores what the cluster has on record for these hosts; `None` is this one.
+    /// Stores the spend that the cluster has for each host. `None` is this host.
     pub fn store_shared_spend<'a>(
         &self,
         reports: impl IntoIterator<Item = (Option<&'a str>, &'a SpendRow)>,
