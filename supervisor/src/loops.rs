@@ -70,10 +70,12 @@ impl<'a> Starter<'a> {
     fn start_next(&self, definition: &Loop) -> Result<()> {
         let (name, home) = (&definition.name.0, &self.ledger.home);
         let Some(run) = self.ledger.waiting_firings(name)?.into_iter().next() else { return Ok(()) };
-        let started = match () {
-            () if home.journal(&run).exists() => Ok(()),
-            () if TaskLock::is_taken(home, name) => return Ok(()),
-            () => self.start(definition, home, &run),
+        let started = if home.journal(&run).exists() {
+            Ok(())
+        } else if TaskLock::is_taken(home, name) {
+            return Ok(());
+        } else {
+            self.start(definition, home, &run)
         };
         let _ = fs::remove_file(home.payloads().join(run.as_str()));
         let (topic, problem) = (format!("loop {name}"), started.err().map(|error| format!("{error:#}")));
@@ -92,7 +94,7 @@ impl<'a> Starter<'a> {
 
     fn start(&self, definition: &Loop, home: &Home, run: &RunId) -> Result<()> {
         let directory = expand_tilde(&definition.directory);
-        ensure!(directory.is_dir(), "{} is no folder", directory.display());
+        ensure!(directory.is_dir(), "{} is not a folder", directory.display());
         let mut command = crate::os::platform::own_command();
         command.args(["run", "--detach", "--firing", run.as_str()]).arg(format!("--task={}", definition.name.0));
         command

@@ -55,11 +55,9 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
                 // In this order, so that if we are killed in between, the next prune still finds the run.
                 discard::remove_ref(&run)?;
                 let folder = ledger.home.path(Folder::Runs, &run.id);
-                folder
-                    .exists()
-                    .then(|| fs::remove_dir_all(&folder))
-                    .transpose()
-                    .context("its folder cannot be removed")?;
+                if folder.exists() {
+                    fs::remove_dir_all(&folder).context("its folder cannot be removed")?;
+                }
                 ledger.forget(&run.id)?;
             }
             Ok(())
@@ -67,8 +65,8 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
         match remove() {
             Ok(()) => {
                 let size = sizes.get(&name).copied().unwrap_or_default();
-                (pruned.freed_bytes, pruned.remaining_bytes) =
-                    (pruned.freed_bytes + size, pruned.remaining_bytes - size);
+                pruned.freed_bytes += size;
+                pruned.remaining_bytes -= size;
                 pruned.removed.push(run.id);
             }
             Err(error) => pruned.kept.push(Kept { id: run.id, reason: format!("{error:#}") }),

@@ -29,7 +29,9 @@ pub fn start(daemon: &Arc<Daemon>, source: PolicySource) {
     tokio::spawn(follow_journals(daemon.clone()));
     tokio::spawn(review_objectives(daemon.clone()));
     tokio::spawn(review_siblings(daemon.home.clone()));
-    (!daemon.is_on_demand).then(|| tokio::spawn(adopt_variants(source.clone())));
+    if !daemon.is_on_demand {
+        tokio::spawn(adopt_variants(source.clone()));
+    }
     tokio::spawn(housekeep(daemon.clone(), source));
 }
 
@@ -39,7 +41,11 @@ pub struct ErrorLog(Option<String>);
 
 impl ErrorLog {
     pub fn set(&mut self, error: Option<String>) {
-        error.as_ref().filter(|_| error != self.0).inspect(|error| print_message(error));
+        if let Some(text) = &error
+            && error != self.0
+        {
+            print_message(text);
+        }
         self.0 = error;
     }
 }

@@ -30,12 +30,12 @@ const STORE_AND_UNLOCK: &str = "if redis.call('GET', KEYS[1]) ~= ARGV[1] then re
 pub fn join(daemon: &Arc<Daemon>, cluster: Cluster, may_move: bool) -> Result<()> {
     let mut state = daemon.state();
     let is_other = state.cluster.as_ref().is_some_and(|joined| *joined != cluster);
-    ensure!(may_move || !is_other, "the daemon has joined another cluster, and this run is counted there");
+    ensure!(may_move || !is_other, "the daemon is in another cluster than cluster.url names, so this run counts there");
     if state.cluster.replace(cluster).is_none() {
         let ((wake, woken), daemon) = (mpsc::sync_channel(1), daemon.clone());
         state.driver.fleet.join_cluster(Timestamp::now());
         state.driver.wake_cluster = Some(wake);
-        std::thread::spawn(move || sync_forever(&daemon, &woken));
+        std::thread::Builder::new().name("cluster-sync".to_owned()).spawn(move || sync_forever(&daemon, &woken))?;
     }
     Ok(())
 }
@@ -49,7 +49,8 @@ fn sync_forever(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
             session.sync_fleet(daemon)?;
             Ok(session)
         });
-        let error = shared.map(|session| open = Some(session)).err().map(|error| error.to_string());
+        let error = shared.as_ref().err().map(ToString::to_string);
+        open = shared.ok();
         if let Some(why) = &error {
             let mut state = daemon.state();
             let effects = state.driver.fleet.miss_turn(Timestamp::now(), why);
@@ -122,7 +123,7 @@ impl Session {
         let if_free =
             || SetOptions::default().conditional_set(ExistenceCheck::NX).with_expiration(SetExpiry::PX(LOCK_EXPIRY_MS));
         while !self.valkey.set_options(&lock_key, &self.host, if_free())? {
-            ensure!(began.elapsed() < TIMEOUT * 2, "other hosts leave this one no turn");
+            ensure!(began.elapsed() < TIMEOUT * 2, "other hosts hold the cluster's lock all the time");
             std::thread::sleep(Duration::from_micros(fastrand::u64(200..3000)));
         }
         let (present, shared_breakers): (BTreeMap<String, String>, Option<String>) =

@@ -53,13 +53,15 @@ pub fn start(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
         let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
         tokio::spawn(async move {
             // `follow_journals` reports an unusable ledger.
-            while match signal {
-                Signal::Metrics => sender.push_metrics(&memo, target.metrics_every).await.is_err(),
-                _ => sender
-                    .send_records(target.with_content, own_spans.as_ref().filter(|_| signal == Signal::Traces))
-                    .await
-                    .is_err(),
-            } {
+            loop {
+                let ended = match signal {
+                    Signal::Metrics => sender.push_metrics(&memo, target.metrics_every).await,
+                    Signal::Traces => sender.send_records(target.with_content, own_spans.as_ref()).await,
+                    Signal::Logs => sender.send_records(target.with_content, None).await,
+                };
+                if ended.is_ok() {
+                    break;
+                }
                 sleep(LONGEST_BACKOFF).await;
             }
         });

@@ -82,21 +82,25 @@ impl FleetDriver {
     pub fn handle_message(&mut self, run: &RunId, message: RunMessage) {
         let effects = self.fleet.hear(Timestamp::now(), run, message);
         self.carry_out(effects);
-        self.fleet.next_deadline().inspect(|_| self.wake_timer.notify_one());
+        if self.fleet.next_deadline().is_some() {
+            self.wake_timer.notify_one();
+        }
         self.request_cluster_sync();
     }
 
     fn request_cluster_sync(&self) {
-        self.wake_cluster.as_ref().map(|wake| wake.try_send(()));
+        if let Some(wake) = &self.wake_cluster {
+            let _ = wake.try_send(());
+        }
     }
 
     pub fn carry_out(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
                 Effect::Tell(run, directive) => {
-                    drop(
-                        self.connections.get(&run).map(|connection| connection.send(FromDaemon::Directive(directive))),
-                    );
+                    if let Some(connection) = self.connections.get(&run) {
+                        let _ = connection.send(FromDaemon::Directive(directive));
+                    }
                 }
                 change => {
                     self.incident_changes.push_back(change);
@@ -122,7 +126,9 @@ pub async fn run_timers(daemon: Arc<Daemon>) {
             driver.advance();
             if last_keep_alive.elapsed() >= KEEP_ALIVE_EVERY {
                 last_keep_alive = Instant::now();
-                driver.connections.values().for_each(|connection| drop(connection.send(FromDaemon::KeepAlive)));
+                for connection in driver.connections.values() {
+                    let _ = connection.send(FromDaemon::KeepAlive);
+                }
             }
             driver.fleet.next_deadline()
         };
@@ -156,7 +162,10 @@ pub async fn sync_with_disk(daemon: Arc<Daemon>) {
         if has_changes || memory != stored {
             let shared = daemon.clone();
             let done = daemon.with_ledger(move |ledger| store_changes(&shared, ledger)).await;
-            let error = done.map(|()| stored = memory).err();
+            if done.is_ok() {
+                stored = memory;
+            }
+            let error = done.err();
             error_log.set(error.map(|error| format!("breakers and their incidents could not be stored: {error:#}")));
         }
         let _ = timeout(READ_SPEND_EVERY, wake.notified()).await;

@@ -147,7 +147,9 @@ impl Daemon {
                 .as_ref()
                 .map(|url| secrets::address("escalate.heartbeat", url))
                 .transpose()?;
-            cluster.map(|cluster| cluster::join(self, cluster, true)).transpose()?;
+            if let Some(cluster) = cluster {
+                cluster::join(self, cluster, true)?;
+            }
             notifications::change_own_heartbeat(self, heartbeat.map(|url| (url, policy.escalate.heartbeat_every.0)));
             self.registry.set_serve_policy(&policy);
             self.state().driver.fleet.own_policy = Some(policy.clone());
@@ -263,7 +265,7 @@ pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: 
         background::start(&daemon, source);
         tokio::spawn(fleet_driver::run_timers(daemon.clone()));
         tokio::spawn(fleet_driver::sync_with_disk(daemon.clone()));
-        notifications::start(daemon.clone());
+        notifications::start(daemon.clone())?;
         tokio::select! {
             _ = terminated.recv() => drain(&daemon).await,
             _ = interrupted.recv() => drain(&daemon).await,

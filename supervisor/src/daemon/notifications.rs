@@ -22,12 +22,14 @@ pub type Heartbeat = (String, Duration);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// On its own thread, the work may wait for the disk without delaying a call.
-fn spawn_async_thread<F: Future<Output = ()>>(work: impl FnOnce() -> F + Send + 'static) {
-    std::thread::spawn(move || crate::runtime().map(|runtime| runtime.block_on(work())));
+fn spawn_async_thread<F: Future<Output = ()>>(name: &str, work: impl FnOnce() -> F + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(name.to_owned());
+    thread.spawn(move || crate::runtime().map(|runtime| runtime.block_on(work())))?;
+    Ok(())
 }
 
-pub fn start(daemon: Arc<Daemon>) {
-    spawn_async_thread(async move || {
+pub fn start(daemon: Arc<Daemon>) -> Result<()> {
+    spawn_async_thread("outbox-sender", async move || {
         let (mut error_log, mut bots) = (ErrorLog::default(), BTreeSet::new());
         loop {
             let failure = send_forever(&daemon, &mut error_log, &mut bots).await.err();
@@ -35,7 +37,7 @@ pub fn start(daemon: Arc<Daemon>) {
             daemon.has_pending_messages.store(false, Relaxed);
             sleep(RETRY_AFTER).await;
         }
-    });
+    })
 }
 
 async fn send_forever(daemon: &Arc<Daemon>, error_log: &mut ErrorLog, bots: &mut BTreeSet<Credentials>) -> Result<()> {
@@ -49,7 +51,7 @@ async fn send_forever(daemon: &Arc<Daemon>, error_log: &mut ErrorLog, bots: &mut
         let polled = polled.into_iter().filter_map(|channel| channel.credentials.ok());
         for credentials in polled.filter(|credentials| bots.insert(credentials.clone())) {
             let daemon = daemon.clone();
-            spawn_async_thread(async move || poll(&daemon, &credentials).await);
+            spawn_async_thread("telegram-poll", async move || poll(&daemon, &credentials).await)?;
         }
         sender.wait_for_delivery().await?;
         error_log.set(sender.failure_summary().map(|trouble| format!("a message has not arrived at {trouble}")));
@@ -83,7 +85,9 @@ pub fn start_run_heartbeat(daemon: &Arc<Daemon>, url: &str, every: Duration) {
 
 pub fn change_own_heartbeat(daemon: &Arc<Daemon>, wanted: Option<Heartbeat>) {
     let own = &mut daemon.state().own_heartbeat;
-    own.take_if(|(beating, _)| Some(&*beating) != wanted.as_ref()).inspect(|(_, task)| task.abort());
+    if let Some((_, task)) = own.take_if(|(current, _)| Some(&*current) != wanted.as_ref()) {
+        task.abort();
+    }
     *own = own.take().or_else(|| wanted.map(|wanted| (wanted.clone(), spawn_heartbeat(daemon, wanted))));
 }
 
@@ -98,7 +102,7 @@ fn spawn_heartbeat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<
                     web::client_for(&url.parse()?).timeout(Duration::from_secs(10)).build()?.get(&url).send().await;
                 sent.and_then(reqwest::Response::error_for_status).map_err(|error| anyhow::anyhow!(web::explain(error)))
             };
-            error_log.set(call.await.err().map(|error| format!("the heartbeat does not arrive: {error:#}")));
+            error_log.set(call.await.err().map(|error| format!("the call to escalate.heartbeat failed: {error:#}")));
             sleep(every.max(RETRY_AFTER / 10)).await;
         }
     })

@@ -113,9 +113,13 @@ async fn serve_run(
 fn apply_run_settings(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Result<()> {
     let _span = tracing::info_span!("admit run", loopwarden.run = hello.member.run.as_str()).entered();
     let joined = hello.cluster.map(|cluster| cluster::join(daemon, cluster, false)).transpose();
-    hello.otlp.inspect(|target| exports::adopt(daemon, target));
+    if let Some(target) = &hello.otlp {
+        exports::adopt(daemon, target);
+    }
     daemon.registry.register(&daemon.home, &hello.member.run, &policy, hello.notifiers);
-    hello.heartbeat.inspect(|url| notifications::start_run_heartbeat(daemon, url, policy.escalate.heartbeat_every.0));
+    if let Some(url) = &hello.heartbeat {
+        notifications::start_run_heartbeat(daemon, url, policy.escalate.heartbeat_every.0);
+    }
     daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
     if daemon.is_on_demand {
         background::prune_if_due(daemon, policy.retention);
@@ -127,7 +131,7 @@ fn apply_run_settings(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Res
     {
         anyhow::ensure!(
             hello.token.is_some() == policy.serve.token.0.is_some(),
-            "no port was opened without its token"
+            "serve.token could not be read, so the daemon opened no port"
         );
         api::open(daemon, address.0, Access::new(&daemon.home, address.0, hello.token, &policy.serve.hosts)?)?;
     }

@@ -53,7 +53,7 @@ impl Bot {
                 json!({ "offset": offset, "timeout": POLL_SECONDS, "allowed_updates": ["message", "callback_query"] }),
             )
             .await?;
-        for update in updates.as_array().context("Telegram's answer is no list")? {
+        for update in updates.as_array().context("Telegram's answer is not a list of updates")? {
             let (query, mut ledger) = (&update["callback_query"], Ledger::open_on_disk(home)?);
             let (source, message) =
                 if query.is_object() { (query, &query["message"]) } else { (&update["message"], &update["message"]) };

@@ -29,7 +29,8 @@ fn check_secrets(loops: &[Loop]) -> anyhow::Result<()> {
 }
 
 pub async fn run_schedules(daemon: Arc<Daemon>) {
-    let [mut error_log, mut secret_error_log] = [ErrorLog::default(), ErrorLog::default()];
+    let mut error_log = ErrorLog::default();
+    let mut secret_error_log = ErrorLog::default();
     loop {
         let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
         let definitions = loops.clone();
@@ -43,7 +44,10 @@ pub async fn run_schedules(daemon: Arc<Daemon>) {
         };
         if !daemon.state().policy.loops.is_empty() {
             error_log.set(
-                run_blocking(fire_due).await.err().map(|error| format!("a loop's schedule was not kept: {error:#}")),
+                run_blocking(fire_due)
+                    .await
+                    .err()
+                    .map(|error| format!("a scheduled loop could not be fired: {error:#}")),
             );
         }
         tokio::time::sleep(POLL_EVERY).await;

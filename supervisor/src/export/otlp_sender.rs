@@ -49,7 +49,7 @@ impl OtlpSender {
             clients.iter().map(|(signal, _)| (*signal, "no answer in time".to_owned())).collect(),
         ));
         let exporter = RunExporter { home, id, target, objectives, closed, problems: problems.clone() };
-        let _ = std::thread::Builder::new().spawn(move || {
+        let _ = std::thread::Builder::new().name("otlp-sender".to_owned()).spawn(move || {
             let runtime = crate::runtime()?;
             runtime.block_on(join_all(clients.into_iter().map(|(signal, client)| exporter.deliver(signal, client))));
             drop(done_sender);

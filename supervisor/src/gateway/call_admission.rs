@@ -38,8 +38,10 @@ impl CallAdmission {
         if let Some(daemon_client) = &self.daemon_client
             && let Some(mut answers) = daemon_client.ask_about_call(call, message())
         {
-            let mut answer =
-                timeout(TIMEOUT, answers.recv()).await.inspect_err(|_| daemon_client.disconnect()).ok().flatten();
+            let mut answer = timeout(TIMEOUT, answers.recv()).await.unwrap_or_else(|_| {
+                daemon_client.disconnect();
+                None
+            });
             while let Some(hold_reason) = answer {
                 let Some(reason) = hold_reason else { return };
                 held(reason);
@@ -67,7 +69,9 @@ impl CallAdmission {
 
     /// Tells both the daemon and the local engine, since either may have admitted the call.
     pub fn tell(&self, message: RunMessage) {
-        self.daemon_client.as_ref().inspect(|daemon_client| daemon_client.send(message.clone()));
+        if let Some(daemon_client) = &self.daemon_client {
+            daemon_client.send(message.clone());
+        }
         self.tell_local_fleet(Some(message));
     }
 

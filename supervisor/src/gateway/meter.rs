@@ -163,9 +163,8 @@ impl Gateway {
         let call = reply.call().map(|call| ModelCall { model, duration: Some(ended.took), ..call });
         let is_whole = exchange.failure.is_none();
         exchange.usage = call.map(Ok).or_else(|| {
-            is_whole.then(|| {
-                Err("an answer told no usage, as a Chat stream does without include_usage, or was cut short".to_owned())
-            })
+            is_whole
+                .then(|| Err("a response was cut short or had no usage (a Chat stream needs include_usage)".to_owned()))
         });
         if let Some(request) = request.filter(|_| is_whole && ended.conversation.is_none()) {
             (exchange.thread, exchange.steps) = (request.thread(), request.steps(&reply.text));

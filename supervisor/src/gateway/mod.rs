@@ -65,10 +65,12 @@ impl Gateway {
             unsettled: AtomicUsize::new(0),
         });
         let (metering, serving) = (gateway.clone(), gateway.clone());
-        std::thread::Builder::new().spawn(move || ended.into_iter().for_each(|call| metering.settle(&call)))?;
+        std::thread::Builder::new()
+            .name("gateway-meter".to_owned())
+            .spawn(move || ended.into_iter().for_each(|call| metering.settle(&call)))?;
         let runtime = crate::runtime()?;
         plan.listener.set_nonblocking(true)?;
-        std::thread::Builder::new().spawn(move || {
+        std::thread::Builder::new().name("gateway-relay".to_owned()).spawn(move || {
             runtime.block_on(async {
                 let listener = tokio::net::TcpListener::from_std(plan.listener)?;
                 let listener = axum::serve::ListenerExt::tap_io(listener, |stream| drop(stream.set_nodelay(true)));

@@ -58,7 +58,7 @@ impl DaemonClient {
             (self.home.daemon_marker(&hello.member.run), hello.is_needed, ToDaemon::Hello(hello.into()));
         let (connection, answer) =
             if is_needed { daemon::reach(&self.home, &hello, started) } else { daemon::ask(&self.home, &hello) }?;
-        let FromDaemon::Welcome(welcome) = answer else { bail!("the daemon did not take the run") };
+        let FromDaemon::Welcome(welcome) = answer else { bail!("the daemon did not accept the run") };
         let _ = open_private(&marker);
         connection.get_ref().set_write_timeout(Some(WRITE_TIMEOUT))?;
         connection.get_ref().set_read_timeout(Some(daemon::KEEP_ALIVE_EVERY * 3))?;
@@ -70,7 +70,9 @@ impl DaemonClient {
             state.provider_error = Some((Instant::now(), message.clone()));
             state.send(message);
         }
-        state.wants_admission.then(|| state.send(RunMessage::WantsAdmission));
+        if state.wants_admission {
+            state.send(RunMessage::WantsAdmission);
+        }
         Ok((connection, welcome))
     }
 
@@ -115,17 +117,19 @@ impl DaemonClient {
     /// Returns `None` once the daemon has gone, and `Some(None)` for a message that the event loop does not need.
     #[expect(clippy::option_option, reason = "silence is not the same as absence")]
     pub fn listen(&self, connection: &mut Connection) -> Option<Option<Directive>> {
-        let message = framing::receive::<serde_json::Value>(connection).or_else(|| {
+        let Some(message) = framing::receive::<serde_json::Value>(connection) else {
             self.disconnect();
-            None
-        })?;
+            return None;
+        };
         // A newer daemon may send messages that this run does not know.
         let Ok(FromDaemon::Directive(directive)) = serde_json::from_value(message) else { return Some(None) };
         let mut state = lock(&self.state);
         match directive {
             Directive::Call { call, held } => {
                 let answers = if held.is_some() { state.calls.get(&call).cloned() } else { state.calls.remove(&call) };
-                answers.map(|answers| answers.send(held));
+                if let Some(answers) = answers {
+                    let _ = answers.send(held);
+                }
                 Some(None)
             }
             directive => {

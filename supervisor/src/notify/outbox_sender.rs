@@ -86,9 +86,12 @@ impl OutboxSender {
 
     /// Whether `serve` has notifiers and is not this process. Incidents must then stay unnotified until it returns.
     fn serve_is_away(&self) -> Result<bool> {
-        let (stored, own) = (self.ledger.memo(SERVE_HAS_NOTIFIERS)?, self.registry.serve_has_notifiers());
-        own.filter(|own| *own != stored).map(|own| self.ledger.store_memo(SERVE_HAS_NOTIFIERS, &own)).transpose()?;
-        Ok(stored && own.is_none())
+        let stored = self.ledger.memo(SERVE_HAS_NOTIFIERS)?;
+        let Some(current) = self.registry.serve_has_notifiers() else { return Ok(stored) };
+        if current != stored {
+            self.ledger.store_memo(SERVE_HAS_NOTIFIERS, &current)?;
+        }
+        Ok(false)
     }
 
     fn is_mine(&self, origin: Option<&RunId>) -> bool {

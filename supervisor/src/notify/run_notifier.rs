@@ -35,7 +35,7 @@ impl RunNotifier {
             problem: Arc::new(Mutex::new(Some("no answer in time".to_owned()))),
         };
         let (is_closed, problem) = (notifier.is_closed.clone(), notifier.problem.clone());
-        let _ = std::thread::Builder::new().spawn(move || {
+        let _ = std::thread::Builder::new().name("run-notifier".to_owned()).spawn(move || {
             let deliver = async {
                 let mut sender = OutboxSender::new(Ledger::open_on_disk(&home)?, Arc::new(registry), Some(id));
                 loop {
@@ -44,7 +44,9 @@ impl RunNotifier {
                         return anyhow::Ok(sender.failure_summary());
                     }
                     sender.wait_for_delivery().await?;
-                    sender.failure_summary().map(|trouble| lock(&problem).replace(trouble));
+                    if let Some(summary) = sender.failure_summary() {
+                        *lock(&problem) = Some(summary);
+                    }
                 }
             };
             let delivered = crate::runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(deliver));

@@ -136,7 +136,9 @@ fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> R
             let mut body =
                 json!({ "message": text, "name": "loopwarden", "deliver": true, "idempotencyKey": message.id });
             for (key, value) in [("channel", &notifier.channel), ("to", &to), ("sessionKey", &notifier.session_key)] {
-                value.as_ref().inspect(|value| body[key] = json!(value));
+                if let Some(value) = value {
+                    body[key] = json!(value);
+                }
             }
             (endpoint(OPENCLAW, "/hooks/agent"), body)
         }
@@ -157,7 +159,9 @@ fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> R
 async fn run_command(channel: &Channel, script: &str, message: &Message) -> Result<()> {
     let mut shell = crate::os::platform::own_command();
     shell.args(["unblocked", "--", "sh", "-c", script]);
-    channel.directory.as_ref().filter(|directory| directory.exists()).map(|directory| shell.current_dir(directory));
+    if let Some(directory) = channel.directory.as_ref().filter(|directory| directory.exists()) {
+        shell.current_dir(directory);
+    }
     let input = serde_json::to_string(message)? + "\n";
     tokio::task::spawn_blocking(move || {
         let (program, deadline) = (shell.get_program().display().to_string(), Instant::now() + SLOW_TIMEOUT);

@@ -62,12 +62,14 @@ impl Reader {
             }
             if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
                 crate::os::stderr::print_message(
-                    "some output is missing here: more than run.log_size came before it was read",
+                    "some output is missing here: the log grew by more than run.log_size between two reads",
                 );
             }
         }
         self.open = File::open(&self.newer).ok();
-        self.open.as_mut().map(|open| open.read_to_end(&mut bytes)).transpose()?;
+        if let Some(open) = &mut self.open {
+            open.read_to_end(&mut bytes)?;
+        }
         Ok(bytes)
     }
 }

@@ -70,7 +70,7 @@ impl Credentials {
             (notifier.url.as_ref().map(|url| address("notify.url", url)).transpose()?, notifier.command.clone());
         ensure!(
             !url.iter().chain(&command).any(|text| text.contains("[redacted]")),
-            "its settings held a secret, which was not stored"
+            "its url or command held a secret, which was not stored; give a secret url as {{ file = \"PATH\" }}"
         );
         Ok(Self {
             url,

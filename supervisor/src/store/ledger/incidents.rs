@@ -177,8 +177,11 @@ impl Ledger {
         {
             found = self.select_incidents("run = ?", [run.id.as_str()])?;
         }
-        let none =
-            || LookupError(format!("`{name}` is no incident, and no run with one; `loopwarden incidents` lists them"));
+        let none = || {
+            LookupError(format!(
+                "`{name}` is neither an incident nor a run that has one; `loopwarden incidents` lists them"
+            ))
+        };
         if found.is_empty() { Err(anyhow::Error::msg(none())) } else { Ok(found) }
     }
 
