@@ -32,11 +32,13 @@ impl<'a> Starter<'a> {
 
     /// Returns what has become of the event, and whether it had come before.
     pub fn fire(&self, definition: &Loop, event: &str, payload: Option<&[u8]>) -> Result<(Firing, bool)> {
-        let (name, ledger) = (&definition.name.0, self.ledger);
+        let name = &definition.name.0;
+        let ledger = self.ledger;
         if let Some(earlier) = ledger.firing(name, event)? {
             return Ok((earlier, true));
         }
-        let (run, waiting) = (RunId::from_random(fastrand::u64(..)), ledger.waiting_firings(name)?.len());
+        let run = RunId::from_random(fastrand::u64(..));
+        let waiting = ledger.waiting_firings(name)?.len();
         ensure!(waiting < MAX_PENDING, "{MAX_PENDING} firings of `{name}` are waiting already");
         let is_skipped = definition.overlap == Overlap::Skip && (waiting > 0 || TaskLock::is_taken(&ledger.home, name));
         if let Some(payload) = payload.filter(|_| !is_skipped) {
@@ -50,9 +52,11 @@ impl<'a> Starter<'a> {
 
     /// Fires the loop if its schedule has come due, and starts its next waiting firing.
     pub fn fire_if_due(&self, definition: &Loop, now: Timestamp) -> Result<()> {
-        let (name, ledger) = (&definition.name.0, self.ledger);
+        let name = &definition.name.0;
+        let ledger = self.ledger;
         // A new or changed schedule has missed nothing.
-        let (memo, written) = (format!("loop {name}"), definition.cron.as_ref().map(|cron| cron.1.clone()));
+        let memo = format!("loop {name}");
+        let written = definition.cron.as_ref().map(|cron| cron.1.clone());
         let (known, since): (Option<String>, Timestamp) = ledger.memo(&memo)?;
         if known != written {
             ledger.store_memo(&memo, &(written, now))?;
@@ -68,7 +72,8 @@ impl<'a> Starter<'a> {
     }
 
     fn start_next(&self, definition: &Loop) -> Result<()> {
-        let (name, home) = (&definition.name.0, &self.ledger.home);
+        let name = &definition.name.0;
+        let home = &self.ledger.home;
         let Some(run) = self.ledger.waiting_firings(name)?.into_iter().next() else { return Ok(()) };
         let started = if home.journal(&run).exists() {
             Ok(())
@@ -78,15 +83,19 @@ impl<'a> Starter<'a> {
             self.start(definition, home, &run)
         };
         let _ = fs::remove_file(home.payloads().join(run.as_str()));
-        let (topic, problem) = (format!("loop {name}"), started.err().map(|error| format!("{error:#}")));
+        let topic = format!("loop {name}");
+        let problem = started.err().map(|error| format!("{error:#}"));
         match &problem {
-            Some(why) => self.ledger.raise(
-                &topic,
-                IncidentKind::Trigger,
-                None,
-                (AgentKind::Custom, default_label()),
-                &format!("the loop {name} could not start: {why}"),
-            )?,
+            Some(why) => {
+                let summary = format!("the loop {name} could not start: {why}");
+                self.ledger.raise(
+                    &topic,
+                    IncidentKind::Trigger,
+                    None,
+                    (AgentKind::Custom, default_label()),
+                    &summary,
+                )?;
+            }
             None => self.ledger.clear(&topic)?,
         }
         self.ledger.finish_firing(&run, problem.as_deref())

@@ -11,6 +11,8 @@ use serde::Serialize;
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
 
 /// Field names here are public interface.
 #[derive(Default, Serialize)]
@@ -28,6 +30,10 @@ pub struct Kept {
     pub reason: String,
 }
 
+pub fn file_age(path: &Path) -> Option<Duration> {
+    path.metadata().ok()?.modified().ok()?.elapsed().ok()
+}
+
 pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) -> Result<Pruned> {
     let size = |id: RunId| {
         let files = fs::read_dir(ledger.home.path(Folder::Runs, &id)).into_iter().flatten().flatten();
@@ -36,7 +42,8 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
     let sizes: HashMap<String, u64> = ledger.home.list(Folder::Runs).into_iter().map(size).collect();
     let with_open_incident: BTreeSet<RunId> =
         ledger.incidents(false)?.into_iter().filter_map(|incident| incident.run).collect();
-    let (mut pruned, now) = (Pruned { remaining_bytes: sizes.values().sum(), ..Pruned::default() }, Timestamp::now());
+    let mut pruned = Pruned { remaining_bytes: sizes.values().sum(), ..Pruned::default() };
+    let now = Timestamp::now();
     for (name, ended_at) in ledger.ended_runs()? {
         let is_old = settings.age.0.is_some_and(|age| ended_at + age < now);
         if !is_old && settings.size.0.is_none_or(|most| pruned.remaining_bytes <= most.0) {
@@ -74,12 +81,8 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
     }
     if let Some(age) = settings.age.0.filter(|_| !is_dry_run) {
         for file in fs::read_dir(ledger.home.tasks()).into_iter().flatten().flatten().map(|entry| entry.path()) {
-            let is_old = file
-                .metadata()
-                .and_then(|found| found.modified())
-                .is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age));
             // Removing a lock that someone is about to take would let two runs have one task.
-            if is_old && file.extension() != Some("lock".as_ref()) {
+            if file_age(&file).is_some_and(|since| since > age) && file.extension() != Some("lock".as_ref()) {
                 let _ = fs::remove_file(file);
             }
         }

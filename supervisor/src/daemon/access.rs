@@ -30,7 +30,8 @@ impl Access {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
         let authority = text(header::HOST).unwrap_or_default();
         let is_known = authority.parse::<Authority>().is_ok_and(|authority| {
-            let (host, mut names) = (authority.host(), self.hosts.iter().map(String::as_str).chain(["localhost"]));
+            let host = authority.host();
+            let mut names = self.hosts.iter().map(String::as_str).chain(["localhost"]);
             host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || names.any(|name| name.eq_ignore_ascii_case(host))
         });
         if !is_known {
@@ -38,22 +39,13 @@ impl Access {
         }
         let is_own =
             |origin: &str| origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(authority));
-        if text(header::ORIGIN).is_none_or(is_own) {
-            Ok(())
-        } else {
-            Err((StatusCode::FORBIDDEN, "requests from another origin are refused"))
-        }
+        let rejection = (StatusCode::FORBIDDEN, "requests from another origin are refused");
+        if text(header::ORIGIN).is_none_or(is_own) { Ok(()) } else { Err(rejection) }
     }
 
     pub fn check_token(&self, headers: &HeaderMap) -> Result<(), Rejection> {
-        if has_bearer_token(headers, &self.token) {
-            Ok(())
-        } else {
-            Err((
-                StatusCode::UNAUTHORIZED,
-                "send `Authorization: Bearer TOKEN`; `loopwarden token` prints it, given the daemon's policy",
-            ))
-        }
+        let how = "send `Authorization: Bearer TOKEN`; `loopwarden token` prints it, given the daemon's policy";
+        if has_bearer_token(headers, &self.token) { Ok(()) } else { Err((StatusCode::UNAUTHORIZED, how)) }
     }
 }
 

@@ -34,10 +34,8 @@ pub struct ApiError(pub StatusCode, pub String);
 
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
-        Self(
-            if error.is::<LookupError>() { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE },
-            format!("{error:#}"),
-        )
+        let status = if error.is::<LookupError>() { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE };
+        Self(status, format!("{error:#}"))
     }
 }
 
@@ -83,14 +81,11 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
             ApiError(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method".to_owned())
         })
         .layer(from_fn_with_state(Arc::new(access), authorize));
-    tokio::spawn(
-        axum::serve(tokio::net::TcpListener::from_std(listener)?, routes.with_state(daemon.clone())).into_future(),
-    );
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    tokio::spawn(axum::serve(listener, routes.with_state(daemon.clone())).into_future());
     daemon.state().address = Some(address);
-    let _ = loopwarden_probes::files::replace_json(
-        &daemon.home.daemon_address(),
-        &json!({ "pid": std::process::id(), "address": address }),
-    );
+    let published = json!({ "pid": std::process::id(), "address": address });
+    let _ = loopwarden_probes::files::replace_json(&daemon.home.daemon_address(), &published);
     Ok(address)
 }
 
@@ -137,7 +132,8 @@ struct ListQuery {
 }
 
 async fn runs(State(daemon): DaemonState, Query(ListQuery { all, limit, before }): Query<ListQuery>) -> ApiResult {
-    let (before, limit) = (before.unwrap_or(Timestamp::MAX), limit.unwrap_or(100).min(MAX_PAGE_SIZE));
+    let before = before.unwrap_or(Timestamp::MAX);
+    let limit = limit.unwrap_or(100).min(MAX_PAGE_SIZE);
     let runs = daemon
         .with_fresh_ledger(move |ledger| if all { ledger.runs_before(before, limit) } else { ledger.runs(false) });
     Ok(Json(runs.await?).into_response())

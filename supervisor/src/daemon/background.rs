@@ -71,7 +71,8 @@ async fn review_objectives(daemon: Arc<Daemon>) {
 /// Opens its own ledger, because the review waits for git.
 async fn review_siblings(home: crate::store::home::Home) {
     loop {
-        let (home, began) = (home.clone(), Instant::now());
+        let home = home.clone();
+        let began = Instant::now();
         let _ = run_blocking(move || crate::siblings::review(&Ledger::open_on_disk(&home)?)).await;
         sleep(SIBLINGS_EVERY.max(began.elapsed() * 100)).await;
     }
@@ -95,7 +96,8 @@ async fn adopt_variants(source: PolicySource) {
 }
 
 async fn housekeep(daemon: Arc<Daemon>, source: PolicySource) {
-    let (mut error_log, mut needed_at) = (ErrorLog::default(), Instant::now());
+    let mut error_log = ErrorLog::default();
+    let mut needed_at = Instant::now();
     loop {
         let (shared, source) = (daemon.clone(), source.clone());
         let checked = run_blocking(move || {
@@ -134,12 +136,7 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
 /// Prunes at most once an hour.
 pub fn prune_if_due(daemon: &Arc<Daemon>, settings: RetentionSettings) {
     let (home, stamp) = (daemon.home.clone(), daemon.home.state.join("pruned"));
-    let is_recent = || {
-        stamp
-            .metadata()
-            .and_then(|found| found.modified())
-            .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < PRUNE_EVERY))
-    };
+    let is_recent = || retention::file_age(&stamp).is_some_and(|age| age < PRUNE_EVERY);
     if !settings.is_set() || is_recent() {
         return;
     }

@@ -32,7 +32,8 @@ pub fn join(daemon: &Arc<Daemon>, cluster: Cluster, may_move: bool) -> Result<()
     let is_other = state.cluster.as_ref().is_some_and(|joined| *joined != cluster);
     ensure!(may_move || !is_other, "the daemon is in another cluster than cluster.url names, so this run counts there");
     if state.cluster.replace(cluster).is_none() {
-        let ((wake, woken), daemon) = (mpsc::sync_channel(1), daemon.clone());
+        let (wake, woken) = mpsc::sync_channel(1);
+        let daemon = daemon.clone();
         state.driver.fleet.join_cluster(Timestamp::now());
         state.driver.wake_cluster = Some(wake);
         std::thread::Builder::new().name("cluster-sync".to_owned()).spawn(move || sync_forever(&daemon, &woken))?;
@@ -41,7 +42,8 @@ pub fn join(daemon: &Arc<Daemon>, cluster: Cluster, may_move: bool) -> Result<()
 }
 
 fn sync_forever(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
-    let (mut error_log, mut open) = (ErrorLog::default(), None::<Session>);
+    let mut error_log = ErrorLog::default();
+    let mut open = None::<Session>;
     while let Some(cluster) = { daemon.state().cluster.clone() } {
         let session = open.take().filter(|session| session.cluster == cluster);
         let shared = session.map_or_else(|| Session::open(daemon, cluster), Ok).and_then(|mut session| {
@@ -118,8 +120,8 @@ impl Session {
     }
 
     fn sync_fleet(&mut self, daemon: &Daemon) -> Result<()> {
-        let ([lock_key, hosts, breakers], began) =
-            (["turn", "hosts", "breakers"].map(|part| self.key(part)), Instant::now());
+        let [lock_key, hosts, breakers] = ["turn", "hosts", "breakers"].map(|part| self.key(part));
+        let began = Instant::now();
         let if_free =
             || SetOptions::default().conditional_set(ExistenceCheck::NX).with_expiration(SetExpiry::PX(LOCK_EXPIRY_MS));
         while !self.valkey.set_options(&lock_key, &self.host, if_free())? {

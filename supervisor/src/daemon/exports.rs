@@ -50,7 +50,9 @@ pub fn start(daemon: &Arc<Daemon>, target: &Target, audience: &Audience, own_spa
             Entry::Vacant(slot) => slot.insert(Some(Instant::now())),
         };
         let mut sender = Sender { daemon: daemon.clone(), key, client, error_log: ErrorLog::default() };
-        let (target, memo, own_spans) = (target.clone(), format!("pushed {instance}"), own_spans.cloned());
+        let target = target.clone();
+        let memo = format!("pushed {instance}");
+        let own_spans = own_spans.cloned();
         tokio::spawn(async move {
             // `follow_journals` reports an unusable ledger.
             loop {
@@ -110,8 +112,8 @@ impl Sender {
 
     async fn send_records(&mut self, with_content: bool, own_spans: Option<&OwnSpans>) -> Result<()> {
         let (daemon, signal) = (self.daemon.clone(), self.key.1);
-        let (mut batcher, mut changes) =
-            (Batcher::new(daemon.home.clone(), signal, with_content), daemon.revision.subscribe());
+        let mut batcher = Batcher::new(daemon.home.clone(), signal, with_content);
+        let mut changes = daemon.revision.subscribe();
         loop {
             let audience = self.key.0.clone();
             let unsent = daemon.with_ledger(move |ledger| ledger.unsent(&audience, signal)).await?;
@@ -139,7 +141,9 @@ impl Sender {
 
     /// Pushes at each interval, and soon after any run begins or ends.
     async fn push_metrics(&mut self, memo: &str, every: Duration) -> Result<()> {
-        let (daemon, audience, name) = (self.daemon.clone(), self.key.0.clone(), memo.to_owned());
+        let daemon = self.daemon.clone();
+        let audience = self.key.0.clone();
+        let name = memo.to_owned();
         let mut pushed: Pushed = daemon.with_ledger(move |ledger| ledger.memo(&name)).await?;
         let (mut changes, mut last): (_, Option<(Instant, _)>) = (daemon.revision.subscribe(), None);
         loop {
@@ -151,7 +155,8 @@ impl Sender {
                 self.set_busy(is_news);
                 let snapshot = super::metrics::snapshot(&daemon, audience.clone()).await?;
                 if self.send(Payload::Metrics(pushed.points(snapshot, Timestamp::now()))).await && pushed.confirm() {
-                    let (name, pushed) = (memo.to_owned(), pushed.clone());
+                    let name = memo.to_owned();
+                    let pushed = pushed.clone();
                     daemon.with_ledger(move |ledger| ledger.store_memo(&name, &pushed)).await?;
                 }
                 last = Some((Instant::now(), run_activity));

@@ -118,7 +118,9 @@ impl FleetDriver {
 }
 
 pub async fn run_timers(daemon: Arc<Daemon>) {
-    let (began, wake, mut last_keep_alive) = (Instant::now(), daemon.state().driver.wake_timer.clone(), Instant::now());
+    let began = Instant::now();
+    let wake = daemon.state().driver.wake_timer.clone();
+    let mut last_keep_alive = Instant::now();
     loop {
         let due = {
             let driver = &mut daemon.state().driver;

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A collector gets the series of its own runs. A scrape gets those of all runs, and the daemon's own.
 pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
-    let (objectives, is_scrape) = (daemon.objectives(), audience == Audience::everyone());
+    let objectives = daemon.objectives();
+    let is_scrape = audience == Audience::everyone();
     let mut snapshot = daemon
         .with_fresh_ledger(move |ledger| {
             let mut snapshot = ledger.snapshot(&audience)?;
@@ -28,11 +29,8 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
             }
             let undelivered = ledger.undelivered()?;
             for state in [DeliveryState::Waiting, DeliveryState::Dead] {
-                snapshot.set(
-                    &catalog::UNDELIVERED,
-                    &[&state.to_string()],
-                    undelivered.iter().filter(|row| row.state == state).fold(0.0, |count, _| count + 1.0),
-                );
+                let rows = undelivered.iter().filter(|row| row.state == state);
+                snapshot.set(&catalog::UNDELIVERED, &[&state.to_string()], rows.fold(0.0, |count, _| count + 1.0));
             }
             Ok(snapshot)
         })
@@ -46,11 +44,7 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
                 .filter(|breaker| breaker.state != BreakerState::Closed && breaker.name.starts_with(scope));
             snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));
         }
-        snapshot.set(
-            &catalog::DAEMON_STARTED,
-            &[],
-            daemon.started_at.duration_since(Timestamp::UNIX_EPOCH).as_secs_f64(),
-        );
+        snapshot.set(&catalog::DAEMON_STARTED, &[], daemon.started_at.as_duration().as_secs_f64());
         snapshot.set(&catalog::POLICY_VALID, &[], daemon.is_policy_valid.load(Relaxed).into());
         snapshot.set(&catalog::EXPORT_FAILURES, &["retried"], exports.retried.into());
         snapshot.set(&catalog::EXPORT_FAILURES, &["dropped"], exports.dropped.into());

@@ -125,12 +125,8 @@ impl Daemon {
         self.revision.send_if_modified(|known| std::mem::replace(known, revision) != revision);
         if caught_up.is_err() {
             // The file may have been deleted, and opening it again rebuilds it.
-            let stale = self.ledger.lock().await.take();
-            run_blocking(move || {
-                drop(stale);
-                Ok(())
-            })
-            .await?;
+            let mut slot = self.ledger.clone().lock_owned().await;
+            tokio::task::spawn_blocking(move || *slot = None).await?;
         }
         self.with_ledger(work).await
     }
@@ -140,13 +136,8 @@ impl Daemon {
         if !self.is_on_demand {
             // All that can fail comes first, so that a bad edit changes nothing.
             let cluster = secrets::cluster(&policy.cluster)?;
-            let heartbeat = policy
-                .escalate
-                .heartbeat
-                .0
-                .as_ref()
-                .map(|url| secrets::address("escalate.heartbeat", url))
-                .transpose()?;
+            let heartbeat = policy.escalate.heartbeat.0.as_ref();
+            let heartbeat = heartbeat.map(|url| secrets::address("escalate.heartbeat", url)).transpose()?;
             if let Some(cluster) = cluster {
                 cluster::join(self, cluster, true)?;
             }
@@ -187,12 +178,8 @@ async fn drain(daemon: &Arc<Daemon>) {
     };
     let _ = timeout(within, runs_end).await;
     let sent = async {
-        let _ = daemon
-            .with_fresh_ledger(|ledger| {
-                recovery::close_all(&ledger.home);
-                ledger.catch_up()
-            })
-            .await;
+        let shared = daemon.clone();
+        let _ = run_blocking(move || shared.recover_and_open_ledger()).await;
         tokio::join!(exports::drain(daemon), notifications::drain(daemon))
     };
     let _ = timeout(DRAIN_SEND_TIMEOUT, sent).await;

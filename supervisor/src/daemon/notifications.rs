@@ -30,7 +30,8 @@ fn spawn_async_thread<F: Future<Output = ()>>(name: &str, work: impl FnOnce() ->
 
 pub fn start(daemon: Arc<Daemon>) -> Result<()> {
     spawn_async_thread("outbox-sender", async move || {
-        let (mut error_log, mut bots) = (ErrorLog::default(), BTreeSet::new());
+        let mut error_log = ErrorLog::default();
+        let mut bots = BTreeSet::new();
         loop {
             let failure = send_forever(&daemon, &mut error_log, &mut bots).await.err();
             error_log.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));

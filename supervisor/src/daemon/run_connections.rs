@@ -48,7 +48,8 @@ async fn handle_connection(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()
         }
         Some(ToDaemon::Shutdown) => {
             let address = daemon.state().address.map(|address| format!(" on http://{address}"));
-            let (address, pid) = (address.unwrap_or_default(), std::process::id());
+            let address = address.unwrap_or_default();
+            let pid = std::process::id();
             FromDaemon::Refused(format!("`loopwarden serve` is running already{address}, as pid {pid}"))
         }
         Some(ToDaemon::Trip { name, why, until }) => {
@@ -81,8 +82,9 @@ async fn serve_run(
     mut writer: OwnedWriteHalf,
 ) -> Result<()> {
     let policy = Loaded::from_json("", &hello.policy)?.policy;
-    let (run, dependents, (connection, mut outgoing)) =
-        (hello.member.run.clone(), usize::from(hello.is_needed), unbounded_channel());
+    let run = hello.member.run.clone();
+    let dependents = usize::from(hello.is_needed);
+    let (connection, mut outgoing) = unbounded_channel();
     daemon.state().driver.add_run(hello.member.clone(), policy.clone(), hello.is_admitted, connection.clone());
     daemon.state().dependent_runs += dependents;
     let shared = daemon.clone();

@@ -27,8 +27,8 @@ pub fn detach_from_run(home: &Home) -> Result<()> {
 /// An on-demand daemon gets `None` if another daemon is running. `serve` replaces an on-demand daemon.
 pub fn acquire(home: &Home, is_on_demand: bool) -> Result<Option<(File, UnixListener)>> {
     let opened = create_private_folder(&home.state).and_then(|()| open_private(&home.daemon_lock()));
-    let (lock_file, began) =
-        (opened.with_context(|| format!("cannot write to {}", home.state.display()))?, Instant::now());
+    let lock_file = opened.with_context(|| format!("cannot write to {}", home.state.display()))?;
+    let began = Instant::now();
     while lock_file.try_lock().is_err() {
         if is_on_demand {
             return Ok(None);

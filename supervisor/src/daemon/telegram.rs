@@ -1,8 +1,7 @@
 //! Takes answers from a Telegram chat, from the users that policy names. Only one program may poll a bot.
 
 use crate::answers::{self, PersonAction};
-use crate::notify::Channel;
-use crate::notify::TELEGRAM;
+use crate::notify::{Channel, TELEGRAM};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
 use crate::store::secrets::Credentials;
@@ -23,40 +22,29 @@ pub struct Bot {
 
 impl Bot {
     pub fn new(credentials: &Credentials) -> Result<Self> {
-        let url = format!(
-            "{}/bot{}",
-            credentials.url.as_deref().unwrap_or(TELEGRAM).trim_end_matches('/'),
-            credentials.token.as_deref().unwrap_or_default()
-        );
+        let server = credentials.url.as_deref().unwrap_or(TELEGRAM).trim_end_matches('/');
+        let url = format!("{server}/bot{}", credentials.token.as_deref().unwrap_or_default());
         let client = web::client_for(&url.parse()?).timeout(Duration::from_secs(POLL_SECONDS + 10)).build()?;
         Ok(Self { client, memo: format!("telegram {:016x}", xxhash_rust::xxh3::xxh3_64(url.as_bytes())), url })
     }
 
     async fn call(&self, method: &str, body: Value) -> Result<Value> {
-        let request = self
-            .client
-            .post(format!("{}/{method}", self.url))
-            .header("content-type", "application/json")
-            .body(body.to_string());
-        let answer = async { request.send().await?.error_for_status()?.bytes().await }
-            .await
-            .map_err(|error| anyhow!(web::explain(error)))?;
+        let request = self.client.post(format!("{}/{method}", self.url)).header("content-type", "application/json");
+        let answer = async { request.body(body.to_string()).send().await?.error_for_status()?.bytes().await };
+        let answer = answer.await.map_err(|error| anyhow!(web::explain(error)))?;
         Ok(serde_json::from_slice::<Value>(&answer)?["result"].take())
     }
 
     /// One long poll. An update that comes again after a crash finds its incident answered already.
     pub async fn poll(&self, home: &Home, channels: impl Fn() -> Vec<Channel>) -> Result<()> {
         let offset: i64 = Ledger::open_on_disk(home)?.memo(&self.memo)?;
-        let updates = self
-            .call(
-                "getUpdates",
-                json!({ "offset": offset, "timeout": POLL_SECONDS, "allowed_updates": ["message", "callback_query"] }),
-            )
-            .await?;
+        let poll =
+            json!({ "offset": offset, "timeout": POLL_SECONDS, "allowed_updates": ["message", "callback_query"] });
+        let updates = self.call("getUpdates", poll).await?;
         for update in updates.as_array().context("Telegram's answer is not a list of updates")? {
-            let (query, mut ledger) = (&update["callback_query"], Ledger::open_on_disk(home)?);
-            let (source, message) =
-                if query.is_object() { (query, &query["message"]) } else { (&update["message"], &update["message"]) };
+            let query = &update["callback_query"];
+            let mut ledger = Ledger::open_on_disk(home)?;
+            let source = if query.is_object() { query } else { &update["message"] };
             let sender = source["from"]["id"]
                 .as_i64()
                 .filter(|id| channels().iter().any(|channel| channel.notifier.answers_from.contains(id)));
@@ -65,20 +53,15 @@ impl Bot {
                     .unwrap_or_else(|error| format!("{error:#}"))
             });
             ledger.store_memo(&self.memo, &update["update_id"].as_i64().map_or(offset, |id| id + 1))?;
-            if let Some(text) = result {
-                let (method, body) = if query.is_object() {
-                    (
-                        "answerCallbackQuery",
-                        json!({ "callback_query_id": query["id"], "text": loopwarden_model::text::excerpt(&text, 200) }),
-                    )
-                } else {
-                    (
-                        "sendMessage",
-                        json!({ "chat_id": message["chat"]["id"], "entities": [{ "type": "pre", "offset": 0, "length": text.encode_utf16().count() }], "text": text }),
-                    )
-                };
-                let _ = self.call(method, body).await;
-            }
+            let Some(text) = result else { continue };
+            let _ = if query.is_object() {
+                let text = loopwarden_model::text::excerpt(&text, 200);
+                self.call("answerCallbackQuery", json!({ "callback_query_id": query["id"], "text": text })).await
+            } else {
+                let entities = json!([{ "type": "pre", "offset": 0, "length": text.encode_utf16().count() }]);
+                let body = json!({ "chat_id": source["chat"]["id"], "entities": entities, "text": text });
+                self.call("sendMessage", body).await
+            };
         }
         Ok(())
     }

@@ -42,7 +42,8 @@ struct RunExporter {
 
 impl OtlpSender {
     pub fn start(home: Home, id: RunId, target: Target, objectives: Vec<Objective>) -> Self {
-        let ((sender, closed), (done_sender, done)) = (watch::channel(false), mpsc::channel());
+        let (sender, closed) = watch::channel(false);
+        let (done_sender, done) = mpsc::channel();
         let client = |signal| Some((signal, Client::new(&target, signal, "run", id.as_str())?));
         let clients: Vec<_> = [Signal::Traces, Signal::Metrics, Signal::Logs].into_iter().filter_map(client).collect();
         let problems = Problems::new(Mutex::new(
@@ -80,8 +81,10 @@ struct MetricsState {
 impl RunExporter {
     async fn deliver(&self, signal: Signal, mut client: Client) {
         let mut batcher = Batcher::new(self.home.clone(), signal, self.target.with_content);
-        let (mut metrics, mut unsent) = (MetricsState::default(), vec![(self.id.clone(), 0)]);
-        let (mut closed, mut refused) = (self.closed.clone(), None);
+        let mut metrics = MetricsState::default();
+        let mut unsent = vec![(self.id.clone(), 0)];
+        let mut closed = self.closed.clone();
+        let mut refused = None;
         loop {
             let is_last = *closed.borrow_and_update();
             let (payload, pause) = if signal == Signal::Metrics {

@@ -26,8 +26,9 @@ pub struct CallAdmission {
 impl CallAdmission {
     pub fn new(member: Member, policy: Policy, daemon_client: Option<Arc<DaemonClient>>) -> Self {
         // A child's calls also pass its parent's gateway, where they would wait for the slot that they hold here.
-        let (run, daemon_client, mut fleet) =
-            (member.run.clone(), daemon_client.filter(|_| !member.is_child), Fleet::default());
+        let run = member.run.clone();
+        let daemon_client = daemon_client.filter(|_| !member.is_child);
+        let mut fleet = Fleet::default();
         fleet.arrive(member, policy, true);
         Self { run, daemon_client, local_fleet: Mutex::new((fleet, BTreeMap::new())) }
     }
@@ -76,7 +77,8 @@ impl CallAdmission {
     }
 
     fn tell_local_fleet(&self, message: Option<RunMessage>) {
-        let ((fleet, answers), now) = (&mut *lock(&self.local_fleet), Timestamp::now());
+        let (fleet, answers) = &mut *lock(&self.local_fleet);
+        let now = Timestamp::now();
         let effects = match message {
             Some(message) => {
                 if let RunMessage::CallEnded { call, .. } = &message {

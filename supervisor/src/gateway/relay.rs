@@ -65,22 +65,16 @@ pub async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     let is_ours = bool::from(token.as_bytes().ct_eq(gateway.token.as_bytes())) && rest.starts_with('/');
     let Some((upstream, url)) = is_ours.then(|| routes::resolve(&gateway.routes, rest, head.uri.query())).flatten()
     else {
-        return refusal(
-            StatusCode::FORBIDDEN,
-            "permission_error",
-            "this gateway serves one run, and only its own upstreams",
-        );
+        let why = "this gateway serves one run, and only its own upstreams";
+        return refusal(StatusCode::FORBIDDEN, "permission_error", why);
     };
     if header_text(&head.headers, "upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) {
         // Only this status makes Codex fall back on HTTP at once.
         return refusal(StatusCode::UPGRADE_REQUIRED, "invalid_request_error", "the gateway takes no WebSocket");
     }
     let Ok(body) = axum::body::to_bytes(body, LARGEST_REQUEST).await else {
-        return refusal(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "request_too_large",
-            "a request must arrive whole, and be 256 MiB at most",
-        );
+        let why = "a request must arrive whole, and be 256 MiB at most";
+        return refusal(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", why);
     };
     let mut record = (head.method == Method::POST && wire::is_model_call(rest))
         .then(|| CallRecord::new(&gateway, &head.headers, body.clone()));
@@ -133,7 +127,8 @@ impl Gateway {
             self.admission.ask(call, account, estimate, |why| *crate::lock(&reason) = why).await;
             Ok::<_, String>(())
         });
-        let (hold, began) = (self.policy.gateway.hold.0, Instant::now());
+        let hold = self.policy.gateway.hold.0;
+        let began = Instant::now();
         let mut admitted = timeout(HOLD_SHOWS_AFTER.min(hold), &mut admission).await;
         if admitted.is_err() {
             self.held.fetch_add(1, Relaxed);
@@ -146,12 +141,9 @@ impl Gateway {
         match admitted {
             Ok(Ok(())) => None,
             Ok(Err(summary)) => {
-                (self.callbacks.observe)(Observation::BudgetReached {
-                    summary: summary.clone(),
-                    is_spent: true,
-                    is_shared: false,
-                });
-                Some(refusal(StatusCode::PAYMENT_REQUIRED, "billing_error", &summary))
+                let response = refusal(StatusCode::PAYMENT_REQUIRED, "billing_error", &summary);
+                (self.callbacks.observe)(Observation::BudgetReached { summary, is_spent: true, is_shared: false });
+                Some(response)
             }
             Err(_) => Some(refusal(StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", &crate::lock(&reason))),
         }
@@ -167,7 +159,8 @@ impl Gateway {
         mut answer: reqwest::Response,
         mut record: Option<CallRecord>,
     ) -> Response {
-        let (status, headers) = (answer.status(), without_hop_by_hop(std::mem::take(answer.headers_mut())));
+        let status = answer.status();
+        let headers = without_hop_by_hop(std::mem::take(answer.headers_mut()));
         let mut first = None;
         if let Some(record) = &mut record {
             if status.is_success() {

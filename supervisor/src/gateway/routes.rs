@@ -43,8 +43,8 @@ impl Plan {
     pub fn new(arguments: &[OsString], policy: &Policy, is_detached: bool, folder: Option<PathBuf>) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").context("cannot open a port for the gateway")?;
         let token = secrets::random_token()?;
-        let (url, variable) =
-            (format!("http://{}/{token}", listener.local_addr()?), |name: &str| own_variable(name, is_detached));
+        let url = format!("http://{}/{token}", listener.local_addr()?);
+        let variable = |name: &str| own_variable(name, is_detached);
         let chosen = policy.gateway.upstream.0.as_ref().map(|url| url.0.as_str());
         let mut router = Router::plan(arguments, &variable, Some(&url), chosen, folder);
         router.set(URL, url.clone());
@@ -96,11 +96,8 @@ impl Upstream {
 
     pub fn client(&self) -> Result<&reqwest::Client, &String> {
         let make = || {
-            anyhow::Ok(
-                web::client_for(&self.route.upstream.parse()?)
-                    .connect_timeout(std::time::Duration::from_secs(30))
-                    .build()?,
-            )
+            let builder = web::client_for(&self.route.upstream.parse()?);
+            anyhow::Ok(builder.connect_timeout(std::time::Duration::from_secs(30)).build()?)
         };
         self.client.get_or_init(|| make().map_err(|error| format!("{error:#}"))).as_ref()
     }
@@ -117,11 +114,8 @@ pub fn resolve<'a>(routes: &'a [Upstream], rest: &str, query: Option<&str>) -> O
         None => (named("openai")?, rest.strip_prefix("/v1").filter(|_| first == "v1").unwrap_or(rest)),
     };
     let has_dot_dot = rest.to_lowercase().replace("%2e", ".").split(['/', '\\']).any(|part| part == "..");
-    let (base, own_query) = upstream
-        .route
-        .upstream
-        .split_once('?')
-        .map_or((&*upstream.route.upstream, None), |(base, query)| (base, Some(query)));
+    let url = upstream.route.upstream.as_str();
+    let (base, own_query) = url.split_once('?').map_or((url, None), |(base, query)| (base, Some(query)));
     let query = own_query.into_iter().chain(query).collect::<Vec<_>>().join("&");
     (!has_dot_dot).then(|| (upstream, format!("{base}{rest}{}{query}", if query.is_empty() { "" } else { "?" })))
 }

@@ -54,8 +54,9 @@ impl DaemonClient {
     /// Returns the connection to read from. If a daemon had to be started, its process is left in `started`.
     pub fn connect(&self, started: &mut Option<Child>) -> Result<(Connection, Welcome)> {
         let hello = lock(&self.state).hello.clone();
-        let (marker, is_needed, hello) =
-            (self.home.daemon_marker(&hello.member.run), hello.is_needed, ToDaemon::Hello(hello.into()));
+        let marker = self.home.daemon_marker(&hello.member.run);
+        let is_needed = hello.is_needed;
+        let hello = ToDaemon::Hello(hello.into());
         let (connection, answer) =
             if is_needed { daemon::reach(&self.home, &hello, started) } else { daemon::ask(&self.home, &hello) }?;
         let FromDaemon::Welcome(welcome) = answer else { bail!("the daemon did not accept the run") };
@@ -103,7 +104,8 @@ impl DaemonClient {
 
     /// Returns `None` if there is no daemon. The channel closes if the daemon goes.
     pub fn ask_about_call(&self, call: u64, message: RunMessage) -> Option<UnboundedReceiver<Option<String>>> {
-        let (mut state, (sender, answers)) = (lock(&self.state), unbounded_channel());
+        let mut state = lock(&self.state);
+        let (sender, answers) = unbounded_channel();
         state.writer.as_ref()?;
         state.calls.insert(call, sender);
         state.send(message);

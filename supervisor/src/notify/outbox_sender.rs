@@ -108,6 +108,10 @@ impl OutboxSender {
         channels
     }
 
+    fn channel(&self, origin: Option<&RunId>, key: &str) -> Option<Channel> {
+        self.channels(origin).into_iter().find(|channel| channel.key == key)
+    }
+
     pub fn send_due(&mut self) -> Result<Backlog> {
         if self.only_run.is_some() {
             self.ledger.catch_up()?;
@@ -116,9 +120,11 @@ impl OutboxSender {
     }
 
     fn plan(&mut self) -> Result<Backlog> {
-        let (now, zone, mut backlog) = (Timestamp::now(), TimeZone::system(), Backlog::Nothing);
-        let (mut unnotified, mut gathering, serve_is_away) =
-            (self.ledger.unnotified()?, BTreeSet::new(), self.serve_is_away()?);
+        let now = Timestamp::now();
+        let mut backlog = Backlog::Nothing;
+        let mut unnotified = self.ledger.unnotified()?;
+        let mut gathering = BTreeSet::new();
+        let serve_is_away = self.serve_is_away()?;
         unnotified
             .retain(|incident| !self.left_for_serve.contains(&incident.id) && self.is_mine(incident.origin.as_ref()));
         // The incident that others name in `same_as` goes first. It was read first, and need not be the oldest.
@@ -132,7 +138,7 @@ impl OutboxSender {
                 backlog = Backlog::Later;
                 continue;
             }
-            if !self.enqueue_owed(&incident, &channels, now, &zone)? {
+            if !self.enqueue_owed(&incident, &channels, now)? {
                 backlog = Backlog::Later;
             } else if serve_is_away {
                 self.left_for_serve.insert(incident.id);
@@ -144,13 +150,7 @@ impl OutboxSender {
     }
 
     /// Adds the messages that are due about this incident to the outbox. Returns whether no more are owed.
-    fn enqueue_owed(
-        &self,
-        incident: &IncidentReport,
-        channels: &[Channel],
-        now: Timestamp,
-        zone: &TimeZone,
-    ) -> Result<bool> {
+    fn enqueue_owed(&self, incident: &IncidentReport, channels: &[Channel], now: Timestamp) -> Result<bool> {
         let mut entries = self.ledger.messages_about(&incident.id)?;
         let covering = self.covering_messages(incident, channels, &entries)?;
         let covered: BTreeSet<_> = covering.iter().map(|row| row.channel.clone()).collect();
@@ -161,7 +161,7 @@ impl OutboxSender {
             if covered.contains(&channel.key) || was_sent_by_run_channel(channel, channels, &entries) {
                 continue;
             }
-            let owed = owed(channel, incident, &entries, now, zone);
+            let owed = owed(channel, incident, &entries, now, &TimeZone::system());
             is_done &= owed == Owed::Nothing;
             if let Owed::Now(event) = owed {
                 let run = incident.run.as_ref().map(|run| self.ledger.run(run)).transpose()?.flatten();
@@ -170,12 +170,8 @@ impl OutboxSender {
                 if let Some(first) = &incident.same_as {
                     incident.runs = self.ledger.runs_with_same_cause(first)?;
                 }
-                let message = Message::of_incident(
-                    &incident,
-                    run.as_ref(),
-                    (event.into(), number),
-                    channel.notifier.has_content(),
-                );
+                let has_content = channel.notifier.has_content();
+                let message = Message::of_incident(&incident, run.as_ref(), (event.into(), number), has_content);
                 self.ledger.enqueue(&incident, &channel.key, &message.id, event, &message)?;
             }
         }
@@ -192,9 +188,9 @@ impl OutboxSender {
     ) -> Result<Vec<OutboxEntry>> {
         let mut covering = Vec::new();
         for row in self.ledger.messages_for_same_cause(incident)? {
-            let theirs = self.channels(row.origin.as_ref()).into_iter().find(|theirs| theirs.key == row.channel);
+            let Some(theirs) = self.channel(row.origin.as_ref(), &row.channel) else { continue };
             for channel in channels.iter().filter(|channel| own.iter().all(|row| row.channel != channel.key)) {
-                if theirs.as_ref().is_some_and(|theirs| theirs.has_same_destination(channel)) {
+                if theirs.has_same_destination(channel) {
                     covering.push(OutboxEntry { origin: None, channel: channel.key.clone(), ..row });
                 }
             }
@@ -211,15 +207,9 @@ impl OutboxSender {
                 continue;
             }
             backlog = Backlog::Undelivered;
-            let Some(channel) =
-                self.channels(row.origin.as_ref()).into_iter().find(|channel| channel.key == row.channel)
-            else {
-                self.ledger.record_delivery_attempt(
-                    row.id,
-                    DeliveryState::Dead,
-                    Some("its notifier is no longer in the policy"),
-                    Timestamp::now(),
-                )?;
+            let Some(channel) = self.channel(row.origin.as_ref(), &row.channel) else {
+                let problem = Some("its notifier is no longer in the policy");
+                self.ledger.record_try(row.id, DeliveryState::Dead, problem, Timestamp::now())?;
                 continue;
             };
             let destination = channel.credentials.clone().ok();
@@ -234,7 +224,7 @@ impl OutboxSender {
         Ok(backlog)
     }
 
-    /// Waits for a delivery to end, or for the time of the next round.
+    /// Waits for a delivery to end, for `POLL_EVERY` at most.
     pub async fn wait_for_delivery(&mut self) -> Result<()> {
         let (destination, row, sent) = tokio::select! {
             Some(ended) = self.sending.join_next() => ended?,
@@ -244,13 +234,13 @@ impl OutboxSender {
         let now = Timestamp::now();
         self.failures.remove(&row.channel);
         let Err(DeliveryError { reason, is_final, retry_after }) = sent else {
-            return self.ledger.record_delivery_attempt(row.id, DeliveryState::Sent, None, now);
+            return self.ledger.record_try(row.id, DeliveryState::Sent, None, now);
         };
         self.failures.insert(row.channel.clone(), format!("{}: {reason}", notifier_name(&row.channel)));
         let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
         // The destination's other messages wait too: for its Retry-After, or briefly.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(POLL_EVERY / 5)));
         let state = if is_final || now > row.at + GIVE_UP_AFTER { DeliveryState::Dead } else { DeliveryState::Waiting };
-        self.ledger.record_delivery_attempt(row.id, state, Some(&reason), now + backoff)
+        self.ledger.record_try(row.id, state, Some(&reason), now + backoff)
     }
 }

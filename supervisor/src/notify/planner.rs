@@ -27,8 +27,10 @@ pub fn owed(
     now: Timestamp,
     zone: &TimeZone,
 ) -> Owed {
-    let (notifier, is_open) = (&channel.notifier, incident.state == IncidentState::Open);
-    let (severity, is_alert) = (incident.kind.severity(), notifier.kind == Service::Alertmanager);
+    let notifier = &channel.notifier;
+    let is_open = incident.state == IncidentState::Open;
+    let severity = incident.kind.severity();
+    let is_alert = notifier.kind == Service::Alertmanager;
     let is_quiet = severity < Severity::Critical
         && notifier.quiet_hours.is_some_and(|hours| hours.hold(zone.to_datetime(now).time()));
     let when = |due: Timestamp, event| if now >= due && !is_quiet { Owed::Now(event) } else { Owed::Later };

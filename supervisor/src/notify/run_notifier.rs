@@ -5,7 +5,6 @@ use crate::export::otlp_sender::LONGEST_WAIT;
 use crate::lock;
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
-use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
 use loopwarden_policies::Policy;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -22,18 +21,10 @@ pub struct RunNotifier {
 impl RunNotifier {
     pub fn start(home: Home, id: RunId, policy: &Policy) -> Self {
         let registry = ChannelRegistry::default();
-        registry.register(
-            &home,
-            &id,
-            policy,
-            policy.notify.0.iter().map(|notifier| Credentials::reveal(notifier).ok()).collect(),
-        );
+        registry.register(&home, &id, policy, Vec::new());
         let (done_sender, done) = mpsc::channel();
-        let notifier = Self {
-            is_closed: Arc::default(),
-            done,
-            problem: Arc::new(Mutex::new(Some("no answer in time".to_owned()))),
-        };
+        let problem = Arc::new(Mutex::new(Some("no answer in time".to_owned())));
+        let notifier = Self { is_closed: Arc::default(), done, problem };
         let (is_closed, problem) = (notifier.is_closed.clone(), notifier.problem.clone());
         let _ = std::thread::Builder::new().name("run-notifier".to_owned()).spawn(move || {
             let deliver = async {

@@ -108,12 +108,13 @@ fn alert(message: &Message) -> Value {
 }
 
 fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> Result<RequestBuilder> {
-    let (notifier, token) = (&channel.notifier, credentials.token.as_deref());
+    let notifier = &channel.notifier;
+    let token = credentials.token.as_deref();
     let endpoint = |default, path: &str| {
         format!("{}{path}", credentials.url.as_deref().unwrap_or(default).trim_end_matches('/').trim_end_matches(path))
     };
-    let (full_url, title) =
-        (credentials.url.clone().unwrap_or_default(), format!("loopwarden: {}", message.incident.kind));
+    let full_url = credentials.url.clone().unwrap_or_default();
+    let title = format!("loopwarden: {}", message.incident.kind);
     let (url, body) = match notifier.kind {
         Service::Webhook | Service::Command => (full_url, json!(message)),
         Service::Ntfy => (full_url, Value::Null),
@@ -164,7 +165,8 @@ async fn run_command(channel: &Channel, script: &str, message: &Message) -> Resu
     }
     let input = serde_json::to_string(message)? + "\n";
     tokio::task::spawn_blocking(move || {
-        let (program, deadline) = (shell.get_program().display().to_string(), Instant::now() + SLOW_TIMEOUT);
+        let program = shell.get_program().display().to_string();
+        let deadline = Instant::now() + SLOW_TIMEOUT;
         let named = |error| anyhow::anyhow!(format!("{error:#}").replace(&program, "the command"));
         command::output(&mut shell, input.as_bytes(), deadline).map(drop).map_err(named)
     })

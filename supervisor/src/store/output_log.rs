@@ -30,7 +30,8 @@ fn files(run_folder: &Path) -> [PathBuf; 2] {
 pub fn end(run_folder: &Path, max_bytes: u64) -> Vec<u8> {
     let mut end = Vec::new();
     for mut file in files(run_folder).iter().rev().filter_map(|path| File::open(path).ok()) {
-        let (mut part, room) = (Vec::new(), max_bytes - end.len() as u64);
+        let mut part = Vec::new();
+        let room = max_bytes - end.len() as u64;
         let start = file.metadata().map_or(0, |found| found.len()).saturating_sub(room);
         let _ = file.seek(SeekFrom::Start(start)).and_then(|_| file.take(room).read_to_end(&mut part));
         end.splice(..0, part);
@@ -106,7 +107,9 @@ impl OutputLog {
     }
 
     pub fn write_until_closed(&self, run_folder: &Path, size: u64) {
-        let (mut held, mut delay, mut last_output) = (Vec::new(), BATCH_DELAY, Instant::now());
+        let mut held = Vec::new();
+        let mut delay = BATCH_DELAY;
+        let mut last_output = Instant::now();
         loop {
             let idle = |buffer: &mut Buffer| held.is_empty() && buffer.bytes.is_empty() && !buffer.closed;
             let Ok(buffer) = self.0.1.wait_while(self.buffer(), idle) else { return };

@@ -44,10 +44,7 @@ impl Ledger {
             "SELECT id, {signal} FROM runs WHERE {signal} < seq AND audience = ? AND touched > ? ORDER BY touched LIMIT 100"
         );
         self.rows(&query, (&audience.0, (Timestamp::now() - MAX_EXPORT_AGE).as_microsecond()), |row| {
-            Ok((
-                RunId::parse(row.get_ref(0)?.as_str()?).context("not a run's id")?,
-                row.get::<_, i64>(1)?.cast_unsigned(),
-            ))
+            Ok((super::run_id(row, "id")?.context("not a run's id")?, row.get::<_, i64>(1)?.cast_unsigned()))
         })
     }
 

@@ -1,6 +1,6 @@
 //! Each event that has reached a loop, and what became of it.
 
-use super::{Ledger, run_id, time};
+use super::{Ledger, parsed, run_id, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::RunId;
@@ -38,7 +38,7 @@ impl Ledger {
             Ok(Firing {
                 event: row.get("event")?,
                 at: time(row, "at")?,
-                state: row.get_ref("state")?.as_str()?.parse()?,
+                state: parsed(row, "state")?,
                 run: run_id(row, "run")?,
                 problem: row.get("problem")?,
             })
@@ -56,27 +56,22 @@ impl Ledger {
 
     /// Oldest first.
     pub fn waiting_firings(&self, name: &str) -> Result<Vec<RunId>> {
-        Ok(self
-            .select_firings("AND state = 'waiting' ORDER BY at", [name])?
-            .into_iter()
-            .filter_map(|firing| firing.run)
-            .collect())
+        let waiting = self.select_firings("AND state = 'waiting' ORDER BY at", [name])?;
+        Ok(waiting.into_iter().filter_map(|firing| firing.run).collect())
     }
 
     pub fn store_firing(&self, name: &str, event: &str, run: Option<&RunId>, state: FiringState) -> Result<()> {
         let now = Timestamp::now();
-        self.database.execute(
-            "DELETE FROM firings WHERE name = ? AND at < ? AND state != 'waiting'",
-            (name, (now - KEPT_FOR).as_microsecond()),
-        )?;
+        let expire = "DELETE FROM firings WHERE name = ? AND at < ? AND state != 'waiting'";
+        self.execute(expire, (name, (now - KEPT_FOR).as_microsecond()))?;
         let store = "INSERT OR IGNORE INTO firings (name, event, at, state, run) VALUES (?, ?, ?, ?, ?)";
         let row = (name, event, now.as_microsecond(), state.to_string(), run.map(RunId::as_str));
-        Ok(self.database.execute(store, row).map(drop)?)
+        self.execute(store, row)
     }
 
     pub fn finish_firing(&self, run: &RunId, problem: Option<&str>) -> Result<()> {
         let state = if problem.is_some() { FiringState::Failed } else { FiringState::Started };
         let update = "UPDATE firings SET state = ?, problem = ? WHERE run = ? AND state = 'waiting'";
-        Ok(self.database.execute(update, (state.to_string(), problem, run.as_str())).map(drop)?)
+        self.execute(update, (state.to_string(), problem, run.as_str()))
     }
 }

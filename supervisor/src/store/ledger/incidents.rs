@@ -1,6 +1,6 @@
 //! Every incident and its state. All readers take the state from this table.
 
-use super::{Audience, Ledger, LookupError, cursors, run_id, time};
+use super::{Audience, Ledger, LookupError, cursors, parsed, run_id, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, RunReport};
@@ -118,27 +118,24 @@ impl Ledger {
 
     pub(super) fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
         let runs = "1 + (SELECT count(*) FROM incidents WHERE same_as = own.id) AS runs";
-        self.rows(
-            &format!("SELECT *, {runs} FROM incidents AS own WHERE {condition} ORDER BY opened DESC"),
-            parameters,
-            |row| {
-                Ok(IncidentReport {
-                    id: row.get("id")?,
-                    run: run_id(row, "run")?,
-                    task: row.get("task")?,
-                    kind: row.get_ref("kind")?.as_str()?.parse()?,
-                    tier: row.get("tier")?,
-                    state: row.get_ref("state")?.as_str()?.parse()?,
-                    opened_at: time(row, "opened")?,
-                    summary: row.get("summary")?,
-                    runs: row.get("runs")?,
-                    same_as: row.get("same_as")?,
-                    reached_at: time(row, "reached")?,
-                    origin: run_id(row, "origin")?,
-                    may_be_shared: row.get_ref("cause")?.as_str_or_null()?.is_some(),
-                })
-            },
-        )
+        let query = format!("SELECT *, {runs} FROM incidents AS own WHERE {condition} ORDER BY opened DESC");
+        self.rows(&query, parameters, |row| {
+            Ok(IncidentReport {
+                id: row.get("id")?,
+                run: run_id(row, "run")?,
+                task: row.get("task")?,
+                kind: parsed(row, "kind")?,
+                tier: row.get("tier")?,
+                state: parsed(row, "state")?,
+                opened_at: time(row, "opened")?,
+                summary: row.get("summary")?,
+                runs: row.get("runs")?,
+                same_as: row.get("same_as")?,
+                reached_at: time(row, "reached")?,
+                origin: run_id(row, "origin")?,
+                may_be_shared: row.get_ref("cause")?.as_str_or_null()?.is_some(),
+            })
+        })
     }
 
     /// Newest first.
@@ -148,9 +145,8 @@ impl Ledger {
 
     /// How many runs have an incident with the same cause as `first`, its own run included.
     pub fn runs_with_same_cause(&self, first: &str) -> Result<u32> {
-        Ok(self
-            .database
-            .query_row("SELECT 1 + count(*) FROM incidents WHERE same_as = ?", [first], |row| row.get(0))?)
+        let query = "SELECT 1 + count(*) FROM incidents WHERE same_as = ?";
+        Ok(self.database.query_row(query, [first], |row| row.get(0))?)
     }
 
     pub fn open_causes(&self) -> Result<Vec<IncidentReport>> {
@@ -177,12 +173,9 @@ impl Ledger {
         {
             found = self.select_incidents("run = ?", [run.id.as_str()])?;
         }
-        let none = || {
-            LookupError(format!(
-                "`{name}` is neither an incident nor a run that has one; `loopwarden incidents` lists them"
-            ))
-        };
-        if found.is_empty() { Err(anyhow::Error::msg(none())) } else { Ok(found) }
+        let none = format!("`{name}` is neither an incident nor a run that has one; `loopwarden incidents` lists them");
+        anyhow::ensure!(!found.is_empty(), LookupError(none));
+        Ok(found)
     }
 
     /// Opens an incident of the whole fleet, unless the topic already has an unresolved incident.
@@ -194,20 +187,13 @@ impl Ledger {
         (agent, label): Group,
         summary: &str,
     ) -> Result<()> {
-        let (id, at) = (format!("fleet-{}", &RunId::from_random(fastrand::u64(..)).as_str()[..8]), Timestamp::now());
+        let id = format!("fleet-{}", &RunId::from_random(fastrand::u64(..)).as_str()[..8]);
+        let at = Timestamp::now();
         let store =
             "INSERT OR IGNORE INTO incidents (id, agent, label, kind, summary, opened, reached, topic, origin, tier)
             VALUES (?, ?, ?, ?, ?, ?6, ?6, ?, ?, 3)";
-        let row = (
-            &id,
-            agent.to_string(),
-            label,
-            kind.to_string(),
-            summary,
-            at.as_microsecond(),
-            topic,
-            origin.map(RunId::as_str),
-        );
+        let origin = origin.map(RunId::as_str);
+        let row = (&id, agent.to_string(), label, kind.to_string(), summary, at.as_microsecond(), topic, origin);
         if self.database.execute(store, row)? == 0 {
             return Ok(());
         }

@@ -68,7 +68,8 @@ struct Ingest<'a> {
 impl Ingest<'_> {
     /// The outer error is the database's. The inner error is the journal's, and skips only this run.
     fn read(&mut self, home: &Home, id: &RunId) -> Result<Result<()>> {
-        let (path, database) = (home.journal(id), self.database);
+        let path = home.journal(id);
+        let database = self.database;
         let length = path.metadata().map_or(0, |found| found.len().cast_signed());
         let query = "SELECT cursor, seq, audience, iif(cursor = ?, '', report) FROM runs WHERE id = ?";
         let stored =
@@ -79,8 +80,10 @@ impl Ingest<'_> {
         }
         // A stored report that this release cannot parse is rebuilt, without counting its records again.
         let stored = serde_json::from_str::<RunReport>(&report).map(|report| (cursor.cast_unsigned(), report));
-        let ((start, mut report), mut audience) = (stored.unwrap_or_default(), Audience(audience));
-        let (mut last, mut applied) = (None, Ok(()));
+        let (start, mut report) = stored.unwrap_or_default();
+        let mut audience = Audience(audience);
+        let mut last = None;
+        let mut applied = Ok(());
         let read = journal::read_while(&path, start, |record| {
             if let Entry::Opened(opening) = &record.entry {
                 audience = Audience::of(opening.export.as_ref());
@@ -96,7 +99,8 @@ impl Ingest<'_> {
         applied?;
         if let Some((seq, touched)) = last.filter(|_| report.id == *id) {
             // After a failed read, the next one starts over.
-            let (cursor, json) = (read.as_ref().map_or(0, |end| end.cast_signed()), serde_json::to_string(&report)?);
+            let cursor = read.as_ref().map_or(0, |end| end.cast_signed());
+            let json = serde_json::to_string(&report)?;
             let store = "INSERT INTO runs (id, task, started, audience, touched, live, cursor, seq, report)
                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
                 ON CONFLICT DO UPDATE SET touched = ?5, live = ?6, cursor = ?7, seq = max(seq, ?8), report = ?9";

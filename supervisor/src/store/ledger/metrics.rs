@@ -1,12 +1,12 @@
 //! The stored totals that metrics are made from.
 
-use super::{Audience, Ledger, json};
+use super::{Audience, Ledger, json, parsed};
 use anyhow::Result;
 use loopwarden_telemetry::metrics::{Group, Groups, Snapshot};
 use rusqlite::{Connection, Row};
 
 pub fn group(row: &Row<'_>) -> Result<Group> {
-    Ok((row.get_ref("agent")?.as_str()?.parse()?, row.get("label")?))
+    Ok((parsed(row, "agent")?, row.get("label")?))
 }
 
 pub fn totals(database: &Connection, audience: &Audience) -> Result<Groups> {
@@ -18,12 +18,8 @@ pub fn totals(database: &Connection, audience: &Audience) -> Result<Groups> {
 pub fn store_totals(database: &Connection, audience: &Audience, groups: &Groups) -> Result<()> {
     let store = "INSERT INTO totals VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET totals = ?4 WHERE totals != ?4";
     for ((agent, label), totals) in &groups.0 {
-        database.prepare_cached(store)?.execute((
-            &audience.0,
-            agent.to_string(),
-            label,
-            serde_json::to_string(totals)?,
-        ))?;
+        let json = serde_json::to_string(totals)?;
+        database.prepare_cached(store)?.execute((&audience.0, agent.to_string(), label, json))?;
     }
     Ok(())
 }

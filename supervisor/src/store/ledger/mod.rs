@@ -19,6 +19,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 use loopwarden_model::{Export, RunId, RunReport};
 use rusqlite::{Connection, Params, Row};
+use std::str::FromStr;
 use std::time::Duration;
 
 pub struct Ledger {
@@ -66,6 +67,10 @@ fn time(row: &Row<'_>, column: &str) -> Result<Timestamp> {
 
 fn run_id(row: &Row<'_>, column: &str) -> Result<Option<RunId>> {
     Ok(row.get_ref(column)?.as_str_or_null()?.and_then(RunId::parse))
+}
+
+fn parsed<T: FromStr<Err = strum::ParseError>>(row: &Row<'_>, column: &str) -> Result<T> {
+    Ok(row.get_ref(column)?.as_str()?.parse()?)
 }
 
 fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: &str) -> Result<T> {
@@ -126,6 +131,10 @@ impl Ledger {
     /// Differs after any change, by this process or another.
     pub fn revision(&self) -> Result<(i64, u64)> {
         Ok((self.database.pragma_query_value(None, "data_version", |row| row.get(0))?, self.database.total_changes()))
+    }
+
+    fn execute(&self, statement: &str, parameters: impl Params) -> Result<()> {
+        Ok(self.database.execute(statement, parameters).map(drop)?)
     }
 
     fn rows<T>(&self, query: &str, parameters: impl Params, read: impl Fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {
@@ -206,7 +215,7 @@ impl Ledger {
 
     /// The run still counts in metrics and SLOs.
     pub fn forget(&self, id: &RunId) -> Result<()> {
-        self.database.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
-        Ok(self.database.execute("DELETE FROM runs WHERE id = ?", [id.as_str()]).map(drop)?)
+        self.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
+        self.execute("DELETE FROM runs WHERE id = ?", [id.as_str()])
     }
 }

@@ -1,7 +1,7 @@
 //! The outbox: messages for notifiers, waiting or delivered.
 
 use super::incidents::IncidentReport;
-use super::{Ledger, json, run_id, time};
+use super::{Ledger, json, parsed, run_id, time};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use loopwarden_model::RunId;
@@ -71,16 +71,12 @@ pub fn notifier_name(channel_key: &str) -> &str {
 impl Ledger {
     /// The tier 3 incidents about which a notifier may still be owed a message, oldest first.
     pub fn unnotified(&self) -> Result<Vec<IncidentReport>> {
-        let mut unnotified = self.select_incidents(
-            "NOT told AND tier = 3 AND reached > ?",
-            [(Timestamp::now() - MAX_INCIDENT_AGE).as_microsecond()],
-        )?;
-        unnotified.reverse();
-        Ok(unnotified)
+        let since = (Timestamp::now() - MAX_INCIDENT_AGE).as_microsecond();
+        Ok(self.select_incidents("NOT told AND tier = 3 AND reached > ?", [since])?.into_iter().rev().collect())
     }
 
     pub fn mark_notified(&self, incident: &str) -> Result<()> {
-        Ok(self.database.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident]).map(drop)?)
+        self.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident])
     }
 
     fn select_messages(&self, condition: &str, parameters: impl Params) -> Result<Vec<OutboxEntry>> {
@@ -92,8 +88,8 @@ impl Ledger {
             Ok(OutboxEntry {
                 origin: run_id(row, "origin")?,
                 channel: row.get("channel")?,
-                event: row.get_ref("event")?.as_str()?.parse()?,
-                state: row.get_ref("state")?.as_str()?.parse()?,
+                event: parsed(row, "event")?,
+                state: parsed(row, "state")?,
                 at: time(row, "at")?,
                 failing_since: failing_since.map(Timestamp::from_microsecond).transpose()?,
             })
@@ -118,19 +114,12 @@ impl Ledger {
         event: MessageEvent,
         message: &impl Serialize,
     ) -> Result<()> {
-        let (now, origin) = (Timestamp::now(), incident.origin.as_ref().map(RunId::as_str));
-        self.database.execute("DELETE FROM outbox WHERE at < ?", [(now - MAX_INCIDENT_AGE * 2).as_microsecond()])?;
+        let now = Timestamp::now();
+        let origin = incident.origin.as_ref().map(RunId::as_str);
+        self.execute("DELETE FROM outbox WHERE at < ?", [(now - MAX_INCIDENT_AGE * 2).as_microsecond()])?;
         let store = "INSERT OR IGNORE INTO outbox (key, incident, origin, channel, event, message, at, due) VALUES (?, ?, ?, ?, ?, ?, ?7, ?7)";
-        let row = (
-            key,
-            &incident.id,
-            origin,
-            channel,
-            <&str>::from(event),
-            serde_json::to_string(message)?,
-            now.as_microsecond(),
-        );
-        Ok(self.database.execute(store, row).map(drop)?)
+        let json = serde_json::to_string(message)?;
+        self.execute(store, (key, &incident.id, origin, channel, <&str>::from(event), json, now.as_microsecond()))
     }
 
     /// The oldest waiting message of each run for each notifier, since messages go in order.
@@ -149,34 +138,21 @@ impl Ledger {
         })
     }
 
-    pub fn record_delivery_attempt(
-        &self,
-        id: i64,
-        state: DeliveryState,
-        problem: Option<&str>,
-        due: Timestamp,
-    ) -> Result<()> {
+    pub fn record_try(&self, id: i64, state: DeliveryState, problem: Option<&str>, due: Timestamp) -> Result<()> {
         let change = "UPDATE outbox SET state = ?, problem = ?, due = ?, tries = tries + 1, failing_since = coalesce(failing_since, ?) WHERE id = ?";
-        Ok(self
-            .database
-            .execute(change, (state.to_string(), problem, due.as_microsecond(), Timestamp::now().as_microsecond(), id))
-            .map(drop)?)
+        self.execute(change, (state.to_string(), problem, due.as_microsecond(), Timestamp::now().as_microsecond(), id))
     }
 
     pub fn undelivered(&self) -> Result<Vec<Undelivered>> {
-        self.rows(
-            "SELECT key, channel, state, tries, problem FROM outbox WHERE state != 'sent' ORDER BY id",
-            [],
-            |row| {
-                let notifier = notifier_name(row.get_ref("channel")?.as_str()?).to_owned();
-                Ok(Undelivered {
-                    key: row.get("key")?,
-                    notifier,
-                    state: row.get_ref("state")?.as_str()?.parse()?,
-                    tries: row.get("tries")?,
-                    problem: row.get("problem")?,
-                })
-            },
-        )
+        let query = "SELECT key, channel, state, tries, problem FROM outbox WHERE state != 'sent' ORDER BY id";
+        self.rows(query, [], |row| {
+            Ok(Undelivered {
+                key: row.get("key")?,
+                notifier: notifier_name(row.get_ref("channel")?.as_str()?).to_owned(),
+                state: parsed(row, "state")?,
+                tries: row.get("tries")?,
+                problem: row.get("problem")?,
+            })
+        })
     }
 }

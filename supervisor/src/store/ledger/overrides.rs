@@ -34,12 +34,8 @@ impl Ledger {
         let report = |objective: &Objective| {
             let query = "SELECT * FROM overrides WHERE slo = ? ORDER BY at DESC LIMIT 100";
             let overrides = self.rows(query, [&objective.name], |row| {
-                Ok(Override {
-                    at: time(row, "at")?,
-                    until: time(row, "until")?,
-                    by: row.get("by")?,
-                    reason: row.get("reason")?,
-                })
+                let (at, until) = (time(row, "at")?, time(row, "until")?);
+                Ok(Override { at, until, by: row.get("by")?, reason: row.get("reason")? })
             })?;
             let overridden = overrides.first().is_some_and(|newest| now < newest.until);
             Ok(SloReport { standing: objective.status(now, &results), overridden, overrides })
@@ -65,6 +61,6 @@ impl Ledger {
 
     pub fn record_override(&self, slo: &str, Override { at, until, by, reason }: &Override) -> Result<()> {
         let row = (slo, at.as_microsecond(), until.as_microsecond(), by, reason);
-        Ok(self.database.execute("INSERT INTO overrides VALUES (?, ?, ?, ?, ?)", row).map(drop)?)
+        self.execute("INSERT INTO overrides VALUES (?, ?, ?, ?, ?)", row)
     }
 }

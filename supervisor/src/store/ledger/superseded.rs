@@ -3,7 +3,7 @@
 //! The rule uses only facts from the journals, and not the order in which they are read, so a rebuilt ledger agrees.
 
 use super::incidents::{self, IncidentState};
-use super::{json, time};
+use super::{json, parsed, time};
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{IncidentKind, RunId, RunReport};
@@ -57,7 +57,7 @@ pub fn resolve(database: &Connection, task: &str, successes: &[SuccessfulRun]) -
     let mut superseded: Vec<String> = Vec::new();
     while let Some(row) = rows.next()? {
         let run: RunReport = json(row, "report")?;
-        let kind: IncidentKind = row.get_ref("kind")?.as_str()?.parse()?;
+        let kind: IncidentKind = parsed(row, "kind")?;
         let opened_at = time(row, "opened")?;
         let is_later_in_project = |success: &SuccessfulRun| {
             opened_at < success.started_at && run.ended_at <= success.ended_at && success.project == *project(&run)
