@@ -23,7 +23,7 @@ pub enum ProviderErrorKind {
 
 impl ProviderErrorKind {
     /// Whether trying again soon may work.
-    pub fn is_passing(self) -> bool {
+    pub fn is_transient(self) -> bool {
         self <= Self::Overloaded
     }
 }

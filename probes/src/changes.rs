@@ -31,7 +31,7 @@ impl Changes {
         let status = worktree::status(worktree, deadline)?;
         let mut changes =
             Self { worktree: worktree.to_owned(), base: status.head, preexisting: BTreeMap::new(), excluded };
-        changes.excuse(status.changes.into_iter().map(|change| change.path));
+        changes.ignore(status.changes.into_iter().map(|change| change.path));
         Ok(changes)
     }
 
@@ -42,11 +42,11 @@ impl Changes {
         Ok(())
     }
 
-    pub fn is_there(&self) -> bool {
+    pub fn worktree_exists(&self) -> bool {
         self.worktree.join(".git").exists()
     }
 
-    pub fn excuse(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
+    pub fn ignore(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
         for path in paths {
             self.preexisting.insert(path.clone(), self.digest(&path));
         }

@@ -8,7 +8,7 @@ use std::io::{Read, Seek, SeekFrom};
 const MAX_BYTES_READ: u64 = 1 << 20;
 
 /// Where the worktree's reflog ends now.
-pub fn mark(repository: &Repository) -> u64 {
+pub fn reflog_offset(repository: &Repository) -> u64 {
     repository.git_dir.join("logs/HEAD").metadata().map_or(0, |found| found.len())
 }
 

@@ -13,7 +13,7 @@ pub struct Pane {
     pub pid: i32,
     /// The pane is in the server's first session, and nobody has ever attached to that session.
     /// tmux does not record who asked for a later session, so a later session may be anyone's.
-    pub is_founders: bool,
+    pub is_in_first_session: bool,
 }
 
 /// Whether a connection that the server accepted is open.
@@ -50,7 +50,7 @@ pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
     let listing = command::output(&mut tmux, b"", Instant::now() + TMUX_TIMEOUT)?;
     let pane = |line: &str| {
         let (pid, session) = line.split_once(' ')?;
-        Some(Pane { pid: pid.parse().ok()?, is_founders: session == "$0 never" })
+        Some(Pane { pid: pid.parse().ok()?, is_in_first_session: session == "$0 never" })
     };
     String::from_utf8_lossy(&listing)
         .lines()

@@ -11,7 +11,7 @@ use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree};
 use crate::resources::{ReadingSettings, ResourceMeter};
 use crate::screen::{OwnTerminal, Screens};
-use crate::wire::{Exchange, Relayed};
+use crate::wire::{Exchange, GatewayCounts};
 use crate::{redact, waiting};
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentId, Evidence, Observation, ProcessId};
@@ -68,7 +68,7 @@ impl Workspace {
 pub struct Setup {
     pub command: ProcessId,
     pub started: Timestamp,
-    pub place: Workspace,
+    pub workspace: Workspace,
     pub steps_file: Option<PathBuf>,
     /// A parent judges its child's steps, so they are passed up.
     pub parents_steps_file: Option<PathBuf>,
@@ -80,14 +80,14 @@ pub struct Setup {
     /// Remember this run even if it held no agent.
     pub is_remembered: bool,
     pub reading_settings: ReadingSettings,
-    pub relayed: Option<Arc<Relayed>>,
+    pub relayed: Option<Arc<GatewayCounts>>,
     pub is_risky: Option<IsRisky>,
 }
 
 #[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Watch {
     command: ProcessId,
-    place: Workspace,
+    workspace: Workspace,
     is_remembered: bool,
     agents: Agents,
     screens: Screens,
@@ -115,7 +115,7 @@ impl Watch {
         let panics = agents.panics();
         Self {
             command: setup.command,
-            place: setup.place,
+            workspace: setup.workspace,
             is_remembered: setup.is_remembered,
             agents,
             screens: Screens::new(setup.terminal, panics.clone()),
@@ -191,7 +191,7 @@ impl Watch {
     }
 
     /// The time until the next look: short while agents are active, and long while they are idle.
-    pub fn pause(&self) -> Duration {
+    pub fn next_look_in(&self) -> Duration {
         let slowest = if self.agents.expects_rows() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
         (self.last_activity_at.elapsed() / 10).clamp(FASTEST_LOOK, slowest.min(self.window))
     }
@@ -230,10 +230,10 @@ impl Watch {
         // Follow only an agent CLI into another worktree, since a script may just be visiting.
         let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
         let entered =
-            panics.catch(Probe::Files, || self.place.files.follow(agent.and_then(Entry::directory).as_deref()));
+            panics.catch(Probe::Files, || self.workspace.files.follow(agent.and_then(Entry::directory).as_deref()));
         observations.extend(entered.flatten().map(Observation::WorktreeEntered));
-        let are_files_due =
-            (is_window_over || self.place.files.last.is_none()) && self.place.files.next_look_at <= Instant::now();
+        let are_files_due = (is_window_over || self.workspace.files.last.is_none())
+            && self.workspace.files.next_look_at <= Instant::now();
         if is_thorough || are_files_due {
             observations.extend(self.look_at_files(is_thorough));
         }
@@ -280,17 +280,17 @@ impl Watch {
     }
 
     fn look_at_files(&mut self, is_thorough: bool) -> Option<Observation> {
-        let looked = self.panics.catch(Probe::Files, || self.place.files.look())?;
+        let looked = self.panics.catch(Probe::Files, || self.workspace.files.look())?;
         let was_unreadable = std::mem::replace(&mut self.files_unreadable, looked.is_err());
         match looked {
             Ok(before) => {
                 let before = before?;
                 let commit =
-                    self.place.files.last.as_ref()?.head.clone().filter(|head| Some(head) != before.head.as_ref());
+                    self.workspace.files.last.as_ref()?.head.clone().filter(|head| Some(head) != before.head.as_ref());
                 Some(Observation::EvidenceSeen {
                     evidence: if commit.is_some() { Evidence::Commit } else { Evidence::Files },
                     commit,
-                    age: self.place.files.last.as_ref()?.age,
+                    age: self.workspace.files.last.as_ref()?.age,
                 })
             }
             Err(_) if was_unreadable && !is_thorough => None,
@@ -318,18 +318,18 @@ impl Watch {
     }
 
     /// The last of the output, and the screen as it was last seen.
-    pub fn last_words(&mut self) -> (String, Vec<String>) {
+    pub fn last_output(&mut self) -> (String, Vec<String>) {
         let screen = self
             .screens
             .read_own_terminal()
             .map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
-        let output = self.panics.catch(Probe::Output, || self.output.last_words()).unwrap_or_default();
+        let output = self.panics.catch(Probe::Output, || self.output.last_output()).unwrap_or_default();
         (output, redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
     }
 
     /// Looks at the files when an attempt ends. Skipped for a short run that nothing will be compared with.
     pub fn look_at_files_finally(&mut self, is_needed: bool) -> Option<Observation> {
-        if is_needed || self.place.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
+        if is_needed || self.workspace.files.last.is_some() || self.is_remembered || self.agents.has_found_any() {
             self.look_at_files(false).or_else(|| self.panics.report(false, &[]).pop())
         } else {
             None
@@ -347,12 +347,12 @@ impl Watch {
             self.read_output(&[]);
             digests = Some(std::mem::take(&mut self.printed));
         }
-        let Some(history) = &self.place.history else { return };
+        let Some(history) = &self.workspace.history else { return };
         let files =
-            self.place.files.last.as_ref().filter(|_| !self.files_unreadable).map(|fingerprint| fingerprint.digest);
+            self.workspace.files.last.as_ref().filter(|_| !self.files_unreadable).map(|fingerprint| fingerprint.digest);
         // A missed reading may have held something new.
         let digests = digests.filter(|_| files.is_some() && self.panics.is_empty());
-        let state = [files.unwrap_or_default(), self.place.command_digest];
+        let state = [files.unwrap_or_default(), self.workspace.command_digest];
         self.panics.catch(Probe::History, || history.record(digests, &state));
     }
 }

@@ -40,7 +40,7 @@ impl Script {
         Setup {
             command: self.tree().entries[0].id,
             started: jiff::Timestamp::now(),
-            place: Workspace::new(&self.folder.path().join("work"), Vec::new(), None, 0),
+            workspace: Workspace::new(&self.folder.path().join("work"), Vec::new(), None, 0),
             steps_file: Some(self.folder.path().join("steps")),
             parents_steps_file: None,
             output: Vec::new(),
@@ -114,7 +114,7 @@ fn a_screen_that_panics_leaves_steps_output_and_files_readable() {
             |one: &Observation| matches!(one, Observation::EvidenceSeen { evidence, .. } if *evidence == wanted);
         assert!(observations.iter().any(is_wanted), "{wanted}");
     }
-    assert_eq!(watch.last_words(), ("built\n".to_owned(), Vec::new()));
+    assert_eq!(watch.last_output(), ("built\n".to_owned(), Vec::new()));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Closes runs whose guard and keeper both died. Their processes can no longer be proven ours, so they are only listed.
 
-use crate::checkpoint::{Checkpointer, Occasion};
+use crate::checkpoint::{Checkpointer, SaveTrigger};
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use crate::store::recorder::{Recorder, Resumed};
@@ -39,7 +39,7 @@ fn close(home: &Home, id: &RunId) -> Result<()> {
     let mut observations = vec![Observation::RunLost];
     if let Some(mut checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, run.last_checkpoint.take())
     {
-        observations.extend(checkpointer.save(Occasion::Routine));
+        observations.extend(checkpointer.save(SaveTrigger::Routine));
     }
     observations.extend(leftovers(&run).iter().map(|entry| {
         let reason = "left behind when the run was lost".to_owned();

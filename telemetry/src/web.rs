@@ -9,7 +9,7 @@ pub fn is_loopback(url: &Url) -> bool {
 
 /// The client follows no redirect, since a redirect could carry a credential to another host.
 pub fn client_for(url: &Url) -> ClientBuilder {
-    choose_cryptography();
+    install_crypto_provider();
     let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
     // A slim container has no root certificates, and plain HTTP must not fail for want of them.
     let client = if url.scheme() == "https" { client } else { client.tls_certs_only([]) };
@@ -18,7 +18,7 @@ pub fn client_for(url: &Url) -> ClientBuilder {
 }
 
 #[expect(deprecated, reason = "aws-lc adds post-quantum exchange, and megabytes that every run would map")]
-pub fn choose_cryptography() {
+pub fn install_crypto_provider() {
     let _already_chosen = rustls::crypto::ring::default_provider().install_default();
 }
 

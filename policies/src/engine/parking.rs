@@ -30,7 +30,7 @@ impl Engine {
 
     /// Whether the provider's breaker opens one incident for all runs that meet this error.
     pub(super) fn is_fleet_incident(&self, error: ProviderErrorKind) -> bool {
-        !error.is_passing() && self.policy.breaker.provider_errors.0.is_some()
+        !error.is_transient() && self.policy.breaker.provider_errors.0.is_some()
     }
 
     /// The usage limit that this run should wait for.

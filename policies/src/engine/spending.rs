@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::incidents::Topic;
-use crate::settings::budget::Allowance;
+use crate::settings::budget::BudgetLimits;
 use loopwarden_model::{Action, Cause, CauseKind, IncidentKind, ModelCall, Spend};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Spending {
 
 impl Engine {
     fn has_budget(&self) -> bool {
-        self.policy.budget.all().iter().any(Allowance::is_set)
+        self.policy.budget.all().iter().any(BudgetLimits::is_set)
     }
 
     pub(super) fn count_call(&mut self, call: &ModelCall) {
@@ -48,7 +48,7 @@ impl Engine {
             .map(|(share, summary)| (if call.is_relayed { 0.0 } else { share }, summary));
         let levels: Vec<_> = own.into_iter().chain(burned).map(|level| (level, false)).chain(alone).collect();
         let lacks_price =
-            call.cost.is_none() && call.tokens.spent() > 0 && budget.all().iter().any(Allowance::counts_money);
+            call.cost.is_none() && call.tokens.spent() > 0 && budget.all().iter().any(BudgetLimits::counts_money);
         for ((share, summary), is_shared) in levels {
             self.reach_budget(summary, share >= 1.0, is_shared);
         }
@@ -65,7 +65,7 @@ impl Engine {
 
     pub(super) fn count_unmetered_call(&mut self, reason: &str) {
         (self.spending.spent.calls, self.spending.has_meter) = (self.spending.spent.calls + 1, true);
-        if self.policy.budget.all().iter().any(Allowance::counts_tokens) {
+        if self.policy.budget.all().iter().any(BudgetLimits::counts_tokens) {
             self.open_lasting(
                 Topic::Unpriced,
                 IncidentKind::Unmetered,

@@ -131,7 +131,7 @@ impl Engine {
             }
         }
         failure.digest =
-            (!error.is_some_and(loopwarden_model::ProviderErrorKind::is_passing)).then(|| digest_of(&identity));
+            (!error.is_some_and(loopwarden_model::ProviderErrorKind::is_transient)).then(|| digest_of(&identity));
         failure
     }
 

@@ -1,6 +1,6 @@
 //! Proposes policy changes, each based on at least five similar runs.
 
-use super::past_run::{AttemptEnd, PastRun, Reply};
+use super::past_run::{AttemptResult, PastRun, Reply};
 use super::variant::{Change, STEPS, THRESHOLDS, Variant, threshold};
 use super::{Comparison, MIN_RUNS};
 use crate::Loaded;
@@ -44,7 +44,7 @@ fn false_stops<'a>(runs: impl Iterator<Item = &'a PastRun>, loaded: &Loaded) -> 
     runs.filter(|run| {
         run.attempts
             .last()
-            .is_some_and(|last| last.end == AttemptEnd::Healthy && last.replay(&loaded.policy).is_flagged)
+            .is_some_and(|last| last.end == AttemptResult::Healthy && last.replay(&loaded.policy).is_flagged)
     })
     .collect()
 }

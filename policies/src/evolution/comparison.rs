@@ -1,6 +1,6 @@
 //! Replays past runs under two policies, and says whether the second does worse.
 
-use super::past_run::{Attempt, AttemptEnd, PastRun, StallPoint};
+use super::past_run::{Attempt, AttemptResult, PastRun, StallPoint};
 use super::variant::{THRESHOLDS, threshold};
 use crate::{Loaded, Policy};
 use serde::{Deserialize, Serialize};
@@ -46,18 +46,18 @@ fn reference(loaded: &Loaded) -> Policy {
 }
 
 impl Score {
-    fn of(verdicts: &[(AttemptEnd, StallPoint)]) -> Self {
+    fn of(verdicts: &[(AttemptResult, StallPoint)]) -> Self {
         let mut score = Self::default();
         let mut waited = Duration::ZERO;
         for (end, stop) in verdicts {
             match (end, stop.is_flagged) {
-                (AttemptEnd::Healthy, false) => continue,
-                (AttemptEnd::Healthy, true) => score.false_stops += 1,
+                (AttemptResult::Healthy, false) => continue,
+                (AttemptResult::Healthy, true) => score.false_stops += 1,
                 (_, true) => {
                     score.loops_caught += 1;
                     waited += stop.since_evidence;
                 }
-                (end, false) => score.loops_unknown += usize::from(*end == AttemptEnd::StoppedForStall),
+                (end, false) => score.loops_unknown += usize::from(*end == AttemptResult::StoppedForStall),
             }
             score.wasted_steps += stop.steps;
             score.wasted_tokens = score.wasted_tokens.saturating_add(stop.tokens);
@@ -74,15 +74,19 @@ impl Comparison {
         let judge = |attempt: &Attempt| {
             let stops = [current, candidate].map(|loaded| attempt.replay(&loaded.policy));
             let counts = match attempt.end {
-                AttemptEnd::Healthy => true,
-                AttemptEnd::StoppedForStall | AttemptEnd::Interrupted if stops.iter().any(|stop| stop.is_final) => true,
+                AttemptResult::Healthy => true,
+                AttemptResult::StoppedForStall | AttemptResult::Interrupted
+                    if stops.iter().any(|stop| stop.is_final) =>
+                {
+                    true
+                }
                 _ => stops[0].is_flagged && attempt.replay(&reference).is_flagged,
             };
             counts.then(|| stops.map(|stop| (attempt.end, stop)).into())
         };
-        let (before, after): (Vec<(AttemptEnd, StallPoint)>, Vec<_>) =
+        let (before, after): (Vec<(AttemptResult, StallPoint)>, Vec<_>) =
             runs.iter().flat_map(|run| &run.attempts).filter_map(judge).unzip();
-        let healthy = before.iter().filter(|(end, _)| *end == AttemptEnd::Healthy).count();
+        let healthy = before.iter().filter(|(end, _)| *end == AttemptResult::Healthy).count();
         Self {
             runs: runs.len(),
             healthy,

@@ -18,7 +18,7 @@ pub enum RunClass {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum AttemptEnd {
+pub(super) enum AttemptResult {
     /// The attempt succeeded, or a person approved it. Stopping it would be a false stop.
     Healthy,
     /// Stopped for a stall, so what the agent would have done next is unknown.
@@ -31,7 +31,7 @@ pub(super) enum AttemptEnd {
 
 #[derive(Default)]
 pub(super) struct Attempt {
-    pub end: AttemptEnd,
+    pub end: AttemptResult,
     /// The attempt's observations, timed from its start.
     records: Vec<Record>,
     had_stall: bool,
@@ -80,11 +80,11 @@ impl Attempt {
         if let Action::StopRun { cause } | Action::StopProcess { cause, .. } = action
             && cause.kind == CauseKind::Stall
         {
-            self.end = AttemptEnd::StoppedForStall;
+            self.end = AttemptResult::StoppedForStall;
         } else if let Action::StopRun { cause } = action
             && matches!(cause.kind, CauseKind::Requested | CauseKind::Deadline | CauseKind::Budget)
         {
-            self.end = AttemptEnd::Interrupted;
+            self.end = AttemptResult::Interrupted;
         }
     }
 
@@ -148,9 +148,9 @@ impl PastRun {
         }
         let (is_approved, has_succeeded) = (run.report.review.is_some(), run.has_succeeded());
         if let Some(last) =
-            run.attempts.last_mut().filter(|last| has_succeeded && (is_approved || last.end == AttemptEnd::Failed))
+            run.attempts.last_mut().filter(|last| has_succeeded && (is_approved || last.end == AttemptResult::Failed))
         {
-            last.end = AttemptEnd::Healthy;
+            last.end = AttemptResult::Healthy;
         }
         (!run.report.is_live()).then_some(run)
     }
@@ -176,7 +176,7 @@ impl PastRun {
         let result = self.report.delivery();
         let has_stalled = |end| last.is_some_and(|last| last.end == end && last.had_stall);
         let had_nothing_new = || {
-            let Some(last) = last.filter(|last| last.end == AttemptEnd::Interrupted) else { return false };
+            let Some(last) = last.filter(|last| last.end == AttemptResult::Interrupted) else { return false };
             let evidence = last
                 .records
                 .iter()
@@ -185,8 +185,8 @@ impl PastRun {
         };
         Some(match result {
             _ if self.reply.is_some() && self.was_fixed_by_reply(all) => RunClass::ManualRecovery,
-            _ if has_stalled(AttemptEnd::Healthy) => RunClass::FalseAlarm,
-            _ if has_stalled(AttemptEnd::Interrupted) || had_nothing_new() => RunClass::LateStop,
+            _ if has_stalled(AttemptResult::Healthy) => RunClass::FalseAlarm,
+            _ if has_stalled(AttemptResult::Interrupted) || had_nothing_new() => RunClass::LateStop,
             Some(result) if !result.has_succeeded && !self.report.outcome?.is_success() => RunClass::HardFailure,
             Some(result) if !result.has_succeeded || self.report.retries > 0 => RunClass::Rework,
             _ => return None,

@@ -132,11 +132,11 @@ impl Fleet {
             ("per_label", |policy| policy.admission.per_label.0, &|peer| peer.label == own.label),
         ];
         let is_full = |limit: u32, in_group: &dyn Fn(&Member) -> bool| {
-            self.is_incomplete || self.admitted_count(in_group) >= limit as usize
+            self.awaits_reconnects || self.admitted_count(in_group) >= limit as usize
         };
         let full = limits.into_iter().find_map(|(key, pick, in_group)| {
             let limit = self.share_of(self.group_limits(entry, in_group, pick).min()?);
-            let here = if self.sharers() > 1 { " on this host" } else { "" };
+            let here = if self.limit_divisor() > 1 { " on this host" } else { "" };
             is_full(limit, in_group).then(|| format!("admission.{key} allows {} at once{here}", counted(limit, "run")))
         });
         full.or_else(|| {

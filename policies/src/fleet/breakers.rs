@@ -153,7 +153,7 @@ impl Breakers {
     /// Why calls must wait, if they must. A spent quota or lost login holds none, so the agent sees the real error.
     pub(super) fn holds_calls(&self, name: &str, now: Timestamp) -> Option<String> {
         let open = self.trip_of(name).filter(|open| now < open.until)?;
-        (!matches!(open.reason, Reason::Provider(kind) if !kind.is_passing())).then(|| open.describe(name, now))
+        (!matches!(open.reason, Reason::Provider(kind) if !kind.is_transient())).then(|| open.describe(name, now))
     }
 
     pub(super) fn send_probe(&mut self, name: &str, run: &RunId, now: Timestamp, expires: Timestamp) {
@@ -238,7 +238,7 @@ impl Fleet {
             Reason::CrashLoop | Reason::StartsFail | Reason::ByHand => IncidentKind::Breaker,
         };
         // A spent quota or lost login gets its own incident, even if the breaker is already open for throttling.
-        let topic = if matches!(reason, Reason::Provider(trouble) if !trouble.is_passing()) {
+        let topic = if matches!(reason, Reason::Provider(trouble) if !trouble.is_transient()) {
             format!("{name}\n{kind}")
         } else {
             name.to_owned()
@@ -281,18 +281,18 @@ impl Fleet {
         let limit = self.policies(entry).filter_map(|policy| policy.breaker.provider_errors.0).min();
         let until = until
             .filter(|until| *until > now)
-            .map(|until| if kind.is_passing() { until.min(now + MAX_TRANSIENT_WAIT) } else { until });
+            .map(|until| if kind.is_transient() { until.min(now + MAX_TRANSIENT_WAIT) } else { until });
         if limit.is_none() && (until.is_none() || !entry.policy.gateway.enabled) {
             return;
         }
         let breakers = &mut self.memory.breakers;
         let is_worse = breakers.trip_of(&name).is_some_and(|open| {
-            matches!(open.reason, Reason::Provider(known) if known.is_passing() && (!kind.is_passing() || until > Some(open.until)))
+            matches!(open.reason, Reason::Provider(known) if known.is_transient() && (!kind.is_transient() || until > Some(open.until)))
         });
         let failed_id = breakers.0.get(&name).map_or(0, |breaker| breaker.failed.len()).to_string();
         let count = breakers.count(&name, failed_id, now, &entry.policy.breaker);
         let is_enough = |count| limit.is_some_and(|limit| count >= limit as usize) || !breakers.is_closed(&name);
-        if is_worse || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_passing()) {
+        if is_worse || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_transient()) {
             let why = format!("{}: {error}", kind.to_string().replace('_', " "));
             self.open_breaker(run, &name, Reason::Provider(kind), why, until);
         }

@@ -1,7 +1,7 @@
 //! Budgets that runs share. The spend is the ledger's, so it outlives every process.
 
 use super::{ConnectedRun, Effect, Fleet};
-use crate::settings::budget::Allowance;
+use crate::settings::budget::BudgetLimits;
 use jiff::Timestamp;
 use loopwarden_model::{Directive, IncidentKind, RunId, Spend};
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,7 +28,7 @@ impl BudgetStatus {
 
 impl Fleet {
     /// The task and fleet budgets that bind this run, each with the query for its spend.
-    fn shared_budgets(&self, entry: &ConnectedRun) -> impl Iterator<Item = (Allowance, SpendQuery)> {
+    fn shared_budgets(&self, entry: &ConnectedRun) -> impl Iterator<Item = (BudgetLimits, SpendQuery)> {
         let task = entry.member.task.clone();
         let of_task = self
             .policies(entry)
@@ -57,15 +57,15 @@ impl Fleet {
     }
 
     /// The spend to read from the ledger, and the runs that the results are for.
-    pub fn questions(&self) -> (BTreeSet<SpendQuery>, Vec<RunId>) {
-        let of_budget = |(limits, (task, window)): (Allowance, SpendQuery)| {
+    pub fn spend_queries(&self) -> (BTreeSet<SpendQuery>, Vec<RunId>) {
+        let of_budget = |(limits, (task, window)): (BudgetLimits, SpendQuery)| {
             limits.burn.map(|burn| (task.clone(), burn.period)).into_iter().chain([(task, window)])
         };
         let all = self.runs.values().flat_map(|entry| self.shared_budgets(entry)).flat_map(of_budget);
         (all.collect(), self.runs.keys().cloned().collect())
     }
 
-    pub fn take_answers(&mut self, now: Timestamp, spent: BTreeMap<SpendQuery, Spend>, runs: &[RunId]) -> Vec<Effect> {
+    pub fn record_spend(&mut self, now: Timestamp, spent: BTreeMap<SpendQuery, Spend>, runs: &[RunId]) -> Vec<Effect> {
         self.now = now;
         self.spent = spent;
         for run in runs {

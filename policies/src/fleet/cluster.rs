@@ -60,7 +60,7 @@ impl Fleet {
     }
 
     /// Call with the cluster lock held. `breakers` is `None` if the cluster has stored none. Returns the state to store.
-    pub fn take_turn(
+    pub fn sync_with_cluster(
         &mut self,
         now: Timestamp,
         host: &str,
@@ -77,7 +77,7 @@ impl Fleet {
         }
         let mut admitted = hosts.remove(host).map(|earlier| earlier.admitted).unwrap_or_default();
         // The previous daemon's runs keep their slots until they have had time to reconnect.
-        admitted.retain(|member| self.is_incomplete && !self.runs.contains_key(&member.run));
+        admitted.retain(|member| self.awaits_reconnects && !self.runs.contains_key(&member.run));
         if let Some(theirs) = breakers {
             self.memory.breakers.merge(&self.memory.agreed, &theirs);
         }
@@ -93,11 +93,11 @@ impl Fleet {
     }
 
     /// Records a failed sync, and opens an incident once the host is cut off.
-    pub fn miss_turn(&mut self, now: Timestamp, why: &str) -> Vec<Effect> {
+    pub fn record_failed_sync(&mut self, now: Timestamp, why: &str) -> Vec<Effect> {
         self.now = now;
         if self.is_cut_off() && (self.own_policy.is_some() || !self.runs.is_empty()) {
             let run = self.runs.keys().next().cloned().unwrap_or_default();
-            let share = self.sharers();
+            let share = self.limit_divisor();
             let summary =
                 format!("Valkey cannot be used ({why}), so this host goes on with 1/{share} of each shared limit");
             self.raise(&run, TOPIC, IncidentKind::Cluster, &summary, now + FORGOTTEN_AFTER);
@@ -115,19 +115,19 @@ impl Fleet {
     }
 
     /// Among how many hosts each limit is divided.
-    pub fn sharers(&self) -> u32 {
+    pub fn limit_divisor(&self) -> u32 {
         if self.is_cut_off() { self.memory.other_hosts + 1 } else { 1 }
     }
 
     pub(super) fn share_of(&self, limit: u32) -> u32 {
-        (limit / self.sharers()).max(1)
+        (limit / self.limit_divisor()).max(1)
     }
 
     /// This host's share of the slowest rate.
     pub(super) fn rate_of(&self, rates: impl Iterator<Item = Rate>) -> Option<Rate> {
         let Rate { count, period } = Rate::slowest(rates)?;
-        let longer = Rate { count, period: period.saturating_mul(self.sharers()) };
-        Some((count.get() / self.sharers()).try_into().map_or(longer, |count| Rate { count, period }))
+        let longer = Rate { count, period: period.saturating_mul(self.limit_divisor()) };
+        Some((count.get() / self.limit_divisor()).try_into().map_or(longer, |count| Rate { count, period }))
     }
 
     fn others(&self) -> impl Iterator<Item = (&String, &HostState)> {

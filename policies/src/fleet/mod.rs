@@ -67,7 +67,7 @@ pub struct Fleet {
     pub own_policy: Option<Policy>,
     pub memory: StoredState,
     /// Runs that the previous daemon admitted have yet to reconnect, so every concurrency limit counts as full.
-    pub is_incomplete: bool,
+    pub awaits_reconnects: bool,
     now: Timestamp,
     runs: BTreeMap<RunId, ConnectedRun>,
     cluster: Option<cluster::Cluster>,
@@ -80,20 +80,20 @@ pub struct Fleet {
 
 impl Fleet {
     /// Adds a run. `is_admitted` means that its agent is already running, under an earlier daemon or none.
-    pub fn arrive(&mut self, member: Member, policy: Policy, is_admitted: bool) {
-        self.leave(&member.run);
+    pub fn add_run(&mut self, member: Member, policy: Policy, is_admitted: bool) {
+        self.remove_run(&member.run);
         let budget = budgets::BudgetStatus::default();
         self.runs.insert(member.run.clone(), ConnectedRun { member, policy, is_admitted, waiting: None, budget });
     }
 
     /// Removes a run, and frees its slot, its calls and its role as a probe.
-    pub fn leave(&mut self, run: &RunId) {
+    pub fn remove_run(&mut self, run: &RunId) {
         self.runs.remove(run);
         self.providers.values_mut().for_each(|provider| provider.forget(run));
         self.memory.breakers.forget_probe(run);
     }
 
-    pub fn hear(&mut self, now: Timestamp, run: &RunId, message: RunMessage) -> Vec<Effect> {
+    pub fn handle_message(&mut self, now: Timestamp, run: &RunId, message: RunMessage) -> Vec<Effect> {
         self.now = now;
         let Some(entry) = self.runs.get_mut(run) else { return Vec::new() };
         match message {
@@ -155,7 +155,7 @@ impl Fleet {
     }
 
     /// Whether the daemon is needed with no runs: an incident will clear soon, or a breaker was tripped by hand.
-    pub fn has_business(&self) -> bool {
+    pub fn has_pending_work(&self) -> bool {
         self.memory.raised.values().any(|until| *until < self.now + Duration::from_mins(15))
             || self.memory.breakers.has_manual_trip()
     }

@@ -55,13 +55,13 @@ fn pick<T: Clone>(index: Index, list: &[T]) -> Option<T> {
 impl World {
     fn send(&mut self, run: &RunId, message: RunMessage) {
         let Some((host, _)) = self.runs.get(run) else { return };
-        let effects = self.hosts[*host].hear(self.now, run, message);
+        let effects = self.hosts[*host].handle_message(self.now, run, message);
         self.apply(effects);
     }
 
     fn end(&mut self, run: &RunId) {
         if let Some((host, _)) = self.runs.remove(run) {
-            self.hosts[host].leave(run);
+            self.hosts[host].remove_run(run);
         }
         self.admitted.retain(|other| other != run);
         for calls in [&mut self.held, &mut self.in_flight] {
@@ -103,14 +103,14 @@ impl World {
             if self.hosts.len() > 1 {
                 let fleet = &mut self.hosts[host];
                 let (effects, state, breakers) =
-                    fleet.take_turn(self.now, &host.to_string(), self.present.clone(), self.breakers.take());
+                    fleet.sync_with_cluster(self.now, &host.to_string(), self.present.clone(), self.breakers.take());
                 (fleet.memory.agreed, self.breakers) = (breakers.clone(), Some(breakers));
                 self.present.insert(host.to_string(), state);
                 self.apply(effects);
             }
-            let (questions, runs) = self.hosts[host].questions();
-            let answers = questions.into_iter().map(|query| (query, self.spent)).collect();
-            let effects = self.hosts[host].take_answers(self.now, answers, &runs);
+            let (spend_queries, runs) = self.hosts[host].spend_queries();
+            let answers = spend_queries.into_iter().map(|query| (query, self.spent)).collect();
+            let effects = self.hosts[host].record_spend(self.now, answers, &runs);
             self.apply(effects);
         }
     }
@@ -127,7 +127,7 @@ impl World {
                     is_named: true,
                     ..Member::default()
                 };
-                self.hosts[host].arrive(member, policy.clone(), false);
+                self.hosts[host].add_run(member, policy.clone(), false);
                 self.runs.insert(run.clone(), (host, task));
                 self.send(&run, RunMessage::WantsAdmission);
             }

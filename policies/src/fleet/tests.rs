@@ -33,7 +33,7 @@ impl Harness {
     }
 
     fn send(&mut self, run: u64, message: RunMessage) -> &mut Self {
-        let effects = self.fleet.hear(at(self.second), &id(run), message);
+        let effects = self.fleet.handle_message(at(self.second), &id(run), message);
         self.effects.extend(effects.into_iter().map(|effect| (self.second, effect)));
         self
     }
@@ -43,12 +43,12 @@ impl Harness {
         let launched_at = at(self.second) + Duration::from_nanos(run);
         let member =
             Member { run: id(run), launched_at, task: group.to_owned(), label: group.to_owned(), ..Member::default() };
-        self.fleet.arrive(member, load(&Request { sets: &self.sets, ..Request::default() }).unwrap().policy, false);
+        self.fleet.add_run(member, load(&Request { sets: &self.sets, ..Request::default() }).unwrap().policy, false);
         self.send(run, RunMessage::WantsAdmission)
     }
 
     fn end(&mut self, run: u64) -> &mut Self {
-        self.fleet.leave(&id(run));
+        self.fleet.remove_run(&id(run));
         self
     }
 
@@ -214,12 +214,12 @@ fn calls_wait_for_a_free_slot_and_for_tokens_and_a_killed_run_frees_its_own() {
 fn calls_near_a_shared_budget_go_one_at_a_time_and_a_spent_one_refuses() {
     let mut harness = Harness::new("budget.fleet.tokens=1000");
     let read = |harness: &mut Harness, tokens| {
-        let (questions, runs) = harness.fleet.questions();
-        let spent = questions.into_iter().map(|query| (query, Spend { tokens, cost: 0.0, calls: 1 })).collect();
+        let (spend_queries, runs) = harness.fleet.spend_queries();
+        let spent = spend_queries.into_iter().map(|query| (query, Spend { tokens, cost: 0.0, calls: 1 })).collect();
         harness.effects.extend(
             harness
                 .fleet
-                .take_answers(at(harness.second), spent, &runs)
+                .record_spend(at(harness.second), spent, &runs)
                 .into_iter()
                 .map(|effect| (harness.second, effect)),
         );

@@ -44,7 +44,7 @@ pub struct SharedBudget {
 
 /// The limits of one budget.
 #[derive(Clone, Copy)]
-pub struct Allowance {
+pub struct BudgetLimits {
     /// The budget's section in a policy, for messages.
     key: &'static str,
     tokens: Option<NonZeroU64>,
@@ -54,26 +54,26 @@ pub struct Allowance {
 }
 
 impl BudgetSettings {
-    pub fn of_run(&self) -> Allowance {
-        Allowance { key: "budget", tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
+    pub fn of_run(&self) -> BudgetLimits {
+        BudgetLimits { key: "budget", tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
     }
 
-    pub fn of_task(&self) -> Allowance {
+    pub fn of_task(&self) -> BudgetLimits {
         self.task.allowance("budget.task")
     }
 
-    pub fn of_fleet(&self) -> Allowance {
+    pub fn of_fleet(&self) -> BudgetLimits {
         self.fleet.allowance("budget.fleet")
     }
 
-    pub fn all(&self) -> [Allowance; 3] {
+    pub fn all(&self) -> [BudgetLimits; 3] {
         [self.of_run(), self.of_task(), self.of_fleet()]
     }
 }
 
 impl SharedBudget {
-    fn allowance(&self, key: &'static str) -> Allowance {
-        Allowance { key, tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
+    fn allowance(&self, key: &'static str) -> BudgetLimits {
+        BudgetLimits { key, tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
     }
 }
 
@@ -82,7 +82,7 @@ fn share(used: u64, limit: impl Into<u64>) -> f64 {
     used as f64 / limit.into() as f64
 }
 
-impl Allowance {
+impl BudgetLimits {
     pub fn is_set(&self) -> bool {
         self.counts_tokens() || self.calls.is_some()
     }

@@ -3,7 +3,7 @@
 //! Every key is checked as it is applied, so a mistake is reported at the line that made it.
 
 use super::files::{Layers, flatten, parse_set};
-use super::matches::Surroundings;
+use super::matches::MatchContext;
 use super::schema::Policy;
 use super::{presets, suggest};
 use crate::evolution::{self, Overlay};
@@ -24,7 +24,7 @@ pub struct Request<'a> {
     /// `KEY=VALUE` settings that the launcher implies. They override only the preset.
     pub implied: &'a [String],
     /// With `None`, no `[[match]]` block is applied.
-    pub surroundings: Option<Surroundings<'a>>,
+    pub match_context: Option<MatchContext<'a>>,
     /// The loop that starts the run.
     pub loop_name: Option<&'a str>,
     /// Reads the adopted variants. Called only if evolution is enabled.
@@ -91,7 +91,7 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
     for block in &merged.policy.matches {
         let settings = merged.settings_of("match", &block.set)?;
         merged.with(&settings)?;
-        let applies = request.surroundings.is_some_and(|here| block.applies(here, &merged.policy.run.label.0));
+        let applies = request.match_context.is_some_and(|here| block.applies(here, &merged.policy.run.label.0));
         from_blocks.extend(settings.into_iter().filter(|_| applies));
     }
     for block in &merged.policy.loops {

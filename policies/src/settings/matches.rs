@@ -8,7 +8,7 @@ use std::path::Path;
 
 /// Where a run is started.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct MatchContext<'a> {
     pub directory: &'a Path,
     pub variable: &'a dyn Fn(&str) -> Option<String>,
 }
@@ -43,7 +43,7 @@ pub struct Match {
 }
 
 impl Match {
-    pub(super) fn applies(&self, Surroundings { directory, variable }: Surroundings<'_>, label: &str) -> bool {
+    pub(super) fn applies(&self, MatchContext { directory, variable }: MatchContext<'_>, label: &str) -> bool {
         let from_home = variable("HOME").and_then(|home| Some(Path::new("~").join(directory.strip_prefix(home).ok()?)));
         let mut folders = directory.ancestors().chain(from_home.iter().flat_map(|path| path.ancestors()));
         self.directory.as_ref().is_none_or(|wanted| folders.any(|folder| wanted.0.matches(folder)))

@@ -19,7 +19,7 @@ pub fn defaults() -> Table {
 }
 
 /// A new policy file that extends `preset` and shows each key, commented out, with the value it has there.
-pub fn starter(preset: &str) -> Option<String> {
+pub fn starter_file(preset: &str) -> Option<String> {
     let changes: Table = find(preset)?.1.parse().ok()?;
     let mut file = format!("# Remove the # before a key to change it.\nextends = \"{preset}\"\n");
     let mut section = "";

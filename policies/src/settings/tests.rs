@@ -1,5 +1,5 @@
 use super::schema::StallAction;
-use crate::{Loaded, PRESETS, Request, json_schema, load, starter};
+use crate::{Loaded, PRESETS, Request, json_schema, load, starter_file};
 use std::path::Path;
 use std::time::Duration;
 
@@ -81,7 +81,7 @@ fn later_layers_win_and_a_preset_lies_under_all_that_the_user_wrote() {
 fn a_starter_file_equals_its_preset_with_or_without_its_comments() {
     for (name, _) in PRESETS {
         let preset = load(&Request { policy: Some(Path::new(name)), ..Request::default() }).unwrap().to_json();
-        let text = starter(name).unwrap();
+        let text = starter_file(name).unwrap();
         assert_eq!(from_file(&text).unwrap().to_json(), preset);
         assert_eq!(from_file(text.replace("\n# ", "\n").replace("extends", "#")).unwrap().to_json(), preset);
     }

@@ -5,7 +5,7 @@ use crate::history::ResultDigests;
 use crate::isolation::{Panics, Probe};
 use crate::redact;
 use crate::steps::{Memory, RecentDigests, shell_command};
-use crate::wire::Relayed;
+use crate::wire::GatewayCounts;
 use loopwarden_model::{AgentId, AgentKind, Observation, ProcessId};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub struct AgentFlags {
 pub struct AgentRegistry {
     pub command: ProcessId,
     /// The calls that the gateway has already counted, if the run has a gateway.
-    pub relayed: Option<Arc<Relayed>>,
+    pub relayed: Option<Arc<GatewayCounts>>,
     has_seen_bypass: bool,
     /// Whether a shell command is one that policy forbids.
     pub is_risky: Option<IsRisky>,
@@ -105,7 +105,7 @@ impl AgentRegistry {
 
     /// Records a reading from an adapter or the steps file, unless it is a repeat or the gateway has reported it.
     pub fn take(&mut self, from: &mut Agent, reading: Reading) {
-        let is_known = |count: fn(&Relayed) -> &AtomicU64, relayed: &Option<Arc<Relayed>>| {
+        let is_known = |count: fn(&GatewayCounts) -> &AtomicU64, relayed: &Option<Arc<GatewayCounts>>| {
             relayed
                 .as_ref()
                 .map(|relayed| count(relayed).fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok())
@@ -124,7 +124,7 @@ impl AgentRegistry {
                 _ => {}
             },
             Reading::ApiError(_, provider_error)
-                if provider_error.is_none_or(|provider_error| provider_error.kind.is_passing())
+                if provider_error.is_none_or(|provider_error| provider_error.kind.is_transient())
                     && is_known(|relayed| &relayed.failed, &self.relayed) == Some(true) =>
             {
                 return;

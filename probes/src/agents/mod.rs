@@ -29,7 +29,7 @@ use crate::history::ResultDigests;
 use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
-use crate::wire::{Exchange, Relayed};
+use crate::wire::{Exchange, GatewayCounts};
 use adapter::{Profile, Reading, profile_of};
 use agent::{Agent, AgentFlags, AgentRegistry};
 use jiff::Timestamp;
@@ -84,7 +84,7 @@ impl Agents {
         }
     }
 
-    pub fn configure(&mut self, relayed: Option<Arc<Relayed>>, is_risky: Option<IsRisky>) {
+    pub fn configure(&mut self, relayed: Option<Arc<GatewayCounts>>, is_risky: Option<IsRisky>) {
         (self.registry.relayed, self.registry.is_risky) = (relayed, is_risky);
     }
 

@@ -253,7 +253,7 @@ impl Adapter for OpenCode {
         let activity = |session: &Session| match (session.activity.clone()?, session.retrying.clone()) {
             (Activity::Thinking, Some(error)) => {
                 let is_throttled = classify(None, &error, jiff::Timestamp::now())
-                    .is_some_and(|provider_error| provider_error.kind.is_passing());
+                    .is_some_and(|provider_error| provider_error.kind.is_transient());
                 Some(Activity::Retrying { error, is_throttled })
             }
             (activity, _) => Some(activity),

@@ -88,7 +88,7 @@ impl Row<'_> {
     /// `is_last`: the agent will not retry.
     pub fn fail(&mut self, error: String, provider_error: Option<ProviderError>, is_last: bool) {
         self.readings.push(Reading::ApiError(error.clone(), provider_error));
-        let is_throttled = provider_error.is_some_and(|provider_error| provider_error.kind.is_passing());
+        let is_throttled = provider_error.is_some_and(|provider_error| provider_error.kind.is_transient());
         self.enter(if is_last {
             Activity::IdleAfterError { error }
         } else {

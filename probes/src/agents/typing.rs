@@ -11,12 +11,12 @@ const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub enum SendError {
     /// The obstacle may clear, so the caller can try again.
-    Passing(&'static str),
+    Transient(&'static str),
     Other(String),
 }
 
 impl SendError {
-    pub(super) const BUSY: Self = Self::Passing("the agent did not come to its prompt in time");
+    pub(super) const BUSY: Self = Self::Transient("the agent did not come to its prompt in time");
 
     pub(super) fn dialog_open() -> Self {
         "a dialog is open; answer it at the agent's terminal".into()
@@ -42,7 +42,7 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
         _ if (profile.is_busy)(&screen) => return Err(SendError::BUSY),
         // This may be our last message, which the transcript can show before the screen is redrawn.
         (Some(_), false) => {
-            return Err(SendError::Passing("someone has typed text at the agent's prompt and has not sent it"));
+            return Err(SendError::Transient("someone has typed text at the agent's prompt and has not sent it"));
         }
         (None, true) => return Ok(()),
         (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(SendError::BUSY),

@@ -76,7 +76,7 @@ impl Output {
     }
 
     /// The end of the streams, as plain text.
-    pub fn last_words(&mut self) -> String {
+    pub fn last_output(&mut self) -> String {
         for (source, _) in &mut self.sources {
             self.last_bytes.extend(source.read().map(|(bytes, _)| bytes).unwrap_or_default());
         }

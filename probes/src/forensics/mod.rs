@@ -9,7 +9,7 @@ mod launch_snapshot;
 pub mod refusal;
 
 pub use access::Need;
-pub use refusal::Refusal;
+pub use refusal::FailedSyscall;
 
 use crate::agents::PROFILES;
 use crate::isolation::{Panics, Probe};
@@ -41,7 +41,7 @@ pub fn preflight(kind: AgentKind, variable: &dyn Fn(&str) -> Option<OsString>) -
 }
 
 /// Gathers the findings of one run.
-pub struct Examiner {
+pub struct FailureAnalyzer {
     directory: PathBuf,
     program: OsString,
     /// Holds the [`LaunchSnapshot`] of the task's last good run.
@@ -56,7 +56,7 @@ pub struct Examiner {
     panics: Panics,
 }
 
-impl Examiner {
+impl FailureAnalyzer {
     pub fn new(directory: PathBuf, program: OsString, last_good_file: Option<PathBuf>) -> Self {
         let known_files =
             PROFILES.into_iter().flat_map(|profile| (profile.known_files)(&|name| std::env::var_os(name))).collect();
@@ -107,7 +107,7 @@ impl Examiner {
         self.isolated(|this| this.report_new(preflight(profile.kind, &|name| std::env::var_os(name))))
     }
 
-    pub fn examine(&mut self, refusal: &Refusal) -> Vec<Observation> {
+    pub fn examine(&mut self, refusal: &FailedSyscall) -> Vec<Observation> {
         self.examined += 1;
         if self.examined > MAX_EXAMINED {
             return Vec::new();

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 const SYSTEM_FOLDERS: [&str; 5] = ["/proc", "/sys", "/dev", "/etc", "/run"];
 
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct FailedSyscall {
     pub program: String,
     pub call: &'static str,
     pub errno: Errno,
@@ -18,10 +18,10 @@ pub struct Refusal {
     pub paths: Vec<(PathBuf, Need)>,
     pub port: Option<u16>,
     /// The program then exited as the dynamic loader does when it gives up.
-    pub is_loaders_last: bool,
+    pub is_loader_failure: bool,
 }
 
-impl Refusal {
+impl FailedSyscall {
     /// Why the wrapped command itself could not be started.
     pub fn of_start(program: &std::ffi::OsStr, errno: Errno) -> Option<Finding> {
         let on_path = || {
@@ -32,7 +32,8 @@ impl Refusal {
         let path =
             if program.as_encoded_bytes().contains(&b'/') { std::path::absolute(program).ok()? } else { on_path()? };
         let (program, paths) = ("loopwarden".to_owned(), vec![(path, Need::Execute)]);
-        let finding = Self { program, call: "execve", errno, paths, port: None, is_loaders_last: false }.explain(&[])?;
+        let finding =
+            Self { program, call: "execve", errno, paths, port: None, is_loader_failure: false }.explain(&[])?;
         Some(super::redacted(finding.with(Confidence::Medium)))
     }
 
@@ -53,7 +54,7 @@ impl Refusal {
             (Errno::EMFILE | Errno::ENFILE, ..) => Some(exhaustion::descriptors(&who, observed)),
             (Errno::ENOMEM, ..) => Some(exhaustion::address_space(&who, observed).with(Confidence::Low)),
             (Errno::EEXIST, _, Some(path)) => holders::stale_lock(path, observed),
-            (Errno::ENOENT, _, Some(path)) if self.is_loaders_last => {
+            (Errno::ENOENT, _, Some(path)) if self.is_loader_failure => {
                 Some(missing_library(&self.program, &path.file_name()?.to_string_lossy(), observed))
             }
             (Errno::ENOENT, _, Some(path)) => missing_interpreter(path),

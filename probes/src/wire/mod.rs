@@ -32,7 +32,7 @@ pub struct Exchange {
 
 /// Counts gateway calls that an adapter may report again. A call is counted before the agent gets its answer.
 #[derive(Default)]
-pub struct Relayed {
+pub struct GatewayCounts {
     pub answered: AtomicU64,
     pub failed: AtomicU64,
 }

@@ -13,8 +13,9 @@ const HISTORY: [&str; 3] = ["--branches", "--tags", "--remotes"];
 
 /// The run's checkpoint ref. `None` if the ref or its repository is gone, since there is then nothing to lose.
 fn checkpoint_ref(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
-    let is_there = |repository: &&Repository| repository.common_dir.exists();
-    let Some((repository, reference)) = run.repository.as_ref().filter(is_there).zip(run.checkpoint.as_deref()) else {
+    let worktree_exists = |repository: &&Repository| repository.common_dir.exists();
+    let Some((repository, reference)) = run.repository.as_ref().filter(worktree_exists).zip(run.checkpoint.as_deref())
+    else {
         return Ok(None);
     };
     let index = ScratchIndex::new(repository, Instant::now() + TIME_LIMIT)?;

@@ -7,4 +7,4 @@ mod save;
 mod scratch_index;
 mod selection;
 
-pub use save::{Checkpointer, Occasion};
+pub use save::{Checkpointer, SaveTrigger};

@@ -13,7 +13,7 @@ const LEFT_OUT_LISTED: usize = 100;
 const REMOVAL_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
+pub enum SaveTrigger {
     Routine,
     /// Someone outside is ending the run, and may be deleting its worktree.
     Teardown,
@@ -35,9 +35,9 @@ impl Checkpointer {
     }
 
     /// Returns the observations to record. Empty if nothing has changed since the last checkpoint.
-    pub fn save(&mut self, occasion: Occasion) -> Vec<Observation> {
+    pub fn save(&mut self, trigger: SaveTrigger) -> Vec<Observation> {
         let mut observations = Vec::new();
-        if let Err(error) = self.try_save(occasion, &mut observations) {
+        if let Err(error) = self.try_save(trigger, &mut observations) {
             observations.push(if self.worktree_exists() {
                 Observation::CheckpointFailed { reason: format!("{error:#}") }
             } else {
@@ -58,7 +58,7 @@ impl Checkpointer {
         self.repository.worktree.join(".git").exists()
     }
 
-    fn try_save(&mut self, occasion: Occasion, observations: &mut Vec<Observation>) -> Result<()> {
+    fn try_save(&mut self, trigger: SaveTrigger, observations: &mut Vec<Observation>) -> Result<()> {
         let deadline = Instant::now() + self.settings.timeout.0;
         let status = worktree::status(&self.repository.worktree, deadline)?;
         let selection = Selection::of(status.changes, &self.repository.worktree, &self.settings);
@@ -71,7 +71,7 @@ impl Checkpointer {
             return Ok(());
         }
         let index = ScratchIndex::new(&self.repository, deadline)?;
-        let tree = self.write_tree(&index, &selection, status.head.as_deref(), occasion)?;
+        let tree = self.write_tree(&index, &selection, status.head.as_deref(), trigger)?;
         if self.last.as_ref().is_some_and(|last| last.tree == tree && last.head == status.head) {
             return Ok(());
         }
@@ -98,7 +98,7 @@ impl Checkpointer {
         index: &ScratchIndex<'_>,
         selection: &Selection,
         head: Option<&str>,
-        occasion: Occasion,
+        trigger: SaveTrigger,
     ) -> Result<String> {
         index.copy_user_index()?;
         let update = ["update-index", "--no-split-index", "--add", "--remove", "--replace", "-z", "--stdin"];
@@ -112,7 +112,7 @@ impl Checkpointer {
         }
         let tree = index.object(&["write-tree"])?;
         let Some(earlier) = self.last.as_ref().map(|last| last.tree.as_str()).or(head) else { return Ok(tree) };
-        if occasion == Occasion::Teardown && earlier != tree {
+        if trigger == SaveTrigger::Teardown && earlier != tree {
             let deleted =
                 index.in_store(&["diff-tree", "-r", "--name-only", "--diff-filter=D", earlier, &tree], b"")?;
             if !deleted.is_empty() {

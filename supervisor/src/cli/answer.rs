@@ -1,7 +1,7 @@
 //! `reply`, `approve`, `reject`, `retry`, `fail` and `send`: what a person tells a run.
 
-use super::incidents::Subject;
-use super::{Reporting, Target, print};
+use super::incidents::IncidentArgs;
+use super::{RunArgs, Target, print};
 use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, LONGEST_TEXT, Request};
 use crate::store::home::Home;
@@ -23,7 +23,7 @@ fn text(text: &str) -> Result<String> {
 #[derive(Args)]
 pub struct ReplyOptions {
     #[command(flatten)]
-    subject: Subject,
+    subject: IncidentArgs,
     /// What to tell the agent
     #[arg(value_parser = text, allow_hyphen_values = true)]
     text: String,
@@ -32,7 +32,7 @@ pub struct ReplyOptions {
 #[derive(Args)]
 pub struct RejectOptions {
     #[command(flatten)]
-    subject: Subject,
+    subject: IncidentArgs,
     /// Also undo the run's changes, and keep them in a ref
     #[arg(long)]
     revert: bool,
@@ -41,7 +41,7 @@ pub struct RejectOptions {
 #[derive(Args)]
 pub struct RetryOptions {
     #[command(flatten)]
-    reporting: Reporting,
+    reporting: RunArgs,
     /// What to tell the agent
     #[arg(value_parser = text)]
     text: Option<String>,
@@ -50,7 +50,7 @@ pub struct RetryOptions {
 #[derive(Args)]
 pub struct FailOptions {
     #[command(flatten)]
-    reporting: Reporting,
+    reporting: RunArgs,
     /// The failure's log, or - for standard input
     #[arg(long, value_name = "LOG")]
     file: PathBuf,
@@ -80,7 +80,7 @@ pub fn reply(ReplyOptions { subject, text }: ReplyOptions) -> Result<()> {
     apply(&subject.incident, &PersonAction::Answer(Answer::Reply(text)), subject.json)
 }
 
-pub fn approve(subject: &Subject) -> Result<()> {
+pub fn approve(subject: &IncidentArgs) -> Result<()> {
     apply(&subject.incident, &PersonAction::Answer(Answer::Approve), subject.json)
 }
 

@@ -1,6 +1,6 @@
 //! `bundle`: writes the file to attach to a bug report.
 
-use super::{Reporting, print};
+use super::{RunArgs, print};
 use crate::bundle::Bundle;
 use crate::store::ledger::Ledger;
 use anyhow::Result;
@@ -10,7 +10,7 @@ use std::path::PathBuf;
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    reporting: Reporting,
+    reporting: RunArgs,
     /// Where to write it, or - for standard output [default: loopwarden-ID.json]
     #[arg(short, long, value_name = "FILE", conflicts_with = "json")]
     output: Option<PathBuf>,

@@ -1,6 +1,6 @@
 //! The commands that send a request to a live run, or wait for its end.
 
-use super::{Reporting, Target, print};
+use super::{RunArgs, Target, print};
 use crate::ipc::control::{self, Request};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
@@ -17,7 +17,7 @@ pub fn ask(target: &Target, request: &Request) -> Result<(RunId, BufReader<UnixS
 }
 
 /// Returns when the run is closed. Stopping a run that has ended is not an error.
-pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
+pub fn stop(RunArgs { target, json }: &RunArgs) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&target.run)?;
     let asked = control::ask(&ledger.home, &run, &Request::Stop);
@@ -30,7 +30,7 @@ pub fn stop(Reporting { target, json }: &Reporting) -> Result<()> {
     if *json { print::json(&run) } else { print::line(format!("run {id} has ended: {}", run.status.state_reason)) }
 }
 
-pub fn wait(options: &Reporting) -> Result<Ending> {
+pub fn wait(options: &RunArgs) -> Result<Ending> {
     let run = ended(&Ledger::open()?.find(&options.target.run)?.id.clone())?;
     if options.json {
         print::json(&run)?;

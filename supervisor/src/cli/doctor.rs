@@ -1,6 +1,6 @@
 //! `doctor`: checks what this host supports, and what would break an unattended run. It changes nothing.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::{FAILURE, SUCCESS, print};
 use crate::os;
 use crate::store::home::{Folder, Home};
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Print JSON
     #[arg(long)]
     json: bool,

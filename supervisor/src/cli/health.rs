@@ -1,6 +1,6 @@
 //! `health`: a run's health as an exit status, for an exec probe.
 
-use super::{Reporting, print};
+use super::{RunArgs, print};
 use crate::store::ledger::Ledger;
 use anyhow::Result;
 use clap::Args;
@@ -9,7 +9,7 @@ use loopwarden_model::{CheckKind, Ending, Health, State};
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    reporting: Reporting,
+    reporting: RunArgs,
     /// Count only the checks of one kind: startup, liveness or readiness
     #[arg(long)]
     kind: Option<CheckKind>,

@@ -20,7 +20,7 @@ pub struct Options {
 }
 
 #[derive(Args)]
-pub struct Subject {
+pub struct IncidentArgs {
     /// An incident's id, or a run for all of its incidents
     pub incident: String,
     /// Print JSON
@@ -34,7 +34,7 @@ pub fn list(options: &Options) -> Result<()> {
     show(&if options.all { ledger.incidents(true) } else { ledger.open_causes() }?, options.json)
 }
 
-pub fn acknowledge(subject: &Subject) -> Result<()> {
+pub fn acknowledge(subject: &IncidentArgs) -> Result<()> {
     show(&Ledger::open_on_disk(&Home::locate()?)?.acknowledge(&subject.incident)?, subject.json)
 }
 

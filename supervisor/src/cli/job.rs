@@ -1,6 +1,6 @@
 //! `job`: lets an agent start a long command without waiting for it or leaking it. A job is a child run with a deadline.
 
-use super::{Reporting, SUCCESS, control, logs, print, ps, run};
+use super::{RunArgs, SUCCESS, control, logs, print, ps, run};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
@@ -40,24 +40,24 @@ enum Action {
         json: bool,
     },
     /// Say whether a job is running, or how it ended
-    Status(Reporting),
+    Status(RunArgs),
     /// Print a job's output
     Logs(logs::Options),
     /// End a job
-    Stop(Reporting),
+    Stop(RunArgs),
 }
 
 pub fn execute(options: &Options) -> Result<Ending> {
-    let surrounding = || {
+    let enclosing_run = || {
         let home = Home::locate()?;
         let parent =
             run::live_parent(&home, &crate::store::secrets::variable).context("`job` works only inside a run")?;
         anyhow::Ok((home, parent))
     };
     match &options.action {
-        None => return surrounding().and_then(|(home, parent)| start(&home, &parent, &options.command)),
+        None => return enclosing_run().and_then(|(home, parent)| start(&home, &parent, &options.command)),
         Some(Action::List { json }) => {
-            let (parent, mut runs) = (surrounding()?.1, Ledger::open()?.runs(true)?);
+            let (parent, mut runs) = (enclosing_run()?.1, Ledger::open()?.runs(true)?);
             runs.retain(|run| run.parent.as_ref() == Some(&parent));
             ps::print(&runs, *json, "no jobs")?;
         }

@@ -1,6 +1,6 @@
 //! `loop`: listing a policy's loops, and starting one by hand.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::print;
 use crate::loops::{LARGEST_PAYLOAD, Starter};
 use crate::store::home::Home;
@@ -20,7 +20,7 @@ pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,

@@ -63,13 +63,13 @@ enum Command {
     /// Summarize recent runs: what was delivered, what failed, and what needs a decision
     Report(report::Options),
     /// Show what happened in a run
-    Show(Reporting),
+    Show(RunArgs),
     /// Print a run's output
     Logs(logs::Options),
     /// Wait for a run to end, and exit with its status
-    Wait(Reporting),
+    Wait(RunArgs),
     /// End a run: checkpoint, TERM, grace, KILL
-    Stop(Reporting),
+    Stop(RunArgs),
     /// Freeze a run's processes and its timers
     Pause(Target),
     /// Resume a paused run
@@ -93,11 +93,11 @@ enum Command {
     /// List the incidents that wait for a person
     Incidents(incidents::Options),
     /// Acknowledge an incident
-    Ack(incidents::Subject),
+    Ack(incidents::IncidentArgs),
     /// Answer an incident with a message to the agent; an ended run is started again
     Reply(answer::ReplyOptions),
     /// Accept a draft, or a change that was out of scope
-    Approve(incidents::Subject),
+    Approve(incidents::IncidentArgs),
     /// Reject a run's work
     Reject(answer::RejectOptions),
     /// Start an ended run again, in the same directory and conversation
@@ -117,7 +117,7 @@ enum Command {
     /// Write a systemd user unit or a launchd agent that runs `serve`
     Service(serve::ServiceOptions),
     /// Print the API's token
-    Token(policy_options::Choice),
+    Token(policy_options::PolicyOptions),
     /// Remove old runs and their checkpoints, as retention allows
     Prune(prune::Options),
     /// Install wrappers on PATH, so that a program is supervised whatever starts it
@@ -154,7 +154,7 @@ struct Target {
 }
 
 #[derive(Args)]
-pub struct Reporting {
+pub struct RunArgs {
     #[command(flatten)]
     target: Target,
     /// Print JSON

@@ -1,6 +1,6 @@
 //! `notify`: tests the notifiers, lists undelivered messages, and prints the message schema.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::{FAILURE, SUCCESS, print};
 use crate::notify::{self, Channel, Message};
 use crate::store::ledger::Ledger;
@@ -21,7 +21,7 @@ pub struct Options {
 #[derive(Subcommand)]
 enum Action {
     /// Send a test message to each notifier of a policy
-    Test(Choice),
+    Test(PolicyOptions),
     /// List undelivered messages
     Outbox,
     /// Print the JSON Schema of a message
@@ -45,7 +45,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
     Ok(SUCCESS)
 }
 
-fn test(policy: &Choice, as_json: bool) -> Result<Ending> {
+fn test(policy: &PolicyOptions, as_json: bool) -> Result<Ending> {
     let channels = Channel::all(&policy.load()?.policy, "test", None);
     let message = Message::test();
     ensure!(!channels.is_empty(), "this policy has no [[notify]] block");

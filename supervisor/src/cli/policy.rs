@@ -1,6 +1,6 @@
 //! `policy`: checks, shows and creates policies.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::{policy_publishing, policy_tuning, print};
 use crate::store::home;
 use anyhow::{Context, Result};
@@ -39,7 +39,7 @@ pub enum Command {
 #[derive(Args)]
 pub struct PolicyArgs {
     #[command(flatten)]
-    pub policy: Choice,
+    pub policy: PolicyOptions,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -90,7 +90,7 @@ pub fn execute(command: &Command) -> Result<()> {
 }
 
 fn init(file: Option<&Path>, preset: &str) -> Result<()> {
-    let text = loopwarden_policies::starter(preset).context("no such preset")?;
+    let text = loopwarden_policies::starter_file(preset).context("no such preset")?;
     if file == Some(Path::new("-")) {
         return Ok(std::io::stdout().write_all(text.as_bytes())?);
     }

@@ -5,11 +5,11 @@ use crate::store::home;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::Opening;
-use loopwarden_policies::{Loaded, PRESETS, Request, Surroundings};
+use loopwarden_policies::{Loaded, MatchContext, PRESETS, Request};
 use std::path::{Path, PathBuf};
 
 #[derive(Args, Clone, Default)]
-pub struct Choice {
+pub struct PolicyOptions {
     /// A policy file, or a preset: default, overnight or ci [env: `LOOPWARDEN_POLICY`]
     #[arg(long, global = true, value_name = "FILE|PRESET")]
     policy: Option<PathBuf>,
@@ -18,7 +18,7 @@ pub struct Choice {
     sets: Vec<String>,
 }
 
-impl Choice {
+impl PolicyOptions {
     pub fn is_explicit(&self) -> bool {
         self.policy.is_some() || !self.sets.is_empty()
     }
@@ -71,8 +71,8 @@ impl Choice {
     /// Loads the policy with the `[[match]]` blocks for the current directory and environment.
     pub fn load_here(&self) -> Result<Loaded> {
         let directory = std::env::current_dir().unwrap_or_default();
-        let surroundings = Some(Surroundings { directory: &directory, variable: &crate::store::secrets::variable });
-        self.load_reviewed(&Request { surroundings, ..Request::default() })
+        let match_context = Some(MatchContext { directory: &directory, variable: &crate::store::secrets::variable });
+        self.load_reviewed(&Request { match_context, ..Request::default() })
     }
 
     /// Loads the policy, first rolling back a variant that burns the error budget.

@@ -1,6 +1,6 @@
 //! `prune`: applies retention now, and says what it kept and why.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::print;
 use crate::retention;
 use crate::store::ledger::Ledger;
@@ -11,7 +11,7 @@ use loopwarden_model::text::{bytes, counted};
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Say what would be removed, and remove nothing
     #[arg(long)]
     dry_run: bool,

@@ -1,6 +1,6 @@
 //! `replay`: feeds the engine from a run's journal or from a file of steps.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::print;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
@@ -28,7 +28,7 @@ pub struct Options {
     #[arg(long, group = "source", value_name = "FILE")]
     steps: Option<PathBuf>,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Print JSON; with --steps, one line a run
     #[arg(long)]
     json: bool,

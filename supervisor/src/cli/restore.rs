@@ -1,6 +1,6 @@
 //! `restore`: restores a checkpoint, and lists what was restored and which newer files were kept.
 
-use super::{FAILURE, Reporting, SUCCESS, print};
+use super::{FAILURE, RunArgs, SUCCESS, print};
 use crate::checkpoint::restore;
 use crate::os::stderr::print_message;
 use crate::store::ledger::Ledger;
@@ -14,7 +14,7 @@ use std::path::PathBuf;
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    reporting: Reporting,
+    reporting: RunArgs,
     /// An earlier checkpoint of the run, by its commit
     #[arg(long, value_name = "COMMIT")]
     from: Option<String>,

@@ -1,6 +1,6 @@
 //! `serve`, `token` and `service`: running the daemon, by hand or under the system's manager.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::print;
 use crate::daemon;
 use crate::store::home::{self, Home};
@@ -17,7 +17,7 @@ pub struct Options {
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Set when a run starts the daemon
     #[arg(long, hide = true)]
     on_demand: bool,
@@ -29,7 +29,7 @@ pub fn serve(options: Options) -> Result<()> {
     daemon::serve(Arc::new(move || policy.load()), arguments, options.on_demand)
 }
 
-pub fn print_token(policy: &Choice) -> Result<()> {
+pub fn print_token(policy: &PolicyOptions) -> Result<()> {
     let token = match &policy.load()?.policy.serve.token.0 {
         Some(secret) => secrets::reveal("serve.token", secret),
         None => daemon::generated_token(&Home::locate()?),
@@ -49,7 +49,7 @@ pub struct ServiceOptions {
     #[arg(value_enum, default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
     manager: Manager,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Print the file, and write nothing
     #[arg(long)]
     print: bool,

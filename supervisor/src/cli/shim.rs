@@ -1,6 +1,6 @@
 //! `shim`: installs wrapper scripts on PATH, so that a program is supervised whatever starts it.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::print;
 use crate::os::stderr::print_message;
 use crate::store::home::Home;
@@ -46,7 +46,7 @@ enum Action {
     /// Write a shim for each name
     Install {
         #[command(flatten)]
-        policy: Choice,
+        policy: PolicyOptions,
         /// Such as claude or codex
         #[arg(required = true, value_name = "NAME", value_parser = name)]
         names: Vec<String>,
@@ -134,7 +134,7 @@ pub fn execute(options: &Options) -> Result<()> {
     list(shims, options.json)
 }
 
-fn install(folder: &Path, options: &Choice, names: &[String]) -> Result<Vec<Shim>> {
+fn install(folder: &Path, options: &PolicyOptions, names: &[String]) -> Result<Vec<Shim>> {
     options.load()?;
     let policy = options.arguments()?.pop();
     ensure!(
@@ -213,14 +213,14 @@ pub fn passes_through(command: &[OsString]) -> bool {
 }
 
 /// Whether runs are nested too deeply. A wrapper that starts its own name again would otherwise fill the host with runs.
-pub fn is_circling() -> bool {
+pub fn is_nested_too_deep() -> bool {
     let Ok(home) = Home::locate() else { return false };
     let parent_of = |id: &RunId| journal::opening(&home.journal(id)).ok().filter(|opening| !opening.detached)?.parent;
     std::iter::successors(super::run::live_parent(&home, &secrets::variable), parent_of).nth(MAX_NESTING).is_some()
 }
 
 /// Execs the real program. Returns only if that fails.
-pub fn become_real(command: &[OsString]) -> Ending {
+pub fn exec_real(command: &[OsString]) -> Ending {
     let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     // A wrapper that looks its own name up again would find the shim for ever.
     let own = format!("{},", std::process::id());

@@ -1,6 +1,6 @@
 //! `slo`: shows what is left of each error budget, and records overrides of a spent budget.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::print;
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
@@ -19,7 +19,7 @@ pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,

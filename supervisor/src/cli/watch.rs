@@ -1,6 +1,6 @@
 //! `watch`: finds the process, and opens a run that only observes it.
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::run;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -18,7 +18,7 @@ pub struct Options {
     #[command(flatten)]
     naming: run::Naming,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
 }
 
 fn of_pane(pane: &str) -> Result<i32> {

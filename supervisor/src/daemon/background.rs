@@ -125,7 +125,7 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
     let is_busy = {
         let state = daemon.state();
         let is_watched = state.address.is_some() || !state.heartbeats.is_empty();
-        is_watched || state.dependent_runs > 0 || state.exports.is_busy() || state.driver.fleet.has_business()
+        is_watched || state.dependent_runs > 0 || state.exports.is_busy() || state.driver.fleet.has_pending_work()
     };
     let takes_answers = !daemon.registry.matching(|channel| !channel.notifier.answers_from.is_empty()).is_empty();
     is_busy

@@ -55,7 +55,7 @@ fn sync_forever(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
         open = shared.ok();
         if let Some(why) = &error {
             let mut state = daemon.state();
-            let effects = state.driver.fleet.miss_turn(Timestamp::now(), why);
+            let effects = state.driver.fleet.record_failed_sync(Timestamp::now(), why);
             state.driver.carry_out(effects);
             drop(state);
             std::thread::sleep(SYNC_EVERY);
@@ -75,7 +75,7 @@ struct Session {
 
 impl Session {
     fn open(daemon: &Daemon, cluster: Cluster) -> Result<Self> {
-        loopwarden_telemetry::web::choose_cryptography();
+        loopwarden_telemetry::web::install_crypto_provider();
         let valkey = redis::Client::open(cluster.url.as_str())?.get_connection_with_timeout(TIMEOUT)?;
         valkey.set_read_timeout(Some(TIMEOUT))?;
         valkey.set_write_timeout(Some(TIMEOUT))?;
@@ -110,10 +110,10 @@ impl Session {
         }
         // The launches that the next sync admits must be judged by the new spend.
         if has_news {
-            let (questions, runs) = daemon.state().driver.fleet.questions();
-            let spent = self.ledger.spent(questions, 1)?;
+            let (spend_queries, runs) = daemon.state().driver.fleet.spend_queries();
+            let spent = self.ledger.spent(spend_queries, 1)?;
             let driver = &mut daemon.state().driver;
-            let effects = driver.fleet.take_answers(Timestamp::now(), spent, &runs);
+            let effects = driver.fleet.record_spend(Timestamp::now(), spent, &runs);
             driver.carry_out(effects);
         }
         Ok(())
@@ -140,7 +140,7 @@ impl Session {
             .transpose()
             .context("its breakers need a newer loopwarden")?;
         let (effects, presence, agreed) =
-            daemon.state().driver.fleet.take_turn(Timestamp::now(), &self.host, present, shared_breakers);
+            daemon.state().driver.fleet.sync_with_cluster(Timestamp::now(), &self.host, present, shared_breakers);
         let values = (&self.host, serde_json::to_string(&presence)?, serde_json::to_string(&agreed)?);
         let is_stored = redis::cmd("EVAL")
             .arg((STORE_AND_UNLOCK, 3, lock_key, hosts, breakers))

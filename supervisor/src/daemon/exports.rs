@@ -9,7 +9,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::Export;
 use loopwarden_policies::Period;
-use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
+use loopwarden_telemetry::otlp::{Client, Payload, SentSeries, Signal, Target};
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -144,7 +144,7 @@ impl Sender {
         let daemon = self.daemon.clone();
         let audience = self.key.0.clone();
         let name = memo.to_owned();
-        let mut pushed: Pushed = daemon.with_ledger(move |ledger| ledger.memo(&name)).await?;
+        let mut pushed: SentSeries = daemon.with_ledger(move |ledger| ledger.memo(&name)).await?;
         let (mut changes, mut last): (_, Option<(Instant, _)>) = (daemon.revision.subscribe(), None);
         loop {
             let asked = audience.clone();

@@ -43,7 +43,7 @@ impl FleetDriver {
         let was_connected = |run: &RunId| home.daemon_marker(run).exists() && journal::is_held(&home.journal(run));
         let expected: BTreeSet<_> = home.list(Folder::Live).into_iter().filter(was_connected).collect();
         let mut fleet = Fleet::default();
-        (fleet.memory, fleet.is_incomplete) = (stored_memory(home), !expected.is_empty());
+        (fleet.memory, fleet.awaits_reconnects) = (stored_memory(home), !expected.is_empty());
         Self {
             fleet,
             connections: BTreeMap::new(),
@@ -64,7 +64,7 @@ impl FleetDriver {
     ) {
         self.expected.remove(&member.run);
         self.connections.insert(member.run.clone(), connection);
-        self.fleet.arrive(member, policy, is_admitted);
+        self.fleet.add_run(member, policy, is_admitted);
         self.wake_disk_sync.notify_one();
         self.advance();
     }
@@ -73,14 +73,14 @@ impl FleetDriver {
     pub fn remove_run(&mut self, run: &RunId, connection: &UnboundedSender<FromDaemon>) {
         if self.connections.get(run).is_some_and(|newest| newest.same_channel(connection)) {
             self.connections.remove(run);
-            self.fleet.leave(run);
+            self.fleet.remove_run(run);
             self.request_cluster_sync();
             self.advance();
         }
     }
 
     pub fn handle_message(&mut self, run: &RunId, message: RunMessage) {
-        let effects = self.fleet.hear(Timestamp::now(), run, message);
+        let effects = self.fleet.handle_message(Timestamp::now(), run, message);
         self.carry_out(effects);
         if self.fleet.next_deadline().is_some() {
             self.wake_timer.notify_one();
@@ -111,7 +111,7 @@ impl FleetDriver {
     }
 
     fn advance(&mut self) {
-        self.fleet.is_incomplete = !self.expected.is_empty();
+        self.fleet.awaits_reconnects = !self.expected.is_empty();
         let effects = self.fleet.advance(Timestamp::now());
         self.carry_out(effects);
     }
@@ -147,14 +147,16 @@ pub async fn sync_with_disk(daemon: Arc<Daemon>) {
     let mut stored = run_blocking(move || Ok(stored_memory(&home))).await.unwrap_or_default();
     let mut error_log = ErrorLog::default();
     loop {
-        let (questions, runs) = daemon.state().driver.fleet.questions();
-        if !questions.is_empty() {
-            let sharers = daemon.state().driver.fleet.sharers();
+        let (spend_queries, runs) = daemon.state().driver.fleet.spend_queries();
+        if !spend_queries.is_empty() {
+            let limit_divisor = daemon.state().driver.fleet.limit_divisor();
             // An unreadable ledger must not hold back launches.
-            let spent =
-                daemon.with_fresh_ledger(move |ledger| ledger.spent(questions, sharers)).await.unwrap_or_default();
+            let spent = daemon
+                .with_fresh_ledger(move |ledger| ledger.spent(spend_queries, limit_divisor))
+                .await
+                .unwrap_or_default();
             let driver = &mut daemon.state().driver;
-            let effects = driver.fleet.take_answers(Timestamp::now(), spent, &runs);
+            let effects = driver.fleet.record_spend(Timestamp::now(), spent, &runs);
             driver.carry_out(effects);
         }
         let (has_changes, memory) = {

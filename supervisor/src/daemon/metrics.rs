@@ -25,7 +25,7 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
             }
             let results = ledger.recent_results(&objectives)?;
             for objective in &objectives {
-                snapshot.add_standing(objective, &results, Timestamp::now());
+                snapshot.add_error_budget(objective, &results, Timestamp::now());
             }
             let undelivered = ledger.undelivered()?;
             for state in [DeliveryState::Waiting, DeliveryState::Dead] {

@@ -88,11 +88,11 @@ async fn serve_run(
     daemon.state().driver.add_run(hello.member.clone(), policy.clone(), hello.is_admitted, connection.clone());
     daemon.state().dependent_runs += dependents;
     let shared = daemon.clone();
-    let complaint =
+    let problem =
         run_blocking(move || apply_run_settings(&shared, hello, policy)).await.err().map(|error| format!("{error:#}"));
     let has_notifier = daemon.registry.serve_has_notifiers() == Some(true);
     let write_messages = async {
-        let mut next = Some(FromDaemon::Welcome(Welcome { complaint, has_notifier }));
+        let mut next = Some(FromDaemon::Welcome(Welcome { problem, has_notifier }));
         while let Some(message) = next
             && send(&mut writer, &message).await.is_ok()
         {

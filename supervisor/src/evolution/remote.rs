@@ -50,12 +50,12 @@ impl Remote {
 
     /// Returns whether the remote has the branch.
     fn fetch(&self) -> Result<bool> {
-        let is_there =
+        let worktree_exists =
             !self.git(&["ls-remote", "--", &self.url, BRANCH], b"").context("the remote cannot be reached")?.is_empty();
-        if is_there {
+        if worktree_exists {
             self.git(&["fetch", "-q", "--no-tags", "--", &self.url, &format!("+{BRANCH}:{BRANCH}")], b"")?;
         }
-        Ok(is_there)
+        Ok(worktree_exists)
     }
 
     /// Each file's content, with the id that its name claims.

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use loopwarden_model::{RunId, RunReport};
 use loopwarden_policies::Objective;
 use loopwarden_telemetry::metrics::{Groups, Snapshot};
-use loopwarden_telemetry::otlp::{Client, Payload, Pushed, Signal, Target};
+use loopwarden_telemetry::otlp::{Client, Payload, SentSeries, Signal, Target};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -75,7 +75,7 @@ struct MetricsState {
     report: RunReport,
     groups: Groups,
     cursor: u64,
-    pushed: Pushed,
+    pushed: SentSeries,
 }
 
 impl RunExporter {

@@ -29,7 +29,7 @@ impl CallAdmission {
         let run = member.run.clone();
         let daemon_client = daemon_client.filter(|_| !member.is_child);
         let mut fleet = Fleet::default();
-        fleet.arrive(member, policy, true);
+        fleet.add_run(member, policy, true);
         Self { run, daemon_client, local_fleet: Mutex::new((fleet, BTreeMap::new())) }
     }
 
@@ -84,7 +84,7 @@ impl CallAdmission {
                 if let RunMessage::CallEnded { call, .. } = &message {
                     answers.remove(call);
                 }
-                fleet.hear(now, &self.run, message)
+                fleet.handle_message(now, &self.run, message)
             }
             None => fleet.advance(now),
         };

@@ -68,7 +68,7 @@ impl CallRecord {
     /// The request is read only where a budget needs its model and its limit on output.
     pub fn estimate(&self) -> Spend {
         let (policy, ObservedCall { request, request_encoding, .. }) = (&self.gateway.policy, &self.observed);
-        let is_needed = policy.budget.all().iter().any(loopwarden_policies::Allowance::counts_tokens)
+        let is_needed = policy.budget.all().iter().any(loopwarden_policies::BudgetLimits::counts_tokens)
             || policy.provider.tokens.0.is_some();
         let body = wire::unpack(request_encoding.as_deref().filter(|_| is_needed), request);
         let (most, model) = is_needed

@@ -14,7 +14,7 @@ use crate::ipc::daemon_client::DaemonClient;
 use anyhow::Result;
 use loopwarden_model::{Member, Observation, Spend};
 use loopwarden_policies::Policy;
-use loopwarden_probes::wire::{Exchange, Relayed};
+use loopwarden_probes::wire::{Exchange, GatewayCounts};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -34,7 +34,7 @@ pub struct Gateway {
     reservations: budget_reservation::BudgetReservations,
     admission: call_admission::CallAdmission,
     callbacks: Callbacks,
-    pub relayed: Arc<Relayed>,
+    pub relayed: Arc<GatewayCounts>,
     /// Calls that have begun and have not been metered.
     unsettled: AtomicUsize,
     held: AtomicUsize,

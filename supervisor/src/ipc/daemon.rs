@@ -59,7 +59,8 @@ pub enum ToDaemon {
 #[derive(Serialize, Deserialize)]
 pub struct Welcome {
     /// What the daemon could not do for the run.
-    pub complaint: Option<String>,
+    #[serde(rename = "complaint")]
+    pub problem: Option<String>,
     #[serde(default)]
     pub has_notifier: bool,
 }

@@ -67,7 +67,7 @@ impl EventLoop {
         self.start_gateway();
         let relayed = self.gateway.as_ref().map(|gateway| gateway.relayed.clone());
         let watch = setup.watch(&self.run, process, at, output, terminal, relayed);
-        self.workers.start_probes(watch, probe_setup::examiner(&self.run));
+        self.workers.start_probes(watch, probe_setup::analyzer(&self.run));
         if let Some(errno) = untraced {
             let why = if is_portable() { "the portable back end".to_owned() } else { errno.to_string() };
             let reason = format!("the start could not be traced ({why}), so findings are only inferred");

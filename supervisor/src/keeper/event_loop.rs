@@ -13,7 +13,7 @@ use super::process::sweep::Sweep;
 use super::workers::helper_run::HelperRun;
 use super::workers::{Workers, probes};
 use super::{Run, attempts, settle};
-use crate::checkpoint::Occasion;
+use crate::checkpoint::SaveTrigger;
 use crate::gateway::Gateway;
 use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{
@@ -72,7 +72,7 @@ pub struct EventLoop {
     pub admission: Option<AdmissionWait>,
     pub helper: Option<HelperRun>,
     /// `Teardown` once a signal or a supervisor's death suggests that the worktree is about to be removed.
-    pub occasion: Occasion,
+    pub trigger: SaveTrigger,
     /// Somebody wants the run over, so a slow reader of its output is not waited for.
     pub is_hurried: bool,
     /// An agent has taken a step or had an answer.
@@ -106,7 +106,7 @@ impl EventLoop {
             streams: None,
             admission: None,
             helper: None,
-            occasion: Occasion::Routine,
+            trigger: SaveTrigger::Routine,
             is_hurried: false,
             has_progressed: false,
             steps: &[],
@@ -266,12 +266,12 @@ impl EventLoop {
 
     fn stop_process(&mut self, process: ProcessId, never_spared: Option<ProcessId>) {
         let sparing = Sparing { agent: never_spared, ..self.sparing.clone() };
-        self.workers.checkpoint(Occasion::Routine);
+        self.workers.checkpoint(SaveTrigger::Routine);
         self.sweeps.push(Sweep::new(sparing, Some(process), Duration::ZERO, self.run.policy.run.grace.0));
     }
 
     pub fn supervisor_died(&mut self, role: Role, ending: Option<Ending>) {
-        (self.occasion, self.is_hurried) = (Occasion::Teardown, true);
+        (self.trigger, self.is_hurried) = (SaveTrigger::Teardown, true);
         self.observe(Observation::SupervisorDied { role, ending, launcher: self.run.opening.launcher.clone() });
     }
 }

@@ -5,7 +5,7 @@ use crate::ipc::control::Request;
 use crate::lock;
 use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{AttemptReview, Directive, Observation, Process, ProcessId};
-use loopwarden_probes::forensics::Refusal;
+use loopwarden_probes::forensics::FailedSyscall;
 use rustix::process::WaitStatus;
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
@@ -21,7 +21,7 @@ pub enum Event {
     AgentChanged(WaitStatus),
     /// The reaper has started a later attempt, at this time.
     Spawned(std::io::Result<(ProcessId, jiff::Timestamp)>),
-    SystemCallRefused(Refusal),
+    SystemCallRefused(FailedSyscall),
     GuardDied,
     Directed(Directive),
     Reviewed(AttemptReview),

@@ -128,7 +128,7 @@ impl Run {
 
     /// Marks the point after which commits are the run's.
     pub(super) fn mark_reflog(&mut self) {
-        self.connections.reflog = self.opening.repository.as_ref().map_or(0, commits::mark);
+        self.connections.reflog = self.opening.repository.as_ref().map_or(0, commits::reflog_offset);
         self.read_branch();
     }
 

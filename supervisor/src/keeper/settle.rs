@@ -103,7 +103,7 @@ fn sweep(keeper: &mut EventLoop) -> Wait {
     if !processes.is_empty() {
         keeper.observe(Observation::TreeRecorded { processes });
         // The sweep may take its whole grace period, and the worktree may not last that long.
-        keeper.workers.checkpoint(keeper.occasion);
+        keeper.workers.checkpoint(keeper.trigger);
     }
     let delay = if keeper.ended_by == AttemptEnd::AgentExit { SELF_EXIT_WITHIN } else { Duration::ZERO };
     keeper.sweeps = vec![Sweep::new(keeper.sparing.clone(), None, delay, keeper.run.policy.run.grace.0)];
@@ -126,7 +126,7 @@ fn clean_up_after_sweep(keeper: &mut EventLoop) -> Wait {
 }
 
 fn save_work(keeper: &mut EventLoop) -> Wait {
-    keeper.workers.checkpoint(keeper.occasion);
+    keeper.workers.checkpoint(keeper.trigger);
     Wait::for_work(Work::Checkpoint, git_time(keeper))
 }
 

@@ -4,7 +4,7 @@ use super::event_loop::EventLoop;
 use super::events::Work;
 use super::process::guard_channel::GuardMessage;
 use super::process::pause::Pause;
-use crate::checkpoint::Occasion;
+use crate::checkpoint::SaveTrigger;
 use crate::os::signals::{self, ReceivedSignal};
 use loopwarden_model::Observation;
 use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM};
@@ -20,10 +20,10 @@ impl EventLoop {
             self.observe(observation);
         }
         if signal.asks_to_end() {
-            (self.occasion, self.is_hurried) = (Occasion::Teardown, true);
+            (self.trigger, self.is_hurried) = (SaveTrigger::Teardown, true);
         }
         let may_precede_teardown = matches!(signal.number, SIGTERM | SIGHUP);
-        if may_precede_teardown && self.held_signals.is_none() && self.workers.checkpoint(Occasion::Teardown) {
+        if may_precede_teardown && self.held_signals.is_none() && self.workers.checkpoint(SaveTrigger::Teardown) {
             self.held_signals = Some((Vec::new(), Instant::now() + LONGEST_DELAY));
         }
         match &mut self.held_signals {
@@ -87,7 +87,7 @@ impl EventLoop {
     pub fn freeze(&mut self, reason: String) {
         if self.pause.is_none() {
             self.pause = Some(Pause::begin(self.sparing.clone()));
-            self.workers.checkpoint(Occasion::Routine);
+            self.workers.checkpoint(SaveTrigger::Routine);
             self.observe(Observation::RunPaused { reason });
         }
     }

@@ -40,7 +40,7 @@ pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     let (events, signals) = (Events::default(), Receiver::new()?);
     let mut keeper = EventLoop::new(run, Origin::note(), events.clone(), None);
     keeper.workers.start_io(&mut keeper.run, Vec::new(), None)?;
-    keeper.workers.start_probes(probes.from_outside(), probe_setup::examiner(&keeper.run));
+    keeper.workers.start_probes(probes.from_outside(), probe_setup::analyzer(&keeper.run));
     keeper.workers.start_checkpoints(&keeper.run, None);
     keeper.listen_to_daemon(connection);
     super::spawn_thread("watched process", move || {

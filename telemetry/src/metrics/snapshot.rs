@@ -68,7 +68,7 @@ impl Snapshot {
     }
 
     /// Adds what is left of the error budget. Only a sender that knows the whole history may call this.
-    pub fn add_standing(&mut self, objective: &Objective, history: &[Delivery], now: Timestamp) {
+    pub fn add_error_budget(&mut self, objective: &Objective, history: &[Delivery], now: Timestamp) {
         let standing = objective.status(now, history);
         if let Some(left) = standing.budget_left {
             self.set(&catalog::SLO_LEFT, &[&objective.name], left);

@@ -194,7 +194,7 @@ fn connect(endpoint: &Endpoint) -> Result<Transport> {
         }
         return Ok(Transport::Http(client.build()?));
     }
-    web::choose_cryptography();
+    web::install_crypto_provider();
     let mut channel = Channel::from_shared(endpoint.url.clone())?;
     if endpoint.url.starts_with("https") {
         let tls = ClientTlsConfig::new();

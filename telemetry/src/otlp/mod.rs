@@ -8,6 +8,6 @@ mod spans;
 mod target;
 
 pub use client::{Client, ExportError, Payload};
-pub use points::Pushed;
+pub use points::SentSeries;
 pub use spans::SpanBuilder;
 pub use target::{Signal, Target, is_sampled};

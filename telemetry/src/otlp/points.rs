@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 /// The series sent so far. A metrics store takes a series' first sample as its baseline, so a zero is sent first.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Pushed(BTreeMap<u64, Start>);
+pub struct SentSeries(BTreeMap<u64, Start>);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Start {
@@ -18,7 +18,7 @@ struct Start {
     has_arrived: bool,
 }
 
-impl Pushed {
+impl SentSeries {
     /// Records that the last points arrived. Returns whether any series was new.
     pub fn confirm(&mut self) -> bool {
         let has_new = self.0.values().any(|start| !start.has_arrived);

@@ -4,7 +4,7 @@ mod prepare;
 
 pub use prepare::{live_parent, prepare};
 
-use super::policy_options::Choice;
+use super::policy_options::PolicyOptions;
 use super::shim;
 use crate::answers::RestartRequest;
 use crate::keeper;
@@ -14,7 +14,7 @@ use crate::store::launch::Launch;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use loopwarden_model::{Ending, Mode, RunId, Session};
-use loopwarden_policies::{Loaded, Policy, Request, Surroundings};
+use loopwarden_policies::{Loaded, MatchContext, Policy, Request};
 use loopwarden_probes::agents;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -39,7 +39,7 @@ pub struct Options {
     #[command(flatten)]
     naming: Naming,
     #[command(flatten)]
-    policy: Choice,
+    policy: PolicyOptions,
     /// Take over an ended run's task, and first bring its checkpoint into this worktree
     #[arg(long, value_name = "RUN")]
     claim: Option<String>,
@@ -91,11 +91,11 @@ fn again(file: &str) -> Result<RestartRequest> {
 }
 
 impl Options {
-    pub fn watching(naming: Naming, policy: Choice, command: Vec<OsString>) -> Self {
+    pub fn watching(naming: Naming, policy: PolicyOptions, command: Vec<OsString>) -> Self {
         Self { naming, policy, command, watch_only: true, ..Self::default() }
     }
 
-    fn policy(&self, surroundings: Surroundings<'_>, session: Option<&Session>) -> Result<Loaded> {
+    fn policy(&self, match_context: MatchContext<'_>, session: Option<&Session>) -> Result<Loaded> {
         let choice = self.policy.clone().with("run.label", self.naming.label.clone());
         if let Some(again) = &self.again {
             let launch = Launch::read(&Home::locate()?, &again.run)?;
@@ -109,7 +109,7 @@ impl Options {
         let loop_name = self.naming.task.as_deref().filter(|_| self.firing.is_some());
         choice.load_reviewed(&Request {
             implied: &implied,
-            surroundings: Some(surroundings),
+            match_context: Some(match_context),
             loop_name,
             ..Request::default()
         })
@@ -156,17 +156,17 @@ impl Options {
 pub fn run(options: Options) -> Result<Ending> {
     let real = options.shim.then(|| options.command.clone());
     if let Some(real) = real.as_ref().filter(|real| shim::passes_through(real)) {
-        return Ok(shim::become_real(real));
+        return Ok(shim::exec_real(real));
     }
     ensure!(
-        real.is_none() || !shim::is_circling(),
+        real.is_none() || !shim::is_nested_too_deep(),
         "{} leads back to its shim, 16 runs deep",
         options.command[0].display()
     );
     match (prepare(options, None), real) {
         (Err(error), Some(real)) => {
             print_message(format_args!("{error:#}; {} runs unsupervised", real[0].display()));
-            Ok(shim::become_real(&real))
+            Ok(shim::exec_real(&real))
         }
         (run, _) => keeper::launch(run?),
     }

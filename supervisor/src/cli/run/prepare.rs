@@ -13,7 +13,7 @@ use crate::store::{journal, secrets};
 use crate::{export, os, recovery};
 use anyhow::{Context, Result, ensure};
 use loopwarden_model::{Export, JOURNAL_FORMAT, Mode, Opening, RunId, RunReport, StoredPath, default_label};
-use loopwarden_policies::{Policy, Surroundings};
+use loopwarden_policies::{MatchContext, Policy};
 use loopwarden_probes::processes::{self, Entry};
 use loopwarden_probes::{agents, orchestrator, redact, worktree};
 use loopwarden_telemetry::otlp::{self, Target};
@@ -35,7 +35,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let (directory, is_part_of_a_run) = (std::env::current_dir().unwrap_or_default(), options.is_part_of_a_run());
     let session =
         orchestrator::session(&variable).filter(|_| parent.is_none() && !is_part_of_a_run && options.firing.is_none());
-    let loaded = options.policy(Surroundings { directory: &directory, variable: &variable }, session.as_ref())?;
+    let loaded = options.policy(MatchContext { directory: &directory, variable: &variable }, session.as_ref())?;
     separate_from_caller(&options)?;
     let artifacts = options.artifacts.as_deref().map(artifacts_folder).transpose()?;
     ensure!(
@@ -94,8 +94,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     // Signals are blocked before anything is written, so that none leaves a lost run that never started.
     let inherited = os::take_over_signals()?;
     let is_named = options.naming.task.is_some();
-    let lock = home.as_ref().ok().filter(|_| is_named).map(|home| TaskLock::acquire(home, &opening.task, &opening.id));
-    let task_lock = lock.transpose()?.flatten();
+    let task_lock = lock_task(home.as_ref().ok().filter(|_| is_named), &opening)?;
     // The checkpoint is restored only once neither the policy nor the task lock can refuse the run.
     claimed.as_ref().map(crate::cli::restore::claim).transpose()?;
     let private_tmux = (mode != Mode::WatchOnly && loaded.policy.run.private_tmux)
@@ -129,6 +128,10 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         otlp,
         connections: keeper::Connections::default(),
     })
+}
+
+fn lock_task(home: Option<&Home>, opening: &Opening) -> Result<Option<TaskLock>> {
+    home.map_or(Ok(None), |home| TaskLock::acquire(home, &opening.task, &opening.id))
 }
 
 fn separate_from_caller(options: &Options) -> Result<()> {

@@ -71,7 +71,7 @@ impl EventLoop {
         if matches!(observation, Observation::TokensUsed { call, .. } if !call.is_relayed) {
             report_answer(None);
         } else if let Observation::ApiFailed { error: text, trouble: Some(error), .. } = observation
-            && (self.gateway.is_none() || !error.kind.is_passing())
+            && (self.gateway.is_none() || !error.kind.is_transient())
         {
             report_answer(Some((*error, text.clone())));
         } else if let Observation::QuotaRead(quota) = observation {

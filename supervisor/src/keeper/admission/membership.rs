@@ -112,7 +112,7 @@ pub fn join(run: &mut Run) -> Option<Connection> {
     let daemon_client = Arc::new(DaemonClient::new(home, hello));
     let connection = match daemon_client.connect(&mut None) {
         Ok((connection, welcome)) => {
-            problems.extend(welcome.complaint);
+            problems.extend(welcome.problem);
             if welcome.has_notifier {
                 run.recorder.observe(Observation::NotifierFound);
             }

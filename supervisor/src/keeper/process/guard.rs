@@ -113,7 +113,8 @@ impl Guard {
             if run.opening.repository != resumed.opening.repository {
                 // How far the keeper had read that worktree's reflog is not known.
                 run.opening.repository = resumed.opening.repository;
-                run.connections.reflog = run.opening.repository.as_ref().map_or(0, loopwarden_probes::commits::mark);
+                run.connections.reflog =
+                    run.opening.repository.as_ref().map_or(0, loopwarden_probes::commits::reflog_offset);
             }
             resumed.recorder.keep_time_of(&run.recorder);
             // The old recorder holds the journal's lock, which must last until this process ends.

@@ -129,8 +129,8 @@ impl Classifier {
         let Ok(panes) = servers::tmux_panes(server) else {
             return Disposition::Spared("a tmux server that did not say what it hosts".to_owned());
         };
-        self.own_panes.extend(panes.iter().filter(|pane| pane.is_founders).map(|pane| pane.pid));
-        if panes.iter().all(|pane| pane.is_founders) {
+        self.own_panes.extend(panes.iter().filter(|pane| pane.is_in_first_session).map(|pane| pane.pid));
+        if panes.iter().all(|pane| pane.is_in_first_session) {
             Disposition::Ours
         } else {
             Disposition::Spared("a tmux server with a session that may be someone else's".to_owned())

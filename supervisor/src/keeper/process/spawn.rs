@@ -7,7 +7,7 @@ use crate::keeper::io::relay::{self, Stream};
 use crate::keeper::io::terminal::Pty;
 use crate::os::{self, Placement};
 use loopwarden_model::{AgentKind, Ending, Finding, Mode};
-use loopwarden_probes::forensics::Refusal;
+use loopwarden_probes::forensics::FailedSyscall;
 use loopwarden_probes::processes;
 use nix::errno::Errno;
 use nix::unistd::{Pid, dup2_stdin, dup2_stdout, setpgid};
@@ -104,7 +104,7 @@ pub fn first_attempt(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut 
         } else {
             (errno.desc(), Ending::NOT_EXECUTABLE)
         };
-        let finding = Refusal::of_start(&run.arguments[0], errno).map(Box::new);
+        let finding = FailedSyscall::of_start(&run.arguments[0], errno).map(Box::new);
         // Collected here, so that the terminal can be taken back from its group.
         let _ = nix::sys::wait::waitpid(child, None);
         return Err(SpawnError { reason: format!("cannot start {program}: {why}"), exit, finding });

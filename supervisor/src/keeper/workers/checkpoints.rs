@@ -1,6 +1,6 @@
 //! The thread that saves checkpoints, when asked and on a timer.
 
-use crate::checkpoint::{Checkpointer, Occasion};
+use crate::checkpoint::{Checkpointer, SaveTrigger};
 use crate::keeper::events::{Event, Events, Work};
 use loopwarden_model::{Observation, Repository};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,25 +8,25 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 pub enum Request {
-    Save(Occasion),
+    Save(SaveTrigger),
     MoveTo(Repository),
 }
 
 pub fn run(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &Receiver<Request>, events: &Events) {
     loop {
         match requests.recv_timeout(every.unwrap_or(Duration::MAX)) {
-            Ok(Request::Save(occasion)) => {
-                events.report(save(&mut checkpointer, occasion));
+            Ok(Request::Save(trigger)) => {
+                events.report(save(&mut checkpointer, trigger));
                 events.send(Event::Finished(Work::Checkpoint));
             }
             Ok(Request::MoveTo(repository)) => checkpointer.move_to(repository),
-            Err(RecvTimeoutError::Timeout) => events.report(save(&mut checkpointer, Occasion::Routine)),
+            Err(RecvTimeoutError::Timeout) => events.report(save(&mut checkpointer, SaveTrigger::Routine)),
             Err(RecvTimeoutError::Disconnected) => return,
         }
     }
 }
 
-fn save(checkpointer: &mut Checkpointer, occasion: Occasion) -> Vec<Observation> {
-    let saved = catch_unwind(AssertUnwindSafe(|| checkpointer.save(occasion)));
+fn save(checkpointer: &mut Checkpointer, trigger: SaveTrigger) -> Vec<Observation> {
+    let saved = catch_unwind(AssertUnwindSafe(|| checkpointer.save(trigger)));
     saved.unwrap_or_else(|_| vec![Observation::CheckpointFailed { reason: "an internal error".to_owned() }])
 }

@@ -9,7 +9,7 @@ pub mod probe_setup;
 pub mod probes;
 pub mod scope;
 
-use crate::checkpoint::{Checkpointer, Occasion};
+use crate::checkpoint::{Checkpointer, SaveTrigger};
 use crate::keeper::Run;
 use crate::keeper::events::{Event, Events, Work};
 use crate::keeper::io::control_socket;
@@ -22,7 +22,7 @@ use crate::store::output_log::OutputLog;
 use health::Checker;
 use loopwarden_model::{CheckKind, Checkpoint};
 use loopwarden_probes::changes::Changes;
-use loopwarden_probes::forensics::Examiner;
+use loopwarden_probes::forensics::FailureAnalyzer;
 use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::watch::{Sample, Source, Watch};
 use probes::Request;
@@ -110,7 +110,7 @@ impl Workers {
 
     /// Saves the old worktree a last time, and goes on in the run's new worktree.
     pub fn move_to_worktree(&mut self, run: &Run) {
-        self.checkpoint(Occasion::Routine);
+        self.checkpoint(SaveTrigger::Routine);
         if let Some((scope, repository)) = self.scope.as_ref().zip(run.opening.repository.as_ref()) {
             let _ = scope.send(scope::Request::MoveTo(repository.worktree.0.clone()));
         }
@@ -121,21 +121,21 @@ impl Workers {
     }
 
     /// Asks for a checkpoint, and returns whether one is coming.
-    pub fn checkpoint(&mut self, occasion: Occasion) -> bool {
+    pub fn checkpoint(&mut self, trigger: SaveTrigger) -> bool {
         if self.pending.iter().filter(|pending| **pending == Work::Checkpoint).count() < MOST_CHECKPOINTS_PENDING
             && self
                 .checkpoints
                 .as_ref()
-                .is_some_and(|requests| requests.send(checkpoints::Request::Save(occasion)).is_ok())
+                .is_some_and(|requests| requests.send(checkpoints::Request::Save(trigger)).is_ok())
         {
             self.expect(Work::Checkpoint);
         }
         self.is_busy_with(Work::Checkpoint)
     }
 
-    pub fn start_probes(&mut self, watch: Watch, examiner: Examiner) {
+    pub fn start_probes(&mut self, watch: Watch, analyzer: FailureAnalyzer) {
         let Some(requests) = self.probe_requests.take() else { return };
-        self.spawn("probes", Work::Probes, move |events| probes::run(watch, examiner, &requests, events));
+        self.spawn("probes", Work::Probes, move |events| probes::run(watch, analyzer, &requests, events));
     }
 
     pub fn ask_probes(&self, request: Request) {

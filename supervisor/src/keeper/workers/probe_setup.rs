@@ -3,13 +3,13 @@
 use crate::keeper::Run;
 use loopwarden_model::{Mode, ProcessId};
 use loopwarden_policies::StallAction;
-use loopwarden_probes::forensics::Examiner;
+use loopwarden_probes::forensics::FailureAnalyzer;
 use loopwarden_probes::history::History;
 use loopwarden_probes::host;
 use loopwarden_probes::resources::ReadingSettings;
 use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::watch::{Setup, Source, Watch, Workspace};
-use loopwarden_probes::wire::Relayed;
+use loopwarden_probes::wire::GatewayCounts;
 use std::io::{IsTerminal, stdout};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -27,9 +27,9 @@ pub struct ProbeSetup {
     is_remembered: bool,
 }
 
-pub fn examiner(run: &Run) -> Examiner {
+pub fn analyzer(run: &Run) -> FailureAnalyzer {
     let baseline = run.recorder.home().map(|home| home.task_file(&run.opening.task, "good.json"));
-    Examiner::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline)
+    FailureAnalyzer::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline)
 }
 
 impl ProbeSetup {
@@ -71,7 +71,7 @@ impl ProbeSetup {
         started: jiff::Timestamp,
         mut output: Vec<Source>,
         terminal: Option<OwnTerminal>,
-        relayed: Option<Arc<Relayed>>,
+        relayed: Option<Arc<GatewayCounts>>,
     ) -> Watch {
         output.extend(
             self.output_files.into_iter().filter(|_| !run.wants_pty).map(|(path, length)| Source::File(path, length)),
@@ -83,7 +83,7 @@ impl ProbeSetup {
             is_risky: risky.map(|globs| Box::new(move |line: &str| globs.matches_text(line)) as _),
             command,
             started,
-            place: self.workspace,
+            workspace: self.workspace,
             steps_file: run.recorder.home().map(|home| home.steps_file(&run.opening.id)),
             parents_steps_file: run
                 .recorder

@@ -4,7 +4,7 @@ use crate::ipc::control::Reply;
 use crate::keeper::events::{Event, Events, Work};
 use loopwarden_model::{AgentId, AttemptReview, Observation, Outcome, ProcessId, Verdict};
 use loopwarden_probes::agents::SendError;
-use loopwarden_probes::forensics::{Examiner, Refusal};
+use loopwarden_probes::forensics::{FailedSyscall, FailureAnalyzer};
 use loopwarden_probes::watch::Watch;
 use loopwarden_probes::wire::Exchange;
 use loopwarden_probes::{excerpts, steps};
@@ -18,7 +18,7 @@ const OVERSLEPT: Duration = Duration::from_secs(2);
 
 pub enum Request {
     Look,
-    Examine(Refusal),
+    Examine(FailedSyscall),
     Metered(Box<Exchange>),
     Send(PendingInput),
     /// The attempt is over. `needs_files`: what follows depends on whether it changed any file.
@@ -39,14 +39,14 @@ pub struct PendingInput {
     pub done: Box<dyn FnOnce(Reply) + Send>,
 }
 
-pub fn run(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, events: &Events) {
-    let mut probes = Probes { watch, examiner, events, inputs: VecDeque::new(), last_look: Instant::now() };
-    probes.isolate("the run's start", |probes| events.report(probes.examiner.begin()));
+pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>, events: &Events) {
+    let mut probes = Probes { watch, analyzer, events, inputs: VecDeque::new(), last_look: Instant::now() };
+    probes.isolate("the run's start", |probes| events.report(probes.analyzer.begin()));
     loop {
-        let pause = probes.watch.pause();
+        let pause = probes.watch.next_look_in();
         match requests.recv_timeout(pause.saturating_sub(probes.last_look.elapsed())) {
             Ok(Request::Examine(refusal)) => {
-                probes.isolate("a refused system call", |probes| events.report(probes.examiner.examine(&refusal)));
+                probes.isolate("a refused system call", |probes| events.report(probes.analyzer.examine(&refusal)));
             }
             Ok(Request::Metered(exchange)) => probes.read(|watch| watch.take_exchange(*exchange)),
             Ok(Request::Send(input)) => probes.inputs.push_back(input),
@@ -76,7 +76,7 @@ pub fn run(watch: Watch, examiner: Examiner, requests: &Receiver<Request>, event
 
 struct Probes<'a> {
     watch: Watch,
-    examiner: Examiner,
+    analyzer: FailureAnalyzer,
     events: &'a Events,
     inputs: VecDeque<PendingInput>,
     last_look: Instant,
@@ -100,7 +100,7 @@ impl Probes<'_> {
 
     fn report(&mut self, observations: Vec<Observation>) {
         let findings: Vec<_> =
-            self.isolate("a failed step", |probes| probes.examiner.follow(&observations).into_iter().collect());
+            self.isolate("a failed step", |probes| probes.analyzer.follow(&observations).into_iter().collect());
         self.events.report(observations.into_iter().chain(findings));
     }
 
@@ -118,8 +118,8 @@ impl Probes<'_> {
     fn type_next_input(&mut self) {
         let Some(input) = self.inputs.pop_front() else { return };
         let sent = match self.watch.send(input.agent.as_ref(), &input.text) {
-            Err(SendError::Passing(_)) if Instant::now() < input.until => return self.inputs.push_front(input),
-            Err(SendError::Passing(why)) => Err(why.to_owned()),
+            Err(SendError::Transient(_)) if Instant::now() < input.until => return self.inputs.push_front(input),
+            Err(SendError::Transient(why)) => Err(why.to_owned()),
             Err(SendError::Other(why)) => Err(why),
             Ok(()) => Ok(()),
         };
@@ -132,9 +132,9 @@ impl Probes<'_> {
         }
         self.events.report(self.watch.look_at_files_finally(needs_files));
         let (output, lines) =
-            if verdict.outcome == Outcome::Done { Default::default() } else { self.watch.last_words() };
+            if verdict.outcome == Outcome::Done { Default::default() } else { self.watch.last_output() };
         let output = if output.is_empty() { lines.join("\n") } else { output };
-        self.events.report(self.examiner.conclude(verdict, &output));
+        self.events.report(self.analyzer.conclude(verdict, &output));
         self.events.report((!lines.is_empty()).then_some(Observation::ScreenRecorded { lines }));
         let last_output = excerpts::shortened(output.as_bytes());
         AttemptReview { is_resumable: false, digest: steps::digest(last_output.redacted()), last_output }

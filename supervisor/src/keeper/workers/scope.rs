@@ -1,6 +1,6 @@
 //! Reports which files a run has changed, as the agent works and at each attempt's end. The engine applies the rules.
 
-use crate::checkpoint::{Checkpointer, Occasion};
+use crate::checkpoint::{Checkpointer, SaveTrigger};
 use crate::keeper::Run;
 use crate::keeper::events::{Event, Events, Work};
 use anyhow::{Context, Result};
@@ -52,7 +52,7 @@ pub fn record_start(run: &mut Run, excluded: Vec<PathBuf>) -> Result<Option<Star
         return Ok(Some(start));
     };
     let mut has_failed = false;
-    for observation in checkpointer.save(Occasion::Routine) {
+    for observation in checkpointer.save(SaveTrigger::Routine) {
         has_failed |= matches!(observation, Observation::CheckpointFailed { .. });
         if let Observation::CheckpointSaved(saved) = &observation {
             start.checkpoint = Some(saved.clone());
@@ -105,7 +105,7 @@ impl Reader {
                         && ended.recv() == Ok(true)
                         && let Some((before, after)) = before.zip(self.changed_paths())
                     {
-                        self.changes.excuse(&after - &before);
+                        self.changes.ignore(&after - &before);
                     }
                 }
             }
@@ -123,7 +123,7 @@ impl Reader {
     fn read_finally(&mut self) {
         match self.report_changes() {
             Ok(head) => self.events.report(head.map(|commit| Observation::HeadRead { commit })),
-            Err(error) if self.policy.limits_paths() && self.changes.is_there() => {
+            Err(error) if self.policy.limits_paths() && self.changes.worktree_exists() => {
                 self.events.report([Observation::ChangesUnreadable { reason: format!("{error:#}") }]);
             }
             Err(_) => {}

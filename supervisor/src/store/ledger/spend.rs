@@ -35,7 +35,7 @@ pub fn add(database: &Connection, run: &RunReport, record: &Record) -> Result<()
 impl Ledger {
     /// A window includes all of its first slot. Fleet spend not yet shared with the cluster counts `hosts` times, since
     /// unreachable hosts may be spending as much.
-    pub fn spent(&self, questions: BTreeSet<SpendQuery>, hosts: u32) -> Result<BTreeMap<SpendQuery, Spend>> {
+    pub fn spent(&self, spend_queries: BTreeSet<SpendQuery>, hosts: u32) -> Result<BTreeMap<SpendQuery, Spend>> {
         let query = "SELECT coalesce(sum(tokens * times), 0), total(cost * times), coalesce(sum(calls * times), 0)
             FROM (SELECT *, iif(?2 IS NULL AND shared != calls, ?3, 1) AS times FROM spend)
             WHERE at > ?1 AND (?2 IS NULL OR task = ?2)";
@@ -45,7 +45,7 @@ impl Ledger {
                 self.database.prepare_cached(query)?.query_row((since, &task, hosts), |row| row.try_into())?;
             Ok(((task, window), Spend { tokens: tokens.cast_unsigned(), cost, calls: calls.cast_unsigned() }))
         };
-        questions.into_iter().map(answer).collect()
+        spend_queries.into_iter().map(answer).collect()
     }
 
     /// The newest first, a batch at a time.

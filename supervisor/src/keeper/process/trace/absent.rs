@@ -2,13 +2,13 @@
 #![expect(clippy::unused_self, reason = "it stands where Linux's tracer does")]
 
 use loopwarden_policies::TraceMode;
-use loopwarden_probes::forensics::Refusal;
+use loopwarden_probes::forensics::FailedSyscall;
 use nix::unistd::Pid;
 use std::time::Instant;
 
 #[derive(Default)]
 pub struct Tracer {
-    pub refusals: Vec<Refusal>,
+    pub refusals: Vec<FailedSyscall>,
 }
 
 impl Tracer {

@@ -1,6 +1,6 @@
 //! What the system calls that matter mean: which arguments are paths, and what is needed of each.
 
-use loopwarden_probes::forensics::{Need, Refusal};
+use loopwarden_probes::forensics::{FailedSyscall, Need};
 use nix::errno::Errno;
 use nix::libc::{self, c_long};
 use nix::unistd::Pid;
@@ -211,7 +211,7 @@ impl Call {
     }
 
     /// `None` for the failures that programs cause all the time.
-    pub fn refusal(&self, errno: Errno) -> Option<Refusal> {
+    pub fn refusal(&self, errno: Errno) -> Option<FailedSyscall> {
         use Errno::{EACCES, EADDRINUSE, EDQUOT, EEXIST, EMFILE, ENFILE, ENOENT, ENOMEM, ENOSPC, EPERM, EROFS};
         let (call, places) = self.shape()?;
         let path_ends = |test: fn(&[u8]) -> bool| {
@@ -233,7 +233,7 @@ impl Call {
                 .filter(|(family, _)| *family != libc::AF_UNIX)
                 .and_then(|(_, rest)| Some(u16::from_be_bytes(*rest.first_chunk()?)))
         };
-        matters.then(|| Refusal {
+        matters.then(|| FailedSyscall {
             program: fs::read_to_string(format!("/proc/{}/comm", self.process()))
                 .unwrap_or_default()
                 .trim_end()
@@ -242,7 +242,7 @@ impl Call {
             errno,
             paths: places.iter().filter_map(|(place, need)| Some((self.path(*place)?, *need))).collect(),
             port: (errno == EADDRINUSE).then(port).flatten(),
-            is_loaders_last: is_library,
+            is_loader_failure: is_library,
         })
     }
 

@@ -8,7 +8,7 @@ use crate::os::trace as os;
 use crate::os::trace::{Resume, SyscallStop};
 use calls::{Call, Intent};
 use loopwarden_policies::TraceMode;
-use loopwarden_probes::forensics::Refusal;
+use loopwarden_probes::forensics::FailedSyscall;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::ptrace::{self, Options};
@@ -29,7 +29,7 @@ const SYSCALL_TRAP: i32 = libc::SIGTRAP | 0x80;
 struct Tracee {
     call: Option<Call>,
     /// The last library that it looked for in vain.
-    missing_library: Option<Refusal>,
+    missing_library: Option<FailedSyscall>,
     must_detach: bool,
 }
 
@@ -41,7 +41,7 @@ pub struct Tracer {
     is_over: bool,
     /// Debuggers that wait for their targets to be free, and until when.
     waiting: Vec<(Pid, Instant)>,
-    pub refusals: Vec<Refusal>,
+    pub refusals: Vec<FailedSyscall>,
 }
 
 impl Tracer {
@@ -172,7 +172,7 @@ impl Tracer {
             }
             Some(SyscallStop::Exit { errno }) => {
                 match tracee.call.take().zip(errno).and_then(|(call, errno)| call.refusal(errno)) {
-                    Some(refusal) if refusal.is_loaders_last => tracee.missing_library = Some(refusal),
+                    Some(refusal) if refusal.is_loader_failure => tracee.missing_library = Some(refusal),
                     refusal => self.refusals.extend(refusal),
                 }
                 Intent::Ordinary
