@@ -211,3 +211,16 @@ fn the_digests_that_stored_advice_is_matched_by_stay_as_released() {
     trial.verdict();
     assert_eq!(trial.engine.failure_causes().unwrap().1[1], released("stall make` → `no rule`"));
 }
+
+#[test]
+fn a_parked_run_that_is_paused_outlasts_its_reset_until_resume() {
+    let pause = Observation::PauseRequested { by: None };
+    let mut trial = Trial::running(&["quota.park=true"]);
+    trial.at(1, at_the_limit()).exits(1, 1);
+    assert_eq!(trial.engine.refusal(&pause), None);
+    assert_eq!(trial.at(2, pause).at(901, Observation::Admitted).wait_until(90_000).story(), "900s");
+    assert_eq!(
+        (trial.state(), &*trial.at(90_000, Observation::ResumeRequested).story()),
+        (State::Paused, "900s start")
+    );
+}
