@@ -23,7 +23,7 @@ pub enum Request {
     Resume,
     /// After the reply, the keeper sends the terminal's bytes and the client sends [`Typing`].
     Attach,
-    /// `wait` is for a busy agent's prompt.
+    /// `wait` is how long to wait for a busy agent's prompt.
     Send {
         agent: Option<AgentId>,
         text: String,

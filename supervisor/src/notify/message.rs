@@ -15,7 +15,7 @@ const TRIED_SHOWN: usize = 3;
 pub struct Message {
     /// 1, until a field changes its meaning.
     pub version: u32,
-    /// The idempotency key: a message that is sent again has the same.
+    /// The idempotency key: a message that is sent again has the same id.
     pub id: String,
     /// `retry` (tier 1), `mediate` (tier 2), `opened`, `reminder`, `resolved` or `test`.
     pub event: String,
@@ -23,9 +23,9 @@ pub struct Message {
     pub incident: About,
     /// Null for an incident of the whole fleet.
     pub run: Option<Brief>,
-    /// What has been done about it, oldest first.
+    /// What has been done about the incident, oldest first.
     pub tried: Vec<String>,
-    /// The likeliest cause with its cure.
+    /// The likeliest cause, and how to fix it.
     pub finding: Option<String>,
     /// The output of the verification that failed, if content may be sent.
     pub evidence: Option<String>,
@@ -49,7 +49,7 @@ pub struct About {
     pub summary: String,
     #[schemars(with = "String")]
     pub at: Timestamp,
-    /// How many runs this one cause has struck so far.
+    /// How many runs the same cause has affected so far.
     pub runs: u32,
 }
 
@@ -63,7 +63,7 @@ pub struct Brief {
     pub state: String,
     pub outcome: Option<String>,
     pub attempts: u32,
-    /// The git ref that holds its uncommitted work.
+    /// The git ref that holds the run's uncommitted work.
     pub checkpoint: Option<String>,
 }
 
@@ -71,7 +71,7 @@ pub struct Brief {
 pub struct Choice {
     /// `ack`, `reply`, `approve` or `reject`; for a mediator `retry`, `stop` or `escalate`.
     pub action: String,
-    /// The command line that makes it, or a mediator's answer.
+    /// The command line for this choice, or the answer that a mediator gives for it.
     pub how: String,
 }
 

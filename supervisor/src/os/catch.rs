@@ -22,7 +22,7 @@ extern "C" fn write_note(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::
     errno.set();
 }
 
-/// Returns whether it is caught: one that is ignored stays so, for the agent to inherit.
+/// Returns whether the signal is now caught. An ignored signal stays ignored, for the agent to inherit.
 /// The caller unblocks the signal only while the pipe is open.
 pub fn catch(signal: Signal, pipe: BorrowedFd<'_>) -> bool {
     PIPE.store(pipe.as_raw_fd(), Relaxed);

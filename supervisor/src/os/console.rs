@@ -1,4 +1,4 @@
-//! The user's terminal while it serves as a window on one of ours.
+//! The user's terminal, while `--pty` or `attach` shows an agent's terminal on it.
 
 use nix::poll::{PollFd, PollFlags, poll};
 use rustix::termios::{OptionalActions, Termios, Winsize, tcgetattr, tcgetwinsize, tcsetattr};

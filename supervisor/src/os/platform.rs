@@ -20,7 +20,7 @@ pub fn own_command() -> Command {
     command
 }
 
-/// Has the orphans below this process handed to it, where that can be done.
+/// Makes this process the new parent of its orphaned descendants, where the system allows that.
 #[cfg_attr(not(target_os = "linux"), expect(clippy::unnecessary_wraps, reason = "it can fail on Linux"))]
 pub fn become_subreaper() -> io::Result<()> {
     #[cfg(target_os = "linux")]
@@ -30,7 +30,7 @@ pub fn become_subreaper() -> io::Result<()> {
     Ok(())
 }
 
-/// So that the sweep of a run around us spares us. The portable back end tells by our arguments instead.
+/// Names this process so that an enclosing run's sweep spares it. The portable back end goes by its arguments instead.
 pub fn name_as_background() {
     #[cfg(target_os = "linux")]
     if !is_portable() {

@@ -19,12 +19,12 @@ pub fn print_message(message: impl Display) {
     );
 }
 
-/// What another process of ours said, to be said again.
+/// The message that another loopwarden process printed, without its prefix.
 pub fn message_from_stderr(stderr: &[u8]) -> String {
     String::from_utf8_lossy(stderr).trim().trim_start_matches("loopwarden: ").to_owned()
 }
 
-/// Speaks during a run, but never over a full-screen program and never into a pipe that would make us wait.
+/// Prints during a run. Messages are held back while a full-screen program runs, or while writing would block.
 #[derive(Default)]
 pub struct DeferredStderr {
     held: Vec<String>,

@@ -143,7 +143,9 @@ pub fn start_as_inherited(command: &mut Command, signals: InheritedSignals, plac
     // SAFETY: between fork and exec this only makes system calls and reads atomics; it neither allocates nor locks.
     unsafe {
         command.pre_exec(move || {
-            group.map(|group| libc::setpgid(0, group));
+            if let Some(group) = group {
+                libc::setpgid(0, group);
+            }
             if let Some(terminal) = terminal {
                 libc::tcsetpgrp(terminal, libc::getpid());
             }

@@ -26,7 +26,7 @@ impl Writer {
         Ok(Self { file, next_seq: 1, length: 0, torn: false })
     }
 
-    /// Goes on where another writer left off, and returns what it wrote.
+    /// Goes on where another writer left off, and returns the records so far.
     pub fn resume(path: &Path) -> Result<(Self, Vec<Record>)> {
         let mut records = Vec::new();
         let whole_lines = read(path, 0, |record| records.push(record))?;
@@ -56,7 +56,7 @@ pub fn read(path: &Path, cursor: u64, mut visit: impl FnMut(Record)) -> Result<u
     })
 }
 
-/// The same, as far as the first record for which `visit` says no more.
+/// Like `read`, but stops after the first record for which `visit` returns false.
 pub fn read_while(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record) -> bool) -> Result<u64> {
     let mut file = BufReader::new(File::open(path)?);
     file.seek(SeekFrom::Start(cursor))?;
@@ -87,7 +87,7 @@ pub fn opening(path: &Path) -> Result<Opening> {
     }
 }
 
-/// Whether the run's guard or keeper is alive. In doubt it is, so that a live run is never taken for lost.
+/// Whether the run's guard or keeper is alive. An error counts as alive, so that a live run is never taken for lost.
 pub fn is_held(path: &Path) -> bool {
     match File::open(path) {
         Ok(file) => matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock | TryLockError::Error(_))),

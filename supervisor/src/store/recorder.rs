@@ -148,7 +148,7 @@ impl Recorder {
             if verdict.outcome.is_success() {
                 let _ = std::fs::remove_file(marker);
             } else if verdict.outcome != Outcome::Stopped || self.engine.has_raised_an_incident() {
-                let _ = std::fs::write(marker, "");
+                let _ = super::home::open_private(&marker);
             }
         }
     }

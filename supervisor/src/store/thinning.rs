@@ -6,7 +6,7 @@ use std::time::Duration;
 
 const SOONEST_AGAIN: Duration = Duration::from_secs(10);
 
-/// What a newer record of the same kind makes stale.
+/// The kinds of record of which only the newest matters.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Routine {
     Evidence,

@@ -26,7 +26,7 @@ pub fn direct_output() -> Option<String> {
     (!needs_relay(&output)).then(place)
 }
 
-/// A terminal must stay one, and a file or a device keeps its offsets and its errors.
+/// Only pipes, sockets and /dev/null are relayed. The agent must see a terminal, a file or another device as it is.
 fn needs_relay(destination: &File) -> bool {
     destination.metadata().is_ok_and(|found| {
         let is_null = found.file_type().is_char_device()
@@ -35,7 +35,7 @@ fn needs_relay(destination: &File) -> bool {
     })
 }
 
-/// Puts pipes of ours before the launcher's output and errors, and returns the two that the agent is to write to.
+/// Puts our pipes in front of the launcher's stdout and stderr, and returns the two files that the agent writes to.
 pub fn interpose() -> io::Result<(Vec<Stream>, [File; 2])> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let errors = File::from(io::stderr().as_fd().try_clone_to_owned()?);
@@ -64,7 +64,7 @@ pub fn interpose() -> io::Result<(Vec<Stream>, [File; 2])> {
 
 impl Stream {
     /// Relays until the output ends, or until `run_ended` closes and what was written has been passed on.
-    /// Fails when the reader has left; dropping the stream then breaks the agent's pipe as the reader did ours.
+    /// Fails when the reader has gone. Dropping the stream then breaks the agent's pipe too.
     pub fn relay(&mut self, run_ended: &PipeReader, mut listener: impl FnMut(&[u8])) -> io::Result<()> {
         let mut chunk = vec![0; CHUNK];
         let mut after_the_end = 0;
@@ -78,7 +78,7 @@ impl Stream {
             let [has_output, has_ended, reader_left] =
                 [0, 1, 2].map(|at| watched.get(at).and_then(PollFd::any) == Some(true));
             if has_output && after_the_end < MOST_AFTER_THE_END {
-                // A terminal ends with an error, and a pipe with nothing.
+                // At its end a terminal gives an error, and a pipe gives zero bytes.
                 let length = self.source.read(&mut chunk).unwrap_or(0);
                 if length == 0 {
                     return Ok(());

@@ -144,7 +144,7 @@ impl Terminal {
         }
     }
 
-    /// Sends the screen and all later output, and types what the viewer types until it leaves.
+    /// Sends the screen and all later output, and types what the viewer types until the viewer detaches.
     pub fn attach(&self, mut keyboard: BufReader<UnixStream>) -> io::Result<()> {
         let mut viewer = keyboard.get_ref().try_clone()?;
         viewer.set_read_timeout(None)?;

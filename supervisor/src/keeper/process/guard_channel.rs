@@ -1,4 +1,4 @@
-//! The line between guard and keeper. Its closing tells each that the other has died.
+//! The socket between guard and keeper. When it closes, each knows that the other has died.
 
 use crate::ipc::framing;
 use crate::os::signals::ReceivedSignal;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub enum GuardMessage {
     /// To the keeper: the guard got this signal.
     Signal(ReceivedSignal),
-    /// To the guard: pass on every signal that has come. The guard then says it back.
+    /// To the guard: pass on every signal that has come. The guard then sends this message back.
     CatchUp,
     /// To the guard: the agent stopped, so stop too. With `whole_group`, so does the launcher's process group.
     Suspend { agent: ProcessId, signal: i32, whole_group: bool },
@@ -38,7 +38,7 @@ impl GuardChannel {
         Ok((Self(Arc::new(one)), Self(Arc::new(other))))
     }
 
-    /// Never waits: a peer that is hundreds of tugs behind is stopped or dead.
+    /// Never waits: a peer that is hundreds of messages behind is stopped or dead.
     pub fn send(&self, message: &GuardMessage) {
         let _ = framing::send(&self.0, message);
     }
@@ -53,7 +53,7 @@ impl GuardChannel {
         match line {
             Ok(0) => Incoming::Gone,
             Ok(length) => framing::decode(&packet[..length]).map_or(Incoming::Nothing, Incoming::Message),
-            // The peer died with tugs unread, which is reported ahead of the tugs that it sent.
+            // The peer died with messages unread. That error comes before the messages that the peer sent, so read on.
             Err(Errno::ECONNRESET) => self.listen(),
             Err(_) => Incoming::Nothing,
         }

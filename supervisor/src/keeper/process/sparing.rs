@@ -1,4 +1,4 @@
-//! Decides which of a run's processes to leave alone. A name may spare a process here; nothing here condemns one.
+//! Decides which of a run's processes to leave alone. A name may spare a process, but is never a reason to kill one.
 
 use loopwarden_model::ProcessId;
 use loopwarden_policies::Globs;
@@ -12,7 +12,7 @@ use std::path::PathBuf;
 const DESKTOP: &str = "code code-insiders codium cursor windsurf zed zed-editor sublime_text gvim gedit kate idea pycharm \
     firefox firefox-bin firefox-esr chrome google-chrome chromium chromium-browser brave msedge opera vivaldi-bin \
     gnome-terminal-server konsole kitty alacritty wezterm-gui ghostty nautilus dolphin xclip xsel wl-copy";
-/// A browser with one of these is a test's, or a helper that is spared only with its parent.
+/// A browser with one of these arguments belongs to a test, or is a subprocess that is spared only with its parent.
 const AUTOMATION: [&str; 5] = ["-headless", "-remote-debugging-", "--enable-automation", "-marionette", "--type="];
 const SERVERS: &str = "sccache watchman adb gpg-agent ssh-agent dbus-daemon ollama emacs";
 /// Servers known by their command line: an ssh master, Codex's daemon, and build daemons on the JVM.
@@ -25,7 +25,7 @@ pub struct Sparing {
     /// The wrapped command, which is never spared, whatever it is.
     pub agent: Option<ProcessId>,
     pub private_tmux: Option<PathBuf>,
-    /// Not of this run at all, so neither signalled nor listed.
+    /// Processes that do not belong to this run, and so are neither signalled nor listed.
     pub foreign: Vec<ProcessId>,
 }
 
@@ -33,12 +33,12 @@ pub struct Sparing {
 pub enum Disposition {
     Ours,
     Spared(String),
-    /// Whether it serves anyone else shows only once the run's own clients have gone.
+    /// Whether a server has other clients shows only once the run's own clients have gone.
     Server,
     Foreign,
 }
 
-/// The fates of one sweep. Each process is judged once, and passes its fate to its descendants.
+/// Classifies each process once in a sweep. Its descendants inherit the result.
 pub struct Classifier {
     sparing: Sparing,
     dispositions: HashMap<ProcessId, Disposition>,
@@ -50,7 +50,7 @@ fn is_named(entry: &Entry, names: &str) -> bool {
     names.split(' ').any(|name| entry.name == name || program.ends_with(name))
 }
 
-/// On macOS. Python runs from such a bundle too, but not from one of these folders.
+/// Whether this is a macOS application. Python runs from a bundle too, but not from an Applications folder.
 fn is_application(entry: &Entry) -> bool {
     let program = entry.program();
     let mut bundles = program.ancestors().skip(3).take(1);
@@ -85,7 +85,7 @@ impl Classifier {
         self.dispositions.insert(process, Disposition::Spared(reason.to_owned()));
     }
 
-    /// Settles the fate of each server, and of what it started.
+    /// Decides whether to spare each server, along with what it started.
     pub fn classify_servers(&mut self, tree: &Tree) {
         for entry in &tree.entries {
             if self.dispositions.get(&entry.id) == Some(&Disposition::Server) {

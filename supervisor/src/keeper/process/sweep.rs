@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
-/// A run inside this one gets this long after its agent is killed to close its own record.
+/// After its agent is killed, an inner run gets this long to close its own record.
 const INNER_RUN_CLOSES_WITHIN: Duration = Duration::from_secs(2);
 /// A process stuck in the kernel outlasts any signal.
 const KILL_WORKS_WITHIN: Duration = Duration::from_secs(5);
@@ -22,7 +22,7 @@ pub struct Sweep {
     begin_at: Instant,
     grace: Duration,
     kill_at: Option<Instant>,
-    /// Everything alive at one moment has had its TERM.
+    /// Every process that was alive at the start has been sent TERM.
     has_asked_all: bool,
     signalled: HashSet<(ProcessId, Signal)>,
     /// When to call `step` next; `None` once the sweep is over.
@@ -30,7 +30,7 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// Processes get `settle` to leave by themselves.
+    /// Processes get the time `settle` to exit by themselves.
     pub fn new(sparing: Sparing, root: Option<ProcessId>, settle: Duration, grace: Duration) -> Self {
         let (now, scope) = (Instant::now(), root.map(|root| HashSet::from([root])));
         let (has_asked_all, signalled) = Default::default();
@@ -101,7 +101,7 @@ impl Sweep {
             let was_asked = self.signalled.contains(&(entry.id, Signal::SIGTERM));
             let closes_inner_run = is_supervisor(entry) || !was_asked && parent.is_some_and(is_supervisor);
             let signal = match past_grace {
-                // What a process starts after its TERM is its way of tidying up, until it is orphaned.
+                // A child that starts after its parent's TERM is doing clean-up, so it gets TERM only once orphaned.
                 _ if !was_asked && (is_first_round || parent.is_none() && past_grace.is_none()) => Signal::SIGTERM,
                 Some(past) if !closes_inner_run || past > INNER_RUN_CLOSES_WITHIN => Signal::SIGKILL,
                 _ => continue,

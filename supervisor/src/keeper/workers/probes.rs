@@ -1,4 +1,6 @@
 //! The thread that runs the probes, examines failures and types at the agent's prompt.
+//!
+//! `Watch` and `FailureAnalyzer` catch their own panics, so one broken probe does not end this thread.
 
 use crate::ipc::control::Reply;
 use crate::keeper::events::{Event, Events, Work};
@@ -9,7 +11,6 @@ use loopwarden_probes::watch::Watch;
 use loopwarden_probes::wire::Exchange;
 use loopwarden_probes::{excerpts, steps};
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -41,13 +42,11 @@ pub struct PendingInput {
 
 pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>, events: &Events) {
     let mut probes = Probes { watch, analyzer, events, inputs: VecDeque::new(), last_look: Instant::now() };
-    probes.isolate("the run's start", |probes| events.report(probes.analyzer.begin()));
+    events.report(probes.analyzer.begin());
     loop {
         let pause = probes.watch.next_look_in();
         match requests.recv_timeout(pause.saturating_sub(probes.last_look.elapsed())) {
-            Ok(Request::Examine(refusal)) => {
-                probes.isolate("a refused system call", |probes| events.report(probes.analyzer.examine(&refusal)));
-            }
+            Ok(Request::Examine(refusal)) => events.report(probes.analyzer.examine(&refusal)),
             Ok(Request::Metered(exchange)) => probes.read(|watch| watch.take_exchange(*exchange)),
             Ok(Request::Send(input)) => probes.inputs.push_back(input),
             Ok(Request::Follow(command, started)) => probes.watch.follow(command, started),
@@ -58,8 +57,7 @@ pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>
             }
             Ok(Request::Review { verdict, needs_files }) => {
                 probes.look(pause, Watch::read_agents_finally);
-                let review = probes.isolate("the attempt's end", |probes| probes.review(&verdict, needs_files));
-                events.send(Event::Reviewed(review));
+                events.send(Event::Reviewed(probes.review(&verdict, needs_files)));
                 continue;
             }
             Ok(Request::Finish) => return probes.watch.finish(),
@@ -69,7 +67,7 @@ pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>
         // This runs between requests too, since a busy gateway sends them without a break.
         if probes.last_look.elapsed() >= pause {
             probes.look(pause, |watch| watch.look(false));
-            probes.isolate("the agent's prompt", Probes::type_next_input);
+            probes.type_next_input();
         }
     }
 }
@@ -83,24 +81,13 @@ struct Probes<'a> {
 }
 
 impl Probes<'_> {
-    /// A panic costs only this reading, which becomes unknown.
-    fn isolate<T: Default>(&mut self, subject: &str, read: impl FnOnce(&mut Self) -> T) -> T {
-        catch_unwind(AssertUnwindSafe(|| read(self))).unwrap_or_else(|_| {
-            let reason = format!("an internal error kept {subject} from being read");
-            self.events.report([Observation::ReadingMissed { agent: None, reason }]);
-            T::default()
-        })
-    }
-
-    /// `Watch` isolates each of its own probes.
     fn read(&mut self, read: impl FnOnce(&mut Watch) -> Vec<Observation>) {
         let observations = read(&mut self.watch);
         self.report(observations);
     }
 
     fn report(&mut self, observations: Vec<Observation>) {
-        let findings: Vec<_> =
-            self.isolate("a failed step", |probes| probes.analyzer.follow(&observations).into_iter().collect());
+        let findings = self.analyzer.follow(&observations);
         self.events.report(observations.into_iter().chain(findings));
     }
 

@@ -1,4 +1,4 @@
-//! What the system calls that matter mean: which arguments are paths, and what is needed of each.
+//! Interprets traced system calls: which arguments are paths, and what access each path needs.
 
 use loopwarden_probes::forensics::{FailedSyscall, Need};
 use nix::errno::Errno;
@@ -23,7 +23,7 @@ pub enum Intent {
     Ordinary,
     /// A traced program does not get the privileges of its setuid bit, and cannot ask to be traced by its parent.
     Detach,
-    /// It is about to trace this process, or its own.
+    /// The caller is about to trace `target`, which may be its own process.
     Debug {
         target: Pid,
         is_own: bool,
@@ -123,7 +123,7 @@ impl Call {
         None
     }
 
-    /// Stops short at the end of what is mapped.
+    /// Returns fewer bytes where the tracee's mapped memory ends.
     fn memory(&self, argument: usize, most: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; most];
         let length = File::open(format!("/proc/{}/mem", self.thread))
@@ -191,7 +191,7 @@ impl Call {
         self.number == libc::SYS_exit_group && self.arguments[0] == LOADER_GAVE_UP
     }
 
-    /// The kernel takes these up again after an interruption, and the program never knows.
+    /// Whether the kernel restarts this call after an interruption, unnoticed by the program.
     pub fn restarts_unnoticed(&self) -> bool {
         use libc::{
             SYS_clock_nanosleep, SYS_futex, SYS_nanosleep, SYS_ppoll, SYS_pselect6, SYS_rt_sigsuspend, SYS_wait4,
@@ -246,7 +246,7 @@ impl Call {
         })
     }
 
-    /// A thread's own name says little.
+    /// Names the thread's process, since a thread's own name says little.
     fn process(&self) -> String {
         let status = fs::read_to_string(format!("/proc/{}/status", self.thread)).unwrap_or_default();
         status.lines().find_map(|line| line.strip_prefix("Tgid:")).unwrap_or_default().trim().to_owned()

@@ -28,7 +28,7 @@ const SYSCALL_TRAP: i32 = libc::SIGTRAP | 0x80;
 #[derive(Default)]
 struct Tracee {
     call: Option<Call>,
-    /// The last library that it looked for in vain.
+    /// The last library that the tracee failed to find.
     missing_library: Option<FailedSyscall>,
     must_detach: bool,
 }
@@ -68,7 +68,7 @@ impl Tracer {
         }
     }
 
-    /// Any end of the child is left for the reaper to collect.
+    /// If the child exits meanwhile, its status is left for the reaper.
     pub fn follow_until_exec(&mut self, child: Pid) {
         let peek = || waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
         while self.is_tracing(child)
@@ -83,7 +83,7 @@ impl Tracer {
                 break;
             }
         }
-        // The search along PATH was ours.
+        // These failures come from our own search along PATH.
         self.refusals.clear();
     }
 
@@ -99,7 +99,7 @@ impl Tracer {
         let now = Instant::now();
         if self.window.take_if(|(until, calls)| *until <= now || *calls == 0).is_some() {
             self.is_over = true;
-            // The others leave at their next stop: an interruption would cut a write short, or fail an epoll.
+            // Other tracees are detached at their next stop, since an interruption would cut a write short, or fail an epoll.
             let sleepers =
                 self.tracees.iter().filter(|(_, tracee)| tracee.call.as_ref().is_some_and(Call::restarts_unnoticed));
             for (thread, _) in sleepers {
@@ -113,7 +113,7 @@ impl Tracer {
         }
     }
 
-    /// Takes a status from `wait`, and returns whether it was only a matter of tracing.
+    /// Takes a status from `wait`, and returns whether it was only a tracing stop.
     pub fn take(&mut self, thread: Pid, status: i32) -> bool {
         let (signal, event) = (libc::WSTOPSIG(status), status >> 16);
         if !libc::WIFSTOPPED(status) {
@@ -186,7 +186,7 @@ impl Tracer {
     fn step_aside(&mut self, debugger: Pid, target: Pid) -> bool {
         let threads = std::fs::read_dir(format!("/proc/{target}/task")).into_iter().flatten().flatten();
         for target in threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).map(Pid::from_raw) {
-            // This fails unless it is ours, and finds a child that has yet to report its first stop.
+            // The interrupt works only on our tracees, including a child that has yet to report its first stop.
             if target != debugger && ptrace::interrupt(target).is_ok() {
                 self.tracees.entry(target).or_default().must_detach = true;
             }
