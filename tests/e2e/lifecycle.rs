@@ -146,7 +146,9 @@ fn a_pause_holds_a_run_that_has_no_agent_until_resume() {
     let mut run = sandbox.start("", "", "");
     sandbox.read("checking");
     sandbox.sh("loopwarden pause last; touch go");
-    wait_for_record(&sandbox, "turn_came");
+    let journal = sandbox.journal(&sandbox.report());
+    let admissions = || std::fs::read_to_string(&journal).unwrap().matches("turn_came").count();
+    eventually("the backoff to end", || (admissions() == 2).then_some(()));
     let report = sandbox.report();
     assert_eq!((&report["state"], &report["attempts"]), (&json!("paused"), &json!(1)));
     sandbox.sh("loopwarden resume last");

@@ -54,3 +54,20 @@ fn claude_in_its_interface() {
 fn codex_in_its_interface() {
     interactive(Cli::Codex);
 }
+
+#[test]
+fn a_paused_run_stays_parked_past_its_reset_until_resume() {
+    let (sandbox, provider) = subscribed();
+    let mut run =
+        sandbox.script(&format!("{} >/dev/null 2>&1", Cli::Claude.headless(PARKING, &provider))).spawn().unwrap();
+    let journal = sandbox.journal(&sandbox.report_when("the limit", |run| run["state"] == "parked"));
+    sandbox.sh("loopwarden pause last");
+    eventually("the reset", || {
+        (std::fs::read_to_string(&journal).unwrap().matches("turn_came").count() == 2).then_some(())
+    });
+    let report = sandbox.report();
+    assert_eq!((report["state"].as_str(), number(&report["attempts"])), (Some("paused"), 1));
+    sandbox.sh("loopwarden resume last");
+    sandbox.read("after");
+    assert!(finish(&mut run).success());
+}
