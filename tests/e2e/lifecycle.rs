@@ -187,3 +187,22 @@ fn no_kill_at_any_moment_gives_a_good_outcome_without_verification() {
     }
     println!("{outcomes:?}");
 }
+
+#[test]
+fn an_agent_stopped_in_a_run_with_no_terminal_keeps_its_deadline() {
+    let sandbox = Sandbox::new();
+    let mut run =
+        sandbox.script("exec setsid -w loopwarden run --set run.deadline=1s -- sh -c 'kill -STOP $$'").spawn().unwrap();
+    assert_eq!(finish(&mut run).code(), Some(124));
+    assert_eq!(column(&sandbox.report()["incidents"], "kind"), ["needs_human", "deadline"]);
+}
+
+#[test]
+fn a_retry_that_the_run_could_not_carry_out_leaves_its_verification_alone() {
+    let sandbox = Sandbox::with_policy(&format!("[[verify]]\ncommand = 'echo >checking; {UNTIL_GO}'"));
+    let mut run = sandbox.start("", "", "");
+    sandbox.read("checking");
+    assert_has(text(&sandbox.loopwarden("retry last").stderr), "cannot start its agent again");
+    sandbox.write("go", "");
+    assert!(finish(&mut run).success());
+}

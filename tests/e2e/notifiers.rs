@@ -168,3 +168,28 @@ fn telegram_answers_count_once_and_only_from_allowed_senders() {
     assert_has(&eventually("both answers", || sent.lock().unwrap().get(2).cloned())["text"], "answered already");
     assert_eq!(sandbox.read("told"), "A person says: go on");
 }
+
+#[test]
+fn notifiers_that_are_written_alike_and_lead_to_different_places_each_hear_once() {
+    let receivers = [Receiver::start(), Receiver::start()];
+    let notifiers =
+        "[[notify]]\nkind = 'webhook'\nurl = { env = 'HOOK' }\n[[notify]]\nkind = 'command'\ncommand = 'sh notify'";
+    let sandbox = Sandbox::with_policy(&format!("[run]\ndeliver_before_exit = true\n{notifiers}"));
+    let start = |(project, task): (usize, &str)| {
+        sandbox.write(&format!("{project}/notify"), "echo >>told");
+        let mut command = sandbox.supervised(&format!("--task {task}"), "exec sleep 600");
+        let run = command
+            .current_dir(sandbox.work.join(project.to_string()))
+            .env("HOOK", &receivers[project].url)
+            .spawn()
+            .unwrap();
+        sandbox.run_when(task, "its start", |run| run["attempts"] == 1);
+        run
+    };
+    for mut run in [(0, "a"), (1, "b"), (1, "c")].map(start) {
+        signal(run.id().cast_signed(), Signal::SIGTERM);
+        finish(&mut run);
+    }
+    assert_eq!(receivers.each_ref().map(|receiver| receiver.requests().len()), [1, 1]);
+    assert_eq!(sandbox.sh("cat 0/told 1/told | wc -l"), "2");
+}

@@ -24,6 +24,7 @@ impl Engine {
             *until = self.clock.now() + self.policy.escalate.wait.0.unwrap_or_default();
         }
         self.actions.push(Action::Thaw);
+        self.actions.extend(self.started.held.take());
         self.on_admitted();
     }
 
@@ -43,9 +44,12 @@ impl Engine {
         self.clock.halt = None;
         self.resumed_at = self.clock.active();
         self.resolve(&Topic::Suspended);
-        if self.phase.is_agent_live() && self.pause_request.take().is_some() && self.started.work.is_none() {
-            // The run may have been admitted during the pause.
-            self.on_admitted();
+        if self.phase.is_agent_live() && self.pause_request.take().is_some() {
+            self.actions.extend(self.started.held.take());
+            // With no wait left, the run was admitted during the pause.
+            if self.started.work.is_none() {
+                self.on_admitted();
+            }
         }
         if matches!(self.phase, Phase::FollowUp(_, FollowUp::Frozen(_))) {
             self.enter(Phase::Running);

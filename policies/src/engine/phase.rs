@@ -70,6 +70,8 @@ pub enum FollowUp {
 #[derive(Default)]
 pub struct Started {
     pub work: Option<Cancellable>,
+    /// The request for `work`, while a pause holds it back.
+    pub held: Option<Action>,
     pub has_frozen: bool,
 }
 
@@ -108,7 +110,7 @@ impl Phase {
 impl Engine {
     /// Changes the phase, and cancels what the old phase had started.
     pub(super) fn enter(&mut self, phase: Phase) {
-        let Started { work, has_frozen } = std::mem::take(&mut self.started);
+        let Started { work, has_frozen, .. } = std::mem::take(&mut self.started);
         if let Some(work) = work {
             self.verification.has_unverified_changes |= work == Cancellable::Verification;
             self.actions.push(Action::Cancel { work });
@@ -141,7 +143,11 @@ impl Engine {
     /// Asks the keeper for work that lasts only as long as the current phase.
     pub(super) fn begin(&mut self, work: Cancellable, action: Action) {
         self.started.work = Some(work);
-        self.actions.push(action);
+        if self.pause_request.is_some() && work != Cancellable::Admission {
+            self.started.held = Some(action);
+        } else {
+            self.actions.push(action);
+        }
     }
 
     /// Freezes the run's processes for as long as the current phase lasts.

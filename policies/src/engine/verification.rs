@@ -87,10 +87,10 @@ impl Engine {
         } else if self.mode != Mode::Enforce {
             self.close_interrupted(verdict);
         } else if let Some(interruption) = interruption {
-            if self.needs_verification() {
-                self.close_interrupted(verdicts::unchecked(verdict, interruption));
-            } else if verdict.outcome.is_success() {
+            if verdict.outcome.is_success() && !self.needs_verification() {
                 self.accept(Outcome::Done, false);
+            } else if self.has_checks() {
+                self.close_interrupted(verdicts::unchecked(verdict, interruption));
             } else {
                 self.close_interrupted(verdict);
             }

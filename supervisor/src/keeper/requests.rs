@@ -8,7 +8,7 @@ use crate::ipc::control::{Reply, Request};
 use crate::ipc::framing;
 use crate::os::signals::ReceivedSignal;
 use loopwarden_model::text::excerpt;
-use loopwarden_model::{AgentId, Observation, Process, SensitiveText};
+use loopwarden_model::{AgentId, Answer, Observation, Process, SensitiveText};
 use loopwarden_probes::excerpts::sensitive;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -47,6 +47,10 @@ impl EventLoop {
     /// The command has taken effect by the time that its sender gets the reply.
     fn take_command(&mut self, command: Observation) -> Reply {
         self.run.recorder.engine.refusal(&command).map_or(Ok(()), Err)?;
+        let is_reply = matches!(command, Observation::Answered { answer: Answer::Reply(_), .. });
+        if is_reply && self.agent.is_none() && self.streams.is_none() {
+            return Err("this run cannot start its agent again; wait for it to end, and then try again".to_owned());
+        }
         self.is_hurried |= matches!(command, Observation::StopRequested { .. });
         let is_resume = command == Observation::ResumeRequested;
         self.observe(command);

@@ -52,6 +52,7 @@ pub const END_WATCH: &[Step] = &[
 
 pub const CLOSE: &[Step] = &[
     wait_for_helper,
+    |keeper| Wait::for_work(Work::Checkpoint, git_time(keeper)),
     |keeper| {
         keeper.streams = None;
         end_output_unless_kept(keeper)

@@ -7,7 +7,8 @@ use super::process::pause::Pause;
 use crate::checkpoint::SaveTrigger;
 use crate::os::signals::{self, ReceivedSignal};
 use loopwarden_model::Observation;
-use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM};
+use loopwarden_probes::processes::Entry;
+use nix::libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGTSTP};
 use rustix::process::WaitStatus;
 use std::time::{Duration, Instant};
 
@@ -65,9 +66,16 @@ impl EventLoop {
             self.unreported_exit = Some((ending, Instant::now() + LONGEST_DELAY));
         } else if let Some(signal) = status.stopping_signal() {
             let guard = self.guard.as_ref().filter(|_| !self.run.opening.detached);
-            if self.pause.is_none() && is_live && guard.is_none_or(|guard| agent.stopped(signal, &self.origin, guard)) {
+            // A stop that our own pause caused may be reported after that pause has ended.
+            let is_stopped = Entry::find(agent.id).is_some_and(|agent| agent.is_stopped);
+            if self.pause.is_none()
+                && is_live
+                && is_stopped
+                && guard.is_none_or(|guard| agent.stopped(signal, &self.origin, guard))
+            {
                 self.pause = Some(Pause::default());
-                let is_attended = !self.run.opening.detached || self.workers.has_viewer();
+                let has_shell = !self.run.opening.detached && (self.origin.has_terminal || signal == SIGTSTP);
+                let is_attended = has_shell || self.workers.has_viewer();
                 self.observe(Observation::AgentSuspended { signal: signals::name(signal), is_attended });
             }
         } else {

@@ -8,6 +8,7 @@ use crate::store::recorder::Recorder;
 use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
 use loopwarden_policies::{Notifier, Policy};
+use loopwarden_probes::files;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -25,6 +26,8 @@ pub struct Channel {
     /// Where a command runs.
     pub directory: Option<PathBuf>,
     pub fallback_after: Duration,
+    /// The destination by the run's own secrets, which may differ from those in our environment.
+    recorded_destination: Option<u128>,
 }
 
 /// What the keys of `serve`'s own channels begin with.
@@ -38,21 +41,29 @@ impl Channel {
             notifier: notifier.clone(),
             directory: directory.map(Into::into),
             fallback_after: policy.escalate.fallback_after.0,
+            recorded_destination: None,
         };
         policy.notify.0.iter().enumerate().map(channel).collect()
     }
 
-    /// Whether both reach the same person. If a secret is not known, the notifiers as written must stand in for it.
+    /// A digest of where messages go. A command that names a file in its directory differs from project to project.
+    fn destination(&self) -> Option<u128> {
+        let (notifier, credentials) = (&self.notifier, self.credentials.as_ref().ok()?);
+        let words = credentials.command.as_deref().and_then(shlex::split).unwrap_or_default();
+        let scripts =
+            words.iter().filter_map(|word| Some(self.directory.as_ref()?.join(word))).filter(|path| path.is_file());
+        let scripts: Vec<_> = scripts.map(|path| path.display().to_string()).collect();
+        let parts =
+            (credentials, scripts, notifier.kind.to_string(), &notifier.to, &notifier.channel, &notifier.session_key);
+        Some(xxhash_rust::xxh3::xxh3_128(&serde_json::to_vec(&parts).ok()?))
+    }
+
+    /// Whether both reach the same person. If that is not known, notifiers that are written alike do.
     pub fn has_same_destination(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.notifier, &other.notifier);
-        match (&self.credentials, &other.credentials) {
-            (Ok(credentials), Ok(others)) => {
-                credentials == others
-                    && (ours.kind, &ours.to, &ours.channel, &ours.session_key)
-                        == (theirs.kind, &theirs.to, &theirs.channel, &theirs.session_key)
-            }
-            (Err(_), _) | (_, Err(_)) => ours == theirs,
-        }
+        let destination = |channel: &Self| channel.recorded_destination.or_else(|| channel.destination());
+        destination(self)
+            .zip(destination(other))
+            .map_or(self.notifier == other.notifier, |(ours, theirs)| ours == theirs)
     }
 }
 
@@ -73,7 +84,12 @@ fn read_run_channels(home: &Home, run: &RunId, policy: &Policy) -> Vec<Channel> 
         return Vec::new();
     }
     let directory = journal::opening(&home.journal(run)).ok().map(|opening| opening.directory.0);
-    Channel::all(policy, "run", directory.as_deref())
+    let mut channels = Channel::all(policy, "run", directory.as_deref());
+    let recorded: Vec<_> = files::read_json(&home.destinations(run)).unwrap_or_default();
+    for (channel, destination) in channels.iter_mut().zip(recorded) {
+        channel.recorded_destination = destination;
+    }
+    channels
 }
 
 impl ChannelRegistry {
@@ -89,6 +105,12 @@ impl ChannelRegistry {
             if let Some(credentials) = credentials {
                 channel.credentials = Ok(credentials);
             }
+        }
+        if !channels.is_empty() {
+            let _ = files::replace_json(
+                &home.destinations(run),
+                &channels.iter().map(Channel::destination).collect::<Vec<_>>(),
+            );
         }
         self.forget_old_runs(home);
         lock(&self.0).runs.insert(run.clone(), (Instant::now(), channels));

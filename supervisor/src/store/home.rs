@@ -124,6 +124,11 @@ impl Home {
         self.path(Folder::Runs, id).join("payload")
     }
 
+    /// Digests of where the run's notifiers lead, for senders that do not have its secrets.
+    pub fn destinations(&self, id: &RunId) -> PathBuf {
+        self.path(Folder::Runs, id).join("destinations.json")
+    }
+
     /// Where a payload waits for its run, under that run's id.
     pub fn payloads(&self) -> PathBuf {
         self.state.join("payloads")

@@ -10,6 +10,7 @@ const SOONEST_AGAIN: Duration = Duration::from_secs(10);
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Routine {
     Evidence,
+    ChangedFiles,
     Work,
     Activity(Option<AgentId>),
     Peak,
@@ -71,6 +72,7 @@ impl Thinning {
                 return None;
             }
             Entry::Observed(Observation::EvidenceSeen { commit: None, .. }) => Routine::Evidence,
+            Entry::Observed(Observation::FilesChanged { .. }) => Routine::ChangedFiles,
             Entry::Observed(Observation::WorkSeen { .. }) => Routine::Work,
             Entry::Observed(Observation::ActivityChanged { agent, .. }) => Routine::Activity(agent.clone()),
             Entry::Observed(Observation::ResourcesMeasured(reading)) if reading.memory > self.peak_memory => {
@@ -87,7 +89,7 @@ impl Thinning {
                 }
                 Routine::Busy(agent.clone())
             }
-            _ => return Some(entry),
+            Entry::Opened(_) | Entry::Observed(_) | Entry::Decided(_) | Entry::Closed(_) => return Some(entry),
         };
         self.held.insert(kind, entry);
         None

@@ -70,7 +70,7 @@ impl World {
         let starts_helper = matches!(action, Action::Verify | Action::AskMediator { .. });
         if gives_work || starts_helper {
             self.require(!self.truth.must_end && !self.truth.is_closed, "something starts after a stop or a signal");
-            self.require(!gives_work || !self.truth.is_paused, "the agent is given work during a pause");
+            self.require(!self.truth.is_paused, "something starts during a pause");
         }
         if gives_work || starts_helper || *action == Action::Close {
             let has_helper =
@@ -101,7 +101,7 @@ impl World {
             let is_verified = verdict.outcome == Outcome::Verified && truth.verified_version == Some(truth.version);
             self.require(is_verified, "a good outcome or status without a verification of the final files");
         }
-        if verdict.outcome.is_success() {
+        if verdict.outcome.is_success() || verdict.exit == Ending::Code(0) {
             self.require(!policy.limits_paths() || !truth.has_unapproved_breach, "a good outcome in spite of a breach");
             self.require(policy.scope.autonomy != Autonomy::Draft || truth.has_approval, "a draft passes unapproved");
         }

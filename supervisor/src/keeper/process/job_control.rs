@@ -20,6 +20,8 @@ pub struct Origin {
     pub guard: ProcessId,
     pub group: Pid,
     leads_session: bool,
+    /// We have a controlling terminal, in its foreground or not.
+    pub has_terminal: bool,
     /// The terminal and its modes, if our group holds it and it is both our input and our output.
     terminal: Option<(File, nix::libc::termios)>,
 }
@@ -32,6 +34,7 @@ impl Origin {
         Self {
             guard: crate::keeper::own_process(),
             group: getpgrp(),
+            has_terminal: File::open("/dev/tty").is_ok(),
             leads_session: getsid(None) == Ok(Pid::this()),
             terminal,
         }

@@ -46,7 +46,7 @@ fn fetch(helper: &HelperRun, settings: &MediatorSettings, message: &Message) -> 
         body,
         key.as_deref(),
     );
-    crate::runtime()?.block_on(async {
+    let fetched = async {
         let explain = |error| anyhow::anyhow!(web::explain(error));
         let (mut response, mut answer) = (request.send().await.map_err(explain)?, Vec::new());
         ensure!(response.status().is_success(), "it answered {}", response.status());
@@ -55,6 +55,15 @@ fn fetch(helper: &HelperRun, settings: &MediatorSettings, message: &Message) -> 
             ensure!(answer.len() <= LONGEST_ANSWER, "its answer is over 128 KiB");
         }
         Ok(answer)
+    };
+    let cancelled = async {
+        while !helper.is_cancelled() {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
+        bail!("it was cancelled")
+    };
+    crate::runtime()?.block_on(async {
+        tokio::select! { answer = fetched => answer, error = cancelled => error }
     })
 }
 
