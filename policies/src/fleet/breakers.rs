@@ -28,6 +28,11 @@ pub fn of_account(account: &str) -> String {
     format!("provider:{account}")
 }
 
+/// An incident's topic is its breaker's name, and for a spent quota or lost login also a second line.
+fn of_topic(topic: &str) -> &str {
+    topic.split('\n').next().unwrap_or_default()
+}
+
 pub fn covering(member: &Member) -> [String; 3] {
     [of_account(&member.account), of_command(member), of_task(member)]
 }
@@ -198,7 +203,9 @@ impl Trip {
 impl Fleet {
     /// Returns whether the breaker existed.
     pub fn reset_breaker(&mut self, name: &str) -> bool {
-        self.memory.raised.entry(name.to_owned()).and_modify(|until| *until = self.now);
+        for (_, until) in self.memory.raised.iter_mut().filter(|(topic, _)| of_topic(topic) == name) {
+            *until = self.now;
+        }
         self.memory.breakers.0.remove(name).is_some()
     }
 
@@ -313,7 +320,7 @@ impl Fleet {
             breaker.open.is_some() || now < breaker.forget_at
         });
         for (topic, until) in memory.raised.iter_mut().filter(|(_, until)| **until == Timestamp::MAX) {
-            if memory.breakers.is_closed(topic.split('\n').next().unwrap_or_default()) {
+            if memory.breakers.is_closed(of_topic(topic)) {
                 *until = now + SETTLES_IN;
             }
         }

@@ -255,3 +255,18 @@ fn what_other_releases_read_keeps_its_field_names() {
         assert_eq!(serde_json::json!(fleet.memory.breakers.report(at(second)))[0]["state"], state);
     }
 }
+
+#[test]
+fn resetting_a_breaker_clears_all_its_incidents_at_once() {
+    for (kind, incident) in [(ProviderErrorKind::QuotaSpent, "quota"), (ProviderErrorKind::LoginLost, "login")] {
+        let mut harness = Harness::new("breaker.provider_errors=1");
+        let refusal = |account: &str, kind| RunMessage::ProviderErrorRecalled {
+            account: account.to_owned(),
+            said: trouble(kind, Some(500)),
+        };
+        harness.launch(1, "a").send(1, refusal("work", ProviderErrorKind::Throttled)).send(1, refusal("work", kind));
+        harness.send(1, refusal("work-2", kind));
+        assert!(harness.fleet.reset_breaker("provider:work"));
+        assert_eq!(harness.until(1).incidents(), ["throttled", incident, incident, "cleared", "cleared"]);
+    }
+}
