@@ -71,12 +71,8 @@ impl Changes {
         let status = worktree::status(&self.worktree, deadline)?;
         let uncommitted =
             status.changes.into_iter().map(|change| change.path).filter(|path| !self.preexisting.contains_key(path));
-        let altered = self
-            .preexisting
-            .iter()
-            .filter(|(path, digest)| self.digest(path) != **digest)
-            .map(|(path, _)| path.clone());
-        let mut paths: BTreeSet<_> = uncommitted.chain(altered).collect();
+        let altered = self.preexisting.iter().filter(|(path, digest)| self.digest(path) != **digest);
+        let mut paths: BTreeSet<_> = uncommitted.chain(altered.map(|(path, _)| path.clone())).collect();
         if let Some(head) = status.head.as_ref().filter(|_| status.head != self.base) {
             // Read each commit, since a reverted change stays in the history, and the net diff, since a reset adds no
             // commit.
@@ -87,12 +83,8 @@ impl Changes {
                 let mut git = worktree::git(&self.worktree);
                 let listing =
                     command::output(git.args(query).args(["--name-only", "--no-renames", "-z", "--"]), b"", deadline)?;
-                paths.extend(
-                    listing
-                        .split(|byte| *byte == 0)
-                        .filter(|name| !name.is_empty())
-                        .map(|name| OsStr::from_bytes(name).into()),
-                );
+                let names = listing.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+                paths.extend(names.map(|name| OsStr::from_bytes(name).into()));
             }
         }
         paths.retain(|path| !self.excluded.iter().any(|excluded| self.worktree.join(path).starts_with(excluded)));

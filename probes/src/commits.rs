@@ -27,15 +27,12 @@ pub fn made_since(repository: &Repository, mark: &mut u64) -> Vec<Commit> {
     });
     *mark += bytes.len() as u64;
     let commit = |line: &str| {
-        let (ids, (operation, subject)) =
-            line.split_once('\t').and_then(|(ids, what)| Some((ids, what.split_once(": ")?)))?;
+        let (ids, message) = line.split_once('\t')?;
+        let (operation, subject) = message.split_once(": ")?;
         let [before, id] = ids.split(' ').take(2).collect::<Vec<_>>()[..] else { return None };
         let amends = operation.ends_with("(amend)").then(|| before.to_owned());
-        ["commit", "cherry-pick", "revert"].iter().any(|kind| operation.starts_with(kind)).then(|| Commit {
-            id: id.to_owned(),
-            subject: redact::quote(subject, 120),
-            amends,
-        })
+        let is_commit = ["commit", "cherry-pick", "revert"].iter().any(|kind| operation.starts_with(kind));
+        is_commit.then(|| Commit { id: id.to_owned(), subject: redact::quote(subject, 120), amends })
     };
     String::from_utf8_lossy(&bytes).lines().filter_map(commit).collect()
 }

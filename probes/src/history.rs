@@ -59,12 +59,8 @@ impl History {
     }
 
     /// `present` yields digests of the state that this run starts in. Anything new there is reason to try again.
-    pub fn recall(
-        &self,
-        runs_with_nothing_new: u32,
-        present: impl FnOnce() -> Option<Vec<u64>>,
-    ) -> Option<Observation> {
-        let stored = Some(self.load()).filter(|stored| stored.runs_with_nothing_new >= runs_with_nothing_new)?;
+    pub fn recall(&self, min_runs: u32, present: impl FnOnce() -> Option<Vec<u64>>) -> Option<Observation> {
+        let stored = Some(self.load()).filter(|stored| stored.runs_with_nothing_new >= min_runs)?;
         let spent = stored.last_ended.duration_since(stored.nothing_new_since).unsigned_abs();
         let is_known = present()?.iter().all(|digest| stored.digests.contains(digest));
         is_known.then_some(Observation::TaskRecalled { runs_with_nothing_new: stored.runs_with_nothing_new, spent })
@@ -77,11 +73,8 @@ impl History {
         let is_unknown = digests.is_none();
         let all_digests = digests.unwrap_or_default().0.into_iter().chain(state.iter().copied());
         stored.digests.extend(all_digests.filter(|digest| !known.contains(digest)));
-        stored.runs_with_nothing_new = if is_unknown || stored.digests.len() > known.len() {
-            0
-        } else {
-            stored.runs_with_nothing_new.saturating_add(1)
-        };
+        let may_be_new = is_unknown || stored.digests.len() > known.len();
+        stored.runs_with_nothing_new = if may_be_new { 0 } else { stored.runs_with_nothing_new.saturating_add(1) };
         if stored.runs_with_nothing_new <= 1 {
             stored.nothing_new_since = self.started;
         }

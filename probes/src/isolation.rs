@@ -7,47 +7,29 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Probe {
-    Processes,
-    Agents,
-    Adapter,
-    Activity,
-    Steps,
-    StepsFile,
-    RiskyCommands,
-    Exchanges,
-    Screen,
-    Typing,
-    Output,
-    Work,
-    Resources,
-    Files,
-    History,
-    Forensics,
+pub struct Probe {
+    /// Whether its reading could show that an agent is at work.
+    is_evidence: bool,
+    subject: &'static str,
 }
 
 impl Probe {
-    /// What it reads, and whether that could show that an agent is at work.
-    fn describe(self) -> (&'static str, bool) {
-        match self {
-            Self::Processes => ("the process tree", true),
-            Self::Agents => ("the list of agents", true),
-            Self::Adapter => ("the agent's transcript", true),
-            Self::Activity => ("what the agent is doing", true),
-            Self::Steps => ("a step or model call", true),
-            Self::StepsFile => ("LOOPWARDEN_STEPS", true),
-            Self::RiskyCommands => ("commands for risk.commands", false),
-            Self::Exchanges => ("a call through the gateway", true),
-            Self::Screen => ("the screen", true),
-            Self::Typing => ("the agent's prompt", false),
-            Self::Output => ("the output", true),
-            Self::Work => ("processor, disk and network use", true),
-            Self::Resources => ("memory use and process counts", false),
-            Self::Files => ("changes to the worktree", true),
-            Self::History => ("the task's history", false),
-            Self::Forensics => ("the causes of a failure", false),
-        }
-    }
+    pub const PROCESSES: Self = Self { subject: "the process tree", is_evidence: true };
+    pub const AGENTS: Self = Self { subject: "the list of agents", is_evidence: true };
+    pub const ADAPTER: Self = Self { subject: "the agent's transcript", is_evidence: true };
+    pub const ACTIVITY: Self = Self { subject: "what the agent is doing", is_evidence: true };
+    pub const STEPS: Self = Self { subject: "a step or model call", is_evidence: true };
+    pub const STEPS_FILE: Self = Self { subject: "LOOPWARDEN_STEPS", is_evidence: true };
+    pub const RISKY_COMMANDS: Self = Self { subject: "commands for risk.commands", is_evidence: false };
+    pub const EXCHANGES: Self = Self { subject: "a call through the gateway", is_evidence: true };
+    pub const SCREEN: Self = Self { subject: "the screen", is_evidence: true };
+    pub const TYPING: Self = Self { subject: "the agent's prompt", is_evidence: false };
+    pub const OUTPUT: Self = Self { subject: "the output", is_evidence: true };
+    pub const WORK: Self = Self { subject: "processor, disk and network use", is_evidence: true };
+    pub const RESOURCES: Self = Self { subject: "memory use and process counts", is_evidence: false };
+    pub const FILES: Self = Self { subject: "changes to the worktree", is_evidence: true };
+    pub const HISTORY: Self = Self { subject: "the task's history", is_evidence: false };
+    pub const FORENSICS: Self = Self { subject: "the causes of a failure", is_evidence: false };
 }
 
 struct Caught {
@@ -117,7 +99,7 @@ impl Panics {
             let is_first = !std::mem::replace(&mut caught.is_reported, true);
             let is_repeat = is_thorough && std::mem::take(&mut caught.is_since_thorough_look);
             if is_first || is_repeat {
-                let (subject, is_evidence) = probe.describe();
+                let Probe { subject, is_evidence } = *probe;
                 let reason =
                     format!("cannot read {subject}: loopwarden has a bug at {}; please report it", caught.location);
                 // The engine keeps a timer for each agent, and a missed reading restarts only the timer that it names.

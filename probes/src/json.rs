@@ -29,22 +29,14 @@ pub fn items(list: &Value) -> &[Value] {
 
 /// Content is a string or a list of blocks. A block with no text, such as an image, counts by its JSON.
 pub fn content_text(content: &Value) -> String {
-    match content.as_array() {
-        Some(blocks) => {
-            blocks.iter().map(|block| text(block.get("text").unwrap_or(block))).collect::<Vec<_>>().join("\n")
-        }
-        None => text(content),
-    }
+    let Some(blocks) = content.as_array() else { return text(content) };
+    blocks.iter().map(|block| text(block.get("text").unwrap_or(block))).collect::<Vec<_>>().join("\n")
 }
 
 /// For a shell call, only the command, since the model rewords the description each time.
 pub fn input_text(input: &Value) -> String {
     let is_shell_field =
         |key: &String| matches!(&**key, "command" | "description" | "timeout" | "run_in_background" | "is_background");
-    match input["command"].as_str() {
-        Some(command) if input.as_object().is_some_and(|fields| fields.keys().all(is_shell_field)) => {
-            command.to_owned()
-        }
-        _ => text(input),
-    }
+    let is_shell_call = input.as_object().is_some_and(|fields| fields.keys().all(is_shell_field));
+    text(if is_shell_call && input["command"].is_string() { &input["command"] } else { input })
 }

@@ -27,10 +27,8 @@ pub fn session(variable: &dyn Fn(&str) -> Option<String>) -> Option<Session> {
 pub fn task(session: &Session, directory: &Path, repository: Option<&Repository>) -> String {
     let Some(issue) = &session.issue else {
         let mark = repository.map_or(directory.to_owned(), |repository| repository.worktree.join(".git"));
-        let made = mark
-            .metadata()
-            .ok()
-            .and_then(|found| found.created().ok().or_else(|| found.modified().ok().filter(|_| found.is_file())));
+        let found = mark.metadata().ok();
+        let made = found.and_then(|found| found.created().ok().or(found.modified().ok().filter(|_| found.is_file())));
         return format!("{}@{}", session.name, short_digest(format!("{} {made:?}", mark.display()).as_bytes()));
     };
     format!("{}#{}", session.name, issue.trim_start_matches('#'))
@@ -104,11 +102,9 @@ impl Record {
     fn is_run_by(&self, process: &Entry) -> bool {
         let program = process.program();
         let harness = self.fields["agent"].as_str().or(self.fields["harness"].as_str());
-        let is_elsewhere = self
-            .folder
-            .as_ref()
-            .zip(process.variable("AO_DATA_DIR"))
-            .is_some_and(|(folder, theirs)| folder.canonicalize().ok() != Path::new(&theirs).canonicalize().ok());
+        let folders = self.folder.as_ref().zip(process.variable("AO_DATA_DIR"));
+        let is_elsewhere =
+            folders.is_some_and(|(ours, theirs)| ours.canonicalize().ok() != fs::canonicalize(theirs).ok());
         let is_named =
             |harness: &str| program.file_name().is_some_and(|name| name.to_string_lossy().starts_with(harness));
         !is_elsewhere && (agents::kind_of(&program) != AgentKind::Custom || harness.is_some_and(is_named))
@@ -121,20 +117,14 @@ pub fn list(home: &Path, get: HttpGet) -> Result<Vec<Listed>> {
         daemon_sessions(home, get).context("cannot get the sessions from Agent Orchestrator's daemon")?;
     let records: Vec<_> = stored_sessions(home).chain(daemon_sessions).filter(Record::should_have_an_agent).collect();
     let member = |process: Entry| Some((session(&|name| process.variable(name)?.into_string().ok())?.name, process));
-    let members: Vec<_> = processes::all()
-        .take_while(|_| !records.is_empty())
-        .filter(|process| !process.is_zombie)
-        .filter_map(member)
-        .collect();
+    let live = processes::all().take_while(|_| !records.is_empty()).filter(|process| !process.is_zombie);
+    let members: Vec<_> = live.filter_map(member).collect();
     let judge = |record: &Record| {
-        let agent = members
-            .iter()
-            .find(|(name, process)| *name == record.name && record.is_run_by(process))
-            .map(|(_, process)| process);
+        let member = members.iter().find(|(name, process)| *name == record.name && record.is_run_by(process));
+        let agent = member.map(|(_, process)| process);
         let run = agent.and_then(|agent| agent.variable("LOOPWARDEN_RUN")?.into_string().ok());
-        let began = ["restoredAt", "createdAt"]
-            .into_iter()
-            .find_map(|key| record.fields[key].as_str()?.parse::<Timestamp>().ok());
+        let time = |key: &str| record.fields[key].as_str()?.parse::<Timestamp>().ok();
+        let began = time("restoredAt").or_else(|| time("createdAt"));
         let state = match (agent, &run) {
             (Some(_), Some(_)) => SessionState::Supervised,
             (Some(_), None) => SessionState::Bypassed,

@@ -13,9 +13,8 @@ type Hunks = BTreeMap<String, Vec<Range<u64>>>;
 const EXCLUDED_FILES: [&str; 4] = [":!*.lock", ":!*-lock.*", ":!*go.sum", ":(exclude,icase)*changelog*"];
 
 fn git(worktree: &Path, arguments: &[&str], deadline: Instant) -> Option<String> {
-    let output =
-        command::output(worktree::git(worktree).args(["-c", "core.quotePath=false"]).args(arguments), b"", deadline)
-            .ok()?;
+    let mut git = worktree::git(worktree);
+    let output = command::output(git.args(["-c", "core.quotePath=false"]).args(arguments), b"", deadline).ok()?;
     Some(String::from_utf8_lossy(&output).trim_end().to_owned())
 }
 
@@ -33,11 +32,8 @@ pub fn read_hunks(diff: &str) -> Hunks {
         } else if let Some(old) = line.strip_prefix("@@ -").and_then(|rest| rest.split(' ').next()) {
             let (start, count) = old.split_once(',').unwrap_or((old, "1"));
             let [start, count] = [start, count].map(|number| 2 * u64::from(number.parse::<u32>().unwrap_or_default()));
-            hunks.entry(file.to_owned()).or_default().push(if count == 0 {
-                start + 1..start + 2
-            } else {
-                start..start + count - 1
-            });
+            let range = if count == 0 { start + 1..start + 2 } else { start..start + count - 1 };
+            hunks.entry(file.to_owned()).or_default().push(range);
         }
     }
     hunks
@@ -45,11 +41,8 @@ pub fn read_hunks(diff: &str) -> Hunks {
 
 /// Each overlapping pair, as indexes into `worktrees`, with the first file and line that both change.
 pub fn find(worktrees: &[&Path], deadline: Instant) -> Vec<(usize, usize, String)> {
-    let heads: Vec<_> = worktrees
-        .iter()
-        .enumerate()
-        .filter_map(|(place, path)| Some((place, git(path, &["rev-parse", "HEAD"], deadline)?)))
-        .collect();
+    let head_of = |place: usize| Some((place, git(worktrees[place], &["rev-parse", "HEAD"], deadline)?));
+    let heads: Vec<_> = (0..worktrees.len()).filter_map(head_of).collect();
     let base = |heads: &[&str]| git(worktrees[0], &[&["merge-base", "--octopus"], heads].concat(), deadline);
     let oldest = base(&heads.iter().map(|(_, head)| &**head).collect::<Vec<_>>());
     let (mut bases, mut changes, mut found) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
@@ -69,14 +62,10 @@ pub fn find(worktrees: &[&Path], deadline: Instant) -> Vec<(usize, usize, String
         };
         let theirs = since(base, *other);
         let overlap = since(base, *one).into_iter().find_map(|(file, ours)| {
-            let overlaps = |range_here: &&Range<u64>| {
-                theirs
-                    .get(&file)
-                    .into_iter()
-                    .flatten()
-                    .any(|range| range_here.start < range.end && range.start < range_here.end)
-            };
-            ours.iter().find(overlaps).map(|range_here| format!("{file}:{}", range_here.start.div_ceil(2)))
+            let theirs = theirs.get(&file)?;
+            let overlaps =
+                |own: &&Range<u64>| theirs.iter().any(|range| own.start < range.end && range.start < own.end);
+            ours.iter().find(overlaps).map(|own| format!("{file}:{}", own.start.div_ceil(2)))
         });
         found.extend(overlap.map(|place| (*one, *other, place)));
     }

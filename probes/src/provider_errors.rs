@@ -47,10 +47,8 @@ pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<Prov
         None if has(&["overloaded", "high demand"]) => ProviderErrorKind::Overloaded,
         _ => return None,
     };
-    Some(ProviderError {
-        kind,
-        until: reset_from_fields(error, now).or_else(|| reset_from_clock_time(error, now, TimeZone::system())),
-    })
+    let until = reset_from_fields(error, now).or_else(|| reset_from_clock_time(error, now, TimeZone::system()));
+    Some(ProviderError { kind, until })
 }
 
 fn reset_from_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
@@ -84,9 +82,8 @@ fn reset_from_clock_time(error: &str, now: Timestamp, local: TimeZone) -> Option
         None => [Some(today), today.tomorrow().ok()],
     };
     let moments = days.into_iter().filter_map(|day| zone.to_timestamp(day?.to_datetime(time)).ok());
-    moments
-        .map(|moment| moment + SignedDuration::from_mins(1))
-        .find(|moment| *moment + SignedDuration::from_mins(5) > now)
+    let mut resets = moments.map(|moment| moment + SignedDuration::from_mins(1));
+    resets.find(|reset| *reset + SignedDuration::from_mins(5) > now)
 }
 
 #[cfg(test)]

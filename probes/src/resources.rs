@@ -53,12 +53,8 @@ impl ResourceMeter {
         let differs = |one: u64, other: u64, least: u64| one.abs_diff(other) > least.max(one.min(other) / 10);
         let written = |reading: &Resources| reading.branches.iter().map(|branch| branch.written).sum();
         let leftovers = |reading: &Resources| {
-            reading
-                .branches
-                .iter()
-                .filter(|branch| branch.role == BranchRole::Leftover)
-                .map(|branch| branch.process)
-                .collect::<Vec<_>>()
+            let leftovers = reading.branches.iter().filter(|branch| branch.role == BranchRole::Leftover);
+            leftovers.map(|branch| branch.process).collect::<Vec<_>>()
         };
         let is_news = self.reported.as_ref().is_none_or(|(at, last)| {
             differs(now.memory, last.memory, 16 << 20)
@@ -105,13 +101,11 @@ impl ResourceMeter {
             if let Some(role) = self.role(process, tree.get(process.parent), &agent_pids, agents) {
                 let terminal =
                     process.descriptor(0).filter(|device| is_terminal(device) && Some(device) != own_terminal.as_ref());
-                let command = process.command();
-                let terminal = terminal.map(|device| device.display().to_string());
                 branch_of.insert(process.id.pid, branches.len());
                 command_lines.push(process.arguments());
                 branches.push(Branch {
                     process: process.id,
-                    command,
+                    command: process.command(),
                     role,
                     age: process.age(),
                     memory: 0,
@@ -119,7 +113,7 @@ impl ResourceMeter {
                     copies: 1,
                     written: 0,
                     file: None,
-                    terminal,
+                    terminal: terminal.map(|device| device.display().to_string()),
                 });
             }
             let Some(index) = branch_of.get(&process.id.pid).or(branch_of.get(&process.parent)).copied() else {
@@ -134,10 +128,10 @@ impl ResourceMeter {
                 let stored = process.io().filter(|_| branch.role != BranchRole::Agent).map_or(0, |io| io.stored);
                 let grown = self.most_grown(process, &earlier_sizes);
                 branch.written += stored.max(grown.as_ref().map_or(0, |(growth, _)| *growth));
-                let free = |file: &PathBuf| {
-                    rustix::fs::statvfs(file).map_or(0, |filesystem| filesystem.f_bavail * filesystem.f_frsize)
-                };
-                branch.file = grown.map(|(_, file)| (file.display().to_string(), free(&file))).or(branch.file.take());
+                if let Some((_, file)) = grown {
+                    let free = rustix::fs::statvfs(&file).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
+                    branch.file = Some((file.display().to_string(), free));
+                }
             }
         }
         for (branch, line) in branches.iter_mut().zip(&command_lines) {

@@ -37,14 +37,8 @@ impl Screen {
     /// The last lines that hold any words, without the frames drawn around them, top first.
     pub fn bottom_lines(&self, count: usize) -> Vec<&str> {
         let is_frame = |character: char| character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character);
-        let mut lines: Vec<_> = self
-            .lines
-            .iter()
-            .rev()
-            .map(|line| line.trim_matches(is_frame))
-            .filter(|line| !line.is_empty())
-            .take(count)
-            .collect();
+        let unframed = self.lines.iter().map(|line| line.trim_matches(is_frame));
+        let mut lines: Vec<_> = unframed.rev().filter(|line| !line.is_empty()).take(count).collect();
         lines.reverse();
         lines
     }
@@ -62,14 +56,10 @@ impl Screen {
 
     /// Whether the cursor follows one of these prompt signs, and no sign marks a numbered choice.
     pub fn is_at_prompt(&self, signs: &[&str]) -> bool {
-        let is_choice = |line: &&str| {
-            signs
-                .iter()
-                .any(|sign| line.strip_prefix(sign).is_some_and(|rest| rest.trim_start().get(1..3) == Some(". ")))
-        };
-        signs
-            .contains(&self.before_cursor.trim_matches(|character: char| character.is_whitespace() || character == '│'))
-            && !self.bottom_lines(8).iter().any(is_choice)
+        let is_numbered = |rest: &str| rest.trim_start().get(1..3) == Some(". ");
+        let is_choice = |line: &&str| signs.iter().any(|sign| line.strip_prefix(sign).is_some_and(is_numbered));
+        let prompt = self.before_cursor.trim_matches(|character: char| character.is_whitespace() || character == '│');
+        signs.contains(&prompt) && !self.bottom_lines(8).iter().any(is_choice)
     }
 
     /// Whether the cursor stands after a question or a request for a password.
@@ -114,7 +104,7 @@ impl Screens {
     }
 
     pub fn read_own_terminal(&self) -> Option<Screen> {
-        self.panics.catch(Probe::Screen, &self.terminal.as_ref()?.read)
+        self.panics.catch(Probe::SCREEN, &self.terminal.as_ref()?.read)
     }
 
     fn terminal_of(&self, process: &Entry) -> Option<&OwnTerminal> {
@@ -144,7 +134,7 @@ impl Screens {
 
     /// The screen of the first process, which the others draw on too.
     pub fn read(&mut self, processes: &[&Entry]) -> Option<Screen> {
-        self.panics.clone().catch(Probe::Screen, || self.read_terminal_or_pane(processes))?
+        self.panics.clone().catch(Probe::SCREEN, || self.read_terminal_or_pane(processes))?
     }
 
     fn read_terminal_or_pane(&mut self, processes: &[&Entry]) -> Option<Screen> {
@@ -158,10 +148,8 @@ impl Screens {
             return recent.screen.clone();
         }
         let written = processes.iter().filter_map(|process| process.io()?.written).reduce(u64::saturating_add);
-        let is_still = earlier
-            .and_then(|earlier| earlier.written)
-            .zip(written)
-            .is_some_and(|(then, now)| then.abs_diff(now) < MIN_DRAWN_BYTES);
+        let written_before = earlier.and_then(|earlier| earlier.written);
+        let is_still = written_before.zip(written).is_some_and(|(then, now)| then.abs_diff(now) < MIN_DRAWN_BYTES);
         if !is_still || earlier.is_some_and(|earlier| !earlier.is_settled) {
             let screen = capture_pane(processes[0], &device);
             self.panes.insert(device.clone(), Capture { at: Instant::now(), written, is_settled: is_still, screen });
@@ -196,12 +184,9 @@ fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
     let answer = String::from_utf8_lossy(&answer);
     let mut lines = answer.lines();
     let [row, column, tty] = lines.next()?.split(' ').collect::<Vec<_>>()[..] else { return None };
+    let screen = Screen::new(lines.map(str::to_owned).collect(), row.parse().ok()?, column.parse().ok()?);
     // Check the device, since a process can inherit the tmux variables and then leave the pane.
-    (Path::new(tty) == device).then_some(Screen::new(
-        lines.map(str::to_owned).collect(),
-        row.parse().ok()?,
-        column.parse().ok()?,
-    ))
+    (Path::new(tty) == device).then_some(screen)
 }
 
 #[cfg(test)]

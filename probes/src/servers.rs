@@ -31,9 +31,8 @@ pub fn has_clients(server: &Entry) -> Result<bool> {
 /// The path on which a server listens.
 pub fn socket_path(server: &Entry) -> Result<PathBuf> {
     let named = if is_portable() {
-        server
-            .descriptors()
-            .find_map(|(_, target)| Some(format!("/{}", target.to_str()?.strip_prefix("socket:/")?).into()))
+        let path = |target: PathBuf| Some(format!("/{}", target.to_str()?.strip_prefix("socket:/")?).into());
+        server.descriptors().find_map(|(_, target)| path(target))
     } else {
         sockets::held_unix(server)?.into_iter().find_map(|socket| socket.path)
     };
@@ -42,9 +41,8 @@ pub fn socket_path(server: &Entry) -> Result<PathBuf> {
 
 pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
     // The server's own binary is sure to speak its protocol.
-    let mut tmux = Command::new(
-        server.detail("exe").or_else(|| server.executable()).context("cannot find the tmux server's program")?,
-    );
+    let program = server.detail("exe").or_else(|| server.executable());
+    let mut tmux = Command::new(program.context("cannot find the tmux server's program")?);
     tmux.arg("-S").arg(socket_path(server)?);
     tmux.args(["list-panes", "-a", "-F", "#{pane_pid} #{session_id} #{?session_last_attached,attached,never}"]);
     let listing = command::output(&mut tmux, b"", Instant::now() + TMUX_TIMEOUT)?;
@@ -52,9 +50,6 @@ pub fn tmux_panes(server: &Entry) -> Result<Vec<Pane>> {
         let (pid, session) = line.split_once(' ')?;
         Some(Pane { pid: pid.parse().ok()?, is_in_first_session: session == "$0 never" })
     };
-    String::from_utf8_lossy(&listing)
-        .lines()
-        .map(pane)
-        .collect::<Option<_>>()
-        .context("cannot parse tmux's list of panes")
+    let panes: Option<_> = String::from_utf8_lossy(&listing).lines().map(pane).collect();
+    panes.context("cannot parse tmux's list of panes")
 }

@@ -15,7 +15,7 @@ use crate::wire::{Exchange, GatewayCounts};
 use crate::{redact, waiting};
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentId, Evidence, Observation, ProcessId};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -34,12 +34,7 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(
-        directory: &std::path::Path,
-        excluded: Vec<PathBuf>,
-        history: Option<History>,
-        command_digest: u64,
-    ) -> Self {
+    pub fn new(directory: &Path, excluded: Vec<PathBuf>, history: Option<History>, command_digest: u64) -> Self {
         Self { files: Files::new(directory, excluded), history, command_digest }
     }
 
@@ -47,20 +42,19 @@ impl Workspace {
         files.look().ok().and(files.last.as_ref()).map(|fingerprint| fingerprint.digest)
     }
 
-    /// Reports a loop if at least `runs_with_nothing_new` runs in a row found nothing new, and nothing has changed
-    /// since.
-    pub fn recall(&mut self, runs_with_nothing_new: u32) -> Option<Observation> {
+    /// Reports a loop if at least `min_runs` runs in a row found nothing new, and nothing has changed since.
+    pub fn recall(&mut self, min_runs: u32) -> Option<Observation> {
         let history = self.history.as_ref()?;
         let present = || Some(vec![Self::state(&mut self.files)?, self.command_digest]);
         let panics = Panics::default();
-        let recalled = panics.catch(Probe::History, || history.recall(runs_with_nothing_new, present));
+        let recalled = panics.catch(Probe::HISTORY, || history.recall(min_runs, present));
         recalled.unwrap_or_else(|| panics.report(false, &[]).pop())
     }
 
     /// Counts a refused run as one with nothing new, since the loop around it goes on.
     pub fn record_refusal(&self) {
         if let Some(history) = &self.history {
-            Panics::default().catch(Probe::History, || history.record(Some(ResultDigests::default()), &[]));
+            Panics::default().catch(Probe::HISTORY, || history.record(Some(ResultDigests::default()), &[]));
         }
     }
 }
@@ -125,9 +119,7 @@ impl Watch {
             work: WorkMeter::new(setup.command),
             meter: ResourceMeter::new(setup.command, setup.reading_settings),
             last_screen: Vec::new(),
-            window: setup
-                .shortest_patience
-                .map_or(LONGEST_WINDOW, |patience| (patience / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)),
+            window: (setup.shortest_patience.unwrap_or(Duration::MAX) / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW),
             last_activity_at: Instant::now(),
             command_seen_at: None,
             activity: Default::default(),
@@ -154,7 +146,7 @@ impl Watch {
             tree.entries.insert(0, Entry::find(self.command)?);
             Some(tree)
         };
-        self.panics.catch(Probe::Processes, read).flatten().unwrap_or_default()
+        self.panics.catch(Probe::PROCESSES, read).flatten().unwrap_or_default()
     }
 
     /// The reports that are due for probes that have panicked.
@@ -184,10 +176,8 @@ impl Watch {
     pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), SendError> {
         self.last_activity_at = Instant::now();
         let tree = self.tree();
-        let sent = self.panics.catch(Probe::Typing, || self.agents.send(agent, text, &tree, &mut self.screens));
-        sent.unwrap_or_else(|| {
-            Err("a bug in loopwarden stopped the typing; type at the agent's terminal instead".into())
-        })
+        let sent = self.panics.catch(Probe::TYPING, || self.agents.send(agent, text, &tree, &mut self.screens));
+        sent.ok_or("a bug in loopwarden stopped the typing; type at the agent's terminal instead")?
     }
 
     /// The time until the next look: short while agents are active, and long while they are idle.
@@ -208,29 +198,26 @@ impl Watch {
         let is_window_over = self.work.since_last_look() >= self.window;
         if is_thorough || self.command_seen_at.is_none_or(|at| at.elapsed() >= self.window.min(SLOWEST_LOOK)) {
             self.command_seen_at = Some(Instant::now());
-            panics.catch(Probe::Activity, || self.look_at_command(&tree, &mut observations));
+            panics.catch(Probe::ACTIVITY, || self.look_at_command(&tree, &mut observations));
         }
         if self.has_unreported_output
             && (is_thorough || self.output_reported_at.is_none_or(|at| at.elapsed() >= self.window))
         {
             self.has_unreported_output = false;
             self.output_reported_at = Some(Instant::now());
-            observations.push(Observation::EvidenceSeen {
-                evidence: Evidence::Output,
-                commit: None,
-                age: Duration::ZERO,
-            });
+            let evidence = Evidence::Output;
+            observations.push(Observation::EvidenceSeen { evidence, commit: None, age: Duration::ZERO });
         }
         if is_window_over || is_thorough && self.work.since_last_look() >= self.window / 2 {
             let owner = |process: &Entry| self.agents.owner(process, &tree);
-            panics.catch(Probe::Work, || observations.extend(self.work.look(&tree, owner)));
+            panics.catch(Probe::WORK, || observations.extend(self.work.look(&tree, owner)));
         }
-        let resources = panics.catch(Probe::Resources, || self.meter.look(&tree, &self.agents));
+        let resources = panics.catch(Probe::RESOURCES, || self.meter.look(&tree, &self.agents));
         observations.extend(resources.flatten().map(Observation::ResourcesMeasured));
         // Follow only an agent CLI into another worktree, since a script may just be visiting.
         let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
         let entered =
-            panics.catch(Probe::Files, || self.workspace.files.follow(agent.and_then(Entry::directory).as_deref()));
+            panics.catch(Probe::FILES, || self.workspace.files.follow(agent.and_then(Entry::directory).as_deref()));
         observations.extend(entered.flatten().map(Observation::WorktreeEntered));
         let are_files_due = (is_window_over || self.workspace.files.last.is_none())
             && self.workspace.files.next_look_at <= Instant::now();
@@ -252,14 +239,10 @@ impl Watch {
         let Some(command) = tree.get(self.command.pid) else { return };
         let tools = tree.entries.iter().filter(|process| process.id != self.command);
         let question = || {
-            let find_prompting = waiting::find_prompting(&processes, screen.as_ref())?;
+            let asker = waiting::find_prompting(&processes, screen.as_ref())?;
             let shown = screen.as_ref().and_then(|screen| Some(screen.bottom_lines(1).pop()?.to_owned()));
-            Some(Activity::Dialog {
-                text: redact::quote(
-                    &shown.unwrap_or_else(|| format!("`{}` reads the terminal", find_prompting.command())),
-                    300,
-                ),
-            })
+            let text = shown.unwrap_or_else(|| format!("`{}` reads the terminal", asker.command()));
+            Some(Activity::Dialog { text: redact::quote(&text, 300) })
         };
         let activity = if self.agents.has_adapter() {
             None
@@ -273,25 +256,21 @@ impl Watch {
     }
 
     fn read_output(&mut self, screen: &[String]) {
-        for line in self.panics.catch(Probe::Output, || self.output.new_lines(screen)).unwrap_or_default() {
+        for line in self.panics.catch(Probe::OUTPUT, || self.output.new_lines(screen)).unwrap_or_default() {
             self.printed.add(line);
             self.has_unreported_output = true;
         }
     }
 
     fn look_at_files(&mut self, is_thorough: bool) -> Option<Observation> {
-        let looked = self.panics.catch(Probe::Files, || self.workspace.files.look())?;
+        let looked = self.panics.catch(Probe::FILES, || self.workspace.files.look())?;
         let was_unreadable = std::mem::replace(&mut self.files_unreadable, looked.is_err());
         match looked {
             Ok(before) => {
-                let before = before?;
-                let commit =
-                    self.workspace.files.last.as_ref()?.head.clone().filter(|head| Some(head) != before.head.as_ref());
-                Some(Observation::EvidenceSeen {
-                    evidence: if commit.is_some() { Evidence::Commit } else { Evidence::Files },
-                    commit,
-                    age: self.workspace.files.last.as_ref()?.age,
-                })
+                let (before, after) = before.zip(self.workspace.files.last.as_ref())?;
+                let commit = after.head.clone().filter(|head| Some(head) != before.head.as_ref());
+                let evidence = if commit.is_some() { Evidence::Commit } else { Evidence::Files };
+                Some(Observation::EvidenceSeen { evidence, commit, age: after.age })
             }
             Err(_) if was_unreadable && !is_thorough => None,
             Err(error) => {
@@ -319,11 +298,9 @@ impl Watch {
 
     /// The last of the output, and the screen as it was last seen.
     pub fn last_output(&mut self) -> (String, Vec<String>) {
-        let screen = self
-            .screens
-            .read_own_terminal()
-            .map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
-        let output = self.panics.catch(Probe::Output, || self.output.last_output()).unwrap_or_default();
+        let own_screen = self.screens.read_own_terminal();
+        let screen = own_screen.map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
+        let output = self.panics.catch(Probe::OUTPUT, || self.output.last_output()).unwrap_or_default();
         (output, redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
     }
 
@@ -353,6 +330,6 @@ impl Watch {
         // A missed reading may have held something new.
         let digests = digests.filter(|_| files.is_some() && self.panics.is_empty());
         let state = [files.unwrap_or_default(), self.workspace.command_digest];
-        self.panics.catch(Probe::History, || history.record(digests, &state));
+        self.panics.catch(Probe::HISTORY, || history.record(digests, &state));
     }
 }

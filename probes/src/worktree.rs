@@ -73,7 +73,8 @@ pub fn git(directory: &Path) -> Command {
 pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
     let mut git = git(worktree);
     // One thread, so that the time taken bounds the processor time used.
-    git.args(["-c", "core.preloadIndex=false"]).args([
+    git.args(["-c", "core.preloadIndex=false"]);
+    git.args([
         "status",
         "--porcelain=v2",
         "-z",

@@ -95,9 +95,8 @@ impl AgentRegistry {
     pub fn check_command(&mut self, input: &str) {
         let Some(is_risky) = &self.is_risky else { return };
         let Some(line) = shell_command(input) else { return };
-        let parts = line
-            .split(['\n', ';', '&', '|', '(', ')', '`'])
-            .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
+        let parts = line.split(['\n', ';', '&', '|', '(', ')', '`']);
+        let parts = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
         let risky: Vec<_> = parts.filter(|part| is_risky(part)).map(|part| redact::quote(&part, 100)).collect();
         let new = risky.into_iter().filter(|command| self.counted.insert_text(&format!("risky {command}")));
         self.observations.extend(new.map(|command| Observation::RiskyCommandSeen { command }));
@@ -105,27 +104,22 @@ impl AgentRegistry {
 
     /// Records a reading from an adapter or the steps file, unless it is a repeat or the gateway has reported it.
     pub fn take(&mut self, from: &mut Agent, reading: Reading) {
-        let is_known = |count: fn(&GatewayCounts) -> &AtomicU64, relayed: &Option<Arc<GatewayCounts>>| {
-            relayed
-                .as_ref()
-                .map(|relayed| count(relayed).fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok())
-        };
+        let take_one = |count: &AtomicU64| count.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok();
         match &reading {
             Reading::Step { id, .. } | Reading::Usage { id, .. } if !self.is_first(id.as_deref()) => return,
-            Reading::Usage { .. } => match is_known(|relayed| &relayed.answered, &self.relayed) {
+            Reading::Usage { .. } => match self.relayed.as_ref().map(|relayed| take_one(&relayed.answered)) {
                 Some(true) => return,
                 Some(false) if !std::mem::replace(&mut self.has_seen_bypass, true) => {
-                    let reason = format!(
-                        "{} makes calls that bypass the gateway: the gateway cannot meter or limit them",
-                        from.name
-                    );
+                    let name = &from.name;
+                    let reason =
+                        format!("{name} makes calls that bypass the gateway: the gateway cannot meter or limit them");
                     self.observations.push(Observation::ReadingMissed { agent: None, reason });
                 }
                 _ => {}
             },
             Reading::ApiError(_, provider_error)
                 if provider_error.is_none_or(|provider_error| provider_error.kind.is_transient())
-                    && is_known(|relayed| &relayed.failed, &self.relayed) == Some(true) =>
+                    && self.relayed.as_ref().is_some_and(|relayed| take_one(&relayed.failed)) =>
             {
                 return;
             }
@@ -136,12 +130,12 @@ impl AgentRegistry {
 
     /// A panic in the check costs only the check, and not the step.
     pub fn check_command_isolated(&mut self, input: &str) {
-        self.panics.clone().catch(Probe::RiskyCommands, || self.check_command(input));
+        self.panics.clone().catch(Probe::RISKY_COMMANDS, || self.check_command(input));
     }
 
     pub fn record(&mut self, from: &mut Agent, reading: Reading) {
         let name = from.name.clone();
-        match self.panics.clone().catch_for(Probe::Steps, Some(&name), || self.observation(from, reading)) {
+        match self.panics.clone().catch_for(Probe::STEPS, Some(&name), || self.observation(from, reading)) {
             Some(observation) => self.observations.push(observation),
             // The reading that was lost may have been a new step.
             None => from.had_new_step = Some(true),

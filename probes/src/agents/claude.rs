@@ -35,11 +35,8 @@ pub const PROFILE: Profile = Profile {
     route,
     known_files: |variables| {
         let home = home(variables);
-        vec![
-            home.join(".credentials.json"),
-            home.join("settings.json"),
-            folder(variables, "CLAUDE_CONFIG_DIR", "").join(".claude.json"),
-        ]
+        let state = folder(variables, "CLAUDE_CONFIG_DIR", "").join(".claude.json");
+        vec![home.join(".credentials.json"), home.join("settings.json"), state]
     },
     billing: |variables| {
         let keys = ["CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"];
@@ -85,11 +82,7 @@ impl Claude {
         if let Some(main) = self.transcripts.main() {
             self.transcripts.add_sub_agents(&main.with_extension("").join("subagents"));
         }
-        self.transcripts.read(readings, |value, row, is_sub_agent| {
-            if !row.is_before(self.since) {
-                read_row(value, row, is_sub_agent);
-            }
-        });
+        self.transcripts.read(readings, self.since, read_row);
     }
 }
 
@@ -135,15 +128,12 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
         "assistant" => {
             let usage = &message["usage"];
             if usage.is_object() && message["model"] != "<synthetic>" {
-                let input_tokens =
-                    sum(["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"]
-                        .map(|part| &usage[part]));
-                let cached_tokens = number(&usage["cache_read_input_tokens"]);
+                let (cached, written) = (&usage["cache_read_input_tokens"], &usage["cache_creation_input_tokens"]);
+                let input_tokens = sum([&usage["input_tokens"], cached, written]);
                 let output_tokens = number(&usage["output_tokens"]);
                 // Each content block has a row of its own that repeats the message's usage.
-                let tokens = Tokens { input_tokens, cached_tokens, output_tokens };
-                let cache_write_tokens = number(&usage["cache_creation_input_tokens"]);
-                let call = ModelCall { tokens, cache_write_tokens, ..ModelCall::default() };
+                let tokens = Tokens { input_tokens, cached_tokens: number(cached), output_tokens };
+                let call = ModelCall { tokens, cache_write_tokens: number(written), ..ModelCall::default() };
                 row.usage(Some(text(&message["id"])), message["model"].as_str(), call);
             }
             let has_ended = matches!(message["stop_reason"].as_str(), Some("end_turn" | "stop_sequence" | "refusal"));
@@ -155,10 +145,8 @@ pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
         "user" if blocks("tool_result").next().is_some() => {
             for block in blocks("tool_result") {
                 if let Some(call) = row.close_call(&block["tool_use_id"]) {
-                    row.step(
-                        &block["tool_use_id"],
-                        Call { output: content_text(&block["content"]), failed: block["is_error"] == true, ..call },
-                    );
+                    let output = content_text(&block["content"]);
+                    row.step(&block["tool_use_id"], Call { output, failed: block["is_error"] == true, ..call });
                 }
             }
         }
@@ -203,15 +191,10 @@ fn route(router: &mut Router<'_>) {
         || serde_json::json!({}),
         |given| serde_json::from_str(&given).unwrap_or_else(|_| json(given.as_ref())),
     );
-    let files = [
-        ".claude/settings.local.json".into(),
-        ".claude/settings.json".into(),
-        home(router.variables).join("settings.json"),
-    ];
-    let user_url = [given.clone()]
-        .into_iter()
-        .chain(files.iter().map(|file: &PathBuf| json(file)))
-        .find_map(|layer| Some(layer["env"][VARIABLE].as_str()?.to_owned()));
+    let user_file = home(router.variables).join("settings.json");
+    let files = [".claude/settings.local.json".into(), ".claude/settings.json".into(), user_file];
+    let url_in = |layer: &Value| layer["env"][VARIABLE].as_str().map(str::to_owned);
+    let user_url = url_in(&given).or_else(|| files.iter().find_map(|file| url_in(&json(file))));
     let is_editable = given.is_object() && (given["env"].is_object() || given["env"].is_null());
     if user_url.is_some() && is_editable {
         given["env"][VARIABLE] = router.route(ANTHROPIC.name, ANTHROPIC, user_url).into();

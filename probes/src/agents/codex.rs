@@ -1,6 +1,6 @@
 //! The Codex adapter. Codex keeps each thread's rollout file open for writing, which shows who owns the file.
 
-use super::accounts::{billing, first_set, folder, json};
+use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
 use super::arguments::has_option;
 use super::transcript::{Row, Transcript};
@@ -11,7 +11,7 @@ use crate::steps::Call;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, ProviderErrorKind, Quota, QuotaWindow, Tokens};
 use serde_json::Value;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub(super) const PROFILE: Profile = Profile {
@@ -29,19 +29,20 @@ pub(super) const PROFILE: Profile = Profile {
     prompt_signs: &["›", "»"],
     resume: super::codex_launch::resume,
     route: super::codex_launch::route,
-    known_files: |variables| {
-        ["auth.json", "config.toml"].map(|name| folder(variables, "CODEX_HOME", ".codex").join(name)).into()
-    },
+    known_files: |variables| ["auth.json", "config.toml"].map(|name| home(variables).join(name)).into(),
     billing: |variables| {
-        let login = json(&folder(variables, "CODEX_HOME", ".codex").join("auth.json"));
-        let (has_key, is_subscription) = (has_key(&login), is_subscription(&login));
-        let account = has_key
-            .then_some("the API key in auth.json, by use")
-            .or(is_subscription.then_some("your ChatGPT subscription"));
+        let login = json(&home(variables).join("auth.json"));
+        let is_subscription = is_subscription(&login);
+        let subscription = is_subscription.then_some("your ChatGPT subscription");
+        let account = if has_key(&login) { Some("the API key in auth.json, by use") } else { subscription };
         billing(first_set(variables, &["CODEX_API_KEY"]), account.map(str::to_owned), is_subscription)
     },
     open: |_, since| Box::new(Codex { since, rollouts: Vec::new() }),
 };
+
+pub(super) fn home(variables: Variables<'_>) -> PathBuf {
+    folder(variables, "CODEX_HOME", ".codex")
+}
 
 fn has_key(login: &Value) -> bool {
     login["OPENAI_API_KEY"].is_string() && login["auth_mode"] != "chatgpt"
@@ -107,13 +108,12 @@ impl Adapter for Codex {
 
     /// After `/new` there are several conversations, and the newest is the one on the screen.
     fn activities(&self) -> Vec<Activity> {
-        let of = |kind| {
-            self.rollouts
-                .iter()
-                .filter(move |(_, thread)| thread.kind == kind)
-                .filter_map(|(rollout, _)| rollout.activity())
-        };
-        of(ThreadKind::Main).rev().chain(of(ThreadKind::SubAgent)).collect()
+        let of = |kind| self.rollouts.iter().filter(move |(_, thread)| thread.kind == kind);
+        of(ThreadKind::Main)
+            .rev()
+            .chain(of(ThreadKind::SubAgent))
+            .filter_map(|(rollout, _)| rollout.activity())
+            .collect()
     }
 
     fn is_behind(&self) -> bool {
@@ -146,10 +146,8 @@ impl Thread {
                     let id = Some(payload["info"]["total_token_usage"].to_string());
                     row.usage(id, self.model.as_deref(), model_call(&payload["info"]["last_token_usage"]));
                 }
-                self.quotas = ["primary", "secondary"]
-                    .into_iter()
-                    .filter_map(|name| quota(&payload["rate_limits"][name]))
-                    .collect();
+                let limits = &payload["rate_limits"];
+                self.quotas = quota(&limits["primary"]).into_iter().chain(quota(&limits["secondary"])).collect();
                 row.readings.extend(self.quotas.iter().cloned().map(Reading::Quota));
             }
             ("turn_context", _) => self.model = payload["model"].as_str().map(str::to_owned),
@@ -185,9 +183,8 @@ impl Thread {
                 // A command's item may be written just after its output.
                 let has_item = self.items == ItemState::ForOpenCall
                     || self.items == ItemState::Written && output.contains("\"chunk_id\":");
-                if let Some(call) =
-                    row.close_call(&payload["call_id"]).filter(|_| !has_item && !is_still_running(&output))
-                {
+                let is_step = !has_item && !is_still_running(&output);
+                if let Some(call) = row.close_call(&payload["call_id"]).filter(|_| is_step) {
                     row.step(&payload["call_id"], Call { output, ..call });
                 }
             }
@@ -204,9 +201,8 @@ fn command_in(input: &str) -> Option<String> {
 
 /// Codex polls a long command every few seconds. Only the command's end counts as a step.
 fn is_still_running(output: &str) -> bool {
-    ["Process running with session ID", "Script running with cell ID", "\"session_id\":"]
-        .iter()
-        .any(|mark| output.contains(mark))
+    let marks = ["Process running with session ID", "Script running with cell ID", "\"session_id\":"];
+    marks.iter().any(|mark| output.contains(mark))
 }
 
 fn item_call(payload: &Value) -> Option<Call> {
@@ -217,17 +213,10 @@ fn item_call(payload: &Value) -> Option<Call> {
         "McpToolCall" => (item["tool"].as_str()?, text(&item["arguments"]), content_text(&item["result"]["content"])),
         _ => return None,
     };
-    let milliseconds =
-        number(&payload["completed_at_ms"]).saturating_sub(payload["started_at_ms"].as_u64().unwrap_or(u64::MAX));
+    let started = payload["started_at_ms"].as_u64().unwrap_or(u64::MAX);
+    let duration = Duration::from_millis(number(&payload["completed_at_ms"]).saturating_sub(started));
     let failed = item["status"] != "completed";
-    Some(Call {
-        lacks_status: false,
-        tool: tool.to_owned(),
-        input,
-        output,
-        failed,
-        duration: Duration::from_millis(milliseconds),
-    })
+    Some(Call { lacks_status: false, tool: tool.to_owned(), input, output, failed, duration })
 }
 
 fn quota(limit: &Value) -> Option<Quota> {

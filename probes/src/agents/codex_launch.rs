@@ -1,7 +1,7 @@
 //! Codex's command line: keeping it from its shared daemon, resuming it, and routing it.
 
-use super::accounts::{folder, json};
-use super::arguments::{drop_flags, insert, position, take_options};
+use super::accounts::json;
+use super::arguments::{drop_flags, has_option, insert, position, take_options};
 use super::routing::{Router, Service};
 use crate::command;
 use std::ffi::OsString;
@@ -20,8 +20,7 @@ pub fn without_shared_daemon(arguments: &[OsString]) -> Option<Vec<OsString>> {
     let (program, rest) = arguments.split_first().filter(|(program, _)| Path::new(program).ends_with("codex"))?;
     let options: Vec<_> = rest.iter().map(|word| word.to_string_lossy()).take_while(|word| word != "--").collect();
     let settled = [NO_DAEMON, "--remote", "--cloud", "--help", "-h", "--version", "-V"];
-    let is_settled = position(&rest[..options.len()], &settled).is_some();
-    if is_settled || options.first().is_some_and(|word| word == "exec") {
+    if has_option(&rest[..options.len()], &settled) || options.first().is_some_and(|word| word == "exec") {
         return None;
     }
     let help = command::output(Command::new(program).arg("--help"), b"", Instant::now() + HELP_TIMEOUT).ok()?;
@@ -43,40 +42,28 @@ pub fn fit_for_parking(arguments: &mut Vec<OsString>) {
 
 /// Codex ignores a prompt before `resume`, so the old prompt can stay there.
 pub(super) fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) -> Option<()> {
-    if position(arguments, &["--ephemeral", "review", "--cloud"]).is_some() {
+    if has_option(arguments, &["--ephemeral", "review", "--cloud"]) {
         return None;
     }
     drop_flags(arguments, &["--worktree", "--last", "--all"]);
     take_options(arguments, &["-i", "--image"]);
     let mut rest = arguments.split_off(position(arguments, &["resume", "fork", "--"]).unwrap_or(arguments.len()));
     // Keep the options that followed an earlier `resume`, but not its id or prompt.
-    for name in [
-        "-c",
-        "--config",
-        "--enable",
-        "--disable",
-        "-m",
-        "--model",
-        "-s",
-        "--sandbox",
-        "-a",
-        "--ask-for-approval",
-        "--output-schema",
-        "-o",
-        "--output-last-message",
-    ] {
+    let settings = ["-c", "--config", "--enable", "--disable", "-m", "--model"];
+    let permissions = ["-s", "--sandbox", "-a", "--ask-for-approval"];
+    let outputs = ["--output-schema", "-o", "--output-last-message"];
+    for name in settings.into_iter().chain(permissions).chain(outputs) {
         arguments.extend(take_options(&mut rest, &[name]).into_iter().flat_map(|value| [name.into(), value.into()]));
     }
-    arguments.extend(
-        rest.into_iter().take_while(|word| word != "--").filter(|word| word.as_encoded_bytes().starts_with(b"--")),
-    );
+    let is_long_option = |word: &OsString| word.as_encoded_bytes().starts_with(b"--");
+    arguments.extend(rest.into_iter().take_while(|word| word != "--").filter(is_long_option));
     arguments.extend(["resume", conversation, message].map(OsString::from));
     Some(())
 }
 
 /// Routes with `-c`, since Codex ignores `OPENAI_BASE_URL`.
 pub(super) fn route(router: &mut Router<'_>) {
-    let home = folder(router.variables, "CODEX_HOME", ".codex");
+    let home = super::codex::home(router.variables);
     let mut rest = router.arguments.clone();
     let read = |name: String| std::fs::read_to_string(home.join(name)).ok()?.parse::<Table>().ok();
     let overrides = take_options(&mut rest, &["-c", "--config"]);
@@ -84,39 +71,30 @@ pub(super) fn route(router: &mut Router<'_>) {
         let (key, value) = pair.split_once('=')?;
         pair.parse::<Table>().or_else(|_| format!("{key} = {}", toml::Value::from(value)).parse()).ok()
     });
-    let profile = take_options(&mut rest.clone(), &["-p", "--profile"])
-        .pop()
-        .and_then(|name| read(format!("{name}.config.toml")));
-    let user = read("config.toml".to_owned()).filter(|_| position(&rest, &["--ignore-user-config"]).is_none());
+    let profile_name = take_options(&mut rest.clone(), &["-p", "--profile"]).pop();
+    let profile = profile_name.and_then(|name| read(format!("{name}.config.toml")));
+    let user = read("config.toml".to_owned()).filter(|_| !has_option(&rest, &["--ignore-user-config"]));
     let layers: Vec<toml::Value> = given.chain(profile).chain(user).map(Into::into).collect();
     let setting = |key: &str| {
-        layers
-            .iter()
-            .find_map(|layer| Some(key.split('.').try_fold(layer, |value, name| value.get(name))?.as_str()?.to_owned()))
+        let values = layers.iter().filter_map(|layer| key.split('.').try_fold(layer, |value, name| value.get(name)));
+        values.filter_map(toml::Value::as_str).map(str::to_owned).next()
     };
     let key = match setting("model_provider").filter(|provider| provider != "openai") {
         Some(provider) => format!("model_providers.{provider}.base_url"),
         None => "openai_base_url".to_owned(),
     };
     let user_url = setting(&key);
-    if position(&rest, &["--oss"]).is_some() || user_url.is_none() && key != "openai_base_url" {
-        return router
-            .gaps
-            .push("Codex's provider has no base URL to replace, so its calls bypass the gateway".to_owned());
+    if has_option(&rest, &["--oss"]) || user_url.is_none() && key != "openai_base_url" {
+        router.add_gap("Codex's provider has no base URL to replace, so its calls bypass the gateway");
+        return;
     }
     let is_subscription =
         router.variable("CODEX_API_KEY").is_none() && super::codex::is_subscription(&json(&home.join("auth.json")));
     let default = if is_subscription { "https://chatgpt.com/backend-api/codex" } else { "https://api.openai.com/v1" };
-    let url = router.route(
-        "codex",
-        Service { name: "codex", default, credentials: &["CODEX_API_KEY", "CODEX_HOME"] },
-        user_url,
-    );
+    let service = Service { name: "codex", default, credentials: &["CODEX_API_KEY", "CODEX_HOME"] };
+    let url = router.route("codex", service, user_url);
     // Put our `-c` after the user's last, since a subcommand's `-c` options replace earlier ones.
-    let last = router
-        .arguments
-        .iter()
-        .rposition(|word| word == "-c" || word == "--config")
-        .map_or(1, |place| (place + 2).min(router.arguments.len()));
-    insert(&mut router.arguments, last, &["-c", &format!("{key}=\"{url}\"")]);
+    let last = router.arguments.iter().rposition(|word| word == "-c" || word == "--config");
+    let place = last.map_or(1, |last| (last + 2).min(router.arguments.len()));
+    insert(&mut router.arguments, place, &["-c", &format!("{key}=\"{url}\"")]);
 }

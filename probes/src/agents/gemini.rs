@@ -2,7 +2,7 @@
 
 use super::accounts::{Variables, billing, first_set, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
-use super::arguments::{has_option, insert, position, take_options};
+use super::arguments::{has_option, insert, take_options};
 use super::routing::{Router, Service};
 use super::transcript::{Row, Transcripts};
 use crate::files::list;
@@ -17,8 +17,7 @@ use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 use regex::bytes::RegexSet;
 use serde_json::Value;
 use std::collections::HashMap;
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{File, Metadata};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -38,7 +37,11 @@ pub const PROFILE: Profile = Profile {
     },
     prompt_signs: &[">", "*"],
     resume: |arguments, conversation, message| {
-        resume(arguments, conversation, message);
+        let option = if has_option(arguments, &["-p", "--prompt"]) { "--prompt" } else { "--prompt-interactive" };
+        let replaced =
+            ["-p", "--prompt", "-i", "--prompt-interactive", "-r", "--resume", "--session-id", "-w", "--worktree"];
+        take_options(arguments, &replaced);
+        insert(arguments, 1, &["--resume", conversation, option, message]);
         Some(())
     },
     route,
@@ -49,14 +52,11 @@ pub const PROFILE: Profile = Profile {
         _ => billing(first_set(variables, &["GEMINI_API_KEY"]), None, false),
     },
     open: |process, since| {
-        let directory = process.directory().unwrap_or_default();
-        let home = home(&|name| process.variable(name));
-        let process_start = SystemTime::now() - process.age();
         Box::new(Gemini {
-            home,
-            directory,
+            home: home(&|name| process.variable(name)),
+            directory: process.directory().unwrap_or_default(),
             since,
-            process_start,
+            process_start: SystemTime::now() - process.age(),
             tries: HashMap::new(),
             next_try: Instant::now(),
             id: String::new(),
@@ -93,15 +93,12 @@ impl Gemini {
         let projects = json(&self.home.join("projects.json"));
         let chats = self.home.join("tmp").join(projects["projects"][self.directory.to_str()?].as_str()?).join("chats");
         let candidate = |file: PathBuf| {
-            let found = fs::metadata(&file)
-                .ok()
-                .filter(|found| found.is_file() && found.modified().is_ok_and(|at| at >= self.process_start))?;
+            let is_recent = |found: &Metadata| found.modified().is_ok_and(|at| at >= self.process_start);
+            let found = file.metadata().ok().filter(|found| found.is_file() && is_recent(found))?;
             let is_settled =
                 self.tries.get(&file).is_some_and(|(tries, length)| *tries >= TRIES || *length == found.len());
-            let mut header = String::new();
-            BufReader::new(File::open(&file).ok().filter(|_| !is_settled)?.take(CHUNK as u64))
-                .read_line(&mut header)
-                .ok()?;
+            let opened = File::open(&file).ok().filter(|_| !is_settled)?;
+            let header = BufReader::new(opened.take(CHUNK as u64)).lines().next()?.ok()?;
             Some((file, found.len(), serde_json::from_str(&header).ok()?))
         };
         Some(list(&chats).filter_map(candidate).collect())
@@ -142,11 +139,7 @@ impl Gemini {
         if let Some(main) = self.transcripts.main() {
             self.transcripts.add_sub_agents(&main.with_file_name(&self.id));
         }
-        self.transcripts.read(readings, |value, row, is_sub_agent| {
-            if !row.is_before(self.since) {
-                read_row(value, row, is_sub_agent);
-            }
-        });
+        self.transcripts.read(readings, self.since, read_row);
     }
 }
 
@@ -195,26 +188,18 @@ impl Adapter for Gemini {
 /// A message is written again, under the same id, each time that it gains something.
 pub(super) fn read_row(value: &Value, mut row: Row<'_>, is_sub_agent: bool) {
     let content = content_text(&value["content"]);
+    let is_tool_result = value["content"][0].get("functionResponse").is_some();
     match value["type"].as_str().unwrap_or_default() {
         "user" if content.starts_with("<session_context>") => {}
-        "user"
-            if is_sub_agent
-                || content.starts_with("System: ")
-                || value["content"][0].get("functionResponse").is_some() =>
-        {
-            row.enter(Activity::Thinking);
-        }
+        "user" if is_sub_agent || is_tool_result || content.starts_with("System: ") => row.enter(Activity::Thinking),
         "user" => row.prompt(content),
         "gemini" => {
             if let Some(used) = value.get("tokens").filter(|used| used.is_object()) {
                 let input_tokens = sum([&used["input"], &used["tool"]]);
                 let output_tokens = sum([&used["output"], &used["thoughts"]]);
                 let tokens = Tokens { input_tokens, cached_tokens: number(&used["cached"]), output_tokens };
-                row.usage(
-                    Some(text(&value["id"])),
-                    value["model"].as_str(),
-                    ModelCall { tokens, ..ModelCall::default() },
-                );
+                let call = ModelCall { tokens, ..ModelCall::default() };
+                row.usage(Some(text(&value["id"])), value["model"].as_str(), call);
             }
             let calls = items(&value["toolCalls"]);
             if calls.is_empty() {
@@ -248,30 +233,17 @@ fn read_call(call: &Value, row: &mut Row<'_>) {
     }
 }
 
-fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) {
-    let option = if position(arguments, &["-p", "--prompt"]).is_some() { "--prompt" } else { "--prompt-interactive" };
-    take_options(
-        arguments,
-        &["-p", "--prompt", "-i", "--prompt-interactive", "-r", "--resume", "--session-id", "-w", "--worktree"],
-    );
-    insert(arguments, 1, &["--resume", conversation, option, message]);
-}
-
 fn route(router: &mut Router<'_>) {
-    let service = |name, default| Service { name, default, credentials: &["GEMINI_API_KEY", "GEMINI_CLI_HOME"] };
-    match login_kind(router.variables).as_deref() {
-        Some("oauth-personal") => {
-            router.by_variable(service("gemini", "https://cloudcode-pa.googleapis.com"), "CODE_ASSIST_ENDPOINT");
-        }
+    let (default, variable) = match login_kind(router.variables).as_deref() {
+        Some("oauth-personal") => ("https://cloudcode-pa.googleapis.com", "CODE_ASSIST_ENDPOINT"),
         // With no kind of login chosen, it takes a base URL for one, and then refuses that.
-        Some("vertex-ai") | None => router
-            .gaps
-            .push("Gemini is routed only with an API key or a Google login chosen in its settings".to_owned()),
-        Some(_) => {
-            router
-                .by_variable(service("gemini", "https://generativelanguage.googleapis.com"), "GOOGLE_GEMINI_BASE_URL");
+        Some("vertex-ai") | None => {
+            return router.add_gap("Gemini is routed only with an API key or a Google login chosen in its settings");
         }
-    }
+        Some(_) => ("https://generativelanguage.googleapis.com", "GOOGLE_GEMINI_BASE_URL"),
+    };
+    let credentials = &["GEMINI_API_KEY", "GEMINI_CLI_HOME"];
+    router.by_variable(Service { name: "gemini", default, credentials }, variable);
 }
 
 fn login_kind(variables: Variables<'_>) -> Option<String> {

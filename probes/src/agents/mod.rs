@@ -104,7 +104,7 @@ impl Agents {
     }
 
     pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
-        self.panics().catch(Probe::Exchanges, || self.record_exchange(exchange));
+        self.panics().catch(Probe::EXCHANGES, || self.record_exchange(exchange));
         std::mem::take(&mut self.registry.observations)
     }
 
@@ -118,11 +118,8 @@ impl Agents {
         let caller = self
             .caller
             .get_or_insert_with(|| self.registry.register("gateway", AgentKind::Custom, None, AgentFlags::default()));
-        let steps = exchange.steps.into_iter().filter(|_| !has_steps).map(|call| Reading::Step {
-            id: None,
-            thread: exchange.thread.clone(),
-            call,
-        });
+        let step = |call| Reading::Step { id: None, thread: exchange.thread.clone(), call };
+        let steps = exchange.steps.into_iter().filter(|_| !has_steps).map(step);
         let mut readings: Vec<_> = steps.chain(exchange.quotas.into_iter().map(Reading::Quota)).collect();
         match exchange.usage {
             Some(Ok(call)) => readings.push(Reading::Usage { id: None, call }),
@@ -143,35 +140,31 @@ impl Agents {
         tree: &Tree,
         screens: &mut Screens,
     ) -> Result<(), SendError> {
-        let is_target = |running: &&RunningAgent| {
-            running.is_interactive()
-                && name.is_none_or(|name| running.agent.as_ref().is_some_and(|agent| agent.name == *name))
-        };
+        let is_named = |running: &RunningAgent| name.is_none() || running.name().as_ref() == name;
+        let is_target = |running: &&RunningAgent| running.is_interactive() && is_named(running);
         let running = match self.running.iter().filter(is_target).collect::<Vec<_>>()[..] {
             [running] => running,
             [] => return Err("the run has no prompt to type at; that needs an interactive Claude Code, Codex, Gemini CLI or OpenCode, in tmux or with --pty or --detach".into()),
             _ => return Err("the run has several agents; name one with --agent".into()),
         };
         running.is_at_rest()?;
-        let processes: Vec<&Entry> =
-            tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
-        typing::send(running.profile, &processes, screens, text)
+        typing::send(running.profile, &tree.only(&running.processes), screens, text)
     }
 
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
         let panics = self.panics();
         self.is_behind = false;
-        panics.catch(Probe::Agents, || self.find_running(tree));
-        panics.catch(Probe::Agents, || self.read_running(tree, screens));
+        panics.catch(Probe::AGENTS, || self.find_running(tree));
+        panics.catch(Probe::AGENTS, || self.read_running(tree, screens));
         // An adapter reports every command. Without one, commands are seen only while they run.
         if self.registry.is_risky.is_some() && !self.has_had_adapter {
             let command = self.registry.command;
             for tool in tree.entries.iter().filter(|entry| entry.id != command && !entry.is_fork) {
-                panics.catch(Probe::RiskyCommands, || self.registry.check_command(&tool.command()));
+                panics.catch(Probe::RISKY_COMMANDS, || self.registry.check_command(&tool.command()));
             }
         }
         if let Some(file) = &mut self.steps_file {
-            let was_read = panics.catch(Probe::StepsFile, || file.read(tree, &mut self.registry)).is_some();
+            let was_read = panics.catch(Probe::STEPS_FILE, || file.read(tree, &mut self.registry)).is_some();
             self.is_behind |= was_read && file.is_behind();
         }
         std::mem::take(&mut self.registry.observations)
@@ -187,7 +180,7 @@ impl Agents {
                 self.running.push(RunningAgent::new(profile, processes[0], tree, self.since));
                 self.running.len() - 1
             };
-            if let Some(index) = known.or_else(|| self.registry.panics.catch(Probe::Adapter, open)) {
+            if let Some(index) = known.or_else(|| self.registry.panics.catch(Probe::ADAPTER, open)) {
                 self.running[index].processes = processes.iter().map(|process| process.id).collect();
             }
         }
@@ -195,8 +188,7 @@ impl Agents {
 
     fn read_running(&mut self, tree: &Tree, screens: &mut Screens) {
         self.running.retain_mut(|running| {
-            let processes: Vec<&Entry> =
-                tree.entries.iter().filter(|entry| running.processes.contains(&entry.id)).collect();
+            let processes = tree.only(&running.processes);
             if processes.is_empty() && running.processes.iter().any(|id| is_running(*id)) {
                 return true;
             }
@@ -237,24 +229,24 @@ impl Agents {
     }
 
     pub fn includes(&self, process: &Entry) -> bool {
-        self.running.iter().any(|running| running.processes.contains(&process.id))
+        self.running_as(process).is_some()
+    }
+
+    fn running_as(&self, process: &Entry) -> Option<&RunningAgent> {
+        self.running.iter().find(|running| running.processes.contains(&process.id))
     }
 
     /// Without an adapter, every child of the command counts as a tool call.
     pub fn role_of_child(&self, child: &Entry, parent: &Entry) -> BranchRole {
-        let running = self.running.iter().find(|running| running.processes.contains(&parent.id));
         // When a script runs an agent CLI, its other children, such as `tee`, are not tool calls.
         let otherwise = if self.has_had_adapter { BranchRole::Helper } else { BranchRole::Tool };
-        running.map_or(otherwise, |running| running.role_of_child(child, parent))
+        self.running_as(parent).map_or(otherwise, |running| running.role_of_child(child, parent))
     }
 
     /// A process belongs to the nearest agent among its ancestors.
     pub fn owner(&self, process: &Entry, tree: &Tree) -> Ownership {
-        let mut ancestry = tree.ancestry(process);
-        let running =
-            ancestry.find_map(|entry| self.running.iter().find(|running| running.processes.contains(&entry.id)));
-        let is_agent = running.is_some_and(|running| running.processes.contains(&process.id));
-        Ownership { agent: running.and_then(RunningAgent::name), is_agent }
+        let running = tree.ancestry(process).find_map(|entry| self.running_as(entry));
+        Ownership { agent: running.and_then(RunningAgent::name), is_agent: self.includes(process) }
     }
 }
 
@@ -262,8 +254,7 @@ impl Agents {
 fn launch_groups(tree: &Tree) -> Vec<(&'static Profile, Vec<&Entry>)> {
     let mut groups: Vec<(&Profile, Vec<&Entry>)> = Vec::new();
     for entry in tree.entries.iter().filter(|entry| !entry.is_fork) {
-        let program = entry.program();
-        let Some(profile) = profile_of(&program) else { continue };
+        let Some(profile) = profile_of(&entry.program()) else { continue };
         let launched = |launcher: &&Entry| launcher.id.pid == entry.parent && launcher.session == entry.session;
         match groups.iter_mut().find(|(other, processes)| other.kind == profile.kind && processes.iter().any(launched))
         {

@@ -6,6 +6,7 @@ use super::accounts::{Variables, billing, folder, json};
 use super::adapter::{Adapter, Profile, Reading, is_named};
 use super::arguments::{drop_flags, has_option, insert, position, take_options};
 use super::routing::{ANTHROPIC, OPENAI, Router, Service};
+use crate::command;
 use crate::json::{input_text, number, sum, text};
 use crate::processes::Entry;
 use crate::provider_errors::classify;
@@ -15,11 +16,11 @@ use anyhow::Result;
 use loopwarden_model::{Activity, AgentKind, ModelCall, Tokens};
 use rusqlite::{Connection, OpenFlags, params};
 use serde_json::Value;
-use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 pub const PROFILE: Profile = Profile {
     kind: AgentKind::OpenCode,
@@ -35,7 +36,13 @@ pub const PROFILE: Profile = Profile {
     },
     prompt_signs: &["┃"],
     resume: |arguments, conversation, message| {
-        resume(arguments, conversation, message);
+        take_options(arguments, &["-s", "--session", "--prompt", "--command"]);
+        drop_flags(arguments, &["-c", "--continue", "--fork"]);
+        // The old prompt's words look like option values, so they stay and follow the new message.
+        match position(arguments, &["run"]) {
+            Some(run) => insert(arguments, run + 1, &[message, "--session", conversation]),
+            None => insert(arguments, 1, &["--session", conversation, "--prompt", message]),
+        }
         Some(())
     },
     route,
@@ -47,15 +54,7 @@ pub const PROFILE: Profile = Profile {
         let accounts: Vec<_> = json(&logins(variables)).as_object()?.iter().map(describe).collect();
         billing(None, Some(format!("the provider of the chosen model: {}", accounts.join(", "))), false)
     },
-    open: |_, since| {
-        Box::new(OpenCode {
-            since: since.as_millisecond(),
-            log: None,
-            database: None,
-            revision: None,
-            sessions: Vec::new(),
-        })
-    },
+    open: |_, since| Box::new(OpenCode { since: since.as_millisecond(), ..OpenCode::default() }),
 };
 
 fn logins(variables: Variables<'_>) -> PathBuf {
@@ -68,6 +67,7 @@ const LOG_LOOKBACK: u64 = 256 << 10;
 const COMMIT_LAG: i64 = 2000;
 const CONFIG_TIMEOUT: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 struct OpenCode {
     since: i64,
     /// The log, and the `run` id on this process's lines.
@@ -125,10 +125,8 @@ impl OpenCode {
             let Some(session) = self.sessions.iter_mut().find(|session| session.id == id) else { return };
             if line.contains(" message=\"stream error\" ") && field(&line, "small") == Some("false") {
                 let error = line.split_once("error.error=").map_or("", |(_, error)| error.trim_matches('"'));
-                readings.push(Reading::ApiError(
-                    session.retrying.insert(error.to_owned()).clone(),
-                    classify(None, error, jiff::Timestamp::now()),
-                ));
+                session.retrying = Some(error.to_owned());
+                readings.push(Reading::ApiError(error.to_owned(), classify(None, error, jiff::Timestamp::now())));
             } else if matches!(field(&line, "message"), Some("stream" | "loop")) {
                 session.retrying = None;
             }
@@ -171,11 +169,8 @@ impl Session {
         );
         for (id, updated, part) in self.rows(database, &parts, self.read_to - COMMIT_LAG)? {
             self.read_to = self.read_to.max(updated);
-            if part["role"] == "user"
-                && part["type"] == "text"
-                && self.is_sub_agent == Some(false)
-                && id > self.last_prompt
-            {
+            let is_prompt = part["role"] == "user" && part["type"] == "text" && self.is_sub_agent == Some(false);
+            if is_prompt && id > self.last_prompt {
                 self.last_prompt = id;
                 readings.push(Reading::Prompt(text(&part["text"])));
             } else {
@@ -193,9 +188,8 @@ impl Session {
     pub(super) fn reading(&self, id: String, part: &Value) -> Option<Reading> {
         let (used, state) = (&part["tokens"], &part["state"]);
         if part["type"] == "step-finish" {
-            let input_tokens = sum([&used["input"], &used["cache"]["read"], &used["cache"]["write"]]);
             let tokens = Tokens {
-                input_tokens,
+                input_tokens: sum([&used["input"], &used["cache"]["read"], &used["cache"]["write"]]),
                 cached_tokens: number(&used["cache"]["read"]),
                 output_tokens: sum([&used["output"], &used["reasoning"]]),
             };
@@ -268,28 +262,15 @@ impl Adapter for OpenCode {
     }
 }
 
-/// The old prompt's words look like option values, so they stay and follow the new message.
-fn resume(arguments: &mut Vec<OsString>, conversation: &str, message: &str) {
-    take_options(arguments, &["-s", "--session", "--prompt", "--command"]);
-    drop_flags(arguments, &["-c", "--continue", "--fork"]);
-    match position(arguments, &["run"]) {
-        Some(run) => insert(arguments, run + 1, &[message, "--session", conversation]),
-        None => insert(arguments, 1, &["--session", conversation, "--prompt", message]),
-    }
-}
-
 /// The config has many layers, so we ask OpenCode for the merged result. Providers without a base URL use variables.
 fn route(router: &mut Router<'_>) {
     const CONTENT: &str = "OPENCODE_CONFIG_CONTENT";
     router.by_variable(Service { default: "https://api.anthropic.com/v1", ..ANTHROPIC }, "ANTHROPIC_BASE_URL");
     let ask = || {
-        let mut debug = std::process::Command::new(&router.arguments[0]);
-        let answer =
-            crate::command::output(debug.args(["debug", "config"]), b"", std::time::Instant::now() + CONFIG_TIMEOUT)
-                .ok()?;
-        let content = router
-            .variable(CONTENT)
-            .map_or(Some(Value::Null), |text| serde_json::from_str(&text).ok().filter(Value::is_object))?;
+        let mut debug = Command::new(&router.arguments[0]);
+        let answer = command::output(debug.args(["debug", "config"]), b"", Instant::now() + CONFIG_TIMEOUT).ok()?;
+        let parse = |text: String| serde_json::from_str(&text).ok().filter(Value::is_object);
+        let content = router.variable(CONTENT).map_or(Some(Value::Null), parse)?;
         Some((serde_json::from_slice::<Value>(&answer).ok()?, content))
     };
     let Some((config, mut content)) = (!router.is_dry()).then(ask).flatten() else { return };

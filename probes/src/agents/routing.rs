@@ -88,11 +88,10 @@ impl<'a> Router<'a> {
     pub fn route(&mut self, name: &str, service: Service, user_url: Option<String>) -> String {
         // Some clients add the version to their base URL, and some expect it there.
         let has_version = |url: &str| url.trim_end_matches('/').matches('/').count() > 2;
-        let fitted = |policy_upstream: &str| match (policy_upstream.trim_end_matches('/'), has_version(service.default))
-        {
-            (bare, true) if !has_version(bare) => format!("{bare}/v1"),
-            (policy_upstream, true) => policy_upstream.to_owned(),
-            (policy_upstream, false) => policy_upstream.trim_end_matches("/v1").to_owned(),
+        let fitted = |url: &str| match (url.trim_end_matches('/'), has_version(service.default)) {
+            (url, true) if !has_version(url) => format!("{url}/v1"),
+            (url, true) => url.to_owned(),
+            (url, false) => url.trim_end_matches("/v1").to_owned(),
         };
         let upstream = self.policy_upstream.map(fitted).or(user_url).unwrap_or_else(|| service.default.to_owned());
         let upstream = upstream.trim().trim_end_matches('/').to_owned();
@@ -109,27 +108,23 @@ impl<'a> Router<'a> {
         self.settings.push((variable.to_owned(), value));
     }
 
+    pub fn add_gap(&mut self, gap: &str) {
+        if !self.gaps.iter().any(|known| known == gap) {
+            self.gaps.push(gap.to_owned());
+        }
+    }
+
     pub fn by_variable(&mut self, service: Service, variable: &str) {
         // Our variable would override a `.env` file, and the file's key would then go to the wrong provider.
         let names_it = |file: &&str| {
-            std::fs::read_to_string(file).is_ok_and(|text| {
-                text.lines().any(|line| line.trim_start().trim_start_matches("export ").starts_with(variable))
-            })
+            let text = std::fs::read_to_string(file).unwrap_or_default();
+            text.lines().any(|line| line.trim_start().trim_start_matches("export ").starts_with(variable))
         };
         let user_url = self.variable(variable);
-        if let Some(file) = [".env", ".env.local", ".gemini/.env"]
-            .iter()
-            .copied()
-            .find(names_it)
-            .filter(|_| user_url.is_none() && self.policy_upstream.is_none())
-        {
-            let gap = format!(
-                "{file} sets {variable}, so those calls bypass the gateway; export it, or set gateway.upstream"
-            );
-            if !self.gaps.contains(&gap) {
-                self.gaps.push(gap);
-            }
-            return;
+        let file = [".env", ".env.local", ".gemini/.env"].into_iter().find(names_it);
+        if let Some(file) = file.filter(|_| user_url.is_none() && self.policy_upstream.is_none()) {
+            let advice = "export it, or set gateway.upstream";
+            return self.add_gap(&format!("{file} sets {variable}, so those calls bypass the gateway; {advice}"));
         }
         let url = self.route(service.name, service, user_url);
         self.set(variable, url);

@@ -53,16 +53,14 @@ enum AdapterState {
 impl RunningAgent {
     pub fn new(profile: &'static Profile, launcher: &Entry, tree: &Tree, since: Timestamp) -> Self {
         let is_one_shot = (profile.is_one_shot)(&launcher.arguments());
+        let billing = (profile.billing)(&|name| launcher.variable(name));
         Self {
             profile,
             processes: vec![launcher.id],
             adapter: (profile.open)(launcher, since),
             agent: None,
             is_one_shot,
-            is_subscription: matches!(
-                (profile.billing)(&|name| launcher.variable(name)),
-                Some(Billing::Subscription(_))
-            ),
+            is_subscription: matches!(billing, Some(Billing::Subscription(_))),
             flags: AgentFlags {
                 is_detached: tree.ancestry(launcher).any(|above| above.name == BACKGROUND_NAME),
                 is_interactive: !is_one_shot && launcher.screen_device().is_some(),
@@ -113,7 +111,7 @@ impl RunningAgent {
     pub fn read(&mut self, processes: &[&Entry], tree: &Tree, screens: &mut Screens, registry: &mut AgentRegistry) {
         let mut readings = Vec::new();
         let name = self.name();
-        let from_adapter = registry.panics.catch_for(Probe::Adapter, name.as_ref(), || {
+        let from_adapter = registry.panics.catch_for(Probe::ADAPTER, name.as_ref(), || {
             self.adapter.read(processes, &mut readings);
             self.adapter.activities()
         });
@@ -121,23 +119,22 @@ impl RunningAgent {
         let from_adapter = from_adapter.filter(|_| !self.is_adapter_stale).unwrap_or_else(|| vec![Activity::Unknown]);
         let now = processes.first().map(|launcher| {
             let read = || self.activity(launcher, processes, tree, screens.read(processes).as_ref(), &from_adapter);
-            registry.panics.catch_for(Probe::Activity, name.as_ref(), read).unwrap_or((Activity::Unknown, true))
+            registry.panics.catch_for(Probe::ACTIVITY, name.as_ref(), read).unwrap_or((Activity::Unknown, true))
         });
         self.check_adapter(&mut readings, !from_adapter.is_empty(), now.is_none());
-        let has_call = from_adapter
-            .iter()
-            .any(|activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. }));
+        let is_call = |activity: &Activity| matches!(activity, Activity::RunningTool { .. } | Activity::Dialog { .. });
+        let has_call = from_adapter.iter().any(is_call);
         self.calls_since = has_call.then(|| self.calls_since.unwrap_or_else(Instant::now));
         if readings.is_empty() && self.agent.is_none() && (now.is_none() || self.found_at.elapsed() < MIN_LIFETIME) {
             return;
         }
-        let mut conversations = readings
-            .iter()
-            .filter_map(|reading| if let Reading::Conversation { id, .. } = reading { Some(id.clone()) } else { None });
-        self.conversation = conversations.next_back().or(self.conversation.take());
-        // A whole turn may fit between two looks. Report its end although the agent was idle at both.
-        if readings.iter().any(|reading| matches!(reading, Reading::Prompt(_))) {
-            self.reported = None;
+        for reading in &readings {
+            if let Reading::Conversation { id, .. } = reading {
+                self.conversation = Some(id.clone());
+            } else if matches!(reading, Reading::Prompt(_)) {
+                // A whole turn may fit between two looks. Report its end although the agent was idle at both.
+                self.reported = None;
+            }
         }
         let agent = self.register(registry);
         for reading in readings {
@@ -185,13 +182,11 @@ impl RunningAgent {
     /// Falls back on the generic evidence, and says so, when the adapter cannot be relied on.
     fn check_adapter(&mut self, readings: &mut Vec<Reading>, has_turn: bool, has_ended: bool) {
         let (kind, known) = (self.profile.kind, self.profile.major_version);
-        let unknown_version = readings.iter().find_map(|reading| match reading {
-            Reading::Conversation { version: Some(version), .. } if version.split('.').next() != Some(known) => {
-                Some(version)
-            }
+        let mut versions = readings.iter().filter_map(|reading| match reading {
+            Reading::Conversation { version, .. } => version.as_ref(),
             _ => None,
         });
-        if let Some(version) = unknown_version {
+        if let Some(version) = versions.find(|version| version.split('.').next() != Some(known)) {
             let version = redact::quote(version, 40);
             readings.push(Reading::Missed(format!(
                 "{kind} {version} is not a known version ({known}.x), so only output, files and resource use show its progress"
@@ -232,16 +227,15 @@ impl RunningAgent {
             && (looks_busy || self.is_one_shot && !reads_stdin && processes.iter().any(|process| has_socket(process)));
         self.unexplained_since = seems_at_work.then(|| self.unexplained_since.unwrap_or_else(Instant::now));
         let others_work = activities.any(|activity| !activity.is_at_rest()) && !has_interface;
-        let tools = || {
-            tree.family(|entry| entry.id == launcher.id).into_iter().filter(|entry| !self.processes.contains(&entry.id))
-        };
         let activity = match (screen.and_then(self.profile.dialog), from_adapter) {
             (Some(text), Some(Activity::RunningTool { .. } | Activity::Dialog { .. } | Activity::Thinking) | None) => {
                 Activity::Dialog { text }
             }
             (_, Some(Activity::RunningTool { call })) => {
+                let family = tree.family(|entry| entry.id == launcher.id);
+                let tools = family.into_iter().filter(|entry| !self.processes.contains(&entry.id));
                 let is_waiting = |tool: &Entry| waiting::is_pager_or_editor(tool) || waiting::reads_terminal(tool);
-                waiting::find_blocked(tools(), is_waiting).unwrap_or(Activity::RunningTool { call })
+                waiting::find_blocked(tools, is_waiting).unwrap_or(Activity::RunningTool { call })
             }
             (_, Some(rest)) if rest.is_at_rest() && others_work => {
                 Activity::RunningTool { call: "a sub-agent".to_owned() }

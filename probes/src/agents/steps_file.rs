@@ -68,10 +68,8 @@ impl StepsFile {
                 return Ok(());
             }
             // Trust a pid only if it belongs to this run. Short-lived writers with the same name count as one agent.
-            let process = key
-                .1
-                .and_then(|pid| tree.get(pid).cloned().or_else(|| Tree::supervised().get(pid).cloned()))
-                .map(|entry| entry.id);
+            let id_in = |tree: &Tree, pid| tree.get(pid).map(|entry| entry.id);
+            let process = key.1.and_then(|pid| id_in(tree, pid).or_else(|| id_in(&Tree::supervised(), pid)));
             let key = if process.is_none() && !self.agents.contains_key(&key) { (key.0, None) } else { key };
             if self.agents.len() == MAX_AGENTS && !self.agents.contains_key(&key) {
                 return Err(format!("a run may have at most {MAX_AGENTS} agents at once"));
@@ -112,10 +110,9 @@ fn copy_to_parent(line: &[u8], file: &Path, pid: i32) -> Option<()> {
 fn take_note(note: &Note, registry: &mut AgentRegistry) {
     let quote = |text: &String| redact::quote(text, NOTE_WIDTH);
     let quote_all = |items: &[String]| items.iter().take(MAX_NOTE_ITEMS).map(quote).collect();
-    let (input, action) = (note.input.as_ref().map(quote), note.action.as_ref().map(quote));
     let note = Note {
-        input,
-        action,
+        input: note.input.as_ref().map(quote),
+        action: note.action.as_ref().map(quote),
         evidence: quote_all(&note.evidence),
         unconfirmed: quote_all(&note.unconfirmed),
         should_continue: note.should_continue,

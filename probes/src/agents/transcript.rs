@@ -89,11 +89,9 @@ impl Row<'_> {
     pub fn fail(&mut self, error: String, provider_error: Option<ProviderError>, is_last: bool) {
         self.readings.push(Reading::ApiError(error.clone(), provider_error));
         let is_throttled = provider_error.is_some_and(|provider_error| provider_error.kind.is_transient());
-        self.enter(if is_last {
-            Activity::IdleAfterError { error }
-        } else {
-            Activity::Retrying { error, is_throttled }
-        });
+        let phase =
+            if is_last { Activity::IdleAfterError { error } } else { Activity::Retrying { error, is_throttled } };
+        self.enter(phase);
     }
 
     pub fn enter(&mut self, phase: Activity) {
@@ -171,17 +169,20 @@ impl Transcripts {
         }
     }
 
-    /// `visit` is also told whether the row is a sub-agent's.
-    pub fn read(&mut self, readings: &mut Vec<Reading>, mut visit: impl FnMut(&Value, Row<'_>, bool)) {
+    /// Skips rows from before `since`. `visit` is also told whether the row is a sub-agent's.
+    pub fn read(&mut self, readings: &mut Vec<Reading>, since: Timestamp, visit: fn(&Value, Row<'_>, bool)) {
         for (index, transcript) in self.0.iter_mut().enumerate() {
-            transcript.read(readings, |value, row| visit(value, row, index > 0));
+            transcript.read(readings, |value, row| {
+                if !row.is_before(since) {
+                    visit(value, row, index > 0);
+                }
+            });
         }
     }
 
     pub fn activities(&self) -> Vec<Activity> {
-        let main = self.0.first().and_then(Transcript::activity);
-        main.map(|main| [main].into_iter().chain(self.0[1..].iter().filter_map(Transcript::activity)).collect())
-            .unwrap_or_default()
+        let Some(main) = self.0.first().and_then(Transcript::activity) else { return Vec::new() };
+        [main].into_iter().chain(self.0[1..].iter().filter_map(Transcript::activity)).collect()
     }
 
     pub fn is_behind(&self) -> bool {

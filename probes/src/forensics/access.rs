@@ -83,9 +83,8 @@ fn check_access(path: &Path, wanted: AccessFlags) -> Option<AccessDenial> {
         }
         Errno::EACCES => {
             let letters = [(AccessFlags::R_OK, 'r'), (AccessFlags::W_OK, 'w'), (AccessFlags::X_OK, 'x')];
-            DenialReason::Mode(
-                letters.iter().filter(|(flag, _)| wanted.contains(*flag)).map(|(_, letter)| letter).collect(),
-            )
+            let needed = letters.iter().filter(|(flag, _)| wanted.contains(*flag));
+            DenialReason::Mode(needed.map(|(_, letter)| letter).collect())
         }
         Errno::EPERM => DenialReason::Immutable,
         _ => return None,
@@ -138,22 +137,17 @@ impl AccessDenial {
     /// `what` says who could not do what. `is_replaceable`: the agent makes this file again when its user logs in.
     pub fn finding(&self, basis: Basis, what: &str, is_replaceable: bool) -> Finding {
         let (blocked_at, name) = (&self.blocked_at, quoted(&self.blocked_at));
-        let subject = if what.ends_with(&*blocked_at.to_string_lossy()) {
-            "it".to_owned()
-        } else {
-            blocked_at.display().to_string()
-        };
+        let shown = blocked_at.to_string_lossy();
+        let subject = if what.ends_with(&*shown) { "it" } else { &shown };
         let found = blocked_at.symlink_metadata().ok();
         let ownership = found.as_ref().map(|found| file_info::ownership(blocked_at, found)).unwrap_or_default();
         let mount = file_info::mount_point(blocked_at);
         let on_mount = |kind, state: &str, option: &str, otherwise: &str| {
-            let summary = format!(
-                "{what}: the filesystem at {} is mounted {state}, so no change of mode would help",
-                mount.display()
-            );
-            Finding::new(kind, basis, summary)
-                .at(mount)
-                .fixed_by(format!("{otherwise}, or `sudo mount -o remount,{option} {}`", quoted(mount)))
+            let place = mount.display();
+            let summary =
+                format!("{what}: the filesystem at {place} is mounted {state}, so no change of mode would help");
+            let fix = format!("{otherwise}, or `sudo mount -o remount,{option} {}`", quoted(mount));
+            Finding::new(kind, basis, summary).at(mount).fixed_by(fix)
         };
         let denied = |why: String, fix: String| {
             Finding::new(FindingKind::PermissionDenied, basis, format!("{what}: {why}")).at(blocked_at).fixed_by(fix)
@@ -191,15 +185,11 @@ fn suggest_fix(blocked_at: &Path, letters: &str, is_replaceable: bool) -> String
         );
     }
     let mode = blocked_at.metadata().map_or(0, |found| found.mode());
-    let owner_may = [('r', 0o400), ('w', 0o200), ('x', 0o100)]
-        .iter()
-        .all(|(letter, bit)| !letters.contains(*letter) || mode & bit != 0);
+    let owner_bits = [('r', 0o400), ('w', 0o200), ('x', 0o100)];
+    let owner_may = owner_bits.iter().all(|(letter, bit)| !letters.contains(*letter) || mode & bit != 0);
     let user = if blocked_at.is_dir() { format!("-R {user}") } else { user };
-    let chown = if owner_may {
-        format!("`sudo chown {user} {name}`")
-    } else {
-        format!("`sudo chown {user} {name} && {chmod}`")
-    };
+    let then_chmod = if owner_may { String::new() } else { format!(" && {chmod}") };
+    let chown = format!("`sudo chown {user} {name}{then_chmod}`");
     if is_replaceable && blocked_at.is_file() && find_denial(blocked_at, Need::Rename).is_none() {
         return format!("{chown}; or without root, since the folder is yours, `mv {name} {name}.old` and log in again");
     }

@@ -1,7 +1,7 @@
 //! Works out which resource ran out, since several share one error message.
 
 use super::file_info::{mount_point, quoted};
-use loopwarden_model::text::bytes;
+use loopwarden_model::text::{bytes, counted};
 use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use nix::errno::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -33,11 +33,8 @@ pub fn disk(path: &Path, what: &str, errno: Option<Errno>) -> Option<Finding> {
         ),
         _ if filesystem.f_files > 0 && filesystem.f_favail == 0 => {
             let state = format!("has no inodes left of {}, though {} is free", filesystem.f_files, bytes(free));
-            (
-                FindingKind::NoInodes,
-                state,
-                format!("delete many small files; `du --inodes -x {name} | sort -n | tail` finds them"),
-            )
+            let fix = format!("delete many small files; `du --inodes -x {name} | sort -n | tail` finds them");
+            (FindingKind::NoInodes, state, fix)
         }
         None if free >= MIN_FREE_BYTES => return None,
         _ => (
@@ -46,11 +43,8 @@ pub fn disk(path: &Path, what: &str, errno: Option<Errno>) -> Option<Finding> {
             format!("free some space; `du -x {name} | sort -n | tail` finds what takes it"),
         ),
     };
-    Some(
-        Finding::new(kind, basis, format!("{what}: the filesystem at {} {state}", mount.display()))
-            .at(mount)
-            .fixed_by(fix),
-    )
+    let summary = format!("{what}: the filesystem at {} {state}", mount.display());
+    Some(Finding::new(kind, basis, summary).at(mount).fixed_by(fix))
 }
 
 pub fn descriptors(what: &str, basis: Basis) -> Finding {
@@ -99,10 +93,9 @@ pub fn oom_kills() -> Option<u64> {
 
 pub fn oom_since(before: Option<u64>) -> Option<Finding> {
     let kills = oom_kills()?.checked_sub(before?).filter(|kills| *kills > 0)?;
-    let summary = format!(
-        "the agent died by SIGKILL, and the kernel killed {} for lack of memory during the run",
-        loopwarden_model::text::counted(kills, "process")
-    );
+    let killed = counted(kills, "process");
+    let summary =
+        format!("the agent died by SIGKILL, and the kernel killed {killed} for lack of memory during the run");
     let fix =
         "run fewer agents at once, raise the container's memory, or set limits.memory so that a tool is ended first";
     Some(Finding::new(FindingKind::OutOfMemory, Basis::Inferred, summary).fixed_by(fix).with(Confidence::High))

@@ -33,12 +33,8 @@ pub fn ownership(path: &Path, found: &Metadata) -> String {
     let ago = if age.is_zero() { "just now".to_owned() } else { format!("{} ago", rounded(age)) };
     let owner = format!("{}:{} (uid {})", user(found.uid()), group(found.gid()), found.uid());
     let mode = found.mode() & 0o7777;
-    format!(
-        "belongs to {owner} with mode {mode:03o}{acl}, and last changed {ago}; we are {} (uid {}, gid {})",
-        user(our_uid()),
-        our_uid(),
-        getegid()
-    )
+    let us = format!("{} (uid {}, gid {})", user(our_uid()), our_uid(), getegid());
+    format!("belongs to {owner} with mode {mode:03o}{acl}, and last changed {ago}; we are {us}")
 }
 
 /// The named entries and the mask. The kernel stores a version, then a tag, permissions and id for each entry.
@@ -52,11 +48,8 @@ fn acl(path: &Path) -> Option<String> {
             0x10 => "mask:".to_owned(),
             _ => return None,
         };
-        let letters: String = [(4, 'r'), (2, 'w'), (1, 'x')]
-            .iter()
-            .map(|(bit, letter)| if permissions & bit == 0 { '-' } else { *letter })
-            .collect();
-        Some(format!("{whose}:{letters}"))
+        let letter = |bit: u8, letter| if permissions & bit == 0 { '-' } else { letter };
+        Some(format!("{whose}:{}{}{}", letter(4, 'r'), letter(2, 'w'), letter(1, 'x')))
     };
     Some(stored.get(4..length)?.as_chunks().0.iter().filter_map(entry).collect::<Vec<_>>().join(","))
 }

@@ -47,11 +47,9 @@ pub fn stale_lock(lock: &Path, basis: Basis) -> Option<Finding> {
     let age = lock.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
     let git_dir = lock.parent()?.canonicalize().ok()?;
     let owner = |path: &Path| path.metadata().ok().map(|found| found.uid());
+    let git_dir_of = |directory: &Path| crate::worktree::discover(directory)?.git_dir.canonicalize().ok();
     let works_here = |process: &Entry| match process.directory() {
-        Some(directory) => {
-            crate::worktree::discover(&directory).and_then(|found| found.git_dir.canonicalize().ok()).as_ref()
-                == Some(&git_dir)
-        }
+        Some(directory) => git_dir_of(&directory).as_ref() == Some(&git_dir),
         None => {
             process.detail("stat").is_none_or(|its| owner(&its) == owner(lock))
                 && owner(lock) != Some(super::file_info::our_uid())

@@ -10,6 +10,8 @@ use std::path::Path;
 /// Older lines are more likely about an error that the agent recovered from.
 const LINES_READ: usize = 40;
 const FROM_OUTPUT: &str = "according to the agent's last output";
+const OUT_OF_MEMORY: [&str; 6] =
+    ["out of memory", "cannot allocate memory", "memoryerror", "bad_alloc", "memory exhausted", "memory allocation of"];
 
 type Explain = fn(&str, Basis) -> Finding;
 
@@ -29,19 +31,10 @@ fn is_passing_test(line: &str) -> bool {
 }
 
 pub fn line_about_login(output: &str) -> Option<&str> {
-    let phrases = [
-        "401 unauthorized",
-        "error: 401",
-        "status 401",
-        "authentication_error",
-        "run /login",
-        "token has expired",
-        "invalid api key",
-        "api key not valid",
-        "sign in again",
-        "not logged in",
-        "unauthenticated",
-    ];
+    let statuses = ["401 unauthorized", "error: 401", "status 401", "authentication_error", "unauthenticated"];
+    let keys = ["token has expired", "invalid api key", "api key not valid"];
+    let logins = ["run /login", "sign in again", "not logged in"];
+    let phrases = [&statuses[..], &keys, &logins].concat();
     output.lines().rfind(|line| contains_any(line, &phrases) || line.starts_with("401 "))
 }
 
@@ -60,33 +53,17 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
     let places = [Some(directory.to_owned()), Some(std::env::temp_dir()), home].into_iter().flatten();
     let mut findings: Vec<_> =
         places.filter_map(|place| exhaustion::disk(&place, "the run may have failed to write", None)).collect();
-    findings.extend(
-        worktree::discover(directory)
-            .and_then(|repository| holders::stale_lock(&repository.git_dir.join("index.lock"), inferred)),
-    );
+    let lock = worktree::discover(directory).map(|repository| repository.git_dir.join("index.lock"));
+    findings.extend(lock.and_then(|lock| holders::stale_lock(&lock, inferred)));
     findings.extend(line_about_login(&output).map(|line| lost_login(line, inferred).with(Confidence::Low)));
     let by_phrase: [(&[&str], Explain); 4] = [
         (&["too many open files"], exhaustion::descriptors),
         (&["number of file watchers", "inotify watch", "inotify instance", "file watch limit"], exhaustion::inotify),
         (&["out of pty", "forkpty", "openpty failed", "create pseudo-terminal"], exhaustion::terminals),
-        (
-            &[
-                "out of memory",
-                "cannot allocate memory",
-                "memoryerror",
-                "bad_alloc",
-                "memory exhausted",
-                "memory allocation of",
-            ],
-            exhaustion::address_space,
-        ),
+        (&OUT_OF_MEMORY, exhaustion::address_space),
     ];
-    findings.extend(
-        by_phrase
-            .iter()
-            .filter(|(phrases, _)| contains_any(&output, phrases))
-            .map(|(_, finding)| finding(FROM_OUTPUT, inferred)),
-    );
+    let mentioned = by_phrase.iter().filter(|(phrases, _)| contains_any(&output, phrases));
+    findings.extend(mentioned.map(|(_, explain)| explain(FROM_OUTPUT, inferred)));
     if contains_any(&output, &["eaddrinuse", "address already in use", "is already in use"]) {
         let port = capture(r"(?i)(?:port[ :=]+|(?:localhost|\d+\.\d+\.\d+\.\d+'?|::\]?)(?::|, ))(\d{2,5})\b", &output);
         findings.extend(port.and_then(|groups| groups[1].parse().ok()).map(|port| holders::port(port, inferred)));
@@ -99,21 +76,16 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
         let named = capture(r"env: '?([\w.\\-]+)'?: No such file", &output.replace(['‘', '’'], "'"));
         findings.extend(named.map(|groups| {
             let summary = format!("a script needs the interpreter {}, which is not on PATH", groups[1]);
-            Finding::new(FindingKind::MissingInterpreter, inferred, summary).at(Path::new(&groups[1])).fixed_by(
-                if groups[1].ends_with("\\r") {
-                    "the script has Windows line ends: convert it, as `dos2unix` does"
-                } else {
-                    "install it, or add its folder to PATH"
-                },
-            )
+            let fix = if groups[1].ends_with("\\r") {
+                "the script has Windows line ends: convert it, as `dos2unix` does"
+            } else {
+                "install it, or add its folder to PATH"
+            };
+            Finding::new(FindingKind::MissingInterpreter, inferred, summary).at(Path::new(&groups[1])).fixed_by(fix)
         }));
     }
-    findings.extend(
-        output
-            .lines()
-            .filter(|line| contains_any(line, &["permission denied", "read-only file system"]))
-            .filter_map(|line| explain_denial(directory, line)),
-    );
+    let denials = output.lines().filter(|line| contains_any(line, &["permission denied", "read-only file system"]));
+    findings.extend(denials.filter_map(|line| explain_denial(directory, line)));
     findings
 }
 
@@ -121,16 +93,10 @@ pub fn examine(directory: &Path, output: &str) -> Vec<Finding> {
 fn explain_denial(directory: &Path, line: &str) -> Option<Finding> {
     let words = line.split([' ', '\'', '"', '`', '‘', '’']).map(|word| word.trim_end_matches([':', ',']));
     let needs = [Need::Read, Need::Write { also_read: false }];
-    let mut paths = words
-        .filter(|word| word.contains('/') || directory.join(word).is_file())
-        .map(|word| directory.join(word))
-        .rev();
-    paths.find_map(|path| {
+    let paths = words.filter(|word| word.contains('/') || directory.join(word).is_file());
+    paths.rev().map(|word| directory.join(word)).find_map(|path| {
         let denial = needs.iter().find_map(|need| access::find_denial(&path, *need))?;
-        Some(denial.finding(
-            Basis::Inferred,
-            &format!("the agent's last output has an error about {}", path.display()),
-            false,
-        ))
+        let what = format!("the agent's last output has an error about {}", path.display());
+        Some(denial.finding(Basis::Inferred, &what, false))
     })
 }

@@ -25,12 +25,8 @@ impl LaunchSnapshot {
         let binary = which::which(program).ok().and_then(|binary| binary.canonicalize().ok()).unwrap_or_default();
         let stamp = binary.metadata().map(|found| (found.len(), found.mtime())).unwrap_or_default();
         let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
-        Self {
-            binary: binary.display().to_string(),
-            stamp,
-            version,
-            variables: names.filter(|name| !matches!(&**name, "_" | "OLDPWD")).collect(),
-        }
+        let variables = names.filter(|name| !matches!(&**name, "_" | "OLDPWD")).collect();
+        Self { binary: binary.display().to_string(), stamp, version, variables }
     }
 
     pub fn store(&self, file: &Path) -> anyhow::Result<()> {

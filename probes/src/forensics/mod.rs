@@ -11,15 +11,16 @@ pub mod refusal;
 pub use access::Need;
 pub use refusal::FailedSyscall;
 
-use crate::agents::PROFILES;
+use crate::agents::{self, PROFILES};
 use crate::isolation::{Panics, Probe};
 use crate::processes::Entry;
 use launch_snapshot::LaunchSnapshot;
 use loopwarden_model::{
-    AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, ProviderErrorKind, Verdict,
+    AgentKind, Basis, Confidence, Ending, Finding, FindingKind, Observation, Outcome, ProviderErrorKind, Signal,
+    Verdict,
 };
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// Limits for one run: findings reported, and refused calls examined.
 const MAX_FINDINGS: usize = 100;
@@ -31,11 +32,8 @@ pub fn preflight(kind: AgentKind, variable: &dyn Fn(&str) -> Option<OsString>) -
         PROFILES.into_iter().filter(|profile| profile.kind == kind).flat_map(|profile| (profile.known_files)(variable));
     let examine = |file: PathBuf| {
         let denial = access::find_denial(&file, Need::Read)?;
-        Some(
-            denial
-                .finding(Basis::Inferred, &format!("{kind} cannot read {}", file.display()), true)
-                .with(Confidence::High),
-        )
+        let what = format!("{kind} cannot read {}", file.display());
+        Some(denial.finding(Basis::Inferred, &what, true).with(Confidence::High))
     };
     files.filter_map(examine).collect()
 }
@@ -78,21 +76,19 @@ impl FailureAnalyzer {
     /// The examiner shares a thread with the probes, and a panic here must not end that thread.
     fn isolated(&mut self, examine: impl FnOnce(&mut Self) -> Vec<Observation>) -> Vec<Observation> {
         let panics = self.panics.clone();
-        panics.catch(Probe::Forensics, || examine(self)).unwrap_or_else(|| panics.report(false, &[]))
+        panics.catch(Probe::FORENSICS, || examine(self)).unwrap_or_else(|| panics.report(false, &[]))
     }
 
     fn report_new(&mut self, findings: impl IntoIterator<Item = Finding>) -> Vec<Observation> {
         let mut news = Vec::new();
         for finding in findings {
+            let is_same = |known: &Finding| {
+                (known.kind, &known.path, known.basis) == (finding.kind, &finding.path, finding.basis)
+            };
             // A server often just tries the next port.
             if finding.confidence == Confidence::Low || finding.kind == FindingKind::PortHeld {
                 finding.rank_among(&mut self.held_back);
-            } else if self.reported.len() < MAX_FINDINGS
-                && !self
-                    .reported
-                    .iter()
-                    .any(|known| (known.kind, &known.path, known.basis) == (finding.kind, &finding.path, finding.basis))
-            {
+            } else if self.reported.len() < MAX_FINDINGS && !self.reported.iter().any(is_same) {
                 self.reported.push(finding.clone());
                 news.push(Observation::FindingMade(redacted(finding)));
             }
@@ -102,9 +98,8 @@ impl FailureAnalyzer {
 
     /// Checks the command's files at once, since a short-lived agent may end before it is found in the tree.
     pub fn begin(&mut self) -> Vec<Observation> {
-        let profile = PROFILES.into_iter().find(|profile| (profile.is_program)(Path::new(&self.program)));
-        let Some(profile) = profile else { return Vec::new() };
-        self.isolated(|this| this.report_new(preflight(profile.kind, &|name| std::env::var_os(name))))
+        let kind = agents::kind_of(self.program.as_ref());
+        self.isolated(|this| this.report_new(preflight(kind, &|name| std::env::var_os(name))))
     }
 
     pub fn examine(&mut self, refusal: &FailedSyscall) -> Vec<Observation> {
@@ -159,8 +154,7 @@ impl FailureAnalyzer {
         findings.append(&mut self.held_back);
         findings.reverse();
         findings.extend(inference::examine(&self.directory, output));
-        let was_killed = matches!(&verdict.exit, Ending::Code(137))
-            || verdict.exit == Ending::Signal(loopwarden_model::Signal::KILL);
+        let was_killed = matches!(verdict.exit, Ending::Code(137)) || verdict.exit == Ending::Signal(Signal::KILL);
         findings.extend(exhaustion::oom_since(self.oom_kills).filter(|_| was_killed));
         if let Ending::Signal(signal) = &verdict.exit
             && signal.is_crash()
@@ -168,18 +162,9 @@ impl FailureAnalyzer {
             let crash =
                 Finding::new(FindingKind::FatalSignal, Basis::Observed, format!("the agent crashed with {signal}"));
             // An abort often only follows from another finding.
-            let confidence = if findings.iter().chain(&self.reported).any(|other| other.confidence > Confidence::Low) {
-                Confidence::Low
-            } else {
-                Confidence::Medium
-            };
-            findings.push(
-                crash
-                    .fixed_by(
-                        "try another version of the agent; `ulimit -c unlimited` keeps a core dump for a bug report",
-                    )
-                    .with(confidence),
-            );
+            let is_explained = findings.iter().chain(&self.reported).any(|other| other.confidence > Confidence::Low);
+            let fix = "try another version of the agent; `ulimit -c unlimited` keeps a core dump for a bug report";
+            findings.push(crash.fixed_by(fix).with(if is_explained { Confidence::Low } else { Confidence::Medium }));
         }
         findings.into_iter().map(|finding| Observation::FindingMade(redacted(finding))).collect()
     }

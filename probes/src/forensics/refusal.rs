@@ -4,6 +4,7 @@ use super::access::{self, Need};
 use super::{exhaustion, file_info, holders};
 use loopwarden_model::{Basis, Confidence, Finding, FindingKind};
 use nix::errno::Errno;
+use std::env;
 use std::path::{Path, PathBuf};
 
 /// Programs are routinely denied access here.
@@ -24,11 +25,8 @@ pub struct FailedSyscall {
 impl FailedSyscall {
     /// Why the wrapped command itself could not be started.
     pub fn of_start(program: &std::ffi::OsStr, errno: Errno) -> Option<Finding> {
-        let on_path = || {
-            std::env::split_paths(&std::env::var_os("PATH")?)
-                .map(|folder| folder.join(program))
-                .find(|file| file.exists())
-        };
+        let exists = |file: &PathBuf| file.exists();
+        let on_path = || env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(program)).find(exists);
         let path =
             if program.as_encoded_bytes().contains(&b'/') { std::path::absolute(program).ok()? } else { on_path()? };
         let (program, paths) = ("loopwarden".to_owned(), vec![(path, Need::Execute)]);
@@ -95,13 +93,8 @@ impl FailedSyscall {
         let is_routine = is_search
             || SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
             || path.components().any(|part| part.as_os_str() == "__pycache__");
-        finding.with(if is_known {
-            Confidence::High
-        } else if is_routine {
-            Confidence::Low
-        } else {
-            Confidence::Medium
-        })
+        let confidence = if is_routine { Confidence::Low } else { Confidence::Medium };
+        finding.with(if is_known { Confidence::High } else { confidence })
     }
 }
 

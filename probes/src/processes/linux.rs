@@ -146,9 +146,8 @@ impl Backend for Linux {
 
     /// The link's own mode is that of the descriptor.
     fn writes_to(&self, process: &Entry, number: i32) -> bool {
-        file(process.id.pid, &format!("fd/{number}"))
-            .symlink_metadata()
-            .is_ok_and(|link| !link.permissions().readonly())
+        let link = file(process.id.pid, &format!("fd/{number}")).symlink_metadata();
+        link.is_ok_and(|link| !link.permissions().readonly())
     }
 
     fn position(&self, process: &Entry, number: i32) -> Option<u64> {

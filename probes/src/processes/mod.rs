@@ -279,11 +279,12 @@ impl Tree {
     }
 
     pub fn lines(&self) -> Vec<TreeLine> {
-        self.entries
-            .iter()
-            .take(MAX_TREE_LINES)
-            .map(|entry| TreeLine { pid: entry.id.pid, parent: entry.parent, command: entry.command() })
-            .collect()
+        let line = |entry: &Entry| TreeLine { pid: entry.id.pid, parent: entry.parent, command: entry.command() };
+        self.entries.iter().take(MAX_TREE_LINES).map(line).collect()
+    }
+
+    pub fn only(&self, ids: &[ProcessId]) -> Vec<&Entry> {
+        self.entries.iter().filter(|entry| ids.contains(&entry.id)).collect()
     }
 
     /// The processes that `is_root` picks, with their descendants.

@@ -60,11 +60,8 @@ impl Backend for Portable {
     }
 
     fn all(&self) -> Vec<Entry> {
-        refresh(ProcessesToUpdate::All, bare().with_cpu())
-            .iter()
-            .flat_map(|system| system.processes().values())
-            .map(entry)
-            .collect()
+        let system = refresh(ProcessesToUpdate::All, bare().with_cpu());
+        system.iter().flat_map(|system| system.processes().values()).map(entry).collect()
     }
 
     fn supervised(&self) -> Tree {

@@ -15,15 +15,12 @@ fn moment(headers: Headers<'_>, name: &str) -> Option<Timestamp> {
 }
 
 pub fn quotas(headers: Headers<'_>) -> Vec<Quota> {
-    let anthropic =
-        [("5h", QuotaWindow::Session), ("7d", QuotaWindow::Week)].into_iter().filter_map(|(name, window)| {
-            let name = format!("anthropic-ratelimit-unified-{name}");
-            Some(Quota {
-                window,
-                used: number(headers, &format!("{name}-utilization"))?,
-                resets_at: moment(headers, &format!("{name}-reset")),
-            })
-        });
+    let windows = [("5h", QuotaWindow::Session), ("7d", QuotaWindow::Week)];
+    let anthropic = windows.into_iter().filter_map(|(name, window)| {
+        let name = format!("anthropic-ratelimit-unified-{name}");
+        let used = number(headers, &format!("{name}-utilization"))?;
+        Some(Quota { window, used, resets_at: moment(headers, &format!("{name}-reset")) })
+    });
     let codex = ["x-codex-primary", "x-codex-secondary"].into_iter().filter_map(|name| {
         Some(Quota {
             used: number(headers, &format!("{name}-used-percent"))? / 100.0,
@@ -35,10 +32,8 @@ pub fn quotas(headers: Headers<'_>) -> Vec<Quota> {
 }
 
 fn retry_after(headers: Headers<'_>, now: Timestamp) -> Option<Timestamp> {
-    let seconds = number(headers, "retry-after-ms")
-        .map(|milliseconds| milliseconds / 1000.0)
-        .or_else(|| number(headers, "retry-after"));
-    match seconds {
+    let milliseconds = number(headers, "retry-after-ms");
+    match milliseconds.map(|count| count / 1000.0).or_else(|| number(headers, "retry-after")) {
         Some(seconds) => now.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok(),
         None => jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(headers("retry-after")?).ok(),
     }
@@ -46,10 +41,8 @@ fn retry_after(headers: Headers<'_>, now: Timestamp) -> Option<Timestamp> {
 
 pub fn provider_error(status: u16, headers: Headers<'_>, body: &str, now: Timestamp) -> Option<ProviderError> {
     if status == 429 && headers("anthropic-ratelimit-unified-status").is_some_and(|status| status == "rejected") {
-        return Some(ProviderError {
-            kind: ProviderErrorKind::QuotaSpent,
-            until: moment(headers, "anthropic-ratelimit-unified-reset"),
-        });
+        let until = moment(headers, "anthropic-ratelimit-unified-reset");
+        return Some(ProviderError { kind: ProviderErrorKind::QuotaSpent, until });
     }
     let ProviderError { kind, until } = provider_errors::classify(Some(status.into()), body, now)?;
     let spent = || Quota::last_reset(&quotas(headers)).filter(|_| kind == ProviderErrorKind::QuotaSpent);

@@ -38,9 +38,8 @@ pub struct GatewayCounts {
 }
 
 pub fn is_model_call(path: &str) -> bool {
-    ["/messages", "/responses", "/responses/compact", "/completions", "/embeddings", "enerateContent"]
-        .iter()
-        .any(|end| path.ends_with(end))
+    let ends = ["/messages", "/responses", "/responses/compact", "/completions", "/embeddings", "enerateContent"];
+    ends.iter().any(|end| path.ends_with(end))
 }
 
 /// Decompresses a body. For a stream that was cut, returns the part that could be read.
@@ -61,10 +60,8 @@ pub fn unpack<'a>(encoding: Option<&str>, body: &'a [u8]) -> Cow<'a, [u8]> {
 pub fn is_keep_alive(chunk: &[u8]) -> bool {
     let is_idle = |line: &str| {
         let named = line.strip_prefix("event:").or_else(|| line.strip_prefix("data:").filter(|data| data.len() < 60));
-        line.trim().is_empty()
-            || line.starts_with(':')
-            || named
-                .is_some_and(|rest| rest.trim() == "ping" || rest.contains("\"ping\"") || rest.contains("keepalive"))
+        let is_ping = |rest: &str| rest.trim() == "ping" || rest.contains("\"ping\"") || rest.contains("keepalive");
+        line.trim().is_empty() || line.starts_with(':') || named.is_some_and(is_ping)
     };
     str::from_utf8(chunk).is_ok_and(|text| text.lines().all(is_idle))
 }

@@ -7,23 +7,25 @@ use std::collections::BTreeMap;
 /// Enough of what the model said to tell one answer from another.
 const TEXT_KEPT: usize = 2000;
 
-const COUNTS: [&str; 15] = [
-    "/input_tokens",
-    "/cache_read_input_tokens",
-    "/cache_creation_input_tokens",
-    "/output_tokens",
-    "/input_tokens_details/cached_tokens",
-    "/input_tokens_details/cache_write_tokens",
-    "/prompt_tokens",
-    "/prompt_tokens_details/cached_tokens",
-    "/prompt_cache_hit_tokens",
-    "/completion_tokens",
-    "/promptTokenCount",
-    "/toolUsePromptTokenCount",
-    "/cachedContentTokenCount",
-    "/candidatesTokenCount",
-    "/thoughtsTokenCount",
+/// For each format, the usage fields that add up to one figure.
+type Figure = &'static [&'static [&'static str]];
+
+/// Only Anthropic leaves the cache out of its input.
+const INPUT: Figure = &[
+    &["/input_tokens", "/cache_read_input_tokens", "/cache_creation_input_tokens"],
+    &["/prompt_tokens"],
+    &["/promptTokenCount", "/toolUsePromptTokenCount"],
 ];
+const CACHED: Figure = &[
+    &["/cache_read_input_tokens"],
+    &["/input_tokens_details/cached_tokens"],
+    &["/prompt_tokens_details/cached_tokens"],
+    &["/prompt_cache_hit_tokens"],
+    &["/cachedContentTokenCount"],
+];
+const CACHE_WRITTEN: Figure = &[&["/cache_creation_input_tokens"], &["/input_tokens_details/cache_write_tokens"]];
+const OUTPUT: Figure =
+    &[&["/output_tokens"], &["/completion_tokens"], &["/candidatesTokenCount", "/thoughtsTokenCount"]];
 const TEXTS: [&str; 7] = [
     "/delta/text",
     "/delta",
@@ -64,17 +66,14 @@ impl Reply {
     fn absorb(&mut self, event: &Value) {
         for part in [event, &event["message"], &event["response"]] {
             let usage = part.get("usage").unwrap_or(&part["usageMetadata"]);
-            for (name, count) in COUNTS
-                .into_iter()
-                .filter(|_| usage.is_object())
-                .filter_map(|name| Some((name, usage.pointer(name)?.as_u64()?)))
-            {
+            let names = [INPUT, CACHED, CACHE_WRITTEN, OUTPUT].into_iter().flatten().flat_map(|names| *names);
+            let counts =
+                names.filter(|_| usage.is_object()).filter_map(|name| Some((name, usage.pointer(name)?.as_u64()?)));
+            for (name, count) in counts {
                 self.counts.entry(name).and_modify(|known| *known = count.max(*known)).or_insert(count);
             }
-            self.model = self
-                .model
-                .take()
-                .or_else(|| Some(part["model"].as_str().or(part["modelVersion"].as_str())?.to_owned()));
+            let model = part["model"].as_str().or(part["modelVersion"].as_str());
+            self.model = self.model.take().or_else(|| model.map(str::to_owned));
             self.error =
                 part.get("error").filter(|error| error.is_object()).map(Value::to_string).or(self.error.take());
             if self.text.len() < TEXT_KEPT {
@@ -86,33 +85,14 @@ impl Reply {
 
     /// `None` if the answer gave no usage.
     pub fn call(&self) -> Option<ModelCall> {
-        let count = |name: &str| self.counts.get(name).copied().unwrap_or(0);
-        let sum = |names: &[&str]| names.iter().map(|name| count(name)).fold(0, u64::saturating_add);
-        // Only Anthropic leaves the cache out of its input. Proxies and DeepSeek give one figure under two names.
-        let inputs =
-            [sum(&COUNTS[..3]), count("/prompt_tokens"), sum(&["/promptTokenCount", "/toolUsePromptTokenCount"])];
-        let cached = [
-            "/cache_read_input_tokens",
-            "/input_tokens_details/cached_tokens",
-            "/prompt_tokens_details/cached_tokens",
-            "/prompt_cache_hit_tokens",
-            "/cachedContentTokenCount",
-        ];
-        let outputs = [
-            count("/output_tokens"),
-            count("/completion_tokens"),
-            sum(&["/candidatesTokenCount", "/thoughtsTokenCount"]),
-        ];
-        let tokens = Tokens {
-            input_tokens: inputs.into_iter().max()?,
-            cached_tokens: cached.map(count).into_iter().max()?,
-            output_tokens: outputs.into_iter().max()?,
+        let sum = |names: &&[&str]| {
+            names.iter().filter_map(|name| self.counts.get(name).copied()).fold(0, u64::saturating_add)
         };
-        let cache_write_tokens =
-            count("/cache_creation_input_tokens").max(count("/input_tokens_details/cache_write_tokens"));
+        // Proxies and DeepSeek give one figure under two names.
+        let count = |figure: Figure| figure.iter().map(sum).max().unwrap_or(0);
         (!self.counts.is_empty()).then(|| ModelCall {
-            tokens,
-            cache_write_tokens,
+            tokens: Tokens { input_tokens: count(INPUT), cached_tokens: count(CACHED), output_tokens: count(OUTPUT) },
+            cache_write_tokens: count(CACHE_WRITTEN),
             model: self.model.clone(),
             is_relayed: true,
             ..ModelCall::default()

@@ -37,20 +37,15 @@ impl Message {
             Self { is_from_model: matches!(message["role"].as_str(), Some("assistant" | "model")), ..Self::default() };
         let mut call = |id: &Value, tool: &Value, input: &Value| {
             let parsed = input.as_str().and_then(|text| serde_json::from_str(text).ok());
-            found.calls.push((
-                text(id),
-                Call { tool: text(tool), input: input_text(parsed.as_ref().unwrap_or(input)), ..Call::default() },
-            ));
+            let input = input_text(parsed.as_ref().unwrap_or(input));
+            found.calls.push((text(id), Call { tool: text(tool), input, ..Call::default() }));
         };
         let mut result = |id: &Value, output: &Value, failed| {
-            found
-                .results
-                .push((text(id), Call { output: content_text(output), failed, lacks_status: true, ..Call::default() }));
+            let call = Call { output: content_text(output), failed, lacks_status: true, ..Call::default() };
+            found.results.push((text(id), call));
         };
-        for part in [message]
-            .into_iter()
-            .chain(["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&message[list])))
-        {
+        let parts = ["content", "tool_calls", "parts"].into_iter().flat_map(|list| items(&message[list]));
+        for part in [message].into_iter().chain(parts) {
             let (asked, answered) = (&part["functionCall"], &part["functionResponse"]);
             match part["type"].as_str().unwrap_or_default() {
                 "tool_use" => call(&part["id"], &part["name"], &part["input"]),
@@ -90,12 +85,8 @@ impl<'a> Request<'a> {
 
     /// Equal for the requests of one conversation.
     pub fn thread(&self) -> String {
-        let opening = self
-            .messages
-            .iter()
-            .take(2)
-            .map(|message| message.get())
-            .find(|message| !message[..message.floor_char_boundary(40)].contains("system"));
+        let is_system = |message: &str| message[..message.floor_char_boundary(40)].contains("system");
+        let opening = self.messages.iter().take(2).map(|message| message.get()).find(|message| !is_system(message));
         xxh3_64(opening.unwrap_or_default().as_bytes()).to_string()
     }
 
@@ -104,9 +95,8 @@ impl<'a> Request<'a> {
         let (mut calls, mut results) = (Vec::new(), Vec::new());
         let has_tools =
             |raw: &str| ["tool_", "function", "\"assistant\"", "\"model\""].iter().any(|mark| raw.contains(mark));
-        for raw in
-            self.messages.iter().rev().take(MESSAGES_READ).map(|message| message.get()).filter(|raw| has_tools(raw))
-        {
+        let newest = self.messages.iter().rev().take(MESSAGES_READ).map(|message| message.get());
+        for raw in newest.filter(|raw| has_tools(raw)) {
             let message = Message::read(&serde_json::from_str(raw).unwrap_or_default());
             if !calls.is_empty() && !message.results.is_empty() {
                 break;
@@ -124,11 +114,8 @@ impl<'a> Request<'a> {
             Call { tool, input, ..result }
         };
         let steps: Vec<_> = results.into_iter().map(pair).collect();
-        let Some(last) =
-            self.messages.last().map(|message| message.get()).filter(|_| steps.is_empty() && !answer.is_empty())
-        else {
-            return steps;
-        };
+        let last = self.messages.last().map(|message| message.get());
+        let Some(last) = last.filter(|_| steps.is_empty() && !answer.is_empty()) else { return steps };
         let digest =
             if last.len() > PROMPT_READ { format!("\n{}", letters(xxh3_64(last.as_bytes()))) } else { String::new() };
         let output = format!("{answer}\n{}{digest}", &last[..last.floor_char_boundary(PROMPT_READ)]);
