@@ -1,6 +1,6 @@
 //! Proposes policy changes, each based on at least five similar runs.
 
-use super::past_run::{AttemptResult, PastRun, Reply};
+use super::past_run::{Attempt, AttemptResult, PastRun, Reply};
 use super::variant::{Change, STEPS, THRESHOLDS, Variant, threshold};
 use super::{Comparison, MIN_RUNS};
 use crate::Loaded;
@@ -41,12 +41,8 @@ fn split(runs: &[PastRun], is_held_out: bool) -> impl Iterator<Item = &PastRun> 
 }
 
 fn false_stops<'a>(runs: impl Iterator<Item = &'a PastRun>, loaded: &Loaded) -> Vec<&'a PastRun> {
-    runs.filter(|run| {
-        run.attempts
-            .last()
-            .is_some_and(|last| last.end == AttemptResult::Healthy && last.replay(&loaded.policy).is_flagged)
-    })
-    .collect()
+    let is_false_stop = |last: &Attempt| last.end == AttemptResult::Healthy && last.replay(&loaded.policy).is_flagged;
+    runs.filter(|run| run.attempts.last().is_some_and(is_false_stop)).collect()
 }
 
 /// Makes a candidate if the change does no worse on replay. `helps` says whether a run counts as evidence.
@@ -58,22 +54,14 @@ fn checked_candidate(
     helps: fn(&Comparison) -> bool,
 ) -> Option<Candidate> {
     let changed = change.apply_to(loaded).ok()?;
-    let (replay, held_out) =
-        (Comparison::of(runs, loaded, &changed), Comparison::of(split(runs, true), loaded, &changed));
-    let evidence: Vec<_> = runs
-        .iter()
-        .filter(|run| helps(&Comparison::of([*run], loaded, &changed)))
-        .map(|run| run.report.id.clone())
-        .collect();
+    let replay = Comparison::of(runs, loaded, &changed);
+    let held_out = Comparison::of(split(runs, true), loaded, &changed);
+    let helped = runs.iter().filter(|run| helps(&Comparison::of([*run], loaded, &changed)));
+    let evidence: Vec<_> = helped.map(|run| run.report.id.clone()).collect();
     let is_sound = !evidence.is_empty() && replay.regression(false).or(held_out.regression(true)).is_none();
     let why = format!("{} {why}", counted(evidence.len(), "run"));
-    is_sound.then(|| Candidate {
-        variant: Variant::of(change, loaded),
-        why,
-        evidence,
-        replay: Some(replay),
-        held_out: Some(held_out),
-    })
+    let variant = Variant::of(change, loaded);
+    is_sound.then_some(Candidate { variant, why, evidence, replay: Some(replay), held_out: Some(held_out) })
 }
 
 /// The smallest increase that avoids all the false stops that this threshold can, or all but one in a hundred.
@@ -84,12 +72,9 @@ fn loosen(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
     } else {
         [3, 4, 6, 8, 12, 16, 32].map(|halves| current * halves / 2).into()
     };
-    let rises: Vec<_> = rises
-        .into_iter()
-        .filter_map(|amount| {
-            Some((Change::threshold(key, amount), Change::threshold(key, amount).apply_to(loaded).ok()?))
-        })
-        .collect();
+    let changes = rises.into_iter().map(|amount| Change::threshold(key, amount));
+    let rises: Vec<_> =
+        changes.filter_map(|change| change.apply_to(loaded).ok().map(|policy| (change, policy))).collect();
     let false_alarms = false_stops(runs.iter(), loaded);
     let widest = &rises.last()?.1;
     if false_alarms.len() < false_stops(false_alarms.iter().copied(), widest).len() + MIN_RUNS {
@@ -100,16 +85,10 @@ fn loosen(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
     let left = |policy: &Loaded| false_stops(training.iter().copied(), policy).len();
     let tolerated = left(widest).max(healthy / HEALTHY_RUNS_FOR_A_FALSE_STOP).min(training.len().checked_sub(1)?);
     let enough = rises.iter().position(|(_, policy)| left(policy) <= tolerated)?;
+    let why = "that went on to succeed would no longer be stopped";
+    let helps = |comparison: &Comparison| comparison.candidate.false_stops < comparison.current.false_stops;
     // If that increase would miss a loop, a smaller increase may still pass.
-    rises[..=enough].iter().rev().find_map(|(change, _)| {
-        checked_candidate(
-            runs,
-            loaded,
-            change.clone(),
-            "that went on to succeed would no longer be stopped",
-            |comparison| comparison.candidate.false_stops < comparison.current.false_stops,
-        )
-    })
+    rises[..=enough].iter().rev().find_map(|(change, _)| checked_candidate(runs, loaded, change.clone(), why, helps))
 }
 
 /// Lowers the threshold by half or a quarter, if no healthy run came within a quarter of the new value.
@@ -119,9 +98,8 @@ fn tighten(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
     let false_alarms = false_stops(split(runs, false), loaded).len();
     let falls = [current / 2, current * 3 / 4];
     let has_margin = |amount: &u64| {
-        Change::threshold(key, amount * 3 / 4)
-            .apply_to(loaded)
-            .is_ok_and(|eager| false_stops(split(runs, false), &eager).len() == false_alarms)
+        let eager = Change::threshold(key, amount * 3 / 4).apply_to(loaded);
+        eager.is_ok_and(|eager| false_stops(split(runs, false), &eager).len() == false_alarms)
     };
     let is_sooner = |Comparison { current, candidate, .. }: &Comparison| {
         candidate.loops_caught > current.loops_caught
@@ -134,10 +112,8 @@ fn tighten(runs: &[PastRun], loaded: &Loaded, key: &str) -> Option<Candidate> {
 }
 
 fn words(text: &str) -> BTreeSet<String> {
-    text.split(|letter: char| !letter.is_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .map(str::to_lowercase)
-        .collect()
+    let pieces = text.split(|letter: char| !letter.is_alphanumeric());
+    pieces.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
 fn are_alike(one: &Reply, other: &Reply) -> bool {
@@ -160,10 +136,8 @@ fn advise(runs: &[PastRun], loaded: &Loaded) -> Vec<Candidate> {
         };
         let fixes = replies.iter().filter(|(.., is_fixed)| *is_fixed);
         let (_, typical, _) = fixes.clone().max_by_key(|(_, reply, _)| like(reply, true))?;
-        let evidence: Vec<_> = fixes
-            .filter(|(_, reply, _)| !is_broad || are_alike(typical, reply))
-            .map(|(run, ..)| run.report.id.clone())
-            .collect();
+        let similar = fixes.filter(|(_, reply, _)| !is_broad || are_alike(typical, reply));
+        let evidence: Vec<_> = similar.map(|(run, ..)| run.report.id.clone()).collect();
         let text = excerpt(&typical.text, 1000);
         let is_new =
             !known.contains(&text) && loaded.policy.advice.iter().all(|advice| advice.cause.as_ref() != Some(cause));

@@ -73,13 +73,10 @@ impl Comparison {
         let reference = reference(current);
         let judge = |attempt: &Attempt| {
             let stops = [current, candidate].map(|loaded| attempt.replay(&loaded.policy));
+            let is_final = stops.iter().any(|stop| stop.is_final);
             let counts = match attempt.end {
                 AttemptResult::Healthy => true,
-                AttemptResult::StoppedForStall | AttemptResult::Interrupted
-                    if stops.iter().any(|stop| stop.is_final) =>
-                {
-                    true
-                }
+                AttemptResult::StoppedForStall | AttemptResult::Interrupted if is_final => true,
                 _ => stops[0].is_flagged && attempt.replay(&reference).is_flagged,
             };
             counts.then(|| stops.map(|stop| (attempt.end, stop)).into())
@@ -87,13 +84,8 @@ impl Comparison {
         let (before, after): (Vec<(AttemptResult, StallPoint)>, Vec<_>) =
             runs.iter().flat_map(|run| &run.attempts).filter_map(judge).unzip();
         let healthy = before.iter().filter(|(end, _)| *end == AttemptResult::Healthy).count();
-        Self {
-            runs: runs.len(),
-            healthy,
-            loops: before.len() - healthy,
-            current: Score::of(&before),
-            candidate: Score::of(&after),
-        }
+        let loops = before.len() - healthy;
+        Self { runs: runs.len(), healthy, loops, current: Score::of(&before), candidate: Score::of(&after) }
     }
 
     /// Why the candidate does worse, if it does. Fewer false stops justify catching loops later.

@@ -122,11 +122,8 @@ impl PastRun {
         let mut began = None;
         for record in records {
             if let Entry::Observed(Observation::Answered { answer: Answer::Reply(text), .. }) = &record.entry {
-                run.reply = engine.failure_causes().map(|(about, causes)| Reply {
-                    about,
-                    causes,
-                    text: text.redacted().to_owned(),
-                });
+                let text = text.redacted().to_owned();
+                run.reply = engine.failure_causes().map(|(about, causes)| Reply { about, causes, text });
             }
             crate::replay::exactly(&mut engine, [record.clone()]);
             if matches!(record.entry, Entry::Observed(Observation::AttemptStarted { .. })) {
@@ -147,9 +144,8 @@ impl PastRun {
             run.report.absorb(record);
         }
         let (is_approved, has_succeeded) = (run.report.review.is_some(), run.has_succeeded());
-        if let Some(last) =
-            run.attempts.last_mut().filter(|last| has_succeeded && (is_approved || last.end == AttemptResult::Failed))
-        {
+        let is_healthy = |last: &&mut Attempt| has_succeeded && (is_approved || last.end == AttemptResult::Failed);
+        if let Some(last) = run.attempts.last_mut().filter(is_healthy) {
             last.end = AttemptResult::Healthy;
         }
         (!run.report.is_live()).then_some(run)
@@ -177,10 +173,8 @@ impl PastRun {
         let has_stalled = |end| last.is_some_and(|last| last.end == end && last.had_stall);
         let had_nothing_new = || {
             let Some(last) = last.filter(|last| last.end == AttemptResult::Interrupted) else { return false };
-            let evidence = last
-                .records
-                .iter()
-                .rfind(|record| matches!(&record.entry, Entry::Observed(seen) if seen.is_evidence()));
+            let is_evidence = |record: &&Record| matches!(&record.entry, Entry::Observed(seen) if seen.is_evidence());
+            let evidence = last.records.iter().rfind(is_evidence);
             evidence.zip(last.records.last()).is_some_and(|(evidence, last)| evidence.elapsed * 2 < last.elapsed)
         };
         Some(match result {

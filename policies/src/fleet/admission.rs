@@ -88,15 +88,12 @@ impl Fleet {
         }
         let is_release = waiting.obstacle.is_some() || entry.is_admitted;
         let rate = self.rate_of(self.group_limits(entry, |_| true, |policy| policy.admission.launches.0));
-        let limit = self
-            .breaker_obstacle(entry)
-            .or_else(|| self.quota_obstacle(entry))
-            .or_else(|| self.concurrency_obstacle(entry));
+        let limit = self.breaker_obstacle(entry).or_else(|| self.quota_obstacle(entry));
         // A new run must not overtake queued runs that are being released one by one.
         let is_queue_ahead = || {
             self.runs.values().flat_map(|peer| &peer.waiting).any(|peer| peer.obstacle == Some(Obstacle::ReleaseGap))
         };
-        let obstacle = if let Some(reason) = limit {
+        let obstacle = if let Some(reason) = limit.or_else(|| self.concurrency_obstacle(entry)) {
             Some(Obstacle::Limit(reason))
         } else if now < self.next_release && (is_release || is_queue_ahead() && entry.policy.needs_admission()) {
             Some(Obstacle::ReleaseGap)
@@ -146,11 +143,8 @@ impl Fleet {
                         && slow.label.as_ref().is_none_or(|label| *label == peer.label)
                 })
             })?;
-            Some(format!(
-                "the SLO `{}` has spent its budget, and allows {} at once",
-                slowdown.slo,
-                counted(slowdown.runs, "run")
-            ))
+            let runs = counted(slowdown.runs, "run");
+            Some(format!("the SLO `{}` has spent its budget, and allows {runs} at once", slowdown.slo))
         })
     }
 

@@ -162,9 +162,8 @@ impl Breakers {
     }
 
     pub(super) fn send_probe(&mut self, name: &str, run: &RunId, now: Timestamp, expires: Timestamp) {
-        if let Some(open) =
-            self.0.get_mut(name).and_then(|breaker| breaker.open.as_mut()).filter(|open| now >= open.until)
-        {
+        let open = self.0.get_mut(name).and_then(|breaker| breaker.open.as_mut());
+        if let Some(open) = open.filter(|open| now >= open.until) {
             open.probe.get_or_insert((run.clone(), expires));
         }
     }
@@ -233,10 +232,8 @@ impl Fleet {
         let cooldown = self.runs[run].policy.breaker.cooldown;
         let until = fixed_until.unwrap_or(self.now + cooldown.doubled(breaker.trips));
         breaker.trips += 1;
-        let summary = breaker
-            .open
-            .insert(Trip { reason, why, until, is_fixed: fixed_until.is_some(), probe: None })
-            .describe(name, self.now);
+        let trip = Trip { reason, why, until, is_fixed: fixed_until.is_some(), probe: None };
+        let summary = breaker.open.insert(trip).describe(name, self.now);
         let kind = match reason {
             Reason::Provider(ProviderErrorKind::Throttled) => IncidentKind::Throttled,
             Reason::Provider(ProviderErrorKind::Overloaded) => IncidentKind::Overloaded,
@@ -245,11 +242,8 @@ impl Fleet {
             Reason::CrashLoop | Reason::StartsFail | Reason::ByHand => IncidentKind::Breaker,
         };
         // A spent quota or lost login gets its own incident, even if the breaker is already open for throttling.
-        let topic = if matches!(reason, Reason::Provider(trouble) if !trouble.is_transient()) {
-            format!("{name}\n{kind}")
-        } else {
-            name.to_owned()
-        };
+        let is_lasting = matches!(reason, Reason::Provider(trouble) if !trouble.is_transient());
+        let topic = if is_lasting { format!("{name}\n{kind}") } else { name.to_owned() };
         self.raise(run, &topic, kind, &summary, Timestamp::MAX);
     }
 
@@ -260,13 +254,10 @@ impl Fleet {
         let of_command = at_start.then(|| {
             (of_command(&member), member.task.clone(), Reason::StartsFail, "task", "failed to start the command")
         });
-        for (name, failed_id, reason, noun, verb) in
-            of_command.into_iter().chain([(of_task(&member), run.to_string(), Reason::CrashLoop, "run", "failed")])
-        {
-            let count = self.memory.breakers.count(&name, failed_id, self.now, &settings);
-            if let Some(count) =
-                count.filter(|count| *count >= limit as usize || !self.memory.breakers.is_closed(&name))
-            {
+        let of_task = (of_task(&member), run.to_string(), Reason::CrashLoop, "run", "failed");
+        for (name, failed_id, reason, noun, verb) in of_command.into_iter().chain([of_task]) {
+            let Some(count) = self.memory.breakers.count(&name, failed_id, self.now, &settings) else { continue };
+            if count >= limit as usize || !self.memory.breakers.is_closed(&name) {
                 let why = format!("{} in a row {verb}; the last time, {why}", counted(count, noun));
                 return self.open_breaker(run, &name, reason, why, None);
             }

@@ -1,7 +1,7 @@
 //! Budgets that runs share. The spend is the ledger's, so it outlives every process.
 
 use super::{ConnectedRun, Effect, Fleet};
-use crate::settings::budget::BudgetLimits;
+use crate::{BudgetLimits, Policy};
 use jiff::Timestamp;
 use loopwarden_model::{Directive, IncidentKind, RunId, Spend};
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,19 +29,13 @@ impl BudgetStatus {
 impl Fleet {
     /// The task and fleet budgets that bind this run, each with the query for its spend.
     fn shared_budgets(&self, entry: &ConnectedRun) -> impl Iterator<Item = (BudgetLimits, SpendQuery)> {
-        let task = entry.member.task.clone();
-        let of_task = self
-            .policies(entry)
-            .map(move |policy| (policy.budget.of_task(), (Some(task.clone()), policy.budget.task.window.0)));
-        let of_fleet = self.group_limits(
-            entry,
-            |_| true,
-            |policy| {
-                Some((policy.budget.of_fleet(), (None, policy.budget.fleet.window.0)))
-                    .filter(|(limits, _)| limits.is_set())
-            },
-        );
-        of_task.filter(|(limits, _)| limits.is_set()).chain(of_fleet).collect::<Vec<_>>().into_iter()
+        let task = Some(entry.member.task.clone());
+        let of_task = |policy: &Policy| (policy.budget.of_task(), (task.clone(), policy.budget.task.window.0));
+        let of_fleet = |policy: &Policy| {
+            Some((policy.budget.of_fleet(), (None, policy.budget.fleet.window.0))).filter(|(limits, _)| limits.is_set())
+        };
+        let task_budgets = self.policies(entry).map(of_task).filter(|(limits, _)| limits.is_set());
+        task_budgets.chain(self.group_limits(entry, |_| true, of_fleet)).collect::<Vec<_>>().into_iter()
     }
 
     pub(super) fn has_shared_budget(&self, entry: &ConnectedRun) -> bool {
@@ -76,11 +70,8 @@ impl Fleet {
             let levels = self.shared_budgets(entry).flat_map(|(limits, query)| {
                 let burned =
                     limits.burn.and_then(|burn| limits.burned(read(&(query.0.clone(), burn.period)).tokens, from));
-                limits
-                    .used(read(&query), from, currency)
-                    .into_iter()
-                    .chain(burned)
-                    .map(move |(share, summary)| (share, summary, query.0.clone()))
+                let used = limits.used(read(&query), from, currency);
+                used.into_iter().chain(burned).map(move |(share, summary)| (share, summary, query.0.clone()))
             });
             let fullest = levels.max_by(|one, other| one.0.total_cmp(&other.0));
             let mut notice = None;

@@ -126,13 +126,9 @@ impl Fleet {
         }
 
         let now = self.now;
-        let periods = self
-            .runs
-            .values()
-            .map(|entry| &entry.policy)
-            .chain(&self.own_policy)
-            .filter_map(|policy| policy.provider.tokens.0);
-        let retention = periods.map(|rate| rate.period).fold(IN_LEDGER_WITHIN, Duration::max);
+        let policies = self.runs.values().map(|entry| &entry.policy).chain(&self.own_policy);
+        let rates = policies.filter_map(|policy| policy.provider.tokens.0);
+        let retention = rates.map(|rate| rate.period).fold(IN_LEDGER_WITHIN, Duration::max);
         let mut waiting = Vec::new();
         for (account, provider) in &mut self.providers {
             while provider.settled.pop_front_if(|(at, ..)| *at + retention < now).is_some() {}
@@ -148,13 +144,11 @@ impl Fleet {
             let Some(entry) = self.runs.get(&call.run) else { continue };
             let on_account = |peer: &Member| peer.account == account || peer.run == entry.member.run;
             let rate = self.rate_of(self.group_limits(entry, on_account, |policy| policy.provider.requests.0));
-            let obstacle = self.call_obstacle(entry, &account, call.estimate, on_account);
+            let mut held = self.call_obstacle(entry, &account, call.estimate, on_account);
             let Some(provider) = self.providers.get_mut(&account) else { continue };
-            let held = if obstacle.is_some() || provider.requests.take(rate, now) {
-                obstacle
-            } else {
-                Some("provider.requests allows no call yet".to_owned())
-            };
+            if held.is_none() && !provider.requests.take(rate, now) {
+                held = Some("provider.requests allows no call yet".to_owned());
+            }
             let call = &mut provider.calls[index];
             call.sent_at = held.is_none().then_some(now);
             if held.is_none() || call.wait_reason != held {
@@ -175,10 +169,8 @@ impl Fleet {
         let now = self.now;
         let name = breakers::of_account(account);
         let response_wait = if self.memory.breakers.is_closed(&name) { RESPONSE_WAIT } else { PROBE_RESPONSE_WAIT };
-        let unanswered = provider
-            .calls
-            .iter()
-            .filter(|call| call.succeeded.is_none() && call.sent_at.is_some_and(|at| now < at + response_wait));
+        let is_recent = |call: &Call| call.sent_at.is_some_and(|at| now < at + response_wait);
+        let unanswered = provider.calls.iter().filter(|call| call.succeeded.is_none() && is_recent(call));
         let limit = self.group_limits(entry, on_account, |policy| policy.provider.concurrent_calls.0).min();
         let tokens = self.rate_of(self.group_limits(entry, on_account, |policy| policy.provider.tokens.0));
         let elsewhere = || self.usage_elsewhere().filter(|call| call.account == account);

@@ -98,11 +98,8 @@ impl BudgetLimits {
     /// The used shares of the limits on tokens, cost and calls.
     fn shares(&self, used: Spend) -> [Option<f64>; 3] {
         let of_money = |limit: Money| if limit.0 > 0.0 { used.cost / limit.0 } else { 1.0 };
-        [
-            self.tokens.map(|limit| share(used.tokens, limit)),
-            self.cost.map(of_money),
-            self.calls.map(|limit| share(used.calls, limit)),
-        ]
+        let tokens = self.tokens.map(|limit| share(used.tokens, limit));
+        [tokens, self.cost.map(of_money), self.calls.map(|limit| share(used.calls, limit))]
     }
 
     /// The largest used share of any limit, with a summary, if it is at least `from`.
@@ -115,10 +112,8 @@ impl BudgetLimits {
             1 => ("cost", money(used.cost, currency), money(self.cost?.0, currency)),
             _ => ("calls", used.calls.to_string(), self.calls?.to_string()),
         };
-        Some((
-            share,
-            format!("{}.{name} is {}: {used} of {limit}", self.key, if share < 1.0 { "nearly spent" } else { "spent" }),
-        ))
+        let state = if share < 1.0 { "nearly spent" } else { "spent" };
+        Some((share, format!("{}.{name} is {state}: {used} of {limit}", self.key)))
     }
 
     /// Like [`Self::used`], for the tokens used within the burn rate's period.

@@ -32,8 +32,7 @@ impl TryFrom<String> for PublisherKey {
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let key = text.trim().to_lowercase();
         let is_valid = key.len() == 64 && key.chars().all(|digit| digit.is_ascii_hexdigit());
-        is_valid
-            .then_some(Self(key))
-            .ok_or("a publisher is the 64 hex digits that `loopwarden policy publisher` prints")
+        let expected = "a publisher is the 64 hex digits that `loopwarden policy publisher` prints";
+        is_valid.then_some(Self(key)).ok_or(expected)
     }
 }

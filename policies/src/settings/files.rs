@@ -11,16 +11,17 @@ use toml::{Table, Value};
 const MAX_FILE_SIZE: u64 = 1 << 20;
 const MAX_EXTENDS_DEPTH: usize = 8;
 
-/// Visits each value under its dotted key. Secrets count as values, and so do empty tables, so their names are checked.
-pub fn flatten(prefix: &str, table: &Table, visit: &mut impl FnMut(String, Value)) {
-    for (name, value) in table {
+/// One setting for each value, under its dotted key. Secrets count as values, and so do empty tables, so their names
+/// are checked.
+pub fn flatten(prefix: &str, table: &Table, source_of: &impl Fn(&str) -> String) -> Vec<Setting> {
+    let settings_in = |(name, value): (&String, &Value)| {
+        let key = format!("{prefix}{name}");
         match value {
-            Value::Table(inner) if !inner.is_empty() && !is_secret(inner) => {
-                flatten(&format!("{prefix}{name}."), inner, visit);
-            }
-            _ => visit(format!("{prefix}{name}"), value.clone()),
+            Value::Table(inner) if !inner.is_empty() && !is_secret(inner) => flatten(&(key + "."), inner, source_of),
+            _ => vec![Setting { source: source_of(&key), key, value: value.clone() }],
         }
-    }
+    };
+    table.iter().flat_map(settings_in).collect()
 }
 
 fn is_secret(table: &Table) -> bool {
@@ -64,10 +65,8 @@ impl Layers {
             match value.as_integer() {
                 Some(FORMAT) => {}
                 Some(newer) if newer > FORMAT => {
-                    return Err(policy_error(
-                        source,
-                        format!("it has policy format {newer}, which needs a newer loopwarden"),
-                    ));
+                    let problem = format!("it has policy format {newer}, which needs a newer loopwarden");
+                    return Err(policy_error(source, problem));
                 }
                 _ => return Err(policy_error(source, format!("expected `format = {FORMAT}`"))),
             }
@@ -77,10 +76,8 @@ impl Layers {
             let reference =
                 extends.value.as_str().ok_or_else(|| policy_error(place, "`extends` takes one name, in quotes"))?;
             if depth == MAX_EXTENDS_DEPTH {
-                return Err(policy_error(
-                    place,
-                    format!("`extends` forms a cycle, or is more than {MAX_EXTENDS_DEPTH} files deep"),
-                ));
+                let problem = format!("`extends` forms a cycle, or is more than {MAX_EXTENDS_DEPTH} files deep");
+                return Err(policy_error(place, problem));
             }
             self.push_preset_or_file(Path::new(reference), file.parent().unwrap_or(file), place, depth + 1)?;
         }
@@ -97,10 +94,8 @@ fn read(file: &Path) -> Result<String, PolicyError> {
     }
     String::from_utf8(bytes).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        policy_error(
-            format!("{}:{}", file.display(), line_after(valid)),
-            "this is not UTF-8 text; save the file as UTF-8",
-        )
+        let place = format!("{}:{}", file.display(), line_after(valid));
+        policy_error(place, "this is not UTF-8 text; save the file as UTF-8")
     })
 }
 
@@ -116,11 +111,7 @@ fn parse(name: &str, text: &str) -> Result<Vec<Setting>, PolicyError> {
         policy_error(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
     };
     let spans = DeTable::parse(text).map_err(bad_syntax)?;
-    let mut settings = Vec::new();
-    flatten("", &text.parse().map_err(bad_syntax)?, &mut |key, value| {
-        settings.push(Setting { source: place(offset_of(&key, spans.get_ref())), key, value });
-    });
-    Ok(settings)
+    Ok(flatten("", &text.parse().map_err(bad_syntax)?, &|key| place(offset_of(key, spans.get_ref()))))
 }
 
 fn offset_of(key: &str, table: &DeTable<'_>) -> usize {

@@ -76,10 +76,8 @@ impl TryFrom<RawHealthCheck> for HealthCheck {
                 return Err("`http` must start with http://; for https, use a `command`".to_owned());
             }
             (None, None, Some(address), None, None) => {
-                address
-                    .rsplit_once(':')
-                    .and_then(|(_, port)| port.parse::<u16>().ok())
-                    .ok_or("`tcp` is a host and a port, such as \"127.0.0.1:8080\"")?;
+                let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+                port.ok_or("`tcp` is a host and a port, such as \"127.0.0.1:8080\"")?;
                 (format!("tcp {address}"), CheckTarget::Tcp(address))
             }
             (None, None, None, Some(file), Some(age)) => (

@@ -79,10 +79,8 @@ pub fn load(request: &Request<'_>) -> Result<Loaded, PolicyError> {
     }
     let parse_all = |sets: &[String]| sets.iter().map(|set| parse_set(set)).collect::<Result<Vec<_>, _>>();
     let sets = parse_all(request.sets)?;
-    let implied: Vec<_> = parse_all(request.implied)?
-        .into_iter()
-        .map(|setting| Setting { source: "the launcher".to_owned(), ..setting })
-        .collect();
+    let from_launcher = |setting| Setting { source: "the launcher".to_owned(), ..setting };
+    let implied: Vec<_> = parse_all(request.implied)?.into_iter().map(from_launcher).collect();
     let name = request.policy.or(user_file).map_or_else(|| "default".to_owned(), |name| name.display().to_string());
     let mut base = Loaded::defaults(name);
     layers.preset.iter().chain(&implied).try_for_each(|setting| base.apply(setting))?;
@@ -142,36 +140,32 @@ impl Loaded {
         Ok(learned)
     }
 
-    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
-        self.settings.iter().find(|setting| setting.key == key).map(|setting| &setting.value)
+    fn setting(&self, key: &str) -> Option<&Setting> {
+        self.settings.iter().find(|setting| setting.key == key)
     }
 
-    fn source_of(&self, key: &str) -> String {
-        self.settings
-            .iter()
-            .find(|setting| setting.key == key)
-            .map(|setting| setting.source.clone())
-            .unwrap_or_default()
+    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
+        Some(&self.setting(key)?.value)
+    }
+
+    fn source_of(&self, key: &str) -> &str {
+        self.setting(key).map_or("", |setting| &setting.source)
     }
 
     /// The settings in the `set` table of a `[[match]]` or `[[loop]]` block.
     fn settings_of(&self, kind: &str, set: &Table) -> Result<Vec<Setting>, PolicyError> {
         let source = format!("{}, in a [[{kind}]]", self.source_of(kind));
-        let mut settings = Vec::new();
         if set.contains_key("match") || set.contains_key("loop") {
             return Err(policy_error(source, "`set` can hold neither [[match]] nor [[loop]] blocks"));
         }
-        flatten("", set, &mut |key, value| settings.push(Setting { key, value, source: source.clone() }));
-        Ok(settings)
+        Ok(flatten("", set, &|_| source.clone()))
     }
 
     fn check_loop(&self, block: &super::loops::Loop) -> Result<(), PolicyError> {
         let policy = &self.policy;
         let budget = &self.policy.budget;
-        let has_stop_condition = policy.run.deadline.0.is_some()
-            || budget.tokens.0.is_some()
-            || budget.cost.0.is_some()
-            || budget.calls.0.is_some();
+        let has_budget = budget.tokens.0.is_some() || budget.cost.0.is_some() || budget.calls.0.is_some();
+        let has_stop_condition = has_budget || policy.run.deadline.0.is_some();
         let is_duplicate = policy.loops.iter().filter(|other| other.name == block.name).count() > 1;
         let problem = block
             .problem()
@@ -184,15 +178,9 @@ impl Loaded {
 
     pub(crate) fn defaults(name: String) -> Self {
         let table = presets::defaults();
-        let mut settings = Vec::new();
-        flatten("", &table, &mut |key, value| settings.push(Setting { key, value, source: "default".to_owned() }));
-        Self {
-            name,
-            policy: table.try_into().expect("the default preset is a valid policy"),
-            settings,
-            scope: String::new(),
-            variants: Vec::new(),
-        }
+        let settings = flatten("", &table, &|_| "default".to_owned());
+        let policy = table.try_into().expect("the default preset is a valid policy");
+        Self { name, policy, settings, scope: String::new(), variants: Vec::new() }
     }
 
     /// Every value, for a journal to keep.
@@ -203,10 +191,8 @@ impl Loaded {
     /// The policy stored in a journal. Keys that were added since then take their defaults.
     pub fn from_json(name: &str, stored: &serde_json::Value) -> Result<Self, PolicyError> {
         let table = Table::deserialize(stored).map_err(|error| policy_error("the journal's policy", error))?;
-        let mut changes = Vec::new();
-        flatten("", &table, &mut |key, value| changes.push(Setting { key, value, source: "journal".to_owned() }));
         let mut loaded = Self::defaults(name.to_owned());
-        changes.iter().try_for_each(|setting| loaded.apply(setting))?;
+        flatten("", &table, &|_| "journal".to_owned()).iter().try_for_each(|setting| loaded.apply(setting))?;
         Ok(loaded)
     }
 
@@ -255,7 +241,7 @@ impl Loaded {
         if let Some(name @ ("extends" | "format")) = key.rsplit('.').next() {
             return format!("`{name}` belongs at the top of a file, before the first [section]");
         }
-        if self.settings.iter().any(|known| known.key == typed_section && known.value.is_array()) {
+        if self.value(typed_section).is_some_and(Value::is_array) {
             return format!(
                 "each block is written [[{typed_section}]], with two brackets, or for --set as {typed_section}=[{{ KEY = VALUE }}]"
             );

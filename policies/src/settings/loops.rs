@@ -72,10 +72,8 @@ impl TryFrom<String> for Schedule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let cron = text
-            .parse()
-            .map_err(|error| format!("`{text}` is not a cron schedule, such as \"0 7 * * 1-5\": {error}"))?;
-        Ok(Self(cron, text))
+        let explain = |error| format!("`{text}` is not a cron schedule, such as \"0 7 * * 1-5\": {error}");
+        Ok(Self(text.parse().map_err(explain)?, text))
     }
 }
 
@@ -88,9 +86,8 @@ impl TryFrom<String> for Zone {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        TimeZone::get(name.trim())
-            .map(Self)
-            .map_err(|_| format!("`{name}` is not a time zone, such as \"Europe/Berlin\""))
+        let zone = TimeZone::get(name.trim());
+        zone.map(Self).map_err(|_| format!("`{name}` is not a time zone, such as \"Europe/Berlin\""))
     }
 }
 

@@ -120,11 +120,8 @@ impl Notifier {
             ("answers_from", !self.answers_from.is_empty()),
         ] {
             if needed.contains(&key) != is_given && !allowed.contains(&key) {
-                return Err(format!(
-                    "a notifier of kind \"{}\" {} `{key}`",
-                    self.kind,
-                    if is_given { "takes no" } else { "needs" }
-                ));
+                let verb = if is_given { "takes no" } else { "needs" };
+                return Err(format!("a notifier of kind \"{}\" {verb} `{key}`", self.kind));
             }
         }
         Ok(())

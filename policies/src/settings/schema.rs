@@ -81,15 +81,9 @@ impl Policy {
     pub fn needs_admission(&self) -> bool {
         let admission = &self.admission;
         let quota = &self.quota;
-        let counts = [
-            admission.runs,
-            admission.per_agent,
-            admission.per_account,
-            admission.per_label,
-            self.breaker.failures,
-            self.breaker.provider_errors,
-        ];
-        counts.iter().any(|count| count.0.is_some())
+        let run_limits = [admission.runs, admission.per_agent, admission.per_account, admission.per_label];
+        let breaker_limits = [self.breaker.failures, self.breaker.provider_errors];
+        run_limits.iter().chain(&breaker_limits).any(|count| count.0.is_some())
             || admission.launches.0.is_some()
             || self.cluster.url.0.is_some()
             || [quota.warn_at, quota.hold_at, quota.park_at].iter().any(|share| share.0.is_some())
@@ -152,9 +146,8 @@ impl LimitSettings {
         let ages = [self.tool_age, self.leftover_age].into_iter().filter_map(|age| Some(age.0? / 2));
         let has_size = [self.memory, self.memory_growth, self.disk_growth].iter().any(|size| *size != Amount::Off);
         let counts = self.processes.0.or(self.copies.0).is_some();
-        ages.chain((has_size || counts).then_some(Duration::MAX))
-            .min()
-            .map(|interval| interval.min(Duration::from_secs(10)))
+        let shortest = ages.chain((has_size || counts).then_some(Duration::MAX)).min()?;
+        Some(shortest.min(Duration::from_secs(10)))
     }
 }
 

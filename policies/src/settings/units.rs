@@ -1,4 +1,6 @@
 //! The kinds of value that a policy holds. Each is read the way people write it.
+//!
+//! `description = ""` keeps a type's doc comment out of the JSON Schema, where each key has its own.
 
 use bytesize::ByteSize;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
@@ -79,8 +81,9 @@ impl TryFrom<Value> for Limit {
 }
 
 /// A number of bytes, or a size such as `"10 MiB"`.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "serde_json::Value", description = "", extend("type" = ["string", "integer"], "minimum" = 0))]
 pub struct Size(pub u64);
 
 impl TryFrom<Value> for Size {
@@ -93,16 +96,6 @@ impl TryFrom<Value> for Size {
             _ => None,
         };
         bytes.map(Self).ok_or("expected a size such as \"10 MiB\"")
-    }
-}
-
-impl JsonSchema for Size {
-    fn schema_name() -> Cow<'static, str> {
-        "Size".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "type": ["string", "integer"], "minimum": 0 })
     }
 }
 
@@ -190,13 +183,10 @@ impl TryFrom<Value> for Amount {
         let expected = "expected a size such as \"8 GiB\", a share from \"1%\" to \"100%\", or \"off\"";
         match value.as_str().map(str::trim) {
             _ if is_off(&value) => Ok(Self::Off),
-            Some(text) if text.ends_with('%') => text
-                .trim_end_matches(['%', ' '])
-                .parse()
-                .ok()
-                .filter(|percent| (1..=100).contains(percent))
-                .map(Self::Percent)
-                .ok_or(expected),
+            Some(text) if text.ends_with('%') => match text.trim_end_matches(['%', ' ']).parse() {
+                Ok(percent @ 1..=100) => Ok(Self::Percent(percent)),
+                _ => Err(expected),
+            },
             // A bare number could be bytes, megabytes or percent.
             Some(text) if text.ends_with(char::is_alphabetic) => {
                 Size::try_from(value).ok().filter(|size| size.0 > 0).map(|size| Self::Bytes(size.0)).ok_or(expected)
@@ -207,8 +197,10 @@ impl TryFrom<Value> for Amount {
 }
 
 /// A whole number above zero, or `"off"`.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "serde_json::Value", description = "")]
+#[schemars(extend("anyOf" = [{ "type": "integer", "minimum": 1 }, { "const": "off" }]))]
 pub struct MaxCount(pub Option<u32>);
 
 impl TryFrom<Value> for MaxCount {
@@ -216,19 +208,8 @@ impl TryFrom<Value> for MaxCount {
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let count = value.as_integer().and_then(|count| u32::try_from(count).ok()).filter(|count| *count > 0);
-        (count.is_some() || is_off(&value))
-            .then_some(Self(count))
-            .ok_or("expected a whole number above zero, without quotes, or \"off\"")
-    }
-}
-
-impl JsonSchema for MaxCount {
-    fn schema_name() -> Cow<'static, str> {
-        "MaxCount".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "anyOf": [{ "type": "integer", "minimum": 1 }, { "const": "off" }] })
+        let is_valid = count.is_some() || is_off(&value);
+        is_valid.then_some(Self(count)).ok_or("expected a whole number above zero, without quotes, or \"off\"")
     }
 }
 
@@ -257,8 +238,11 @@ impl<T: JsonSchema> JsonSchema for OrOff<T> {
 }
 
 /// Where a secret is found. Only this reference is ever stored.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "serde_json::Value", description = "")]
+#[schemars(extend("type" = "object", "additionalProperties" = false, "maxProperties" = 1))]
+#[schemars(extend("properties" = { "env": { "type": "string" }, "file": { "type": "string" } }))]
 pub enum Secret {
     Variable(String),
     File(PathBuf),
@@ -273,17 +257,6 @@ impl TryFrom<Value> for Secret {
             [None, Some(Some(path))] => Ok(Self::File(path.into())),
             _ => Err("a secret is written { env = \"NAME\" } or { file = \"PATH\" }, never as plain text"),
         }
-    }
-}
-
-impl JsonSchema for Secret {
-    fn schema_name() -> Cow<'static, str> {
-        "Secret".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let properties = serde_json::json!({ "env": { "type": "string" }, "file": { "type": "string" } });
-        json_schema!({ "type": "object", "properties": properties, "additionalProperties": false, "maxProperties": 1 })
     }
 }
 
@@ -304,8 +277,10 @@ impl TryFrom<Value> for Label {
 }
 
 /// A part of a whole, written `"80%"` or `0.8`.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "serde_json::Value", description = "")]
+#[schemars(extend("type" = ["string", "number"], "minimum" = 0, "maximum" = 1))]
 pub struct Share(pub f64);
 
 impl TryFrom<Value> for Share {
@@ -315,16 +290,6 @@ impl TryFrom<Value> for Share {
         let percent = || value.as_str()?.trim().strip_suffix('%')?.trim().parse::<f64>().ok();
         let share = value.as_float().or_else(|| Some(percent()? / 100.0));
         share.filter(|share| (0.0..=1.0).contains(share)).map(Self).ok_or("expected a share such as \"80%\" or 0.8")
-    }
-}
-
-impl JsonSchema for Share {
-    fn schema_name() -> Cow<'static, str> {
-        "Share".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "type": ["string", "number"], "minimum": 0, "maximum": 1 })
     }
 }
 
