@@ -57,24 +57,18 @@ impl Notice {
                 let facts = json!({ "incident": incident.id, "kind": incident.kind, "tier": incident.tier });
                 (Event::IncidentOpened, true, facts, Some(incident.summary.clone()))
             }
-            Entry::Decided(Action::MoveIncident { id, tier, kind, summary, .. }) => (
-                Event::IncidentMoved,
-                true,
-                json!({ "incident": id, "kind": kind, "tier": tier }),
-                Some(summary.clone()),
-            ),
+            Entry::Decided(Action::MoveIncident { id, tier, kind, summary, .. }) => {
+                let facts = json!({ "incident": id, "kind": kind, "tier": tier });
+                (Event::IncidentMoved, true, facts, Some(summary.clone()))
+            }
             Entry::Observed(Observation::Answered { incident, .. }) => {
                 (Event::IncidentAnswered, false, json!({ "incident": incident }), None)
             }
             Entry::Observed(Observation::FailureReported { .. }) => (Event::FailureReported, true, json!({}), None),
             Entry::Observed(Observation::Verified { results }) => {
                 let passed = results.iter().all(|result| result.passed);
-                (
-                    Event::VerificationEnded,
-                    !passed,
-                    json!({ "passed": passed }),
-                    results.last().map(|last| last.command.clone()),
-                )
+                let command = results.last().map(|last| last.command.clone());
+                (Event::VerificationEnded, !passed, json!({ "passed": passed }), command)
             }
             Entry::Decided(Action::ResolveIncident { id }) => {
                 (Event::IncidentResolved, false, json!({ "incident": id }), None)

@@ -52,18 +52,13 @@ impl Totals {
         if let Some(taken) = call.duration {
             self.add(&catalog::CALL_SECONDS, &[], taken.as_secs_f64());
         }
-        for (kind, count) in
-            [("uncached", tokens.uncached()), ("cached", tokens.cached_tokens), ("output", tokens.output_tokens)]
-        {
-            self.add_count(&catalog::TOKENS, &[kind], count);
-        }
+        self.add_count(&catalog::TOKENS, &["uncached"], tokens.uncached());
+        self.add_count(&catalog::TOKENS, &["cached"], tokens.cached_tokens);
+        self.add_count(&catalog::TOKENS, &["output"], tokens.output_tokens);
         match &call.cost {
             Some(cost) => {
-                self.add(
-                    &catalog::COST,
-                    &[&cost.currency, if cost.notional { "notional" } else { "metered" }],
-                    cost.amount,
-                );
+                let billing = if cost.notional { "notional" } else { "metered" };
+                self.add(&catalog::COST, &[&cost.currency, billing], cost.amount);
             }
             None => self.add_count(&catalog::UNPRICED, &[], tokens.input_tokens.saturating_add(tokens.output_tokens)),
         }

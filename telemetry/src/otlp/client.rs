@@ -4,15 +4,11 @@ use super::attributes::pair;
 use super::target::{Endpoint, Protocol, Signal, Target};
 use crate::web;
 use anyhow::{Context, Result};
-use opentelemetry_proto::tonic::collector::logs::v1::{
-    ExportLogsServiceRequest, logs_service_client::LogsServiceClient,
-};
+use opentelemetry_proto::tonic::collector::logs::v1::{self as logs, logs_service_client::LogsServiceClient};
 use opentelemetry_proto::tonic::collector::metrics::v1::{
-    ExportMetricsServiceRequest, metrics_service_client::MetricsServiceClient,
+    self as metrics, metrics_service_client::MetricsServiceClient,
 };
-use opentelemetry_proto::tonic::collector::trace::v1::{
-    ExportTraceServiceRequest, trace_service_client::TraceServiceClient,
-};
+use opentelemetry_proto::tonic::collector::trace::v1::{self as trace, trace_service_client::TraceServiceClient};
 use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::logs::v1::{LogRecord, ResourceLogs, ScopeLogs};
 use opentelemetry_proto::tonic::metrics::v1::{Metric, ResourceMetrics, ScopeMetrics};
@@ -20,6 +16,7 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span};
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap};
 use std::io::Write;
+use std::path::PathBuf;
 use tonic::Code;
 use tonic::transport::{self, Channel, ClientTlsConfig};
 
@@ -110,17 +107,17 @@ impl Client {
                 Payload::Spans(spans) => {
                     let scope_spans = vec![ScopeSpans { scope, spans, schema_url: schema_url() }];
                     let resource_spans = vec![ResourceSpans { resource, scope_spans, schema_url: schema_url() }];
-                    deliver!(TraceServiceClient, ExportTraceServiceRequest { resource_spans })
+                    deliver!(TraceServiceClient, trace::ExportTraceServiceRequest { resource_spans })
                 }
                 Payload::Metrics(metrics) => {
                     let scope_metrics = vec![ScopeMetrics { scope, metrics, schema_url: schema_url() }];
                     let resource_metrics = vec![ResourceMetrics { resource, scope_metrics, schema_url: schema_url() }];
-                    deliver!(MetricsServiceClient, ExportMetricsServiceRequest { resource_metrics })
+                    deliver!(MetricsServiceClient, metrics::ExportMetricsServiceRequest { resource_metrics })
                 }
                 Payload::Logs(log_records) => {
                     let scope_logs = vec![ScopeLogs { scope, log_records, schema_url: schema_url() }];
                     let resource_logs = vec![ResourceLogs { resource, scope_logs, schema_url: schema_url() }];
-                    deliver!(LogsServiceClient, ExportLogsServiceRequest { resource_logs })
+                    deliver!(LogsServiceClient, logs::ExportLogsServiceRequest { resource_logs })
                 }
             }
         };
@@ -158,11 +155,8 @@ impl Client {
         let sent = client.post(&self.endpoint.url).headers(headers).body(body).send().await;
         let status = sent.map_err(|error| ExportError { reason: web::explain(error), is_final: false })?.status();
         let is_final = !matches!(status.as_u16(), 408 | 429 | 502..=504);
-        if status.is_success() {
-            Ok(())
-        } else {
-            Err(ExportError { reason: format!("the collector answered {status}"), is_final })
-        }
+        let reason = format!("the collector answered {status}");
+        if status.is_success() { Ok(()) } else { Err(ExportError { reason, is_final }) }
     }
 }
 
@@ -176,14 +170,10 @@ fn grpc_error(status: &tonic::Status) -> ExportError {
 }
 
 fn connect(endpoint: &Endpoint) -> Result<Transport> {
-    let read =
-        |path: &std::path::PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+    let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+    let read_both = |(certificate, key): &(PathBuf, PathBuf)| anyhow::Ok([read(certificate)?, read(key)?]);
     let roots = endpoint.certificate.as_ref().map(read).transpose()?;
-    let identity = endpoint
-        .identity
-        .as_ref()
-        .map(|(certificate, key)| anyhow::Ok([read(certificate)?, read(key)?]))
-        .transpose()?;
+    let identity = endpoint.identity.as_ref().map(read_both).transpose()?;
     if endpoint.protocol != Protocol::Grpc {
         let mut client = web::client_for(&endpoint.url.parse()?);
         if let Some(roots) = roots {

@@ -68,10 +68,8 @@ impl SentSeries {
                         ..Default::default()
                     }
                 };
-                wire::metric::Data::Histogram(wire::Histogram {
-                    data_points: samples.map(point).collect(),
-                    aggregation_temporality,
-                })
+                let data_points = samples.map(point).collect();
+                wire::metric::Data::Histogram(wire::Histogram { data_points, aggregation_temporality })
             }
         };
         let (name, description) = (format!("{PREFIX}{}", metric.name), metric.help.to_owned());

@@ -99,11 +99,8 @@ impl SpanBuilder {
     /// `ending` is `None` if the attempt's end was not observed.
     fn attempt(&self, ending: Option<&Ending>) -> Option<PendingSpan> {
         let run = &self.report;
-        let mut span = PendingSpan::new(
-            SpanKey::Attempt(run.attempts),
-            run.attempt_started_at?,
-            attributes::invocation(run.agent),
-        );
+        let key = SpanKey::Attempt(run.attempts);
+        let mut span = PendingSpan::new(key, run.attempt_started_at?, attributes::invocation(run.agent));
         span.facts.push(json!({ "loopwarden.attempt": run.attempts }));
         span.content = json!({ "loopwarden.prompt": run.agents.iter().rev().find_map(|agent| agent.prompt.as_ref()) });
         span.error = match ending {
@@ -171,11 +168,8 @@ impl SpanBuilder {
         let notice = Notice::if_news(&self.report, record)?;
         let (severity, severity_text) =
             if notice.is_trouble { (SeverityNumber::Warn, "WARN") } else { (SeverityNumber::Info, "INFO") };
-        let facts = notice
-            .facts
-            .as_object()?
-            .iter()
-            .filter_map(|(key, value)| pair(format!("loopwarden.{key}"), value.clone()));
+        let facts = notice.facts.as_object()?;
+        let facts = facts.iter().filter_map(|(key, value)| pair(format!("loopwarden.{key}"), value.clone()));
         let summary = notice.summary.filter(|_| self.with_content).map(|summary| format!(": {summary}"));
         Some(LogRecord {
             time_unix_nano: nanoseconds(record.at),

@@ -69,12 +69,8 @@ impl Target {
         resource.extend(variables("OTEL_SERVICE_NAME").map(|name| ("service.name".to_owned(), name)));
         resource.entry("service.name".to_owned()).or_insert_with(|| "loopwarden".to_owned());
         let every = milliseconds("OTEL_METRIC_EXPORT_INTERVAL", variables("OTEL_METRIC_EXPORT_INTERVAL"))?;
-        Ok(Some(Self {
-            endpoints,
-            resource,
-            metrics_every: every.unwrap_or(METRICS_EVERY),
-            with_content: settings.content,
-        }))
+        let metrics_every = every.unwrap_or(METRICS_EVERY);
+        Ok(Some(Self { endpoints, resource, metrics_every, with_content: settings.content }))
     }
 
     /// Equal for equal settings.
@@ -110,14 +106,8 @@ impl Endpoint {
                 Some(other) => bail!("OTEL_EXPORTER_OTLP_PROTOCOL is `{other}`, not http/protobuf, http/json or grpc"),
             };
         let is_insecure = setting("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
-        let is_bare = protocol == Protocol::Grpc && !base.contains("://");
-        let scheme = if !is_bare {
-            ""
-        } else if is_insecure {
-            "http://"
-        } else {
-            "https://"
-        };
+        let default_scheme = if is_insecure { "http://" } else { "https://" };
+        let scheme = if protocol == Protocol::Grpc && !base.contains("://") { default_scheme } else { "" };
         let url = Url::parse(&format!("{scheme}{base}")).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.context("the OTLP endpoint is not a URL that starts with http:// or https://")?;
         if protocol != Protocol::Grpc && (from_policy.is_some() || for_signal("ENDPOINT").is_none()) {
@@ -139,10 +129,8 @@ impl Endpoint {
 }
 
 fn milliseconds(name: &str, text: Option<String>) -> Result<Option<Duration>> {
-    let count = text
-        .map(|text| text.parse::<u32>())
-        .transpose()
-        .with_context(|| format!("{name} must be a whole number of milliseconds"))?;
+    let count = text.map(|text| text.parse::<u32>()).transpose();
+    let count = count.with_context(|| format!("{name} must be a whole number of milliseconds"))?;
     Ok(count.filter(|count| *count > 0).map(|count| Duration::from_millis(count.into())))
 }
 
@@ -161,13 +149,12 @@ fn key_values(name: &str, list: Option<&str>) -> Result<BTreeMap<String, String>
 pub fn is_sampled(parent: Option<bool>, chance: f64, variables: Variables<'_>) -> bool {
     let sampler = variables("OTEL_TRACES_SAMPLER").unwrap_or_else(|| "parentbased_always_on".to_owned());
     let ratio = || variables("OTEL_TRACES_SAMPLER_ARG").and_then(|ratio| ratio.parse().ok()).unwrap_or(1.0);
-    parent.filter(|_| sampler.starts_with("parentbased_")).unwrap_or_else(|| {
-        match sampler.trim_start_matches("parentbased_") {
-            "always_off" => false,
-            "traceidratio" => chance < ratio(),
-            _ => true,
-        }
-    })
+    let own_decision = || match sampler.trim_start_matches("parentbased_") {
+        "always_off" => false,
+        "traceidratio" => chance < ratio(),
+        _ => true,
+    };
+    parent.filter(|_| sampler.starts_with("parentbased_")).unwrap_or_else(own_decision)
 }
 
 #[cfg(test)]
