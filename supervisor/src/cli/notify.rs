@@ -4,6 +4,7 @@ use super::policy_options::PolicyOptions;
 use super::{FAILURE, SUCCESS, print};
 use crate::notify::{self, Channel, Message};
 use crate::store::ledger::Ledger;
+use crate::store::ledger::outbox::ChannelOwner;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use loopwarden_model::Ending;
@@ -46,7 +47,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
 }
 
 fn test(policy: &PolicyOptions, as_json: bool) -> Result<Ending> {
-    let channels = Channel::all(&policy.load()?.policy, "test", None);
+    let channels = Channel::all(&policy.load()?.policy, ChannelOwner::Run, None);
     let message = Message::test();
     ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
     let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));

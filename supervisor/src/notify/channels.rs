@@ -3,7 +3,7 @@
 use crate::lock;
 use crate::store::home::Home;
 use crate::store::journal;
-use crate::store::ledger::outbox::channel_key;
+use crate::store::ledger::outbox::{ChannelKey, ChannelOwner};
 use crate::store::recorder::Recorder;
 use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
@@ -19,8 +19,7 @@ const REMEMBERED_FOR: Duration = Duration::from_hours(48);
 
 #[derive(Clone)]
 pub struct Channel {
-    /// Identifies the channel in the outbox, among the channels of one incident.
-    pub key: String,
+    pub key: ChannelKey,
     pub notifier: Notifier,
     pub credentials: Result<Credentials, String>,
     /// Where a command runs.
@@ -30,13 +29,10 @@ pub struct Channel {
     recorded_destination: Option<u128>,
 }
 
-/// What the keys of `serve`'s own channels begin with.
-pub const SERVE: &str = "serve";
-
 impl Channel {
-    pub fn all(policy: &Policy, owner: &str, directory: Option<&std::path::Path>) -> Vec<Self> {
+    pub fn all(policy: &Policy, owner: ChannelOwner, directory: Option<&std::path::Path>) -> Vec<Self> {
         let channel = |(index, notifier): (usize, &Notifier)| Self {
-            key: channel_key(owner, index, &notifier.name()),
+            key: ChannelKey { owner, index, notifier: notifier.name() },
             credentials: Credentials::reveal(notifier).map_err(|error| format!("{error:#}")),
             notifier: notifier.clone(),
             directory: directory.map(Into::into),
@@ -84,7 +80,7 @@ fn read_run_channels(home: &Home, run: &RunId, policy: &Policy) -> Vec<Channel> 
         return Vec::new();
     }
     let directory = journal::opening(&home.journal(run)).ok().map(|opening| opening.directory.0);
-    let mut channels = Channel::all(policy, "run", directory.as_deref());
+    let mut channels = Channel::all(policy, ChannelOwner::Run, directory.as_deref());
     let recorded: Vec<_> = files::read_json(&home.destinations(run)).unwrap_or_default();
     for (channel, destination) in channels.iter_mut().zip(recorded) {
         channel.recorded_destination = destination;
@@ -94,7 +90,7 @@ fn read_run_channels(home: &Home, run: &RunId, policy: &Policy) -> Vec<Channel> 
 
 impl ChannelRegistry {
     pub fn set_serve_policy(&self, policy: &Policy) {
-        let channels = Channel::all(policy, SERVE, None);
+        let channels = Channel::all(policy, ChannelOwner::Serve, None);
         lock(&self.0).serve = Some(channels);
     }
 

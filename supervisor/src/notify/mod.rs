@@ -7,7 +7,7 @@ mod planner;
 pub mod run_notifier;
 mod services;
 
-pub use channels::{Channel, ChannelRegistry, SERVE};
+pub use channels::{Channel, ChannelRegistry};
 pub use message::Message;
 pub use outbox_sender::{Backlog, OutboxSender};
 pub use services::{TELEGRAM, deliver, signed};

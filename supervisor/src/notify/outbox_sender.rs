@@ -2,11 +2,11 @@
 
 use super::planner::{Owed, owed};
 use super::services::{DeliveryError, deliver};
-use super::{Channel, ChannelRegistry, Message, SERVE};
+use super::{Channel, ChannelRegistry, Message};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::incidents::IncidentReport;
-use crate::store::ledger::outbox::{DeliveryState, OutboxEntry, PendingMessage, notifier_name};
+use crate::store::ledger::outbox::{ChannelKey, ChannelOwner, DeliveryState, OutboxEntry, PendingMessage};
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -41,7 +41,7 @@ pub struct OutboxSender {
     busy: BTreeMap<Destination, Option<Instant>>,
     sending: JoinSet<(Destination, PendingMessage<Message>, Result<(), DeliveryError>)>,
     /// For each channel, why its last message failed, until a message arrives there.
-    failures: BTreeMap<String, String>,
+    failures: BTreeMap<ChannelKey, String>,
     /// Incidents about which only `serve` has anything left to send.
     left_for_serve: BTreeSet<String>,
 }
@@ -61,9 +61,9 @@ fn was_sent_by_run_channel(channel: &Channel, all: &[Channel], entries: &[Outbox
     let was_sent =
         |twin: &Channel| entries.iter().any(|row| row.channel == twin.key && row.state == DeliveryState::Sent);
     let is_twin = |twin: &&Channel| {
-        !twin.key.starts_with(SERVE) && twin.credentials.is_err() && twin.notifier.name() == channel.notifier.name()
+        twin.key.owner == ChannelOwner::Run && twin.credentials.is_err() && twin.key.notifier == channel.key.notifier
     };
-    channel.key.starts_with(SERVE) && all.iter().filter(is_twin).any(was_sent)
+    channel.key.owner == ChannelOwner::Serve && all.iter().filter(is_twin).any(was_sent)
 }
 
 impl OutboxSender {
@@ -108,8 +108,8 @@ impl OutboxSender {
         channels
     }
 
-    fn channel(&self, origin: Option<&RunId>, key: &str) -> Option<Channel> {
-        self.channels(origin).into_iter().find(|channel| channel.key == key)
+    fn channel(&self, origin: Option<&RunId>, key: &ChannelKey) -> Option<Channel> {
+        self.channels(origin).into_iter().find(|channel| channel.key == *key)
     }
 
     pub fn send_due(&mut self) -> Result<Backlog> {
@@ -202,8 +202,8 @@ impl OutboxSender {
         self.busy.retain(|_, until| until.is_none_or(|until| Instant::now() < until));
         let mut backlog = Backlog::Nothing;
         for row in self.ledger.next_messages()? {
-            let is_left_for_serve = row.channel.starts_with(SERVE) && self.registry.serve_has_notifiers().is_none();
-            if is_left_for_serve || !self.is_mine(row.origin.as_ref()) {
+            let is_for_serve = row.channel.owner == ChannelOwner::Serve;
+            if is_for_serve && self.registry.serve_has_notifiers().is_none() || !self.is_mine(row.origin.as_ref()) {
                 continue;
             }
             backlog = Backlog::Undelivered;
@@ -236,7 +236,7 @@ impl OutboxSender {
         let Err(DeliveryError { reason, is_final, retry_after }) = sent else {
             return self.ledger.record_try(row.id, DeliveryState::Sent, None, now);
         };
-        self.failures.insert(row.channel.clone(), format!("{}: {reason}", notifier_name(&row.channel)));
+        self.failures.insert(row.channel.clone(), format!("{}: {reason}", row.channel.notifier));
         let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
         // The destination's other messages wait too: for its Retry-After, or briefly.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(POLL_EVERY / 5)));

@@ -86,7 +86,7 @@ mod tests {
         let policy = loopwarden_policies::load(&loopwarden_policies::Request { sets: &sets, ..Default::default() })
             .unwrap()
             .policy;
-        let channel = Channel::all(&policy, "", None).remove(0);
+        let channel = Channel::all(&policy, crate::store::ledger::outbox::ChannelOwner::Run, None).remove(0);
         let (id, summary, opened_at) = (String::new(), String::new(), at("02:00"));
         let incident = IncidentReport {
             id,

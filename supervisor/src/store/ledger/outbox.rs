@@ -2,7 +2,7 @@
 
 use super::incidents::IncidentReport;
 use super::{Ledger, json, parsed, run_id, time};
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jiff::{SignedDuration, Timestamp};
 use loopwarden_model::RunId;
 use rusqlite::Params;
@@ -32,7 +32,7 @@ pub enum MessageEvent {
 
 pub struct OutboxEntry {
     pub origin: Option<RunId>,
-    pub channel: String,
+    pub channel: ChannelKey,
     pub event: MessageEvent,
     pub state: DeliveryState,
     pub at: Timestamp,
@@ -42,7 +42,7 @@ pub struct OutboxEntry {
 pub struct PendingMessage<M> {
     pub id: i64,
     pub origin: Option<RunId>,
-    pub channel: String,
+    pub channel: ChannelKey,
     pub message: M,
     pub at: Timestamp,
     pub due: Timestamp,
@@ -59,13 +59,33 @@ pub struct Undelivered {
     pub problem: Option<String>,
 }
 
-/// The `channel` column: who defined the notifier, its index in that policy, and its name.
-pub fn channel_key(owner: &str, index: usize, notifier: &str) -> String {
-    format!("{owner} {index} {notifier}")
+/// Whose policy defines a notifier.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum ChannelOwner {
+    Run,
+    Serve,
 }
 
-pub fn notifier_name(channel_key: &str) -> &str {
-    channel_key.splitn(3, ' ').last().unwrap_or_default()
+/// Identifies a channel in the outbox, among the channels of one incident.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChannelKey {
+    pub owner: ChannelOwner,
+    /// The notifier's index in its owner's policy.
+    pub index: usize,
+    pub notifier: String,
+}
+
+impl ChannelKey {
+    fn to_column(&self) -> String {
+        format!("{} {} {}", self.owner, self.index, self.notifier)
+    }
+
+    fn from_column(text: &str) -> Result<Self> {
+        let parts: Vec<_> = text.splitn(3, ' ').collect();
+        let [owner, index, notifier] = parts[..] else { bail!("`{text}` is not a channel's key") };
+        Ok(Self { owner: owner.parse()?, index: index.parse()?, notifier: notifier.to_owned() })
+    }
 }
 
 impl Ledger {
@@ -87,7 +107,7 @@ impl Ledger {
             let failing_since: Option<i64> = row.get("failing_since")?;
             Ok(OutboxEntry {
                 origin: run_id(row, "origin")?,
-                channel: row.get("channel")?,
+                channel: ChannelKey::from_column(row.get_ref("channel")?.as_str()?)?,
                 event: parsed(row, "event")?,
                 state: parsed(row, "state")?,
                 at: time(row, "at")?,
@@ -109,7 +129,7 @@ impl Ledger {
     pub fn enqueue(
         &self,
         incident: &IncidentReport,
-        channel: &str,
+        channel: &ChannelKey,
         key: &str,
         event: MessageEvent,
         message: &impl Serialize,
@@ -119,7 +139,8 @@ impl Ledger {
         self.execute("DELETE FROM outbox WHERE at < ?", [(now - MAX_INCIDENT_AGE * 2).as_microsecond()])?;
         let store = "INSERT OR IGNORE INTO outbox (key, incident, origin, channel, event, message, at, due) VALUES (?, ?, ?, ?, ?, ?, ?7, ?7)";
         let json = serde_json::to_string(message)?;
-        self.execute(store, (key, &incident.id, origin, channel, <&str>::from(event), json, now.as_microsecond()))
+        let row = (key, &incident.id, origin, channel.to_column(), <&str>::from(event), json, now.as_microsecond());
+        self.execute(store, row)
     }
 
     /// The oldest waiting message of each run for each notifier, since messages go in order.
@@ -129,7 +150,7 @@ impl Ledger {
             Ok(PendingMessage {
                 id: row.get("id")?,
                 origin: run_id(row, "origin")?,
-                channel: row.get("channel")?,
+                channel: ChannelKey::from_column(row.get_ref("channel")?.as_str()?)?,
                 message: json(row, "message")?,
                 at: time(row, "at")?,
                 due: time(row, "due")?,
@@ -148,11 +169,26 @@ impl Ledger {
         self.rows(query, [], |row| {
             Ok(Undelivered {
                 key: row.get("key")?,
-                notifier: notifier_name(row.get_ref("channel")?.as_str()?).to_owned(),
+                notifier: ChannelKey::from_column(row.get_ref("channel")?.as_str()?)?.notifier,
                 state: parsed(row, "state")?,
                 tries: row.get("tries")?,
                 problem: row.get("problem")?,
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_channel_keys_keep_their_spelling() {
+        for (stored, is_serve, notifier) in [("run 0 command", false, "command"), ("serve 12 on call", true, "on call")]
+        {
+            let key = ChannelKey::from_column(stored).unwrap();
+            assert_eq!((key.owner == ChannelOwner::Serve, key.notifier.as_str()), (is_serve, notifier));
+            assert_eq!(key.to_column(), stored);
+        }
     }
 }
