@@ -73,7 +73,7 @@ pub struct SendOptions {
 
 fn apply(name: &str, action: &PersonAction, as_json: bool) -> Result<()> {
     let done = answers::apply(&mut Ledger::open_on_disk(&Home::locate()?)?, name, action, &super::user())?;
-    if as_json { print::json(&serde_json::json!({ "result": done })) } else { print::table([[done]]) }
+    print::json_or_line(as_json, &serde_json::json!({ "result": done }), &done)
 }
 
 pub fn reply(ReplyOptions { subject, text }: ReplyOptions) -> Result<()> {
@@ -85,11 +85,8 @@ pub fn approve(subject: &IncidentArgs) -> Result<()> {
 }
 
 pub fn reject(RejectOptions { subject, revert }: &RejectOptions) -> Result<()> {
-    apply(
-        &subject.incident,
-        &if *revert { PersonAction::RejectAndRevert } else { PersonAction::Answer(Answer::Reject) },
-        subject.json,
-    )
+    let action = if *revert { PersonAction::RejectAndRevert } else { PersonAction::Answer(Answer::Reject) };
+    apply(&subject.incident, &action, subject.json)
 }
 
 pub fn retry(RetryOptions { reporting, text }: RetryOptions) -> Result<()> {
@@ -110,22 +107,14 @@ pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
 pub fn send(options: SendOptions) -> Result<()> {
     let mut ledger = Ledger::open()?;
     let run = ledger.find(&options.target.run)?;
-    let (is_command, prompts) =
-        (options.text.starts_with('/'), |run: &RunReport| run.agents.iter().map(|agent| agent.prompts).sum::<u64>());
-    control::ask(
-        &ledger.home,
-        &run,
-        &Request::Send { agent: options.agent.map(AgentId), text: options.text, wait: options.wait.0 },
-    )?;
-    let began = Instant::now();
+    let is_command = options.text.starts_with('/');
+    let prompts = |run: &RunReport| run.agents.iter().map(|agent| agent.prompts).sum::<u64>();
+    let request = Request::Send { agent: options.agent.map(AgentId), text: options.text, wait: options.wait.0 };
+    control::ask(&ledger.home, &run, &request)?;
+    let deadline = Instant::now() + CONFIRMS_WITHIN;
     // A CLI's own command, such as /clear, may leave no prompt in its transcript.
-    while !is_command
-        && ledger.catch_up().and_then(|()| ledger.find(run.id.as_str())).map(|now| prompts(&now))? == prompts(&run)
-    {
-        ensure!(
-            began.elapsed() < CONFIRMS_WITHIN,
-            "the message was typed, but the agent's transcript does not show it"
-        );
+    while !is_command && prompts(&ledger.catch_up().and_then(|()| ledger.find(run.id.as_str()))?) == prompts(&run) {
+        ensure!(Instant::now() < deadline, "the message was typed, but the agent's transcript does not show it");
         std::thread::sleep(Duration::from_millis(50));
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! `attach`: connects this terminal to a detached run's terminal.
 
-use super::Target;
 use super::control::ask;
+use super::{Target, print};
 use crate::ipc::control::{Request, Typing};
 use crate::ipc::framing;
 use crate::keeper::SCREEN_RESET;
@@ -56,7 +56,7 @@ fn relay(keeper: &mut BufReader<UnixStream>) -> Result<bool> {
             if output.is_empty() {
                 return Ok(false);
             }
-            stdout().write_all(output).and_then(|()| stdout().flush())?;
+            print::raw(output)?;
             let length = output.len();
             keeper.consume(length);
         }

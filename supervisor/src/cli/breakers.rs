@@ -10,6 +10,7 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use loopwarden_model::text::excerpt;
 use loopwarden_policies::Period;
+use loopwarden_policies::fleet::Breakers;
 
 #[derive(Args)]
 pub struct Options {
@@ -21,9 +22,8 @@ pub struct Options {
 }
 
 fn name(name: &str) -> Result<String> {
-    let is_valid = name
-        .split_once(':')
-        .is_some_and(|(scope, rest)| loopwarden_policies::fleet::Breakers::SCOPES.contains(&scope) && !rest.is_empty());
+    let is_valid =
+        name.split_once(':').is_some_and(|(scope, rest)| Breakers::SCOPES.contains(&scope) && !rest.is_empty());
     ensure!(is_valid, "a breaker is called task:NAME, command:PROGRAM or provider:ACCOUNT");
     Ok(name.to_owned())
 }
@@ -55,11 +55,8 @@ pub fn execute(options: Options) -> Result<()> {
     let request = options.action.map(|action| match action {
         Action::Reset { name } => ToDaemon::Reset(name),
         Action::Trip { name, length, reason } => {
-            let why = format!(
-                "tripped by {}{}",
-                super::user(),
-                reason.map(|reason| format!(": {}", excerpt(&reason, 200))).unwrap_or_default()
-            );
+            let reason = reason.map(|reason| format!(": {}", excerpt(&reason, 200))).unwrap_or_default();
+            let why = format!("tripped by {}{reason}", super::user());
             ToDaemon::Trip { name, why, until: length.map_or(Timestamp::MAX, |length| now + length.0) }
         }
     });
@@ -73,18 +70,10 @@ pub fn execute(options: Options) -> Result<()> {
     if options.json {
         return print::json(&breakers);
     }
-    if breakers.is_empty() {
-        return print::line("every breaker is closed");
-    }
-    let heading = ["BREAKER", "STATE", "FAILURES", "UNTIL", "WHY"].map(str::to_owned);
-    print::table([heading].into_iter().chain(breakers.into_iter().map(|breaker| {
-        let until = breaker.until.filter(|until| *until > now).map_or_else(|| "-".to_owned(), plain::local_time);
-        [
-            breaker.name,
-            breaker.state.to_string(),
-            breaker.failures.to_string(),
-            until,
-            excerpt(&breaker.summary.unwrap_or_default(), 100),
-        ]
-    })))
+    let rows = breakers.into_iter().map(|breaker| {
+        let until = plain::or_dash(breaker.until.filter(|until| *until > now).map(plain::local_time));
+        let why = excerpt(&breaker.summary.unwrap_or_default(), 100);
+        [breaker.name, breaker.state.to_string(), breaker.failures.to_string(), until, why]
+    });
+    print::headed_table_or("every breaker is closed", &["BREAKER", "STATE", "FAILURES", "UNTIL", "WHY"], rows)
 }

@@ -21,13 +21,12 @@ pub fn stop(RunArgs { target, json }: &RunArgs) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&target.run)?;
     let asked = control::ask(&ledger.home, &run, &Request::Stop);
-    let id = run.id;
     crate::recovery::close_lost_runs();
-    if asked.is_err() && Ledger::open()?.find(id.as_str())?.is_live() {
+    if asked.is_err() && Ledger::open()?.find(run.id.as_str())?.is_live() {
         asked?;
     }
-    let run = ended(&id)?;
-    if *json { print::json(&run) } else { print::line(format!("run {id} has ended: {}", run.status.state_reason)) }
+    let run = ended(&run.id)?;
+    print::json_or_line(*json, &run, format!("run {} has ended: {}", run.id, run.status.state_reason))
 }
 
 pub fn wait(options: &RunArgs) -> Result<Ending> {

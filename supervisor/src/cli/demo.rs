@@ -26,10 +26,8 @@ pub fn demo() -> Result<()> {
     let run = "run --task fix-login --set stall.action=stop --set run.grace=1s -- sh ../agent.sh";
     let status = run_step("A scripted agent writes a file, leaks two processes, and repeats a failing test.", run)?;
     ensure!(status.code() == Some(124), "the looping agent should have been stopped, but the run ended with {status}");
-    ensure!(
-        run_step("The exit status was 124. One command tells what happened.", "show fix-login")?.success(),
-        "`show` failed"
-    );
+    let shown = run_step("The exit status was 124. One command tells what happened.", "show fix-login")?;
+    ensure!(shown.success(), "`show` failed");
     fs::remove_file(project.join("login.py"))?;
     run_step("Its work was never committed, and now login.py has been deleted.", "restore fix-login")?;
     let restored = fs::read_to_string(project.join("login.py")).context("the work was not restored")?;

@@ -1,12 +1,11 @@
 //! `doctor`: checks what this host supports, and what would break an unattended run. It changes nothing.
 
-use super::policy_options::PolicyOptions;
+use super::policy::PolicyArgs;
 use super::{FAILURE, SUCCESS, print};
 use crate::os;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use anyhow::Result;
-use clap::Args;
 use loopwarden_model::text::{counted, excerpt};
 use loopwarden_model::{Basis, Ending, RunId};
 use loopwarden_probes::agents::{Billing, PROFILES};
@@ -17,15 +16,6 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::{Duration, Instant};
-
-#[derive(Args)]
-pub struct Options {
-    #[command(flatten)]
-    policy: PolicyOptions,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
 
 #[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
@@ -53,22 +43,17 @@ fn failed(status: Status, name: &str, summary: impl Into<String>, fix: impl Into
     Check { status, fix: Some(fix.into()), ..passed(name, summary) }
 }
 
-pub fn execute(options: &Options) -> Result<Ending> {
+pub fn execute(options: &PolicyArgs) -> Result<Ending> {
     let mut checks = vec![sweep(), trace()?];
     checks.push(program("git", "--version", "no work can be checkpointed"));
     checks.push(program("tmux", "-V", "a screen is seen only with --pty or --detach"));
-    checks.extend(
-        processes::is_portable()
-            .then(|| program("lsof", "-v", "no screen is seen, nor the steps of Codex and OpenCode")),
-    );
+    if processes::is_portable() {
+        checks.push(program("lsof", "-v", "no screen is seen, nor the steps of Codex and OpenCode"));
+    }
+    let policy_fix = "correct it; `loopwarden policy check` tells when it is valid";
     checks.push(match options.policy.load() {
         Ok(loaded) => passed("policy", format!("{} is valid", loaded.name)),
-        Err(error) => failed(
-            Status::Problem,
-            "policy",
-            error.to_string(),
-            "correct it; `loopwarden policy check` tells when it is valid",
-        ),
+        Err(error) => failed(Status::Problem, "policy", error.to_string(), policy_fix),
     });
     let home = Home::locate()?;
     checks.push(state(&home));
@@ -94,12 +79,8 @@ fn sweep() -> Check {
     if processes::proc_is_ours() && crate::os::platform::become_subreaper().is_ok() {
         return passed("sweep", "subreapers work, and /proc matches this pid namespace");
     }
-    failed(
-        Status::Problem,
-        "sweep",
-        "a run's processes cannot be identified, so no run will start",
-        "mount /proc for this pid namespace",
-    )
+    let summary = "a run's processes cannot be identified, so no run will start";
+    failed(Status::Problem, "sweep", summary, "mount /proc for this pid namespace")
 }
 
 /// Traces a child as a test, since Yama, seccomp and another tracer can each forbid tracing.
@@ -118,12 +99,8 @@ fn trace() -> Result<Check> {
         }
         Err(error) => {
             let summary = format!("tracing is forbidden ({error}), so findings are only inferred");
-            failed(
-                Status::Warning,
-                "trace",
-                summary,
-                "allow ptrace in the container, or `sudo sysctl kernel.yama.ptrace_scope=1`",
-            )
+            let fix = "allow ptrace in the container, or `sudo sysctl kernel.yama.ptrace_scope=1`";
+            failed(Status::Warning, "trace", summary, fix)
         }
     })
 }
@@ -153,10 +130,9 @@ fn agents() -> Vec<Check> {
     let mut checks = Vec::new();
     for profile in PROFILES {
         let name = profile.kind.to_string();
-        let unreadable = forensics::preflight(profile.kind, &variables).into_iter();
-        checks.extend(
-            unreadable.map(|finding| failed(Status::Problem, &name, finding.summary, finding.fix.unwrap_or_default())),
-        );
+        for finding in forensics::preflight(profile.kind, &variables) {
+            checks.push(failed(Status::Problem, &name, finding.summary, finding.fix.unwrap_or_default()));
+        }
         checks.extend((profile.billing)(&variables).map(|billing| match billing {
             Billing::Plain(account) | Billing::Subscription(account) => passed(&name, format!("would bill {account}")),
             Billing::Overridden { variable } => {
@@ -173,28 +149,22 @@ fn leftovers(home: &Home) -> Vec<Check> {
     let has_ended = |id: &RunId| home.journal(id).exists() && !journal::is_held(&home.journal(id));
     let mut by_run: BTreeMap<String, Vec<processes::Entry>> = BTreeMap::new();
     for process in processes::all().filter(|process| !process.name.starts_with("loopwarden")) {
-        if let Some(id) = process.variable("LOOPWARDEN_RUN").and_then(|id| RunId::parse(id.to_str()?)).filter(has_ended)
-        {
+        let run = process.variable("LOOPWARDEN_RUN").and_then(|id| RunId::parse(id.to_str()?));
+        if let Some(id) = run.filter(has_ended) {
             by_run.entry(id.to_string()).or_default().push(process);
         }
     }
     let left = by_run.iter().map(|(id, processes)| {
-        let commands: Vec<_> = processes
-            .iter()
-            .map(|process| format!("pid {} ({})", process.id.pid, excerpt(&process.command(), 60)))
-            .collect();
+        let describe = |entry: &processes::Entry| format!("pid {} ({})", entry.id.pid, excerpt(&entry.command(), 60));
+        let commands: Vec<_> = processes.iter().map(describe).collect();
         let pids: Vec<_> = processes.iter().map(|process| process.id.pid.to_string()).collect();
         let summary =
             format!("run {id} has ended, and left {}: {}", counted(processes.len(), "process"), commands.join(", "));
         failed(Status::Warning, "leftovers", summary, format!("if nobody uses them, `kill {}`", pids.join(" ")))
     });
     let lost = home.list(Folder::Live).into_iter().filter(has_ended).map(|id| {
-        failed(
-            Status::Warning,
-            "leftovers",
-            format!("run {id} was lost and is not closed"),
-            format!("`loopwarden show {id}` closes and checkpoints it"),
-        )
+        let summary = format!("run {id} was lost and is not closed");
+        failed(Status::Warning, "leftovers", summary, format!("`loopwarden show {id}` closes and checkpoints it"))
     });
     let checks: Vec<_> = left.chain(lost).collect();
     if checks.is_empty() { vec![passed("leftovers", "no earlier run has left anything")] } else { checks }

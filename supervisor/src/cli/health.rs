@@ -5,6 +5,7 @@ use crate::store::ledger::Ledger;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_model::{CheckKind, Ending, Health, State};
+use serde_json::json;
 
 #[derive(Args)]
 pub struct Options {
@@ -35,9 +36,7 @@ pub fn report(options: &Options) -> Result<Ending> {
     let health = checks.iter().map(|check| check.health).fold(own, Health::min);
     let state = format!("its state is {}: {}", run.status.state, run.status.state_reason);
     if options.reporting.json {
-        print::json(
-            &serde_json::json!({ "id": run.id, "health": health, "state": run.status.state, "checks": checks }),
-        )?;
+        print::json(&json!({ "id": run.id, "health": health, "state": run.status.state, "checks": checks }))?;
     } else {
         let lines = checks.iter().map(|check| {
             [format!("  {}", check.health), format!("{} check `{}`: {}", check.kind, check.name, check.reason)]

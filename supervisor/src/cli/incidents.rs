@@ -42,24 +42,12 @@ fn show(incidents: &[IncidentReport], as_json: bool) -> Result<()> {
     if as_json {
         return print::json(&incidents);
     }
-    if incidents.is_empty() {
-        return print::line("no incidents");
-    }
-    let row = |incident: &IncidentReport| {
-        let more = if incident.runs > 1 { format!(" +{}", incident.runs - 1) } else { String::new() };
-        let task = excerpt(incident.task.as_deref().unwrap_or("-"), 30) + &more;
-        let opened = plain::local_time(incident.opened_at);
-        let summary = excerpt(&incident.summary, 100);
-        [
-            incident.id.clone(),
-            task,
-            incident.kind.to_string(),
-            incident.tier.to_string(),
-            incident.state.to_string(),
-            opened,
-            summary,
-        ]
+    let row = |IncidentReport { id, task, kind, tier, state, opened_at, summary, runs, .. }: &IncidentReport| {
+        let more = if *runs > 1 { format!(" +{}", runs - 1) } else { String::new() };
+        let task = excerpt(task.as_deref().unwrap_or("-"), 30) + &more;
+        let opened = plain::local_time(*opened_at);
+        [id.clone(), task, kind.to_string(), tier.to_string(), state.to_string(), opened, excerpt(summary, 100)]
     };
-    let heading = ["INCIDENT", "TASK", "KIND", "TIER", "STATE", "OPENED", "SUMMARY"].map(str::to_owned);
-    print::table([heading].into_iter().chain(incidents.iter().map(row)))
+    let heading = ["INCIDENT", "TASK", "KIND", "TIER", "STATE", "OPENED", "SUMMARY"];
+    print::headed_table_or("no incidents", &heading, incidents.iter().map(row))
 }

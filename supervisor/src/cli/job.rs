@@ -1,6 +1,6 @@
 //! `job`: lets an agent start a long command without waiting for it or leaking it. A job is a child run with a deadline.
 
-use super::{RunArgs, SUCCESS, control, logs, print, ps, run};
+use super::{JsonFlag, RunArgs, SUCCESS, control, logs, print, ps, run};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
@@ -13,7 +13,6 @@ use clap::{Args, Subcommand};
 use loopwarden_model::text::rounded;
 use loopwarden_model::{Ending, RunId};
 use std::ffi::OsString;
-use std::io::{Write, stdout};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -34,11 +33,7 @@ pub struct Options {
 #[derive(Subcommand)]
 enum Action {
     /// List this run's jobs and other children
-    List {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    List(JsonFlag),
     /// Say whether a job is running, or how it ended
     Status(RunArgs),
     /// Print a job's output
@@ -56,7 +51,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
     };
     match &options.action {
         None => return enclosing_run().and_then(|(home, parent)| start(&home, &parent, &options.command)),
-        Some(Action::List { json }) => {
+        Some(Action::List(JsonFlag { json })) => {
             let (parent, mut runs) = (enclosing_run()?.1, Ledger::open()?.runs(true)?);
             runs.retain(|run| run.parent.as_ref() == Some(&parent));
             ps::print(&runs, *json, "no jobs")?;
@@ -64,12 +59,8 @@ pub fn execute(options: &Options) -> Result<Ending> {
         Some(Action::Status(options)) => {
             let job = Ledger::open()?.find(&options.target.run)?;
             let running = format!("has been running for {}", plain::span(job.started_at, None));
-            let line = format!(
-                "job {} {}",
-                job.id,
-                job.cause.as_ref().map_or(running, |cause| format!("has ended: {}", cause.summary))
-            );
-            if options.json { print::json(&job)? } else { print::line(line)? }
+            let state = job.cause.as_ref().map_or(running, |cause| format!("has ended: {}", cause.summary));
+            print::json_or_line(options.json, &job, format!("job {} {state}", job.id))?;
         }
         Some(Action::Logs(options)) => logs::print(options)?,
         Some(Action::Stop(target)) => control::stop(target)?,
@@ -81,10 +72,8 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
     let policy = Recorder::policy_of(home, parent)?;
     let id = RunId::from_random(fastrand::u64(..));
     let times = [("deadline", policy.job.limit.0.max(FOLLOW_EVERY)), ("grace", policy.run.grace.0)];
-    let sets = times
-        .map(|(key, time)| format!("run.{key}={}ms", time.as_millis()))
-        .into_iter()
-        .chain(JOB_OVERRIDES.map(str::to_owned));
+    let times = times.map(|(key, time)| format!("run.{key}={}ms", time.as_millis()));
+    let sets = times.iter().map(String::as_str).chain(JOB_OVERRIDES);
     let mut job = Command::new(std::env::current_exe()?);
     job.args(["run", "--job", id.as_str()]).args(sets.map(|set| format!("--set={set}"))).arg("--").args(command);
     let mut job = job.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -92,7 +81,7 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
     let mut log = Reader::new(&home.path(Folder::Runs, &id));
     loop {
         let has_ended = job.try_wait()?.is_some();
-        stdout().write_all(&log.read()?).and_then(|()| stdout().flush())?;
+        print::raw(log.read()?)?;
         if has_ended {
             let job = control::ended(&id)
                 .context("the job could not be recorded; check that the state folder is writable")?;
@@ -109,7 +98,7 @@ fn start(home: &Home, parent: &RunId, command: &[OsString]) -> Result<Ending> {
             print_message(format_args!(
                 "still running, for {limit} at most; use `loopwarden job status {id}`, `job logs` or `job stop`"
             ));
-            writeln!(stdout(), "{id}")?;
+            print::line(id.as_str())?;
             return Ok(SUCCESS);
         }
         std::thread::sleep(FOLLOW_EVERY);

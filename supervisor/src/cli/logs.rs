@@ -9,7 +9,6 @@ use crate::store::output_log::Reader;
 use anyhow::Result;
 use clap::Args;
 use loopwarden_probes::escapes;
-use std::io::{Write, stdout};
 use std::time::Duration;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -43,7 +42,7 @@ pub fn print(options: &Options) -> Result<()> {
         if options.json {
             return print::json(&serde_json::json!({ "id": run.id, "output": String::from_utf8_lossy(&output) }));
         }
-        stdout().write_all(&output).and_then(|()| stdout().flush())?;
+        print::raw(output)?;
         if is_last {
             return Ok(());
         }

@@ -3,6 +3,7 @@
 use super::policy_options::PolicyOptions;
 use super::print;
 use crate::loops::{LARGEST_PAYLOAD, Starter};
+use crate::os::stderr::print_message;
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::firings::FiringState;
@@ -45,9 +46,9 @@ enum Action {
 pub fn execute(options: &Options) -> Result<()> {
     let loops = options.policy.load()?.policy.loops;
     let Some(Action::Start { name, payload, event }) = &options.action else { return list(&loops, options.json) };
+    let hint = "`loopwarden loop list` lists its loops, and --policy names another";
     let definition = loops.iter().find(|known| known.name.0 == *name);
-    let definition = definition
-        .with_context(|| format!("this policy has no [[loop]] called `{name}`; `loopwarden loop list` lists its loops, and --policy names another"))?;
+    let definition = definition.with_context(|| format!("this policy has no [[loop]] called `{name}`; {hint}"))?;
     let payload = payload.as_deref().map(read).transpose()?;
     let event = event.clone().unwrap_or_else(|| format!("{} at {}", super::user(), Timestamp::now()));
     let (ledger, choice) = (Ledger::open_on_disk(&Home::locate()?)?, options.policy.arguments()?);
@@ -57,12 +58,10 @@ pub fn execute(options: &Options) -> Result<()> {
         (None, _) => bail!("the loop {name} was skipped, since its last run was still live"),
         (Some(_), _) if options.json => print::json(&firing),
         (Some(run), _) => {
-            if is_repeat || firing.state == FiringState::Waiting {
-                crate::os::stderr::print_message(if is_repeat {
-                    "this event id has already fired the loop"
-                } else {
-                    "the run is queued; `serve` starts it when the loop's earlier runs have ended"
-                });
+            if is_repeat {
+                print_message("this event id has already fired the loop");
+            } else if firing.state == FiringState::Waiting {
+                print_message("the run is queued; `serve` starts it when the loop's earlier runs have ended");
             }
             print::line(run.to_string())
         }
@@ -71,38 +70,28 @@ pub fn execute(options: &Options) -> Result<()> {
 
 fn read(file: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(file).and_then(|opened| opened.take(LARGEST_PAYLOAD as u64 + 1).read_to_end(&mut bytes));
-    ensure!(
-        read.with_context(|| format!("cannot read {}", file.display()))? <= LARGEST_PAYLOAD,
-        "a payload may be 5 MiB at most"
-    );
+    let opened = std::fs::File::open(file);
+    let read = opened.and_then(|opened| opened.take(LARGEST_PAYLOAD as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", file.display()))?;
+    ensure!(bytes.len() <= LARGEST_PAYLOAD, "a payload may be 5 MiB at most");
     Ok(bytes)
 }
 
 fn list(loops: &[Loop], as_json: bool) -> Result<()> {
     let ledger = Ledger::open()?;
-    let read = |known: &Loop| {
-        Ok((
-            known.name.0.clone(),
-            known.next_after(Timestamp::now()),
-            known.webhook.is_some(),
-            ledger.recent_firings(&known.name.0)?,
-        ))
-    };
-    let loops: Vec<_> = loops.iter().map(read).collect::<Result<_>>()?;
-    if as_json {
-        let entry = |(name, next, webhook, firings): &(_, _, _, _)| json!({ "name": name, "next": next, "webhook": webhook, "firings": firings });
-        return print::json(&loops.iter().map(entry).collect::<Vec<_>>());
-    }
-    if loops.is_empty() {
-        return print::line("this policy has no [[loop]] block");
-    }
-    let rows = loops.into_iter().map(|(name, next, has_webhook, firings)| {
+    let mut entries = Vec::new();
+    let mut rows = Vec::new();
+    for definition in loops {
+        let name = &definition.name.0;
+        let next = definition.next_after(Timestamp::now());
+        let firings = ledger.recent_firings(name)?;
+        let webhook = definition.webhook.as_ref().map(|_| format!("/hooks/{name}"));
+        entries.push(json!({ "name": name, "next": next, "webhook": webhook.is_some(), "firings": firings }));
         let last = firings.first().map(|last| format!("{} at {}", last.state, plain::local_time(last.at)));
-        let [next, webhook, last] = [next.map(plain::local_time), has_webhook.then(|| format!("/hooks/{name}")), last]
-            .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
-        [name, next, webhook, last]
-    });
-    print::table([["LOOP", "NEXT, UNDER SERVE", "WEBHOOK", "LAST"].map(str::to_owned)].into_iter().chain(rows))
+        rows.push([Some(name.clone()), next.map(plain::local_time), webhook, last].map(plain::or_dash));
+    }
+    if as_json {
+        return print::json(&entries);
+    }
+    print::headed_table_or("this policy has no [[loop]] block", &["LOOP", "NEXT, UNDER SERVE", "WEBHOOK", "LAST"], rows)
 }

@@ -3,14 +3,13 @@
 use super::Cli;
 use anyhow::{Context, Result};
 use clap::CommandFactory;
-use std::io::Write;
 use std::path::Path;
 
 pub fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     // Buffered, since the generator panics on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "loopwarden", &mut script);
-    Ok(std::io::stdout().write_all(&script)?)
+    super::print::raw(script)
 }
 
 pub fn write_pages(folder: &Path) -> Result<()> {

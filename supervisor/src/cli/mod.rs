@@ -85,7 +85,7 @@ enum Command {
     /// Start a command from inside a run, and return a job id if it takes long
     Job(job::Options),
     /// Check this host, the agents' logins and what earlier runs left; changes nothing
-    Doctor(doctor::Options),
+    Doctor(policy::PolicyArgs),
     /// Record a round of work, from inside a run
     Note(note::Options),
     /// Show what a policy would have done in a past run, or with a file of steps
@@ -177,9 +177,8 @@ fn user() -> String {
 
 pub fn main() -> Ending {
     // These commands pass on the agent's status, so loopwarden's own errors need a distinct one. `policy` matches `run`.
-    let passes_status = std::env::args_os()
-        .nth(1)
-        .is_some_and(|word| ["run", "wait", "job", "policy"].iter().any(|name| word == *name));
+    let first_word = std::env::args_os().nth(1).unwrap_or_default();
+    let passes_status = matches!(first_word.to_str(), Some("run" | "wait" | "job" | "policy"));
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) => {

@@ -39,7 +39,6 @@ pub fn record(options: Options) -> Result<()> {
     let Options { text, input, action, evidence, unconfirmed, should_continue } = options;
     let note = Note { input, action: action.or(text), evidence, unconfirmed, should_continue };
     let line = format!("{}\n", serde_json::json!({ "note": note }));
-    open_private(&path)
-        .and_then(|mut file| file.write_all(line.as_bytes()))
-        .with_context(|| format!("cannot write to {}", path.display()))
+    let written = open_private(&path).and_then(|mut file| file.write_all(line.as_bytes()));
+    written.with_context(|| format!("cannot write to {}", path.display()))
 }

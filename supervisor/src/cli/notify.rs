@@ -35,12 +35,9 @@ pub fn execute(options: &Options) -> Result<Ending> {
         Action::Schema => print::json(&schemars::schema_for!(Message))?,
         Action::Outbox if options.json => print::json(&Ledger::open()?.undelivered()?)?,
         Action::Outbox => {
-            let rows = Ledger::open()?.undelivered()?;
-            print::table_or(
-                "every message has been delivered",
-                rows.into_iter()
-                    .map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]),
-            )?;
+            let rows = Ledger::open()?.undelivered()?.into_iter();
+            let rows = rows.map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]);
+            print::table_or("every message has been delivered", rows)?;
         }
     }
     Ok(SUCCESS)
@@ -52,21 +49,13 @@ fn test(policy: &PolicyOptions, as_json: bool) -> Result<Ending> {
     ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
     let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));
     let sent = crate::runtime()?.block_on(sent);
-    let results: Vec<_> = channels
-        .iter()
-        .zip(sent)
-        .map(|(channel, sent)| (channel.notifier.name(), sent.err().map(|failure| failure.reason)))
-        .collect();
+    let problems = sent.iter().map(|sent| sent.as_ref().err().map(|failure| failure.reason.as_str()));
+    let results = channels.iter().map(|channel| channel.notifier.name()).zip(problems);
     if as_json {
-        print::json(
-            &results.iter().map(|(name, problem)| json!({ "notifier": name, "problem": problem })).collect::<Vec<_>>(),
-        )?;
+        let entries = results.map(|(name, problem)| json!({ "notifier": name, "problem": problem }));
+        print::json(&entries.collect::<Vec<_>>())?;
     } else {
-        print::table(
-            results
-                .iter()
-                .map(|(name, problem)| [name.clone(), problem.clone().unwrap_or_else(|| "delivered".to_owned())]),
-        )?;
+        print::table(results.map(|(name, problem)| [name, problem.unwrap_or("delivered").to_owned()]))?;
     }
-    Ok(if results.iter().all(|(_, problem)| problem.is_none()) { SUCCESS } else { FAILURE })
+    Ok(if sent.iter().all(Result::is_ok) { SUCCESS } else { FAILURE })
 }

@@ -77,10 +77,7 @@ pub fn execute(command: &Command) -> Result<()> {
         }
         Command::Show(named) => {
             let settings = named.load()?.settings.into_iter();
-            print::table(
-                settings
-                    .map(|setting| [format!("{} = {}", setting.key, setting.value), format!("# {}", setting.source)]),
-            )
+            print::table(settings.map(|row| [format!("{} = {}", row.key, row.value), format!("# {}", row.source)]))
         }
         Command::Tuning(command) => policy_tuning::execute(command),
         Command::Publishing(command) => policy_publishing::execute(command),
@@ -92,7 +89,7 @@ pub fn execute(command: &Command) -> Result<()> {
 fn init(file: Option<&Path>, preset: &str) -> Result<()> {
     let text = loopwarden_policies::starter_file(preset).context("no such preset")?;
     if file == Some(Path::new("-")) {
-        return Ok(std::io::stdout().write_all(text.as_bytes())?);
+        return print::raw(text);
     }
     let path =
         file.map(Path::to_owned).or_else(home::user_policy).context("neither HOME nor LOOPWARDEN_HOME is set")?;

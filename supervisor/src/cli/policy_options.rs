@@ -35,9 +35,8 @@ impl PolicyOptions {
     }
 
     fn name(&self) -> Option<PathBuf> {
-        self.policy
-            .clone()
-            .or_else(|| std::env::var_os("LOOPWARDEN_POLICY").filter(|name| !name.is_empty()).map(PathBuf::from))
+        let from_environment = || std::env::var_os("LOOPWARDEN_POLICY").filter(|name| !name.is_empty());
+        self.policy.clone().or_else(|| from_environment().map(PathBuf::from))
     }
 
     /// Arguments that select the same policy from any directory and environment.

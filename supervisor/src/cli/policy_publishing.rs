@@ -8,6 +8,7 @@ use crate::evolution::remote::Remote;
 use crate::os::stderr::print_message;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
+use loopwarden_policies::evolution::Variant;
 use serde_json::{Value, json};
 use std::io::Read;
 
@@ -54,10 +55,6 @@ fn entry(artifact: &Artifact) -> Value {
     json!({ "id": variant.id, "digest": artifact.id, "publisher": body.publisher, "change": variant.change, "scope": variant.scope, "lineage": variant.lineage, "claimed": body.replay })
 }
 
-fn print_result(args: &PolicyArgs, entry: &Value, line: String) -> Result<()> {
-    if args.json { print::json(entry) } else { print::line(line) }
-}
-
 fn warn_refused(name: &str, why: &anyhow::Error) {
     print_message(format_args!("{name:.12} is refused: {why:#}"));
 }
@@ -66,7 +63,7 @@ pub fn execute(command: &Command) -> Result<()> {
     match command {
         Command::Publisher(args) => {
             let id = Publisher::own(&args.evolution()?.store)?.id();
-            print_result(args, &json!({ "publisher": id }), id.clone())
+            print::json_or_line(args.json, &json!({ "publisher": id }), &id)
         }
         Command::Publish { id, args } => {
             let evolution = args.evolution()?;
@@ -77,12 +74,9 @@ pub fn execute(command: &Command) -> Result<()> {
             let adoption = adoption
                 .context("only a variant that is in force can be published; `loopwarden policy history` lists them")?;
             let artifact = Publisher::own(&evolution.store)?.sign(adoption.variant, adoption.replay)?;
-            Remote::of(&evolution.store, &evolution.loaded.policy)?.publish(&artifact)?;
-            print_result(
-                args,
-                &entry(&artifact),
-                format!("published {} as publisher {}", artifact.variant().id, artifact.body.publisher),
-            )
+            Remote::of(&evolution)?.publish(&artifact)?;
+            let line = format!("published {} as publisher {}", artifact.variant().id, artifact.body.publisher);
+            print::json_or_line(args.json, &entry(&artifact), line)
         }
         Command::Search { text, args } => {
             let mut artifacts = args.evolution()?.published(warn_refused)?;
@@ -92,30 +86,18 @@ pub fn execute(command: &Command) -> Result<()> {
             if args.json {
                 return print::json(&artifacts.iter().map(entry).collect::<Vec<_>>());
             }
-            print::table_or(
-                "nothing was found",
-                artifacts.iter().map(|found| {
-                    [
-                        found.variant().id,
-                        format!("by {:.12}", found.body.publisher),
-                        found.body.variant.change.to_string(),
-                    ]
-                }),
-            )
+            let row = |found: &Artifact| {
+                [found.variant().id, format!("by {:.12}", found.body.publisher), found.body.variant.change.to_string()]
+            };
+            print::table_or("nothing was found", artifacts.iter().map(row))
         }
         Command::Import { source, args } => {
             let evolution = args.evolution()?;
             let artifact = fetch(&evolution, source).with_context(|| format!("{source} is refused"))?;
             evolution.store.keep_import(&artifact)?;
-            let id = artifact.variant().id;
-            print_result(
-                args,
-                &entry(&artifact),
-                format!(
-                    "imported {id}: {}; `loopwarden policy adopt {id}` tries it and adopts it",
-                    artifact.body.variant.change
-                ),
-            )
+            let Variant { id, change, .. } = artifact.variant();
+            let line = format!("imported {id}: {change}; `loopwarden policy adopt {id}` tries it and adopts it");
+            print::json_or_line(args.json, &entry(&artifact), line)
         }
         Command::Recommend(args) => recommend(&args.evolution()?, args.json),
     }
@@ -127,17 +109,14 @@ fn fetch(evolution: &Evolution, source: &str) -> Result<Artifact> {
         std::fs::File::open(source)?.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
         return Artifact::read(bytes, None, &evolution.loaded);
     }
-    let found = find_by_prefix(Remote::of(&evolution.store, &evolution.loaded.policy)?.files()?, source)?;
+    let found = find_by_prefix(Remote::of(evolution)?.files()?, source)?;
     let (name, bytes) = found.context("the remote has no such id; `loopwarden policy search` lists them")?;
     Artifact::read(bytes?, Some(&name), &evolution.loaded)
 }
 
 fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
-    let mut artifacts = if evolution.loaded.policy.evolution.remote.0.is_some() {
-        evolution.published(warn_refused)?
-    } else {
-        Vec::new()
-    };
+    let has_remote = evolution.loaded.policy.evolution.remote.0.is_some();
+    let mut artifacts = if has_remote { evolution.published(warn_refused)? } else { Vec::new() };
     for (name, bytes) in evolution.store.imports() {
         if artifacts.iter().all(|known| known.id != name) {
             match Artifact::read(bytes, Some(&name), &evolution.loaded) {
@@ -147,10 +126,8 @@ fn recommend(evolution: &Evolution, as_json: bool) -> Result<()> {
         }
     }
     let past_runs = evolution.past_runs()?;
-    let mut assessed: Vec<_> = artifacts
-        .iter()
-        .map(|artifact| Ok((artifact, evolution.assess(artifact, &past_runs)?)))
-        .collect::<Result<_>>()?;
+    let assess = |artifact| Ok((artifact, evolution.assess(artifact, &past_runs)?));
+    let mut assessed: Vec<_> = artifacts.iter().map(assess).collect::<Result<_>>()?;
     assessed.sort_by_key(|(_, assessment)| {
         (!assessment.recommended, assessment.replay.map_or(usize::MAX, |comparison| comparison.candidate.false_stops))
     });

@@ -9,9 +9,9 @@ use crate::store::home::Home;
 use crate::store::recorder::Recorder;
 use crate::store::secrets;
 use crate::views::plain;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Subcommand;
-use loopwarden_model::text::{counted, printable, rounded};
+use loopwarden_model::text::{counted, rounded};
 use loopwarden_policies::evolution::{self, Change, Comparison, MIN_RUNS, PastRun, RunClass, Score};
 use serde_json::json;
 use std::collections::BTreeMap;
@@ -59,11 +59,7 @@ pub fn execute(command: &Command) -> Result<()> {
         Command::Adopt { id, approve, args } => adopt(&args.evolution()?, id, *approve, args.json),
         Command::Rollback { id, args } => {
             let variant = args.evolution()?.roll_back(id.as_deref(), &super::user(), "by hand")?;
-            if args.json {
-                print::json(&variant)
-            } else {
-                print::line(format!("rolled back {}: {}", variant.id, variant.change))
-            }
+            print::json_or_line(args.json, &variant, format!("rolled back {}: {}", variant.id, variant.change))
         }
         Command::History(args) => history(&args.evolution()?, args.json),
     }
@@ -78,22 +74,15 @@ fn analyze(past_runs: &[PastRun], as_json: bool) -> Result<()> {
         };
         groups.entry((class, cause)).or_default().push(&past_run.report.id);
     }
+    let troubled = groups.values().flatten().count();
+    let groups = groups.into_iter();
     if as_json {
-        let groups: Vec<_> = groups
-            .iter()
-            .map(|((class, cause), runs)| json!({ "class": class, "cause": cause, "runs": runs }))
-            .collect();
-        return print::json(&json!({ "runs": past_runs.len(), "groups": groups }));
+        let groups = groups.map(|((class, cause), runs)| json!({ "class": class, "cause": cause, "runs": runs }));
+        return print::json(&json!({ "runs": past_runs.len(), "groups": groups.collect::<Vec<_>>() }));
     }
-    print::line(format!(
-        "{} of this policy, {} with trouble",
-        counted(past_runs.len(), "run"),
-        groups.values().flatten().count()
-    ))?;
+    print::line(format!("{} of this policy, {troubled} with trouble", counted(past_runs.len(), "run")))?;
     print::table(
-        groups
-            .into_iter()
-            .map(|((class, cause), runs)| [format!("  {}", runs.len()), class.to_string().replace('_', " "), cause]),
+        groups.map(|((class, cause), runs)| [format!("  {}", runs.len()), class.to_string().replace('_', " "), cause]),
     )
 }
 
@@ -105,7 +94,7 @@ pub fn print_comparisons(comparisons: &[(&str, Comparison)]) -> Result<()> {
         [
             format!("{} of {}", score.false_stops, comparison.healthy),
             format!("{} of {}{unknown}", score.loops_caught, comparison.loops),
-            score.seconds_to_catch.map_or_else(|| "-".to_owned(), |seconds| rounded(Duration::from_secs_f64(seconds))),
+            plain::or_dash(score.seconds_to_catch.map(|seconds| rounded(Duration::from_secs_f64(seconds)))),
             format!("{}, {}", counted(score.wasted_steps, "step"), counted(score.wasted_tokens, "token")),
         ]
     };
@@ -142,14 +131,11 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
         return print::json(&candidates);
     }
     for candidate in &candidates {
-        print::table([
-            [format!("{}  {}", candidate.variant.id, candidate.variant.change)],
-            [format!("  {}", candidate.why)],
-        ])?;
+        print::line(format!("{}  {}", candidate.variant.id, candidate.variant.change))?;
+        print::line(format!("  {}", candidate.why))?;
         let comparisons = [("runs", candidate.replay), ("held out", candidate.held_out)];
-        print_comparisons(
-            &comparisons.into_iter().filter_map(|(name, comparison)| Some((name, comparison?))).collect::<Vec<_>>(),
-        )?;
+        let comparisons = comparisons.into_iter().filter_map(|(name, comparison)| Some((name, comparison?)));
+        print_comparisons(&comparisons.collect::<Vec<_>>())?;
         print::line("")?;
     }
     print::line(verdict)
@@ -158,11 +144,8 @@ fn suggest(evolution: &Evolution, as_json: bool) -> Result<()> {
 fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> Result<()> {
     let past_runs = evolution.past_runs()?;
     let learned = evolution::suggest(&past_runs, &evolution.loaded).into_iter().map(|candidate| candidate.variant);
-    let earlier = evolution
-        .history()?
-        .into_iter()
-        .filter(|adoption| adoption.publisher.is_none())
-        .map(|adoption| adoption.variant);
+    let earlier = evolution.history()?.into_iter().filter(|adoption| adoption.publisher.is_none());
+    let earlier = earlier.map(|adoption| adoption.variant);
     let (variant, publisher) = if let Some(variant) = learned.chain(earlier).find(|variant| variant.id == id) {
         (variant, None)
     } else {
@@ -174,21 +157,16 @@ fn adopt(evolution: &Evolution, id: &str, is_approved: bool, as_json: bool) -> R
             Artifact::read(bytes, Some(&name), &evolution.loaded).with_context(|| format!("{id} is refused"))?;
         (artifact.variant(), Some(artifact.body.publisher))
     };
-    let needs_approval = publisher.is_some() && matches!(variant.change, Change::Advice { .. });
-    ensure!(
-        is_approved || !needs_approval,
-        "your agents would be given this {}. Read it, and add --approve to adopt it",
-        variant.change
-    );
+    if publisher.is_some() && matches!(variant.change, Change::Advice { .. }) && !is_approved {
+        bail!("your agents would be given this {}. Read it, and add --approve to adopt it", variant.change);
+    }
     let comparison = evolution.comparison(&variant.change, &past_runs)?;
     if !as_json {
         print_comparisons(comparison.map(|comparison| ("runs", comparison)).as_slice())?;
     }
     evolution.adopt(variant.clone(), publisher, comparison, &super::user())?;
-    if as_json {
-        return print::json(&json!({ "variant": variant, "replay": comparison }));
-    }
-    print::line(format!("adopted {}: {}; `loopwarden policy rollback` undoes it", variant.id, variant.change))
+    let line = format!("adopted {}: {}; `loopwarden policy rollback` undoes it", variant.id, variant.change);
+    print::json_or_line(as_json, &json!({ "variant": variant, "replay": comparison }), line)
 }
 
 fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
@@ -203,10 +181,8 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
                 if let Change::Advice { text, .. } = &variant.change { past_run.was_told(text) } else { true };
             past_run.report.variants.contains(&variant.id) && past_run.report.started_at > adoption.at && was_told
         };
-        let (runs, succeeded) = (
-            past_runs.iter().filter(used_variant).count(),
-            past_runs.iter().filter(used_variant).filter(|past_run| past_run.has_succeeded()).count(),
-        );
+        let runs = past_runs.iter().filter(used_variant).count();
+        let succeeded = past_runs.iter().filter(used_variant).filter(|past_run| past_run.has_succeeded()).count();
         let (state, why) = match &adoption.rollback {
             Some(rollback) => ("rolled_back", format!(": {}", rollback.why)),
             None if evolution.loaded.variants.contains(&variant.id) => ("in_force", String::new()),
@@ -217,13 +193,8 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
         entry["succeeded"] = succeeded.into();
         entries.push(entry);
         let results = format!("{succeeded} of {} succeeded", counted(runs, "run"));
-        rows.push([
-            variant.id.clone(),
-            plain::local_time(adoption.at),
-            variant.change.to_string(),
-            results,
-            state.replace('_', " ") + &why,
-        ]);
+        let state = state.replace('_', " ") + &why;
+        rows.push([variant.id.clone(), plain::local_time(adoption.at), variant.change.to_string(), results, state]);
     }
     if as_json {
         return print::json(&entries);
@@ -233,22 +204,16 @@ fn history(evolution: &Evolution, as_json: bool) -> Result<()> {
 
 /// Inside a run, prints that run's advice unless a policy is named.
 pub fn advice(args: &PolicyArgs) -> Result<()> {
-    let parent = Home::locate()
-        .ok()
-        .filter(|_| !args.policy.is_explicit())
-        .and_then(|home| Some((run::live_parent(&home, &secrets::variable)?, home)));
+    let home = Home::locate().ok().filter(|_| !args.policy.is_explicit());
+    let parent = home.and_then(|home| Some((run::live_parent(&home, &secrets::variable)?, home)));
     let policy =
         parent.map_or_else(|| Ok(args.policy.load_here()?.policy), |(run, home)| Recorder::policy_of(&home, &run))?;
     if args.json {
         return print::json(&policy.advice);
     }
-    let item = |advice: &loopwarden_policies::Advice| {
-        [format!(
-            "- On any {}: {}",
-            advice.about.map_or("failure".to_owned(), |kind| kind.to_string()),
-            printable(&advice.text)
-        )]
-    };
-    let title = if policy.advice.is_empty() { "There is no advice." } else { "# What has fixed failures before" };
-    print::table([[title.to_owned()]].into_iter().chain(policy.advice.iter().map(item)))
+    print::line(if policy.advice.is_empty() { "There is no advice." } else { "# What has fixed failures before" })?;
+    policy.advice.iter().try_for_each(|advice| {
+        let about = advice.about.map_or("failure".to_owned(), |kind| kind.to_string());
+        print::line(format!("- On any {about}: {}", advice.text))
+    })
 }

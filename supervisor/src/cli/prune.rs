@@ -22,10 +22,8 @@ pub struct Options {
 
 pub fn prune(options: &Options) -> Result<()> {
     let settings = options.policy.load()?.policy.retention;
-    ensure!(
-        settings.is_set(),
-        "this policy keeps everything; try --set retention.age=30d or --set retention.size=2GiB"
-    );
+    let hint = "try --set retention.age=30d or --set retention.size=2GiB";
+    ensure!(settings.is_set(), "this policy keeps everything; {hint}");
     let pruned = retention::prune(&Ledger::open()?, &settings, options.dry_run)?;
     if options.json {
         return print::json(&pruned);

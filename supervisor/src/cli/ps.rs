@@ -27,11 +27,7 @@ pub fn print(runs: &[RunReport], as_json: bool, if_none: &str) -> Result<()> {
     if as_json {
         return print::json(&runs);
     }
-    if runs.is_empty() {
-        return print::line(if_none);
-    }
-    let heading = ["RUN", "TASK", "STATE", "FOR", "STARTED", "WHY"].map(str::to_owned);
-    print::table([heading].into_iter().chain(runs.iter().map(row)))
+    print::headed_table_or(if_none, &["RUN", "TASK", "STATE", "FOR", "STARTED", "WHY"], runs.iter().map(row))
 }
 
 fn row(run: &RunReport) -> [String; 6] {

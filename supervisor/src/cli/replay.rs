@@ -14,7 +14,7 @@ use loopwarden_policies::{Engine, Loaded, Policy};
 use loopwarden_probes::steps::recording::{Recording, recordings};
 use serde_json::json;
 use std::fs::File;
-use std::io::{BufReader, Write, stdout};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -53,11 +53,8 @@ fn replay_steps(file: &Path, policy: &Policy, as_json: bool) -> Result<()> {
         let (stalled_at, verdict) =
             first_stall(Engine::new(RunId::default(), policy.clone(), Mode::Enforce), steps).unzip();
         if as_json {
-            writeln!(
-                stdout(),
-                "{}",
-                json!({ "id": id, "steps": count, "stalled_at": stalled_at, "verdict": verdict })
-            )?;
+            let entry = json!({ "id": id, "steps": count, "stalled_at": stalled_at, "verdict": verdict });
+            print::raw(format!("{entry}\n"))?;
         } else {
             let found = stalled_at.zip(verdict).map(|(step, verdict)| format!("at step {step} of {count}, {verdict}"));
             let id = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
@@ -100,10 +97,9 @@ fn replay_run(name: &str, options: &Options) -> Result<()> {
     print::table(decisions.iter().map(|(at, (action, summary))| {
         [format!("  after {}", rounded(*at)), action.replace('_', " "), (*summary).to_owned()]
     }))?;
-    let actual = run.outcome.map_or_else(
-        || "is still live".to_owned(),
-        |outcome| format!("was {outcome} after {}", plain::span(run.started_at, run.ended_at)),
-    );
+    let took = plain::span(run.started_at, run.ended_at);
+    let actual =
+        run.outcome.map_or_else(|| "is still live".to_owned(), |outcome| format!("was {outcome} after {took}"));
     print::line(format!("The real run {actual}. A replay cannot know what would have followed a different action."))
 }
 

@@ -3,7 +3,7 @@
 use super::print;
 use crate::store::ledger::Ledger;
 use crate::views::document::{Document, Section};
-use crate::views::period_report::{EndedRun, PeriodReport};
+use crate::views::period_report::{EndedRun, PeriodReport, SweptRun};
 use crate::views::{money, plain};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
@@ -11,7 +11,6 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
 use loopwarden_model::text::{counted, excerpt, rounded};
 use loopwarden_policies::Period;
-use std::io::{Write, stdout};
 use std::time::Duration;
 
 const MAX_LISTED: usize = 5;
@@ -42,14 +41,12 @@ fn parse_since(text: &str) -> Result<Timestamp> {
     let last_time = || {
         let time = civil::Time::strptime("%H:%M", text).ok()?;
         let today = zone.to_datetime(now).date();
-        local(today.to_datetime(time))
-            .filter(|at| *at <= now)
-            .or_else(|| local(today.yesterday().ok()?.to_datetime(time)))
+        let earlier_today = local(today.to_datetime(time)).filter(|at| *at <= now);
+        earlier_today.or_else(|| local(today.yesterday().ok()?.to_datetime(time)))
     };
     let found = text.parse().ok().map(|Period(length)| now - length).or_else(last_time).or_else(|| text.parse().ok());
-    found
-        .or_else(|| local(text.parse().ok()?))
-        .context("expected a time such as 12h, 22:00, 2026-03-01 or 2026-03-01T22:00")
+    let found = found.or_else(|| local(text.parse().ok()?));
+    found.context("expected a time such as 12h, 22:00, 2026-03-01 or 2026-03-01T22:00")
 }
 
 pub fn print(options: &Options) -> Result<()> {
@@ -59,8 +56,8 @@ pub fn print(options: &Options) -> Result<()> {
     let document = document(&report);
     match options.format {
         _ if options.json => print::json(&report),
-        Format::Markdown => Ok(stdout().write_all(document.markdown().as_bytes())?),
-        Format::Html => Ok(stdout().write_all(document.html().as_bytes())?),
+        Format::Markdown => print::raw(document.markdown()),
+        Format::Html => print::raw(document.html()),
         Format::Text => {
             print::table([[document.title], [document.summary]])?;
             document.sections.into_iter().try_for_each(|section| {
@@ -75,13 +72,12 @@ pub fn print(options: &Options) -> Result<()> {
 
 fn short_list(items: impl ExactSizeIterator<Item = String>) -> String {
     let more = items.len().checked_sub(MAX_LISTED).filter(|more| *more > 0).map(|more| format!("and {more} more"));
-    Some(items.take(MAX_LISTED).chain(more).collect::<Vec<_>>().join("; "))
-        .filter(|all| !all.is_empty())
-        .unwrap_or_else(|| "-".to_owned())
+    let all = items.take(MAX_LISTED).chain(more).collect::<Vec<_>>().join("; ");
+    if all.is_empty() { "-".to_owned() } else { all }
 }
 
 fn document(report: &PeriodReport) -> Document {
-    let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".to_owned());
+    let or_dash = |text: &Option<String>| plain::or_dash(text.as_ref());
     let delivered = report.delivered.iter().map(|run| {
         let commits = short_list(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
         vec![run.task.clone(), run.outcome.to_string(), or_dash(&run.branch), or_dash(&run.checkpoint), commits]
@@ -94,26 +90,15 @@ fn document(report: &PeriodReport) -> Document {
         vec![incident.id.clone(), or_dash(&incident.task), incident.kind.to_string(), incident.summary.clone()]
     });
     let backlog = report.backlog.iter().map(|group| {
-        vec![
-            group.runs.len().to_string(),
-            group.cause.clone(),
-            short_list(group.tasks.iter().cloned()),
-            or_dash(&group.fix),
-        ]
+        let tasks = short_list(group.tasks.iter().cloned());
+        vec![group.runs.len().to_string(), group.cause.clone(), tasks, or_dash(&group.fix)]
     });
-    let swept = report
-        .swept
-        .iter()
-        .map(|run| vec![run.task.clone(), run.commands.len().to_string(), short_list(run.commands.iter().cloned())]);
+    let swept = report.swept.iter().map(|SweptRun { task, commands, .. }| {
+        vec![task.clone(), commands.len().to_string(), short_list(commands.iter().cloned())]
+    });
     let tasks = report.tasks.iter().map(|task| {
-        let tokens = or_dash(&task.tokens.map(|tokens| tokens.to_string()));
-        vec![
-            task.task.clone(),
-            task.runs.to_string(),
-            rounded(Duration::from_secs(task.seconds)),
-            tokens,
-            money(&task.costs),
-        ]
+        let time = rounded(Duration::from_secs(task.seconds));
+        vec![task.task.clone(), task.runs.to_string(), time, plain::or_dash(task.tokens), money(&task.costs)]
     });
     let section = |title, columns, rows| Section { title, columns, rows };
     let endings = &["Task", "Run", "Outcome", "Saved in", "Why"];
@@ -128,14 +113,14 @@ fn document(report: &PeriodReport) -> Document {
     ];
     sections.retain(|section| !section.rows.is_empty());
     let cost = if report.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&report.costs)) };
+    let delivered = counted(report.delivered.len(), "run");
+    let decisions = counted(report.decisions.len(), "decision");
+    let died = report.died.len();
     Document {
         title: format!("loopwarden, {} to {}", plain::local_time(report.since), plain::local_time(report.until)),
         summary: format!(
-            "{} delivered, {} died and {} live, with {} to make.{cost}",
-            counted(report.delivered.len(), "run"),
-            report.died.len(),
-            report.live,
-            counted(report.decisions.len(), "decision")
+            "{delivered} delivered, {died} died and {} live, with {decisions} to make.{cost}",
+            report.live
         ),
         sections,
     }

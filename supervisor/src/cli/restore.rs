@@ -26,20 +26,14 @@ pub struct Options {
 pub fn restore(options: &Options) -> Result<Ending> {
     let run = Ledger::open()?.find(&options.reporting.target.run)?;
     let mut checkpoints = run.checkpoints.iter().rev();
-    let checkpoint = match &options.from {
-        Some(from) => {
-            // The ref's name stands for the newest checkpoint.
-            let chosen = checkpoints
-                .find(|checkpoint| checkpoint.commit.starts_with(from) || run.checkpoint.as_ref() == Some(from));
-            chosen.with_context(|| format!("run {} has no checkpoint {from}; `show --json` lists them", run.id))?
-        }
-        None => checkpoints.next().with_context(|| {
-            format!(
-                "run {} has no checkpoint: {}",
-                run.id,
-                run.checkpoint_problem.as_deref().unwrap_or("it had no uncommitted work")
-            )
-        })?,
+    let checkpoint = if let Some(from) = &options.from {
+        // The ref's name stands for the newest checkpoint.
+        let chosen =
+            checkpoints.find(|checkpoint| checkpoint.commit.starts_with(from) || run.checkpoint.as_ref() == Some(from));
+        chosen.with_context(|| format!("run {} has no checkpoint {from}; `show --json` lists them", run.id))?
+    } else {
+        let why = run.checkpoint_problem.as_deref().unwrap_or("it had no uncommitted work");
+        checkpoints.next().with_context(|| format!("run {} has no checkpoint: {why}", run.id))?
     };
     let repository = run.repository.as_ref().context("the run was not in a git repository")?;
     let target = options.into.as_deref().unwrap_or(&checkpoint.worktree);
@@ -55,11 +49,9 @@ pub fn restore(options: &Options) -> Result<Ending> {
         )?;
     } else {
         let labelled = [("restored", &restored), ("deleted", &deleted), ("kept (newer)", &newer)];
-        print::table(
-            labelled
-                .into_iter()
-                .flat_map(|(label, paths)| paths.iter().map(move |path| [label.to_owned(), path.clone()])),
-        )?;
+        let rows =
+            labelled.into_iter().flat_map(|(label, paths)| paths.iter().map(move |path| [label.into(), path.clone()]));
+        print::table(rows)?;
         let count = counted(restored.len() + deleted.len(), "change");
         let place = target.display();
         print::line(format!("{count} restored in {place}; {} already there", already_there.len()))?;
@@ -67,10 +59,8 @@ pub fn restore(options: &Options) -> Result<Ending> {
     if newer.is_empty() {
         return Ok(SUCCESS);
     }
-    print_message(format_args!(
-        "{} changed since the checkpoint; `--into NEW_FOLDER` restores beside them",
-        counted(newer.len(), "file")
-    ));
+    let files = counted(newer.len(), "file");
+    print_message(format_args!("{files} changed since the checkpoint; `--into NEW_FOLDER` restores beside them"));
     Ok(FAILURE)
 }
 

@@ -7,7 +7,6 @@ use crate::store::home::{self, Home};
 use crate::store::secrets;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -79,15 +78,12 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
         ),
     };
     if options.print {
-        return Ok(std::io::stdout().write_all(content.as_bytes())?);
+        return print::raw(content);
     }
     let path = path.context("HOME is not set")?;
     let differs = std::fs::read(&path).is_ok_and(|present| present != content.as_bytes());
-    ensure!(
-        options.force || !differs,
-        "{} exists and differs; --force replaces it, and --print shows the new content",
-        path.display()
-    );
+    let hint = "--force replaces it, and --print shows the new content";
+    ensure!(options.force || !differs, "{} exists and differs; {hint}", path.display());
     let write = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, &content));
     write().with_context(|| format!("cannot write {}", path.display()))?;
     let start = match options.manager {

@@ -63,14 +63,10 @@ enum Action {
 
 fn name(name: &str) -> Result<String> {
     let is_plain = name.chars().all(|letter| letter.is_alphanumeric() || "-_.+".contains(letter));
-    ensure!(
-        is_plain && name.starts_with(char::is_alphanumeric),
-        "a shim takes a program's name, such as claude, and no path"
-    );
-    ensure!(
-        !["loopwarden", "git", "sh", "tmux"].contains(&name),
-        "loopwarden itself runs {name}, so it cannot have a shim"
-    );
+    let is_name = is_plain && name.starts_with(char::is_alphanumeric);
+    ensure!(is_name, "a shim takes a program's name, such as claude, and no path");
+    let is_used_by_us = ["loopwarden", "git", "sh", "tmux"].contains(&name);
+    ensure!(!is_used_by_us, "loopwarden itself runs {name}, so it cannot have a shim");
     Ok(name.to_owned())
 }
 
@@ -119,14 +115,12 @@ pub fn execute(options: &Options) -> Result<()> {
             let paths: std::collections::BTreeSet<_> =
                 known.map(|shim| shim.path.clone()).chain(named).filter(|path| is_shim(path)).collect();
             for name in names {
-                ensure!(
-                    paths.iter().any(|path| path.ends_with(name)),
-                    "there is no shim called {name}; `loopwarden shim list` lists them"
-                );
+                let is_found = paths.iter().any(|path| path.ends_with(name));
+                ensure!(is_found, "there is no shim called {name}; `loopwarden shim list` lists them");
             }
-            paths.iter().try_for_each(|path| {
-                fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
-            })?;
+            for path in &paths {
+                fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))?;
+            }
             shims.retain(|shim| !paths.contains(&shim.path));
         }
     }
@@ -137,31 +131,22 @@ pub fn execute(options: &Options) -> Result<()> {
 fn install(folder: &Path, options: &PolicyOptions, names: &[String]) -> Result<Vec<Shim>> {
     options.load()?;
     let policy = options.arguments()?.pop();
-    ensure!(
-        policy.as_ref().is_none_or(|option| option.starts_with("--policy")),
-        "a shim takes a policy file, and no --set"
-    );
+    let has_set = policy.as_ref().is_some_and(|option| !option.starts_with("--policy"));
+    ensure!(!has_set, "a shim takes a policy file, and no --set");
     for path in names.iter().map(|name| folder.join(name)) {
-        ensure!(
-            path.symlink_metadata().is_err() || is_shim(&path),
-            "{} exists and is not a shim; choose another --dir",
-            path.display()
-        );
+        let may_write = path.symlink_metadata().is_err() || is_shim(&path);
+        ensure!(may_write, "{} exists and is not a shim; choose another --dir", path.display());
     }
     let supervisor = std::env::current_exe()?;
     let write = |name: &String| {
-        let values = [
-            supervisor.to_str().context("loopwarden's own path is not UTF-8")?,
-            name,
-            policy.as_deref().unwrap_or_default(),
-        ];
+        let supervisor = supervisor.to_str().context("loopwarden's own path is not UTF-8")?;
+        let values = [supervisor, name, policy.as_deref().unwrap_or_default()];
         let [supervisor, own_name, own_policy] = values.map(|value| shlex::try_quote(value).unwrap_or_default());
         let settings = format!("supervisor={supervisor} name={own_name} policy={own_policy}");
         fs::create_dir_all(folder)?;
         let mut file = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o755)).tempfile_in(folder)?;
-        file.write_all(
-            TEMPLATE.replacen("supervisor=@SUPERVISOR@ name=@NAME@ policy=@POLICY@", &settings, 1).as_bytes(),
-        )?;
+        let script = TEMPLATE.replacen("supervisor=@SUPERVISOR@ name=@NAME@ policy=@POLICY@", &settings, 1);
+        file.write_all(script.as_bytes())?;
         file.persist(folder.join(name))?;
         if on_path(name).iter().all(|file| is_shim(file)) {
             print_message(format_args!("there is no {name} on this PATH for the shim to run"));
@@ -180,24 +165,15 @@ fn list(mut shims: Vec<Shim>, as_json: bool) -> Result<()> {
     if as_json {
         return print::json(&shims);
     }
-    print::table_or(
-        "no shims",
-        shims.iter().map(|shim| {
-            let state = if shim.active { "active" } else { "not first on PATH" };
-            [
-                shim.name.clone(),
-                state.to_owned(),
-                shim.policy.clone().unwrap_or_default(),
-                shim.path.display().to_string(),
-            ]
-        }),
-    )?;
+    let row = |Shim { name, path, policy, active }: &Shim| {
+        let state = if *active { "active" } else { "not first on PATH" };
+        [name.clone(), state.to_owned(), policy.clone().unwrap_or_default(), path.display().to_string()]
+    };
+    print::table_or("no shims", shims.iter().map(row))?;
     let is_covered = |name: &str| shims.iter().any(|shim| shim.active && shim.name == name);
     // The newest is last.
-    let hidden = shims
-        .iter()
-        .rfind(|shim| !is_covered(&shim.name))
-        .and_then(|shim| shlex::try_quote(shim.path.parent()?.to_str()?).ok());
+    let hidden = shims.iter().rfind(|shim| !is_covered(&shim.name));
+    let hidden = hidden.and_then(|shim| shlex::try_quote(shim.path.parent()?.to_str()?).ok());
     print::table(hidden.map(|folder| [format!("put this in your login shell's profile: export PATH={folder}:$PATH")]))
 }
 

@@ -3,9 +3,8 @@
 use super::{RunArgs, print};
 use crate::store::ledger::Ledger;
 use anyhow::Result;
-use std::io::{Write, stdout};
 
 pub fn show(options: &RunArgs) -> Result<()> {
     let run = Ledger::open()?.find(&options.target.run)?;
-    if options.json { print::json(&run) } else { Ok(stdout().write_all(crate::views::run::text(&run)?.as_bytes())?) }
+    if options.json { print::json(&run) } else { print::raw(crate::views::run::text(&run)?) }
 }

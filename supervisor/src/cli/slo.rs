@@ -55,15 +55,9 @@ pub fn execute(options: &Options) -> Result<()> {
     if options.json {
         return print::json(&reports);
     }
-    if reports.is_empty() {
-        return print::line("this policy has no [[slo]] block; add one with `objective = \"90%\"`");
-    }
     let heading = ["SLO", "OBJECTIVE", "WINDOW", "RUNS", "BAD", "BUDGET LEFT", "BURN 1H", "6H", "3D", "STATE"];
-    print::table(
-        [heading.map(str::to_owned).into()]
-            .into_iter()
-            .chain(reports.iter().zip(&objectives).map(|(report, objective)| row(report, objective.min_runs))),
-    )
+    let rows = reports.iter().zip(&objectives).map(|(report, objective)| row(report, objective.min_runs));
+    print::headed_table_or("this policy has no [[slo]] block; add one with `objective = \"90%\"`", &heading, rows)
 }
 
 fn row(SloReport { standing, overridden, overrides }: &SloReport, min_runs: u32) -> Vec<String> {
@@ -78,15 +72,9 @@ fn row(SloReport { standing, overridden, overrides }: &SloReport, min_runs: u32)
         None => alarm.unwrap_or_else(|| "ok".to_owned()),
     };
     let window = rounded(Duration::from_secs(standing.window_seconds));
-    let left = standing.budget_left.map_or_else(|| "-".to_owned(), percent);
-    let burn = standing.burn.iter().map(|burn| burn.rate.map_or_else(|| "-".to_owned(), |rate| format!("{rate:.1}")));
-    let figures = [
-        standing.name.clone(),
-        percent(standing.objective),
-        window,
-        standing.runs.to_string(),
-        standing.bad.to_string(),
-        left,
-    ];
+    let left = plain::or_dash(standing.budget_left.map(percent));
+    let burn = standing.burn.iter().map(|burn| plain::or_dash(burn.rate.map(|rate| format!("{rate:.1}"))));
+    let objective = percent(standing.objective);
+    let figures = [standing.name.clone(), objective, window, standing.runs.to_string(), standing.bad.to_string(), left];
     figures.into_iter().chain(burn).chain([state]).collect()
 }

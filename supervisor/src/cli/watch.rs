@@ -29,29 +29,21 @@ fn of_pane(pane: &str) -> Result<i32> {
 }
 
 pub fn watch(Options { target, naming, policy }: Options) -> Result<Ending> {
-    let pid = target
-        .parse()
-        .or_else(|_| of_pane(&target))
-        .with_context(|| format!("`{target}` is no pid, and no tmux pane"))?;
+    let pid = target.parse().or_else(|_| of_pane(&target));
+    let pid = pid.with_context(|| format!("`{target}` is no pid, and no tmux pane"))?;
     let process =
         Entry::read(pid).filter(|process| !process.is_zombie).with_context(|| format!("there is no process {pid}"))?;
     let mut ancestors = std::iter::successors(Entry::read(own_pid()), |entry| Entry::read(entry.parent));
-    ensure!(
-        ancestors.all(|ancestor| ancestor.id != process.id),
-        "process {pid} is above this one; watch it from elsewhere"
-    );
-    process
-        .directory()
-        .and_then(|directory| std::env::set_current_dir(directory).ok())
-        .with_context(|| format!("process {pid} cannot be read; is it another user's?"))?;
-    if let Some(run) =
-        run::live_parent(&crate::store::home::Home::locate()?, &|name| process.variable(name)?.into_string().ok())
-    {
+    let is_above = ancestors.any(|ancestor| ancestor.id == process.id);
+    ensure!(!is_above, "process {pid} is above this one; watch it from elsewhere");
+    let entered = process.directory().and_then(|directory| std::env::set_current_dir(directory).ok());
+    entered.with_context(|| format!("process {pid} cannot be read; is it another user's?"))?;
+    let variable = |name: &str| process.variable(name)?.into_string().ok();
+    if let Some(run) = run::live_parent(&crate::store::home::Home::locate()?, &variable) {
         anyhow::bail!("process {pid} is supervised already, by run {run}");
     }
-    let command = Some(process.arguments())
-        .filter(|words| !words.is_empty())
-        .unwrap_or_else(|| vec![process.name.clone().into()]);
+    let arguments = process.arguments();
+    let command = if arguments.is_empty() { vec![process.name.clone().into()] } else { arguments };
     let run = run::prepare(run::Options::watching(naming, policy, command), Some(&process))?;
     crate::keeper::watch::watch(run, &process)
 }

@@ -45,13 +45,11 @@ impl Publisher {
     /// The key is made on first use.
     pub fn own(store: &Store) -> Result<Self> {
         let path = store.folder.join("publisher.key");
-        create_once(&path, || {
-            Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
-                .map_err(|_| anyhow!("cannot generate a signing key"))
-        })?;
-        Ed25519KeyPair::from_pkcs8(&std::fs::read(&path)?)
-            .map(Self)
-            .map_err(|why| anyhow!("{} is not a valid signing key: {why}", path.display()))
+        let random = ring::rand::SystemRandom::new();
+        let generate = || Ed25519KeyPair::generate_pkcs8(&random).map_err(|_| anyhow!("cannot generate a signing key"));
+        create_once(&path, generate)?;
+        let key = Ed25519KeyPair::from_pkcs8(&std::fs::read(&path)?);
+        key.map(Self).map_err(|why| anyhow!("{} is not a valid signing key: {why}", path.display()))
     }
 
     pub fn id(&self) -> String {
@@ -79,28 +77,21 @@ impl Artifact {
             serde_json::from_slice(&bytes).context("it is not a policy artifact")?;
         let loose: serde_json::Value = serde_json::from_str(raw.get())?;
         let id = id_of(&raw);
-        ensure!(
-            loose["format"] == FORMAT,
-            "it has format {}, and this loopwarden reads format {FORMAT}",
-            loose["format"]
-        );
+        let format = &loose["format"];
+        ensure!(*format == FORMAT, "it has format {format}, and this loopwarden reads format {FORMAT}");
         let signature = signature.filter(|signature| !signature.is_empty()).context("it is not signed")?;
         let [key, signature] = [loose["publisher"].as_str().unwrap_or_default(), &signature]
             .map(|hex| const_hex::decode(hex).unwrap_or_default());
-        ensure!(
-            UnparsedPublicKey::new(&ED25519, &key).verify(raw.get().as_bytes(), &signature).is_ok(),
-            "it was tampered with: its signature does not match"
-        );
+        let verified = UnparsedPublicKey::new(&ED25519, &key).verify(raw.get().as_bytes(), &signature);
+        ensure!(verified.is_ok(), "it was tampered with: its signature does not match");
         ensure!(name.is_none_or(|name| name == id), "it was tampered with: its content does not match its name");
         let body: Body = serde_json::from_str(raw.get()).context("it is not compatible")?;
         // Normalize the key, or a denied publisher could get through by writing it in capitals.
         let body = Body { publisher: const_hex::encode(key), ..body };
         let settings = &loaded.policy.evolution;
         ensure!(settings.deny.iter().all(|denied| denied.0 != body.publisher), "its publisher is in evolution.deny");
-        ensure!(
-            settings.allow.is_empty() || settings.allow.iter().any(|allowed| allowed.0 == body.publisher),
-            "its publisher is not in evolution.allow"
-        );
+        let is_allowed = settings.allow.is_empty() || settings.allow.iter().any(|allowed| allowed.0 == body.publisher);
+        ensure!(is_allowed, "its publisher is not in evolution.allow");
         body.variant.change.apply_to(loaded).map_err(|why| anyhow!(why))?;
         Ok(Self { id, body, bytes })
     }

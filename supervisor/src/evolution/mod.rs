@@ -46,10 +46,8 @@ pub struct Assessment {
 
 impl Evolution {
     pub fn new(loaded: Loaded) -> Result<Self> {
-        ensure!(
-            loaded.policy.evolution.enabled,
-            "evolution is off in this policy; set `enabled = true` under [evolution]"
-        );
+        let is_enabled = loaded.policy.evolution.enabled;
+        ensure!(is_enabled, "evolution is off in this policy; set `enabled = true` under [evolution]");
         let home = Home::locate()?;
         let identity = identity(&loaded.name, &std::env::current_dir().unwrap_or_default());
         Ok(Self { store: Store::of(&home), ledger: Ledger::open_on_disk(&home)?, identity, loaded })
@@ -101,15 +99,9 @@ impl Evolution {
             bail!("{} does worse on this host's runs: {regression}", variant.id);
         }
         let variant = Variant { scope: self.loaded.scope.clone(), lineage: self.loaded.variants.clone(), ..variant };
-        let adoption = Adoption {
-            variant,
-            policy: self.identity.clone(),
-            publisher,
-            replay,
-            at: Timestamp::now(),
-            by: by.to_owned(),
-            rollback: None,
-        };
+        let policy = self.identity.clone();
+        let at = Timestamp::now();
+        let adoption = Adoption { variant, policy, publisher, replay, at, by: by.to_owned(), rollback: None };
         self.store.change(|adoptions| {
             let is_duplicate = |other: &Adoption| {
                 other.rollback.is_none() && other.policy == adoption.policy && other.variant == adoption.variant
@@ -128,10 +120,8 @@ impl Evolution {
                     && adoption.rollback.is_none()
                     && id.is_none_or(|id| adoption.variant.id.starts_with(id))
             };
-            let adoption = adoptions
-                .iter_mut()
-                .rfind(is_wanted)
-                .context("this policy has no such variant to roll back; `loopwarden policy history` lists them")?;
+            let none = "this policy has no such variant to roll back; `loopwarden policy history` lists them";
+            let adoption = adoptions.iter_mut().rfind(is_wanted).context(none)?;
             adoption.rollback = Some(Rollback { at: Timestamp::now(), by: by.to_owned(), why: why.to_owned() });
             Ok(adoption.variant.clone())
         })
@@ -147,10 +137,8 @@ impl Evolution {
         let results = |is_wanted: &dyn Fn(&RunReport) -> bool| {
             runs.iter().filter(|run| is_wanted(run)).filter_map(RunReport::delivery).collect::<Vec<Delivery>>()
         };
-        let (before, after) = (
-            results(&|run| run.started_at < adoption.at),
-            results(&|run| run.started_at >= adoption.at && run.variants.contains(id)),
-        );
+        let before = results(&|run| run.started_at < adoption.at);
+        let after = results(&|run| run.started_at >= adoption.at && run.variants.contains(id));
         let own = Some(self.loaded.policy.slo.0.clone()).filter(|objectives| !objectives.is_empty());
         let Some(why) = own.unwrap_or_else(|| vec![Objective::of_success(DEFAULT_OBJECTIVE)]).iter().find_map(|objective| {
             let ((earlier, earlier_bad), (all, bad)) = (objective.count(&before), objective.count(&after));
@@ -161,18 +149,11 @@ impl Evolution {
         }) else {
             return Ok(None);
         };
-        let summary = format!(
-            "the variant {id} ({}) was rolled back: {why}",
-            self.roll_back(Some(id), "loopwarden", &why)?.change
-        );
+        let change = self.roll_back(Some(id), "loopwarden", &why)?.change;
+        let summary = format!("the variant {id} ({change}) was rolled back: {why}");
         let origin = runs.last().map(|run| &run.id);
-        self.ledger.raise(
-            &format!("variant {id}"),
-            IncidentKind::Rollback,
-            origin,
-            (AgentKind::Custom, default_label()),
-            &summary,
-        )?;
+        let group = (AgentKind::Custom, default_label());
+        self.ledger.raise(&format!("variant {id}"), IncidentKind::Rollback, origin, group, &summary)?;
         Ok(Some(summary))
     }
 
@@ -180,28 +161,21 @@ impl Evolution {
         let variant = &artifact.body.variant;
         let mut reasons = Vec::new();
         let mut recommended = true;
-        let mut weigh = |is_good: bool, good: String, bad: String| {
+        let mut weigh = |is_good: bool, good: &str, bad: &str| {
             recommended &= is_good;
-            reasons.push(if is_good { good } else { bad });
+            reasons.push(if is_good { good } else { bad }.to_owned());
         };
         let is_trusted = self.loaded.policy.evolution.allow.iter().any(|allowed| allowed.0 == artifact.body.publisher);
-        weigh(is_trusted, "its publisher is trusted".into(), "its publisher is not in evolution.allow".into());
-        weigh(
-            variant.scope == self.loaded.scope,
-            "it was learned under the same thresholds".into(),
-            "it was learned under other thresholds".into(),
-        );
-        weigh(
-            !self.was_rolled_back(&variant.change)?,
-            "it was never rolled back here".into(),
-            "it was rolled back here".into(),
-        );
+        weigh(is_trusted, "its publisher is trusted", "its publisher is not in evolution.allow");
+        let is_same_scope = variant.scope == self.loaded.scope;
+        weigh(is_same_scope, "it was learned under the same thresholds", "it was learned under other thresholds");
+        weigh(!self.was_rolled_back(&variant.change)?, "it was never rolled back here", "it was rolled back here");
         let replay = self.comparison(&variant.change, past_runs);
         match &replay {
-            Err(why) => weigh(false, String::new(), format!("{why:#}")),
-            Ok(None) => weigh(true, "it is advice, which a person must read and approve".into(), String::new()),
+            Err(why) => weigh(false, "", &format!("{why:#}")),
+            Ok(None) => weigh(true, "it is advice, which a person must read and approve", ""),
             Ok(Some(comparison)) if comparison.runs < MIN_RUNS => {
-                weigh(false, String::new(), format!("there are only {} runs here to try it on", comparison.runs));
+                weigh(false, "", &format!("there are only {} runs here to try it on", comparison.runs));
             }
             Ok(Some(comparison)) => {
                 let before = comparison.current.false_stops;
@@ -211,7 +185,7 @@ impl Evolution {
                     "on {} runs here it makes {after} false stops instead of {before}, and misses no loop",
                     comparison.runs
                 );
-                weigh(regression.is_none(), good, format!("on the runs here {}", regression.unwrap_or_default()));
+                weigh(regression.is_none(), &good, &format!("on the runs here {}", regression.unwrap_or_default()));
             }
         }
         Ok(Assessment { recommended, reasons, replay: replay.ok().flatten() })
@@ -226,17 +200,10 @@ impl Evolution {
             };
             if comparison.candidate != comparison.current {
                 self.store.keep_import(artifact)?;
-                self.adopt(
-                    artifact.variant(),
-                    Some(artifact.body.publisher.clone()),
-                    Some(comparison),
-                    "the automatic mode",
-                )?;
-                return Ok(Some(format!(
-                    "adopted {} automatically: {}",
-                    artifact.variant().id,
-                    artifact.body.variant.change
-                )));
+                let variant = artifact.variant();
+                let done = format!("adopted {} automatically: {}", variant.id, variant.change);
+                self.adopt(variant, Some(artifact.body.publisher.clone()), Some(comparison), "the automatic mode")?;
+                return Ok(Some(done));
             }
         }
         Ok(None)
@@ -245,7 +212,7 @@ impl Evolution {
     /// The remote's artifacts. Each refused artifact is passed to `refused` instead.
     pub fn published(&self, mut refused: impl FnMut(&str, &anyhow::Error)) -> Result<Vec<Artifact>> {
         let mut artifacts = Vec::new();
-        for (name, bytes) in remote::Remote::of(&self.store, &self.loaded.policy)?.files()? {
+        for (name, bytes) in remote::Remote::of(self)?.files()? {
             match bytes.and_then(|bytes| Artifact::read(bytes, Some(&name), &self.loaded)) {
                 Ok(artifact) => artifacts.push(artifact),
                 Err(why) => refused(&name, &why),

@@ -1,10 +1,9 @@
 //! A git remote's `loopwarden` branch, which holds one file for each artifact. Nothing from it is ever checked out.
 
+use super::Evolution;
 use super::artifact::{Artifact, MAX_SIZE, TOO_LARGE};
-use super::store::Store;
 use crate::store::home::{create_private_folder, lock_file};
 use anyhow::{Context, Result, anyhow, ensure};
-use loopwarden_policies::Policy;
 use loopwarden_probes::{command, worktree};
 use std::fs::File;
 use std::path::PathBuf;
@@ -23,13 +22,9 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn of(store: &Store, policy: &Policy) -> Result<Self> {
-        let url = policy
-            .evolution
-            .remote
-            .0
-            .as_ref()
-            .context("there is no remote; set evolution.remote to a git URL or path")?;
+    pub fn of(Evolution { store, loaded, .. }: &Evolution) -> Result<Self> {
+        let url = loaded.policy.evolution.remote.0.as_ref();
+        let url = url.context("there is no remote; set evolution.remote to a git URL or path")?;
         let url = std::fs::canonicalize(url).map_or_else(|_| url.clone(), |path| path.display().to_string());
         let cache = store.folder.join("remote.git");
         create_private_folder(&cache)?;
@@ -50,12 +45,12 @@ impl Remote {
 
     /// Returns whether the remote has the branch.
     fn fetch(&self) -> Result<bool> {
-        let worktree_exists =
-            !self.git(&["ls-remote", "--", &self.url, BRANCH], b"").context("the remote cannot be reached")?.is_empty();
-        if worktree_exists {
+        let listing = self.git(&["ls-remote", "--", &self.url, BRANCH], b"").context("the remote cannot be reached")?;
+        let has_branch = !listing.is_empty();
+        if has_branch {
             self.git(&["fetch", "-q", "--no-tags", "--", &self.url, &format!("+{BRANCH}:{BRANCH}")], b"")?;
         }
-        Ok(worktree_exists)
+        Ok(has_branch)
     }
 
     /// Each file's content, with the id that its name claims.
@@ -65,21 +60,16 @@ impl Remote {
         let read = |line: &str| {
             let [_, "blob", object, size, name] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
             let is_small = size.parse().is_ok_and(|size: usize| size <= MAX_SIZE);
-            Some((
-                name.strip_suffix(".json")?.to_owned(),
-                if is_small { self.git(&["cat-file", "blob", object], b"") } else { Err(anyhow!(TOO_LARGE)) },
-            ))
+            let id = name.strip_suffix(".json")?.to_owned();
+            Some((id, if is_small { self.git(&["cat-file", "blob", object], b"") } else { Err(anyhow!(TOO_LARGE)) }))
         };
         Ok(listing.lines().filter_map(read).collect())
     }
 
     /// Tries again if someone else pushes first.
     pub fn publish(&self, artifact: &Artifact) -> Result<()> {
-        let entry = format!(
-            "100644 blob {}\t{}.json",
-            self.git_text(&["hash-object", "-w", "--stdin"], &artifact.bytes)?,
-            artifact.id
-        );
+        let blob = self.git_text(&["hash-object", "-w", "--stdin"], &artifact.bytes)?;
+        let entry = format!("100644 blob {blob}\t{}.json", artifact.id);
         let push = || {
             let parent: &[&str] = if self.fetch()? { &["-p", BRANCH] } else { &[] };
             let listing = if parent.is_empty() { String::new() } else { self.git_text(&["ls-tree", BRANCH], b"")? };
@@ -89,10 +79,8 @@ impl Remote {
             let others = listing.lines().filter(|line| !line.ends_with(&format!("\t{}.json", artifact.id)));
             let tree =
                 self.git_text(&["mktree"], others.chain([entry.as_str()]).collect::<Vec<_>>().join("\n").as_bytes())?;
-            let commit = self.git_text(
-                &[&["commit-tree", "--no-gpg-sign", "-m", "Publish a variant"], parent, &[&tree]].concat(),
-                b"",
-            )?;
+            let commit_tree = [&["commit-tree", "--no-gpg-sign", "-m", "Publish a variant"], parent, &[&tree]].concat();
+            let commit = self.git_text(&commit_tree, b"")?;
             self.git(&["push", "-q", "--", &self.url, &format!("{commit}:{BRANCH}")], b"").map(drop)
         };
         (1..PUSH_TRIES).fold(push(), |pushed, _| pushed.or_else(|_| push()))

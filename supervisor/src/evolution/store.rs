@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use loopwarden_policies::Loaded;
 use loopwarden_policies::evolution::{Comparison, Overlay, Variant};
-use loopwarden_probes::files::replace_json;
+use loopwarden_probes::files::{self, replace_json};
 use serde::{Deserialize, Serialize};
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -70,12 +70,7 @@ impl Store {
         let read = |path: PathBuf| {
             Some((path.file_name()?.to_str()?.strip_suffix(".json")?.to_owned(), std::fs::read(&path).ok()?))
         };
-        std::fs::read_dir(self.folder.join("imports"))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| read(entry.path()))
-            .collect()
+        files::list(&self.folder.join("imports")).filter_map(read).collect()
     }
 }
 

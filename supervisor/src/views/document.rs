@@ -28,15 +28,10 @@ fn markdown_cell(text: &str) -> String {
 impl Document {
     pub fn markdown(&self) -> String {
         let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
-        let table = |section: &Section| {
-            let rows = section.rows.iter().map(|row| line(row.iter().map(|cell| markdown_cell(cell)).collect()));
-            let head = format!(
-                "\n## {}\n\n| {} |\n|{}\n",
-                section.title,
-                section.columns.join(" | "),
-                "---|".repeat(section.columns.len())
-            );
-            [head].into_iter().chain(rows).collect::<String>()
+        let table = |Section { title, columns, rows }: &Section| {
+            let rows = rows.iter().map(|row| line(row.iter().map(|cell| markdown_cell(cell)).collect()));
+            let head = format!("\n## {title}\n\n| {} |\n|{}\n", columns.join(" | "), "---|".repeat(columns.len()));
+            head + &rows.collect::<String>()
         };
         format!("# {}\n\n{}\n{}", self.title, self.summary, self.sections.iter().map(table).collect::<String>())
     }
@@ -48,8 +43,7 @@ impl Document {
             let head: String = section.columns.iter().map(|column| element("th", column)).collect();
             let rows: Vec<String> =
                 section.rows.iter().map(|row| row.iter().map(|cell| element("td", cell)).collect()).collect();
-            [element("h2", section.title), format!("\n<table>\n<tr>{head}\n<tr>{}\n</table>\n", rows.join("\n<tr>"))]
-                .concat()
+            format!("{}\n<table>\n<tr>{head}\n<tr>{}\n</table>\n", element("h2", section.title), rows.join("\n<tr>"))
         };
         format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n{}\n<style>{STYLE}</style>\n{}\n{}\n{}",

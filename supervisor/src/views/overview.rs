@@ -127,12 +127,10 @@ impl Overview {
             State::Ended => 5,
         };
         runs.sort_by_key(|run| (urgency(run), std::cmp::Reverse(run.ended_at), run.started_at));
+        let incidents_at =
+            |run: &RunId| opened.iter().filter(|own| own.run.as_ref() == Some(run)).map(|own| own.opened_at).collect();
         let row = |run: RunReport| Row {
-            incidents_at: opened
-                .iter()
-                .filter(|incident| incident.run.as_ref() == Some(&run.id))
-                .map(|incident| incident.opened_at)
-                .collect(),
+            incidents_at: incidents_at(&run.id),
             steps: steps(&run),
             detail: detail(&run).unwrap_or(&run.status.state_reason).clone(),
             id: run.id,
@@ -146,12 +144,7 @@ impl Overview {
             ended_at: run.ended_at,
             cost: run.usage.and_then(|usage| usage.cost),
         };
-        Ok(Self {
-            at,
-            since,
-            incidents: ledger.awaiting_a_person()?,
-            runs: runs.into_iter().map(row).collect(),
-            totals,
-        })
+        let incidents = ledger.awaiting_a_person()?;
+        Ok(Self { at, since, incidents, runs: runs.into_iter().map(row).collect(), totals })
     }
 }

@@ -109,10 +109,11 @@ fn grouped<'a>(
     runs: impl Iterator<Item = &'a RunReport>,
     key: impl Fn(&RunReport) -> String,
 ) -> BTreeMap<String, Vec<&'a RunReport>> {
-    runs.fold(BTreeMap::new(), |mut groups, run| {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for run in runs {
         groups.entry(key(run)).or_default().push(run);
-        groups
-    })
+    }
+    groups
 }
 
 impl PeriodReport {
@@ -143,12 +144,8 @@ impl PeriodReport {
         tasks.sort_by(|one, other| price(other).total_cmp(&price(one)).then(other.seconds.cmp(&one.seconds)));
         let swept = |run: &RunReport| {
             let is_leftover = |pid: i32| run.pids.is_none_or(|pids| pids.agent != pid);
-            let commands: Vec<_> = run
-                .swept
-                .iter()
-                .filter(|receipt| is_leftover(receipt.pid))
-                .map(|receipt| receipt.command.clone())
-                .collect();
+            let leftovers = run.swept.iter().filter(|receipt| is_leftover(receipt.pid));
+            let commands: Vec<_> = leftovers.map(|receipt| receipt.command.clone()).collect();
             (!commands.is_empty()).then(|| SweptRun { run: run.id.clone(), task: run.task.clone(), commands })
         };
         Ok(Self {

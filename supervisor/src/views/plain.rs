@@ -14,6 +14,10 @@ pub fn aligned<Row: AsRef<[String]>>(rows: impl IntoIterator<Item = Row>) -> Res
     Ok(String::from_utf8(table.into_inner()?)?)
 }
 
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
 /// The time from `start` to `end`, or to now.
 pub fn span(start: Timestamp, end: Option<Timestamp>) -> String {
     rounded(end.unwrap_or_else(Timestamp::now).duration_since(start).try_into().unwrap_or_default())

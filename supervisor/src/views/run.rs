@@ -27,10 +27,6 @@ impl Page {
 }
 
 pub fn text(run: &RunReport) -> Result<String> {
-    plain::aligned(page(run).0)
-}
-
-fn page(run: &RunReport) -> Page {
     let mut page = Page::default();
     page.add("run", [format!("{} of task {}", run.id, run.task)]);
     if let Some((outcome, cause)) = run.outcome.zip(run.cause.as_ref()) {
@@ -42,28 +38,18 @@ fn page(run: &RunReport) -> Page {
     }
     for (rank, finding) in (1..).zip(&run.findings).take(FINDINGS_SHOWN) {
         let fix = finding.fix.as_ref().map(|fix| format!("fix: {fix}"));
-        page.add(
-            &format!("finding {rank}"),
-            [format!("{} ({})", finding.summary, finding.basis)].into_iter().chain(fix),
-        );
+        let summary = format!("{} ({})", finding.summary, finding.basis);
+        page.add(&format!("finding {rank}"), [summary].into_iter().chain(fix));
     }
     let is_the_cause = |summary: &String| run.cause.iter().chain(&run.stopped).any(|cause| cause.summary == *summary);
-    page.add(
-        "incidents",
-        run.incidents
-            .iter()
-            .filter(|incident| incident.kind != IncidentKind::Finding)
-            .map(|incident| incident.summary.clone())
-            .filter(|summary| !is_the_cause(summary)),
-    );
+    let incidents = run.incidents.iter().filter(|incident| incident.kind != IncidentKind::Finding);
+    page.add("incidents", incidents.map(|incident| incident.summary.clone()).filter(|summary| !is_the_cause(summary)));
     for check in &run.verifications {
         let lines: Vec<_> =
             check.output.redacted().lines().filter(|_| !check.passed).map(|line| excerpt(line, 200)).collect();
         let end = lines[lines.len().saturating_sub(OUTPUT_SHOWN)..].iter().map(|line| format!("| {line}"));
-        page.add(
-            "verification",
-            [format!("`{}` {}", excerpt(&check.command, 100), check.ending)].into_iter().chain(end),
-        );
+        let verdict = format!("`{}` {}", excerpt(&check.command, 100), check.ending);
+        page.add("verification", [verdict].into_iter().chain(end));
     }
     page.add("tried", run.tried.iter().cloned());
     page.add("review", run.review.map(|review| review.to_string()));
@@ -82,45 +68,37 @@ fn page(run: &RunReport) -> Page {
     page.add("policy", [format!("{}{mode}", run.policy)]);
     page.add("agents", run.agents.iter().map(agent));
     page.add("usage", usage(run));
-    page.add(
-        "health",
-        run.checks
-            .iter()
-            .map(|check| format!("{} check `{}` is {}: {}", check.kind, check.name, check.health, check.reason)),
-    );
+    let checks = run
+        .checks
+        .iter()
+        .map(|check| format!("{} check `{}` is {}: {}", check.kind, check.name, check.health, check.reason));
+    page.add("health", checks);
     if let Some((now, peak)) = run.resources.as_ref().zip(run.peak_memory) {
         let now_used = format!("{} in {}, ", bytes(now.memory), counted(now.processes, "process"));
         page.add("memory", [format!("{}at most {}", if run.is_live() { &now_used } else { "" }, bytes(peak))]);
         let leftovers = now.branches.iter().filter(|branch| branch.role == BranchRole::Leftover && run.is_live());
-        page.add(
-            "leftovers",
-            leftovers.map(|left| {
-                let terminal = left.terminal.as_ref().map(|terminal| format!(" on {terminal}")).unwrap_or_default();
-                format!("pid {}{terminal}: {}", left.process.pid, left.command)
-            }),
-        );
+        let leftovers = leftovers.map(|left| {
+            let terminal = left.terminal.as_ref().map(|terminal| format!(" on {terminal}")).unwrap_or_default();
+            format!("pid {}{terminal}: {}", left.process.pid, left.command)
+        });
+        page.add("leftovers", leftovers);
     }
     page.add("not seen", run.blind_spots.iter().cloned());
-    page.add(
-        "signals",
-        run.signals.iter().map(|received| {
-            let sender =
-                received.sender.as_ref().map_or_else(|| "the terminal or the kernel".to_owned(), Process::to_string);
-            format!("{} from {sender} at {}", received.signal, plain::local_time(received.at))
-        }),
-    );
+    let signals = run.signals.iter().map(|received| {
+        let sender = received.sender.as_ref().map_or("the terminal or the kernel".to_owned(), Process::to_string);
+        format!("{} from {sender} at {}", received.signal, plain::local_time(received.at))
+    });
+    page.add("signals", signals);
     let swept =
         run.swept.iter().map(|receipt| format!("pid {} by {}: {}", receipt.pid, receipt.signal, receipt.command));
     let is_clean = !run.is_live() && run.swept.is_empty() && run.spared.is_empty();
     page.add("swept", swept.chain(is_clean.then(|| "nothing was left running".to_owned())));
-    page.add(
-        "spared",
-        run.spared.iter().map(|spared| format!("pid {} ({}): {}", spared.pid, spared.reason, spared.command)),
-    );
+    let spared = run.spared.iter().map(|spared| format!("pid {} ({}): {}", spared.pid, spared.reason, spared.command));
+    page.add("spared", spared);
     page.add("checkpoint", checkpoint(run));
     page.add("left out", run.left_out.iter().map(|file| format!("{} ({})", file.path, file.reason)));
     add_rounds(&mut page, run);
-    page
+    plain::aligned(page.0)
 }
 
 fn add_rounds(page: &mut Page, run: &RunReport) {
@@ -133,10 +111,8 @@ fn add_rounds(page: &mut Page, run: &RunReport) {
         page.add("  action", or_none(note.action.as_slice()));
         page.add("  evidence", or_none(&note.evidence));
         page.add("  unconfirmed", or_none(&note.unconfirmed));
-        page.add(
-            "  continue",
-            [note.should_continue.map_or("not said", |continues| if continues { "yes" } else { "no" }).to_owned()],
-        );
+        let continues = note.should_continue.map_or("not said", |continues| if continues { "yes" } else { "no" });
+        page.add("  continue", [continues.to_owned()]);
     }
 }
 
@@ -145,26 +121,16 @@ fn usage(run: &RunReport) -> Vec<String> {
     let hits = run.cache_hit_rate.map(|rate| format!("; {:.0}% cache hits", rate * 100.0)).unwrap_or_default();
     let unpriced = (!run.unpriced_models.is_empty()).then(|| format!("unpriced: {}", run.unpriced_models.join(", ")));
     let at_least = if unpriced.is_some() { "at least " } else { "" };
-    let since_evidence =
-        run.usage_since_evidence.as_ref().filter(|since_evidence| since_evidence.tokens.spent() > 0).map(
-            |since_evidence| {
-                let cost = since_evidence.cost.as_ref().map(|cost| format!(" and {cost}")).unwrap_or_default();
-                format!("{}{cost} since the last evidence", counted(since_evidence.tokens.spent(), "token"))
-            },
-        );
+    let since_evidence = run.usage_since_evidence.as_ref().filter(|used| used.tokens.spent() > 0).map(|used| {
+        let cost = used.cost.as_ref().map(|cost| format!(" and {cost}")).unwrap_or_default();
+        format!("{}{cost} since the last evidence", counted(used.tokens.spent(), "token"))
+    });
     let quotas =
         run.quotas.iter().map(|quota| format!("{:.0}% of the plan's {} is used", quota.used * 100.0, quota.window));
     let cost = usage.cost.as_ref().map(|cost| format!("{at_least}{cost}"));
-    [Some(tokens(usage.tokens) + &hits), cost, unpriced, since_evidence].into_iter().flatten().chain(quotas).collect()
-}
-
-fn tokens(tokens: Tokens) -> String {
-    format!(
-        "{} in ({} cached), {} out",
-        counted(tokens.input_tokens, "token"),
-        tokens.cached_tokens,
-        tokens.output_tokens
-    )
+    let Tokens { input_tokens, cached_tokens, output_tokens } = usage.tokens;
+    let tokens = format!("{} in ({cached_tokens} cached), {output_tokens} out{hits}", counted(input_tokens, "token"));
+    [Some(tokens), cost, unpriced, since_evidence].into_iter().flatten().chain(quotas).collect()
 }
 
 fn agent(agent: &AgentReport) -> String {
@@ -176,16 +142,10 @@ fn agent(agent: &AgentReport) -> String {
     } else {
         format!("{} for {} ({}), ", status.state, plain::span(status.state_since, None), status.state_reason)
     };
-    let errors = agent
-        .last_api_error
-        .as_ref()
-        .map(|last| format!(", {} (the last: {})", counted(agent.api_errors, "API error"), excerpt(last, 80)));
-    format!(
-        "{}{version}: {state}{}{}{conversation}",
-        agent.name,
-        counted(agent.steps, "step"),
-        errors.unwrap_or_default()
-    )
+    let last_error = agent.last_api_error.as_ref().map(|last| excerpt(last, 80));
+    let errors = last_error.map(|last| format!(", {} (the last: {last})", counted(agent.api_errors, "API error")));
+    let steps = counted(agent.steps, "step");
+    format!("{}{version}: {state}{steps}{}{conversation}", agent.name, errors.unwrap_or_default())
 }
 
 fn checkpoint(run: &RunReport) -> Vec<String> {

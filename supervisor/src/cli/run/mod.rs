@@ -107,12 +107,8 @@ impl Options {
         let label = project.map(|project| format!("run.label={}", serde_json::Value::from(project)));
         let implied: Vec<_> = session.iter().flat_map(|_| ORCHESTRATED).map(str::to_owned).chain(label).collect();
         let loop_name = self.naming.task.as_deref().filter(|_| self.firing.is_some());
-        choice.load_reviewed(&Request {
-            implied: &implied,
-            match_context: Some(match_context),
-            loop_name,
-            ..Request::default()
-        })
+        let match_context = Some(match_context);
+        choice.load_reviewed(&Request { implied: &implied, match_context, loop_name, ..Request::default() })
     }
 
     fn mode(&self, has_parent: bool) -> Mode {
@@ -128,10 +124,8 @@ impl Options {
     /// The command line, with the arguments that keep Codex inside the run's process tree.
     fn arguments(&self, mode: Mode, policy: &Policy) -> Vec<OsString> {
         let is_own = mode != Mode::WatchOnly && !policy.codex.shared_daemon;
-        let mut arguments = is_own
-            .then(|| agents::without_shared_daemon(&self.command))
-            .flatten()
-            .unwrap_or_else(|| self.command.clone());
+        let changed = if is_own { agents::without_shared_daemon(&self.command) } else { None };
+        let mut arguments = changed.unwrap_or_else(|| self.command.clone());
         if mode == Mode::Enforce && policy.quota.park {
             agents::fit_for_parking(&mut arguments);
         }
@@ -154,20 +148,19 @@ impl Options {
 }
 
 pub fn run(options: Options) -> Result<Ending> {
-    let real = options.shim.then(|| options.command.clone());
-    if let Some(real) = real.as_ref().filter(|real| shim::passes_through(real)) {
-        return Ok(shim::exec_real(real));
+    if !options.shim {
+        return keeper::launch(prepare(options, None)?);
     }
-    ensure!(
-        real.is_none() || !shim::is_nested_too_deep(),
-        "{} leads back to its shim, 16 runs deep",
-        options.command[0].display()
-    );
-    match (prepare(options, None), real) {
-        (Err(error), Some(real)) => {
+    let real = options.command.clone();
+    if shim::passes_through(&real) {
+        return Ok(shim::exec_real(&real));
+    }
+    ensure!(!shim::is_nested_too_deep(), "{} leads back to its shim, 16 runs deep", real[0].display());
+    match prepare(options, None) {
+        Ok(run) => keeper::launch(run),
+        Err(error) => {
             print_message(format_args!("{error:#}; {} runs unsupervised", real[0].display()));
             Ok(shim::exec_real(&real))
         }
-        (run, _) => keeper::launch(run?),
     }
 }

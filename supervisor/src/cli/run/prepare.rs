@@ -53,10 +53,9 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let delivers_itself = loaded.policy.run.deliver_before_exit
         || std::process::id() == 1
         || around.as_ref().is_some_and(|around| around.delivers_itself);
-    let (otlp, export) = (!is_part_of_a_run)
-        .then(|| choose_export(&loaded.policy, home.as_ref().ok(), delivers_itself))
-        .flatten()
-        .unzip();
+    let chosen =
+        if is_part_of_a_run { None } else { choose_export(&loaded.policy, home.as_ref().ok(), delivers_itself) };
+    let (otlp, export) = chosen.unzip();
     let (traceparent, starts_trace) = trace();
     let own_label = Some(loaded.policy.run.label.0.clone()).filter(|label| *label != default_label());
     let launch = Launch { command: arguments.clone(), policy_name: loaded.name.clone(), policy: loaded.to_json() };
@@ -94,12 +93,12 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     // Signals are blocked before anything is written, so that none leaves a lost run that never started.
     let inherited = os::take_over_signals()?;
     let is_named = options.naming.task.is_some();
-    let task_lock = lock_task(home.as_ref().ok().filter(|_| is_named), &opening)?;
+    let lock_task = |home| TaskLock::acquire(home, &opening.task, &opening.id);
+    let task_lock = home.as_ref().ok().filter(|_| is_named).map_or(Ok(None), lock_task)?;
     // The checkpoint is restored only once neither the policy nor the task lock can refuse the run.
     claimed.as_ref().map(crate::cli::restore::claim).transpose()?;
-    let private_tmux = (mode != Mode::WatchOnly && loaded.policy.run.private_tmux)
-        .then(|| private_tmux_folder(home.as_ref().ok()))
-        .flatten();
+    let wants_private_tmux = mode != Mode::WatchOnly && loaded.policy.run.private_tmux;
+    let private_tmux = if wants_private_tmux { private_tmux_folder(home.as_ref().ok()) } else { None };
     let recorder = if options.helper {
         Recorder::unrecorded(&opening, &loaded.policy)
     } else {
@@ -128,10 +127,6 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         otlp,
         connections: keeper::Connections::default(),
     })
-}
-
-fn lock_task(home: Option<&Home>, opening: &Opening) -> Result<Option<TaskLock>> {
-    home.map_or(Ok(None), |home| TaskLock::acquire(home, &opening.task, &opening.id))
 }
 
 fn separate_from_caller(options: &Options) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::{InputMode, Top};
 use crate::views::money;
 use crate::views::overview::{Overview, Row};
-use crate::views::plain::span;
+use crate::views::plain::{or_dash, span};
 use loopwarden_model::text::{bytes, excerpt, printable};
 use loopwarden_model::{Outcome, State};
 use ratatui::Frame;
@@ -56,16 +56,14 @@ fn row(run: &Row) -> widgets::Row<'static> {
     let right = |text: String| Cell::from(Line::from(text).right_aligned());
     let (state, since) =
         run.outcome.map_or((run.state.to_string(), run.state_since), |outcome| (outcome.to_string(), run.started_at));
+    let cost = run.cost.as_ref().map(|cost| loopwarden_model::text::money(cost.amount, ""));
     widgets::Row::new([
         Cell::from(plain(&run.task)),
         Cell::from(run.agent.to_string()).dim(),
         Cell::from(state.replace('_', " ")).fg(colour(run)),
         right(span(since, run.ended_at)),
         right(run.steps.to_string()),
-        right(run.cost.as_ref().map_or_else(
-            || "-".to_owned(),
-            |cost| loopwarden_model::text::money(cost.amount, "").trim_end().to_owned(),
-        )),
+        right(or_dash(cost.as_deref().map(str::trim_end))),
         Cell::from(plain(&run.detail)).dim(),
     ])
 }
@@ -85,18 +83,11 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
             Cell::from(plain(&incident.summary)),
         ])
     });
-    frame.render_widget(
-        Table::new(incidents, [Length(22), Length(14), Fill(1)])
-            .column_spacing(2)
-            .block(rule("─ Needs you ".to_owned())),
-        needs,
-    );
+    let incidents = Table::new(incidents, [Length(22), Length(14), Fill(1)]).column_spacing(2);
+    frame.render_widget(incidents.block(rule("─ Needs you ".to_owned())), needs);
     let heading = widgets::Row::new(["TASK", "AGENT", "STATE", "    FOR", "STEPS", "   COST", "WHY"]).dim();
-    let table = Table::new(
-        overview.runs.iter().map(row),
-        [Length(20), Length(8), Length(16), Length(7), Length(5), Length(7), Fill(1)],
-    );
-    let table = table
+    let widths = [Length(20), Length(8), Length(16), Length(7), Length(5), Length(7), Fill(1)];
+    let table = Table::new(overview.runs.iter().map(row), widths)
         .header(heading)
         .block(rule("─ Runs ".to_owned()))
         .row_highlight_style(Style::new().bold())

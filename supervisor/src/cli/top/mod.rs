@@ -35,13 +35,8 @@ pub fn show() -> Result<()> {
     ensure!(std::io::stdout().is_terminal(), "`top` needs a terminal; `ps` and `report` print once");
     let ledger = Ledger::open()?;
     crate::siblings::review(&ledger)?;
-    let mut top = Top {
-        overview: Overview::read(&ledger)?,
-        ledger,
-        selected: None,
-        mode: InputMode::Browse,
-        notice: String::new(),
-    };
+    let overview = Overview::read(&ledger)?;
+    let mut top = Top { overview, ledger, selected: None, mode: InputMode::Browse, notice: String::new() };
     let shown = top.event_loop(&mut ratatui::try_init()?);
     ratatui::restore();
     shown
@@ -58,10 +53,8 @@ impl Top {
 
     fn move_by(&mut self, rows: isize) {
         let runs = &self.overview.runs;
-        self.selected = runs
-            .get(self.selected_index().unwrap_or(0).saturating_add_signed(rows))
-            .or(runs.last())
-            .map(|row| row.id.clone());
+        let index = self.selected_index().unwrap_or(0).saturating_add_signed(rows);
+        self.selected = runs.get(index).or(runs.last()).map(|row| row.id.clone());
     }
 
     fn event_loop(&mut self, terminal: &mut DefaultTerminal) -> Result<()> {
@@ -131,11 +124,8 @@ impl Top {
 fn attach(id: &RunId, terminal: &mut DefaultTerminal) -> Result<String> {
     ratatui::restore();
     let mut command = crate::os::platform::own_command();
-    let ended = command
-        .args(["attach", id.as_str()])
-        .stderr(std::process::Stdio::piped())
-        .spawn()
-        .and_then(std::process::Child::wait_with_output);
+    command.args(["attach", id.as_str()]).stderr(std::process::Stdio::piped());
+    let ended = command.spawn().and_then(std::process::Child::wait_with_output);
     *terminal = ratatui::try_init()?;
     Ok(crate::os::stderr::message_from_stderr(&ended?.stderr))
 }
