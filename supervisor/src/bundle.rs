@@ -52,10 +52,8 @@ impl Bundle {
             tree = Tree::below(pids.keeper).lines();
         }
         let log = output_log::end(&home.path(Folder::Runs, id), OUTPUT_KEPT);
-        let output = String::from_utf8_lossy(&escapes::strip(&log)).into_owned();
-        let kernel = nix::sys::utsname::uname()
-            .ok()
-            .map(|name| format!("{} {}", name.release().display(), name.machine().display()));
+        let system = nix::sys::utsname::uname().ok();
+        let kernel = system.map(|name| format!("{} {}", name.release().display(), name.machine().display()));
         let json = json!({
             "format": FORMAT,
             "loopwarden": env!("CARGO_PKG_VERSION"),
@@ -63,7 +61,7 @@ impl Bundle {
             "findings": report.findings,
             "resources": report.resources,
             "processes": tree,
-            "output": output,
+            "output": String::from_utf8_lossy(&escapes::strip(&log)),
             "screen": screen,
             "policy": opening.policy,
             "report": report,

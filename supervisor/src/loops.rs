@@ -88,13 +88,8 @@ impl<'a> Starter<'a> {
         match &problem {
             Some(why) => {
                 let summary = format!("the loop {name} could not start: {why}");
-                self.ledger.raise(
-                    &topic,
-                    IncidentKind::Trigger,
-                    None,
-                    (AgentKind::Custom, default_label()),
-                    &summary,
-                )?;
+                let group = (AgentKind::Custom, default_label());
+                self.ledger.raise(&topic, IncidentKind::Trigger, None, group, &summary)?;
             }
             None => self.ledger.clear(&topic)?,
         }
@@ -106,12 +101,8 @@ impl<'a> Starter<'a> {
         ensure!(directory.is_dir(), "{} is not a folder", directory.display());
         let mut command = crate::os::platform::own_command();
         command.args(["run", "--detach", "--firing", run.as_str()]).arg(format!("--task={}", definition.name.0));
-        command
-            .args(self.policy_arguments)
-            .arg("--")
-            .args(definition.words())
-            .current_dir(directory)
-            .stdin(Stdio::null());
+        command.args(self.policy_arguments).arg("--").args(definition.words());
+        command.current_dir(directory).stdin(Stdio::null());
         home.pass_to(&mut command);
         let output = command.output()?;
         ensure!(output.status.success(), "{}", crate::os::stderr::message_from_stderr(&output.stderr));

@@ -51,10 +51,8 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
         }
         let Some(run) = RunId::parse(&name).and_then(|id| ledger.run(&id).transpose()).transpose()? else { continue };
         let remove = || {
-            ensure!(
-                !with_open_incident.contains(&run.id),
-                "it has an open incident; `loopwarden ack {name}` settles that"
-            );
+            let is_settled = !with_open_incident.contains(&run.id);
+            ensure!(is_settled, "it has an open incident; `loopwarden ack {name}` settles that");
             // Its keeper may still be sending telemetry.
             ensure!(!crate::store::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
             discard::ensure_copied(&run)?;
@@ -80,7 +78,7 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
         }
     }
     if let Some(age) = settings.age.0.filter(|_| !is_dry_run) {
-        for file in fs::read_dir(ledger.home.tasks()).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        for file in loopwarden_probes::files::list(&ledger.home.tasks()) {
             // Removing a lock that someone is about to take would let two runs have one task.
             if file_age(&file).is_some_and(|since| since > age) && file.extension() != Some("lock".as_ref()) {
                 let _ = fs::remove_file(file);

@@ -38,10 +38,8 @@ pub fn review(ledger: &Ledger) -> Result<()> {
     let mut concerns = duplicates(&runs);
     concerns.retain(|concern| settings(concern.origin).is_some_and(|settings| settings.duplicates));
     concerns.extend(group_losses(&runs, &settings));
-    let orchestrated = runs
-        .iter()
-        .find(|run| run.session.is_some())
-        .filter(|run| settings(run).is_some_and(|settings| settings.sessions));
+    let orchestrated = runs.iter().find(|run| run.session.is_some());
+    let orchestrated = orchestrated.filter(|run| settings(run).is_some_and(|settings| settings.sessions));
     let of_sessions = orchestrated.map(session_concerns);
     // If the orchestrator does not answer, incidents about its sessions stay as they are.
     let is_unknown = |kind| matches!((kind, &of_sessions), (IncidentKind::Ghost | IncidentKind::Bypassed, Some(None)));
@@ -68,11 +66,8 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
         // Oldest first. Each run is paired with one earlier run, so ten similar runs give nine concerns and not 45.
         runs.reverse();
         let assignments: Vec<_> = runs.iter().map(|run| Assignment::of(run)).collect();
-        let mut worktrees: Vec<_> = runs
-            .iter()
-            .enumerate()
-            .filter_map(|(place, run)| Some((&*run.repository.as_ref()?.worktree, place)))
-            .collect();
+        let worktrees = runs.iter().map(|run| Some(&*run.repository.as_ref()?.worktree));
+        let mut worktrees: Vec<_> = worktrees.enumerate().filter_map(|(place, path)| Some((path?, place))).collect();
         worktrees.sort();
         worktrees.dedup_by_key(|(path, _)| *path);
         let paths: Vec<_> = worktrees.iter().map(|(path, _)| *path).collect();
@@ -85,10 +80,8 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
         };
         for (later, origin) in runs.iter().enumerate() {
             let alike = |earlier: usize| {
-                Some((
-                    runs[earlier],
-                    assignments[earlier].shared_with(&assignments[later]).or_else(|| overlap_of([earlier, later]))?,
-                ))
+                let shared = assignments[earlier].shared_with(&assignments[later]);
+                Some((runs[earlier], shared.or_else(|| overlap_of([earlier, later]))?))
             };
             concerns.extend((0..later).find_map(alike).map(|(first, how)| Concern {
                 topic: format!("duplicate {} {}", first.id, origin.id),
@@ -124,14 +117,9 @@ fn group_losses<'a>(
             |runs: &mut dyn Iterator<Item = &RunReport>| runs.filter(was_there).fold(0, |count: u32, _| count + 1);
         let (lost, all) = (count(&mut dead.into_iter()), count(&mut runs.iter()));
         let is_enough = lost > 1 && f64::from(lost) >= settings(origin)?.lost.0?.0 * f64::from(all);
-        is_enough.then(|| Concern {
-            topic: format!("loss {label}"),
-            kind: IncidentKind::GroupLoss,
-            origin,
-            summary: format!(
-                "{lost} of the {all} runs labelled {label} were killed, crashed or lost within 10 minutes"
-            ),
-        })
+        let summary =
+            format!("{lost} of the {all} runs labelled {label} were killed, crashed or lost within 10 minutes");
+        is_enough.then(|| Concern { topic: format!("loss {label}"), kind: IncidentKind::GroupLoss, origin, summary })
     };
     dead.into_iter().filter_map(judge).collect()
 }

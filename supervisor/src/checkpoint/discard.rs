@@ -3,7 +3,7 @@
 use super::restore::{Difference, current_versions, differences};
 use super::scratch_index::{ScratchIndex, path_list};
 use anyhow::{Result, bail, ensure};
-use loopwarden_model::{Repository, RunReport};
+use loopwarden_model::RunReport;
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -13,11 +13,8 @@ const HISTORY: [&str; 3] = ["--branches", "--tags", "--remotes"];
 
 /// The run's checkpoint ref. `None` if the ref or its repository is gone, since there is then nothing to lose.
 fn checkpoint_ref(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
-    let worktree_exists = |repository: &&Repository| repository.common_dir.exists();
-    let Some((repository, reference)) = run.repository.as_ref().filter(worktree_exists).zip(run.checkpoint.as_deref())
-    else {
-        return Ok(None);
-    };
+    let repository = run.repository.as_ref().filter(|repository| repository.common_dir.exists());
+    let Some((repository, reference)) = repository.zip(run.checkpoint.as_deref()) else { return Ok(None) };
     let index = ScratchIndex::new(repository, Instant::now() + TIME_LIMIT)?;
     Ok((!index.in_store(&["for-each-ref", reference], b"")?.is_empty()).then_some((index, reference)))
 }
@@ -31,10 +28,8 @@ pub fn remove_ref(run: &RunReport) -> Result<()> {
 /// a version that was later discarded does.
 pub fn ensure_copied(run: &RunReport) -> Result<()> {
     let Some((index, reference)) = checkpoint_ref(run)? else { return Ok(()) };
-    let lines = |arguments: &[&str]| {
-        anyhow::Ok(
-            String::from_utf8_lossy(&index.in_store(arguments, b"")?).lines().map(str::to_owned).collect::<Vec<_>>(),
-        )
+    let lines = |arguments: &[&str]| -> Result<Vec<String>> {
+        Ok(String::from_utf8_lossy(&index.in_store(arguments, b"")?).lines().map(str::to_owned).collect())
     };
     let mut commits = lines(&["rev-list", "--walk-reflogs", reference, "--"])?;
     commits.insert(0, reference.to_owned());
@@ -61,9 +56,8 @@ pub fn ensure_copied(run: &RunReport) -> Result<()> {
     }
     let history: Vec<&str> = HISTORY.into_iter().chain(heads.iter().map(String::as_str)).collect();
     let committed = committed_versions(&index, &history, at_risk.iter().map(|change| &change.path))?;
-    if let Some(change) =
-        at_risk.iter().find(|change| change.saved.as_ref().is_some_and(|(_, id)| !committed.contains(id)))
-    {
+    let is_only_copy = |change: &&Difference| change.saved.as_ref().is_some_and(|(_, id)| !committed.contains(id));
+    if let Some(change) = at_risk.iter().find(is_only_copy) {
         bail!("{reference} has the only copy of {}", change.path.display());
     }
     let unreachable =

@@ -88,10 +88,8 @@ pub(super) fn differences(index: &ScratchIndex<'_>, commit: &str) -> Result<Vec<
     let version = |mode: &str, id: &str| (mode != "000000").then(|| (mode.to_owned(), id.to_owned()));
     let difference = |pair: &[&[u8]]| {
         let summary = String::from_utf8_lossy(pair[0]);
-        let [mode_before, mode, id_before, id, _] = summary.strip_prefix(':')?.split(' ').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
+        let parts: Vec<_> = summary.strip_prefix(':')?.split(' ').collect();
+        let [mode_before, mode, id_before, id, _] = parts[..] else { return None };
         let path = OsStr::from_bytes(pair[1]).into();
         let is_file = mode != SUBMODULE_MODE && mode_before != SUBMODULE_MODE;
         is_file.then(|| Difference { path, before: version(mode_before, id_before), saved: version(mode, id) })

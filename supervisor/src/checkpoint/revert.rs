@@ -22,12 +22,8 @@ pub fn revert(run: &RunReport) -> Result<String> {
     let deadline = Instant::now() + TIME_LIMIT;
     ensure!(run.checkpoint_problem.is_none(), "its last checkpoint failed, so its work could not be kept");
     let index = ScratchIndex::new(repository, deadline)?;
-    let result = run
-        .checkpoints
-        .last()
-        .map(|last| &last.commit)
-        .or(run.head.as_ref())
-        .context("the run's final state was not recorded")?;
+    let result = run.checkpoints.last().map(|last| &last.commit).or(run.head.as_ref());
+    let result = result.context("the run's final state was not recorded")?;
     let reference = format!("refs/loopwarden-rejected/{}", run.id);
     index.in_store(&["update-ref", &reference, result], b"")?;
     let before = match baseline.uncommitted.as_ref().or(baseline.head.as_ref()) {
@@ -60,14 +56,8 @@ pub fn revert(run: &RunReport) -> Result<String> {
     if !paths.is_empty() {
         git(&["--literal-pathspecs", "reset", "-q", "--pathspec-from-file=-", "--pathspec-file-nul"], &paths)?;
     }
-    let kept: Vec<_> = done.newer.iter().map(|path| path.display().to_string()).collect();
-    let kept = if kept.is_empty() {
-        String::new()
-    } else {
-        format!("; not undone, because they changed later: {}", kept.join(", "))
-    };
-    Ok(format!(
-        "{} undone{commits}; {reference} keeps the work{kept}",
-        counted(done.restored.len() + done.deleted.len(), "change")
-    ))
+    let newer: Vec<_> = done.newer.iter().map(|path| path.display().to_string()).collect();
+    let kept = if newer.is_empty() { "" } else { "; not undone, because they changed later: " };
+    let changes = counted(done.restored.len() + done.deleted.len(), "change");
+    Ok(format!("{changes} undone{commits}; {reference} keeps the work{kept}{}", newer.join(", ")))
 }

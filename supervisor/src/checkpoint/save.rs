@@ -81,14 +81,8 @@ impl Checkpointer {
         let commit = index.object(&commit_tree)?;
         // The reflog keeps earlier checkpoints, for work that the agent itself threw away later.
         index.in_store(&["update-ref", "--create-reflog", "-m", "checkpoint", &reference, &commit], b"")?;
-        let saved = Checkpoint {
-            reference,
-            worktree: self.repository.worktree.clone(),
-            commit,
-            tree,
-            head: status.head,
-            files: selection.files(),
-        };
+        let worktree = self.repository.worktree.clone();
+        let saved = Checkpoint { reference, worktree, commit, tree, head: status.head, files: selection.files() };
         observations.push(Observation::CheckpointSaved(self.last.insert(saved).clone()));
         Ok(())
     }
@@ -125,10 +119,8 @@ impl Checkpointer {
         // The worktree was being deleted during the read. The agent did not remove those files, so lay the
         // files that were read over the earlier tree.
         index.in_store(&["read-tree", earlier], b"")?;
-        index.in_store(
-            &["update-index", "-z", "--index-info"],
-            &index.in_store(&["ls-tree", "-r", "-z", &tree], b"")?,
-        )?;
+        let files_read = index.in_store(&["ls-tree", "-r", "-z", &tree], b"")?;
+        index.in_store(&["update-index", "-z", "--index-info"], &files_read)?;
         index.object(&["write-tree"])
     }
 }

@@ -32,9 +32,9 @@ impl Selection {
         let mut selection = Self::default();
         for change in changes {
             let omission = omission(&change, worktree, settings);
-            selection
-                .left_out
-                .extend(omission.map(|reason| LeftOut { path: change.path.display().to_string(), reason }));
+            if let Some(reason) = omission {
+                selection.left_out.push(LeftOut { path: change.path.display().to_string(), reason });
+            }
             match (change.kind, omission) {
                 (ChangeKind::Missing, _) => selection.missing.push(change.path),
                 (ChangeKind::Unstaged, _) => selection.staged_deletions += 1,
@@ -57,10 +57,8 @@ fn omission(change: &Change, worktree: &Path, settings: &CheckpointSettings) -> 
         kind => kind == ChangeKind::Untracked,
     };
     let file = worktree.join(&change.path);
-    let is_harmless = change
-        .path
-        .extension()
-        .is_some_and(|extension| HARMLESS_EXTENSIONS.iter().any(|harmless| extension == *harmless));
+    let extension = change.path.extension().unwrap_or_default();
+    let is_harmless = HARMLESS_EXTENSIONS.iter().any(|harmless| extension == *harmless);
     if is_untracked && !is_harmless && CREDENTIAL_NAMES.matches(&change.path) {
         return Some(Omission::Credential);
     }

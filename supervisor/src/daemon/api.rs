@@ -108,11 +108,8 @@ async fn authorize(State(access): State<Arc<Access>>, request: Request, next: Ne
 async fn metrics(State(daemon): DaemonState) -> ApiResult {
     // No token guards this route, so the reason stays in the daemon's log.
     let unready = |_| ApiError(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
-    let text = metrics::snapshot(&daemon, Audience::everyone())
-        .await
-        .map_err(unready)?
-        .into_text()
-        .context("cannot encode the metrics")?;
+    let snapshot = metrics::snapshot(&daemon, Audience::everyone()).await.map_err(unready)?;
+    let text = snapshot.into_text().context("cannot encode the metrics")?;
     Ok(([(header::CONTENT_TYPE, Snapshot::CONTENT_TYPE)], text).into_response())
 }
 
@@ -162,10 +159,8 @@ async fn answer(State(daemon): DaemonState, Path((name, command)): Path<(String,
         (None, "reply" | "fail") => return Err(ApiError(StatusCode::BAD_REQUEST, format!("{command} needs a `text`"))),
         (None, _) => return Err(ApiError(StatusCode::NOT_FOUND, "there is no such command".to_owned())),
     };
-    let by = by.map_or_else(
-        || "the API".to_owned(),
-        |by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)),
-    );
+    let by = by.map(|by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)));
+    let by = by.unwrap_or_else(|| "the API".to_owned());
     // Opens its own ledger, because an answer may wait for a run to close.
     let done = run_blocking(move || answers::apply(&mut daemon.recover_and_open_ledger()?, &name, &action, &by)).await;
     let status =
@@ -192,10 +187,8 @@ async fn command(State(daemon): DaemonState, Path((name, command)): Path<(String
 }
 
 async fn incidents(State(daemon): DaemonState, Query(ListQuery { all, .. }): Query<ListQuery>) -> ApiResult {
-    Ok(Json(
-        daemon.with_fresh_ledger(move |ledger| if all { ledger.incidents(true) } else { ledger.open_causes() }).await?,
-    )
-    .into_response())
+    let read = daemon.with_fresh_ledger(move |ledger| if all { ledger.incidents(true) } else { ledger.open_causes() });
+    Ok(Json(read.await?).into_response())
 }
 
 async fn acknowledge(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {

@@ -133,7 +133,6 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
         || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
 }
 
-/// Prunes at most once an hour.
 pub fn prune_if_due(daemon: &Arc<Daemon>, settings: RetentionSettings) {
     let (home, stamp) = (daemon.home.clone(), daemon.home.state.join("pruned"));
     let is_recent = || retention::file_age(&stamp).is_some_and(|age| age < PRUNE_EVERY);

@@ -135,17 +135,13 @@ impl Session {
         for (host, _) in present.iter().filter(|(_, presence)| presence.is_forgotten(Timestamp::now())) {
             let () = self.valkey.hdel(&hosts, host)?;
         }
-        let shared_breakers = shared_breakers
-            .map(|json| serde_json::from_str(&json))
-            .transpose()
-            .context("its breakers need a newer loopwarden")?;
+        let shared_breakers = shared_breakers.map(|json| serde_json::from_str(&json)).transpose();
+        let shared_breakers = shared_breakers.context("its breakers need a newer loopwarden")?;
         let (effects, presence, agreed) =
             daemon.state().driver.fleet.sync_with_cluster(Timestamp::now(), &self.host, present, shared_breakers);
         let values = (&self.host, serde_json::to_string(&presence)?, serde_json::to_string(&agreed)?);
-        let is_stored = redis::cmd("EVAL")
-            .arg((STORE_AND_UNLOCK, 3, lock_key, hosts, breakers))
-            .arg(values)
-            .query(&mut self.valkey);
+        let script = (STORE_AND_UNLOCK, 3, lock_key, hosts, breakers);
+        let is_stored = redis::cmd("EVAL").arg(script).arg(values).query(&mut self.valkey);
         // After the write, so that no run starts before the other hosts can know of it.
         let driver = &mut daemon.state().driver;
         driver.carry_out(effects);

@@ -96,9 +96,8 @@ impl Sender {
         let mut retries = 0;
         loop {
             let failure = self.client.send(payload.clone()).await.err();
-            self.error_log.set(
-                failure.as_ref().map(|failure| format!("OTLP {} are not arriving: {}", self.key.1, failure.reason)),
-            );
+            let reason = failure.as_ref().map(|failure| &failure.reason);
+            self.error_log.set(reason.map(|reason| format!("OTLP {} are not arriving: {reason}", self.key.1)));
             let Some(failure) = failure else { return true };
             if failure.is_final {
                 self.daemon.state().exports.dropped += 1;

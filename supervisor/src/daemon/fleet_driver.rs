@@ -22,6 +22,7 @@ use tokio::time::timeout;
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const READ_SPEND_EVERY: Duration = Duration::from_millis(250);
 
+#[derive(Default)]
 pub struct FleetDriver {
     pub fleet: Fleet,
     connections: BTreeMap<RunId, UnboundedSender<FromDaemon>>,
@@ -42,17 +43,10 @@ impl FleetDriver {
     pub fn new(home: &Home) -> Self {
         let was_connected = |run: &RunId| home.daemon_marker(run).exists() && journal::is_held(&home.journal(run));
         let expected: BTreeSet<_> = home.list(Folder::Live).into_iter().filter(was_connected).collect();
-        let mut fleet = Fleet::default();
-        (fleet.memory, fleet.awaits_reconnects) = (stored_memory(home), !expected.is_empty());
-        Self {
-            fleet,
-            connections: BTreeMap::new(),
-            expected,
-            incident_changes: VecDeque::new(),
-            wake_timer: Arc::default(),
-            wake_disk_sync: Arc::default(),
-            wake_cluster: None,
-        }
+        let mut driver = Self { expected, ..Self::default() };
+        driver.fleet.memory = stored_memory(home);
+        driver.fleet.awaits_reconnects = !driver.expected.is_empty();
+        driver
     }
 
     pub fn add_run(
@@ -151,10 +145,8 @@ pub async fn sync_with_disk(daemon: Arc<Daemon>) {
         if !spend_queries.is_empty() {
             let limit_divisor = daemon.state().driver.fleet.limit_divisor();
             // An unreadable ledger must not hold back launches.
-            let spent = daemon
-                .with_fresh_ledger(move |ledger| ledger.spent(spend_queries, limit_divisor))
-                .await
-                .unwrap_or_default();
+            let read = daemon.with_fresh_ledger(move |ledger| ledger.spent(spend_queries, limit_divisor));
+            let spent = read.await.unwrap_or_default();
             let driver = &mut daemon.state().driver;
             let effects = driver.fleet.record_spend(Timestamp::now(), spent, &runs);
             driver.carry_out(effects);

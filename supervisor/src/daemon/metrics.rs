@@ -14,15 +14,12 @@ use std::sync::atomic::Ordering::Relaxed;
 pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapshot> {
     let objectives = daemon.objectives();
     let is_scrape = audience == Audience::everyone();
-    let mut snapshot = daemon
-        .with_fresh_ledger(move |ledger| {
-            let mut snapshot = ledger.snapshot(&audience)?;
-            for (objective, counts) in objectives.iter().zip(ledger.lifetime_counts(&audience, &objectives)?) {
-                snapshot.add_objective(objective, counts);
-            }
-            if !is_scrape {
-                return Ok(snapshot);
-            }
+    let read = daemon.with_fresh_ledger(move |ledger| {
+        let mut snapshot = ledger.snapshot(&audience)?;
+        for (objective, counts) in objectives.iter().zip(ledger.lifetime_counts(&audience, &objectives)?) {
+            snapshot.add_objective(objective, counts);
+        }
+        if is_scrape {
             let results = ledger.recent_results(&objectives)?;
             for objective in &objectives {
                 snapshot.add_error_budget(objective, &results, Timestamp::now());
@@ -32,16 +29,17 @@ pub async fn snapshot(daemon: &Arc<Daemon>, audience: Audience) -> Result<Snapsh
                 let rows = undelivered.iter().filter(|row| row.state == state);
                 snapshot.set(&catalog::UNDELIVERED, &[&state.to_string()], rows.fold(0.0, |count, _| count + 1.0));
             }
-            Ok(snapshot)
-        })
-        .await?;
+        }
+        Ok(snapshot)
+    });
+    let mut snapshot = read.await?;
     if is_scrape {
         let state = daemon.state();
-        let (exports, breakers) = (&state.exports, state.driver.fleet.memory.breakers.report(Timestamp::now()));
+        let exports = &state.exports;
+        let mut breakers = state.driver.fleet.memory.breakers.report(Timestamp::now());
+        breakers.retain(|breaker| breaker.state != BreakerState::Closed);
         for scope in Breakers::SCOPES {
-            let open = breakers
-                .iter()
-                .filter(|breaker| breaker.state != BreakerState::Closed && breaker.name.starts_with(scope));
+            let open = breakers.iter().filter(|breaker| breaker.name.starts_with(scope));
             snapshot.set(&catalog::BREAKERS, &[scope], open.fold(0.0, |count, _| count + 1.0));
         }
         snapshot.set(&catalog::DAEMON_STARTED, &[], daemon.started_at.as_duration().as_secs_f64());

@@ -192,23 +192,17 @@ pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: 
         singleton_lock::detach_from_run(&home)?;
     }
     // The next run reports a mistake in the user's policy. Live runs must not lose their daemon over it.
-    let policy = source().map(|loaded| loaded.policy).or_else(|error| {
-        if is_on_demand {
-            Ok(loopwarden_policies::load(&loopwarden_policies::Request::default())?.policy)
-        } else {
-            Err(error)
-        }
-    })?;
-    let (address, token) =
-        (policy.serve.listen.0.map_or(DEFAULT_ADDRESS, |address| address.0), policy.serve.token.0.as_ref());
-    let serve_settings = || {
-        let token = token.map(|secret| secrets::reveal("serve.token", secret)).transpose()?;
-        anyhow::Ok((
-            access::Access::new(&home, address, token, &policy.serve.hosts)?,
-            secrets::otlp_target(&policy.otlp)?,
-        ))
+    let policy = match source() {
+        Err(_) if is_on_demand => loopwarden_policies::load(&loopwarden_policies::Request::default())?.policy,
+        loaded => loaded?.policy,
     };
-    let serve_settings = (!is_on_demand).then(serve_settings).transpose()?;
+    let address = policy.serve.listen.0.map_or(DEFAULT_ADDRESS, |address| address.0);
+    let serve_settings = if is_on_demand {
+        None
+    } else {
+        let token = policy.serve.token.0.as_ref().map(|secret| secrets::reveal("serve.token", secret)).transpose()?;
+        Some((access::Access::new(&home, address, token, &policy.serve.hosts)?, secrets::otlp_target(&policy.otlp)?))
+    };
     let Some((_singleton_lock, socket)) = singleton_lock::acquire(&home, is_on_demand)? else { return Ok(()) };
     let state = State {
         policy: policy.clone(),

@@ -47,8 +47,7 @@ async fn handle_connection(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()
             return Ok(());
         }
         Some(ToDaemon::Shutdown) => {
-            let address = daemon.state().address.map(|address| format!(" on http://{address}"));
-            let address = address.unwrap_or_default();
+            let address = daemon.state().address.map(|address| format!(" on http://{address}")).unwrap_or_default();
             let pid = std::process::id();
             FromDaemon::Refused(format!("`loopwarden serve` is running already{address}, as pid {pid}"))
         }
@@ -131,10 +130,8 @@ fn apply_run_settings(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Res
         && let _writing = crate::lock(&daemon.file_writes)
         && daemon.state().address.is_none()
     {
-        anyhow::ensure!(
-            hello.token.is_some() == policy.serve.token.0.is_some(),
-            "serve.token could not be read, so the daemon opened no port"
-        );
+        let has_its_token = hello.token.is_some() == policy.serve.token.0.is_some();
+        anyhow::ensure!(has_its_token, "serve.token could not be read, so the daemon opened no port");
         api::open(daemon, address.0, Access::new(&daemon.home, address.0, hello.token, &policy.serve.hosts)?)?;
     }
     joined.map(drop)

@@ -45,9 +45,8 @@ impl Bot {
             let query = &update["callback_query"];
             let mut ledger = Ledger::open_on_disk(home)?;
             let source = if query.is_object() { query } else { &update["message"] };
-            let sender = source["from"]["id"]
-                .as_i64()
-                .filter(|id| channels().iter().any(|channel| channel.notifier.answers_from.contains(id)));
+            let may_answer = |id: &i64| channels().iter().any(|channel| channel.notifier.answers_from.contains(id));
+            let sender = source["from"]["id"].as_i64().filter(may_answer);
             let result = sender.zip(parse_answer(source)).map(|(sender, (incident, action))| {
                 answers::apply(&mut ledger, &incident, &action, &format!("Telegram user {sender}"))
                     .unwrap_or_else(|error| format!("{error:#}"))
@@ -71,9 +70,8 @@ impl Bot {
 fn parse_answer(source: &Value) -> Option<(String, PersonAction)> {
     let text = source["data"].as_str().or(source["text"].as_str())?.trim();
     // Our `ack` line comes last in the message, so an agent's text cannot fake it.
-    let quoted = source["reply_to_message"]["text"]
-        .as_str()
-        .and_then(|ours| ours.rsplit_once("\nloopwarden ack ")?.1.split_whitespace().next());
+    let replied_to = source["reply_to_message"]["text"].as_str();
+    let quoted = replied_to.and_then(|ours| ours.rsplit_once("\nloopwarden ack ")?.1.split_whitespace().next());
     if let Some(incident) = quoted.filter(|_| !text.starts_with('/')) {
         return Some((incident.to_owned(), PersonAction::Answer(Answer::Reply(text.to_owned()))));
     }

@@ -34,8 +34,8 @@ pub async fn run_schedules(daemon: Arc<Daemon>) {
     loop {
         let (loops, shared) = (daemon.state().policy.loops.clone(), daemon.clone());
         let definitions = loops.clone();
-        secret_error_log
-            .set(run_blocking(move || check_secrets(&definitions)).await.err().map(|error| error.to_string()));
+        let checked = run_blocking(move || check_secrets(&definitions)).await;
+        secret_error_log.set(checked.err().map(|error| error.to_string()));
         let fire_due = move || {
             let ledger = Ledger::open_on_disk(&shared.home)?;
             let starter = Starter::new(&ledger, &shared.policy_arguments)?;
@@ -43,12 +43,8 @@ pub async fn run_schedules(daemon: Arc<Daemon>) {
             loops.iter().map(|definition| starter.fire_if_due(definition, Timestamp::now())).fold(Ok(()), Result::and)
         };
         if !daemon.state().policy.loops.is_empty() {
-            error_log.set(
-                run_blocking(fire_due)
-                    .await
-                    .err()
-                    .map(|error| format!("a scheduled loop could not be fired: {error:#}")),
-            );
+            let fired = run_blocking(fire_due).await;
+            error_log.set(fired.err().map(|error| format!("a scheduled loop could not be fired: {error:#}")));
         }
         tokio::time::sleep(POLL_EVERY).await;
     }
@@ -65,9 +61,7 @@ pub async fn hook(State(daemon): DaemonState, Path(name): Path<String>, headers:
     let signature =
         header("x-hub-signature-256").and_then(|text| const_hex::decode(text.strip_prefix("sha256=")?).ok());
     let is_authorized = secret.is_some_and(|secret| match &signature {
-        Some(signature) => {
-            hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature).is_ok()
-        }
+        Some(tag) => hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, tag).is_ok(),
         None => super::access::has_bearer_token(&headers, &secret),
     });
     let Some(definition) = definition.filter(|_| is_authorized) else {
@@ -85,11 +79,8 @@ pub async fn hook(State(daemon): DaemonState, Path(name): Path<String>, headers:
         None => const_hex::encode(digest::digest(&digest::SHA256, &body)),
     };
     let fire = move || {
-        Starter::new(&Ledger::open_on_disk(&daemon.home)?, &daemon.policy_arguments)?.fire(
-            &definition,
-            &event,
-            Some(&body),
-        )
+        let ledger = Ledger::open_on_disk(&daemon.home)?;
+        Starter::new(&ledger, &daemon.policy_arguments)?.fire(&definition, &event, Some(&body))
     };
     let (firing, is_repeat) = run_blocking(fire).await?;
     Ok((if is_repeat { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(firing)).into_response())

@@ -46,9 +46,8 @@ impl OtlpSender {
         let (done_sender, done) = mpsc::channel();
         let client = |signal| Some((signal, Client::new(&target, signal, "run", id.as_str())?));
         let clients: Vec<_> = [Signal::Traces, Signal::Metrics, Signal::Logs].into_iter().filter_map(client).collect();
-        let problems = Problems::new(Mutex::new(
-            clients.iter().map(|(signal, _)| (*signal, "no answer in time".to_owned())).collect(),
-        ));
+        let unanswered = clients.iter().map(|(signal, _)| (*signal, "no answer in time".to_owned()));
+        let problems = Problems::new(Mutex::new(unanswered.collect()));
         let exporter = RunExporter { home, id, target, objectives, closed, problems: problems.clone() };
         let _ = std::thread::Builder::new().name("otlp-sender".to_owned()).spawn(move || {
             let runtime = crate::runtime()?;

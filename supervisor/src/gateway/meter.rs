@@ -51,17 +51,11 @@ pub fn unless_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
 impl CallRecord {
     pub fn new(gateway: &Arc<Gateway>, headers: &HeaderMap, request: Bytes) -> Self {
         gateway.unsettled.fetch_add(1, Relaxed);
-        let conversation = ["x-claude-code-session-id", "session-id", "x-session-id"]
-            .into_iter()
-            .find_map(|name| header_text(headers, name));
+        let session_headers = ["x-claude-code-session-id", "session-id", "x-session-id"];
+        let conversation = session_headers.into_iter().find_map(|name| header_text(headers, name));
         let request_encoding = header_text(headers, header::CONTENT_ENCODING.as_str());
-        let observed = ObservedCall {
-            call: fastrand::u64(..),
-            request,
-            request_encoding,
-            conversation,
-            ..ObservedCall::default()
-        };
+        let call = fastrand::u64(..);
+        let observed = ObservedCall { call, request, request_encoding, conversation, ..ObservedCall::default() };
         Self { gateway: gateway.clone(), began: Instant::now(), observed }
     }
 
@@ -71,16 +65,10 @@ impl CallRecord {
         let is_needed = policy.budget.all().iter().any(loopwarden_policies::BudgetLimits::counts_tokens)
             || policy.provider.tokens.0.is_some();
         let body = wire::unpack(request_encoding.as_deref().filter(|_| is_needed), request);
-        let (most, model) = is_needed
-            .then(|| Request::read(&body))
-            .flatten()
-            .map(|read| (read.most_output(), read.model))
-            .unwrap_or_default();
-        let tokens = Tokens {
-            input_tokens: body.len() as u64 / BYTES_PER_TOKEN,
-            cached_tokens: 0,
-            output_tokens: most.unwrap_or(DEFAULT_OUTPUT_TOKENS),
-        };
+        let read = if is_needed { Request::read(&body) } else { None };
+        let (most, model) = read.map(|read| (read.most_output(), read.model)).unwrap_or_default();
+        let input_tokens = body.len() as u64 / BYTES_PER_TOKEN;
+        let tokens = Tokens { input_tokens, cached_tokens: 0, output_tokens: most.unwrap_or(DEFAULT_OUTPUT_TOKENS) };
         self.gateway.priced(&ModelCall { tokens, model, ..ModelCall::default() })
     }
 
@@ -100,10 +88,8 @@ impl Drop for CallRecord {
 
 impl Gateway {
     fn priced(&self, call: &ModelCall) -> Spend {
-        Spend {
-            cost: call.model.as_ref().and(self.policy.cost_of(call)).map_or(0.0, |cost| cost.amount),
-            ..call.into()
-        }
+        let cost = call.model.as_ref().and(self.policy.cost_of(call)).map_or(0.0, |cost| cost.amount);
+        Spend { cost, ..call.into() }
     }
 
     /// A panic costs only this call's reading. The call is still settled, or later calls would wait for it for ever.
@@ -136,36 +122,26 @@ impl Gateway {
     }
 
     fn read(&self, ended: &ObservedCall) -> Exchange {
-        let mut exchange = Exchange {
-            conversation: ended.conversation.clone(),
-            failure: ended.failure.clone(),
-            ..Exchange::default()
-        };
+        let conversation = ended.conversation.clone();
+        let mut exchange = Exchange { conversation, failure: ended.failure.clone(), ..Exchange::default() };
         let Some((status, headers)) = &ended.head else { return exchange };
         exchange.quotas = wire::headers::quotas(&|name| header_text(headers, name));
         if !status.is_success() {
             return exchange;
         }
-        let reply = Reply::read(&wire::unpack(
-            header_text(headers, header::CONTENT_ENCODING.as_str()).as_deref(),
-            &ended.response,
-        ));
+        let encoding = header_text(headers, header::CONTENT_ENCODING.as_str());
+        let reply = Reply::read(&wire::unpack(encoding.as_deref(), &ended.response));
         let is_wanted =
             ended.conversation.is_none() && self.unsettled.load(Relaxed) <= MAX_UNSETTLED || reply.model.is_none();
         let body = is_wanted.then(|| wire::unpack(ended.request_encoding.as_deref(), &ended.request));
         let request = body.as_deref().and_then(Request::read);
-        let failure = reply
-            .error
-            .as_ref()
-            .map(|error| (provider_errors::classify(None, error, Timestamp::now()), redact::quote(error, 300)));
-        exchange.failure = exchange.failure.or(failure);
+        let classify = |error| (provider_errors::classify(None, error, Timestamp::now()), redact::quote(error, 300));
+        exchange.failure = exchange.failure.or(reply.error.as_deref().map(classify));
         let model = reply.model.clone().or_else(|| request.as_ref()?.model.clone());
         let call = reply.call().map(|call| ModelCall { model, duration: Some(ended.took), ..call });
         let is_whole = exchange.failure.is_none();
-        exchange.usage = call.map(Ok).or_else(|| {
-            is_whole
-                .then(|| Err("a response was cut short or had no usage (a Chat stream needs include_usage)".to_owned()))
-        });
+        let no_usage = "a response was cut short or had no usage (a Chat stream needs include_usage)";
+        exchange.usage = call.map(Ok).or_else(|| is_whole.then(|| Err(no_usage.to_owned())));
         if let Some(request) = request.filter(|_| is_whole && ended.conversation.is_none()) {
             (exchange.thread, exchange.steps) = (request.thread(), request.steps(&reply.text));
         }

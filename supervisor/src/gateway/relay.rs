@@ -133,9 +133,8 @@ impl Gateway {
         if admitted.is_err() {
             self.held.fetch_add(1, Relaxed);
             let _hold_guard = HoldGuard(self);
-            (self.callbacks.observe)(Observation::CallsHeld {
-                reason: Some(format!("a call is held: {}", crate::lock(&reason))),
-            });
+            let held_because = format!("a call is held: {}", crate::lock(&reason));
+            (self.callbacks.observe)(Observation::CallsHeld { reason: Some(held_because) });
             admitted = timeout_at(began + hold, &mut admission).await;
         }
         match admitted {
@@ -168,17 +167,10 @@ impl Gateway {
             } else {
                 // The fleet must hear why before this agent can try again.
                 first = timeout(HOLD_SHOWS_AFTER, answer.chunk()).await.ok().and_then(|chunk| chunk.ok().flatten());
-                let start = wire::unpack(
-                    header_text(&headers, "content-encoding").as_deref(),
-                    first.as_deref().unwrap_or_default(),
-                );
+                let header = |name: &str| header_text(&headers, name);
+                let start = wire::unpack(header("content-encoding").as_deref(), first.as_deref().unwrap_or_default());
                 let error = String::from_utf8_lossy(&start);
-                let trouble = wire::headers::provider_error(
-                    status.as_u16(),
-                    &|name| header_text(&headers, name),
-                    &error,
-                    Timestamp::now(),
-                );
+                let trouble = wire::headers::provider_error(status.as_u16(), &header, &error, Timestamp::now());
                 self.record_failure(record, trouble, &format!("{} {error}", status.as_u16()));
             }
             let trouble = record.observed.failure.clone().and_then(|(trouble, error)| Some((trouble?, error)));

@@ -33,10 +33,8 @@ pub fn restored_variables() -> BTreeMap<String, Option<String>> {
 
 /// A detached run outlives the surrounding run's gateway, so it gets the value from before that gateway.
 fn own_variable(name: &str, is_detached: bool) -> Option<OsString> {
-    restored_variables()
-        .remove(name)
-        .filter(|_| is_detached)
-        .map_or_else(|| std::env::var_os(name), |value| value.map(Into::into))
+    let restored = restored_variables().remove(name).filter(|_| is_detached);
+    restored.map_or_else(|| std::env::var_os(name), |value| value.map(Into::into))
 }
 
 impl Plan {
@@ -48,15 +46,10 @@ impl Plan {
         let chosen = policy.gateway.upstream.0.as_ref().map(|url| url.0.as_str());
         let mut router = Router::plan(arguments, &variable, Some(&url), chosen, folder);
         router.set(URL, url.clone());
-        if ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"]
-            .iter()
-            .any(|name| variable(name).is_some())
-        {
-            let exempt = router
-                .variable("NO_PROXY")
-                .or_else(|| router.variable("no_proxy"))
-                .map(|hosts| hosts + ",")
-                .unwrap_or_default();
+        let proxies = ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"];
+        if proxies.iter().any(|name| variable(name).is_some()) {
+            let exempt = router.variable("NO_PROXY").or_else(|| router.variable("no_proxy"));
+            let exempt = exempt.map(|hosts| hosts + ",").unwrap_or_default();
             for name in ["NO_PROXY", "no_proxy"] {
                 router.set(name, format!("{exempt}127.0.0.1"));
             }

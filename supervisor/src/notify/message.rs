@@ -129,26 +129,21 @@ fn summary_without_content(kind: IncidentKind, headline: Option<&str>) -> Option
 }
 
 fn choices(about: &About, has_run: bool) -> Vec<Choice> {
-    let id = &about.id;
-    let all = match about.tier {
+    let choice = |action: &str, how: &str| Choice { action: action.to_owned(), how: how.to_owned() };
+    let command = |action: &str, rest: &str| choice(action, &format!("loopwarden {action} {}{rest}", about.id));
+    match about.tier {
         1 => Vec::new(),
         2 => vec![
-            ("retry", r#"{"decision":"retry","advice":"TEXT"}"#.to_owned()),
-            ("stop", r#"{"decision":"stop"}"#.to_owned()),
-            ("escalate", r#"{"decision":"escalate"}"#.to_owned()),
+            choice("retry", r#"{"decision":"retry","advice":"TEXT"}"#),
+            choice("stop", r#"{"decision":"stop"}"#),
+            choice("escalate", r#"{"decision":"escalate"}"#),
         ],
         _ => {
-            let is_judged = about.kind.needs_approval();
-            let offered =
-                [("approve", "", is_judged), ("reject", "", is_judged), ("reply", " TEXT", has_run), ("ack", "", true)];
-            offered
-                .into_iter()
-                .filter(|(.., is_offered)| *is_offered)
-                .map(|(action, rest, _)| (action, format!("loopwarden {action} {id}{rest}")))
-                .collect()
+            let verdicts = about.kind.needs_approval().then(|| [command("approve", ""), command("reject", "")]);
+            let reply = has_run.then(|| command("reply", " TEXT"));
+            verdicts.into_iter().flatten().chain(reply).chain([command("ack", "")]).collect()
         }
-    };
-    all.into_iter().map(|(action, how)| Choice { action: action.to_owned(), how }).collect()
+    }
 }
 
 impl Message {
@@ -198,17 +193,10 @@ impl Message {
     }
 
     pub fn test() -> Self {
-        let (id, summary) =
-            (format!("test-{:08x}", fastrand::u32(..)), "this is a test, and needs no answer".to_owned());
-        let about = About {
-            id,
-            kind: IncidentKind::NeedsHuman,
-            tier: 3,
-            severity: Severity::Warning,
-            summary,
-            at: Timestamp::now(),
-            runs: 0,
-        };
+        let id = format!("test-{:08x}", fastrand::u32(..));
+        let summary = "this is a test, and needs no answer".to_owned();
+        let kind = IncidentKind::NeedsHuman;
+        let about = About { id, kind, tier: 3, severity: Severity::Warning, summary, at: Timestamp::now(), runs: 0 };
         let mut message = Self { choices: Vec::new(), ..Self::new(about, None, ("test", 1), true) };
         message.text = message.account();
         message
@@ -216,35 +204,28 @@ impl Message {
 
     #[must_use]
     pub fn beside(self, live: &[RunReport]) -> Self {
-        let others = live
-            .iter()
-            .filter(|other| self.run.as_ref().is_none_or(|own| own.id != other.id.as_str()))
-            .map(Brief::from)
-            .collect();
-        Self { others, ..self }
+        let is_other = |other: &&RunReport| self.run.as_ref().is_none_or(|own| own.id != other.id.as_str());
+        Self { others: live.iter().filter(is_other).map(Brief::from).collect(), ..self }
     }
 
     /// What happened, in lines that may hold anyone's text.
     pub fn account(&self) -> String {
-        let (incident, line) =
-            (&self.incident, |label: &str, text: &str, width| format!("{label}{}\n", printable(&excerpt(text, width))));
+        let incident = &self.incident;
+        let line = |label: &str, text: &str, width| format!("{label}{}\n", printable(&excerpt(text, width)));
         let owner = self.run.as_ref().map_or("the fleet", |run| &run.task);
         let event = if self.event == "opened" { incident.severity.to_string() } else { self.event.clone() };
         let mut text = line("", &format!("[{event}] {} on {}: {}", excerpt(owner, 80), self.host, incident.kind), 200)
             + &line("", &incident.summary, 500);
-        text.extend(
-            (incident.runs > 1).then(|| format!("The same cause affects {}.\n", counted(incident.runs, "run"))),
-        );
+        let shared = (incident.runs > 1).then(|| counted(incident.runs, "run"));
+        text.extend(shared.map(|runs| format!("The same cause affects {runs}.\n")));
         text.extend(self.finding.iter().map(|finding| line("Finding: ", finding, 400)));
-        text.extend(
-            self.tried[self.tried.len().saturating_sub(TRIED_SHOWN)..].iter().map(|tried| line("Tried: ", tried, 120)),
-        );
-        text.extend(self.evidence.iter().map(|output| {
-            line("Output: ", &output[output.floor_char_boundary(output.len().saturating_sub(300))..], 300)
-        }));
-        text.extend(
-            self.run.as_ref().and_then(|run| Some(format!("Its work is saved in {}\n", run.checkpoint.as_ref()?))),
-        );
+        let last_tried = &self.tried[self.tried.len().saturating_sub(TRIED_SHOWN)..];
+        text.extend(last_tried.iter().map(|tried| line("Tried: ", tried, 120)));
+        if let Some(output) = &self.evidence {
+            text += &line("Output: ", &output[output.floor_char_boundary(output.len().saturating_sub(300))..], 300);
+        }
+        let checkpoint = self.run.as_ref().and_then(|run| run.checkpoint.as_ref());
+        text.extend(checkpoint.map(|reference| format!("Its work is saved in {reference}\n")));
         text
     }
 

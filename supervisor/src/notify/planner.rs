@@ -55,18 +55,13 @@ pub fn owed(
         }
         Some(last) if last.event == MessageEvent::Resolved => Owed::Nothing,
         Some(_) if is_alert && !is_open => Owed::Now(MessageEvent::Resolved),
+        Some(_) if !is_open => Owed::Nothing,
         Some(last) => {
             match if is_alert { Some(REPEAT_ALERT_EVERY) } else { notifier.remind.and_then(|remind| remind.0) } {
-                Some(_) if is_open && last.state == DeliveryState::Waiting => Owed::Later,
-                Some(every) if is_open && is_alert => {
-                    if now >= last.at + every {
-                        Owed::Now(MessageEvent::Reminder)
-                    } else {
-                        Owed::Later
-                    }
-                }
-                Some(every) if is_open => when(last.at + every, MessageEvent::Reminder),
-                _ => Owed::Nothing,
+                None => Owed::Nothing,
+                Some(_) if last.state == DeliveryState::Waiting => Owed::Later,
+                Some(every) if is_alert && now >= last.at + every => Owed::Now(MessageEvent::Reminder),
+                Some(every) => when(last.at + every, MessageEvent::Reminder),
             }
         }
     }

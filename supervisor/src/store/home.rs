@@ -175,10 +175,9 @@ impl Home {
 
     pub fn mark_ended(&self, id: &RunId) -> io::Result<()> {
         // The steps, the feedback and the agent's settings are not redacted, so they must not outlive the run.
-        for file in [self.steps_file(id), self.daemon_marker(id)].into_iter().chain(
-            [CONTROL_SOCKET, "settings.json", FEEDBACK_TEXT, FEEDBACK_JSON]
-                .map(|name| self.path(Folder::Runs, id).join(name)),
-        ) {
+        let names = [CONTROL_SOCKET, "settings.json", FEEDBACK_TEXT, FEEDBACK_JSON];
+        let files = names.map(|name| self.path(Folder::Runs, id).join(name));
+        for file in [self.steps_file(id), self.daemon_marker(id)].into_iter().chain(files) {
             let _ = fs::remove_file(file);
         }
         fs::rename(self.path(Folder::Live, id), self.path(Folder::Ended, id))

@@ -64,9 +64,8 @@ pub fn read_while(path: &Path, mut cursor: u64, mut visit: impl FnMut(Record) ->
     while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         if cursor == 0 {
             let first: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
-            if let Some(format) =
-                first["opened"]["format"].as_u64().filter(|format| *format > u64::from(JOURNAL_FORMAT))
-            {
+            let format = first["opened"]["format"].as_u64().unwrap_or_default();
+            if format > u64::from(JOURNAL_FORMAT) {
                 bail!("{} has journal format {format}, which needs a newer loopwarden", path.display());
             }
         }

@@ -1,6 +1,7 @@
 //! Keeps the newest of a run's output, redacted. A slow or full disk loses log, and never holds up the agent.
 
 use super::home::open_private;
+use crate::os::stderr::print_message;
 use loopwarden_probes::redact;
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -62,9 +63,7 @@ impl Reader {
                 return Ok(bytes);
             }
             if fs::metadata(&self.older)?.ino() != open.metadata()?.ino() {
-                crate::os::stderr::print_message(
-                    "some output is missing here: the log grew by more than run.log_size between two reads",
-                );
+                print_message("some output is missing here: the log grew by more than run.log_size between two reads");
             }
         }
         self.open = File::open(&self.newer).ok();

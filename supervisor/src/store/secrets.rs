@@ -66,17 +66,13 @@ pub struct Credentials {
 impl Credentials {
     pub fn reveal(notifier: &Notifier) -> Result<Self> {
         let hidden = |key, secret: &Option<_>| secret.as_ref().map(|secret| reveal(key, secret)).transpose();
-        let (url, command) =
-            (notifier.url.as_ref().map(|url| address("notify.url", url)).transpose()?, notifier.command.clone());
+        let url = notifier.url.as_ref().map(|url| address("notify.url", url)).transpose()?;
+        let command = notifier.command.clone();
         ensure!(
             !url.iter().chain(&command).any(|text| text.contains("[redacted]")),
             "its url or command held a secret, which was not stored; give a secret url as {{ file = \"PATH\" }}"
         );
-        Ok(Self {
-            url,
-            token: hidden("notify.token", &notifier.token)?,
-            secret: hidden("notify.secret", &notifier.secret)?,
-            command,
-        })
+        let token = hidden("notify.token", &notifier.token)?;
+        Ok(Self { url, token, secret: hidden("notify.secret", &notifier.secret)?, command })
     }
 }

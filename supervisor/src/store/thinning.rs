@@ -18,6 +18,7 @@ enum Routine {
     Busy(Option<AgentId>),
 }
 
+#[derive(Default)]
 pub struct Thinning {
     /// Steps, failed steps and the last one's title.
     counts: BTreeMap<AgentId, (u64, u64, String)>,
@@ -31,14 +32,7 @@ pub struct Thinning {
 
 impl Thinning {
     pub fn new(began: Duration) -> Self {
-        Self {
-            counts: BTreeMap::new(),
-            held: BTreeMap::new(),
-            is_busy: BTreeMap::new(),
-            peak_memory: 0,
-            began,
-            written_at: began,
-        }
+        Self { began, written_at: began, ..Self::default() }
     }
 
     /// Returns what to write in place of the entry.

@@ -33,9 +33,8 @@ impl Ledger {
     }
 
     pub fn events_after(&self, id: i64) -> Result<Vec<(i64, serde_json::Value)>> {
-        self.rows("SELECT * FROM events WHERE id > ? ORDER BY id LIMIT 500", [id], |row| {
-            Ok((row.get("id")?, json(row, "event")?))
-        })
+        let query = "SELECT * FROM events WHERE id > ? ORDER BY id LIMIT 500";
+        self.rows(query, [id], |row| Ok((row.get("id")?, json(row, "event")?)))
     }
 
     /// Runs with records not yet sent as `signal`, each with the number of the last record that was sent.
@@ -50,11 +49,10 @@ impl Ledger {
 
     pub fn mark_sent(&mut self, signal: Signal, reached: &[(RunId, u64)]) -> Result<()> {
         let transaction = self.database.transaction()?;
+        let update = format!("UPDATE runs SET {signal} = ? WHERE id = ?");
         for (id, seq) in reached {
             let seq = i64::try_from(*seq).unwrap_or(i64::MAX);
-            transaction
-                .prepare_cached(&format!("UPDATE runs SET {signal} = ? WHERE id = ?"))?
-                .execute((seq, id.as_str()))?;
+            transaction.prepare_cached(&update)?.execute((seq, id.as_str()))?;
         }
         Ok(transaction.commit()?)
     }

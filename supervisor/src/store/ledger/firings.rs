@@ -65,8 +65,7 @@ impl Ledger {
         let expire = "DELETE FROM firings WHERE name = ? AND at < ? AND state != 'waiting'";
         self.execute(expire, (name, (now - KEPT_FOR).as_microsecond()))?;
         let store = "INSERT OR IGNORE INTO firings (name, event, at, state, run) VALUES (?, ?, ?, ?, ?)";
-        let row = (name, event, now.as_microsecond(), state.to_string(), run.map(RunId::as_str));
-        self.execute(store, row)
+        self.execute(store, (name, event, now.as_microsecond(), state.to_string(), run.map(RunId::as_str)))
     }
 
     pub fn finish_firing(&self, run: &RunId, problem: Option<&str>) -> Result<()> {

@@ -82,15 +82,15 @@ impl Ledger {
     pub fn open() -> Result<Self> {
         let home = Home::locate()?;
         // A command that only reads leaves no folder behind.
-        let on_disk = if home.state.exists() { Self::open_on_disk(&home) } else { Err(anyhow::anyhow!("no state")) };
-        on_disk.or_else(|error| {
-            if home.state.exists() {
-                print_message(format_args!("{error:#}; reading the journals instead"));
+        if home.state.exists() {
+            match Self::open_on_disk(&home) {
+                Ok(ledger) => return Ok(ledger),
+                Err(error) => print_message(format_args!("{error:#}; reading the journals instead")),
             }
-            let mut ledger = Self { home, database: Connection::open_in_memory()? };
-            ledger.read_journals()?;
-            Ok(ledger)
-        })
+        }
+        let mut ledger = Self { home, database: Connection::open_in_memory()? };
+        ledger.read_journals()?;
+        Ok(ledger)
     }
 
     /// Never falls back on memory, so use this to store anything.
@@ -170,9 +170,8 @@ impl Ledger {
     pub fn visit_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
         let _snapshot = self.database.unchecked_transaction()?;
         self.runs(false)?.into_iter().for_each(&mut visit);
-        let mut ended = self
-            .database
-            .prepare_cached("SELECT report FROM runs WHERE NOT live AND touched > ? ORDER BY touched DESC")?;
+        let query = "SELECT report FROM runs WHERE NOT live AND touched > ? ORDER BY touched DESC";
+        let mut ended = self.database.prepare_cached(query)?;
         for run in ended.query_and_then([moment.as_microsecond()], |row| self.read_report(row))? {
             let run = run?;
             if run.ended_at > Some(moment) {

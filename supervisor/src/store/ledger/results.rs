@@ -56,15 +56,8 @@ pub fn expire(database: &Connection) -> Result<()> {
     while let Some(row) = expired.next()? {
         let Delivery { agent, label, has_succeeded, is_rework, needed_a_person, took, .. } = delivery(row)?;
         let minutes = u64::try_from(took.as_millis().div_ceil(60_000))?;
-        let key = TallyKey {
-            audience: row.get("audience")?,
-            agent,
-            label,
-            has_succeeded,
-            is_rework,
-            needed_a_person,
-            minutes,
-        };
+        let audience = row.get("audience")?;
+        let key = TallyKey { audience, agent, label, has_succeeded, is_rework, needed_a_person, minutes };
         match tallies.iter_mut().find(|(known, _)| *known == key) {
             Some((_, runs)) => *runs += 1,
             None => tallies.push((key, 1)),
@@ -101,10 +94,9 @@ impl Ledger {
             let TallyKey { agent, label, has_succeeded, is_rework, needed_a_person, .. } = key;
             if key.audience == audience.0 || *audience == Audience::everyone() {
                 let took = Duration::from_mins(key.minutes);
-                add(
-                    &Delivery { agent, label, has_succeeded, is_rework, needed_a_person, took, ..Delivery::default() },
-                    runs,
-                );
+                let result =
+                    Delivery { agent, label, has_succeeded, is_rework, needed_a_person, took, ..Delivery::default() };
+                add(&result, runs);
             }
         }
         Ok(counts)

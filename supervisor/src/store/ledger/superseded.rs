@@ -25,12 +25,8 @@ pub fn project(run: &RunReport) -> &PathBuf {
 
 impl From<&RunReport> for SuccessfulRun {
     fn from(run: &RunReport) -> Self {
-        Self {
-            project: project(run).clone(),
-            started_at: run.started_at,
-            ended_at: run.ended_at,
-            follows: run.follows.clone(),
-        }
+        let RunReport { started_at, ended_at, .. } = *run;
+        Self { project: project(run).clone(), started_at, ended_at, follows: run.follows.clone() }
     }
 }
 
