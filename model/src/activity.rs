@@ -70,6 +70,12 @@ pub enum Resource {
     Disk,
     #[strum(to_string = "the network")]
     Network,
+    #[strum(to_string = "a log file, which gains new lines")]
+    Log,
+    #[strum(to_string = "a file lock, which another program holds")]
+    Lock,
+    #[strum(to_string = "a socket whose traffic cannot be measured")]
+    Socket,
 }
 
 /// One round of work, as `loopwarden note` records it.

@@ -45,5 +45,5 @@ pub use resources::{Branch, BranchRole, HostReading, Resources, TreeLine};
 pub use rounds::{Round, RoundSource};
 pub use sensitive_text::SensitiveText;
 pub use spend::{Cost, ModelCall, Quota, QuotaWindow, Spend, Tokens, Usage};
-pub use step::{Novelty, Reply, Step};
+pub use step::{Novelty, Purpose, Reply, Step};
 pub use verdict::{Cause, CauseKind, Outcome, Verdict};

@@ -32,6 +32,18 @@ pub enum Reply {
     HiddenError,
 }
 
+/// What a step is for, where that changes what its repetition means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// The call waits on purpose, as `sleep 30` does.
+    Sleep,
+    /// The result says that something is still under way, as a pending check does.
+    Poll,
+    /// The call writes a long text into a file.
+    LongEdit,
+}
+
 /// How a step compares with the earlier ones of its conversation, once times, ids, counters and temporary paths are masked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Novelty {
@@ -42,4 +54,6 @@ pub struct Novelty {
     /// No step had this result as a whole.
     pub new_result: bool,
     pub reply: Reply,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<Purpose>,
 }

@@ -14,6 +14,9 @@ use std::time::{Duration, Instant};
 const TOP_PER_MEASURE: usize = 4;
 /// How many leftover or duplicate branches are reported. Limits end these one by one, oldest first.
 const MAX_OLDEST: usize = 16;
+/// Workers that a program starts this close together are one pool, and count as one copy.
+const POOL_START_GAP: Duration = Duration::from_secs(5);
+const SHELLS: [&str; 4] = ["sh", "bash", "dash", "zsh"];
 const READ_AT_REST_EVERY: Duration = Duration::from_secs(5);
 
 /// How often and how exactly the policy's limits need resources measured.
@@ -134,10 +137,7 @@ impl ResourceMeter {
                 }
             }
         }
-        for (branch, line) in branches.iter_mut().zip(&command_lines) {
-            branch.copies =
-                u32::try_from(command_lines.iter().filter(|other| *other == line).count()).unwrap_or(u32::MAX);
-        }
+        count_copies(&mut branches, &command_lines, tree, agents);
         let memory = branches.iter().map(|branch| branch.memory).sum();
         let processes = branches.iter().map(|branch| branch.processes).sum();
         Resources { memory, processes, memory_capacity: None, branches: top_branches(branches) }
@@ -155,6 +155,28 @@ impl ResourceMeter {
             Some((found.len().saturating_sub(first).min(wrote), file)).filter(|(growth, _)| *growth > 0)
         };
         process.descriptors().filter_map(growth).max()
+    }
+}
+
+/// Copies pile up when a tool or server is started again and again. A program's pool of workers is not that.
+fn count_copies(branches: &mut [Branch], command_lines: &[Vec<OsString>], tree: &Tree, agents: &Agents) {
+    let mut ages: HashMap<_, Vec<_>> = HashMap::new();
+    for (branch, line) in branches.iter().zip(command_lines) {
+        ages.entry(line).or_default().push(branch.age);
+    }
+    for (branch, line) in branches.iter_mut().zip(command_lines) {
+        let Some((process, ages)) = tree.get(branch.process.pid).zip(ages.get_mut(line)) else { continue };
+        let may_have_pool = |parent: &Entry| !agents.includes(parent) && !SHELLS.contains(&parent.name.as_str());
+        let copies = match tree.get(process.parent) {
+            // A fork that has started no program of its own only inherits its parent's command line.
+            Some(_) if process.is_fork => 1,
+            Some(parent) if may_have_pool(parent) => {
+                ages.sort_unstable();
+                ages.chunk_by(|younger, older| *older < *younger + POOL_START_GAP).count()
+            }
+            _ => ages.len(),
+        };
+        branch.copies = u32::try_from(copies).unwrap_or(u32::MAX);
     }
 }
 

@@ -4,7 +4,7 @@ use crate::processes::Entry;
 use anyhow::{Context, Result};
 use procfs_core::net::{TcpNetEntries, TcpNetEntry, UdpNetEntries, UdpNetEntry, UnixNetEntries, UnixNetEntry};
 use procfs_core::{ExplicitSystemInfo, FromRead, FromReadSI};
-use std::path::PathBuf;
+use std::path::Path;
 
 /// Only the byte order matters to these tables.
 const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
@@ -16,9 +16,13 @@ const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
 
 /// The inodes of the sockets that the process holds.
 pub fn inodes(process: &Entry) -> Vec<u64> {
-    let inode = |target: PathBuf| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
     let descriptors = process.detail("fd").into_iter().flat_map(|_| process.descriptors());
-    descriptors.filter_map(|(_, target)| inode(target)).collect()
+    descriptors.filter_map(|(_, target)| inode(&target)).collect()
+}
+
+/// The inode of the socket that a descriptor points to.
+pub fn inode(target: &Path) -> Option<u64> {
+    target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
 fn both_families<T: FromReadSI>(process: &Entry, protocol: &str) -> impl Iterator<Item = T> {

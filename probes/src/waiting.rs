@@ -1,6 +1,6 @@
 //! Finds processes that wait for someone to type.
 
-use crate::processes::{Entry, is_portable, is_terminal};
+use crate::processes::{Entry, Tree, is_portable, is_terminal};
 use crate::screen::Screen;
 use loopwarden_model::Activity;
 use std::fs;
@@ -9,6 +9,7 @@ use std::time::Duration;
 /// These programs wait for keys in a way that looks like any other sleep, so they are recognised by name.
 const PAGERS_AND_EDITORS: &str = "less more most pager vi vim vim.basic vim.tiny nvim nano pico emacs editor micro hx";
 const PASSWORD_PROMPTS: &str = "pinentry-curses pinentry-tty";
+const SCRIPT_FLAGS: &str = "--batch -batch --headless --script -es -Es";
 /// A younger process may be blocked only for a moment.
 const MIN_AGE: Duration = Duration::from_secs(1);
 
@@ -62,12 +63,7 @@ pub fn is_pager_or_editor(process: &Entry) -> bool {
     // A pager with no terminal only copies, and waits for whatever feeds it.
     let only_copies =
         || process.screen_device().is_none() && matches!(&*process.name, "less" | "more" | "most" | "pager");
-    let is_scripted = || {
-        process
-            .arguments()
-            .iter()
-            .any(|word| ["--batch", "-batch", "--headless", "--script", "-es"].iter().any(|flag| word == flag))
-    };
+    let is_scripted = || process.arguments().iter().any(|word| SCRIPT_FLAGS.split(' ').any(|flag| word == flag));
     // The name is not enough: the process must really be that program, and have a keyboard to wait for.
     let is_script = || process.arguments().first().is_none_or(|first| process.program() != *first);
     let has_keyboard = || {
@@ -78,11 +74,22 @@ pub fn is_pager_or_editor(process: &Entry) -> bool {
     is_named && !is_script() && !only_copies() && !is_scripted() && has_keyboard()
 }
 
-/// The youngest of these processes that `is_waiting`.
+/// A process that computes, or runs another, is at work, even if one of its threads reads the keyboard.
+fn is_at_work(process: &Entry, tree: &Tree) -> bool {
+    let is_running =
+        |thread: std::path::PathBuf| fs::read(thread.join("syscall")).is_ok_and(|call| call.starts_with(b"running"));
+    (process.cpu + process.children_cpu) * 10 >= process.age()
+        || process.threads().any(is_running)
+        || tree.entries.iter().any(|child| child.parent == process.id.pid)
+}
+
+/// The youngest of these processes that `is_waiting` and idle.
 pub fn find_blocked<'a>(
     processes: impl DoubleEndedIterator<Item = &'a Entry>,
+    tree: &Tree,
     is_waiting: impl Fn(&Entry) -> bool,
 ) -> Option<Activity> {
-    let process = processes.rev().find(|process| process.age() > MIN_AGE && is_waiting(process))?;
+    let process =
+        processes.rev().find(|process| process.age() > MIN_AGE && is_waiting(process) && !is_at_work(process, tree))?;
     Some(Activity::Blocked { command: process.command(), process: process.id })
 }

@@ -109,6 +109,7 @@ impl Watch {
         let panics = agents.panics();
         Self {
             command: setup.command,
+            work: WorkMeter::new(setup.command, setup.workspace.files.excluded.clone()),
             workspace: setup.workspace,
             is_remembered: setup.is_remembered,
             agents,
@@ -116,7 +117,6 @@ impl Watch {
             output: Output::new(setup.output),
             is_output_whole: setup.is_output_whole,
             printed: ResultDigests::default(),
-            work: WorkMeter::new(setup.command),
             meter: ResourceMeter::new(setup.command, setup.reading_settings),
             last_screen: Vec::new(),
             window: (setup.shortest_patience.unwrap_or(Duration::MAX) / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW),
@@ -157,7 +157,7 @@ impl Watch {
     /// Switches to the command of a new attempt.
     pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
         (self.command, self.meter.command) = (command, command);
-        self.work = WorkMeter::new(command);
+        self.work = WorkMeter::new(command, self.workspace.files.excluded.clone());
         self.last_activity_at = Instant::now();
         self.activity = Default::default();
         self.agents.follow(command, started);
@@ -247,7 +247,7 @@ impl Watch {
         let activity = if self.agents.has_adapter() {
             None
         } else {
-            waiting::find_blocked(tools, waiting::is_pager_or_editor).or_else(question)
+            waiting::find_blocked(tools, tree, waiting::is_pager_or_editor).or_else(question)
         };
         let now = (activity.unwrap_or_default(), screen.is_none() && command.screen_device().is_some());
         if std::mem::replace(&mut self.activity, now.clone()) != now {

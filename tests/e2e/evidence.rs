@@ -114,3 +114,56 @@ fn a_frozen_supervisor_does_not_blame_the_agent() {
     assert!(sandbox.json("replay last")["stopped_at_ms"].as_u64() > Some(6000));
     assert_has(&sandbox.report()["cause"]["summary"], "for 3s");
 }
+
+#[test]
+fn a_count_or_a_bar_is_evidence_even_where_it_looks_like_a_pid_or_a_time() {
+    for line in ["process $i of 200", "synced to 2021-01-$((i+10)) 00:00:00", "[${bar:=#}]; bar=#$bar"] {
+        assert!(
+            outlives_quiet(&Sandbox::new(), "", &format!("while :; do i=$((i+1)); echo {line}; sleep 0.2; done")),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn on_linux_new_lines_in_a_log_elsewhere_are_work_and_a_heartbeat_is_not() {
+    let rounds = "while :; do i=$((i+1)); echo part $i";
+    for agent in [
+        format!("{rounds}; sleep 0.2; done >$TMPDIR/log"),
+        format!("{rounds} >>$TMPDIR/job.log; sleep 0.2; done"),
+        "sh job".into(),
+    ] {
+        let sandbox = Sandbox::with_repository();
+        sandbox.write("job", format!("log=../job.log; {rounds} >>$log; sleep 0.2; done"));
+        assert!(outlives_quiet(&sandbox, "", &agent), "{agent}");
+    }
+    assert_stalls("", "while :; do echo $(date) alive >>$TMPDIR/job.log; sleep 0.2; done");
+}
+
+#[test]
+fn on_linux_waiting_for_another_programs_lock_is_work_and_waiting_for_ones_own_is_not() {
+    let sandbox = Sandbox::new();
+    let lock = std::fs::File::create(sandbox.root().join("lock")).unwrap();
+    lock.lock().unwrap();
+    assert!(outlives_quiet(&sandbox, "", "flock ../lock true"));
+    assert_stalls("", "flock ../lock flock ../lock true");
+}
+
+#[test]
+fn on_linux_a_stream_over_udp_is_work_and_a_silent_socket_is_not() {
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let connect = format!("exec 3<>/dev/udp/127.0.0.1/{}", socket.local_addr().unwrap().port());
+    std::thread::spawn(move || {
+        let (_, client) = socket.recv_from(&mut [0; 8]).unwrap();
+        for _ in 0..600 {
+            socket.send_to(b"x", client).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+    });
+    assert!(outlives_quiet(
+        &Sandbox::new(),
+        "",
+        &format!("exec bash -c '{connect}; echo >&3; exec cat <&3 >/dev/null'")
+    ));
+    assert_stalls("", &format!("exec bash -c '{connect}; exec cat <&3'"));
+}

@@ -17,6 +17,7 @@ mod forensics;
 mod formats;
 mod gateway;
 mod health;
+mod healthy_work;
 mod identity;
 mod incidents;
 mod jobs;

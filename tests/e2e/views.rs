@@ -10,7 +10,7 @@ fn the_report_tells_what_was_delivered_what_died_and_what_it_cost() {
     sandbox.run(
         "--task login",
         &format!(
-            "git switch -qc fix; commit One --allow-empty; commit Tow --allow-empty; commit Two --amend --allow-empty; {CALL}; setsid sleep 600 &"
+            "git switch -qc fix; commit One --allow-empty; commit Tow --allow-empty; commit Two --amend --allow-empty; {CALL}; setsid sleep 600 & until ps -o comm= $! | grep -q sleep; do :; done"
         ),
     );
     for (task, status) in [("a", 3), ("b", 3), ("c", 4)] {

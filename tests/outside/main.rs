@@ -11,6 +11,7 @@ mod faults;
 mod gateway;
 mod headless;
 mod healing;
+mod healthy_programs;
 mod interactive;
 mod langgraph;
 mod notifiers;

@@ -1,6 +1,6 @@
 //! What the engine knows of one agent, or of the wrapped command: its activity, its signs of life and its stall timer.
 
-use super::streak::{Progress, Streak};
+use super::streak::{Pace, Progress, Streak};
 use crate::settings::schema::StallSettings;
 use loopwarden_model::text::{counted, rounded};
 use loopwarden_model::{Activity, AgentKind, ProcessId, State, Status, Step, Tokens};
@@ -93,14 +93,14 @@ impl AgentState {
     pub fn take_step(&mut self, now: Duration, step: &Step, settings: &StallSettings) {
         // A framework may sleep between its steps, where no adapter sees it.
         let gap = now.saturating_sub(self.last_step);
-        let pace = if self.kind == Some(AgentKind::Custom) { step.duration.max(gap) } else { step.duration };
+        let duration = if self.kind == Some(AgentKind::Custom) { step.duration.max(gap) } else { step.duration };
         let awaits_work =
             self.work.is_some_and(|(seen, began)| now <= seen + WORK_LASTS && began + QUICK_STEP < self.last_step);
         self.last_step = now;
         self.sign_of_life(now, "a step");
-        let outcome = self.streak.take(step, pace, awaits_work, settings);
+        let outcome = self.streak.take(step, Pace { duration, since_last_step: gap, awaits_work }, settings);
         let length = self.streak.length();
-        if length == 0 && outcome != Progress::Wait {
+        if length == 0 && matches!(outcome, Progress::New | Progress::Change) {
             self.evidence(now, "a step with something new");
         }
         self.repeating_since = (length > 0).then(|| self.repeating_since.unwrap_or(now));
@@ -117,7 +117,7 @@ impl AgentState {
     pub fn mark_looping(&mut self, now: Duration) {
         self.looping = Some(format!(
             "{} steps with nothing new, {}: {}",
-            self.streak.length(),
+            self.streak.steps(),
             self.spent(now),
             self.streak.quotes()
         ));

@@ -55,7 +55,7 @@ fn step(agent: &str, letter: char) -> Observation {
         _ => Reply::Ordinary,
     };
     let (novelty, duration) = (
-        Novelty { lines, new_lines, new_call, new_result, reply },
+        Novelty { lines, new_lines, new_call, new_result, reply, purpose: None },
         Duration::from_secs(if letter.is_lowercase() { 300 } else { 1 }),
     );
     let step = Step {

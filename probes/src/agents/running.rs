@@ -235,7 +235,7 @@ impl RunningAgent {
                 let family = tree.family(|entry| entry.id == launcher.id);
                 let tools = family.into_iter().filter(|entry| !self.processes.contains(&entry.id));
                 let is_waiting = |tool: &Entry| waiting::is_pager_or_editor(tool) || waiting::reads_terminal(tool);
-                waiting::find_blocked(tools, is_waiting).unwrap_or(Activity::RunningTool { call })
+                waiting::find_blocked(tools, tree, is_waiting).unwrap_or(Activity::RunningTool { call })
             }
             (_, Some(rest)) if rest.is_at_rest() && others_work => {
                 Activity::RunningTool { call: "a sub-agent".to_owned() }

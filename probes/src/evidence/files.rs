@@ -32,7 +32,7 @@ pub struct Files {
     root: PathBuf,
     repository: Option<Repository>,
     /// Our own state, and files that the command's output goes to.
-    excluded: Vec<PathBuf>,
+    pub excluded: Vec<PathBuf>,
     /// Each file's content digest, keyed by a digest of its name, size and time.
     known: HashMap<u64, u64>,
     seen: RecentDigests,

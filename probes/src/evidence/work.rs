@@ -1,7 +1,10 @@
-//! Finds sustained use of the processor, the disk or the network. The thresholds sit above what polling costs.
+//! Finds signs of work: sustained use of the processor, the disk or the network, new lines in a log, or an explained wait.
+//! The thresholds sit above what polling costs.
 
+use super::logs::Logs;
 #[cfg(target_os = "linux")]
 use super::network::net_bytes;
+use super::waits;
 use crate::processes::{Entry, Tree};
 use crate::sockets;
 use loopwarden_model::{AgentId, Observation, ProcessId, Resource};
@@ -40,16 +43,31 @@ struct Counters {
     /// Time spent waiting for a processor.
     starved: Duration,
     disk: u64,
+    /// Bytes written to any descriptor.
+    written: u64,
+    /// How often the process has got a processor, which it needs for each message.
+    wake_ups: u64,
 }
 
 impl Counters {
     fn read(process: &Entry) -> Self {
-        let waited = |thread: std::path::PathBuf| {
-            fs::read_to_string(thread.join("schedstat")).ok()?.split(' ').nth(1)?.parse::<u64>().ok()
+        let scheduling = |thread: std::path::PathBuf| {
+            let figures = fs::read_to_string(thread.join("schedstat")).ok()?;
+            let mut figures = figures.split_whitespace().skip(1).filter_map(|figure| figure.parse::<u64>().ok());
+            figures.next().zip(figures.next())
         };
-        let disk = process.io().map_or(0, |io| io.written.unwrap_or(0).max(io.loaded + io.stored));
-        let starved = Duration::from_nanos(process.threads().filter_map(waited).sum());
-        Self { cpu: process.cpu, children_cpu: process.children_cpu, starved, disk }
+        let (written, moved) = process.io().map_or((0, 0), |io| (io.written.unwrap_or(0), io.loaded + io.stored));
+        let disk = written.max(moved);
+        let (waited, wake_ups) =
+            process.threads().filter_map(scheduling).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        Self {
+            cpu: process.cpu,
+            children_cpu: process.children_cpu,
+            starved: Duration::from_nanos(waited),
+            disk,
+            written,
+            wake_ups,
+        }
     }
 }
 
@@ -59,16 +77,19 @@ pub struct WorkMeter {
     counters: HashMap<ProcessId, Counters>,
     net_bytes: HashMap<u64, i64>,
     was_busy: Vec<Option<AgentId>>,
+    logs: Logs,
 }
 
 impl WorkMeter {
-    pub fn new(command: ProcessId) -> Self {
+    /// `excluded` are the files and folders that change without being the run's work.
+    pub fn new(command: ProcessId, excluded: Vec<std::path::PathBuf>) -> Self {
         Self {
             command,
             read_at: Instant::now(),
             counters: HashMap::new(),
             net_bytes: HashMap::new(),
             was_busy: Vec::new(),
+            logs: Logs::new(excluded),
         }
     }
 
@@ -85,6 +106,8 @@ impl WorkMeter {
         let counters = std::mem::take(&mut self.counters);
         let earlier_net_bytes = std::mem::replace(&mut self.net_bytes, net_bytes);
         let mut busy = BTreeMap::new();
+        let mut writers = Vec::new();
+        let lock_waiters = waits::waiting_for_outside_lock(tree);
         let mut churn: BTreeMap<Option<AgentId>, Duration> = BTreeMap::new();
         for (process, inodes) in tree.entries.iter().zip(sockets) {
             let now = Counters::read(process);
@@ -100,6 +123,8 @@ impl WorkMeter {
             let is_starved = !cpu.is_zero() && share(now.starved.saturating_sub(before.starved)) >= STARVED_CPU;
             let churn = churn.entry(agent.clone()).or_default();
             *churn += if is_agent { Duration::ZERO } else { now.children_cpu.saturating_sub(before.children_cpu) };
+            writers.extend((now.written > before.written && !is_agent).then_some(process));
+            let has_other_sockets = inodes.iter().any(|inode| !self.net_bytes.contains_key(inode));
             let resource = if moved >= if is_agent { MODEL_STREAM } else { TRANSFER } {
                 Resource::Network
             } else if is_agent {
@@ -108,15 +133,29 @@ impl WorkMeter {
                 Resource::Cpu
             } else if rate(now.disk.saturating_sub(before.disk)) >= DISK {
                 Resource::Disk
+            } else if lock_waiters.contains(&process.id.pid) {
+                Resource::Lock
+            } else if has_other_sockets && now.wake_ups > before.wake_ups && waits::has_uncounted_socket(process, tree)
+            {
+                Resource::Socket
             } else {
                 continue;
             };
-            let age = tool_age(process, tree, self.command, &owner);
+            // A socket only might be in use, so its age must not excuse an agent that polls.
+            let age = if resource == Resource::Socket {
+                Duration::ZERO
+            } else {
+                tool_age(process, tree, self.command, &owner)
+            };
             busy.entry(agent).and_modify(|(_, oldest)| *oldest = age.max(*oldest)).or_insert((resource, age));
         }
         let was_busy = std::mem::replace(&mut self.was_busy, busy.keys().cloned().collect());
-        let sustained = busy.into_iter().filter(|(agent, _)| was_busy.contains(agent));
-        sustained.map(|(agent, (resource, age))| Observation::WorkSeen { agent, resource, age }).collect()
+        busy.retain(|agent, _| was_busy.contains(agent));
+        // A new line is progress by itself, however seldom it comes.
+        for writer in self.logs.with_new_lines(writers) {
+            busy.entry(owner(writer).agent).or_insert((Resource::Log, tool_age(writer, tree, self.command, &owner)));
+        }
+        busy.into_iter().map(|(agent, (resource, age))| Observation::WorkSeen { agent, resource, age }).collect()
     }
 }
 

@@ -59,6 +59,7 @@ impl StepLine {
         let output = text_of(self.output);
         let failed = self.failed.unwrap_or(output.starts_with("[exit ") && !output.starts_with("[exit 0]"));
 
-        Ok(Some(Call { lacks_status: false, tool, input: text_of(self.input), output, failed, duration }))
+        let lacks_status = self.failed.is_none() && !output.starts_with("[exit ");
+        Ok(Some(Call { lacks_status, tool, input: text_of(self.input), output, failed, duration }))
     }
 }

@@ -9,26 +9,34 @@ fn compile(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is valid")
 }
 
+const DURATION: &str = r"\b (?: (\d+)h \x20? )? (?: (\d+)m \x20? )? ( \d+ (?: \.\d+ )? ) \x20? ( [mnu]?s | secs? | seconds? | milliseconds? | minutes? ) \b";
+const TIME: &str = r"
+      ( \d{4}-\d\d-\d\d [T\x20_] \d\d ) [:_-] \d\d [\d:_.,]* Z?
+    | \b ( 1\d{5} ) \d{4} \b (?: \.\d+ )?";
+static DURATIONS: LazyLock<Regex> = LazyLock::new(|| compile(&format!("(?x-u){DURATION}")));
+static TIMES: LazyLock<Regex> = LazyLock::new(|| compile(&format!("(?x-u){TIME}")));
+static ADDRESS: LazyLock<Regex> = LazyLock::new(|| compile(r"(?-u)\b0x[[:xdigit:]]{6,}"));
+/// A number after "process" is a count, and no pid, if it is short or says what it is out of.
+static COUNTED_PROCESS: LazyLock<Regex> = LazyLock::new(|| compile(r"(?i-u)\bprocess[ :#]+(\d+ ?(?:of\b|/)|\d\d?\b)"));
 static VOLATILE: LazyLock<Regex> = LazyLock::new(|| {
-    compile(
-        r#"(?x-u)
-          \d{4}-\d\d-\d\d [T\x20_] \d\d [:_-] \d\d [\d:_.,]* Z?
-        | \b \d\d?:\d\d:\d\d (?: [.,]\d+ )?
-        | \b (?: \d+[hm] \x20? )* \d+ (?: \.\d+ )? \x20? (?: [mnu]?s | secs? | seconds? | milliseconds? | minutes? ) \b
-        | \b 0x [[:xdigit:]]{6,} | \b 1\d{9} \b (?: \.\d+ )?
-        | \b (?i: pid | pgid | process | (?: request | trace | chunk ) [\x20_-]? id ) ["':=\x20]+ [\w-]* \d [\w-]*
+    compile(&format!(
+        r#"(?x-u) \b \d\d?:\d\d:\d\d (?: [.,]\d+ )? | {DURATION}
+        | \b (?i: pid | pgid | process ) ["':=\x20]+ \d+ \b
+        | \b (?i: (?: request | trace | span | correlation | chunk ) [\x20_-]? id | etag | nonce ) ["':=\x20]+ [\w-]{{6,}}
         | \b req_ \w* \d \w*
-        | /tmp/ (?: tmp | \.tmp | pytest-of-\w+/pytest- | go-build ) [\w.-]+"#,
-    )
+        | /tmp/ (?: tmp | \.tmp | pytest-of-\w+/pytest- | go-build ) [\w.-]+"#
+    ))
 });
-
 static ID: LazyLock<Regex> = LazyLock::new(|| {
     compile(r"(?x-u) \b [[:xdigit:]]{8} (?: -[[:xdigit:]]{4} ){3} -[[:xdigit:]]{12} | \b [0-9a-f]{12,} \b")
 });
 
-/// How the agent CLIs say that a command printed nothing.
+static ID_LABEL: LazyLock<Regex> = LazyLock::new(|| {
+    compile(r#"(?i-u)(?:(?:req|request|trace|span|correlation|session)[ _-]?(?:id)?|etag|nonce|ray)["':= ]+$"#)
+});
+/// How the agent CLIs say that a command printed nothing, and how `grep -c` says that it found nothing.
 static NO_OUTPUT: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"(?i-u)^(?:\[exit \d+\]|exit code:? \d+|\(no output\)|\(empty\))$"));
+    LazyLock::new(|| compile(r"(?i-u)^(?:\[exit \d+\]|exit code:? \d+|\(no output\)|\(empty\)|0)$"));
 
 static ERROR: LazyLock<Regex> = LazyLock::new(|| {
     compile(
@@ -43,6 +51,9 @@ static UNIX_ERROR: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
+/// How a tool that has no status words its own failure.
+static TOOL_ERROR: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"(?-u)\b(?:Error|Failure|Exception):|\b(?:did not|could not|cannot|failed to)\b"));
 static COUNTER: LazyLock<Regex> = LazyLock::new(|| {
     compile(
         r"(?xi-u)
@@ -58,18 +69,44 @@ static NUMBER: LazyLock<Regex> =
 
 static CLOCK: LazyLock<Regex> = LazyLock::new(|| compile(r"(?-u)\b\d\d?:\d\d\b"));
 
+/// The output without what changes by itself. The hour of a timestamp stays, since it may be a backfill's position.
 fn volatile(output: &[u8]) -> Vec<u8> {
-    VOLATILE.replace_all(&escapes::strip(output), b"#").into_owned()
+    let text = escapes::strip(output);
+    let text = COUNTED_PROCESS.replace_all(&text, b"item $1");
+    VOLATILE.replace_all(&TIMES.replace_all(&text, b"$1$2#"), b"#").into_owned()
 }
 
-/// Takes the ids out first, since a part of one may look like a time. Returns their digests too.
-pub fn volatile_and_ids(output: &[u8]) -> (Vec<u8>, Vec<u64>) {
+/// Masks ids too, and returns their digests, apart from those that only label a request.
+/// An error shows no progress by its timestamps, so they are masked whole.
+pub fn volatile_and_ids(output: &[u8], is_error: bool) -> (Vec<u8>, Vec<u64>) {
+    // Ids go first, since a part of one may look like a time.
     let mut ids = Vec::new();
     let masked = ID.replace_all(output, |found: &regex::bytes::Captures<'_>| {
-        ids.push(xxh3_64(&found[0]));
+        let before = &output[..found.get_match().start()];
+        if !ID_LABEL.is_match(&before[before.len().saturating_sub(24)..]) {
+            ids.push(xxh3_64(&found[0]));
+        }
         b"#"
     });
-    (volatile(&masked), ids)
+    let masked = ADDRESS.replace_all(&masked, b"#");
+    (volatile(&if is_error { TIMES.replace_all(&masked, b"#") } else { (*masked).into() }), ids)
+}
+
+/// Each duration in the output, in seconds.
+pub fn durations(output: &[u8]) -> impl Iterator<Item = f64> {
+    DURATIONS.captures_iter(output).map(|found| {
+        let number = |group| {
+            found.get(group).and_then(|digits| str::from_utf8(digits.as_bytes()).ok()?.parse().ok()).unwrap_or(0.0)
+        };
+        let unit = match &found[4] {
+            b"ns" => 1e-9,
+            b"us" => 1e-6,
+            b"ms" | b"millisecond" | b"milliseconds" => 1e-3,
+            b"minute" | b"minutes" => 60.0,
+            _ => 1.0,
+        };
+        number(1) * 3600.0 + number(2) * 60.0 + number(3) * unit
+    })
 }
 
 pub fn is_silent(output: &str) -> bool {
@@ -80,8 +117,9 @@ pub fn reads_as_error(output: &[u8]) -> bool {
     ERROR.is_match(output)
 }
 
-pub fn reads_as_any_error(output: &[u8]) -> bool {
-    reads_as_error(output) || UNIX_ERROR.is_match(output)
+/// Only the last lines count, since a program that succeeds may log errors on its way.
+pub fn ends_in_error(output: &[u8]) -> bool {
+    lines(output).rev().take(3).any(|line| [&ERROR, &UNIX_ERROR, &TOOL_ERROR].iter().any(|shape| shape.is_match(line)))
 }
 
 pub fn counters(error: &[u8]) -> Vec<u8> {
@@ -91,12 +129,14 @@ pub fn counters(error: &[u8]) -> Vec<u8> {
 /// The digest of a line of output without what a spinner or a clock changes. `None` when nothing is left.
 pub fn line_digest(line: &[u8]) -> Option<u64> {
     let masked = counters(&volatile(line));
+    let text = String::from_utf8_lossy(&CLOCK.replace_all(&masked, b"")).into_owned();
+    let is_progress_bar = |character| "=#█▓■━".contains(character);
     let words: String =
-        String::from_utf8_lossy(&CLOCK.replace_all(&masked, b"")).matches(char::is_alphanumeric).collect();
+        text.matches(|character: char| character.is_alphanumeric() || is_progress_bar(character)).collect();
     (!words.is_empty()).then(|| xxh3_64(words.as_bytes()))
 }
 
-pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn lines(text: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     text.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
 }
 

@@ -2,8 +2,10 @@
 
 pub mod format;
 pub(crate) mod mask;
+mod purpose;
 mod recent_digests;
 pub mod recording;
+mod timings;
 
 pub use recent_digests::RecentDigests;
 
@@ -18,7 +20,7 @@ const OUTPUT_WIDTH: usize = 120;
 
 /// Equal for outputs that differ only in times, ids and the order of their lines.
 pub fn digest(output: &str) -> u64 {
-    mask::lines(&mask::volatile_and_ids(output.as_bytes()).0).map(xxh3_64).fold(0, u64::wrapping_add)
+    mask::lines(&mask::volatile_and_ids(output.as_bytes(), true).0).map(xxh3_64).fold(0, u64::wrapping_add)
 }
 
 /// A tool call and its result, in full.
@@ -63,12 +65,13 @@ pub struct Memory {
     seen: RecentDigests,
     /// The last step's error, if that step failed.
     error: Option<ErrorShape>,
+    timings: timings::Timings,
 }
 
 impl Memory {
     /// Returns the step, and a digest that is equal for steps with the same result.
     pub fn measure(&mut self, call: &Call) -> (Step, u64) {
-        let (mut masked, ids) = mask::volatile_and_ids(call.output.as_bytes());
+        let (mut masked, ids) = mask::volatile_and_ids(call.output.as_bytes(), call.failed);
         if call.failed {
             masked = mask::counters(&masked);
         }
@@ -85,7 +88,7 @@ impl Memory {
         let new_ids = ids.iter().filter(|id| self.seen.insert(**id)).count();
         let hides_error = || {
             call.input.contains('|') && mask::reads_as_error(&masked)
-                || call.lacks_status && mask::reads_as_any_error(&masked)
+                || call.lacks_status && mask::ends_in_error(&masked)
         };
         let reply = if mask::is_silent(&call.output) {
             Reply::Silent
@@ -96,13 +99,15 @@ impl Memory {
         };
         let mut novelty = Novelty {
             reply,
+            purpose: purpose::of(call),
             lines: count(lines.len()),
             new_lines: count(lines.iter().filter(|line| self.seen.insert(**line)).count()),
             new_call,
             new_result: self.seen.insert(result) && !only_counts,
         };
-        // A new call that succeeds with a new id has made something.
-        if new_call && new_ids > 0 && !call.failed && reply == Reply::Ordinary {
+        // A call that succeeds with a new id has made or taken something.
+        let has_new_id = new_ids > 0 && !call.failed && reply == Reply::Ordinary;
+        if has_new_id | self.timings.are_improving(result, call.output.as_bytes()) {
             (novelty.new_result, novelty.new_lines) = (true, novelty.lines);
         }
         let step = Step {
@@ -142,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_new_id_is_news_only_from_a_new_call_that_succeeds() {
+    fn a_new_id_is_news_only_from_a_call_that_succeeds() {
         let mut memory = Memory::default();
         let calls = [("add 1", false), ("add 2", false), ("add 2", false), ("add 3", true), ("add 4", true)];
         let measure = |(id, (input, failed)): (u64, (&str, bool))| {
@@ -154,7 +159,7 @@ mod tests {
             };
             memory.measure(&call).0.novelty.new_result
         };
-        assert_eq!((0..).zip(calls).map(measure).collect::<Vec<_>>(), [true, true, false, true, false]);
+        assert_eq!((0..).zip(calls).map(measure).collect::<Vec<_>>(), [true, true, true, true, false]);
     }
 
     #[test]
