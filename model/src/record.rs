@@ -71,6 +71,9 @@ pub struct Opening {
     /// The adopted variants that change the policy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variants: Vec<String>,
+    /// Higher for each later run: the start in microseconds since 1970, or more if the clock has stepped back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_order: Option<i64>,
     pub mode: Mode,
     pub detached: bool,
     /// The terminal or file that output goes straight to, and so stays out of the log.

@@ -159,6 +159,7 @@ fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &
 fn append(home: &Home, run: &RunReport, observation: Observation) -> Result<()> {
     let (mut writer, records) = journal::Writer::resume(&home.journal(&run.id))?;
     writer.append(records.last().map(|last| last.elapsed).unwrap_or_default(), Entry::Observed(observation))?;
+    let _ = writer.sync();
     Ok(open_private(&home.path(Folder::Ended, &run.id)).map(drop)?)
 }
 

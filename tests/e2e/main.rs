@@ -37,6 +37,7 @@ mod scope;
 mod shims;
 mod siblings;
 mod stalls;
+mod storage;
 #[path = "../support/mod.rs"]
 mod support;
 mod sweep;

@@ -22,6 +22,7 @@ mod parking;
 mod provider;
 mod sending;
 mod servers;
+mod storage;
 #[path = "../support/mod.rs"]
 mod support;
 mod telemetry;

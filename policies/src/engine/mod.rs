@@ -172,6 +172,10 @@ impl Engine {
         if let Phase::Settling(settling) = &self.phase { Some(&settling.verdict) } else { None }
     }
 
+    pub fn is_closed(&self) -> bool {
+        matches!(self.phase, Phase::Closed(_))
+    }
+
     pub fn is_agent_live(&self) -> bool {
         self.phase.is_agent_live()
     }

@@ -98,7 +98,7 @@ impl Streak {
             Progress::Neutral => {}
             Progress::Little => self.little += 1,
             Progress::RepeatedEdit if has_failed => {
-                (self.failures, self.failed_edits) = (self.failures + 1, self.failed_edits + 1)
+                (self.failures, self.failed_edits) = (self.failures + 1, self.failed_edits + 1);
             }
             Progress::RepeatedEdit => self.repeated_edits += 1,
             Progress::Nothing if purpose == Some(Purpose::Poll) && self.previous != Some(Progress::Change) => {

@@ -66,6 +66,9 @@ pub fn execute(options: Options) -> Result<()> {
             bail!(why);
         }
     }
+    if let Some(corruption) = daemon::fleet_memory_corruption(&home) {
+        bail!("{corruption}; the next daemon sets it aside");
+    }
     let breakers = daemon::stored_memory(&home).breakers.report(now);
     if options.json {
         return print::json(&breakers);

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-enum Status {
+pub(super) enum Status {
     Ok,
     /// A feature is missing or weaker.
     Warning,
@@ -28,18 +28,18 @@ enum Status {
 }
 
 #[derive(Serialize)]
-struct Check {
+pub(super) struct Check {
     name: String,
     status: Status,
     summary: String,
     fix: Option<String>,
 }
 
-fn passed(name: &str, summary: impl Into<String>) -> Check {
+pub(super) fn passed(name: &str, summary: impl Into<String>) -> Check {
     Check { name: name.to_owned(), status: Status::Ok, summary: summary.into(), fix: None }
 }
 
-fn failed(status: Status, name: &str, summary: impl Into<String>, fix: impl Into<String>) -> Check {
+pub(super) fn failed(status: Status, name: &str, summary: impl Into<String>, fix: impl Into<String>) -> Check {
     Check { status, fix: Some(fix.into()), ..passed(name, summary) }
 }
 
@@ -57,6 +57,7 @@ pub fn execute(options: &PolicyArgs) -> Result<Ending> {
     });
     let home = Home::locate()?;
     checks.push(state(&home));
+    checks.extend(super::doctor_storage::checks(&home));
     checks.extend(agents());
     checks.extend(leftovers(&home));
     if options.json {

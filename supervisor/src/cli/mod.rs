@@ -7,6 +7,7 @@ mod bundle;
 mod control;
 mod demo;
 mod doctor;
+mod doctor_storage;
 mod health;
 mod incidents;
 mod job;
@@ -36,6 +37,8 @@ mod watch;
 
 use crate::ipc::control::Request;
 use crate::os::stderr::print_message;
+use crate::store::home::Home;
+use crate::store::ledger::repair;
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loopwarden_model::Ending;
@@ -196,6 +199,11 @@ pub fn main() -> Ending {
             return Ending::Signal(crate::os::signals::name(nix::libc::SIGPIPE));
         }
         print_message(format_args!("{error:#}"));
+        if repair::suggests_corruption(&error)
+            && Home::locate().and_then(|home| repair::rebuild_if_corrupt(&home)).unwrap_or_default()
+        {
+            print_message("run the command again");
+        }
         if passes_status { Ending::REFUSED } else { FAILURE }
     })
 }

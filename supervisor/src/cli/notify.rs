@@ -3,9 +3,12 @@
 use super::policy_options::PolicyOptions;
 use super::{FAILURE, SUCCESS, print};
 use crate::notify::{self, Channel, Message};
-use crate::store::ledger::Ledger;
+use crate::store::disk;
+use crate::store::home::Home;
 use crate::store::ledger::outbox::ChannelOwner;
-use anyhow::{Result, ensure};
+use crate::store::ledger::outbox::Undelivered;
+use crate::store::ledger::{Ledger, repair};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use loopwarden_model::Ending;
 use serde_json::json;
@@ -33,14 +36,36 @@ pub fn execute(options: &Options) -> Result<Ending> {
     match &options.action {
         Action::Test(policy) => return test(policy, options.json),
         Action::Schema => print::json(&schemars::schema_for!(Message))?,
-        Action::Outbox if options.json => print::json(&Ledger::open()?.undelivered()?)?,
-        Action::Outbox => {
-            let rows = Ledger::open()?.undelivered()?.into_iter();
-            let rows = rows.map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]);
-            print::table_or("every message has been delivered", rows)?;
-        }
+        Action::Outbox => outbox(options.json)?,
     }
     Ok(SUCCESS)
+}
+
+/// Fails if the list may be incomplete.
+fn outbox(as_json: bool) -> Result<()> {
+    let home = Home::locate()?;
+    let mut rows = Vec::new();
+    if home.state.exists() {
+        repair::rebuild_if_corrupt(&home).context("the ledger cannot be used")?;
+        // In this order, so that a message which the daemon queues in between is on one list at least.
+        let unqueued = notify::unsent::find(Ledger::open_on_disk(&home)?)?.unqueued;
+        rows = Ledger::open_on_disk(&home)?.undelivered()?;
+        let is_new = |new: &Undelivered| !rows.iter().any(|row| row.key == new.key && row.notifier == new.notifier);
+        let unqueued: Vec<_> = unqueued.into_iter().filter(is_new).collect();
+        rows.extend(unqueued);
+    }
+    let unclosed =
+        || crate::recovery::lost_runs(&home).next().map(|id| format!("run {id} is lost and cannot be closed"));
+    let doubt = disk::problem(&home, false).or_else(unclosed);
+    if as_json {
+        print::json(&rows)?;
+    } else if doubt.is_none() || !rows.is_empty() {
+        print::table_or(
+            "every message has been delivered",
+            rows.into_iter().map(|row| [row.key, row.notifier, row.state.to_string(), row.problem.unwrap_or_default()]),
+        )?;
+    }
+    doubt.map_or(Ok(()), |doubt| bail!("messages may be missing from the outbox, because {doubt}"))
 }
 
 fn test(policy: &PolicyOptions, as_json: bool) -> Result<Ending> {

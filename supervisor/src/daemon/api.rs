@@ -21,6 +21,7 @@ use serde::Deserialize;
 use serde_json::json;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use tracing::Instrument;
 
 const OPEN_ROUTES: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
@@ -115,6 +116,7 @@ async fn metrics(State(daemon): DaemonState) -> ApiResult {
 
 async fn readiness(State(daemon): DaemonState) -> (StatusCode, &'static str) {
     match *daemon.revision.borrow() {
+        _ if daemon.is_disk_full.load(Relaxed) => (StatusCode::SERVICE_UNAVAILABLE, "the state disk is full\n"),
         Some(_) => (StatusCode::OK, "ok\n"),
         None => (StatusCode::SERVICE_UNAVAILABLE, "the journals have not been read\n"),
     }

@@ -101,7 +101,9 @@ async fn housekeep(daemon: Arc<Daemon>, source: PolicySource) {
     loop {
         let (shared, source) = (daemon.clone(), source.clone());
         let checked = run_blocking(move || {
-            recovery::close_all(&shared.home);
+            if !shared.is_disk_full.load(Relaxed) {
+                recovery::close_all(&shared.home);
+            }
             let adopted = source().and_then(|loaded| shared.adopt_policy(loaded.policy));
             let retention = shared.state().policy.retention.clone();
             prune_if_due(&shared, retention);
@@ -130,6 +132,7 @@ async fn is_needed(daemon: &Arc<Daemon>) -> bool {
     let takes_answers = !daemon.registry.matching(|channel| !channel.notifier.answers_from.is_empty()).is_empty();
     is_busy
         || daemon.has_pending_messages.load(Relaxed)
+        || daemon.is_disk_full.load(Relaxed)
         || takes_answers && daemon.with_ledger(|ledger| ledger.open_causes()).await.is_ok_and(|open| !open.is_empty())
 }
 

@@ -15,18 +15,20 @@ mod own_spans;
 mod page;
 mod run_connections;
 mod singleton_lock;
+mod storage;
 mod telegram;
 mod triggers;
 
 pub use access::generated_token;
 pub use fleet_driver::stored_memory;
+pub use storage::fleet_memory_corruption;
 
 use crate::notify::ChannelRegistry;
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
-use crate::store::ledger::{Audience, Ledger};
+use crate::store::ledger::{Audience, Ledger, repair};
 use crate::store::secrets::Cluster;
-use crate::store::{journal, secrets};
+use crate::store::{disk, journal, secrets};
 use crate::{lock, recovery};
 use anyhow::Result;
 use jiff::Timestamp;
@@ -60,6 +62,8 @@ struct Daemon {
     /// The ledger's revision; `None` while it cannot be read.
     revision: watch::Sender<Option<(i64, u64)>>,
     is_policy_valid: AtomicBool,
+    /// Runs cannot be recorded, so the daemon is not ready and calls no heartbeat.
+    is_disk_full: AtomicBool,
     registry: Arc<ChannelRegistry>,
     /// A notifier is owed a message, now or later.
     has_pending_messages: AtomicBool,
@@ -110,7 +114,11 @@ impl Daemon {
         let mut slot = self.ledger.clone().lock_owned().await;
         run_blocking(move || {
             let open = slot.take().map_or_else(|| daemon.recover_and_open_ledger(), Ok)?;
-            work(slot.insert(open))
+            work(slot.insert(open)).inspect_err(|error| {
+                if repair::suggests_corruption(error) && repair::rebuild_if_corrupt(&daemon.home).unwrap_or_default() {
+                    *slot = None;
+                }
+            })
         })
         .await
     }
@@ -204,6 +212,9 @@ pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: 
         Some((access::Access::new(&home, address, token, &policy.serve.hosts)?, secrets::otlp_target(&policy.otlp)?))
     };
     let Some((_singleton_lock, socket)) = singleton_lock::acquire(&home, is_on_demand)? else { return Ok(()) };
+    if let Err(error) = storage::set_aside_corrupt_fleet_memory(&home) {
+        print_message(format_args!("{error:#}"));
+    }
     let state = State {
         policy: policy.clone(),
         objectives: BTreeMap::new(),
@@ -216,6 +227,7 @@ pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: 
         exports: exports::Exports::default(),
     };
     let daemon = Arc::new(Daemon {
+        is_disk_full: disk::problem(&home, false).is_some().into(),
         home,
         is_on_demand,
         policy_arguments,

@@ -5,7 +5,7 @@ use super::background::ErrorLog;
 use super::telegram::Bot;
 use crate::lock;
 use crate::notify::{Backlog, OutboxSender};
-use crate::store::ledger::Ledger;
+use crate::store::ledger::{Ledger, repair};
 use crate::store::secrets::Credentials;
 use anyhow::Result;
 use loopwarden_telemetry::web;
@@ -29,14 +29,23 @@ fn spawn_async_thread<F: Future<Output = ()>>(name: &str, work: impl FnOnce() ->
 }
 
 pub fn start(daemon: Arc<Daemon>) -> Result<()> {
+    let shared = daemon.clone();
+    spawn_async_thread("disk-watch", async move || super::storage::watch_disk(&shared).await)?;
     spawn_async_thread("outbox-sender", async move || {
         let mut error_log = ErrorLog::default();
         let mut bots = BTreeSet::new();
         loop {
             let failure = send_forever(&daemon, &mut error_log, &mut bots).await.err();
+            if failure.as_ref().is_some_and(repair::suggests_corruption) {
+                let _ = repair::rebuild_if_corrupt(&daemon.home);
+            }
             error_log.set(failure.map(|error| format!("the outbox cannot be used: {error:#}")));
             daemon.has_pending_messages.store(false, Relaxed);
             sleep(RETRY_AFTER).await;
+            // A message whose arrival cannot be stored would be sent again at every try.
+            while daemon.is_disk_full.load(Relaxed) {
+                sleep(RETRY_AFTER / 10).await;
+            }
         }
     })
 }
@@ -92,7 +101,7 @@ pub fn change_own_heartbeat(daemon: &Arc<Daemon>, wanted: Option<Heartbeat>) {
     *own = own.take().or_else(|| wanted.map(|wanted| (wanted.clone(), spawn_heartbeat(daemon, wanted))));
 }
 
-/// Calls the URL for as long as the daemon lives and can read its ledger.
+/// Calls the URL for as long as the daemon lives, can read its ledger and has room on its disk.
 fn spawn_heartbeat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<()> {
     let daemon = daemon.clone();
     tokio::spawn(async move {
@@ -103,6 +112,10 @@ fn spawn_heartbeat(daemon: &Arc<Daemon>, (url, every): Heartbeat) -> JoinHandle<
                     web::client_for(&url.parse()?).timeout(Duration::from_secs(10)).build()?.get(&url).send().await;
                 sent.and_then(reqwest::Response::error_for_status).map_err(|error| anyhow::anyhow!(web::explain(error)))
             };
+            if daemon.is_disk_full.load(Relaxed) {
+                sleep(RETRY_AFTER / 10).await;
+                continue;
+            }
             error_log.set(call.await.err().map(|error| format!("the call to escalate.heartbeat failed: {error:#}")));
             sleep(every.max(RETRY_AFTER / 10)).await;
         }

@@ -61,6 +61,15 @@ async fn handle_connection(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()
         Some(ToDaemon::Reset(name)) => {
             FromDaemon::Refused(format!("there is no breaker `{name}`; `loopwarden breakers` lists them"))
         }
+        Some(ToDaemon::NotifierSecrets(runs)) => {
+            let supply = move || {
+                for (run, secrets) in runs {
+                    daemon.registry.supply(&daemon.home, &run, secrets);
+                }
+                Ok(FromDaemon::KeepAlive)
+            };
+            run_blocking(supply).await?
+        }
         Some(ToDaemon::RunMessage(_)) | None => return Ok(()),
     };
     send(&mut writer, &answer).await

@@ -5,7 +5,7 @@ use crate::os::platform;
 use crate::store::home::{Home, open_private};
 use crate::store::secrets::{Cluster, Credentials};
 use anyhow::{Context, Result, bail};
-use loopwarden_model::{Directive, Member, RunMessage};
+use loopwarden_model::{Directive, Member, RunId, RunMessage};
 use loopwarden_telemetry::otlp::Target;
 use serde::{Deserialize, Serialize};
 use std::io::BufReader;
@@ -54,6 +54,8 @@ pub enum ToDaemon {
         until: jiff::Timestamp,
     },
     Reset(String),
+    /// From a command, for runs that are owed messages: what it found for each of their notifiers.
+    NotifierSecrets(Vec<(RunId, Vec<Option<Credentials>>)>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +90,15 @@ pub fn ask(home: &Home, message: &ToDaemon) -> Result<(Connection, FromDaemon)> 
     let answer = framing::receive(&mut connection).context("it does not answer")?;
     connection.get_ref().set_read_timeout(None)?;
     Ok((connection, answer))
+}
+
+/// Sends a message with no wait for an answer, which a hung or older daemon would not give. Starts a daemon if there is none.
+pub fn tell(home: &Home, message: &ToDaemon) -> Result<()> {
+    let Ok(stream) = platform::by_short_path(&home.state, SOCKET, UnixStream::connect) else {
+        return reach(home, message, &mut None).map(drop);
+    };
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    Ok(framing::send(&stream, message)?)
 }
 
 /// Like `ask`, but starts a daemon if there is none. The caller reaps the child that is left in `started`.

@@ -121,6 +121,7 @@ impl EventLoop {
 
     /// Runs until the run is closed, and returns how the launcher should see it end.
     pub fn run_to_close(mut self) -> Ending {
+        self.run.recorder.start_syncing();
         loop {
             self.fire_timers();
             self.carry_out_actions();

@@ -5,7 +5,7 @@ use crate::bundle::Bundle;
 use crate::export::otlp_sender::OtlpSender;
 use crate::ipc::daemon_client::DaemonClient;
 use crate::ipc::framing;
-use crate::notify::run_notifier::RunNotifier;
+use crate::notify::run_notifier::{self, RunNotifier};
 use crate::store::home::Folder;
 use crate::store::recorder::Recorder;
 use crate::store::task_lock::TaskLock;
@@ -65,6 +65,7 @@ pub struct Connections {
     pub(super) reflog: u64,
     pub(super) otlp_sender: Option<OtlpSender>,
     pub(super) notifier: Option<RunNotifier>,
+    pub(super) disk_page: Option<RunNotifier>,
 }
 
 impl Run {
@@ -123,6 +124,11 @@ impl Run {
             self.opening.delivers_itself && self.opening.mode != Mode::Child && !self.policy.notify.0.is_empty();
         if let Some(home) = self.recorder.home().filter(|_| notifies && self.connections.notifier.is_none()) {
             self.connections.notifier = Some(RunNotifier::start(home.clone(), self.opening.id.clone(), &self.policy));
+        }
+        let has_notifiers = self.opening.mode != Mode::Child && !self.is_helper && !self.policy.notify.0.is_empty();
+        let is_on_its_own = self.connections.daemon_client.is_none() && self.connections.disk_page.is_none();
+        if has_notifiers && is_on_its_own && self.recorder.has_failed() {
+            self.connections.disk_page = run_notifier::page_if_disk_is_full(&self.policy);
         }
     }
 
@@ -190,9 +196,11 @@ impl Run {
         }
         self.start_senders();
         let notifier = self.connections.notifier.take().map(|notifier| (notifier.hurry(), notifier));
+        let disk_page = self.connections.disk_page.take().map(|page| (page.hurry(), page));
         let problems = [
             self.connections.otlp_sender.take().and_then(OtlpSender::finish),
             notifier.and_then(|(since, notifier)| notifier.finish(since)),
+            disk_page.and_then(|(since, page)| page.finish(since)),
         ];
         for problem in problems.into_iter().flatten() {
             self.recorder.stderr.print(problem);

@@ -112,6 +112,34 @@ impl ChannelRegistry {
         lock(&self.0).runs.insert(run.clone(), (Instant::now(), channels));
     }
 
+    /// Fills in the secrets that this process lacks, and never replaces one that it has.
+    pub fn supply(&self, home: &Home, run: &RunId, secrets: Vec<Option<Credentials>>) {
+        let count = self.run_channels(home, run).len();
+        let registry = &mut lock(&self.0);
+        let Some((_, channels)) = registry.runs.get_mut(run).filter(|_| count == secrets.len()) else { return };
+        for (channel, secret) in channels.iter_mut().zip(secrets) {
+            if let (Err(_), Some(secret)) = (&channel.credentials, secret) {
+                channel.credentials = Ok(secret);
+            }
+        }
+    }
+
+    /// Makes each new destination among `channels` hear of every incident, as the channels of `serve` do.
+    pub fn add_listeners(&self, channels: Vec<Channel>) {
+        let registry = &mut lock(&self.0);
+        let listeners = registry.serve.get_or_insert_default();
+        for channel in channels {
+            if !listeners.iter().any(|known| known.has_same_destination(&channel)) {
+                let key = ChannelKey {
+                    owner: ChannelOwner::Serve,
+                    index: listeners.len(),
+                    notifier: channel.notifier.name(),
+                };
+                listeners.push(Channel { key, ..channel });
+            }
+        }
+    }
+
     fn forget_old_runs(&self, home: &Home) {
         let mut old: Vec<RunId> = {
             let runs = &mut lock(&self.0).runs;

@@ -189,6 +189,8 @@ impl Message {
         has_content: bool,
     ) -> Self {
         let IncidentReport { id, kind, tier, summary, opened_at: at, runs, .. } = incident.clone();
+        // An incident about our own storage has no run, and quotes nothing.
+        let has_content = has_content || kind == IncidentKind::Supervisor && incident.run.is_none();
         Self::new(About { id, kind, tier, severity: kind.severity(), summary, at, runs }, run, event, has_content)
     }
 

@@ -1,7 +1,7 @@
 //! Fills the outbox and delivers it. A row is marked only after delivery, so a crash in between repeats the message.
 
 use super::planner::{Owed, owed};
-use super::services::{DeliveryError, deliver};
+use super::services::{DeliveryError, LONGEST_RETRY_AFTER, deliver};
 use super::{Channel, ChannelRegistry, Message};
 use crate::store::journal;
 use crate::store::ledger::Ledger;
@@ -24,14 +24,16 @@ const GATHER_FOR: Duration = Duration::from_secs(2);
 const FIRST_BACKOFF: Period = Period(Duration::from_millis(500));
 const LONGEST_BACKOFF: Duration = Duration::from_mins(1);
 const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
+/// A day passes in one try if the clock steps forward, or the host was off.
+const LEAST_TRIES: u32 = 20;
 
 /// The memo that says whether `serve` had notifiers when it last ran.
-const SERVE_HAS_NOTIFIERS: &str = "serve has notifiers";
+pub(super) const SERVE_HAS_NOTIFIERS: &str = "serve has notifiers";
 
 type Destination = Option<Credentials>;
 
 pub struct OutboxSender {
-    ledger: Ledger,
+    pub(super) ledger: Ledger,
     registry: Arc<ChannelRegistry>,
     /// Set when a run sends its own messages.
     only_run: Option<RunId>,
@@ -64,6 +66,11 @@ fn was_sent_by_run_channel(channel: &Channel, all: &[Channel], entries: &[Outbox
         twin.key.owner == ChannelOwner::Run && twin.credentials.is_err() && twin.key.notifier == channel.key.notifier
     };
     channel.key.owner == ChannelOwner::Serve && all.iter().filter(is_twin).any(was_sent)
+}
+
+/// The clock may have stepped back, so a first try never waits, and nor does a try that is due later than any wait allows.
+fn is_due(row: &PendingMessage<Message>, now: Timestamp) -> bool {
+    row.due <= now || row.tries == 0 || row.due > now + LONGEST_RETRY_AFTER
 }
 
 impl OutboxSender {
@@ -102,7 +109,7 @@ impl OutboxSender {
         self.only_run.as_ref().map_or_else(|| !origin.is_some_and(sends_itself), |only_run| origin == Some(only_run))
     }
 
-    fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
+    pub(super) fn channels(&self, origin: Option<&RunId>) -> Vec<Channel> {
         let mut channels = self.registry.channels(&self.ledger.home, origin);
         channels.iter_mut().filter(|_| self.is_draining).for_each(|channel| channel.fallback_after = Duration::ZERO);
         channels
@@ -131,7 +138,7 @@ impl OutboxSender {
         unnotified.sort_by_key(|incident| incident.same_as.is_some());
         for incident in unnotified {
             let channels = self.channels(incident.origin.as_ref());
-            let is_early = now < incident.reached_at + GATHER_FOR
+            let is_early = now.duration_since(incident.reached_at).unsigned_abs() < GATHER_FOR
                 || incident.same_as.as_ref().is_some_and(|lead| gathering.contains(lead));
             if incident.may_be_shared && !channels.is_empty() && !self.is_draining && is_early {
                 gathering.insert(incident.id);
@@ -180,7 +187,7 @@ impl OutboxSender {
 
     /// Messages about the same cause that other runs have addressed to a destination of ours, under our channel's key.
     /// A channel that has begun to report this incident itself is not covered, so that its reminders go on.
-    fn covering_messages(
+    pub(super) fn covering_messages(
         &self,
         incident: &IncidentReport,
         channels: &[Channel],
@@ -213,7 +220,7 @@ impl OutboxSender {
                 continue;
             };
             let destination = channel.credentials.clone().ok();
-            if row.due <= Timestamp::now() && !self.busy.contains_key(&destination) {
+            if is_due(&row, Timestamp::now()) && !self.busy.contains_key(&destination) {
                 self.busy.insert(destination.clone(), None);
                 self.sending.spawn(async move {
                     let sent = deliver(&channel, &row.message).await;
@@ -240,7 +247,8 @@ impl OutboxSender {
         let backoff = retry_after.unwrap_or(FIRST_BACKOFF.doubled_up_to(row.tries, LONGEST_BACKOFF));
         // The destination's other messages wait too: for its Retry-After, or briefly.
         self.busy.insert(destination, Some(Instant::now() + retry_after.unwrap_or(POLL_EVERY / 5)));
-        let state = if is_final || now > row.at + GIVE_UP_AFTER { DeliveryState::Dead } else { DeliveryState::Waiting };
+        let is_too_old = now > row.at + GIVE_UP_AFTER && row.tries >= LEAST_TRIES;
+        let state = if is_final || is_too_old { DeliveryState::Dead } else { DeliveryState::Waiting };
         self.ledger.record_try(row.id, state, Some(&reason), now + backoff)
     }
 }

@@ -50,9 +50,7 @@ pub fn owed(
         }
         // An incident that ended while policy held it back is not sent. If we were merely late, it still is.
         None if !is_open && (notifier.after.is_some() || is_quiet) => Owed::Nothing,
-        None => {
-            when(incident.reached_at + notifier.after.map_or(Duration::ZERO, |after| after.0), MessageEvent::Opened)
-        }
+        None => when(notifier.after.map_or(now, |after| incident.reached_at + after.0), MessageEvent::Opened),
         Some(last) if last.event == MessageEvent::Resolved => Owed::Nothing,
         Some(_) if is_alert && !is_open => Owed::Now(MessageEvent::Resolved),
         Some(_) if !is_open => Owed::Nothing,

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// OpenClaw's first admission has taken nine seconds, and a command may be anything.
 const SLOW_TIMEOUT: Duration = Duration::from_secs(30);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
+pub const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// With the choices added, this fits Discord's 2,000 characters, the lowest limit of any service.
 const MAX_ACCOUNT_BYTES: usize = 1650;
 pub const TELEGRAM: &str = "https://api.telegram.org";

@@ -87,7 +87,7 @@ impl Home {
         }
     }
 
-    fn folder(&self, kind: Folder) -> PathBuf {
+    pub fn folder(&self, kind: Folder) -> PathBuf {
         self.state.join(match kind {
             Folder::Runs => "runs",
             Folder::Live => "live",
@@ -104,10 +104,14 @@ impl Home {
         entries.filter_map(|entry| RunId::parse(entry.file_name().to_str()?)).collect()
     }
 
+    pub fn create_folders(&self) -> io::Result<()> {
+        let folders = [Folder::Runs, Folder::Live, Folder::Ended].map(|kind| self.folder(kind));
+        folders.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))
+    }
+
     /// Fails if the id was ever used here.
     pub fn create_run(&self, id: &RunId) -> io::Result<()> {
-        let folders = [Folder::Runs, Folder::Live, Folder::Ended].map(|kind| self.folder(kind));
-        folders.iter().chain([&self.tasks()]).try_for_each(|folder| create_private_folder(folder))?;
+        self.create_folders()?;
         DirBuilder::new().mode(0o700).create(self.path(Folder::Runs, id))
     }
 
@@ -140,6 +144,20 @@ impl Home {
 
     pub fn daemon_address(&self) -> PathBuf {
         self.state.join("daemon.json")
+    }
+
+    pub fn ledger(&self) -> PathBuf {
+        self.state.join("ledger.sqlite")
+    }
+
+    /// The copy of the last ledger that was found corrupt.
+    pub fn corrupt_ledger(&self) -> PathBuf {
+        self.state.join("ledger.sqlite.corrupt")
+    }
+
+    /// Marks that someone has been told of the full disk.
+    pub fn full_disk_marker(&self) -> PathBuf {
+        self.state.join("disk-full")
     }
 
     pub fn fleet_memory(&self) -> PathBuf {

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use loopwarden_model::{Entry, JOURNAL_FORMAT, Opening, Record};
 use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -29,22 +30,34 @@ impl Writer {
     /// Goes on where another writer left off, and returns the records so far.
     pub fn resume(path: &Path) -> Result<(Self, Vec<Record>)> {
         let mut records = Vec::new();
-        let whole_lines = read(path, 0, |record| records.push(record))?;
-        let file = open_private(path)?;
+        let mut whole_lines = read(path, 0, |record| records.push(record))?;
+        let mut file = open_private(path)?;
+        // A last record that lacks only its line feed is whole once it has one.
+        if file.metadata()?.len() > whole_lines && file.write_all(b"\n").is_ok() {
+            whole_lines = read(path, whole_lines, |record| records.push(record))?;
+        }
         let (next_seq, torn) = (records.last().map_or(1, |last| last.seq + 1), file.metadata()?.len() > whole_lines);
         Ok((Self { file, next_seq, length: whole_lines, torn }, records))
     }
 
     /// A record that cannot be written keeps its number, so the gap shows.
     pub fn append(&mut self, elapsed: Duration, entry: Entry) -> io::Result<()> {
+        self.append_at(jiff::Timestamp::now(), elapsed, entry)
+    }
+
+    pub fn append_at(&mut self, at: jiff::Timestamp, elapsed: Duration, entry: Entry) -> io::Result<()> {
         let mut line = if self.torn { b"\n".to_vec() } else { Vec::new() };
-        serde_json::to_writer(&mut line, &Record { seq: self.next_seq, at: jiff::Timestamp::now(), elapsed, entry })?;
+        serde_json::to_writer(&mut line, &Record { seq: self.next_seq, at, elapsed, entry })?;
         line.push(b'\n');
         self.next_seq += 1;
         self.length += line.len() as u64;
         let written = self.file.write_all(&line);
         self.torn = written.is_err();
         written
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
     }
 }
 
@@ -84,6 +97,30 @@ pub fn opening(path: &Path) -> Result<Opening> {
         Entry::Opened(opening) => Ok(*opening),
         _ => bail!("{} has no first record", path.display()),
     }
+}
+
+/// Whether the journal or its first record is gone for good. A journal that merely cannot be read now has not lost it.
+pub fn has_lost_opening(path: &Path) -> bool {
+    let mut is_opened = false;
+    let read = read_while(path, 0, |first| {
+        is_opened = matches!(first.entry, Entry::Opened(_));
+        false
+    });
+    read.map_or_else(|_| path.try_exists().is_ok_and(|exists| !exists), |_| !is_opened)
+}
+
+/// Whether record `seq` still ends at byte `cursor`. A power cut may have taken records that a reader had seen.
+pub fn continues_at(path: &Path, cursor: u64, seq: u64) -> bool {
+    let mut before = [0];
+    let is_line_start =
+        File::open(path).and_then(|file| file.read_exact_at(&mut before, cursor.saturating_sub(1))).is_ok()
+            && before == *b"\n";
+    let mut next = seq + 1;
+    let read = read_while(path, cursor, |record| {
+        next = record.seq;
+        false
+    });
+    is_line_start && read.is_ok() && next == seq + 1
 }
 
 /// Whether the run's guard or keeper is alive. An error counts as alive, so that a live run is never taken for lost.

@@ -1,11 +1,14 @@
 //! What is kept on disk: the state folder, each run's journal and log, and the ledger that indexes them.
 
+pub mod disk;
 pub mod home;
 pub mod journal;
+mod journal_sync;
 pub mod launch;
 pub mod ledger;
 pub mod output_log;
 pub mod recorder;
 pub mod secrets;
+mod start_order;
 pub mod task_lock;
 mod thinning;

@@ -2,15 +2,16 @@
 //!
 //! A journal that cannot be written costs one warning. The engine goes on.
 
-use super::home::Home;
+use super::home::{Folder, Home};
 use super::journal::Writer;
+use super::journal_sync::{JournalSync, is_worth_syncing};
 use super::thinning::Thinning;
 use crate::os::stderr::DeferredStderr;
 use anyhow::Result;
 use loopwarden_model::{
     Action, Checkpoint, Entry, Observation, Opening, Outcome, ProcessId, Record, RunId, RunReport, Verdict,
 };
-use loopwarden_policies::{Engine, Loaded, Policy};
+use loopwarden_policies::{Engine, Loaded, Policy, replay};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ pub struct Recorder {
     /// `None` when the run has no record.
     home: Option<Home>,
     journal: Option<Writer>,
+    sync: Option<JournalSync>,
     /// Set once the journal has reached `run.journal_size`.
     thinning: Option<Thinning>,
     warned: bool,
@@ -36,10 +38,20 @@ impl Recorder {
         let mut recorder = Self::unrecorded(opening, policy);
         let created = home.and_then(|home| {
             let in_home = |error| anyhow::anyhow!("{}: {error}", home.state.display());
+            let now = jiff::Timestamp::now();
+            let opening = Opening { start_order: super::start_order::next(&home, now).ok(), ..opening.clone() };
             home.create_run(&opening.id).map_err(in_home)?;
-            let mut journal = Writer::create(&home.journal(&opening.id)).map_err(in_home)?;
-            journal.append(Duration::ZERO, Entry::Opened(Box::new(opening.clone()))).map_err(in_home)?;
-            home.mark_live(&opening.id).map_err(in_home)?;
+            let begin = || {
+                let mut journal = Writer::create(&home.journal(&opening.id))?;
+                journal.append_at(now, Duration::ZERO, Entry::Opened(Box::new(opening.clone())))?;
+                home.mark_live(&opening.id).map(|()| journal)
+            };
+            // The ledger would never list a folder with no record, so retention would never remove it.
+            let remove_folder = |_: &_| drop(std::fs::remove_dir_all(home.path(Folder::Runs, &opening.id)));
+            let journal = begin().inspect_err(remove_folder).map_err(in_home)?;
+            if home.full_disk_marker().exists() && super::disk::problem(&home, true).is_none() {
+                let _ = std::fs::remove_file(home.full_disk_marker());
+            }
             Ok((home, journal))
         });
         match created {
@@ -57,6 +69,7 @@ impl Recorder {
         Self {
             home: None,
             journal: None,
+            sync: None,
             thinning: None,
             warned: false,
             actions: VecDeque::new(),
@@ -69,7 +82,7 @@ impl Recorder {
 
     /// Takes over a journal whose writer died, and replays it to bring the engine to the same state.
     pub fn resume(home: &Home, id: &RunId) -> Result<Resumed> {
-        let (journal, records) = Writer::resume(&home.journal(id))?;
+        let (journal, mut records) = Writer::resume(&home.journal(id))?;
         let Some(Entry::Opened(mut opening)) = records.first().map(|first| first.entry.clone()) else {
             anyhow::bail!("the journal of run {id} has no first record");
         };
@@ -91,8 +104,26 @@ impl Recorder {
             }
             recorder.report.absorb(record.clone());
         }
-        loopwarden_policies::replay::exactly(&mut recorder.engine, records);
-        Ok(Resumed { recorder, opening: *opening, policy, verdict, last_checkpoint, agent_process })
+        let last_observed = records.iter().rposition(|record| matches!(record.entry, Entry::Observed(_)));
+        let tail = records.split_off(last_observed.unwrap_or(records.len()));
+        let written = tail.iter().filter(|record| matches!(record.entry, Entry::Decided(_))).count();
+        replay::exactly(&mut recorder.engine, records);
+        let decided = replay::exactly(&mut recorder.engine, tail);
+        let unwritten = decided.into_iter().skip(written).map(|(_, action)| action).collect();
+        Ok(Resumed { recorder, opening: *opening, policy, verdict, last_checkpoint, agent_process, unwritten })
+    }
+
+    /// From now on, the records that matter are synced to disk. This starts a thread, so call it after the last fork.
+    pub fn start_syncing(&mut self) {
+        let Some(home) = &self.home else { return };
+        let id = &self.report.id;
+        let folders = vec![home.path(Folder::Runs, id), home.folder(Folder::Runs), home.folder(Folder::Live)];
+        self.sync = JournalSync::start(home.journal(id), folders).ok();
+    }
+
+    /// Whether some or all of the record could not be written.
+    pub fn has_failed(&self) -> bool {
+        self.warned
     }
 
     /// The policy that another run was started with.
@@ -151,6 +182,14 @@ impl Recorder {
                 let _ = super::home::open_private(&marker);
             }
         }
+        if let Some(sync) = self.sync.take() {
+            sync.finish();
+        }
+    }
+
+    /// Writes decisions that the engine made before the journal was cut short.
+    pub fn write_unwritten(&mut self, actions: Vec<Action>) {
+        self.write_decisions(self.now(), actions);
     }
 
     fn write_decisions(&mut self, now: Duration, actions: Vec<Action>) {
@@ -163,6 +202,7 @@ impl Recorder {
     fn write(&mut self, now: Duration, entry: Entry) -> bool {
         self.report.absorb(Record { seq: 0, at: jiff::Timestamp::now(), elapsed: now, entry: entry.clone() });
         let Some(journal) = &mut self.journal else { return false };
+        let sync = self.sync.as_ref().filter(|_| is_worth_syncing(&entry));
         let written = if journal.length < self.engine.policy().run.journal_size.0 {
             journal.append(now, entry)
         } else {
@@ -172,6 +212,9 @@ impl Recorder {
                 .into_iter()
                 .try_for_each(|entry| journal.append(now, entry))
         };
+        if let Some(sync) = sync {
+            sync.request();
+        }
         written.inspect_err(|error| self.warn_unrecorded(error)).is_ok()
     }
 
@@ -190,4 +233,6 @@ pub struct Resumed {
     pub verdict: Option<Verdict>,
     pub last_checkpoint: Option<Checkpoint>,
     pub agent_process: Option<ProcessId>,
+    /// What the last observation led to, and the journal lacks.
+    pub unwritten: Vec<Action>,
 }

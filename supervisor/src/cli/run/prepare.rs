@@ -50,9 +50,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         options.naming.task.clone().or_else(of_session).unwrap_or_else(|| automatic_task(&arguments, &directory));
     let around =
         home.as_ref().ok().zip(parent.as_ref()).and_then(|(home, parent)| journal::opening(&home.journal(parent)).ok());
-    let delivers_itself = loaded.policy.run.deliver_before_exit
-        || std::process::id() == 1
-        || around.as_ref().is_some_and(|around| around.delivers_itself);
+    let delivers_itself = host_ends_with_run(&loaded.policy, around.as_ref());
     let chosen =
         if is_part_of_a_run { None } else { choose_export(&loaded.policy, home.as_ref().ok(), delivers_itself) };
     let (otlp, export) = chosen.unzip();
@@ -78,6 +76,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         starts_trace,
         export,
         delivers_itself,
+        start_order: None,
         mode,
         detached: options.detach,
         direct_output: watched.map_or_else(
@@ -89,7 +88,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         policy: redact::json(launch.policy.clone()),
         policy_name: loaded.name,
     };
-    home.iter().for_each(recovery::close_all);
+    home.iter().for_each(recovery::close_and_notify);
     // Signals are blocked before anything is written, so that none leaves a lost run that never started.
     let inherited = os::take_over_signals()?;
     let is_named = options.naming.task.is_some();
@@ -129,6 +128,10 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     })
 }
 
+/// `around` is the run that this run was started in.
+fn host_ends_with_run(policy: &Policy, around: Option<&Opening>) -> bool {
+    policy.run.deliver_before_exit || std::process::id() == 1 || around.is_some_and(|around| around.delivers_itself)
+}
 fn separate_from_caller(options: &Options) -> Result<()> {
     if options.helper {
         // The keeper that started us had every signal blocked.

@@ -15,7 +15,7 @@ use loopwarden_telemetry::web;
 const LONGEST_ANSWER: usize = 128 << 10;
 
 pub fn ask(helper: &HelperRun, settings: &MediatorSettings, run: &RunReport, incident: &Incident) -> Mediation {
-    crate::recovery::close_lost_runs();
+    let _ = Home::locate().map(|home| crate::recovery::close_all(&home));
     let others = Home::locate().and_then(|home| Ledger::open_on_disk(&home)?.runs(false)).unwrap_or_default();
     let message =
         Message::of_run(run, incident, "mediate", settings.content || settings.command.0.is_some()).beside(&others);

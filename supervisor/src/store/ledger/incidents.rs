@@ -3,7 +3,7 @@
 use super::{Audience, Ledger, LookupError, cursors, parsed, run_id, time};
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_model::{IncidentKind, RunId, RunReport};
+use loopwarden_model::{AgentKind, IncidentKind, RunId, RunReport, default_label};
 use loopwarden_telemetry::metrics::Group;
 use loopwarden_telemetry::notice::{Event, Notice};
 use rusqlite::{Connection, OptionalExtension, Params, params};
@@ -201,6 +201,21 @@ impl Ledger {
         let notice =
             Notice { event: Event::IncidentOpened, is_trouble: true, facts, summary: Some(summary.to_owned()) };
         cursors::announce(&self.database, None, notice, at)
+    }
+
+    /// Records an incident of the whole fleet that was opened, reported and resolved while this ledger could not be written.
+    pub fn store_settled(&self, incident: &IncidentReport) -> Result<()> {
+        let store =
+            "INSERT OR IGNORE INTO incidents (id, agent, label, kind, summary, opened, reached, tier, state, told)
+            VALUES (?, ?, ?, ?, ?, ?6, ?6, 3, 'resolved', 1)";
+        let IncidentReport { id, kind, summary, opened_at, .. } = incident;
+        let agent = AgentKind::default().to_string();
+        self.execute(store, (id, agent, default_label(), kind.to_string(), summary, opened_at.as_microsecond()))
+    }
+
+    /// Opens an incident about our own files, which the notifiers of `serve` hear of.
+    pub fn raise_storage_incident(&self, topic: &str, summary: &str) -> Result<()> {
+        self.raise(topic, IncidentKind::Supervisor, None, (AgentKind::default(), default_label()), summary)
     }
 
     pub fn unresolved_topics(&self, kind: IncidentKind) -> Result<Vec<String>> {

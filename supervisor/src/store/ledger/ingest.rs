@@ -7,13 +7,13 @@ use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::journal;
 use anyhow::{Result, bail};
-use loopwarden_model::{Entry, Outcome, Record, RunId, RunReport};
+use loopwarden_model::{Entry, Observation, Outcome, Record, RunId, RunReport};
 use loopwarden_telemetry::metrics::Groups;
 use loopwarden_telemetry::notice::{Event, Notice};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use std::collections::BTreeMap;
 
-const FORMAT: u32 = 2;
+pub(super) const FORMAT: u32 = 2;
 
 impl Ledger {
     /// Returns the ended runs that have been read to their end.
@@ -80,16 +80,23 @@ impl Ingest<'_> {
         }
         // A stored report that this release cannot parse is rebuilt, without counting its records again.
         let stored = serde_json::from_str::<RunReport>(&report).map(|report| (cursor.cast_unsigned(), report));
-        let (start, mut report) = stored.unwrap_or_default();
+        let was_live = stored.as_ref().is_ok_and(|(_, report)| report.is_live());
+        let is_continued = |(cursor, _): &(u64, _)| journal::continues_at(&path, *cursor, counted.cast_unsigned());
+        let (start, mut report) = stored.ok().filter(is_continued).unwrap_or_default();
+        let mut start_order = None;
+        let mut is_recovery = false;
         let mut audience = Audience(audience);
         let mut last = None;
         let mut applied = Ok(());
         let read = journal::read_while(&path, start, |record| {
             if let Entry::Opened(opening) = &record.entry {
                 audience = Audience::of(opening.export.as_ref());
+                start_order = opening.start_order;
             }
+            // Recovery reuses the numbers of any records that a power cut took after they were counted.
+            is_recovery |= was_live && matches!(record.entry, Entry::Observed(Observation::RunLost));
             last = Some((record.seq.cast_signed(), record.at.as_microsecond()));
-            if record.seq.cast_signed() > counted {
+            if is_recovery || record.seq.cast_signed() > counted {
                 applied = self.apply_record(&audience, &mut report, record);
             } else {
                 report.absorb(record);
@@ -103,8 +110,10 @@ impl Ingest<'_> {
             let json = serde_json::to_string(&report)?;
             let store = "INSERT INTO runs (id, task, started, audience, touched, live, cursor, seq, report)
                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
-                ON CONFLICT DO UPDATE SET touched = ?5, live = ?6, cursor = ?7, seq = max(seq, ?8), report = ?9";
-            let (started, live) = (report.started_at.as_microsecond(), report.is_live());
+                ON CONFLICT DO UPDATE SET touched = ?5, live = ?6, cursor = ?7, report = ?9,
+                    seq = iif(?6 OR ?7 = 0, max(seq, ?8), ?8)";
+            let started = start_order.unwrap_or(report.started_at.as_microsecond());
+            let live = report.is_live();
             let row = params![id.as_str(), report.task, started, audience.0, touched, live, cursor, seq, json];
             database.prepare_cached(store)?.execute(row)?;
         }

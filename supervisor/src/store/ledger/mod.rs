@@ -7,6 +7,7 @@ mod ingest;
 mod metrics;
 pub mod outbox;
 pub mod overrides;
+pub mod repair;
 mod results;
 pub mod spend;
 mod superseded;
@@ -14,6 +15,7 @@ mod superseded;
 pub use superseded::project;
 
 use super::home::{Folder, Home, create_private_folder, open_private};
+use super::journal;
 use crate::os::stderr::print_message;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
@@ -21,6 +23,8 @@ use loopwarden_model::{Export, RunId, RunReport};
 use rusqlite::{Connection, Params, Row};
 use std::str::FromStr;
 use std::time::Duration;
+
+const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Ledger {
     pub home: Home,
@@ -93,9 +97,16 @@ impl Ledger {
         Ok(ledger)
     }
 
-    /// Never falls back on memory, so use this to store anything.
+    /// A ledger that has read no journal.
+    pub fn empty_in_memory(home: &Home) -> Result<Self> {
+        let database = Connection::open_in_memory()?;
+        database.execute_batch(include_str!("schema.sql"))?;
+        Ok(Self { home: home.clone(), database })
+    }
+
+    /// Never falls back on memory, so use this to store anything. A file that proves corrupt is rebuilt.
     pub fn open_on_disk(home: &Home) -> Result<Self> {
-        let path = home.state.join("ledger.sqlite");
+        let path = home.ledger();
         let open = || {
             // SQLite would create the file readable by all. Open it only if missing: closing any descriptor drops
             // SQLite's locks.
@@ -104,11 +115,16 @@ impl Ledger {
                 open_private(&path)?;
             }
             let mut ledger = Self { home: home.clone(), database: Connection::open(&path)? };
-            ledger.database.busy_timeout(Duration::from_secs(30))?;
+            ledger.database.busy_timeout(BUSY_TIMEOUT)?;
             ledger.catch_up()?;
             anyhow::Ok(ledger)
         };
-        open().map_err(|error| anyhow::anyhow!("{} cannot be used ({error:#})", path.display()))
+        let repair_and_open = |error| {
+            if repair::suggests_corruption(&error) && repair::rebuild_if_corrupt(home)? { open() } else { Err(error) }
+        };
+        open()
+            .or_else(repair_and_open)
+            .map_err(|error| anyhow::anyhow!("{} cannot be used ({error:#})", path.display()))
     }
 
     pub fn catch_up(&mut self) -> Result<()> {
@@ -124,6 +140,22 @@ impl Ledger {
         // Only the ledger on disk may remove the markers.
         for id in self.read_journals()?.into_iter().filter(|_| !is_in_memory) {
             let _ = std::fs::remove_file(self.home.path(Folder::Ended, &id));
+        }
+        if is_in_memory { Ok(()) } else { self.mark_unclosed_runs() }
+    }
+
+    /// A run whose last record was torn may have lost its marker as a live run, by which recovery finds it.
+    fn mark_unclosed_runs(&self) -> Result<()> {
+        for id in self.rows("SELECT id FROM runs WHERE live", [], |row| run_id(row, "id"))?.into_iter().flatten() {
+            let path = self.home.journal(&id);
+            if self.home.path(Folder::Live, &id).exists() || journal::is_held(&path) {
+                continue;
+            }
+            if journal::has_lost_opening(&path) {
+                self.forget(&id)?;
+            } else if !self.home.path(Folder::Ended, &id).exists() {
+                let _ = self.home.create_folders().and_then(|()| self.home.mark_live(&id));
+            }
         }
         Ok(())
     }
@@ -181,9 +213,11 @@ impl Ledger {
         Ok(())
     }
 
-    /// Newest first.
+    /// Newest first. If `moment` is a run's start, these are the runs before that run, whatever the clock did between.
     pub fn runs_before(&self, moment: Timestamp, limit: u32) -> Result<Vec<RunReport>> {
-        self.select("WHERE started < ? ORDER BY started DESC LIMIT ?", (moment.as_microsecond(), limit))
+        let of_run = "SELECT started FROM runs WHERE started >= ?1 AND report ->> '$.started_at' = ?2 ORDER BY started";
+        let clauses = format!("WHERE started < coalesce(({of_run}), ?1) ORDER BY started DESC LIMIT ?3");
+        self.select(&clauses, (moment.as_microsecond(), moment.to_string(), limit))
     }
 
     /// `last`, a task's name, a run's id or a unique prefix of one, in that order.

@@ -95,6 +95,10 @@ impl Ledger {
         Ok(self.select_incidents("NOT told AND tier = 3 AND reached > ?", [since])?.into_iter().rev().collect())
     }
 
+    pub fn has_sent_any(&self) -> Result<bool> {
+        Ok(self.database.prepare_cached("SELECT 1 FROM outbox WHERE state = 'sent'")?.exists([])?)
+    }
+
     pub fn mark_notified(&self, incident: &str) -> Result<()> {
         self.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident])
     }

@@ -1,5 +1,6 @@
 -- Times are microseconds since 1970. `audience` is who a run's telemetry is for: see `Audience`.
 
+-- `started` is the run's `start_order`, which is its start unless the clock had stepped back.
 -- `cursor` is a byte offset in the journal. `seq`, `traces` and `logs` are the last record counted, traced and logged.
 CREATE TABLE runs (
     id TEXT PRIMARY KEY, task TEXT NOT NULL, started INTEGER NOT NULL, touched INTEGER NOT NULL, live INTEGER NOT NULL,

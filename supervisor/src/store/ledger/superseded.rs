@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 pub struct SuccessfulRun {
+    id: RunId,
     project: PathBuf,
     started_at: Timestamp,
     ended_at: Option<Timestamp>,
@@ -26,7 +27,7 @@ pub fn project(run: &RunReport) -> &PathBuf {
 impl From<&RunReport> for SuccessfulRun {
     fn from(run: &RunReport) -> Self {
         let RunReport { started_at, ended_at, .. } = *run;
-        Self { project: project(run).clone(), started_at, ended_at, follows: run.follows.clone() }
+        Self { id: run.id.clone(), project: project(run).clone(), started_at, ended_at, follows: run.follows.clone() }
     }
 }
 
@@ -46,7 +47,10 @@ fn followed_runs(database: &Connection, successes: &[SuccessfulRun]) -> Result<B
 
 pub fn resolve(database: &Connection, task: &str, successes: &[SuccessfulRun]) -> Result<()> {
     let followed = followed_runs(database, successes)?;
-    let query = "SELECT incidents.id, kind, opened, report FROM incidents CROSS JOIN runs ON runs.id = run
+    let mut order_of = database.prepare_cached("SELECT coalesce(max(started), 0) FROM runs WHERE id = ?")?;
+    let orders = successes.iter().map(|success| order_of.query_row([success.id.as_str()], |row| row.get(0)));
+    let orders: Vec<i64> = orders.collect::<Result<_, _>>()?;
+    let query = "SELECT incidents.id, kind, opened, started, report FROM incidents CROSS JOIN runs ON runs.id = run
         WHERE state != 'resolved' AND incidents.task = ? AND NOT live";
     let mut query = database.prepare_cached(query)?;
     let mut rows = query.query([task])?;
@@ -55,11 +59,16 @@ pub fn resolve(database: &Connection, task: &str, successes: &[SuccessfulRun]) -
         let run: RunReport = json(row, "report")?;
         let kind: IncidentKind = parsed(row, "kind")?;
         let opened_at = time(row, "opened")?;
-        let is_later_in_project = |success: &SuccessfulRun| {
-            opened_at < success.started_at && run.ended_at <= success.ended_at && success.project == *project(&run)
+        let run_order: i64 = row.get("started")?;
+        let is_later_in_project = |(success, order): (&SuccessfulRun, &i64)| {
+            let is_later = opened_at < success.started_at && run.ended_at <= success.ended_at;
+            let has_clock_stepped_back = success.started_at < run.started_at;
+            run_order < *order && (is_later || has_clock_stepped_back) && success.project == *project(&run)
         };
         // Another run's success says nothing about a draft or a change that a person has yet to judge.
-        if followed.contains(run.id.as_str()) || !kind.needs_approval() && successes.iter().any(is_later_in_project) {
+        if followed.contains(run.id.as_str())
+            || !kind.needs_approval() && successes.iter().zip(&orders).any(is_later_in_project)
+        {
             superseded.push(row.get("id")?);
         }
     }
