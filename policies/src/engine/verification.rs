@@ -214,6 +214,8 @@ impl Engine {
 
     /// A new prompt outdates a running verification, and the agent's changes must not pass for the verification's own.
     pub(super) fn on_turn_started(&mut self) {
+        self.verification.is_turn_over = false;
+        self.verification.expects_own_changes = false;
         if matches!(self.phase, Phase::FollowUp(Attempt::Live, FollowUp::Verifying)) {
             self.enter(Phase::Running);
         }
