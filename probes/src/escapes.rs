@@ -18,6 +18,11 @@ pub fn strip(output: &[u8]) -> Cow<'_, [u8]> {
     CONTROL.replace_all(output, b"")
 }
 
+/// Where the escape sequences are. Other control characters, such as a carriage return, still part words.
+pub fn sequences(output: &[u8]) -> impl Iterator<Item = std::ops::Range<usize>> {
+    CONTROL.find_iter(output).filter(|found| found.as_bytes()[0] == 0x1b).map(|found| found.range())
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

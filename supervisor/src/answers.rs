@@ -5,13 +5,13 @@
 use crate::checkpoint::revert;
 use crate::ipc::control::{self, LONGEST_TEXT, Request};
 use crate::store::home::{Folder, Home, lock_file, open_private};
-use crate::store::journal;
 use crate::store::launch::Launch;
 use crate::store::ledger::Ledger;
+use crate::store::{journal, policy_secrets, secrets};
 use anyhow::{Context, Result, bail, ensure};
 use loopwarden_model::{Answer, CauseKind, Entry, Mode, Observation, Outcome, Review, RunReport, SensitiveText};
 use loopwarden_policies::feedback;
-use loopwarden_probes::{excerpts, processes};
+use loopwarden_probes::{excerpts, processes, redact};
 use std::io::Write;
 use std::process::Stdio;
 
@@ -61,6 +61,7 @@ pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -
     let _lock = lock_file(&ledger.home.path(Folder::Runs, &id).join("answer.lock"))?;
     ledger.catch_up()?;
     let (run, home) = (ledger.find(id.as_str())?, ledger.home.clone());
+    policy_secrets::register_stored(&home, Some(&id), &secrets::variable);
     let newest = || {
         run.incidents
             .iter()
@@ -90,7 +91,9 @@ pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -
         .map(|_| format!("run {id} has the failure"))?,
         PersonAction::Fail(log) => {
             let again = start_again(&home, &run, feedback::after_outside_failure(log).original())?;
-            append(&home, &run, Observation::FailureReported { log: log.clone() }).map(|()| again)?
+            // The log was redacted before the run's own secrets were known.
+            let log = SensitiveText::new(log.original().to_owned(), redact::text(log.redacted()));
+            append(&home, &run, Observation::FailureReported { log }).map(|()| again)?
         }
         PersonAction::Retry(_) if run.is_live() && run.attempt_started_at.is_some() => {
             bail!("run {id} is still at work")

@@ -34,6 +34,7 @@ mod replay;
 mod retention;
 mod rounds;
 mod scope;
+mod secrets;
 mod shims;
 mod siblings;
 mod stalls;

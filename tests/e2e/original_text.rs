@@ -25,7 +25,7 @@ fn a_retry_runs_the_same_verification_command() {
 #[test]
 fn a_run_starts_again_with_its_very_arguments() {
     for argument in
-        ["'Add a --token flag to the CLI'", "--password=hunter2", "'say [redacted]'", r#""$(printf 'caf\351')""#]
+        ["'Log in with --token hunter2'", "--password=hunter2", "'say [redacted]'", r#""$(printf 'caf\351')""#]
     {
         let sandbox = Sandbox::new();
         sandbox.install("agent", "#!/bin/sh\nprintf '%s\\n' \"$1\" >>seen; exit 1");

@@ -24,7 +24,11 @@ const PARSERS: [(&str, &[&str], Feed); 14] = [
     ("policy", sources!("policies/src/settings/schema", "policies/src/settings/layers"), policy),
     ("values", sources!("policies/src/settings/units", "policies/src/settings/notify"), values),
     ("steps", sources!("probes/src/steps/format", "probes/src/steps/recording", "model/src/spend"), recorded_steps),
-    ("output", sources!("probes/src/redact/mod", "probes/src/escapes", "probes/src/steps/mask"), output),
+    (
+        "output",
+        sources!("probes/src/redact/tests", "probes/src/redact/shapes", "probes/src/escapes", "probes/src/steps/mask"),
+        output,
+    ),
     ("screen", sources!("probes/src/screen", "probes/src/agents/claude", "probes/src/agents/codex"), screen),
     ("request", sources!("probes/src/wire/request"), request),
     ("reply", sources!("probes/src/wire/reply"), reply),

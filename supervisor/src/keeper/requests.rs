@@ -10,6 +10,7 @@ use crate::os::signals::ReceivedSignal;
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{AgentId, Answer, Observation, Process, SensitiveText};
 use loopwarden_probes::excerpts::sensitive;
+use loopwarden_probes::redact;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -22,8 +23,9 @@ pub fn observation_of(request: &Request, by: Option<Process>) -> Option<Observat
         Request::Answer { incident, answer, by } => {
             Observation::Answered { incident: incident.clone(), answer: answer.with_text(sensitive), by: by.clone() }
         }
+        // The sender redacted the log without the variables of this run.
         Request::Fail { log, original } => Observation::FailureReported {
-            log: SensitiveText::new(original.as_ref().unwrap_or(log).clone(), log.clone()),
+            log: SensitiveText::new(original.as_ref().unwrap_or(log).clone(), redact::text(log)),
         },
         Request::Attach | Request::Send { .. } => return None,
     })

@@ -7,7 +7,7 @@ use crate::store::ledger::outbox::{ChannelKey, ChannelOwner};
 use crate::store::recorder::Recorder;
 use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
-use loopwarden_policies::{Notifier, Policy};
+use loopwarden_policies::{Address, Notifier, Policy};
 use loopwarden_probes::files;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -99,6 +99,10 @@ impl ChannelRegistry {
         let mut channels = read_run_channels(home, run, policy);
         for (channel, credentials) in channels.iter_mut().zip(from_run) {
             if let Some(credentials) = credentials {
+                // The policy came redacted, and notifiers are compared as they were written.
+                if let (Some(Address::Plain(written)), Some(url)) = (&mut channel.notifier.url, &credentials.url) {
+                    written.clone_from(url);
+                }
                 channel.credentials = Ok(credentials);
             }
         }
@@ -185,5 +189,30 @@ impl ChannelRegistry {
         let mut of_serve = lock(&self.0).serve.clone().unwrap_or_default();
         of_serve.retain(|candidate| !channels.iter().any(|channel| channel.has_same_destination(candidate)));
         [channels, of_serve].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_notifier_from_a_redacted_policy_equals_the_same_notifier_as_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home { state: folder.path().to_owned() };
+        let policy = |path: &str| {
+            let stored =
+                serde_json::json!({ "notify": [{ "kind": "ntfy", "url": format!("https://ntfy.example/{path}") }] });
+            loopwarden_policies::Loaded::from_json("", &stored).unwrap().policy
+        };
+        let written = policy("topic").notify.0.remove(0);
+        let registry = ChannelRegistry::default();
+        registry.register(
+            &home,
+            &RunId::from_random(1),
+            &policy("[redacted]"),
+            vec![Credentials::reveal(&written).ok()],
+        );
+        assert_eq!(registry.matching(|channel| channel.notifier == written).len(), 1);
     }
 }

@@ -7,6 +7,7 @@ mod journal_sync;
 pub mod launch;
 pub mod ledger;
 pub mod output_log;
+pub mod policy_secrets;
 pub mod recorder;
 pub mod secrets;
 mod start_order;

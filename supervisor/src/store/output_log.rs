@@ -15,11 +15,7 @@ const MAX_PENDING: usize = 8 << 20;
 const BATCH_DELAY: Duration = Duration::from_millis(50);
 /// In a flood most bytes are lost anyway, so the log writes less often and leaves the CPU to the agent.
 const FLOOD_BATCH_DELAY: Duration = Duration::from_millis(500);
-/// An unfinished line is held back up to this size, so that a secret is not split before redaction.
-const LONGEST_HELD_LINE: usize = 16 << 10;
-/// A private key spans many lines, and is held back in the same way.
-const KEY_START: &[u8] = b"-----BEGIN ";
-const KEY_END: &[u8] = b"-----END ";
+/// The end of an unfinished line is held back this long, so that a secret is not split before redaction.
 const LONGEST_HOLD: Duration = Duration::from_secs(3);
 
 /// The older and the newer half of the log.
@@ -107,6 +103,7 @@ impl OutputLog {
 
     pub fn write_until_closed(&self, run_folder: &Path, size: u64) {
         let mut held = Vec::new();
+        let mut stream = redact::Stream::default();
         let mut delay = BATCH_DELAY;
         let mut last_output = Instant::now();
         loop {
@@ -127,8 +124,11 @@ impl OutputLog {
             }
             let more_may_follow = !closed && last_output.elapsed() < LONGEST_HOLD;
             held.append(&mut bytes.into());
-            let rest = held.split_off(held.len() - if more_may_follow { unfinished(&held) } else { 0 });
-            let _ = append(run_folder, &redact::bytes(&std::mem::replace(&mut held, rest)), size / 2);
+            let ready = held.len() - if more_may_follow { unfinished(&held) } else { 0 };
+            if ready > 0 {
+                let _ = append(run_folder, &stream.redact(&held, ready), size / 2);
+                held = held.split_off(ready);
+            }
             if closed {
                 return;
             }
@@ -136,14 +136,9 @@ impl OutputLog {
     }
 }
 
-/// How many of the last bytes belong to a line or a key that has yet to end.
+/// How many of the last bytes may be the start of a secret, since their line has yet to end.
 fn unfinished(bytes: &[u8]) -> usize {
-    let since = |mark: &[u8]| {
-        Some(bytes.windows(mark.len()).rev().take(LONGEST_HELD_LINE).position(|part| part == mark)? + mark.len())
-    };
-    let line = since(b"\n").map(|length| length - 1).or((bytes.len() < LONGEST_HELD_LINE).then_some(bytes.len()));
-    let has_ended = |key: &usize| since(KEY_END).is_some_and(|end| end < *key && Some(end) > line);
-    since(KEY_START).filter(|key| !has_ended(key)).max(line).unwrap_or(0)
+    bytes.iter().rev().take(redact::LONGEST_SECRET).take_while(|byte| **byte != b'\n').count()
 }
 
 fn append(run_folder: &Path, mut bytes: &[u8], half: u64) -> io::Result<()> {
@@ -161,20 +156,4 @@ fn append(run_folder: &Path, mut bytes: &[u8], half: u64) -> io::Result<()> {
         bytes = rest;
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_key_is_held_back_only_until_its_last_line() {
-        for (written, held) in [
-            ("one\n", "tw"),
-            ("one\n", "-----BEGIN K-----\nAAAA\n"),
-            ("one\n", "-----BEGIN K-----\nAAAA\n-----END K"),
-            ("-----BEGIN K-----\nAAAA\n-----END K-----\nnext\n", ""),
-            ("-----BEGIN K-----\nAAAA\n-----END K-----\n", "-----BEGIN K-----\n"),
-        ] {
-            assert_eq!(super::unfinished([written, held].concat().as_bytes()), held.len(), "{held}");
-        }
-    }
 }

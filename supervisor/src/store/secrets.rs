@@ -10,8 +10,12 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// `key` is the policy key, for error messages.
+/// `key` is the policy key, for error messages. This process redacts the value from now on.
 pub fn reveal(key: &str, secret: &Secret) -> Result<String> {
+    read(key, secret).inspect(|value| loopwarden_probes::redact::add_secret(value))
+}
+
+fn read(key: &str, secret: &Secret) -> Result<String> {
     match secret {
         Secret::Variable(name) => {
             variable(name).with_context(|| format!("`{key}` names the variable {name}, which is not set"))

@@ -9,11 +9,11 @@ use crate::store::launch::Launch;
 use crate::store::ledger::Ledger;
 use crate::store::recorder::Recorder;
 use crate::store::task_lock::TaskLock;
-use crate::store::{journal, secrets};
+use crate::store::{journal, policy_secrets, secrets};
 use crate::{export, os, recovery};
 use anyhow::{Context, Result, ensure};
 use loopwarden_model::{Export, JOURNAL_FORMAT, Mode, Opening, RunId, RunReport, StoredPath, default_label};
-use loopwarden_policies::{MatchContext, Policy};
+use loopwarden_policies::{Loaded, MatchContext, Policy};
 use loopwarden_probes::processes::{self, Entry};
 use loopwarden_probes::{agents, orchestrator, redact, worktree};
 use loopwarden_telemetry::otlp::{self, Target};
@@ -36,6 +36,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let session =
         orchestrator::session(&variable).filter(|_| parent.is_none() && !is_part_of_a_run && options.firing.is_none());
     let loaded = options.policy(MatchContext { directory: &directory, variable: &variable }, session.as_ref())?;
+    register_secrets(&loaded, &directory, home.as_ref().ok(), parent.as_ref(), &variable);
     separate_from_caller(&options)?;
     let artifacts = options.artifacts.as_deref().map(artifacts_folder).transpose()?;
     ensure!(
@@ -85,7 +86,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         ),
         follows: options.again.as_ref().map(|again| again.run.clone()),
         variants: loaded.variants.clone(),
-        policy: redact::json(launch.policy.clone()),
+        policy: policy_secrets::redacted(&launch.policy),
         policy_name: loaded.name,
     };
     home.iter().for_each(recovery::close_and_notify);
@@ -126,6 +127,19 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         otlp,
         connections: keeper::Connections::default(),
     })
+}
+
+fn register_secrets(
+    loaded: &Loaded,
+    directory: &Path,
+    home: Option<&Home>,
+    parent: Option<&RunId>,
+    variable: &dyn Fn(&str) -> Option<String>,
+) {
+    policy_secrets::register(&loaded.to_json(), directory, variable);
+    if let Some(home) = home {
+        policy_secrets::register_stored(home, parent, variable);
+    }
 }
 
 /// `around` is the run that this run was started in.
