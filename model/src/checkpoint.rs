@@ -41,10 +41,29 @@ pub enum Omission {
     Credential,
     #[strum(to_string = "matches checkpoint.leave_out")]
     Policy,
-    #[strum(to_string = "a repository of its own")]
+    #[strum(to_string = "another worktree, or a repository that cannot be read")]
     NestedRepository,
     #[strum(to_string = "not a readable file")]
     Unreadable,
+    #[strum(to_string = "it kept changing while it was read")]
+    Changing,
+    #[strum(to_string = "git or a clean filter refused it")]
+    Refused,
+    #[strum(to_string = "git ran out of time")]
+    TooSlow,
+    #[strum(to_string = "rewritten so often that not every version is saved")]
+    RewrittenOften,
+    #[strum(to_string = "the run's checkpoints have reached their size limit")]
+    RunLimit,
+    #[strum(to_string = "too little free disk space")]
+    DiskFull,
+}
+
+impl Omission {
+    /// Whether work goes unsaved that policy would have saved, for a reason that will not pass by itself.
+    pub fn needs_attention(self) -> bool {
+        matches!(self, Self::Refused | Self::TooSlow | Self::RunLimit | Self::DiskFull)
+    }
 }
 
 /// A commit that a run made.

@@ -18,18 +18,28 @@ const REDIRECTIONS: [&str; 6] =
 pub struct Status {
     /// `None` on a branch with no commit yet.
     pub head: Option<String>,
+    /// `None` if HEAD is detached.
+    pub branch: Option<String>,
     pub changes: Vec<Change>,
 }
+
+/// A file's mode and object id.
+pub type Version = (String, String);
 
 pub struct Change {
     /// Relative to the top of the worktree.
     pub path: PathBuf,
     pub kind: ChangeKind,
+    /// The version in HEAD. `None` for a new or an untracked file.
+    pub committed: Option<Version>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChangeKind {
     Tracked,
+    /// Changed in the index, and the same in the worktree.
+    Staged,
+    Unmerged,
     /// In the index, and gone from the worktree.
     Missing,
     /// Taken out of the index; if the file is still there, it is listed again as untracked.
@@ -71,10 +81,15 @@ pub fn git(directory: &Path) -> Command {
 }
 
 pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
+    status_with(worktree, &[], &[], deadline)
+}
+
+/// `settings` are for `git -c`, and `options` for `git status`.
+pub fn status_with(worktree: &Path, settings: &[String], options: &[&str], deadline: Instant) -> Result<Status> {
     let mut git = git(worktree);
     // One thread, so that the time taken bounds the processor time used.
     git.args(["-c", "core.preloadIndex=false"]);
-    git.args([
+    git.args(settings.iter().flat_map(|setting| ["-c", setting])).args([
         "status",
         "--porcelain=v2",
         "-z",
@@ -84,7 +99,7 @@ pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
         "--untracked-files=all",
     ]);
     let mut status = Status::default();
-    for line in command::output(&mut git, b"", deadline)?.split(|byte| *byte == 0) {
+    for line in command::output(git.args(options), b"", deadline)?.split(|byte| *byte == 0) {
         let (fields_before_path, kind) = match line {
             [b'?', ..] => (1, ChangeKind::Untracked),
             [b'1', _, _, _, _, b'S', _, modified, untracked, ..] if [*modified, *untracked] != *b".." => {
@@ -92,17 +107,25 @@ pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
             }
             [b'1', _, _, b'D', ..] => (8, ChangeKind::Missing),
             [b'1', _, b'D', ..] => (8, ChangeKind::Unstaged),
+            [b'1', _, _, b'.', ..] => (8, ChangeKind::Staged),
             [b'1', ..] => (8, ChangeKind::Tracked),
-            [b'u', ..] => (10, ChangeKind::Tracked),
+            [b'u', ..] => (10, ChangeKind::Unmerged),
             _ => {
                 if let Some(head) = line.strip_prefix(b"# branch.oid ").filter(|head| *head != b"(initial)") {
                     status.head = Some(String::from_utf8_lossy(head).into_owned());
+                } else if let Some(name) = line.strip_prefix(b"# branch.head ").filter(|name| *name != b"(detached)") {
+                    status.branch = Some(String::from_utf8_lossy(name).into_owned());
                 }
                 continue;
             }
         };
-        let path = line.splitn(fields_before_path + 1, |byte| *byte == b' ').last().unwrap_or_default();
-        status.changes.push(Change { path: OsStr::from_bytes(path).into(), kind });
+        let mut fields: Vec<_> = line.splitn(fields_before_path + 1, |byte| *byte == b' ').collect();
+        let path = OsStr::from_bytes(fields.pop().unwrap_or_default()).into();
+        // In a conflict, HEAD's version is the second of three.
+        let (mode, id) = if kind == ChangeKind::Unmerged { (4, 8) } else { (3, 6) };
+        let field = |index: usize| fields.get(index).map(|field| String::from_utf8_lossy(field).into_owned());
+        let committed = field(mode).filter(|mode| mode != "000000").zip(field(id));
+        status.changes.push(Change { path, kind, committed });
     }
     Ok(status)
 }

@@ -189,7 +189,12 @@ fn start_again(home: &Home, run: &RunReport, message: &str) -> Result<String> {
     if let Some((checkpoint, repository)) =
         run.checkpoints.last().zip(run.repository.as_ref()).filter(|(saved, _)| !saved.worktree.exists())
     {
-        crate::checkpoint::restore::restore(repository, &checkpoint.commit, &checkpoint.worktree)?;
+        crate::checkpoint::restore::restore_on_branch(
+            repository,
+            &checkpoint.commit,
+            &checkpoint.worktree,
+            run.branch.as_deref(),
+        )?;
     }
     ensure!(run.directory.is_dir(), "{} is gone, and no checkpoint brings it back", run.directory.display());
     let mut file = tempfile::NamedTempFile::new_in(home.path(Folder::Runs, &run.id))?;

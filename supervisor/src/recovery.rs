@@ -92,6 +92,7 @@ fn close(home: &Home, id: &RunId) -> Result<()> {
     let mut observations = vec![Observation::RunLost];
     if let Some(mut checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, run.last_checkpoint.take())
     {
+        observations.extend(checkpointer.find_unrecorded());
         observations.extend(checkpointer.save(SaveTrigger::Routine));
     }
     observations.extend(leftovers(&run).iter().map(|entry| {

@@ -84,13 +84,13 @@ fn it_works_mid_rebase_and_runs_no_hook() {
 fn ignored_large_and_secret_files_are_left_out_and_listed() {
     let sandbox = Sandbox::with_repository();
     let agent = "echo '*.log' >.gitignore; echo x >build.log; echo KEY=1 >.env; mkdir keys; echo x >keys/id_rsa; echo x >.env.example
-        head -c 10485761 /dev/zero >big.bin; git init -q nested; mkfifo pipe; echo x >'odd
+        head -c 10485761 /dev/zero >big.bin; git worktree add -q linked; mkfifo pipe; echo x >'odd
 name'";
     sandbox.run("", agent);
     assert_eq!(saved_files(&sandbox), r".env.example .gitignore odd\nname tracked.txt");
     let mut left_out = column(&sandbox.report()["left_out"], "path");
     left_out.sort_by_key(ToString::to_string);
-    assert_eq!(left_out, [".env", "big.bin", "keys/id_rsa", "nested/"]);
+    assert_eq!(left_out, [".env", "big.bin", "keys/id_rsa", "linked/"]);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 mod admission;
 mod budgets;
+mod checkpoint_limits;
 mod checkpoints;
 mod costs;
 mod daemon;
@@ -31,6 +32,7 @@ mod otlp;
 mod policy;
 mod record;
 mod replay;
+mod restoring;
 mod retention;
 mod rounds;
 mod scope;

@@ -57,6 +57,27 @@ fn a_checkpoint_goes_only_when_its_work_is_somewhere_else() {
         let pruned = sandbox.json(PRUNE);
         let left = [tasks(&sandbox).len(), sandbox.sh("git for-each-ref refs/loopwarden").lines().count()];
         assert_eq!(left, [usize::from(is_kept); 2], "{agent}; {afterwards}: {pruned}");
+        assert_eq!(sandbox.sh("git for-each-ref refs/loopwarden-history").is_empty(), !is_kept);
+    }
+}
+
+#[test]
+fn a_discarded_draft_is_kept_whatever_later_checkpoints_saw() {
+    let next = r#"next() { until test "$(git show refs/loopwarden/$LOOPWARDEN_RUN:tracked.txt 2>&-)" = "$1" &&
+        git rev-parse -q --verify refs/loopwarden/$LOOPWARDEN_RUN >/dev/null; do sleep 0.05; done; }"#;
+    for afterwards in [
+        // `git checkout` deletes a file, makes it empty, and then fills it.
+        "rm tracked.txt; next; git checkout -q .",
+        ": >tracked.txt; next; git checkout -q .",
+        "git checkout -q .; next two; echo other >tracked.txt; next other; commit other -a",
+        "git reset -q --hard HEAD^",
+        // The same reset, seen between its two steps.
+        "echo one >tracked.txt; next one; git reset -q --hard HEAD^",
+    ] {
+        let sandbox = Sandbox::with_repository();
+        sandbox.sh("echo two >tracked.txt; commit two -a; git tag two; echo draft >tracked.txt");
+        sandbox.run("--set checkpoint.every=100ms", &format!("{next}; next draft; {afterwards}"));
+        assert_has(&sandbox.json(PRUNE)["kept"][0]["reason"], "only copy of tracked.txt");
     }
 }
 

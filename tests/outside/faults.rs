@@ -80,6 +80,30 @@ fn a_full_disk_costs_the_record_and_not_the_run() {
 }
 
 #[test]
+fn checkpoints_stop_short_of_a_full_disk() {
+    let saved =
+        "until git show refs/loopwarden/$LOOPWARDEN_RUN:tracked.txt 2>&- | grep -qx $round; do sleep 0.02; done";
+    for (mount, files, afterwards) in [
+        ("size=24m", "head -c 2M /dev/urandom >data$round; rm -f data$((round - 1))", "head -c 4M /dev/zero >more"),
+        ("nr_inodes=1500", "for n in $(seq 100); do echo $round $n >small$n; done", "touch $(seq 100)"),
+    ] {
+        let sandbox = Sandbox::lasting(std::time::Duration::from_mins(1));
+        let rounds =
+            format!("for round in $(seq 14); do {files}; echo $round >tracked.txt; {saved}; done; {afterwards}");
+        sandbox.write("../agent.sh", rounds);
+        let script = format!(
+            "mkdir disk; mount -t tmpfs -o {mount} tmpfs disk; cd disk; {}
+            loopwarden run --set checkpoint.every=50ms -- sh -e ../../agent.sh
+            git fsck --unreachable; find .git -name 'tmp_*'",
+            Sandbox::FIRST_COMMIT
+        );
+        let output = sandbox.as_root("unshare").args(["--mount", "sh", "-ec", &script]).output().unwrap();
+        assert!(output.status.success() && output.stdout.is_empty(), "{mount}: {output:?}");
+        assert_has(text(&output.stderr), "too little free disk space");
+    }
+}
+
+#[test]
 fn setuid_programs_debuggers_and_sanitizers_work_inside_a_run() {
     let sandbox = Sandbox::unprivileged();
     let setup = "cp /usr/bin/id ../bin/root-id; chmod u+s ../bin/root-id

@@ -13,6 +13,8 @@ pub enum Topic {
     Silence(Option<AgentId>),
     Check(usize),
     Checkpoint,
+    /// Checkpoints are being saved without some of the work.
+    LeftOut,
     BudgetWarning,
     Unmetered,
     Unpriced,

@@ -63,6 +63,13 @@ impl Engine {
             Observation::HealthChecked { check, result, reason } => self.judge_check(*check, *result, reason),
             Observation::ResourcesMeasured(reading) => self.judge_resources(reading),
             Observation::CheckpointSaved(_) => self.resolve(&Topic::Checkpoint),
+            Observation::FilesLeftOut { files, .. } => match files.iter().find(|file| file.reason.needs_attention()) {
+                Some(file) => {
+                    let summary = format!("the checkpoint leaves out {}: {}", file.path, file.reason);
+                    self.open_lasting(Topic::LeftOut, IncidentKind::Checkpoint, summary);
+                }
+                None => self.resolve(&Topic::LeftOut),
+            },
             Observation::CheckpointFailed { reason } => {
                 let summary = format!("no checkpoint was saved: {reason}");
                 self.open_lasting(Topic::Checkpoint, IncidentKind::Checkpoint, summary);
@@ -146,7 +153,6 @@ impl Engine {
             Observation::ApiFailed { trouble: None, .. }
             | Observation::BaselineTaken(_)
             | Observation::BranchRead { .. }
-            | Observation::FilesLeftOut { .. }
             | Observation::HeadRead { .. }
             | Observation::MessageSent { problem: None, .. }
             | Observation::NoteTaken { is_new: false, .. }

@@ -250,11 +250,11 @@ pub struct CheckpointSettings {
     pub enabled: bool,
     /// How often to save while the run lives. With "off", only on TERM or HUP and at the end.
     pub every: Limit,
-    /// Give up on one checkpoint after this long.
+    /// The time for one checkpoint. Files that have not been read by then are left out.
     pub timeout: Period,
-    /// Untracked files above this size are left out.
+    /// Untracked files above this size are left out. The limits on the size of checkpoints grow with it.
     pub max_file_size: Size,
-    /// Untracked files to leave out besides those named like credentials, as globs on the path or the name.
+    /// New files to leave out besides those named like credentials, as globs on the path or the name.
     pub leave_out: Globs,
 }
 

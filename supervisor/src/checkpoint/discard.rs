@@ -1,73 +1,166 @@
 //! Deletes a run's checkpoints, once all the work in them can be found somewhere else.
 
-use super::restore::{Difference, current_versions, differences};
+use super::history;
+use super::manifest::Stored;
+use super::restore::{Difference, current_versions};
 use super::scratch_index::{ScratchIndex, path_list};
 use anyhow::{Result, bail, ensure};
-use loopwarden_model::RunReport;
-use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use loopwarden_model::{Repository, RunReport};
+use loopwarden_probes::worktree;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 const TIME_LIMIT: Duration = Duration::from_mins(2);
 const HISTORY: [&str; 3] = ["--branches", "--tags", "--remotes"];
 
-/// The run's checkpoint ref. `None` if the ref or its repository is gone, since there is then nothing to lose.
-fn checkpoint_ref(run: &RunReport) -> Result<Option<(ScratchIndex<'_>, &str)>> {
+/// A saved version of a file that is neither in a worktree nor committed.
+pub struct OnlyCopy {
+    pub commit: String,
+    pub path: PathBuf,
+}
+
+/// `None` if the repository is gone, since there is then nothing to lose.
+fn open(run: &RunReport) -> Result<Option<ScratchIndex<'_>>> {
     let repository = run.repository.as_ref().filter(|repository| repository.common_dir.exists());
-    let Some((repository, reference)) = repository.zip(run.checkpoint.as_deref()) else { return Ok(None) };
-    let index = ScratchIndex::new(repository, Instant::now() + TIME_LIMIT)?;
-    Ok((!index.in_store(&["for-each-ref", reference], b"")?.is_empty()).then_some((index, reference)))
+    let index = repository.map(|repository| ScratchIndex::new(repository, Instant::now() + TIME_LIMIT)).transpose();
+    // A repository that we cannot write to has no refs of a run that recorded no checkpoint.
+    if run.checkpoint.is_none() { Ok(index.unwrap_or_default()) } else { index }
+}
+
+/// The checkpoints' commits, oldest first.
+fn commits(index: &ScratchIndex<'_>, run: &RunReport) -> Result<Vec<String>> {
+    let commits = history::commits(index, &run.id);
+    if run.checkpoint.is_none() { Ok(commits.unwrap_or_default()) } else { commits }
 }
 
 pub fn remove_ref(run: &RunReport) -> Result<()> {
-    let Some((index, reference)) = checkpoint_ref(run)? else { return Ok(()) };
-    index.in_store(&["update-ref", "-d", reference], b"").map(drop)
-}
-
-/// Fails if a checkpoint has the only copy of some work. A version that was later edited does not count;
-/// a version that was later discarded does.
-pub fn ensure_copied(run: &RunReport) -> Result<()> {
-    let Some((index, reference)) = checkpoint_ref(run)? else { return Ok(()) };
-    let lines = |arguments: &[&str]| -> Result<Vec<String>> {
-        Ok(String::from_utf8_lossy(&index.in_store(arguments, b"")?).lines().map(str::to_owned).collect())
-    };
-    let mut commits = lines(&["rev-list", "--walk-reflogs", reference, "--"])?;
-    commits.insert(0, reference.to_owned());
-    let mut newest = BTreeMap::new();
-    for commit in commits.iter().rev() {
-        newest.extend(differences(&index, commit)?.into_iter().map(|change| (change.path.clone(), (commit, change))));
+    let Some(index) = open(run)? else { return Ok(()) };
+    if !commits(&index, run)?.is_empty() {
+        let deletions = format!("delete {}\ndelete {}\n", history::newest_ref(&run.id), history::history_ref(&run.id));
+        index.in_store(&["update-ref", "--stdin"], deletions.as_bytes())?;
     }
-    let mut at_risk = Vec::new();
-    for (commit, change) in newest.into_values().filter(|(_, change)| change.saved.is_some()) {
-        let is_final = commit == reference;
-        if is_final || version_in(&index, reference, &change) == change.before.as_ref().map(|(_, id)| id.clone()) {
-            at_risk.push(change);
-        }
-    }
-    let worktrees: HashSet<_> =
-        run.checkpoints.iter().map(|saved| &*saved.worktree).filter(|path| path.join(".git").exists()).collect();
-    let mut heads = Vec::new();
-    for worktree in worktrees {
-        index.clear();
-        let present = current_versions(&index, worktree, &at_risk)?;
-        at_risk.retain(|change| present.get(&change.path) != change.saved.as_ref());
-        let head = index.in_worktree(worktree, &["rev-parse", "--revs-only", "HEAD"], b"")?;
-        heads.extend(String::from_utf8_lossy(&head).lines().map(str::to_owned));
-    }
-    let history: Vec<&str> = HISTORY.into_iter().chain(heads.iter().map(String::as_str)).collect();
-    let committed = committed_versions(&index, &history, at_risk.iter().map(|change| &change.path))?;
-    let is_only_copy = |change: &&Difference| change.saved.as_ref().is_some_and(|(_, id)| !committed.contains(id));
-    if let Some(change) = at_risk.iter().find(is_only_copy) {
-        bail!("{reference} has the only copy of {}", change.path.display());
-    }
-    let unreachable =
-        lines(&[&["rev-list", "-1", &format!("{reference}^@"), "--not"], &history[..], &["--"]].concat())?;
-    ensure!(unreachable.is_empty(), "{reference} is the only ref that reaches commit {}", unreachable.concat());
     Ok(())
 }
 
-fn version_in(index: &ScratchIndex<'_>, commit: &str, change: &Difference) -> Option<String> {
-    index.object(&["rev-parse", "--verify", "-q", &format!("{commit}:{}", change.path.display())]).ok()
+/// Fails if a checkpoint has the only copy of some work.
+pub fn ensure_copied(run: &RunReport) -> Result<()> {
+    let reference = history::newest_ref(&run.id);
+    if let Some(OnlyCopy { path, .. }) = only_copies(run)?.first() {
+        bail!("{reference} has the only copy of {}", path.display());
+    }
+    let Some(index) = open(run)? else { return Ok(()) };
+    let Some(newest) = commits(&index, run)?.pop() else { return Ok(()) };
+    let heads: Vec<_> = worktrees(run).into_iter().filter_map(|top| head(&index, top)).collect();
+    let heads: Vec<_> = heads.iter().map(String::as_str).collect();
+    let parent = format!("{newest}^@");
+    let unreachable = index.object(&[&["rev-list", "-1", &parent, "--not"], &HISTORY[..], &heads, &["--"]].concat())?;
+    ensure!(unreachable.is_empty(), "{reference} is the only ref that reaches commit {unreachable}");
+    Ok(())
+}
+
+/// A version that was later edited does not count; a version that was later discarded does.
+pub fn only_copies(run: &RunReport) -> Result<Vec<OnlyCopy>> {
+    let (Some(index), Some(repository)) = (open(run)?, &run.repository) else { return Ok(Vec::new()) };
+    let checkpoints: Vec<_> =
+        commits(&index, run)?.iter().map(|commit| Stored::read(&index, commit)).collect::<Result<_>>()?;
+    let nested = checkpoints.iter().flat_map(|checkpoint| &checkpoint.manifest.nested);
+    let mut repositories: BTreeMap<&Path, &Repository> =
+        nested.map(|nested| (&*nested.folder, &nested.repository)).collect();
+    repositories.insert(Path::new(""), repository);
+    let mut found = Vec::new();
+    for (folder, repository) in repositories {
+        let tops = worktrees(run).into_iter().map(|top| top.join(folder).components().collect::<PathBuf>());
+        let tops: Vec<_> =
+            tops.filter(|top| worktree::discover(top).is_some_and(|found| *found.worktree == **top)).collect();
+        // `None` for a nested repository that has been deleted.
+        let store = ScratchIndex::new(repository, Instant::now() + TIME_LIMIT).ok();
+        let heads: Vec<_> = tops.iter().filter_map(|top| head(&index, top)).collect();
+        let mut at_risk = unedited_versions(&checkpoints, folder, store.as_ref(), heads.first());
+        for top in &tops {
+            index.clear();
+            let files: Vec<_> = at_risk.iter().map(|(_, file)| file.clone()).collect();
+            let present = current_versions(&index, top, &files)?;
+            at_risk.retain(|(_, file)| present.get(&file.path) != file.saved.as_ref());
+        }
+        if let Some(store) = &store {
+            let history: Vec<&str> = HISTORY.into_iter().chain(heads.iter().map(String::as_str)).collect();
+            let committed = committed_versions(store, &history, at_risk.iter().map(|(_, file)| &file.path))?;
+            at_risk.retain(|(_, file)| file.saved.as_ref().is_some_and(|(_, id)| !committed.contains(id)));
+        }
+        found.extend(
+            at_risk
+                .into_iter()
+                .map(|(commit, file)| OnlyCopy { commit: commit.to_owned(), path: folder.join(file.path) }),
+        );
+    }
+    Ok(found)
+}
+
+fn worktrees(run: &RunReport) -> BTreeSet<&Path> {
+    let saved = run.checkpoints.iter().map(|saved| &*saved.worktree);
+    saved.chain(run.repository.iter().map(|repository| &*repository.worktree)).collect()
+}
+
+fn head(index: &ScratchIndex<'_>, top: &Path) -> Option<String> {
+    let head = index.in_worktree(top, &["rev-parse", "--verify", "-q", "HEAD"], b"").ok()?;
+    Some(String::from_utf8_lossy(&head).trim().to_owned())
+}
+
+/// The saved versions in `folder` that no edit followed, each with its checkpoint's commit.
+///
+/// A deletion is no edit. Nor is an empty file, which a checkpoint sees while git or an editor is rewriting the file.
+fn unedited_versions<'a>(
+    checkpoints: &'a [Stored],
+    folder: &Path,
+    store: Option<&ScratchIndex<'_>>,
+    head_now: Option<&String>,
+) -> Vec<(&'a str, Difference)> {
+    let empty_file = store.and_then(|store| store.object(&["hash-object", "--stdin"]).ok());
+    let mut unedited = Vec::new();
+    // Each path's versions since it was last clean, oldest first.
+    let mut drafts = BTreeMap::<PathBuf, Vec<(&str, Difference)>>::new();
+    let mut earlier_head = None;
+    for checkpoint in checkpoints {
+        // A checkpoint does not record the HEAD of a nested repository that is clean.
+        let (head, files) = checkpoint.changes_in(folder).unwrap_or((head_now.cloned(), Vec::new()));
+        if let Some((store, head)) = store.zip(head.as_deref()).filter(|_| !drafts.is_empty() && head != earlier_head) {
+            if let Ok(paths) = edited_by_commits(store, earlier_head.as_deref(), head) {
+                drafts.retain(|path, _| !paths.contains(path));
+            } else {
+                // A reset writes the files before it moves HEAD, so the last version may be git's and not an edit.
+                unedited.extend(drafts.values().filter_map(|versions| versions.iter().rev().nth(1)).cloned());
+            }
+        }
+        let mut next = BTreeMap::new();
+        for file in files {
+            let Some((_, id)) = &file.saved else { continue };
+            let mut versions = drafts.remove(&file.path).unwrap_or_default();
+            let path = file.path.clone();
+            if versions.is_empty() || Some(id) != empty_file.as_ref() {
+                versions.pop_if(|(_, last)| last.saved == file.saved);
+                versions.push((checkpoint.commit.as_str(), file));
+            }
+            next.insert(path, versions);
+        }
+        unedited.extend(std::mem::replace(&mut drafts, next).values_mut().filter_map(Vec::pop));
+        earlier_head = head;
+    }
+    unedited.extend(drafts.values_mut().filter_map(Vec::pop));
+    unedited
+}
+
+/// The paths that the commits after `old` add or change. Fails if `new` does not build on `old`, as after a reset.
+fn edited_by_commits(store: &ScratchIndex<'_>, old: Option<&str>, new: &str) -> Result<HashSet<PathBuf>> {
+    let listing = if let Some(old) = old {
+        store.in_store(&["merge-base", "--is-ancestor", old, new], b"")?;
+        store.in_store(&["diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", old, new], b"")?
+    } else {
+        store.in_store(&["ls-tree", "-r", "-z", "--name-only", new], b"")?
+    };
+    Ok(listing.split(|byte| *byte == 0).map(|path| OsStr::from_bytes(path).into()).collect())
 }
 
 fn committed_versions<'a>(

@@ -1,15 +1,21 @@
 //! `restore`: restores a checkpoint, and lists what was restored and which newer files were kept.
 
 use super::{FAILURE, RunArgs, SUCCESS, print};
-use crate::checkpoint::restore;
+use crate::checkpoint::{discard, history, restore};
 use crate::os::stderr::print_message;
+use crate::store::journal;
 use crate::store::ledger::Ledger;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use loopwarden_model::text::counted;
+use loopwarden_model::text::{counted, printable};
 use loopwarden_model::{Ending, RunReport};
+use loopwarden_policies::Loaded;
 use loopwarden_probes::worktree;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+
+/// How many files a message names.
+const NAMED: usize = 5;
 
 #[derive(Args)]
 pub struct Options {
@@ -24,21 +30,20 @@ pub struct Options {
 }
 
 pub fn restore(options: &Options) -> Result<Ending> {
-    let run = Ledger::open()?.find(&options.reporting.target.run)?;
-    let mut checkpoints = run.checkpoints.iter().rev();
-    let checkpoint = if let Some(from) = &options.from {
-        // The ref's name stands for the newest checkpoint.
-        let chosen =
-            checkpoints.find(|checkpoint| checkpoint.commit.starts_with(from) || run.checkpoint.as_ref() == Some(from));
-        chosen.with_context(|| format!("run {} has no checkpoint {from}; `show --json` lists them", run.id))?
-    } else {
-        let why = run.checkpoint_problem.as_deref().unwrap_or("it had no uncommitted work");
-        checkpoints.next().with_context(|| format!("run {} has no checkpoint: {why}", run.id))?
+    let ledger = Ledger::open()?;
+    let run = ledger.find(&options.reporting.target.run)?;
+    // The ref's name stands for the newest checkpoint.
+    let from = options.from.as_deref().filter(|from| *from != history::newest_ref(&run.id));
+    let Some((repository, (commit, worktree))) = run.repository.as_ref().zip(find(&run, from.unwrap_or_default()))
+    else {
+        match from {
+            Some(from) => bail!("run {} has no checkpoint {from}; `show --json` lists them", run.id),
+            None => bail!("run {} has no checkpoint: {}", run.id, why_none(&ledger, &run)),
+        }
     };
-    let repository = run.repository.as_ref().context("the run was not in a git repository")?;
-    let target = options.into.as_deref().unwrap_or(&checkpoint.worktree);
+    let target = options.into.as_deref().unwrap_or(&worktree);
     let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
-    let result = restore::restore(repository, &checkpoint.commit, &target)?;
+    let result = restore::restore_on_branch(repository, &commit, &target, run.branch.as_deref())?;
     let names = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>();
     let [restored, deleted, already_there, newer] =
         [&result.restored, &result.deleted, &result.already_there, &result.newer].map(|paths| names(paths));
@@ -49,19 +54,84 @@ pub fn restore(options: &Options) -> Result<Ending> {
         )?;
     } else {
         let labelled = [("restored", &restored), ("deleted", &deleted), ("kept (newer)", &newer)];
-        let rows =
-            labelled.into_iter().flat_map(|(label, paths)| paths.iter().map(move |path| [label.into(), path.clone()]));
-        print::table(rows)?;
+        print::table(
+            labelled
+                .into_iter()
+                .flat_map(|(label, paths)| paths.iter().map(move |path| [label.to_owned(), path.clone()])),
+        )?;
         let count = counted(restored.len() + deleted.len(), "change");
         let place = target.display();
         print::line(format!("{count} restored in {place}; {} already there", already_there.len()))?;
     }
+    if from.is_none() {
+        report_unrestored(&run, &commit);
+    }
     if newer.is_empty() {
         return Ok(SUCCESS);
     }
-    let files = counted(newer.len(), "file");
-    print_message(format_args!("{files} changed since the checkpoint; `--into NEW_FOLDER` restores beside them"));
+    print_message(format_args!(
+        "{} changed since the checkpoint; `--into NEW_FOLDER` restores beside them",
+        counted(newer.len(), "file")
+    ));
     Ok(FAILURE)
+}
+
+/// The commit and worktree of the newest checkpoint whose commit starts with `prefix`. Git is asked first, because
+/// the journal may have been cut short.
+fn find(run: &RunReport, prefix: &str) -> Option<(String, PathBuf)> {
+    let in_git = history::find(run.repository.as_ref()?, &run.id, prefix).ok().flatten();
+    let prefix = in_git.as_ref().map_or(prefix, |found| &found.commit);
+    let recorded = run.checkpoints.iter().rfind(|checkpoint| checkpoint.commit.starts_with(prefix));
+    let recorded = recorded.map(|found| (found.commit.clone(), found.worktree.0.clone()));
+    recorded.or(in_git.map(|found| (found.commit, found.worktree.0)))
+}
+
+fn why_none(ledger: &Ledger, run: &RunReport) -> String {
+    let opening = journal::opening(&ledger.home.journal(&run.id)).ok();
+    let loaded = opening.and_then(|opening| Loaded::from_json(&opening.policy_name, &opening.policy).ok());
+    if let Some(problem) = &run.checkpoint_problem {
+        problem.clone()
+    } else if loaded.is_some_and(|loaded| !loaded.policy.checkpoint.enabled) {
+        "its policy has checkpoint.enabled = false".to_owned()
+    } else if run.left_out_total > 0 {
+        format!("all its uncommitted work was left out: {}", left_out(run))
+    } else if run.is_live() {
+        "nothing has been saved yet".to_owned()
+    } else if run.repository.as_ref().is_some_and(|repository| !repository.worktree.join(".git").exists()) {
+        "its worktree is gone, and nothing was saved from it".to_owned()
+    } else {
+        "it had no uncommitted work".to_owned()
+    }
+}
+
+fn left_out(run: &RunReport) -> String {
+    listed(run.left_out.iter().map(|file| format!("{} ({})", file.path, file.reason)), run.left_out_total)
+}
+
+fn listed(names: impl Iterator<Item = String>, total: usize) -> String {
+    let more = (total > NAMED).then(|| format!("and {} more", total - NAMED));
+    printable(&names.take(NAMED).chain(more).collect::<Vec<_>>().join(", "))
+}
+
+/// Names the work that the newest checkpoint does not bring back.
+fn report_unrestored(run: &RunReport, newest: &str) {
+    if let Some(problem) = &run.checkpoint_problem {
+        print_message(format_args!("a later checkpoint failed, so later work may be missing: {problem}"));
+    }
+    if run.left_out_total > 0 {
+        print_message(format_args!("left out of the checkpoint: {}", left_out(run)));
+    }
+    let mut discarded = BTreeMap::<_, Vec<_>>::new();
+    for copy in discard::only_copies(run).unwrap_or_default().into_iter().filter(|copy| copy.commit != newest) {
+        discarded.entry(copy.commit).or_default().push(copy.path.display().to_string());
+    }
+    for (commit, paths) in discarded {
+        let names = listed(paths.iter().cloned(), paths.len());
+        print_message(format_args!(
+            "`loopwarden restore {} --from {commit:.12}` brings back discarded work: {names}",
+            run.id
+        ));
+    }
 }
 
 /// Restores an ended run's work into the current worktree.

@@ -74,7 +74,11 @@ impl EventLoop {
             self.observe(Observation::ReadingMissed { agent: None, reason });
         }
         self.run.start_senders();
-        self.workers.start_checkpoints(&self.run, scope.as_ref().and_then(|scope| scope.checkpoint.clone()));
+        if let Some(checkpointer) = self.run.connections.checkpointer.take() {
+            self.workers.continue_checkpoints(&self.run, checkpointer);
+        } else {
+            self.workers.start_checkpoints(&self.run, scope.as_ref().and_then(|scope| scope.checkpoint.clone()));
+        }
         if let Some(scope) = scope {
             self.workers.start_scope(&self.run, scope.changes);
         }

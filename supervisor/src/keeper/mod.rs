@@ -39,7 +39,7 @@ use process::reaper::{self, Reaper};
 use process::spawn;
 use std::thread::JoinHandle;
 use workers::probe_setup::ProbeSetup;
-use workers::scope;
+use workers::{checkpoints, scope};
 
 fn own_process() -> ProcessId {
     Entry::read(own_pid()).map_or(ProcessId { pid: own_pid(), start: 0 }, |own| own.id)
@@ -84,8 +84,12 @@ fn supervise(mut run: Run, setup: ProbeSetup) -> Result<Ending> {
             return Ok(run.close_unstarted());
         }
     };
+    if scope.is_none() {
+        checkpoints::save_at_start(&mut run);
+    }
     // Reading the worktree may have taken long, and a signal from that time must keep the agent from starting.
-    if scope.is_some() && queue::take_signals(&mut run, &Receiver::new()?) == Some(Waiting::Closed) {
+    let has_read = scope.is_some() || run.connections.checkpointer.is_some();
+    if has_read && queue::take_signals(&mut run, &Receiver::new()?) == Some(Waiting::Closed) {
         return Ok(run.close_unstarted());
     }
     fork_keeper(run, setup, scope, connection)

@@ -2,6 +2,7 @@
 
 use super::detach;
 use crate::bundle::Bundle;
+use crate::checkpoint::Checkpointer;
 use crate::export::otlp_sender::OtlpSender;
 use crate::ipc::daemon_client::DaemonClient;
 use crate::ipc::framing;
@@ -63,6 +64,8 @@ pub struct Connections {
     pub(super) slowdowns: Vec<Slowdown>,
     /// How far the worktree's reflog has been read.
     pub(super) reflog: u64,
+    /// Has saved the work that was there at the start, and waits for its thread.
+    pub(super) checkpointer: Option<Checkpointer>,
     pub(super) otlp_sender: Option<OtlpSender>,
     pub(super) notifier: Option<RunNotifier>,
     pub(super) disk_page: Option<RunNotifier>,

@@ -6,6 +6,7 @@ use super::event_loop::EventLoop;
 use super::events::Events;
 use super::process::job_control::Origin;
 use super::workers::probe_setup::{self, ProbeSetup};
+use crate::checkpoint::SaveTrigger;
 use crate::ipc::control;
 use crate::os::signals::Receiver;
 use anyhow::{Context, Result};
@@ -42,6 +43,7 @@ pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     keeper.workers.start_io(&mut keeper.run, Vec::new(), None)?;
     keeper.workers.start_probes(probes.from_outside(), probe_setup::analyzer(&keeper.run));
     keeper.workers.start_checkpoints(&keeper.run, None);
+    keeper.workers.checkpoint(SaveTrigger::Routine);
     keeper.listen_to_daemon(connection);
     super::spawn_thread("watched process", move || {
         while processes::is_running(process) && !signals.take().is_some_and(|signal| signal.asks_to_end()) {

@@ -150,8 +150,13 @@ fn agent(agent: &AgentReport) -> String {
 
 fn checkpoint(run: &RunReport) -> Vec<String> {
     let Some((reference, newest)) = run.checkpoint.as_ref().zip(run.checkpoints.last()) else {
-        let otherwise =
-            if run.is_live() { "nothing has been saved yet" } else { "there was no uncommitted work in its worktree" };
+        let otherwise = if run.is_live() {
+            "nothing has been saved yet"
+        } else if run.left_out_total > 0 {
+            "all its uncommitted work was left out"
+        } else {
+            "no uncommitted work was found in its worktree"
+        };
         return vec![format!("none: {}", run.checkpoint_problem.as_deref().unwrap_or(otherwise))];
     };
     let mut lines =
@@ -159,7 +164,7 @@ fn checkpoint(run: &RunReport) -> Vec<String> {
     lines.extend(run.checkpoint_problem.as_ref().map(|problem| format!("a later one failed: {problem}")));
     lines.extend((newest.files > 0).then(|| format!("`loopwarden restore {}` brings it back", run.id)));
     if run.checkpoints.len() > 1 {
-        lines.push(format!("`git reflog {reference}` lists the earlier ones, for `restore --from`"));
+        lines.push(format!("`loopwarden show {} --json` lists the earlier ones, for `restore --from`", run.id));
     }
     lines
 }

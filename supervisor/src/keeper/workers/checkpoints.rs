@@ -1,6 +1,7 @@
 //! The thread that saves checkpoints, when asked and on a timer.
 
 use crate::checkpoint::{Checkpointer, SaveTrigger};
+use crate::keeper::Run;
 use crate::keeper::events::{Event, Events, Work};
 use loopwarden_model::{Observation, Repository};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +13,19 @@ pub enum Request {
     MoveTo(Repository),
 }
 
+/// Saves the work that is there before the agent starts, and keeps the checkpointer for the thread.
+pub fn save_at_start(run: &mut Run) {
+    let Some(mut checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, None) else { return };
+    for observation in checkpointer.save_at_start() {
+        run.recorder.observe(observation);
+    }
+    run.connections.checkpointer = Some(checkpointer);
+}
+
 pub fn run(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &Receiver<Request>, events: &Events) {
+    if checkpointer.is_overdue {
+        events.report(save(&mut checkpointer, SaveTrigger::Routine));
+    }
     loop {
         match requests.recv_timeout(every.unwrap_or(Duration::MAX)) {
             Ok(Request::Save(trigger)) => {
@@ -20,7 +33,7 @@ pub fn run(mut checkpointer: Checkpointer, every: Option<Duration>, requests: &R
                 events.send(Event::Finished(Work::Checkpoint));
             }
             Ok(Request::MoveTo(repository)) => checkpointer.move_to(repository),
-            Err(RecvTimeoutError::Timeout) => events.report(save(&mut checkpointer, SaveTrigger::Routine)),
+            Err(RecvTimeoutError::Timeout) => events.report(save(&mut checkpointer, SaveTrigger::Timer)),
             Err(RecvTimeoutError::Disconnected) => return,
         }
     }

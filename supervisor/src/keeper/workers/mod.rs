@@ -1,6 +1,6 @@
 //! Starts the threads that work beside the event loop, and counts the work that they have yet to finish.
 
-mod checkpoints;
+pub mod checkpoints;
 mod health;
 pub mod helper_run;
 mod http_check;
@@ -100,7 +100,12 @@ impl Workers {
     }
 
     pub fn start_checkpoints(&mut self, run: &Run, last: Option<Checkpoint>) {
-        let Some(checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, last) else { return };
+        if let Some(checkpointer) = Checkpointer::new(&run.opening, &run.policy.checkpoint, last) {
+            self.continue_checkpoints(run, checkpointer);
+        }
+    }
+
+    pub fn continue_checkpoints(&mut self, run: &Run, checkpointer: Checkpointer) {
         let (sender, requests) = channel();
         let events = self.events.clone();
         let every = run.policy.checkpoint.every.0;
