@@ -75,3 +75,24 @@ pub struct Commit {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub amends: Option<String>,
 }
+
+/// An entry of a worktree's reflog.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HeadMove {
+    /// `None` where there was no commit yet.
+    pub from: Option<String>,
+    pub to: String,
+    pub at: jiff::Timestamp,
+    pub kind: MoveKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MoveKind {
+    /// The move made the commit that it leads to.
+    Commit,
+    Checkout,
+    RebaseEnd,
+    /// A reset, a fast-forward, or any other move to a commit that existed.
+    Other,
+}

@@ -28,7 +28,7 @@ mod verdict;
 pub use action::{Action, AttemptEnd, Cancellable, Incident, IncidentKind, Severity};
 pub use activity::{Activity, Evidence, Note, Resource};
 pub use agent::{AgentId, AgentKind, State, Status};
-pub use checkpoint::{Checkpoint, Commit, LeftOut, Omission, Repository};
+pub use checkpoint::{Checkpoint, Commit, HeadMove, LeftOut, MoveKind, Omission, Repository};
 pub use delivery::Delivery;
 pub use escalation::{Answer, AttemptReview, Baseline, ChangedFile, Mediation, Review, Verification};
 pub use finding::{Basis, Confidence, Finding, FindingKind};

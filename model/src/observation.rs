@@ -234,10 +234,12 @@ pub enum Observation {
         spent: Duration,
     },
 
-    /// The branch that the worktree is on, and the commits made since the last reading.
+    /// The branch that the worktree is on, and the commits and all moves of HEAD since the last reading.
     BranchRead {
         branch: Option<String>,
         commits: Vec<crate::Commit>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        moves: Vec<crate::HeadMove>,
     },
     /// `watch` is over, because its process has ended or because it was told to stop.
     WatchEnded {

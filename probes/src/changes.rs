@@ -42,6 +42,11 @@ impl Changes {
         Ok(())
     }
 
+    /// The paths with uncommitted changes that the agent did not make.
+    pub fn preexisting(&self) -> Vec<PathBuf> {
+        self.preexisting.keys().cloned().collect()
+    }
+
     pub fn worktree_exists(&self) -> bool {
         self.worktree.join(".git").exists()
     }

@@ -19,6 +19,9 @@ pub enum PersonAction {
     Acknowledge,
     Answer(Answer),
     RejectAndRevert,
+    /// Tells what `RejectAndRevert` would undo.
+    PreviewRevert,
+    UndoRevert,
     /// With the end of a log.
     Fail(SensitiveText),
     /// With a message for the agent.
@@ -81,8 +84,12 @@ pub fn apply(ledger: &mut Ledger, name: &str, action: &PersonAction, by: &str) -
             }
             journal::wait_until_released(&home.journal(&id))?;
             ledger.catch_up()?;
-            revert::revert(&ledger.find(id.as_str())?)?
+            let ended = ledger.find(id.as_str())?;
+            ensure_abandoned(&ended)?;
+            revert::revert(ledger, &ended, false)?
         }
+        PersonAction::PreviewRevert => revert::revert(ledger, &run, true)?,
+        PersonAction::UndoRevert => revert::undo(&run)?,
         PersonAction::Fail(log) if run.is_live() => control::ask(
             &home,
             &run,

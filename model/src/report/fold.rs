@@ -102,7 +102,7 @@ impl RunReport {
                     "the journal passed run.journal_size, and later steps are only counted".to_owned(),
                 );
             }
-            Observation::BranchRead { branch, commits } => {
+            Observation::BranchRead { branch, commits, .. } => {
                 self.branch = branch.or(self.branch.take());
                 for commit in commits {
                     self.committed.retain(|earlier| Some(&earlier.id) != commit.amends.as_ref());

@@ -33,9 +33,15 @@ pub struct ReplyOptions {
 pub struct RejectOptions {
     #[command(flatten)]
     subject: IncidentArgs,
-    /// Also undo the run's changes, and keep them in a ref
+    /// Also undo the changes that are provably the run's
     #[arg(long)]
     revert: bool,
+    /// List what --revert would undo and keep, without rejecting or changing anything
+    #[arg(long, requires = "revert")]
+    dry_run: bool,
+    /// Put back what --revert undid
+    #[arg(long, conflicts_with_all = ["revert", "dry_run"])]
+    undo_revert: bool,
 }
 
 #[derive(Args)]
@@ -73,7 +79,7 @@ pub struct SendOptions {
 
 fn apply(name: &str, action: &PersonAction, as_json: bool) -> Result<()> {
     let done = answers::apply(&mut Ledger::open_on_disk(&Home::locate()?)?, name, action, &super::user())?;
-    print::json_or_line(as_json, &serde_json::json!({ "result": done }), &done)
+    if as_json { print::json(&serde_json::json!({ "result": done })) } else { done.lines().try_for_each(print::line) }
 }
 
 pub fn reply(ReplyOptions { subject, text }: ReplyOptions) -> Result<()> {
@@ -84,8 +90,16 @@ pub fn approve(subject: &IncidentArgs) -> Result<()> {
     apply(&subject.incident, &PersonAction::Answer(Answer::Approve), subject.json)
 }
 
-pub fn reject(RejectOptions { subject, revert }: &RejectOptions) -> Result<()> {
-    let action = if *revert { PersonAction::RejectAndRevert } else { PersonAction::Answer(Answer::Reject) };
+pub fn reject(RejectOptions { subject, revert, dry_run, undo_revert }: &RejectOptions) -> Result<()> {
+    let action = if *undo_revert {
+        PersonAction::UndoRevert
+    } else if *dry_run {
+        PersonAction::PreviewRevert
+    } else if *revert {
+        PersonAction::RejectAndRevert
+    } else {
+        PersonAction::Answer(Answer::Reject)
+    };
     apply(&subject.incident, &action, subject.json)
 }
 

@@ -149,13 +149,18 @@ struct AnswerBody {
     /// Who answers, for the record.
     by: Option<String>,
     revert: bool,
+    dry_run: bool,
 }
 
 async fn answer(State(daemon): DaemonState, Path((name, command)): Path<(String, String)>, body: Bytes) -> ApiResult {
     let parsed = if body.is_empty() { Ok(AnswerBody::default()) } else { serde_json::from_slice(&body) };
-    let AnswerBody { text, by, revert } =
+    let AnswerBody { text, by, revert, dry_run } =
         parsed.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.to_string()))?;
     let action = match (PersonAction::named(&command, text.as_deref()), command.as_str()) {
+        (_, "reject") if revert && dry_run => PersonAction::PreviewRevert,
+        _ if dry_run => {
+            return Err(ApiError(StatusCode::BAD_REQUEST, "`dry_run` needs reject with `revert`".to_owned()));
+        }
         (_, "reject") if revert => PersonAction::RejectAndRevert,
         (Some(action), _) => action,
         (None, "reply" | "fail") => return Err(ApiError(StatusCode::BAD_REQUEST, format!("{command} needs a `text`"))),

@@ -137,6 +137,7 @@ impl EventLoop {
     /// The reaper does the spawning, because only that thread's children count as the run's tree.
     fn spawn_next_attempt(&mut self) {
         self.is_hurried = false;
+        self.run.end_idle_time();
         match (self.next_command(), &self.workers.spawner) {
             (Ok(command), Some(spawner)) => {
                 spawner.spawn(command, self.run.policy.trace.mode);

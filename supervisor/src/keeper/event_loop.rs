@@ -212,8 +212,13 @@ impl EventLoop {
                 | Observation::AttemptEnded { .. }
                 | Observation::WatchEnded { .. }
                 | Observation::SupervisorDied { .. }
+                | Observation::RunPaused { .. }
+                | Observation::AttemptSettled(_)
         ) {
             self.run.read_branch();
+        }
+        if matches!(observation, Observation::RunPaused { .. } | Observation::AttemptSettled(_)) {
+            self.run.begin_idle_time();
         }
         if let (Observation::TokensUsed { call, .. }, Some(gateway)) = (&observation, &self.gateway)
             && !call.is_relayed

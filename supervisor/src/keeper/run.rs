@@ -3,6 +3,7 @@
 use super::detach;
 use crate::bundle::Bundle;
 use crate::checkpoint::Checkpointer;
+use crate::checkpoint::revert::InventoryWriter;
 use crate::export::otlp_sender::OtlpSender;
 use crate::ipc::daemon_client::DaemonClient;
 use crate::ipc::framing;
@@ -12,17 +13,22 @@ use crate::store::recorder::Recorder;
 use crate::store::task_lock::TaskLock;
 use crate::{gateway, os};
 use anyhow::Context;
+use jiff::Timestamp;
 use loopwarden_model::{
     Action, Ending, Export, Incident, IncidentKind, Mode, Observation, Opening, Repository, Slowdown, State,
 };
 use loopwarden_policies::Policy;
-use loopwarden_probes::commits;
+use loopwarden_probes::commits::{self, ReflogEntry};
 use loopwarden_telemetry::otlp::Target;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// The event loop waits for this listing, so it is kept short.
+const IDLE_CHANGES_WITHIN: Duration = Duration::from_secs(2);
 
 /// One run, from its opening to its close.
 #[expect(clippy::struct_excessive_bools, reason = "unrelated facts")]
@@ -66,6 +72,8 @@ pub struct Connections {
     pub(super) reflog: u64,
     /// Has saved the work that was there at the start, and waits for its thread.
     pub(super) checkpointer: Option<Checkpointer>,
+    /// When the agent was paused, or its last attempt was settled.
+    pub(super) idle_since: Option<Timestamp>,
     pub(super) otlp_sender: Option<OtlpSender>,
     pub(super) notifier: Option<RunNotifier>,
     pub(super) disk_page: Option<RunNotifier>,
@@ -143,8 +151,10 @@ impl Run {
 
     pub(super) fn read_branch(&mut self) {
         let Some(repository) = &self.opening.repository else { return };
-        let (branch, mut commits) =
-            (commits::branch(repository), commits::made_since(repository, &mut self.connections.reflog));
+        let entries = commits::logged_since(repository, &mut self.connections.reflog);
+        let branch = commits::branch(repository);
+        let mut commits: Vec<_> = entries.iter().filter_map(ReflogEntry::commit).collect();
+        let moves: Vec<_> = entries.into_iter().map(|entry| entry.head_move).collect();
         // A guard that takes over reads from the run's start.
         let known = self
             .recorder
@@ -153,8 +163,28 @@ impl Run {
             .last()
             .and_then(|last| commits.iter().rposition(|commit| commit.id == last.id));
         commits.drain(..known.map_or(0, |place| place + 1));
-        if !commits.is_empty() || branch.is_some() && branch != self.recorder.report.branch {
-            self.recorder.observe(Observation::BranchRead { branch, commits });
+        if !moves.is_empty() || branch.is_some() && branch != self.recorder.report.branch {
+            self.recorder.observe(Observation::BranchRead { branch, commits, moves });
+        }
+    }
+
+    /// `None` if the run has no baseline, since it then cannot be reverted.
+    pub(super) fn inventory(&self) -> Option<InventoryWriter> {
+        self.recorder.report.baseline.as_ref()?;
+        Some(InventoryWriter::new(&self.folder()?, self.opening.repository.clone()?))
+    }
+
+    /// From now on the agent cannot run, so any change to the worktree is someone else's.
+    pub(super) fn begin_idle_time(&mut self) {
+        self.connections.idle_since.get_or_insert_with(Timestamp::now);
+    }
+
+    /// Records other people's changes, before the agent runs again and its own get mixed with them.
+    pub(super) fn end_idle_time(&mut self) {
+        let Some(since) = self.connections.idle_since.take() else { return };
+        self.read_branch();
+        if let Some(inventory) = self.inventory() {
+            inventory.record_idle_changes(since, IDLE_CHANGES_WITHIN);
         }
     }
 

@@ -102,6 +102,10 @@ impl EventLoop {
 
     pub fn thaw(&mut self) {
         if let Some(pause) = self.pause.take() {
+            self.run.end_idle_time();
+            if self.agent.is_none() {
+                self.run.begin_idle_time();
+            }
             pause.end();
             self.observe(Observation::RunResumed);
             self.workers.restart_health_checks();

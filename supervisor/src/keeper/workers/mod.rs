@@ -164,6 +164,7 @@ impl Workers {
             policy: run.policy.clone(),
             events: self.events.clone(),
             reported: BTreeMap::new(),
+            inventory: run.inventory(),
         };
         self.scope = spawn_thread("scope", move || reader.run(&requests)).is_ok().then_some(sender);
     }

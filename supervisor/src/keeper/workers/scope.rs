@@ -1,5 +1,6 @@
 //! Reports which files a run has changed, as the agent works and at each attempt's end. The engine applies the rules.
 
+use crate::checkpoint::revert::InventoryWriter;
 use crate::checkpoint::{Checkpointer, SaveTrigger};
 use crate::keeper::Run;
 use crate::keeper::events::{Event, Events, Work};
@@ -61,7 +62,13 @@ pub fn record_start(run: &mut Run, excluded: Vec<PathBuf>) -> Result<Option<Star
     }
     if !has_failed {
         let uncommitted = start.checkpoint.as_ref().map(|saved| saved.commit.clone());
-        run.recorder.observe(Observation::BaselineTaken(Baseline { head: start.changes.base.clone(), uncommitted }));
+        let baseline = Baseline { head: start.changes.base.clone(), uncommitted };
+        run.recorder.observe(Observation::BaselineTaken(baseline.clone()));
+        if let Some(inventory) = run.inventory() {
+            let left_out = &run.recorder.report.left_out;
+            // Without an inventory, a revert goes by the files' times.
+            let _ = inventory.record_start(&baseline, &start.changes.preexisting(), left_out, deadline);
+        }
     }
     Ok(Some(start))
 }
@@ -83,6 +90,7 @@ pub struct Reader {
     pub events: Events,
     /// The paths that the engine knows to be changed, each with whether it is a deleted test.
     pub reported: BTreeMap<PathBuf, bool>,
+    pub inventory: Option<InventoryWriter>,
 }
 
 impl Reader {
@@ -121,6 +129,9 @@ impl Reader {
     }
 
     fn read_finally(&mut self) {
+        if let Some(inventory) = &self.inventory {
+            let _ = inventory.record_attempt_end(self.deadline());
+        }
         match self.report_changes() {
             Ok(head) => self.events.report(head.map(|commit| Observation::HeadRead { commit })),
             Err(error) if self.policy.limits_paths() && self.changes.worktree_exists() => {
