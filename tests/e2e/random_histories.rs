@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::collections::BTreeSet;
 
-/// Ordinary, nested, ignored, large and credential files. A person's private file is one that the agent never names.
+/// Ordinary, nested, ignored, large and credential files.
 const FILES: [&str; 9] = ["tracked.txt", "a", "b", "src/c", "src/d", "out.log", "cache/e", "large", ".env"];
 const BRANCHES: [&str; 3] = ["main", "feature", "fix"];
 const SETUP: &str = "printf '*.log\\ncache/\\n' >.gitignore; git add .; commit ignore
@@ -150,7 +150,13 @@ impl History {
         let said = self.sandbox.sh(command);
         self.note(command, &said);
         let after = self.persons_work();
-        let at_hand = &after.in_files | &after.in_own_commits;
+        let mut at_hand = &after.in_files | &after.in_own_commits;
+        if command.contains("restore") {
+            // A restore is asked to repeat the agent's changes to the commit beneath the checkpoint, and that commit stays.
+            at_hand.extend(
+                self.persons_lines("git grep -h person $(git rev-parse --glob=refs/loopwarden/* | sed 's/$/^/')"),
+            );
+        }
         let anywhere = &(&at_hand | &after.in_index) | &after.in_any_commit;
         for (place, lost) in [
             ("files", &before.in_files - &at_hand),

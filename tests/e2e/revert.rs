@@ -109,6 +109,7 @@ fn a_file_that_no_checkpoint_has_survives_whatever_the_agent_did_with_it() {
     for (agent, check) in [
         ("echo MORE=2 >>.env; git add -A; commit work", "cat .env"),
         ("sed -i 's/$/0/' .env; git add -A", "cat .env"),
+        ("git add -A; commit work; echo KEY=2 >.env", "git show main:.env"),
         ("mv .env settings", "cat settings"),
         ("git checkout -qb fix; git add -A; commit work; git checkout -q main", "git show fix:.env"),
         ("git add -A; commit work; git rm -q .env; commit oops", "git show main^:.env"),

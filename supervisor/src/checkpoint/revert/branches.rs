@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use loopwarden_model::{HeadMove, MoveKind};
 use loopwarden_probes::commits::{self, ReflogEntry};
 use std::collections::HashSet;
+use std::path::PathBuf;
 
 /// The name that stands for a detached HEAD.
 pub const DETACHED: &str = "HEAD";
@@ -162,11 +163,33 @@ fn obstacle(
     if let Some(commit) = unreachable_from(&staying)?.iter().find(|commit| !own_commits.contains(commit.as_str())) {
         return Ok(Some(format!("no other branch has commit {commit:.7}, which the run did not make")));
     }
-    // An agent's `git add -A` commits other people's files too, and its next checkout takes them out of the worktree.
-    let log = ["log", "--format=", "--no-show-signature", "--name-only", "--no-renames", "--diff-filter=AM", "-z"];
-    let original = git.tree(branch.before.as_deref())?;
-    let mut paths = git.paths(&[&log[..], &[&range, "--not"], &staying, &["--"]].concat())?;
-    paths.retain(|path| !is_current || ownership.worktree.join(path).symlink_metadata().is_err());
-    let at_risk = paths.iter().find(|path| ownership.reason_to_keep(path, &original).is_some());
+    let at_risk = only_copy(git, ownership, branch, is_current, &staying)?;
     Ok(at_risk.map(|path| format!("its commits may hold the only copy of someone else's {}", path.display())))
+}
+
+/// An agent's `git add -A` commits other people's files too. If it then overwrites or removes such a file, or checks out
+/// another branch, only that commit has it. `staying` selects the refs that the revert does not move.
+fn only_copy(
+    git: &Git<'_>,
+    ownership: &Ownership,
+    branch: &MovedBranch,
+    is_current: bool,
+    staying: &[&str],
+) -> Result<Option<PathBuf>> {
+    let log = ["log", "--format=", "--no-show-signature", "--name-only", "--no-renames", "--diff-filter=AM", "-z"];
+    let committed = git.paths(&[&log[..], &[&branch.range(), "--not"], staying, &["--"]].concat())?;
+    let original = git.tree(branch.before.as_deref())?;
+    let tip = git.tree(Some(&branch.after))?;
+    let checkpoint = ownership.timeline.checkpoint.as_ref().filter(|saved| saved.head.as_ref() == Some(&branch.after));
+    let result = git.tree(Some(checkpoint.map_or(&branch.after, |saved| &saved.commit)))?;
+    let mut seen = HashSet::new();
+    let is_at_risk = |path: &&PathBuf| {
+        let is_replaced = !seen.insert((*path).clone()) || result.get(*path) != tip.get(*path);
+        if is_current && ownership.worktree.join(path).symlink_metadata().is_ok() {
+            is_replaced && ownership.listed_reason(path).is_some()
+        } else {
+            ownership.reason_to_keep(path, &original).is_some()
+        }
+    };
+    Ok(committed.iter().find(is_at_risk).cloned())
 }
