@@ -248,6 +248,15 @@ fn a_locked_index_or_a_merge_stops_the_revert_before_it_changes_anything() {
 }
 
 #[test]
+fn a_branch_is_moved_back_after_its_worktree_was_removed() {
+    let sandbox = Sandbox::with_policy(DRAFT);
+    let run = format!("loopwarden run --task ours -- sh -c 'echo new >new; {COMMIT}'");
+    sandbox.sh(&format!("git worktree add -qb fix ../linked; (cd ../linked; {run}); git worktree remove ../linked"));
+    assert_has(revert(&sandbox, "ours"), "the worktree is gone");
+    assert_eq!(sandbox.sh("git rev-parse fix"), sandbox.sh("git rev-parse main"));
+}
+
+#[test]
 fn the_api_offers_a_dry_run() {
     let sandbox = Sandbox::with_policy(DRAFT);
     sandbox.run("", "echo new >new");
