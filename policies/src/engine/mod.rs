@@ -247,15 +247,16 @@ impl Engine {
 
     fn take_actions(&mut self) -> Vec<Action> {
         if self.phase.is_open() {
+            // What an agent does while it is being stopped is no recovery.
+            self.resolve_recovered();
+            self.update_parked_interface();
+            // This comes last, since an agent that is no longer parked may be in doubt at once.
             let now = self.clock.watched();
             let is_in_doubt = self.next_silence().is_some_and(|due| due <= now) || !self.possible_loops().is_empty();
             if is_in_doubt && self.look_asked_at.is_none() {
                 self.look_asked_at = Some(now);
                 self.actions.push(Action::Look);
             }
-            // What an agent does while it is being stopped is no recovery.
-            self.resolve_recovered();
-            self.update_parked_interface();
         }
         self.clock.is_waiting = self.is_queued()
             || self.queue_reason.is_some()

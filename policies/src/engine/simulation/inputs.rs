@@ -2,7 +2,7 @@
 
 use super::keeper::{Pending, World};
 use crate::engine::escalation_tests::{agent, at_the_limit, doing, used};
-use crate::engine::phase::Phase;
+use crate::engine::phase::{FollowUp, Phase};
 use loopwarden_model::{
     Activity, Answer, Ending, Health, Mode, Novelty, Observation, Quota, Role, SensitiveText, Signal, Step,
 };
@@ -29,7 +29,12 @@ pub enum Input {
 /// Most inputs end a run, so they are rare early on, or few runs would get far.
 pub fn choose(random: &mut fastrand::Rng, phase: &Phase) -> Input {
     use strum::VariantArray;
-    let disturbance_percent = if matches!(phase, Phase::FollowUp(..)) { 40 } else { 8 };
+    let disturbance_percent = match phase {
+        // Few runs reach a mediator.
+        Phase::FollowUp(_, FollowUp::Mediating) => 80,
+        Phase::FollowUp(..) => 40,
+        Phase::Queued(_) | Phase::Starting | Phase::Running | Phase::Settling(_) | Phase::Closed(_) => 8,
+    };
     if random.u8(..100) >= disturbance_percent { Input::Work } else { *random.choice(Input::VARIANTS).unwrap() }
 }
 

@@ -143,9 +143,10 @@ impl World {
         };
         let (engine, replayed) = self.replayed();
         let live: Vec<_> = self.journal.iter().filter_map(decision).collect();
+        let difference = replayed.iter().zip(&live).find(|(replayed, live)| replayed != live);
         self.require(
             replayed == live && engine.verdict() == self.engine.verdict(),
-            "the replay differs from the live run",
+            &format!("the replay differs from the live run, first in {difference:?}"),
         );
         self.require(!serde_json::to_string(&self.journal).unwrap().contains(SECRET), "the journal holds a secret");
     }
