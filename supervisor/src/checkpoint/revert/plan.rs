@@ -107,8 +107,10 @@ pub fn make(git: &Git<'_>, run: &RunReport, baseline: &Baseline, ownership: &Own
     plan.add_files(git, ownership, &states)?;
     for file in &run.left_out {
         let path = PathBuf::from(&file.path);
-        if ownership.listed_reason(&path).is_none() && !plan.changes.files.iter().any(|change| *change.name == *path) {
-            plan.kept_files.entry(path).or_insert(KeepReason::LeftOut);
+        let reason = ownership.listed_reason(&path);
+        let is_untouched = reason.is_some() && changed_by(&worktree.join(&path)) < timeline.began() - FILE_CLOCK_LAG;
+        if !is_untouched && !plan.changes.files.iter().any(|change| *change.name == *path) {
+            plan.kept_files.entry(path).or_insert(reason.unwrap_or(KeepReason::LeftOut));
         }
     }
     plan.add_index(git, ownership, &states)?;
