@@ -129,7 +129,7 @@ pub fn counters(error: &[u8]) -> Vec<u8> {
 /// The digest of a line of output without what a spinner or a clock changes. `None` when nothing is left.
 pub fn line_digest(line: &[u8]) -> Option<u64> {
     let masked = counters(&volatile(line));
-    let text = String::from_utf8_lossy(&CLOCK.replace_all(&masked, b"")).into_owned();
+    let text = String::from_utf8_lossy(&CLOCK.replace_all(&masked, b"#")).into_owned();
     let is_progress_bar = |character| "=#█▓■━".contains(character);
     let words: String =
         text.matches(|character: char| character.is_alphanumeric() || is_progress_bar(character)).collect();
