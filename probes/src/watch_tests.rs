@@ -23,12 +23,13 @@ impl Script {
         let folder = tempfile::tempdir().unwrap();
         let terminal = nix::pty::openpty(None, None).unwrap();
         fs::create_dir(folder.path().join("work")).unwrap();
-        fs::write(folder.path().join(name), "echo >&2; read line").unwrap();
+        // No redirection here, since the shell would point its stdout away from the terminal meanwhile.
+        fs::write(folder.path().join(name), "echo; read line").unwrap();
         let mut shell = Command::new("/bin/sh");
         shell.arg(name).env_clear().env("HOME", folder.path()).current_dir(folder.path());
-        shell.stdin(Stdio::piped()).stdout(terminal.slave.try_clone().unwrap()).stderr(Stdio::piped());
-        let mut child = shell.spawn().unwrap();
-        child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        shell.stdin(Stdio::piped()).stdout(terminal.slave.try_clone().unwrap());
+        let child = shell.spawn().unwrap();
+        File::from(terminal.master.try_clone().unwrap()).read_exact(&mut [0]).unwrap();
         Self { folder, child, terminal }
     }
 

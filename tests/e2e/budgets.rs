@@ -58,5 +58,5 @@ fn a_budget_that_nothing_meters_is_an_incident() {
     let output = sandbox.run("--set budget.tokens=1000", "true");
     assert_has(text(&output.stderr), "nothing measures what this run spends");
     let output = sandbox.run("--set budget.cost=1", &CALL.replace("claude-haiku-4-5", "home-made"));
-    assert_has(text(&output.stderr), "no budget of money counts home-made");
+    assert_has(text(&output.stderr), "home-made has no known price");
 }

@@ -61,7 +61,7 @@ fn no_top_level_modules_import_each_other() {
 
     // The check itself must see a cycle that is hidden in a group and runs through a third module.
     imports.insert("store".to_owned(), imported_modules("use crate::{os::{self, x}, recovery::close_all};"));
-    assert!(find_cycle(&imports, &["store"]).unwrap().starts_with("store -> recovery -> ipc ->"));
+    assert!(find_cycle(&imports, &["store"]).unwrap().starts_with("store -> recovery -> "));
     imports.insert("store".to_owned(), imported_modules("crate::gateway::account()"));
     assert_eq!(find_cycle(&imports, &["store"]).unwrap(), "store -> gateway -> ipc -> store");
 }

@@ -40,12 +40,13 @@ fn with_claude() -> Trial {
     trial
 }
 
-/// New, Edit, Repeat, Failure repeated, Try with a known answer, Little that is new, Search in vain, Hidden error, and slow (lower case).
+/// New, Edit, Repeat, Failure repeated, Try with a known answer, Unsuccessful try with a known error, Little that is new
+/// in an error, Search in vain, Hidden error, and slow (lower case).
 fn step(agent: &str, letter: char) -> Observation {
     let (lines, new_lines, new_call, new_result) = match letter.to_ascii_uppercase() {
         'N' => (20, 20, true, true),
         'E' => (1, 0, true, false),
-        'T' | 'S' => (3, 0, true, false),
+        'T' | 'U' | 'S' => (3, 0, true, false),
         'L' => (20, 1, true, true),
         _ => (5, 0, false, false),
     };
@@ -61,7 +62,7 @@ fn step(agent: &str, letter: char) -> Observation {
     let step = Step {
         input: "make".into(),
         output: "no rule".into(),
-        failed: matches!(letter, 'F' | 'f' | 'S'),
+        failed: matches!(letter, 'F' | 'f' | 'S' | 'U' | 'L'),
         duration,
         novelty,
         ..Step::default()
@@ -77,7 +78,8 @@ fn stopped_at(trial: Trial) -> Option<u64> {
 fn the_rule_on_steps() {
     for (pattern, expected) in [
         ("R", Some(10)),
-        ("T", Some(10)),
+        ("T", None),
+        ("U", Some(10)),
         ("EF", Some(20)),
         ("Ef", Some(20)),
         ("EH", Some(20)),
