@@ -102,7 +102,7 @@ impl Streak {
             }
             Progress::RepeatedEdit => self.repeated_edits += 1,
             Progress::Nothing if purpose == Some(Purpose::Poll) && self.previous != Some(Progress::Change) => {
-                self.fast_polls += 1
+                self.fast_polls += 1;
             }
             Progress::Nothing if has_failed && reply != Reply::Silent => self.failures += 1,
             Progress::Nothing => self.repeats += 1,

@@ -38,6 +38,7 @@ impl World {
     }
 
     pub fn note_observation(&mut self, observation: &Observation) {
+        let is_settling = self.has_pending(|pending| *pending == Pending::Settle);
         let (truth, is_enforcing) = (&mut self.truth, self.mode == Mode::Enforce);
         if let Observation::SignalReceived { signal, .. } = observation {
             truth.was_sent_term |= *signal == Signal::TERM;
@@ -56,7 +57,8 @@ impl World {
             || is_enforcing && matches!(observation, Observation::BudgetReached { .. })
             || truth.was_sent_term && !self.is_agent_live;
         truth.is_paused |= matches!(observation, Observation::PauseRequested { .. });
-        let is_continued = *observation == Observation::RunResumed && self.is_agent_live;
+        // The sweep thaws an agent only to end it, and the person's pause still holds.
+        let is_continued = *observation == Observation::RunResumed && self.is_agent_live && !is_settling;
         truth.is_paused &= *observation != Observation::ResumeRequested && !is_continued;
     }
 
