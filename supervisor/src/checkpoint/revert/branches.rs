@@ -1,6 +1,6 @@
 //! Finds where each branch was before the run moved it, and whether it may go back there.
 
-use super::git::Git;
+use super::git::{Files, Git};
 use super::ownership::Ownership;
 use anyhow::Result;
 use jiff::SignedDuration;
@@ -180,11 +180,12 @@ fn only_copy(
     let committed = git.paths(&[&log[..], &[&branch.range(), "--not"], staying, &["--"]].concat())?;
     let original = git.tree(branch.before.as_deref())?;
     let tip = git.tree(Some(&branch.after))?;
-    let checkpoint = ownership.timeline.checkpoint.as_ref().filter(|saved| saved.head.as_ref() == Some(&branch.after));
-    let result = git.tree(Some(checkpoint.map_or(&branch.after, |saved| &saved.commit)))?;
+    // A checkpoint would not show the overwriting of a file that it leaves out.
+    let listed = committed.iter().filter(|path| ownership.listed_reason(path).is_some());
+    let on_disk = if is_current { git.on_disk(listed)? } else { Files::new() };
     let mut seen = HashSet::new();
     let is_at_risk = |path: &&PathBuf| {
-        let is_replaced = !seen.insert((*path).clone()) || result.get(*path) != tip.get(*path);
+        let is_replaced = !seen.insert((*path).clone()) || on_disk.get(*path) != tip.get(*path);
         if is_current && ownership.worktree.join(path).symlink_metadata().is_ok() {
             is_replaced && ownership.listed_reason(path).is_some()
         } else {
