@@ -1,44 +1,68 @@
 groups:
-  # The counters never reset, and one that a short run pushed has few samples. So an increase is taken as the
-  # difference of its extremes: increase() would extrapolate, and weigh short runs above long ones.
+  # An increase is the difference of a counter's extremes, since increase() extrapolates and would weigh a short run
+  # that pushed two samples above a long one. Only a counter that was reset, as on a rebuilt host, needs increase().
   - name: loopwarden-slo
     rules:
       - record: slo:loopwarden_slo_runs:increase
         labels: { window: 1h, span: long }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_runs_total[1h]) - min_over_time(loopwarden_slo_runs_total[1h]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_runs_total[1h]) and resets(loopwarden_slo_runs_total[1h]) > 0
+            or max_over_time(loopwarden_slo_runs_total[1h]) - min_over_time(loopwarden_slo_runs_total[1h]))
       - record: slo:loopwarden_slo_bad_runs:increase
         labels: { window: 1h, span: long }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_bad_runs_total[1h]) - min_over_time(loopwarden_slo_bad_runs_total[1h]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_bad_runs_total[1h]) and resets(loopwarden_slo_bad_runs_total[1h]) > 0
+            or max_over_time(loopwarden_slo_bad_runs_total[1h]) - min_over_time(loopwarden_slo_bad_runs_total[1h]))
       - record: slo:loopwarden_slo_runs:increase
         labels: { window: 1h, span: short }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_runs_total[5m]) - min_over_time(loopwarden_slo_runs_total[5m]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_runs_total[5m]) and resets(loopwarden_slo_runs_total[5m]) > 0
+            or max_over_time(loopwarden_slo_runs_total[5m]) - min_over_time(loopwarden_slo_runs_total[5m]))
       - record: slo:loopwarden_slo_bad_runs:increase
         labels: { window: 1h, span: short }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_bad_runs_total[5m]) - min_over_time(loopwarden_slo_bad_runs_total[5m]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_bad_runs_total[5m]) and resets(loopwarden_slo_bad_runs_total[5m]) > 0
+            or max_over_time(loopwarden_slo_bad_runs_total[5m]) - min_over_time(loopwarden_slo_bad_runs_total[5m]))
       - record: slo:loopwarden_slo_runs:increase
         labels: { window: 6h, span: long }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_runs_total[6h]) - min_over_time(loopwarden_slo_runs_total[6h]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_runs_total[6h]) and resets(loopwarden_slo_runs_total[6h]) > 0
+            or max_over_time(loopwarden_slo_runs_total[6h]) - min_over_time(loopwarden_slo_runs_total[6h]))
       - record: slo:loopwarden_slo_bad_runs:increase
         labels: { window: 6h, span: long }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_bad_runs_total[6h]) - min_over_time(loopwarden_slo_bad_runs_total[6h]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_bad_runs_total[6h]) and resets(loopwarden_slo_bad_runs_total[6h]) > 0
+            or max_over_time(loopwarden_slo_bad_runs_total[6h]) - min_over_time(loopwarden_slo_bad_runs_total[6h]))
       - record: slo:loopwarden_slo_runs:increase
         labels: { window: 6h, span: short }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_runs_total[30m]) - min_over_time(loopwarden_slo_runs_total[30m]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_runs_total[30m]) and resets(loopwarden_slo_runs_total[30m]) > 0
+            or max_over_time(loopwarden_slo_runs_total[30m]) - min_over_time(loopwarden_slo_runs_total[30m]))
       - record: slo:loopwarden_slo_bad_runs:increase
         labels: { window: 6h, span: short }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_bad_runs_total[30m]) - min_over_time(loopwarden_slo_bad_runs_total[30m]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_bad_runs_total[30m]) and resets(loopwarden_slo_bad_runs_total[30m]) > 0
+            or max_over_time(loopwarden_slo_bad_runs_total[30m]) - min_over_time(loopwarden_slo_bad_runs_total[30m]))
       - record: slo:loopwarden_slo_runs:increase
         labels: { window: 3d, span: long }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_runs_total[3d]) - min_over_time(loopwarden_slo_runs_total[3d]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_runs_total[3d]) and resets(loopwarden_slo_runs_total[3d]) > 0
+            or max_over_time(loopwarden_slo_runs_total[3d]) - min_over_time(loopwarden_slo_runs_total[3d]))
       - record: slo:loopwarden_slo_bad_runs:increase
         labels: { window: 3d, span: long }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_bad_runs_total[3d]) - min_over_time(loopwarden_slo_bad_runs_total[3d]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_bad_runs_total[3d]) and resets(loopwarden_slo_bad_runs_total[3d]) > 0
+            or max_over_time(loopwarden_slo_bad_runs_total[3d]) - min_over_time(loopwarden_slo_bad_runs_total[3d]))
       - record: slo:loopwarden_slo_runs:increase
         labels: { window: 3d, span: short }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_runs_total[6h]) - min_over_time(loopwarden_slo_runs_total[6h]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_runs_total[6h]) and resets(loopwarden_slo_runs_total[6h]) > 0
+            or max_over_time(loopwarden_slo_runs_total[6h]) - min_over_time(loopwarden_slo_runs_total[6h]))
       - record: slo:loopwarden_slo_bad_runs:increase
         labels: { window: 3d, span: short }
-        expr: sum by (slo) (max_over_time(loopwarden_slo_bad_runs_total[6h]) - min_over_time(loopwarden_slo_bad_runs_total[6h]))
+        expr: >
+          sum by (slo) (increase(loopwarden_slo_bad_runs_total[6h]) and resets(loopwarden_slo_bad_runs_total[6h]) > 0
+            or max_over_time(loopwarden_slo_bad_runs_total[6h]) - min_over_time(loopwarden_slo_bad_runs_total[6h]))
       - record: slo:loopwarden_slo_burn:ratio
         expr: >
           slo:loopwarden_slo_bad_runs:increase / (slo:loopwarden_slo_runs:increase > 0)

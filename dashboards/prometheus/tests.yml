@@ -5,9 +5,14 @@ tests:
   - name: each condition fires its own alert, and none before its time
     interval: 1m
     input_series:
-      - { series: 'loopwarden_runs_live{agent="codex",label="shop",state="stalled"}', values: 0 1x30 }
-      - { series: 'loopwarden_runs_live{agent="claude",label="shop",state="working"}', values: 1x31 }
-      - { series: 'loopwarden_incidents_waiting{agent="codex",label="shop"}', values: 0 1x30 }
+      - { series: 'loopwarden_run_info{host="a",run="r",state="stalled"}', values: _ 1x30 }
+      - { series: 'loopwarden_run_info{host="a",run="acknowledged",state="stalled"}', values: 1x31 }
+      - { series: 'loopwarden_incident_info{host="a",run="r",kind="stall"}', values: _ 1x30 }
+      - { series: 'loopwarden_breakers_open{scope="task"}', values: 0 1x30 }
+      - { series: 'loopwarden_messages_undelivered{state="waiting"}', values: 0 1x30 }
+      - { series: 'loopwarden_messages_undelivered{state="dead"}', values: 3x31 }
+      - { series: 'loopwarden_state_disk_used_ratio{instance="a"}', values: 0.95 0.96x30 }
+      - { series: 'loopwarden_cluster_up{instance="a"}', values: 1 0x30 }
       - { series: 'loopwarden_slo_budget_spent{slo="success"}', values: 0 1x30 }
       - { series: 'loopwarden_quota_used_ratio{agent="codex",window="week"}', values: 0.9 0.95x30 }
       - { series: 'up{job="loopwarden",instance="a"}', values: 1 0x30 }
@@ -25,6 +30,10 @@ tests:
         eval_time: 25m
         exp_samples:
           - { labels: '{alertname="LoopwardenIncidentWaiting"}', value: 1 }
+          - { labels: '{alertname="LoopwardenBreakerOpen"}', value: 1 }
+          - { labels: '{alertname="LoopwardenMessagesUndelivered"}', value: 1 }
+          - { labels: '{alertname="LoopwardenStateDiskFull"}', value: 1 }
+          - { labels: '{alertname="LoopwardenValkeyDown"}', value: 1 }
           - { labels: '{alertname="LoopwardenDaemonDown"}', value: 1 }
           - { labels: '{alertname="LoopwardenPolicyInvalid"}', value: 1 }
           - { labels: '{alertname="LoopwardenTelemetryNotArriving"}', value: 1 }
@@ -50,6 +59,20 @@ tests:
         eval_time: 42m
         exp_samples:
           - { labels: '{alertname="LoopwardenErrorBudgetLeaking"}', value: 1 }
+
+  - name: twenty failures page on a host that was rebuilt after a thousand runs
+    interval: 1m
+    input_series:
+      - { series: 'loopwarden_slo_runs_total{slo="s"}', values: 1000x10 0+1x20 }
+      - { series: 'loopwarden_slo_bad_runs_total{slo="s"}', values: 50x10 0+1x20 }
+      - { series: 'loopwarden_slo_objective_ratio{slo="s"}', values: "0.8" }
+      - { series: 'loopwarden_slo_min_runs{slo="s"}', values: "5" }
+      - { series: 'loopwarden_slo_burn_threshold{slo="s",window="1h"}', values: "4" }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS)
+        eval_time: 31m
+        exp_samples:
+          - { labels: '{alertname="LoopwardenErrorBudgetBurning"}', value: 1 }
 
   - name: a short run that pushed two samples weighs the same as a long one
     interval: 1m

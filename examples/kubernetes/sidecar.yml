@@ -18,12 +18,14 @@ metadata:
   annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
 spec:
   restartPolicy: Never
+  # Longer than serve.drain, which leaves time for two scrapes of the outcome at intervals of 15 s.
+  terminationGracePeriodSeconds: 60
   securityContext: { runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000 }
   initContainers:
     - name: daemon
       image: loopwarden
       restartPolicy: Always
-      args: [serve, --listen, "0.0.0.0:9464", --set, 'serve.token={ env = "API_TOKEN" }', --set, serve.drain=20s]
+      args: [serve, --listen, "0.0.0.0:9464", --set, 'serve.token={ env = "API_TOKEN" }', --set, serve.drain=45s]
       env: &variables
         - { name: LOOPWARDEN_HOME, value: /state/loopwarden }
         - { name: LOOPWARDEN_POLICY, value: /policy/policy.toml }

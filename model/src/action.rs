@@ -1,6 +1,8 @@
 //! What the engine decides.
 
-use crate::{AgentId, Cause, CheckStatus, Outcome, ProcessId, SensitiveText, Slowdown, Status};
+use crate::{
+    AgentId, AgentRequest, Cause, CheckStatus, Doubt, Outcome, ProcessId, RequestId, SensitiveText, Slowdown, Status,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -52,11 +54,42 @@ pub enum Action {
         agent: Option<AgentId>,
         text: SensitiveText,
     },
+    /// Let the call run, after a checkpoint if it needs one.
+    AllowCall {
+        call: RequestId,
+        needs_checkpoint: bool,
+    },
+    /// `reason` is for the report, and the model is told `message`.
+    RefuseCall {
+        call: RequestId,
+        reason: String,
+        message: SensitiveText,
+    },
+    /// Keep the call waiting. Its hook refuses it with `otherwise` if no decision comes in time.
+    HoldCall {
+        call: RequestId,
+        otherwise: String,
+    },
+    /// Add this text to the call's result.
+    GiveHint {
+        call: RequestId,
+        text: String,
+    },
+    /// Records that new evidence followed the last hint.
+    CreditHint,
     /// Sweep the attempt's processes, save its work and read all that it wrote. Then report `AttemptSettled`.
     Settle {
         ended_by: AttemptEnd,
     },
     Verify,
+    /// Run the checks of the starting state. Then report `StartVerified`.
+    VerifyStart,
+    /// Compare the worktree with how the run found it. Then report `WorkReviewed`.
+    ReviewWork,
+    /// These replace the run's earlier doubts.
+    SetDoubts {
+        doubts: Vec<Doubt>,
+    },
     AskMediator {
         incident: String,
     },
@@ -144,9 +177,15 @@ pub struct Incident {
     /// Incidents of different runs that have the same value here are announced together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub common_cause: Option<String>,
+    /// What the agent waits for an answer to. Each request has an incident of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Box<AgentRequest>>,
 }
 
 impl Incident {
+    /// The `common_cause` of runs whose work a closed terminal cut off.
+    pub const HUNG_UP: &str = "hung up";
+
     /// Whether the end of its run resolves the incident.
     pub fn ends_with_run(&self, outcome: Outcome) -> bool {
         use IncidentKind::{BudgetWarning, Checkpoint, NeedsHuman, Silence, Unmetered};
@@ -187,6 +226,8 @@ pub enum IncidentKind {
     Verification,
     Scope,
     Approval,
+    /// There is reason not to believe that the run did its task.
+    Doubt,
     Duplicate,
     GroupLoss,
     /// An orchestrator lists a session that has no live agent.
@@ -212,7 +253,7 @@ pub enum Severity {
 
 impl IncidentKind {
     pub fn needs_approval(self) -> bool {
-        matches!(self, Self::Approval | Self::Scope)
+        matches!(self, Self::Approval | Self::Scope | Self::Doubt)
     }
 
     pub fn severity(self) -> Severity {
@@ -234,6 +275,7 @@ impl IncidentKind {
             Self::Breaker
             | Self::Budget
             | Self::Deadline
+            | Self::Doubt
             | Self::Failure
             | Self::Finding
             | Self::Ghost

@@ -18,6 +18,10 @@ pub enum Activity {
     RunningTool {
         call: String,
     },
+    /// A headless agent has ended its turn, and stays for a command that it started in the background.
+    AwaitingBackground {
+        command: String,
+    },
     Retrying {
         error: String,
         is_throttled: bool,

@@ -8,6 +8,16 @@ use strum::{Display, EnumString, VariantNames};
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AgentId(pub String);
 
+impl AgentId {
+    /// The name of an agent that is known only by its calls through the gateway.
+    pub const BEHIND_GATEWAY: &str = "gateway";
+
+    /// The agent as the subject of a sentence.
+    pub fn in_words(&self) -> &str {
+        if self.0 == Self::BEHIND_GATEWAY { "the agent" } else { &self.0 }
+    }
+}
+
 impl fmt::Display for AgentId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(&self.0)

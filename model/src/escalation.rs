@@ -1,6 +1,6 @@
 //! The checks on an agent's work, and the answers that a mediator or a person gives when they fail.
 
-use crate::{SensitiveText, StoredPath};
+use crate::{SensitiveText, StoredPath, TestCounts};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ pub struct Verification {
     pub digest: u64,
     #[serde(rename = "duration_ms", with = "crate::millis")]
     pub duration: Duration,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tests: Option<TestCounts>,
 }
 
 /// What is known of an attempt once it is over and all that it wrote has been read.
@@ -24,10 +26,16 @@ pub struct Verification {
 pub struct AttemptReview {
     /// Another attempt can go on with the same conversation.
     pub is_resumable: bool,
+    /// The attempt could not go on with its conversation, and the next one would begin a new one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_lost_conversation: bool,
     #[serde(rename = "last_words")]
     pub last_output: SensitiveText,
     /// The digest of `last_output`.
     pub digest: u64,
+    /// Why the agent failed, in its own or its shell's words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stated_reason: Option<String>,
 }
 
 /// A path that differs from how the run found it.

@@ -1,5 +1,6 @@
 //! Why an agent failed, or cannot do its work, and how to fix it.
 
+use crate::{CauseKind, IncidentKind};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
@@ -33,6 +34,8 @@ pub enum FindingKind {
     MissingLibrary,
     FatalSignal,
     LoginExpired,
+    /// An agent CLI's login or settings file ends in the middle of its JSON.
+    TruncatedFile,
     /// Something differs from the task's last good run.
     Changed,
 }
@@ -62,6 +65,30 @@ impl Finding {
     /// The first finding of a ranked list, unless its confidence is low.
     pub fn likeliest(ranked: &[Self]) -> Option<&Self> {
         ranked.first().filter(|finding| finding.confidence > Confidence::Low)
+    }
+
+    /// The likeliest finding, if it can explain an incident of this kind.
+    pub fn behind_incident(ranked: &[Self], kind: IncidentKind) -> Option<&Self> {
+        use IncidentKind::{Deadline, Failure, Finding, Health, Login, NeedsHuman, Silence, Stall};
+        let is_lack_of_work = matches!(kind, Deadline | Finding | Health | Login | NeedsHuman | Silence | Stall);
+        Self::likeliest(ranked).filter(|best| kind == Failure || is_lack_of_work && best.confidence == Confidence::High)
+    }
+
+    /// The likeliest finding, if it can explain an end of this kind. An agent that we stopped had survived the others.
+    pub fn behind_end(ranked: &[Self], kind: CauseKind) -> Option<&Self> {
+        use CauseKind::{Crashed, Deadline, Exited, Health, Signalled, Stall, StartFailed};
+        Self::likeliest(ranked).filter(|best| {
+            matches!(kind, Exited | Crashed | StartFailed)
+                || matches!(kind, Deadline | Health | Signalled | Stall) && best.confidence == Confidence::High
+        })
+    }
+
+    /// Lowers the confidence of the finding about this culprit in a list that is best first.
+    pub fn rule_out_among(&self, findings: &mut Vec<Self>) {
+        let listed = findings.extract_if(.., |other| (other.kind, &other.path) == (self.kind, &self.path)).next();
+        if let Some(listed) = listed {
+            listed.with(Confidence::Low).rank_among(findings);
+        }
     }
 
     pub fn new(kind: FindingKind, basis: Basis, summary: impl Into<String>) -> Self {

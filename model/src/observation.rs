@@ -1,9 +1,10 @@
 //! Everything that can be seen to happen to a run. These are the engine's only inputs.
 
 use crate::{
-    Activity, AgentId, AgentKind, Answer, AttemptReview, Baseline, Cause, ChangedFile, Checkpoint, Ending, Evidence,
-    Finding, Health, HostReading, LeftOut, Mediation, ModelCall, Note, Process, ProcessId, ProviderError, Quota,
-    Receipt, Repository, Resource, Resources, SensitiveText, Signal, Spared, Step, StoredPath, TreeLine, Verification,
+    Activity, AgentId, AgentKind, AgentRequest, Answer, AttemptReview, Baseline, Cause, ChangedFile, Checkpoint,
+    Destruction, Ending, Evidence, Finding, Health, HostReading, LeftOut, Mediation, ModelCall, Note, Process,
+    ProcessId, ProposedCall, ProviderError, Quota, Receipt, Repository, RequestId, Resource, Resources, SensitiveText,
+    Signal, Spared, Step, StoredPath, TreeLine, Verification, Weakening,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -48,6 +49,8 @@ pub enum Observation {
         signal: Signal,
         sender: Option<Process>,
     },
+    /// The launcher's terminal has hung up, whether or not a signal told us.
+    TerminalClosed,
     /// The ending is unknown for the guard, which is not the keeper's child.
     SupervisorDied {
         role: Role,
@@ -62,9 +65,15 @@ pub enum Observation {
 
     StopRequested {
         by: Option<Process>,
+        /// For whom the process asked, as the daemon does for a caller of its API.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        person: Option<String>,
     },
     PauseRequested {
         by: Option<Process>,
+        /// For whom the process asked, as the daemon does for a caller of its API.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        person: Option<String>,
     },
     ResumeRequested,
     /// Job control has stopped the agent. `is_attended`: it has a shell or a viewer that could continue it.
@@ -117,6 +126,45 @@ pub enum Observation {
         agent: AgentId,
         text: String,
     },
+    /// The model was called again with no tool result and no person's prompt to answer. `by` names what asked for it.
+    TurnContinued {
+        agent: AgentId,
+        by: String,
+        is_new: bool,
+    },
+    /// The last words of the main conversation, when a turn or the agent has ended.
+    LastMessageSeen {
+        agent: AgentId,
+        text: String,
+    },
+    /// The CLI refused a tool call for lack of permission.
+    ToolDenied {
+        agent: AgentId,
+        call: String,
+    },
+    /// The agent ended before this background work did.
+    WorkLeftUnfinished {
+        agent: AgentId,
+        work: String,
+    },
+    /// The input tokens of the main conversation's newest model call, and how many its model takes.
+    ContextMeasured {
+        agent: AgentId,
+        model: Option<String>,
+        used: u64,
+        limit: Option<u64>,
+    },
+    /// `is_counted`: the tokens of the call that wrote the summary are reported too.
+    ContextCompacted {
+        agent: AgentId,
+        is_counted: bool,
+    },
+    /// The wrapped command has stopped at a limit that the user gave to the CLI itself, such as `--max-turns`.
+    OwnLimitReached {
+        limit: String,
+    },
+    /// The provider refused the wrapped command's request as invalid or too long, so the same request will fail again.
+    RequestRejected,
     ApiFailed {
         agent: AgentId,
         error: String,
@@ -143,6 +191,15 @@ pub enum Observation {
     Verified {
         results: Vec<Verification>,
     },
+    /// The checks of the starting state, before the first attempt.
+    StartVerified {
+        results: Vec<Verification>,
+    },
+    /// How the worktree compares with the run's start. `has_changes` is unknown outside git.
+    WorkReviewed {
+        has_changes: Option<bool>,
+        weakened: Vec<Weakening>,
+    },
     BaselineTaken(Baseline),
     /// What HEAD was when the attempt had ended.
     HeadRead {
@@ -157,9 +214,43 @@ pub enum Observation {
     ChangesUnreadable {
         reason: String,
     },
-    /// The agent ran a command that matches `risk.commands`.
+    /// The agent ran a command that `[risk]` forbids.
     RiskyCommandSeen {
         command: String,
+        /// `None` for a match of `risk.commands`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        destruction: Option<Destruction>,
+    },
+    /// The agent ran a command that matches `risk.ask`, and no hook was there to hold it.
+    UnapprovedCommandSeen {
+        command: String,
+    },
+    /// Policy has a use for hooks. With no `problem`, they were offered to the agent.
+    HooksWanted {
+        problem: Option<String>,
+    },
+    /// The first hook of this attempt has called.
+    HooksAttached,
+    /// A hook waits to hear whether this call may run. Calls that concern no rule are not recorded.
+    CallProposed(ProposedCall),
+    /// The hook that held this call has gone.
+    CallWithdrawn {
+        call: RequestId,
+    },
+    /// A hook waits after a call, and can add a hint to its result. It is recorded only if a hint is due.
+    CallEnded {
+        call: RequestId,
+    },
+    /// The dialog that the agent shows now, if any.
+    DialogChanged {
+        agent: AgentId,
+        request: Option<AgentRequest>,
+    },
+    /// A person's answer to a held call, or an answer that a dialog has taken.
+    RequestAnswered {
+        request: RequestId,
+        answer: Answer<SensitiveText>,
+        by: String,
     },
     /// Only in older journals: breaches as sentences. `is_whole`: they are all the files out of scope, and not commands.
     ScopeChecked {
@@ -247,6 +338,10 @@ pub enum Observation {
     },
 
     FindingMade(Finding),
+    /// These findings do not explain how the attempt ended, so their confidence is low from now on.
+    FindingsRuledOut {
+        findings: Vec<Finding>,
+    },
     /// `check` counts the policy's checks from 0. Repeats beyond the check's thresholds are left out.
     HealthChecked {
         check: usize,
@@ -262,6 +357,18 @@ pub enum Observation {
         lines: Vec<String>,
     },
 
+    PaneFound(crate::Pane),
+
+    /// The commit that the run's changes are counted from, and the paths in its worktree that are not its work.
+    StartRead {
+        head: Option<String>,
+        excluded: Vec<StoredPath>,
+    },
+    /// `end` is the commit that holds the run's work. There is none if checkpoints are off or have failed.
+    ChangesCounted {
+        changes: crate::ChangeCounts,
+        end: Option<String>,
+    },
     CheckpointSaved(Checkpoint),
     CheckpointFailed {
         reason: String,

@@ -29,6 +29,7 @@ impl fmt::Display for Process {
 pub struct Signal(pub Cow<'static, str>);
 
 impl Signal {
+    pub const HUP: Self = Self(Cow::Borrowed("SIGHUP"));
     pub const KILL: Self = Self(Cow::Borrowed("SIGKILL"));
     pub const STOP: Self = Self(Cow::Borrowed("SIGSTOP"));
     pub const TSTP: Self = Self(Cow::Borrowed("SIGTSTP"));
@@ -65,6 +66,11 @@ impl Ending {
     pub const REFUSED: Self = Self::Code(125);
     pub const NOT_EXECUTABLE: Self = Self::Code(126);
     pub const NOT_FOUND: Self = Self::Code(127);
+
+    /// Whether this is death by SIGHUP, or the status that a shell gives for it.
+    pub fn is_hang_up(&self) -> bool {
+        *self == Self::Code(129) || *self == Self::Signal(Signal::HUP)
+    }
 }
 
 impl fmt::Display for Ending {

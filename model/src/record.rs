@@ -82,6 +82,12 @@ pub struct Opening {
     pub policy: serde_json::Value,
 }
 
+impl Opening {
+    pub fn trace_id(&self) -> Option<String> {
+        self.traceparent.split('-').nth(1).map(str::to_owned)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Session {
     pub name: String,

@@ -40,6 +40,15 @@ pub struct ModelCall {
     pub tokens: Tokens,
     /// The part of the uncached input that was written to the cache, which may cost more.
     pub cache_write_tokens: u64,
+    /// The part of `cache_write_tokens` that is kept for an hour, which costs more again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hour_cache_write_tokens: u64,
+    /// The call ran in a fast mode, which has prices of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_fast: bool,
+    /// Set if these tokens are the growth of a call that is already counted. It holds that call's whole input.
+    #[serde(skip_serializing_if = "is_default")]
+    pub growth_of_input: Option<u64>,
     pub model: Option<String>,
     #[serde(rename = "duration_ms", with = "crate::millis::optional")]
     pub duration: Option<Duration>,
@@ -50,18 +59,46 @@ pub struct ModelCall {
     pub cost: Option<Cost>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl ModelCall {
+    /// How many calls this stands for: none, if it only adds to an earlier one.
+    pub fn count(&self) -> u64 {
+        self.growth_of_input.is_none().into()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cost {
     pub amount: f64,
     pub currency: String,
     /// Part of the amount is what a subscription's calls would have cost if billed by the token.
     pub notional: bool,
+    /// Part of the amount is the cautious price that a money budget charges for an unknown model.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub assumed: bool,
+    /// The amount leaves out calls that have no price or were not metered.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partial: bool,
+}
+
+impl AddAssign<&Self> for Cost {
+    fn add_assign(&mut self, more: &Self) {
+        self.amount += more.amount;
+        self.notional |= more.notional;
+        self.assumed |= more.assumed;
+        self.partial |= more.partial;
+    }
 }
 
 impl fmt::Display for Cost {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if self.partial { "at least " } else { "" })?;
         formatter.write_str(&crate::text::money(self.amount, &self.currency))?;
-        formatter.write_str(if self.notional { " (notional)" } else { "" })
+        formatter.write_str(if self.notional { " (notional)" } else { "" })?;
+        formatter.write_str(if self.assumed { " (with an assumed price)" } else { "" })
     }
 }
 
@@ -75,12 +112,15 @@ pub struct Usage {
 
 impl AddAssign<&ModelCall> for Usage {
     fn add_assign(&mut self, call: &ModelCall) {
-        self.tokens += call.tokens;
-        if let Some(more) = &call.cost {
-            let cost = self.cost.get_or_insert_with(|| Cost { amount: 0.0, ..more.clone() });
-            cost.amount += more.amount;
-            cost.notional |= more.notional;
+        match (&mut self.cost, &call.cost) {
+            (Some(cost), Some(more)) => *cost += more,
+            (Some(cost), None) => cost.partial |= call.tokens != Tokens::default(),
+            (None, Some(first)) => {
+                self.cost = Some(Cost { partial: self.tokens != Tokens::default(), ..first.clone() });
+            }
+            (None, None) => {}
         }
+        self.tokens += call.tokens;
     }
 }
 
@@ -89,6 +129,22 @@ impl Usage {
     pub fn cache_hit_rate(&self) -> Option<f64> {
         let Tokens { input_tokens, cached_tokens, .. } = self.tokens;
         (input_tokens > 0).then(|| cached_tokens.min(input_tokens) as f64 / input_tokens as f64)
+    }
+}
+
+/// How full an agent's context window is, in tokens. Unknown parts are `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    pub used: Option<u64>,
+    pub limit: Option<u64>,
+    pub compactions: Option<u64>,
+}
+
+impl Context {
+    #[expect(clippy::cast_precision_loss, reason = "a ratio")]
+    pub fn share_used(self) -> Option<f64> {
+        Some(self.used? as f64 / self.limit.filter(|limit| *limit > 0)? as f64)
     }
 }
 
@@ -134,7 +190,8 @@ pub struct Spend {
 
 impl From<&ModelCall> for Spend {
     fn from(call: &ModelCall) -> Self {
-        Self { tokens: call.tokens.spent(), cost: call.cost.as_ref().map_or(0.0, |cost| cost.amount), calls: 1 }
+        let cost = call.cost.as_ref().map_or(0.0, |cost| cost.amount);
+        Self { tokens: call.tokens.spent(), cost, calls: call.count() }
     }
 }
 

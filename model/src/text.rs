@@ -26,6 +26,15 @@ pub fn excerpt(text: &str, width: usize) -> String {
     short
 }
 
+/// Like [`excerpt`], but it leaves out the middle, since a message's question or conclusion comes last.
+pub fn start_and_end(text: &str, width: usize) -> String {
+    let line: Vec<char> = excerpt(text, usize::MAX).chars().collect();
+    if line.len() <= width {
+        return line.into_iter().collect();
+    }
+    line[..width / 2].iter().chain(&['…']).chain(&line[line.len() - (width - 1) / 2..]).collect()
+}
+
 /// A duration in its two largest units, such as `1h 5m`.
 pub fn rounded(duration: Duration) -> String {
     let seconds = duration.as_secs();
@@ -73,6 +82,7 @@ mod tests {
     fn an_excerpt_is_one_short_line() {
         assert_eq!(excerpt("  one\n\ttwo ", 7), "one two");
         assert_eq!(excerpt("één twee drie", 8), "één twe…");
+        assert_eq!(start_and_end("één twee\ndrie", 8), "één …rie");
     }
 
     #[test]

@@ -66,6 +66,8 @@ pub enum CauseKind {
     Scope,
     /// A draft that waits for a person.
     Approval,
+    /// The run ended well, and its doubts wait for a person.
+    Doubt,
     Rejected,
     /// The process was only watched, so its exit status is not known.
     Unobserved,

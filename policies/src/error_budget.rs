@@ -63,6 +63,10 @@ pub struct Burn {
     pub firing: bool,
 }
 
+fn bad_share((runs, bad): (u32, u32)) -> Option<f64> {
+    (runs > 0).then(|| f64::from(bad) / f64::from(runs))
+}
+
 impl Objective {
     /// How many of these runs count, and how many of those are bad.
     pub fn count<'a>(&self, runs: impl IntoIterator<Item = &'a Delivery>) -> (u32, u32) {
@@ -70,13 +74,37 @@ impl Objective {
         verdicts.fold((0, 0), |(all, bad), is_bad| (all + 1, bad + u32::from(is_bad)))
     }
 
+    fn burn_rate(&self, counts: (u32, u32)) -> Option<f64> {
+        Some(bad_share(counts)? / (1.0 - self.target))
+    }
+
+    fn budget_left(&self, counts: (u32, u32)) -> Option<f64> {
+        self.burn_rate(counts).map(|rate| ((1.0 - rate) / EPSILON).round() * EPSILON + 0.0)
+    }
+
+    fn is_spent(&self, counts @ (runs, _): (u32, u32)) -> bool {
+        runs >= self.min_runs && self.budget_left(counts).is_some_and(|left| left <= 0.0)
+    }
+
+    /// When a spent budget is no longer spent, if no further run counts.
+    pub fn recovers_at(&self, now: Timestamp, history: &[Delivery]) -> Option<Timestamp> {
+        let mut within: Vec<_> = history.iter().filter(|run| run.ended_at > now - self.window).collect();
+        within.sort_by_key(|run| run.ended_at);
+        let mut counts = self.count(within.iter().copied());
+        let last_to_leave = within.into_iter().find(|oldest| {
+            let (runs, bad) = self.count([*oldest]);
+            counts = (counts.0 - runs, counts.1 - bad);
+            !self.is_spent(counts)
+        });
+        Some(last_to_leave?.ended_at + self.window)
+    }
+
     pub fn status(&self, now: Timestamp, history: &[Delivery]) -> SloStatus {
         let within = |span: Duration| {
             let since = now - span.min(self.window);
             self.count(history.iter().filter(|run| run.ended_at > since))
         };
-        let bad_share = |(runs, bad): (u32, u32)| (runs > 0).then(|| f64::from(bad) / f64::from(runs));
-        let rate = |counts| Some(bad_share(counts)? / (1.0 - self.target));
+        let rate = |counts| self.burn_rate(counts);
         let burn = |alert: &BurnAlert| {
             let long = within(alert.long);
             let threshold = alert.threshold(self);
@@ -87,7 +115,6 @@ impl Objective {
             Burn { window: alert.name, severity: alert.severity, runs: long.0, rate: rate(long), threshold, firing }
         };
         let counts @ (runs, bad) = within(self.window);
-        let budget_left = rate(counts).map(|rate| ((1.0 - rate) / EPSILON).round() * EPSILON + 0.0);
         SloStatus {
             name: self.name.clone(),
             kind: self.kind,
@@ -96,8 +123,8 @@ impl Objective {
             runs,
             bad,
             achieved: bad_share(counts).map(|share| 1.0 - share),
-            budget_left,
-            spent: runs >= self.min_runs && budget_left.is_some_and(|left| left <= 0.0),
+            budget_left: self.budget_left(counts),
+            spent: self.is_spent(counts),
             when_spent: self.when_spent.to_string(),
             burn: BURN_ALERTS.iter().map(burn).collect(),
         }
@@ -141,6 +168,19 @@ mod tests {
         for target in [0.05, 0.5, 0.8, 0.93, 0.999] {
             assert_eq!(firing(&status(&objective(&format!("objective = {target}")), &[(1, 5, false)])).len(), 3);
         }
+    }
+
+    #[test]
+    fn a_spent_budget_recovers_when_enough_bad_runs_have_left_the_window() {
+        let objective = objective("objective = '50%'\nwindow = '1h'\nmin_runs = 1");
+        let now: Timestamp = "2026-03-01T00:00:00Z".parse().unwrap();
+        let run = |(minutes, has_succeeded)| Delivery {
+            ended_at: now - Duration::from_mins(minutes),
+            has_succeeded,
+            ..Delivery::default()
+        };
+        let history = [(90, false), (20, false), (50, true), (40, false), (30, false), (10, true), (5, true)].map(run);
+        assert_eq!(objective.recovers_at(now, &history), Some(now + Duration::from_mins(30)));
     }
 
     #[test]

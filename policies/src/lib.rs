@@ -10,8 +10,9 @@ mod seeded;
 mod settings;
 
 pub use engine::{Engine, feedback, replay};
-pub use settings::budget::BudgetLimits;
-pub use settings::escalation::{Advice, Autonomy, MediatorSettings, Verify};
+pub use globset::escape as escape_glob;
+pub use settings::budget::{BudgetLimits, Ceiling};
+pub use settings::escalation::{Advice, Autonomy, DoubtAction, MediatorSettings, Verify};
 pub use settings::fleet::{ClusterSettings, SiblingSettings};
 pub use settings::health::{CheckTarget, HealthCheck};
 pub use settings::layers::{Loaded, PolicyError, Request, load};
@@ -21,5 +22,5 @@ pub use settings::notify::{Address, Notifier, Service};
 pub use settings::objective::{Objective, WhenSpent};
 pub use settings::presets::{PRESETS, starter_file};
 pub use settings::schema::{CheckpointSettings, Policy, StallAction, TraceMode, json_schema};
-pub use settings::telemetry::{OtlpSettings, RetentionSettings};
+pub use settings::telemetry::{LogFormat, OtlpSettings, PageUrl, RetentionSettings, ServeSettings};
 pub use settings::units::{Globs, Limit, Period, Secret};

@@ -1,12 +1,14 @@
 //! Reads a worktree's branch and reflogs from git's files, which is much cheaper than running git.
 
-use crate::redact;
+use crate::{command, redact, worktree};
 use loopwarden_model::{Commit, HeadMove, MoveKind, Repository};
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 const MAX_BYTES_READ: u64 = 1 << 20;
+const GIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where the worktree's reflog ends now.
 pub fn reflog_offset(repository: &Repository) -> u64 {
@@ -17,6 +19,29 @@ pub fn branch(repository: &Repository) -> Option<String> {
     let head = fs::read_to_string(repository.git_dir.join("HEAD")).ok()?;
     // A repository that keeps its refs in a reftable always has `.invalid` here.
     head.trim().strip_prefix("ref: refs/heads/").filter(|name| *name != ".invalid").map(str::to_owned)
+}
+
+/// The commit at HEAD. `None` on a branch with no commit yet, or if the worktree has been removed.
+pub fn head(repository: &Repository) -> Option<String> {
+    let head = fs::read_to_string(repository.git_dir.join("HEAD")).ok()?;
+    match head.trim().strip_prefix("ref: ") {
+        None => Some(head.trim().to_owned()),
+        Some("refs/heads/.invalid") => ask_git(&repository.git_dir, "HEAD"),
+        Some(reference) => resolve(repository, reference),
+    }
+}
+
+/// The commit that a branch's full ref names. Git is asked only if the ref has no file of its own.
+pub fn resolve(repository: &Repository, reference: &str) -> Option<String> {
+    let loose = fs::read_to_string(repository.common_dir.join(reference)).ok().filter(|id| !id.starts_with("ref:"));
+    loose.map(|id| id.trim().to_owned()).or_else(|| ask_git(&repository.common_dir, reference))
+}
+
+fn ask_git(git_dir: &Path, name: &str) -> Option<String> {
+    let mut git = worktree::git(git_dir);
+    git.args(["--git-dir=.", "rev-parse", "--verify", "--quiet", name]);
+    let id = command::output(&mut git, b"", Instant::now() + GIT_TIMEOUT).ok()?;
+    Some(String::from_utf8_lossy(&id).trim().to_owned())
 }
 
 pub struct ReflogEntry {

@@ -24,19 +24,17 @@ pub fn ends_of(mut stream: impl Read) -> Vec<u8> {
 /// The output without terminal control, and short enough for a prompt.
 pub fn shortened(output: &[u8]) -> SensitiveText {
     // Redaction comes first, since a secret that is cut short may lose its shape.
-    sensitive(&String::from_utf8_lossy(&escapes::strip(output))).map(|text| {
-        let text = text.replace("\r\n", "\n");
-        let text = text.trim();
-        let (start, end) = OUTPUT_KEPT;
-        if text.len() <= start + end {
-            return text.to_owned();
-        }
-        format!(
-            "{}\n[…]\n{}",
-            &text[..text.floor_char_boundary(start)],
-            &text[text.ceil_char_boundary(text.len() - end)..]
-        )
-    })
+    sensitive(&String::from_utf8_lossy(&escapes::strip(output))).map(|text| both_ends(text, OUTPUT_KEPT))
+}
+
+/// The text without its middle, if it is longer than the bytes to keep of its start and its end.
+pub fn both_ends(text: &str, (start, end): (usize, usize)) -> String {
+    let text = text.replace("\r\n", "\n");
+    let text = text.trim();
+    if text.len() <= start + end {
+        return text.to_owned();
+    }
+    format!("{}\n[…]\n{}", &text[..text.floor_char_boundary(start)], &text[text.ceil_char_boundary(text.len() - end)..])
 }
 
 /// The text as it is for the agent, and redacted for everything else.

@@ -38,6 +38,10 @@ pub fn load_per_core() -> Option<f64> {
     Some(f64::from(u32::try_from(cgroup_file("cgroup.threads")?.lines().filter(is_ready).count()).ok()?) / cores)
 }
 
+pub fn booted_at() -> Option<jiff::Timestamp> {
+    jiff::Timestamp::from_second(System::boot_time().ok()?.try_into().ok()?).ok()
+}
+
 pub fn name() -> String {
     nix::sys::utsname::uname().map(|name| name.nodename().display().to_string()).unwrap_or_default()
 }

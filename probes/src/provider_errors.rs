@@ -10,18 +10,44 @@ use std::sync::LazyLock;
 /// Starts every error that our gateway makes, so that it is not taken for the provider's when a CLI quotes it.
 pub const GATEWAY_ERROR_PREFIX: &str = "loopwarden:";
 
-const QUOTA: [&str; 8] = [
+/// These outweigh the words of [`QUOTA`], which they often contain.
+const THROTTLING: [&str; 2] = ["not your usage limit", "temporarily limiting"];
+const NO_CAPACITY: [&str; 3] = ["model_capacity_ex", "no capacity available", "capacity exceeded"];
+/// Google words a limit of seconds and one of hours alike.
+const GOOGLE_LIMIT: [&str; 3] = ["exhausted your capacity", "resource_exhausted", "retry in "];
+/// Gemini CLI itself waits out a limit of up to this long, and gives up on a longer one.
+const LONGEST_THROTTLING: SignedDuration = SignedDuration::from_mins(5);
+const QUOTA: [&str; 19] = [
     "usage limit",
     "usage_limit",
+    "usagelimit",
+    "usage_not_included",
     "hit your",
+    "limit reached|",
     "insufficient_quota",
     "credit balance",
     "insufficient balance",
+    "credits_balance",
+    "quota_exhausted",
     "perday",
+    "daily quota",
     "exhausted your",
+    "terminalquotaerror",
+    "spend limit",
+    "spend_limit",
+    "spending cap",
+    "spend cap",
 ];
-const LOGIN: [&str; 6] =
-    ["authentication_", "invalid api key", "invalid x-api-key", "api key not valid", "oauth token", "run /login"];
+const LOGIN: [&str; 8] = [
+    "authentication_",
+    "invalid api key",
+    "invalid x-api-key",
+    "api key not valid",
+    "api key expired",
+    "unauthenticated",
+    "oauth token",
+    "run /login",
+];
 
 fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("a valid pattern")
@@ -31,11 +57,23 @@ fn pattern(text: &str) -> Regex {
 pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<ProviderError> {
     static STATUS: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"(?-u)(?:^|[ (\[=\x22]|:\x20?[\x20]|\x22:)(40[12]|429|50[0234]|529)\b"));
+    static NO_ALLOWANCE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u)\blimit: 0(?:$|[\x20,\]\n\\])"));
     let lower = error.to_lowercase();
     let has = |marks: &[&str]| marks.iter().any(|mark| lower.contains(mark));
+    let is_soon = reset(error, now).map(|until| until <= now + LONGEST_THROTTLING);
     let kind = match status.or_else(|| STATUS.captures(error)?[1].parse().ok()) {
-        _ if has(&[GATEWAY_ERROR_PREFIX]) => return None,
         Some(402) => ProviderErrorKind::QuotaSpent,
+        None | Some(429) if has(&THROTTLING) => ProviderErrorKind::Throttled,
+        None | Some(429 | 499) if has(&NO_CAPACITY) => ProviderErrorKind::Overloaded,
+        // A daily quota comes with advice to retry in seconds, which says nothing of its reset.
+        None | Some(429 | 499) if has(&["perday", "daily quota"]) || NO_ALLOWANCE.is_match(&lower) => {
+            let error = of_kind(ProviderErrorKind::QuotaSpent, error, now)?;
+            return Some(ProviderError { until: error.until.filter(|_| is_soon == Some(false)), ..error });
+        }
+        None | Some(429 | 499) if has(&GOOGLE_LIMIT) && is_soon == Some(false) => ProviderErrorKind::QuotaSpent,
+        None | Some(429 | 499) if has(&GOOGLE_LIMIT[..1]) && (is_soon.is_some() || !has(&["quota_exhausted"])) => {
+            ProviderErrorKind::Throttled
+        }
         None | Some(400 | 403 | 429) if has(&QUOTA) => ProviderErrorKind::QuotaSpent,
         Some(401) => ProviderErrorKind::LoginLost,
         None | Some(400 | 403) if has(&LOGIN) => ProviderErrorKind::LoginLost,
@@ -47,13 +85,23 @@ pub fn classify(status: Option<u64>, error: &str, now: Timestamp) -> Option<Prov
         None if has(&["overloaded", "high demand"]) => ProviderErrorKind::Overloaded,
         _ => return None,
     };
-    let until = reset_from_fields(error, now).or_else(|| reset_from_clock_time(error, now, TimeZone::system()));
-    Some(ProviderError { kind, until })
+    of_kind(kind, error, now)
+}
+
+/// An error whose kind a CLI has recorded, with the reset that its words give. `None` if it is our gateway's own.
+pub fn of_kind(kind: ProviderErrorKind, error: &str, now: Timestamp) -> Option<ProviderError> {
+    (!error.contains(GATEWAY_ERROR_PREFIX)).then(|| ProviderError { kind, until: reset(error, now) })
+}
+
+fn reset(error: &str, now: Timestamp) -> Option<Timestamp> {
+    reset_from_fields(error, now).or_else(|| reset_from_clock_time(error, now, TimeZone::system()))
 }
 
 fn reset_from_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
     static FIELD: LazyLock<Regex> = LazyLock::new(|| {
-        pattern(r#"(?-u)(?:"resets_at": ?|limit reached\|)(\d{10})|(?:"retryDelay": ?"|reset after )([\d.hms]*[hms])"#)
+        pattern(
+            r#"(?-u)(?:"resets_at": ?|limit reached\|)(\d{10})|(?:retryDelay"?: ?["']|reset after |retry (?:in|after) )([\d.hms]*[hms])"#,
+        )
     });
     let found = FIELD.captures(error)?;
     match found.get(1) {
@@ -106,10 +154,37 @@ mod tests {
             (None, "overloaded_error", Some(Overloaded)),
             (Some(400), "prompt is too long: 500 tokens over", None),
             (None, "cannot reach http://127.0.0.1:429/", None),
+            (Some(429), "Server is temporarily limiting requests (not your usage limit)", Some(Throttled)),
+            (
+                Some(429),
+                "You have exhausted your capacity on this model. Your quota will reset after 1s.",
+                Some(Throttled),
+            ),
+            (
+                None,
+                "You have exhausted your capacity on this model. Your quota will reset after 3h2m.",
+                Some(QuotaSpent),
+            ),
+            (Some(429), r#"You have exhausted your capacity "reason":"QUOTA_EXHAUSTED""#, Some(QuotaSpent)),
+            (Some(429), r#"No capacity available for model "reason":"MODEL_CAPACITY_EXHAUSTED""#, Some(Overloaded)),
+            (
+                Some(429),
+                "Quota exceeded for metric: requests, limit: 0, model: pro. Please retry in 20.5s.",
+                Some(QuotaSpent),
+            ),
+            (Some(429), "Quota exceeded for metric: requests, limit: 0.5. Please retry in 20.5s.", Some(Throttled)),
+            (Some(429), r#""status":"RESOURCE_EXHAUSTED","retryDelay":"7200s""#, Some(QuotaSpent)),
+            (Some(400), "Your project has exceeded its monthly spending cap.", Some(QuotaSpent)),
             (Some(402), "loopwarden: budget.tokens is spent", None),
         ] {
             assert_eq!(classify(status, error, now()).map(|provider_error| provider_error.kind), expected, "{error}");
         }
+    }
+
+    #[test]
+    fn a_daily_quota_does_not_reset_in_the_seconds_that_its_answer_advises() {
+        let error = classify(Some(429), r#""quotaId":"RequestsPerDay","retryDelay":"34s""#, now());
+        assert_eq!(error, Some(ProviderError { kind: QuotaSpent, until: None }));
     }
 
     #[test]

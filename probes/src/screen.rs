@@ -2,8 +2,9 @@
 
 use crate::command;
 use crate::isolation::{Panics, Probe};
-use crate::processes::Entry;
+use crate::processes::{Entry, own_pid};
 use anyhow::{Context, Result};
+use loopwarden_model::Pane;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::Write;
@@ -25,6 +26,11 @@ pub struct Screen {
     before_cursor: String,
 }
 
+/// The line without the frames drawn around it.
+pub fn unframed(line: &str) -> &str {
+    line.trim_matches(|character: char| character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character))
+}
+
 impl Screen {
     pub fn new(lines: Vec<String>, row: usize, column: usize) -> Self {
         let left: String = lines.get(row).map(|line| line.chars().take(column).collect()).unwrap_or_default();
@@ -36,8 +42,7 @@ impl Screen {
 
     /// The last lines that hold any words, without the frames drawn around them, top first.
     pub fn bottom_lines(&self, count: usize) -> Vec<&str> {
-        let is_frame = |character: char| character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character);
-        let unframed = self.lines.iter().map(|line| line.trim_matches(is_frame));
+        let unframed = self.lines.iter().map(|line| unframed(line));
         let mut lines: Vec<_> = unframed.rev().filter(|line| !line.is_empty()).take(count).collect();
         lines.reverse();
         lines
@@ -87,6 +92,8 @@ pub struct Screens {
     panes: HashMap<PathBuf, Capture>,
     /// Capture panes again even if nothing seems to have been drawn.
     pub must_be_fresh: bool,
+    /// The first pane that was captured, and whether it has been reported.
+    first_pane: Option<(Pane, bool)>,
     panics: Panics,
 }
 
@@ -100,11 +107,24 @@ struct Capture {
 
 impl Screens {
     pub(crate) fn new(terminal: Option<OwnTerminal>, panics: Panics) -> Self {
-        Self { terminal, panes: HashMap::new(), must_be_fresh: false, panics }
+        Self { terminal, panes: HashMap::new(), must_be_fresh: false, first_pane: None, panics }
+    }
+
+    /// Returns the run's pane, once.
+    pub fn take_new_pane(&mut self) -> Option<Pane> {
+        let (pane, is_reported) = self.first_pane.as_mut()?;
+        (!std::mem::replace(is_reported, true)).then(|| pane.clone())
     }
 
     pub fn read_own_terminal(&self) -> Option<Screen> {
         self.panics.catch(Probe::SCREEN, &self.terminal.as_ref()?.read)
+    }
+
+    /// The pane that our stderr goes to. After the agent has gone, it still shows what the agent printed last.
+    pub fn read_own_pane(&self) -> Option<Screen> {
+        let own = Entry::read(own_pid())?;
+        let device = nix::unistd::ttyname(std::io::stderr()).ok()?;
+        Some(self.panics.catch(Probe::SCREEN, || capture_pane(&own, &device))??.0)
     }
 
     fn terminal_of(&self, process: &Entry) -> Option<&OwnTerminal> {
@@ -124,11 +144,11 @@ impl Screens {
         }
     }
 
-    pub fn press_enter(&self, process: &Entry) -> Result<()> {
+    pub fn press(&self, process: &Entry, keys: &str) -> Result<()> {
         match self.terminal_of(process) {
-            Some(terminal) => Ok((&terminal.keyboard).write_all(b"\r")?),
-            // `send-keys` would go to tmux itself while someone scrolls the pane.
-            None => paste_in_pane(process, "-d", "\n"),
+            Some(terminal) => Ok((&terminal.keyboard).write_all(keys.as_bytes())?),
+            // `send-keys` would go to tmux itself while someone scrolls the pane, and to all panes that are synchronized.
+            None => paste_in_pane(process, "-dr", keys),
         }
     }
 
@@ -151,7 +171,8 @@ impl Screens {
         let written_before = earlier.and_then(|earlier| earlier.written);
         let is_still = written_before.zip(written).is_some_and(|(then, now)| then.abs_diff(now) < MIN_DRAWN_BYTES);
         if !is_still || earlier.is_some_and(|earlier| !earlier.is_settled) {
-            let screen = capture_pane(processes[0], &device);
+            let (screen, pane) = capture_pane(processes[0], &device).unzip();
+            self.first_pane = self.first_pane.take().or(pane.map(|pane| (pane, false)));
             self.panes.insert(device.clone(), Capture { at: Instant::now(), written, is_settled: is_still, screen });
         }
         let capture = self.panes.get_mut(&device)?;
@@ -176,17 +197,25 @@ fn paste_in_pane(process: &Entry, flags: &str, text: &str) -> Result<()> {
     command::output(&mut tmux, text.as_bytes(), Instant::now() + TMUX_TIMEOUT).map(drop)
 }
 
-fn capture_pane(process: &Entry, device: &Path) -> Option<Screen> {
+fn capture_pane(process: &Entry, device: &Path) -> Option<(Screen, Pane)> {
     let (mut tmux, pane) = tmux_of(process)?;
     tmux.args(["display-message", "-p", "-t"]).arg(&pane);
-    tmux.args(["#{cursor_y} #{cursor_x} #{pane_tty}", ";", "capture-pane", "-p", "-t"]).arg(&pane);
+    let format = "#{cursor_y} #{cursor_x} #{pane_tty} #{pane_id} #{session_name}:#{window_index}.#{pane_index}";
+    let socket = PathBuf::from(tmux.get_args().nth(2)?);
+    tmux.args([format, ";", "capture-pane", "-p", "-t"]).arg(&pane);
     let answer = command::output(&mut tmux, b"", Instant::now() + TMUX_TIMEOUT).ok()?;
     let answer = String::from_utf8_lossy(&answer);
     let mut lines = answer.lines();
-    let [row, column, tty] = lines.next()?.split(' ').collect::<Vec<_>>()[..] else { return None };
+    let [row, column, tty, id, name] = lines.next()?.splitn(5, ' ').collect::<Vec<_>>()[..] else { return None };
     let screen = Screen::new(lines.map(str::to_owned).collect(), row.parse().ok()?, column.parse().ok()?);
     // Check the device, since a process can inherit the tmux variables and then leave the pane.
-    (Path::new(tty) == device).then_some(screen)
+    (Path::new(tty) == device).then(|| (screen, describe_pane(&socket, id, name)))
+}
+
+fn describe_pane(socket: &Path, id: &str, name: &str) -> Pane {
+    let is_default = socket.ends_with("default") && socket.parent().and_then(Path::parent) == Some("/tmp".as_ref());
+    let server = if is_default { String::new() } else { format!(" -S {}", crate::forensics::quoted(socket)) };
+    Pane { id: id.to_owned(), name: crate::redact::quote(name, 100), attach: format!("tmux{server} attach -t {id}") }
 }
 
 #[cfg(test)]

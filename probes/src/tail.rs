@@ -10,25 +10,42 @@ const BYTES_PER_READ: u64 = 16 << 20;
 
 pub struct Tail {
     pub path: PathBuf,
+    /// Nothing more will be written, so a last line with no line end is whole.
+    pub is_finished: bool,
     inode: u64,
     /// Where the first unread line starts.
     offset: u64,
     /// How long the file was when it last ended in half a line.
     length_seen: u64,
     number: u64,
+    longest_line: u64,
     in_long_line: bool,
     is_behind: bool,
 }
 
 pub struct Line<'a> {
     pub number: u64,
-    /// `None` when it is longer than [`LONGEST_LINE`].
+    /// `None` when the line is too long.
     pub bytes: Option<&'a [u8]>,
 }
 
 impl Tail {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, inode: 0, offset: 0, length_seen: 0, number: 0, in_long_line: false, is_behind: false }
+        Self::with_longest_line(path, LONGEST_LINE)
+    }
+
+    pub fn with_longest_line(path: PathBuf, longest_line: u64) -> Self {
+        Self {
+            path,
+            is_finished: false,
+            inode: 0,
+            offset: 0,
+            length_seen: 0,
+            number: 0,
+            longest_line,
+            in_long_line: false,
+            is_behind: false,
+        }
     }
 
     /// Begins at about this byte, which may be inside a line.
@@ -59,19 +76,23 @@ impl Tail {
         self.is_behind = false;
         let metadata = fs::metadata(&self.path)?;
         if metadata.ino() != self.inode || metadata.len() < self.offset {
-            *self = Self { inode: metadata.ino(), ..Self::new(self.path.clone()) };
+            *self = Self {
+                inode: metadata.ino(),
+                is_finished: self.is_finished,
+                ..Self::with_longest_line(self.path.clone(), self.longest_line)
+            };
         }
         if !metadata.is_file() || metadata.len() == self.offset || metadata.len() == self.length_seen {
             return Ok(());
         }
-        let mut file = BufReader::new(File::open(&self.path)?);
+        let mut file = BufReader::with_capacity(64 << 10, File::open(&self.path)?);
         let stop_at = file.seek(SeekFrom::Start(self.offset))? + BYTES_PER_READ;
         let mut line = Vec::new();
         while self.offset < stop_at {
             line.clear();
-            let length = (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64;
-            let is_whole = line.ends_with(b"\n");
-            if !is_whole && length < LONGEST_LINE {
+            let length = (&mut file).take(self.longest_line).read_until(b'\n', &mut line)? as u64;
+            let is_whole = line.ends_with(b"\n") || self.is_finished && (1..self.longest_line).contains(&length);
+            if !is_whole && length < self.longest_line {
                 self.length_seen = self.offset + length;
                 break;
             }

@@ -1,8 +1,9 @@
 //! Runs all the probes of one run, each at its own interval, and says when to look next.
 
-pub use crate::evidence::output::{Sample, Source};
+pub use crate::evidence::output::{LastOutput, Sample, Source};
 
-use crate::agents::{Agents, IsRisky, SendError};
+use crate::agents::dialogs::RequestIds;
+use crate::agents::{Agents, CommandRules, HookNews, SendError};
 use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::WorkMeter;
@@ -14,7 +15,7 @@ use crate::screen::{OwnTerminal, Screens};
 use crate::wire::{Exchange, GatewayCounts};
 use crate::{redact, waiting};
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentId, Evidence, Observation, ProcessId};
+use loopwarden_model::{Activity, AgentId, Answer, Ending, Evidence, Observation, ProcessId, RequestId};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -75,7 +76,8 @@ pub struct Setup {
     pub is_remembered: bool,
     pub reading_settings: ReadingSettings,
     pub relayed: Option<Arc<GatewayCounts>>,
-    pub is_risky: Option<IsRisky>,
+    pub command_rules: CommandRules,
+    pub request_ids: RequestIds,
 }
 
 #[expect(clippy::struct_excessive_bools, reason = "independent facts")]
@@ -105,7 +107,7 @@ pub struct Watch {
 impl Watch {
     pub fn new(setup: Setup) -> Self {
         let mut agents = Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file);
-        agents.configure(setup.relayed, setup.is_risky);
+        agents.configure(setup.relayed, setup.command_rules, setup.request_ids);
         let panics = agents.panics();
         Self {
             command: setup.command,
@@ -173,11 +175,45 @@ impl Watch {
         observations
     }
 
+    /// The terminal that we gave the run, or else the tmux pane that its command draws on.
+    pub fn screen_text(&mut self) -> Option<String> {
+        let command = Entry::read(self.command.pid).filter(|command| command.id == self.command);
+        let screen = self.screens.read_own_terminal().or_else(|| self.screens.read(&[command.as_ref()?]))?;
+        Some(crate::redact::text(screen.lines.join("\n").trim_end()))
+    }
+
     pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), SendError> {
         self.last_activity_at = Instant::now();
         let tree = self.tree();
         let sent = self.panics.catch(Probe::TYPING, || self.agents.send(agent, text, &tree, &mut self.screens));
         sent.ok_or("a bug in loopwarden stopped the typing; type at the agent's terminal instead")?
+    }
+
+    pub fn take_hook_news(&mut self, news: HookNews, callers: &[i32]) -> Vec<Observation> {
+        // The caller may be an agent that has not been found yet.
+        let observations = if callers.is_empty() { Vec::new() } else { self.read_agents() };
+        self.agents.take_hook_news(news, callers);
+        self.last_activity_at = Instant::now();
+        observations
+    }
+
+    /// Like [`Self::read_agents`], with a new look at each screen.
+    pub fn read_dialogs(&mut self) -> Vec<Observation> {
+        self.screens.must_be_fresh = true;
+        self.read_agents()
+    }
+
+    /// The agent that showed this request at the last look.
+    pub fn asker(&self, request: RequestId) -> Option<AgentId> {
+        self.agents.asker(request)
+    }
+
+    /// Gives the answer to the agent's dialog. Returns any words that must be typed at the prompt afterwards.
+    pub fn answer<'a>(&mut self, agent: &AgentId, answer: &'a Answer) -> Result<Option<&'a str>, String> {
+        self.last_activity_at = Instant::now();
+        let tree = self.tree();
+        let given = self.panics.catch(Probe::TYPING, || self.agents.answer(agent, answer, &tree, &mut self.screens));
+        given.ok_or("a bug in loopwarden stopped the answer; give it at the agent's terminal instead")?
     }
 
     /// The time until the next look: short while agents are active, and long while they are idle.
@@ -208,6 +244,7 @@ impl Watch {
             let evidence = Evidence::Output;
             observations.push(Observation::EvidenceSeen { evidence, commit: None, age: Duration::ZERO });
         }
+        observations.extend(self.screens.take_new_pane().map(Observation::PaneFound));
         if is_window_over || is_thorough && self.work.since_last_look() >= self.window / 2 {
             let owner = |process: &Entry| self.agents.owner(process, &tree);
             panics.catch(Probe::WORK, || observations.extend(self.work.look(&tree, owner)));
@@ -218,7 +255,10 @@ impl Watch {
         let agent = tree.get(self.command.pid).filter(|command| self.agents.includes(command));
         let entered =
             panics.catch(Probe::FILES, || self.workspace.files.follow(agent.and_then(Entry::directory).as_deref()));
-        observations.extend(entered.flatten().map(Observation::WorktreeEntered));
+        if let Some(repository) = entered.flatten() {
+            self.agents.move_to_worktree(&repository.worktree);
+            observations.push(Observation::WorktreeEntered(repository));
+        }
         let are_files_due = (is_window_over || self.workspace.files.last.is_none())
             && self.workspace.files.next_look_at <= Instant::now();
         if is_thorough || are_files_due {
@@ -296,12 +336,31 @@ impl Watch {
         self.agents.is_behind()
     }
 
+    /// What the wrapped command told of its failure only by its exit status and output.
+    pub fn read_ending(&mut self, ending: &Ending, output: &str) -> Vec<Observation> {
+        self.agents.read_ending(ending, output)
+    }
+
+    /// The first prompt that the wrapped command got, unredacted.
+    pub fn task(&self) -> Option<String> {
+        self.agents.task()
+    }
+
     /// The last of the output, and the screen as it was last seen.
-    pub fn last_output(&mut self) -> (String, Vec<String>) {
-        let own_screen = self.screens.read_own_terminal();
-        let screen = own_screen.map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
+    pub fn last_output(&mut self) -> (LastOutput, Vec<String>) {
+        let current =
+            self.screens.read_own_terminal().or_else(|| self.screens.read_own_pane().filter(|_| !self.is_outside));
+        let screen = current.map_or_else(|| std::mem::take(&mut self.last_screen), |screen| screen.lines);
         let output = self.panics.catch(Probe::OUTPUT, || self.output.last_output()).unwrap_or_default();
         (output, redact::text(screen.join("\n").trim_end()).lines().map(str::to_owned).collect())
+    }
+
+    /// Keeps the output of an attempt that ended well from being taken for the next attempt's.
+    pub fn forget_last_output(&mut self) {
+        self.panics.clone().catch(Probe::OUTPUT, || {
+            self.read_output(&[]);
+            self.output.forget_last_output();
+        });
     }
 
     /// Looks at the files when an attempt ends. Skipped for a short run that nothing will be compared with.

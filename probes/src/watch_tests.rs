@@ -51,7 +51,8 @@ impl Script {
             is_remembered: false,
             reading_settings: ReadingSettings::default(),
             relayed: None,
-            is_risky: None,
+            command_rules: crate::agents::CommandRules::default(),
+            request_ids: crate::agents::dialogs::RequestIds::default(),
         }
     }
 
@@ -115,7 +116,8 @@ fn a_screen_that_panics_leaves_steps_output_and_files_readable() {
             |one: &Observation| matches!(one, Observation::EvidenceSeen { evidence, .. } if *evidence == wanted);
         assert!(observations.iter().any(is_wanted), "{wanted}");
     }
-    assert_eq!(watch.last_output(), ("built\n".to_owned(), Vec::new()));
+    let (output, screen) = watch.last_output();
+    assert_eq!((&*output.all, screen), ("built\n", Vec::new()));
 }
 
 #[test]
@@ -133,8 +135,10 @@ fn a_probe_that_keeps_panicking_is_reported_for_every_agent_on_thorough_looks_on
 #[test]
 fn a_risk_check_that_panics_loses_no_step_and_no_usage() {
     let script = Script::start("script");
-    let is_risky = Box::new(|line: &str| if line == "boom" { panic!("hunter22") } else { line == "rm -r" });
-    let mut watch = Watch::new(Setup { is_risky: Some(is_risky), ..script.setup() }).from_outside();
+    let is_listed = Box::new(|line: &str| if line == "boom" { panic!("hunter22") } else { line == "rm -r" });
+    let forbidden = Some(crate::shell::CommandMatcher::new(is_listed, false, None));
+    let command_rules = crate::agents::CommandRules { forbidden, to_ask: None };
+    let mut watch = Watch::new(Setup { command_rules, ..script.setup() }).from_outside();
     let observations = watch.take_exchange(call("boom"));
     assert_eq!(missed(&observations, "risk.commands"), ["run"]);
     assert_eq!(count_steps_and_calls(&observations), 2);

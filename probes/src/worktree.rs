@@ -3,9 +3,11 @@
 use crate::command;
 use anyhow::Result;
 use loopwarden_model::{Repository, StoredPath};
+use nix::unistd::{getegid, geteuid};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
@@ -77,7 +79,29 @@ pub fn git(directory: &Path) -> Command {
     {
         git.args(["-c", setting]);
     }
+    if is_given_to_us(directory) {
+        let mut setting = std::ffi::OsString::from("safe.directory=");
+        setting.push(directory);
+        git.arg("-c").arg(setting);
+    }
     git
+}
+
+/// Git refuses another user's repository, whose configuration could run programs. A volume that root made, or that was
+/// handed to our group as a pod's is, is no stranger's. One that anybody can write to may be.
+fn is_given_to_us(directory: &Path) -> bool {
+    let found: Vec<_> =
+        [directory, &directory.join(".git")].into_iter().filter_map(|path| path.metadata().ok()).collect();
+    let is_ours = |found: &fs::Metadata| found.uid() == geteuid().as_raw();
+    let is_given = |found: &fs::Metadata| {
+        let is_our_group = || {
+            found.gid() == getegid().as_raw()
+                || rustix::process::getgroups()
+                    .is_ok_and(|groups| groups.iter().any(|group| group.as_raw() == found.gid()))
+        };
+        found.mode() & 0o002 == 0 && (is_ours(found) || found.uid() == 0 || found.mode() & 0o020 != 0 && is_our_group())
+    };
+    !geteuid().is_root() && !found.iter().all(is_ours) && found.iter().all(is_given)
 }
 
 pub fn status(worktree: &Path, deadline: Instant) -> Result<Status> {
@@ -133,4 +157,8 @@ pub fn status_with(worktree: &Path, settings: &[String], options: &[&str], deadl
 pub fn is_in_commit(worktree: &Path, commit: &str, path: &Path, deadline: Instant) -> bool {
     let name = [OsStr::new(commit), path.as_os_str()].join(OsStr::new(":"));
     command::output(git(worktree).args(["cat-file", "-e"]).arg(name), b"", deadline).is_ok()
+}
+
+pub fn is_ignored(worktree: &Path, path: &Path, deadline: Instant) -> bool {
+    crate::command::output(git(worktree).args(["check-ignore", "-q", "--"]).arg(path), b"", deadline).is_ok()
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use loopwarden_model::text::printable;
 use loopwarden_model::{Entry, Observation, RunId, RunReport};
 use loopwarden_probes::processes::{self, Tree};
-use loopwarden_probes::{command, escapes, host, worktree};
+use loopwarden_probes::{command, host, worktree};
 use serde_json::{Value, json};
 use std::collections::VecDeque;
 use std::fs;
@@ -61,7 +61,7 @@ impl Bundle {
             "findings": report.findings,
             "resources": report.resources,
             "processes": tree,
-            "output": String::from_utf8_lossy(&escapes::strip(&log)),
+            "output": crate::views::output::readable(&log),
             "screen": screen,
             "policy": opening.policy,
             "report": report,

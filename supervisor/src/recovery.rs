@@ -95,7 +95,13 @@ fn close(home: &Home, id: &RunId) -> Result<()> {
         observations.extend(checkpointer.find_unrecorded());
         observations.extend(checkpointer.save(SaveTrigger::Routine));
     }
-    observations.extend(leftovers(&run).iter().map(|entry| {
+    let leftovers = leftovers(&run);
+    if leftovers.is_empty() {
+        let _ = loopwarden_probes::agents::hooks::remove_folder(
+            &home.path(Folder::Runs, id).join(crate::store::home::HOOKS),
+        );
+    }
+    observations.extend(leftovers.iter().map(|entry| {
         let reason = "left behind when the run was lost".to_owned();
         Observation::ProcessSpared(Spared { pid: entry.id.pid, command: entry.command(), reason })
     }));

@@ -74,8 +74,16 @@ impl Notice {
                 (Event::IncidentResolved, false, json!({ "incident": id }), None)
             }
             Entry::Closed(verdict) => {
-                let facts = json!({ "outcome": verdict.outcome, "cause": verdict.cause.kind });
-                (Event::RunEnded, !verdict.outcome.is_success(), facts, Some(verdict.cause.summary.clone()))
+                let mut facts = json!({ "outcome": verdict.outcome, "cause": verdict.cause.kind });
+                if before.is_in_doubt() {
+                    facts["doubts"] = before.doubts.iter().map(|doubt| doubt.kind.to_string()).collect();
+                }
+                (
+                    Event::RunEnded,
+                    !verdict.outcome.is_success() || before.is_in_doubt(),
+                    facts,
+                    Some(verdict.cause.summary.clone()),
+                )
             }
             Entry::Observed(_) | Entry::Decided(_) => return None,
         };

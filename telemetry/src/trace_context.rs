@@ -18,8 +18,12 @@ pub fn header(trace: u128, span: u64, is_sampled: bool) -> String {
 
 #[derive(Clone, Copy)]
 pub(crate) enum SpanKey {
+    /// These two mark a start and are sent at once, so that the other spans have a parent while the run lives.
     Run,
     Attempt(u32),
+    /// These two cover the whole time, and are sent at its end.
+    WholeRun,
+    WholeAttempt(u32),
     /// A span made from one journal record, by the record's number.
     Record(u64),
 }
@@ -28,6 +32,8 @@ pub(crate) fn span_id(run: &RunId, key: SpanKey) -> u64 {
     let name = match key {
         SpanKey::Run => run.to_string(),
         SpanKey::Attempt(number) => format!("{run} attempt {number}"),
+        SpanKey::WholeRun => format!("{run} whole"),
+        SpanKey::WholeAttempt(number) => format!("{run} whole attempt {number}"),
         SpanKey::Record(number) => format!("{run} record {number}"),
     };
     xxhash_rust::xxh3::xxh3_64(name.as_bytes()).max(1)

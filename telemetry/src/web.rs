@@ -7,8 +7,14 @@ pub fn is_loopback(url: &Url) -> bool {
     host == "localhost" || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
-/// The client follows no redirect, since a redirect could carry a credential to another host.
+pub const USER_AGENT: &str = concat!("loopwarden/", env!("CARGO_PKG_VERSION"));
+
 pub fn client_for(url: &Url) -> ClientBuilder {
+    relaying_client_for(url).user_agent(USER_AGENT)
+}
+
+/// Adds no name of ours. The client follows no redirect, since a redirect could carry a credential to another host.
+pub fn relaying_client_for(url: &Url) -> ClientBuilder {
     install_crypto_provider();
     let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
     // A slim container has no root certificates, and plain HTTP must not fail for want of them.
@@ -28,4 +34,12 @@ pub fn explain(error: reqwest::Error) -> String {
         return "no answer in time".to_owned();
     }
     anyhow::Error::from(error.without_url()).root_cause().to_string()
+}
+
+/// The header gives either seconds or a date.
+pub fn retry_after(headers: &reqwest::header::HeaderMap) -> Option<std::time::Duration> {
+    let value = headers.get(reqwest::header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let until_date =
+        || jiff::fmt::rfc2822::parse(value).ok()?.timestamp().duration_since(jiff::Timestamp::now()).try_into().ok();
+    value.parse().ok().map(std::time::Duration::from_secs).or_else(until_date)
 }

@@ -27,8 +27,8 @@ fn main() {
         sandbox.run("--detach", &format!("{CALL}; {STEP}; sleep 3600"));
     }
     println!(
-        "{:>6} {:>10} {:>12} {:>7} {:>8} {:>9} {:>7} {:>9}",
-        "runs", "intake, s", "/metrics, ms", "ps, ms", "slo, ms", "page, ms", "series", "peak, MiB"
+        "{:>6} {:>10} {:>12} {:>7} {:>8} {:>9} {:>12} {:>7} {:>9}",
+        "runs", "intake, s", "/metrics, ms", "ps, ms", "slo, ms", "page, ms", "history, ms", "series", "peak, MiB"
     );
     for stored in [0..100, 100..10_000, 10_000..100_000] {
         // Copies of real journals, each with a task and a label of its own.
@@ -49,9 +49,21 @@ fn main() {
         let [ps, slo] = ["ps", "slo"]
             .map(|command| 1000.0 * median_seconds(31, || assert!(sandbox.loopwarden(command).status.success())));
         let page = 1000.0 * median_seconds(5, || assert_eq!(served.call("GET", "/api/v1/overview").0, 200));
+        // The slowest of these counts. A search that finds nothing has to go through every run.
+        let queries = [
+            "",
+            "search=nothing+has+this",
+            "label=label-0",
+            "outcome=error",
+            "outcome=lost",
+            "outcome=error&search=task-2+",
+        ];
+        let search =
+            |query| median_seconds(5, || assert_eq!(served.call("GET", &format!("/api/v1/history?{query}")).0, 200));
+        let history = 1000.0 * queries.map(search).into_iter().fold(0.0, f64::max);
         let peak = kibibytes(format!("/proc/{}/status", served.process.id()), "VmHWM:") / 1024.0;
         println!(
-            "{:>6} {intake:>10.1} {scrape:>12.1} {ps:>7.1} {slo:>8.1} {page:>9.0} {series:>7} {peak:>9.1}",
+            "{:>6} {intake:>10.1} {scrape:>12.1} {ps:>7.1} {slo:>8.1} {page:>9.0} {history:>12.0} {series:>7} {peak:>9.1}",
             stored.end
         );
     }

@@ -1,5 +1,6 @@
 //! Prices and error budgets.
 
+use crate::support::terminal::Terminal;
 use crate::support::*;
 use serde_json::json;
 
@@ -23,6 +24,17 @@ fn each_kind_of_token_has_its_price_and_an_unknown_model_is_not_free() {
     cost("", &[CALL, &CALL.replace("claude", "own")].join("\n"));
     assert_eq!(sandbox.report()["unpriced_models"], json!(["own-haiku-4-5"]));
     assert_has(sandbox.sh("loopwarden show last"), "at least 0.0010 USD");
+    assert_has(sandbox.sh("loopwarden report"), "They cost at least ");
+    Terminal::running(&sandbox, &[BINARY, "top"]).expect("≥0.0010");
+}
+
+#[test]
+fn a_money_budget_binds_an_unknown_model_at_a_cautious_price() {
+    let sandbox = Sandbox::new();
+    let call = CALL.replace("claude", "own");
+    assert_eq!(sandbox.run("--set budget.cost=0.01", &format!("{call}\nsleep 600")).status.code(), Some(124));
+    assert_has(sandbox.sh("loopwarden show last"), "0.0144 USD (with an assumed price)");
+    assert_has(&sandbox.report()["incidents"], "charges it 15 USD for a million tokens in");
 }
 
 #[test]

@@ -193,3 +193,28 @@ fn notifiers_that_are_written_alike_and_lead_to_different_places_each_hear_once(
     assert_eq!(receivers.each_ref().map(|receiver| receiver.requests().len()), [1, 1]);
     assert_eq!(sandbox.sh("cat 0/told 1/told | wc -l"), "2");
 }
+
+#[test]
+fn every_service_links_to_the_incident_outside_its_block_of_code() {
+    let receiver = Receiver::start();
+    let sandbox = with_all_services(&receiver, "");
+    let served = sandbox.serve("--set serve.url=https://night.example --set notify=[]");
+    sandbox.run("", "true");
+    let id = sandbox.report()["incidents"][0]["id"].as_str().unwrap().to_owned();
+    let link = format!("https://night.example/#/incidents/{id}");
+    let [webhook, slack, discord, ntfy, alert, openclaw, telegram] = pages(&receiver);
+    assert_eq!([&webhook.json()["link"], &alert.json()[0]["generatorURL"]], [&json!(link); 2]);
+    assert_eq!(ntfy.headers["click"], link);
+    assert_has(&slack.json()["blocks"][1], &format!("<{link}|"));
+    for text in [&discord.json()["content"], &openclaw.json()["message"]] {
+        assert!(text.as_str().unwrap().ends_with(&format!("```\n{link}")), "{text}");
+    }
+    let telegram = telegram.json();
+    let after_code = telegram["text"]
+        .as_str()
+        .unwrap()
+        .encode_utf16()
+        .skip(number(&telegram["entities"][0]["length"]).try_into().unwrap());
+    assert_eq!(String::from_utf16_lossy(&after_code.collect::<Vec<_>>()).trim(), link);
+    assert_eq!(served.call("GET", &format!("/api/v1/incidents/{id}")).1["kind"], "verification");
+}

@@ -13,7 +13,7 @@ fn notes_are_the_rounds_and_observation_stands_in_for_them() {
     assert!(!sandbox.report()["blind_spots"].to_string().contains("skipped"));
     sandbox.run("", &format!("{STEPS} echo x >new.txt; step 'cargo test' ok"));
     let shown = sandbox.sh("loopwarden show last");
-    for part in ["as observed", "the last `cargo test`", "nothing verified it", "continue"] {
+    for part in ["as observed", "the last `cargo test`", "nothing verified it", "the work ends here"] {
         assert_has(&shown, part);
     }
     assert_has(text(&sandbox.loopwarden("note hello").stderr), "only inside a run");

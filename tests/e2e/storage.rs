@@ -2,7 +2,6 @@
 
 use crate::support::web::*;
 use crate::support::*;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use std::fs;
 
@@ -16,21 +15,11 @@ fn ledger(sandbox: &Sandbox) -> rusqlite::Connection {
     rusqlite::Connection::open(sandbox.root().join("state/ledger.sqlite")).unwrap()
 }
 
-/// Kills every process of the sandbox, before any can react to another's death.
-fn power_off(sandbox: &Sandbox) {
-    for sign in [Signal::SIGSTOP, Signal::SIGKILL] {
-        for process in sandbox.processes() {
-            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(process.id.pid), sign);
-        }
-    }
-    eventually("every process to end", || sandbox.processes().is_empty().then_some(()));
-}
-
 /// Returns the journal of a run that the ledger has seen alive.
 fn lose_run(sandbox: &Sandbox) -> std::path::PathBuf {
     let mut run = sandbox.start("--task t", "", "exec sleep 600");
     let journal = sandbox.journal(&sandbox.report());
-    power_off(sandbox);
+    sandbox.power_off();
     finish(&mut run);
     journal
 }
@@ -133,7 +122,7 @@ fn a_corrupt_ledger_is_set_aside_and_rebuilt_and_pages_go_out() {
         sandbox.run("--task old", "exit 1");
         wait_for_page(&sandbox, &pager, "old");
         sandbox.sh("loopwarden ack old");
-        power_off(&sandbox);
+        sandbox.power_off();
         damage(&sandbox);
         assert_eq!(doctor(&sandbox, "ledger"), "problem", "{number}");
         assert_has(sandbox.sh("loopwarden show old 2>&1"), "was set aside");
@@ -207,7 +196,7 @@ fn the_outbox_lists_a_page_until_it_arrives_through_reboots_and_clock_steps() {
         lose_run(&sandbox);
         assert_has(sandbox.sh("unset PAGER_URL; loopwarden notify outbox"), "waiting");
         eventually("a try", || sandbox.json("notify outbox")[0]["tries"].as_u64().filter(|tries| *tries > 0));
-        power_off(&sandbox);
+        sandbox.power_off();
         let step = "UPDATE outbox SET at = at + ?1, due = due + ?1";
         ledger(&sandbox).execute(step, [hours * 3_600_000_000]).unwrap();
         let tries = pager.requests().len();
@@ -263,7 +252,7 @@ fn a_page_is_not_held_until_the_clock_catches_up() {
     let sandbox = with_pager(&pager);
     lose_run(&sandbox);
     sandbox.loopwarden("run --set notify=[] -- true");
-    power_off(&sandbox);
+    sandbox.power_off();
     step_clock_back(&sandbox);
     let sent = pages_about(&pager, "t");
     sandbox.sh("rm ../state/ledger.sqlite*; loopwarden ps");

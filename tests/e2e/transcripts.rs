@@ -35,7 +35,7 @@ fn steps(run: &Value) -> &Value {
 
 #[test]
 fn a_garbled_huge_cut_or_replaced_transcript_stops_nothing_and_counts_nothing_twice() {
-    let behaviour = r#"ask 1; answer 1 one; head -c 20000000 /dev/zero | tr '\0' x >>$transcript; row ''; row '{"torn'; ask 2; answer 2 two
+    let behaviour = r#"ask 1; answer 1 one; head -c 70000000 /dev/zero | tr '\0' x >>$transcript; row ''; row '{"torn'; ask 2; answer 2 two
         until_file cut; head -3 $transcript >copy; mv copy $transcript; ask 3; answer 3 three
         until_file empty; : >$transcript; ask 4; answer 4 four; until_file go"#;
     let (sandbox, mut run) = start("", behaviour);
@@ -111,4 +111,50 @@ fn an_agent_that_moves_to_a_linked_worktree_has_its_work_saved_there() {
     }
     finish(&mut run);
     assert_eq!(sandbox.sh("rm ../feature/new.txt; loopwarden restore last >/dev/null; cat ../feature/new.txt"), "work");
+}
+
+#[test]
+fn usage_that_grows_after_it_was_read_is_one_call_with_its_final_counts() {
+    let grown =
+        r#"{"type":"assistant","message":{"id":"m1","usage":{"input_tokens":10,"output_tokens":700},"content":[]}}"#;
+    let (sandbox, mut run) = start("", &format!("ask 1; until_file go; row '{grown}'; ask 1; answer 1 one"));
+    sandbox.report_when("the placeholder", |run| run["usage"]["output_tokens"] == 1);
+    sandbox.write("go", "");
+    finish(&mut run);
+    let report = sandbox.report();
+    assert_eq!(
+        [&report["model_calls"], &report["usage"]["input_tokens"], &report["usage"]["output_tokens"]],
+        [1, 10, 700]
+    );
+}
+
+#[test]
+fn the_context_is_reported_and_exported() {
+    let call = r#"{"type":"assistant","message":{"id":"m","model":"claude-haiku-4-5","usage":{"input_tokens":10,"cache_read_input_tokens":149990}}}"#;
+    let compaction = r#"{"type":"system","subtype":"compact_boundary"}"#;
+    let (sandbox, mut run) =
+        start("", &format!("ask 1; answer 1 one; row '{compaction}'; row '{call}'; until_file go"));
+    let expected = json!({ "used": 150_000, "limit": 200_000, "compactions": 1 });
+    sandbox.report_when("the context", |run| run["agents"][0]["context"] == expected);
+    let served = sandbox.serve("");
+    assert_eq!([served.metric("context_used_ratio"), served.metric("compactions_total")], [0.75, 1.0]);
+    sandbox.write("go", "");
+    finish(&mut run);
+}
+
+#[test]
+fn the_incident_of_a_usage_limit_follows_its_reset() {
+    let limit = |reset: u64| {
+        let limits = json!({ "status": "rejected", "resetsAt": reset });
+        json!({ "type": "assistant", "isApiErrorMessage": true, "quotaLimits": limits, "message": { "content": "spent" } })
+    };
+    let behaviour =
+        format!("row '{}'; until_file moved; row '{}'; until_file go", limit(4_102_444_800), limit(4_133_980_800));
+    let (sandbox, mut run) = start("--set breaker.provider_errors=3", &behaviour);
+    for (reset, next) in [("2100-01-01", "moved"), ("2101-01-01", "go")] {
+        let has_reset = |summaries: &Vec<Value>| summaries.len() == 1 && summaries[0].to_string().contains(reset);
+        eventually(reset, || Some(column(&sandbox.json("incidents --all"), "summary")).filter(has_reset));
+        sandbox.write(next, "");
+    }
+    finish(&mut run);
 }

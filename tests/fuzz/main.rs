@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use loopwarden_model::{AgentKind, text};
 use loopwarden_policies::{Loaded, Request, load};
+use loopwarden_probes::shell::{CommandMatcher, Places};
 use loopwarden_probes::{agents, escapes, overlap, processes, provider_errors, redact, screen::Screen, steps, wire};
 use loopwarden_telemetry::{otlp, trace_context};
 use std::path::Path;
@@ -20,7 +21,7 @@ macro_rules! sources {
     ($($path:literal),*) => { &[$(include_str!(concat!("../../", $path, ".rs"))),*] };
 }
 
-const PARSERS: [(&str, &[&str], Feed); 14] = [
+const PARSERS: [(&str, &[&str], Feed); 15] = [
     ("policy", sources!("policies/src/settings/schema", "policies/src/settings/layers"), policy),
     ("values", sources!("policies/src/settings/units", "policies/src/settings/notify"), values),
     ("steps", sources!("probes/src/steps/format", "probes/src/steps/recording", "model/src/spend"), recorded_steps),
@@ -29,16 +30,29 @@ const PARSERS: [(&str, &[&str], Feed); 14] = [
         sources!("probes/src/redact/tests", "probes/src/redact/shapes", "probes/src/escapes", "probes/src/steps/mask"),
         output,
     ),
-    ("screen", sources!("probes/src/screen", "probes/src/agents/claude", "probes/src/agents/codex"), screen),
+    ("screen", sources!("probes/src/screen", "probes/src/agents/claude/mod", "probes/src/agents/codex/mod"), screen),
+    ("shell", sources!("probes/src/shell/tests", "probes/src/shell/command", "probes/src/shell/reader"), shell),
     ("request", sources!("probes/src/wire/request"), request),
     ("reply", sources!("probes/src/wire/reply"), reply),
     ("refusal", sources!("probes/src/provider_errors", "probes/src/wire/headers"), refusal),
     ("helpers", sources!("probes/src/overlap", "probes/src/processes/lsof"), helpers),
     ("otel", sources!("telemetry/src/otlp/target", "telemetry/src/trace_context"), otel),
-    ("claude", sources!("probes/src/agents/claude"), |words, bytes| transcript(AgentKind::Claude, words, bytes)),
-    ("codex", sources!("probes/src/agents/codex"), |words, bytes| transcript(AgentKind::Codex, words, bytes)),
-    ("gemini", sources!("probes/src/agents/gemini"), |words, bytes| transcript(AgentKind::Gemini, words, bytes)),
-    ("opencode", sources!("probes/src/agents/opencode"), |words, bytes| transcript(AgentKind::OpenCode, words, bytes)),
+    (
+        "claude",
+        sources!(
+            "probes/src/agents/claude/rows",
+            "probes/src/agents/claude/errors",
+            "probes/src/agents/claude/background"
+        ),
+        |words, bytes| transcript(AgentKind::Claude, words, bytes),
+    ),
+    ("codex", sources!("probes/src/agents/codex/rows", "probes/src/agents/codex/errors"), |words, bytes| {
+        transcript(AgentKind::Codex, words, bytes)
+    }),
+    ("gemini", sources!("probes/src/agents/gemini/rows"), |words, bytes| transcript(AgentKind::Gemini, words, bytes)),
+    ("opencode", sources!("probes/src/agents/opencode/session"), |words, bytes| {
+        transcript(AgentKind::OpenCode, words, bytes)
+    }),
 ];
 
 static DEFAULTS: LazyLock<Loaded> = LazyLock::new(|| load(&Request::default()).unwrap());
@@ -99,6 +113,18 @@ fn screen(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
             screen.typed(),
         );
     }
+    Ok(())
+}
+
+fn shell(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
+    let places =
+        Places { directory: "/app".into(), worktree: "/app".into(), home: Some("/ada".into()), temporary: None };
+    let mut matcher = CommandMatcher::new(Box::new(|command| command.starts_with("git push")), true, Some(places));
+    // The words come from Rust source, where a line break is an escape.
+    let line = words.text(bytes)?.replace("\\n", "\n");
+    matcher.check_call(&line);
+    matcher.check_arguments(&line.split(' ').map(Into::into).collect::<Vec<_>>());
+    assert!(!matcher.check(&format!("git push\n\n{line}"), None).hits.is_empty(), "a later line hid the first");
     Ok(())
 }
 

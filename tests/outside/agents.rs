@@ -3,6 +3,7 @@
 use crate::provider::{Provider, Turn, shell};
 use crate::support::Sandbox;
 use serde_json::json;
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cli {
@@ -97,6 +98,39 @@ impl Cli {
         }
     }
 
+    /// Writes a new file with the CLI's own editing tool.
+    pub fn writing(self, file: &std::path::Path) -> Turn {
+        let content = "written by the agent";
+        match self {
+            Self::Claude => Turn::Tool("Write", json!({ "file_path": file, "content": content })),
+            Self::Codex => {
+                let patch = format!("*** Begin Patch\n*** Add File: {}\n+{content}\n*** End Patch", file.display());
+                Turn::Tool("apply_patch", patch.into())
+            }
+            Self::OpenCode => Turn::Tool("write", json!({ "filePath": file, "content": content })),
+            Self::Gemini => Turn::Tool("write_file", json!({ "file_path": file, "content": content })),
+        }
+    }
+
+    /// Asks "Which colour?", with the choices Red and Blue. Codex can ask only in its planning mode.
+    pub fn question(self) -> Option<Turn> {
+        let options = ["Red", "Blue"].map(|label| json!({ "label": label, "description": "a colour" }));
+        let mut question = json!({ "question": "Which colour?", "header": "Colour", "options": options });
+        let tool = match self {
+            Self::Claude => {
+                question["multiSelect"] = false.into();
+                "AskUserQuestion"
+            }
+            Self::Codex => return None,
+            Self::OpenCode => "question",
+            Self::Gemini => {
+                question["type"] = "choice".into();
+                "ask_user"
+            }
+        };
+        Some(Turn::Tool(tool, json!({ "questions": [question] })))
+    }
+
     pub fn delegation(self) -> Turn {
         match self {
             Self::Claude => Turn::Tool("Agent", json!({ "description": "help", "prompt": "help" })),
@@ -137,4 +171,14 @@ macro_rules! for_each_cli {
             }
         }
     };
+}
+
+/// How long a person takes to answer. `ANSWER_AFTER=120 tests/outside/run dialogs hooks` shows that no CLI gives up.
+pub fn time_to_answer() -> Duration {
+    Duration::from_secs(std::env::var("ANSWER_AFTER").unwrap().parse().unwrap())
+}
+
+/// A sandbox that outlasts two slow answers.
+pub fn slow_sandbox() -> Sandbox {
+    furnished(Sandbox::lasting(Duration::from_mins(4) + 2 * time_to_answer()))
 }

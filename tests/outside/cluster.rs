@@ -35,12 +35,15 @@ fn launch(host: &Sandbox, task: &str) -> Value {
 fn places_and_tasks_are_shared_and_outlive_a_daemon() {
     let [_valkey, one, other] = cluster("admission.runs = 2");
     launch(&one, "a");
-    signal(one.daemons_on_demand()[0], Signal::SIGKILL);
+    let killed = one.daemons_on_demand()[0];
+    signal(killed, Signal::SIGKILL);
     let twin = other.run("--task a", "true");
     assert_eq!(twin.status.code(), Some(125));
     assert_has(text(&twin.stderr), "task `a` already has the live run");
     assert_eq!(launch(&other, "b")["attempts"], 1);
     assert_has(&launch(&other, "c")["state_reason"], "admission.runs allows 2 runs at once");
+    // With no daemon to say otherwise, the host would keep its place for a minute.
+    eventually("the next daemon", || one.daemons_on_demand().into_iter().find(|pid| *pid != killed));
     one.sh("loopwarden stop a");
     other.run_when("c", "admission", |run| run["attempts"] == 1);
     assert_eq!(one.sh(&format!("grep -rl {PASSWORD} ../state; true")), "");
@@ -117,4 +120,41 @@ fn without_valkey_each_host_keeps_to_its_share_and_says_so() {
     eventually("the incident's end", || one.open_kinds().is_empty().then_some(()));
     other.sh("loopwarden stop b");
     one.run_when("d", "admission", |run| run["attempts"] == 1);
+}
+
+#[test]
+fn an_error_budget_counts_every_hosts_runs_and_a_later_approval() {
+    let [_valkey, one, other] = cluster("slo = [{ objective = '50%', min_runs = 2, when_spent = 'freeze' }]");
+    let _served = [one.serve(""), other.serve("")];
+    let bad_runs = |count: u32| eventually("the results", || (other.json("slo")[0]["bad"] == count).then_some(()));
+    one.run("--task a", "exit 1");
+    one.run("--task b", "exit 1");
+    bad_runs(2);
+    assert_eq!(other.run("", "true").status.code(), Some(125));
+    one.sh("loopwarden approve a; loopwarden approve b");
+    bad_runs(0);
+    assert!(other.run("", "true").status.success());
+    assert_eq!(other.json("slo")[0]["runs"], 3);
+}
+
+#[test]
+fn any_host_lists_all_runs_and_names_the_host_of_anothers() {
+    let [valkey, one, other] = cluster("serve.url = 'https://one.example'");
+    let id = launch(&one, "far")["id"].as_str().unwrap().to_owned();
+    eventually("the list", || (column(&other.json("ps --all-hosts"), "task") == ["far"]).then_some(()));
+    launch(&other, "near");
+    assert_eq!(column(&other.json("ps --all-hosts"), "task"), ["near", "far"]);
+    for command in ["stop far".to_owned(), format!("show {}", &id[..6]), format!("ack {id}-1")] {
+        let said = text(&other.loopwarden(&command).stderr);
+        assert_has(&said, &format!("is on the host {}", one.sh("uname -n")));
+        assert_has(&said, &format!("https://one.example/#/runs/{id}"));
+    }
+    let status_of_valkey = || {
+        other.json("doctor").as_array().unwrap().iter().find(|check| check["name"] == "valkey").unwrap()["status"]
+            .clone()
+    };
+    assert_eq!(status_of_valkey(), "ok");
+    signal(valkey.pid("pid"), Signal::SIGKILL);
+    assert_eq!(status_of_valkey(), "problem");
+    assert_has(text(&other.loopwarden("show far").stderr), "the other hosts' runs cannot be read");
 }

@@ -9,12 +9,12 @@ use std::process::{Child, Command, Stdio};
 /// `loopwarden ARGUMENTS` as PID 1 and as a user with no name, under a read-only root that holds a shell and no git.
 fn container(sandbox: &Sandbox, variables: &str, arguments: &str) -> Command {
     let script = format!(
-        r#"root=$(mktemp -d); mount -t tmpfs -o mode=755 tmpfs $root; mkdir $root/proc $root/dev $root/state
+        r"root=$(mktemp -d); mount -t tmpfs -o mode=755 tmpfs $root; mkdir $root/proc $root/dev $root/state
         mkdir -p ../state; chown 4321 ../state; mount --bind ../state $root/state; mount -t proc proc $root/proc
         touch $root/dev/null; mount --bind /dev/null $root/dev/null; mkdir $root/bin; touch $root/bin/loopwarden
         mount --bind '{BINARY}' $root/bin/loopwarden; cp /bin/sh /bin/sleep $root/bin
         cp --parents -L $(ldd '{BINARY}' | grep -o '/[^ ]*') $root; mount -o remount,ro $root
-        exec env -i PATH=/bin {variables} $(command -v chroot) --userspec 4321:4321 $root loopwarden {arguments}"#
+        exec env -i PATH=/bin {variables} $(command -v chroot) --userspec 4321:4321 $root loopwarden {arguments}"
     );
     let mut command = sandbox.as_root("unshare");
     command.args(["--pid", "--mount", "--fork", "--kill-child", "sh", "-ec", &script]);
@@ -83,4 +83,46 @@ fn a_sidecar_sees_and_stops_runs_of_another_pid_namespace_and_drains_on_term() {
     );
     let logs = collector.accepted().into_iter().filter(|sent| sent.path == "/v1/logs");
     assert_eq!(logs.map(|sent| text(&sent.body).matches("run_ended").count()).sum::<usize>(), 2);
+}
+
+/// The layout of `examples/kubernetes/sidecar.yml`: a pid namespace each, and only the state folder to write in.
+#[test]
+fn under_bubblewrap_a_sidecar_starts_no_agent_and_stays_for_the_scrape_of_the_outcome() {
+    let (sandbox, port) = (Sandbox::new(), free_port());
+    let bubblewrap = |arguments: &str| {
+        let layout =
+            "--unshare-pid --as-pid-1 --die-with-parent --ro-bind / / --proc /proc --dev /dev --bind $state $state";
+        sandbox.script(&format!("state=$LOOPWARDEN_HOME; mkdir -p $state; exec bwrap {layout} loopwarden {arguments}"))
+    };
+    let url = format!("http://127.0.0.1:{port}");
+    let process = bubblewrap(&format!("serve --listen 127.0.0.1:{port} --set serve.drain=5m")).spawn().unwrap();
+    eventually("the sidecar", || get(&format!("{url}/readyz")));
+    let mut sidecar = Served { url, token: format!("Bearer {}", sandbox.sh("loopwarden token")), process };
+    sidecar.scrape();
+    assert_eq!(bubblewrap("run -- false").status().unwrap().code(), Some(1));
+    let (status, answer) = sidecar.call("POST", "/api/v1/runs/last/retry");
+    assert_eq!((status, column(&sandbox.json("ps --all"), "outcome")), (409, vec!["failed".into()]));
+    assert_has(answer, "ran in another container");
+
+    signal_pid_1(&sidecar.process, Signal::SIGTERM);
+    let failed =
+        |count| format!(r#"loopwarden_runs_ended_total{{agent="custom",label="default",outcome="failed"}} {count}"#);
+    assert_has(sidecar.scrape(), &failed(0));
+    assert_has(sidecar.scrape(), &failed(1));
+    // A scrape that came before the daemon had taken the signal does not count.
+    let ended =
+        eventually("its end", || sidecar.process.try_wait().unwrap().or_else(|| sidecar.try_scrape().and(None)));
+    assert!(ended.success());
+}
+
+#[test]
+fn systemd_accepts_the_unit() {
+    let sandbox = Sandbox::new();
+    sandbox.write("50% $off.toml", "");
+    assert_has(sandbox.sh("loopwarden service --policy 50*"), "enable-linger");
+    let unit = "~/.config/systemd/user/loopwarden.service";
+    assert_has(sandbox.sh(&format!("cat {unit}")), "KillMode=process");
+    let verify = format!("XDG_RUNTIME_DIR=$TMPDIR systemd-analyze --user verify {unit} 2>&1");
+    assert_eq!(sandbox.sh(&verify), "");
+    assert_has(sandbox.sh(&format!("sed -i s/OOMPolicy=/OOMPolicy=x/ {unit}; {verify}; true")), "xcontinue");
 }

@@ -19,6 +19,7 @@ fn a_loop_is_stopped_and_nothing_is_left(cli: Cli) {
     sandbox.assert_nothing_left();
     let report = sandbox.report();
     assert_has(&report["cause"]["summary"], "ls missing");
+    assert_has(&sandbox.json("scan")["conversations"][0]["loops"][0]["summary"], "ls missing");
     assert_eq!(sandbox.sh(&format!("git show {}:new.txt", report["checkpoint"])), "work");
 }
 
@@ -35,7 +36,16 @@ fn varied_work_is_left_alone_and_metered(cli: Cli) {
     let served = sandbox.serve("");
     assert_eq!([served.metric("model_calls_total"), served.metric("model_call_duration_seconds_count")], [16.0; 2]);
     assert!(!report["unpriced_models"].to_string().contains("unnamed"));
-    assert!(report["usage"]["cost"].is_object() || matches!(cli, Cli::Codex | Cli::OpenCode));
+    // OpenCode's model is made up, so it has neither a price nor a known window.
+    let context = &report["agents"][0]["context"];
+    assert_eq!((&context["used"], &context["compactions"]), (&json!(900 + 17 * 16), &json!(0)));
+    assert_eq!([report["usage"]["cost"].is_object(), context["limit"].is_u64()], [cli != Cli::OpenCode; 2]);
+    assert_eq!(report["last_message"], "All finished.");
+    let scan = sandbox.json("scan");
+    assert_eq!((&scan["usage"], &scan["unknown_rows"]), (&report["usage"], &json!({})));
+    let past = &scan["conversations"][0];
+    assert_eq!((&past["id"], &past["steps"]), (&report["agents"][0]["conversation"], &json!(15)));
+    assert_eq!((&past["directory"], &past["loops"]), (&report["directory"], &json!([])));
 }
 
 for_each_cli!(each_run_in_one_directory_finds_its_own_conversation);
@@ -71,6 +81,8 @@ fn a_sub_agent_is_followed(cli: Cli) {
     sandbox.sh(&cli.headless(STOPPING, &provider));
     let report = sandbox.report();
     assert_eq!((usage(&report), &report["agents"][0]["steps"]), (provider.tokens(), &json!(9)));
+    let scan = sandbox.json("scan");
+    assert_eq!((usage(&scan), column(&scan["conversations"], "steps")), (provider.tokens(), vec![json!(9)]));
 }
 
 #[test]

@@ -37,7 +37,8 @@ fn its_interface_is_told_and_its_last_verdict_stands(cli: Cli) {
     pane.submit(cli);
     sandbox.report_when("the verification", |run| run["verifications"][0]["passed"] == true && run["state"] == "idle");
     sandbox.sh("tmux kill-server");
-    assert_eq!(sandbox.json("wait last")["outcome"], "verified");
+    let report = sandbox.json("wait last");
+    assert_eq!(report["outcome"], "verified", "{report:#}");
     assert_it_was_told(&provider);
 }
 

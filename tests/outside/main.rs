@@ -3,17 +3,25 @@
 #![allow(clippy::float_cmp, reason = "metrics are counts")]
 
 mod agents;
+mod background;
+mod causes;
 mod cluster;
 mod containers;
+mod continuations;
+mod dialogs;
+mod doubts;
 mod drill;
+mod errors;
 mod examples;
 mod faults;
 mod gateway;
 mod headless;
 mod healing;
 mod healthy_programs;
+mod hooks;
 mod interactive;
 mod langgraph;
+mod monitoring;
 mod notifiers;
 mod orchestrator;
 mod page;
@@ -26,4 +34,5 @@ mod storage;
 #[path = "../support/mod.rs"]
 mod support;
 mod telemetry;
+mod tls;
 mod wire;

@@ -22,11 +22,12 @@ fn ntfy_has_the_message() {
     let sandbox = Sandbox::new();
     let url = sandbox.start_server("ntfy serve --config /dev/null --listen-http 127.0.0.1:PORT", "/v1/health");
     sandbox.write("../state/policy.toml", format!("notify = [{{ kind = 'ntfy', url = '{url}/night' }}]"));
-    sandbox.run("--task café", "exit 1");
+    sandbox.run("--task café --set serve.url=https://night.example", "exit 1");
     let message: Value =
         eventually("the message", || serde_json::from_str(&get(&format!("{url}/night/json?poll=1"))?).ok());
     assert_eq!((&message["title"], &message["priority"]), (&"loopwarden: failure".into(), &4.into()));
     assert_has(&message["message"], "café");
+    assert_has(&message["click"], "https://night.example/#/incidents/");
 }
 
 #[test]

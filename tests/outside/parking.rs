@@ -71,3 +71,17 @@ fn a_paused_run_stays_parked_past_its_reset_until_resume() {
     sandbox.read("after");
     assert!(finish(&mut run).success());
 }
+
+#[test]
+fn a_parked_run_is_a_hold_with_its_end_and_lifting_it_resumes_the_run() {
+    let (sandbox, _) = subscribed();
+    let (provider, served) = (Provider::start([Turn::Limit(7200)]), sandbox.serve(""));
+    sandbox.sh(&Cli::Codex.headless(&PARKING.replace("run ", "run --detach "), &provider));
+    let until = sandbox.report_when("the limit", |run| run["state"] == "parked")["parked_until"].take();
+    let left = until.as_str().unwrap().parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
+    assert!((110..=122).contains(&left.as_mins()), "{left}");
+    let parked = served.call("GET", "/api/v1/holds").1[0].take();
+    assert_eq!((&parked["kind"], &parked["until"]), (&"usage_limit".into(), &until));
+    assert_eq!(served.post("/api/v1/holds/lift", &serde_json::json!({ "id": parked["id"] })).0, 200);
+    sandbox.report_when("the next attempt", |run| run["attempts"] == 2);
+}

@@ -1,14 +1,17 @@
 //! A model that follows a script, one turn for each request that offers tools.
 
 use crate::wire::{self, Answer};
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
 use loopwarden_model::Tokens;
 use serde_json::{Value, json};
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// How Codex is told the used share of a subscription.
 const PLAN: [(&str, &str); 2] =
@@ -23,6 +26,8 @@ pub enum Turn {
     /// For a sub-agent, which in Claude Code and Codex runs beside its parent.
     Delegated(Box<Turn>),
     Fail(u16),
+    /// Refuses this call and all later ones, with this status and this object as the `error`.
+    Refuse(u16, Value),
     /// Refuses this call and all others for some seconds, as a subscription does at its limit.
     Limit(u64),
     /// Never answers.
@@ -42,6 +47,9 @@ struct Ledger {
     pub last_request: String,
     /// In seconds since 1970.
     resets_at: u64,
+    refusal: Option<(u16, Value)>,
+    /// A conversation that holds this text gets status 400.
+    poison: Option<&'static str>,
 }
 
 pub struct Provider {
@@ -82,6 +90,10 @@ impl Provider {
         self.ledger.lock().unwrap().script.extend(turns);
     }
 
+    pub fn reject_requests_with(&self, text: &'static str) {
+        self.ledger.lock().unwrap().poison = Some(text);
+    }
+
     pub fn tokens(&self) -> Tokens {
         self.ledger.lock().unwrap().tokens
     }
@@ -114,6 +126,23 @@ fn at_limit(reset: u64) -> Response {
     (StatusCode::TOO_MANY_REQUESTS, headers, json!({ "type": "error", "error": error }).to_string()).into_response()
 }
 
+fn refusal(status: u16, error: &Value) -> Response {
+    let headers = [("x-should-retry", "false"), ("content-type", "application/json")];
+    (StatusCode::from_u16(status).unwrap(), headers, json!({ "type": "error", "error": error }).to_string())
+        .into_response()
+}
+
+/// The second half comes a moment later, so that a CLI has time to record the early usage. The gap must not fall after the
+/// last block: if the final usage is late, Claude Code never records it.
+fn in_two_parts(mut events: Vec<String>) -> Body {
+    let end = events.split_off(events.len() / 2).concat();
+    let parts = stream::iter([(0, events.concat()), (20, end)]).then(|(wait, part)| async move {
+        tokio::time::sleep(Duration::from_millis(wait)).await;
+        Ok::<_, Infallible>(part)
+    });
+    Body::from_stream(parts)
+}
+
 async fn respond(
     State(ledger): State<Arc<Mutex<Ledger>>>,
     method: Method,
@@ -134,6 +163,15 @@ async fn respond(
     if now() < resets_at {
         return at_limit(resets_at);
     }
+    let is_poisoned = ledger.lock().unwrap().poison.is_some_and(|poison| request.to_string().contains(poison));
+    if is_poisoned {
+        return refusal(
+            400,
+            &json!({ "type": "invalid_request_error", "code": 400, "status": "INVALID_ARGUMENT", "message": "a block is malformed" }),
+        );
+    } else if let Some((status, error)) = &ledger.lock().unwrap().refusal {
+        return refusal(*status, error);
+    }
     let names_a_title = headers.values().any(|value| value.to_str().is_ok_and(|value| value.contains("thread_title")));
     let is_side_call = names_a_title || !wire::offers_tools(&request);
     let answer = if is_side_call {
@@ -144,19 +182,23 @@ async fn respond(
         let tokens =
             Tokens { input_tokens: 900 + 17 * ledger.calls, cached_tokens: 300, output_tokens: 40 + ledger.calls };
         ledger.tokens += tokens;
-        Answer { id: fastrand::u64(..), turn: ledger.next_turn(is_sub_agent(&headers)), tokens }
+        let turn =
+            if wire::is_codex_compaction(&request) { Turn::Say("") } else { ledger.next_turn(is_sub_agent(&headers)) };
+        Answer { id: fastrand::u64(..), turn, tokens }
     };
     match answer.turn {
         Turn::Limit(seconds) => {
             ledger.lock().unwrap().resets_at = now() + seconds;
             at_limit(now() + seconds)
         }
+        Turn::Refuse(status, error) => refusal(status, &ledger.lock().unwrap().refusal.insert((status, error)).1),
         Turn::Hang => std::future::pending().await,
         Turn::Fail(status) => {
             let error = json!({ "type": "error", "error": { "type": "scripted", "code": status, "message": format!("scripted failure {status}") } });
             (StatusCode::from_u16(status).unwrap(), [(header::RETRY_AFTER, "30")], error.to_string()).into_response()
         }
-        _ => ([(header::CONTENT_TYPE, "text/event-stream")], PLAN, answer.stream(path, &request)).into_response(),
+        _ => ([(header::CONTENT_TYPE, "text/event-stream")], PLAN, in_two_parts(answer.stream(path, &request)))
+            .into_response(),
     }
 }
 

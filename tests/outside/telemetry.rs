@@ -1,4 +1,4 @@
-//! Real Prometheus, Alertmanager, VictoriaMetrics and Phoenix, with the files in `dashboards/`.
+//! Real Prometheus, Alertmanager, `VictoriaMetrics` and Phoenix, with the files in `dashboards/`.
 
 use crate::agents::{Cli, sandbox};
 use crate::provider::{Provider, shell};
@@ -10,7 +10,7 @@ use std::process::Stdio;
 
 const OBJECTIVE: &str = "[[slo]]\nobjective = '80%'";
 
-fn shipped(path: &str) -> PathBuf {
+pub fn shipped(path: &str) -> PathBuf {
     Path::new(REPOSITORY).join("dashboards").join(path)
 }
 
@@ -26,7 +26,7 @@ pub fn alertmanager(sandbox: &Sandbox, pager: &Receiver) -> String {
     sandbox.start_server(&format!("prometheus-alertmanager {options} --web.listen-address=127.0.0.1:PORT"), "/-/ready")
 }
 
-fn query(store: &str, expression: &str) -> Vec<f64> {
+pub fn query(store: &str, expression: &str) -> Vec<f64> {
     let mut answer =
         client().post(format!("{store}/api/v1/query")).send_form([("query", expression), ("nocache", "1")]).unwrap();
     let answer: Value = serde_json::from_str(&answer.body_mut().read_to_string().unwrap()).unwrap();
@@ -35,10 +35,18 @@ fn query(store: &str, expression: &str) -> Vec<f64> {
     answer["data"]["result"].as_array().unwrap().iter().map(value).filter(|value| value.is_finite()).collect()
 }
 
-/// Each panel's title and query, with Grafana's variables filled in.
-fn panels() -> Vec<(String, String)> {
+#[derive(Debug, PartialEq)]
+pub struct PanelQuery {
+    pub title: String,
+    /// The dashboard and the panel's number.
+    pub place: String,
+    pub expression: String,
+}
+
+/// Each query of a panel or a variable, with Grafana's variables filled in.
+pub fn panels(agent: &str) -> Vec<PanelQuery> {
     let variables =
-        [("$agent", ".*"), ("$label", ".*"), ("$slo", ".*"), ("$__range", "1h"), ("$__rate_interval", "10m")];
+        [("$agent", agent), ("$label", ".*"), ("$slo", ".*"), ("$__range", "1h"), ("$__rate_interval", "10m")];
     let mut all = Vec::new();
     for file in dashboards() {
         let dashboard: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
@@ -48,25 +56,32 @@ fn panels() -> Vec<(String, String)> {
                 .unwrap()
                 .strip_prefix("label_values(")
                 .and_then(|rest| rest.strip_suffix(')')?.split_once(", "));
-            all.extend(series.map(|(metric, label)| (label.to_owned(), format!("{metric}{{{label}!=''}}"))));
+            all.extend(series.map(|(metric, label)| PanelQuery {
+                title: label.to_owned(),
+                place: dashboard["uid"].to_string(),
+                expression: format!("{metric}{{{label}!=''}}"),
+            }));
         }
         for panel in dashboard["panels"].as_array().unwrap() {
             for target in panel["targets"].as_array().into_iter().flatten() {
                 let filled = variables
                     .iter()
                     .fold(target["expr"].as_str().unwrap().to_owned(), |text, (name, value)| text.replace(name, value));
-                all.push((panel["title"].as_str().unwrap().to_owned(), filled));
+                let place = format!("{} {}", dashboard["uid"], panel["id"]);
+                all.push(PanelQuery { title: panel["title"].as_str().unwrap().to_owned(), place, expression: filled });
             }
         }
     }
     all
 }
 
+/// But for the panels on a host's capacity, which only a scrape fills.
 fn assert_every_panel_has_data(store: &str) {
-    let empty =
-        || panels().into_iter().filter(|(_, expression)| query(store, expression).is_empty()).collect::<Vec<_>>();
+    let mut pushed = panels(".*");
+    pushed.retain(|panel| !["Places", "Budgets used", "State disk used"].contains(&&*panel.title));
+    let empty = || pushed.iter().filter(|panel| query(store, &panel.expression).is_empty()).collect::<Vec<_>>();
     within_patience(|| empty().is_empty().then_some(()));
-    assert_eq!((empty(), panels().len() > 60), (vec![], true));
+    assert_eq!((empty(), pushed.len() > 60), (vec![], true));
 }
 
 /// One that stalls, and a real Codex that has read its plan's share. Both stay.
@@ -108,32 +123,6 @@ fn the_rules_pass_their_tests_and_the_dashboards_grafanas_schema() {
 }
 
 #[test]
-fn a_scraped_fleet_fills_every_panel_and_a_stall_reaches_the_pager() {
-    let (sandbox, pager) = (fleet(), Receiver::start());
-    let (served, alertmanager) = (sandbox.serve("--policy ../slo.toml"), alertmanager(&sandbox, &pager));
-    let config = std::fs::read_to_string(shipped("prometheus/prometheus.yml")).unwrap().replace("15s", "1s");
-    sandbox.sh(&format!("cp -r '{}' ..", shipped("prometheus").display()));
-    sandbox.write(
-        "../prometheus/prometheus.yml",
-        config.replace("127.0.0.1:9464", &served.url[7..]).replace("127.0.0.1:9093", &alertmanager[7..]),
-    );
-    let options = "--config.file=../prometheus/prometheus.yml --storage.tsdb.path=../tsdb";
-    let store = sandbox.start_server(&format!("prometheus {options} --web.listen-address=127.0.0.1:PORT"), "/-/ready");
-    sandbox.run("", ". ../working");
-    eventually("a first scrape", || query(&store, "loopwarden_runs_started_total").pop());
-    sandbox.run("", ". ../working");
-    sandbox.run("", "exit 1");
-    start_live_runs(&sandbox, "");
-    let page = eventually("the page", || {
-        pager.requests().into_iter().find(|page| text(&page.body).contains("LoopwardenAgentStalled"))
-    });
-    assert_has(&page.json()["alerts"][0]["annotations"]["runbook"], "loopwarden ps");
-    assert_every_panel_has_data(&store);
-    sandbox.write("metrics", served.metrics());
-    assert_eq!(sandbox.sh("promtool check metrics <metrics 2>&1"), "");
-}
-
-#[test]
 fn fifty_runs_that_end_with_their_namespace_give_the_right_ratio_and_fill_every_panel() {
     let mut sandbox = fleet();
     let options = "-storageDataPath=../tsdb -search.latencyOffset=1s";
@@ -144,7 +133,7 @@ fn fifty_runs_that_end_with_their_namespace_give_the_right_ratio_and_fill_every_
     let run = "unshare --pid --fork --mount-proc loopwarden run --policy ../objective.toml -- sh -c \". ../working; exit $((n > 37))\"";
     assert_eq!(sandbox.sh(&format!("for n in $(seq 50); do LOOPWARDEN_HOME=../tmp/$n {run}; done 2>&1; true")), "");
     for title in ["Success", "Achieved"] {
-        let (_, expression) = panels().into_iter().find(|(own, _)| own == title).unwrap();
+        let expression = panels(".*").into_iter().find(|panel| panel.title == title).unwrap().expression;
         eventually(title, || query(&store, &expression).pop().filter(|ratio| (ratio - 0.74).abs() < 1e-9));
     }
     assert_eq!(query(&store, "sum(increase(loopwarden_runs_ended_total[1h]))"), [50.0]);
@@ -177,12 +166,12 @@ fn phoenix_reads_back_a_real_agents_trace_over_http_and_grpc() {
             let listed: Value = serde_json::from_str(&get(&format!("{phoenix}/v1/projects/default/spans"))?).ok()?;
             let mut spans = listed["data"].as_array()?.clone();
             spans.retain(|span| span["attributes"]["loopwarden.run"] == id);
-            (spans.len() == 8).then_some(spans)
+            (spans.len() == 9).then_some(spans)
         });
         let named =
             |start: &'static str| spans.iter().filter(move |span| span["name"].as_str().unwrap().starts_with(start));
-        let (whole, attempt) = (named("run ").next().unwrap(), named("invoke_agent ").next().unwrap());
-        assert_eq!((&whole["parent_id"], &attempt["parent_id"]), (&json!(null), &whole["context"]["span_id"]));
+        let (start, attempt) = (named("start ").next().unwrap(), named("attempt ").next().unwrap());
+        assert_eq!((&start["parent_id"], &attempt["parent_id"]), (&json!(null), &start["context"]["span_id"]));
         assert!(
             named("chat ").chain(named("execute_tool ")).all(|span| span["parent_id"] == attempt["context"]["span_id"])
         );

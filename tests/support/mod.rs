@@ -263,6 +263,17 @@ impl Sandbox {
         within_patience(look).unwrap_or_else(|| panic!("gave up waiting for {what}: {:#}", self.json(&show)))
     }
 
+    /// Waits for an incident whose request holds `part`, and returns its id and that request.
+    #[track_caller]
+    pub fn request(&self, part: &str) -> (String, Value) {
+        let find = |run: &Value| {
+            let is_it = |open: &&Value| open["resolved"] == false && open["request"].to_string().contains(part);
+            let incident = run["incidents"].as_array()?.iter().find(is_it)?;
+            Some((incident["id"].as_str()?.to_owned(), incident["request"].clone()))
+        };
+        find(&self.report_when(part, |run| find(run).is_some())).unwrap()
+    }
+
     pub fn open_kinds(&self) -> Vec<Value> {
         column(&self.json("incidents"), "kind")
     }
@@ -310,6 +321,16 @@ impl Sandbox {
     /// Every live process that was started in this sandbox, known by its scratch home.
     pub fn processes(&self) -> Vec<Entry> {
         started_with(&self.root().join("home"))
+    }
+
+    /// Kills every process of the sandbox, before any can react to another's death.
+    pub fn power_off(&self) {
+        for sign in [Signal::SIGSTOP, Signal::SIGKILL] {
+            for process in self.processes() {
+                let _ = kill(Pid::from_raw(process.id.pid), sign);
+            }
+        }
+        eventually("every process to end", || self.processes().is_empty().then_some(()));
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use axum::body::Bytes;
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use serde_json::Value;
-use std::process::{Child, Stdio};
+use std::process::Child;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -127,9 +127,14 @@ pub struct Served {
 
 impl Sandbox {
     pub fn serve(&self, options: &str) -> Served {
+        self.serve_on(0, options)
+    }
+
+    /// Its log is in `../serve.log`.
+    pub fn serve_on(&self, port: u16, options: &str) -> Served {
         let mut command = self.command(BINARY);
-        command.args(["serve", "--listen", "127.0.0.1:0"]).args(options.split_whitespace());
-        let process = command.stderr(Stdio::null()).spawn().unwrap();
+        command.args(["serve", "--listen", &format!("127.0.0.1:{port}")]).args(options.split_whitespace());
+        let process = command.stderr(std::fs::File::create(self.root().join("serve.log")).unwrap()).spawn().unwrap();
         let url = eventually("the daemon", || self.daemon().filter(|(pid, _)| pid.cast_unsigned() == process.id())).1;
         Served { url, token: format!("Bearer {}", self.sh(&format!("loopwarden token {options}"))), process }
     }
@@ -159,13 +164,31 @@ impl Sandbox {
 
 impl Served {
     pub fn call(&self, method: &str, path: &str) -> (u16, Value) {
+        self.send(method, path, b"")
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> (u16, Value) {
+        self.send("POST", path, body.to_string().as_bytes())
+    }
+
+    fn send(&self, method: &str, path: &str, body: &[u8]) -> (u16, Value) {
         let (status, body) =
-            request(method, &format!("{}{path}", self.url), &[("authorization", &self.token)], b"").unwrap();
+            request(method, &format!("{}{path}", self.url), &[("authorization", &self.token)], body).unwrap();
         (status, serde_json::from_str(&body).unwrap_or_default())
     }
 
     pub fn metrics(&self) -> String {
         get(&format!("{}/metrics", self.url)).unwrap()
+    }
+
+    /// As Prometheus asks.
+    pub fn try_scrape(&self) -> Option<String> {
+        let header = [("x-prometheus-scrape-timeout-seconds", "10")];
+        Some(request("GET", &format!("{}/metrics", self.url), &header, b"")?.1)
+    }
+
+    pub fn scrape(&self) -> String {
+        self.try_scrape().unwrap()
     }
 
     /// The sum of the series whose lines hold all these words.

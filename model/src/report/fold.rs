@@ -3,8 +3,8 @@
 use super::{AgentReport, CheckpointReport, DatedStatus, Pids, RunReport, SignalReport};
 use crate::text::excerpt;
 use crate::{
-    Action, AgentId, AgentKind, Answer, Entry, IncidentKind, ModelCall, Observation, Opening, Record, Review, Round,
-    RoundSource, SensitiveText, State, Status, Usage, Verdict,
+    Action, AgentId, AgentKind, Answer, Entry, Incident, IncidentKind, ModelCall, Observation, Opening, Record, Review,
+    Round, RoundSource, SensitiveText, State, Status, Usage, Verdict,
 };
 use jiff::Timestamp;
 
@@ -32,6 +32,7 @@ impl RunReport {
 
     pub fn open(&mut self, opening: Opening, at: Timestamp) {
         *self = Self {
+            trace_id: opening.trace_id(),
             id: opening.id,
             task: opening.task,
             label: opening.label,
@@ -59,13 +60,24 @@ impl RunReport {
 
     #[expect(clippy::too_many_lines, reason = "one match, so that a new observation cannot be overlooked")]
     fn observe(&mut self, observation: Observation, at: Timestamp) {
-        self.unmetered_calls += u64::from(matches!(observation, Observation::CallUnmetered { .. }));
+        if let Observation::CallUnmetered { .. } | Observation::ContextCompacted { is_counted: false, .. } = observation
+        {
+            self.unmetered_calls += 1;
+            self.mark_cost_if_partial();
+        }
         if observation.is_evidence() && self.usage.is_some() {
             self.usage_since_evidence = Some(Usage::default());
         }
         match observation {
             Observation::AttemptStarted { process, guard, keeper } => {
                 self.add_observed_round(at);
+                (self.agent_exit, self.stated_reason) = (None, None);
+                if let Some(hooks) = &mut self.hooks {
+                    hooks.is_attached = false;
+                }
+                for agent in &mut self.agents {
+                    (agent.earlier_steps, agent.is_prompted_in_attempt) = (agent.steps, false);
+                }
                 (self.attempts, self.attempt_started_at) = (self.attempts + 1, Some(at));
                 self.pids = Some(Pids { guard, keeper, agent: process.pid });
             }
@@ -74,6 +86,14 @@ impl RunReport {
             }
             Observation::RunQueued { process, .. } => self.queued_as = Some(process),
             Observation::FindingMade(finding) => drop(finding.rank_among(&mut self.findings)),
+            Observation::FindingsRuledOut { findings } => {
+                for finding in findings {
+                    finding.rule_out_among(&mut self.findings);
+                }
+            }
+            Observation::PaneFound(pane) => self.pane = Some(pane),
+            Observation::ChangesCounted { changes, .. } => self.changes = Some(changes),
+            Observation::AttemptSettled(review) => self.stated_reason = review.stated_reason,
             Observation::ResourcesMeasured(resources) => {
                 self.peak_memory = self.peak_memory.max(Some(resources.memory));
                 self.resources = Some(resources);
@@ -87,9 +107,11 @@ impl RunReport {
                 }
                 let status = DatedStatus { state_since: at, ..DatedStatus::default() };
                 let pid = process.map(|process| process.pid);
+                // An agent that is started again keeps its name, and its counts go on.
+                let earlier = self.agents.extract_if(.., |known| known.name == agent).next().unwrap_or_default();
                 keep(
                     &mut self.agents,
-                    AgentReport { name: agent, kind, pid, is_detached, is_command, status, ..AgentReport::default() },
+                    AgentReport { name: agent, kind, pid, is_detached, is_command, status, ..earlier },
                 );
             }
             Observation::ConversationFound { agent, id, version } => {
@@ -111,8 +133,19 @@ impl RunReport {
             }
             Observation::PromptReceived { agent, text } => {
                 self.prompt.get_or_insert_with(|| text.clone());
-                self.update(&agent, |agent| (agent.prompt, agent.prompts) = (Some(text), agent.prompts + 1));
+                self.update(&agent, |agent| {
+                    (agent.prompt, agent.prompts, agent.is_prompted_in_attempt) = (Some(text), agent.prompts + 1, true);
+                });
             }
+            Observation::LastMessageSeen { text, .. } => self.last_message = Some(text),
+            Observation::ContextMeasured { agent, used, limit, .. } => self.update(&agent, |agent| {
+                (agent.context.used, agent.context.limit) = (Some(used), limit);
+                agent.context.compactions.get_or_insert(0);
+            }),
+            Observation::ContextCompacted { agent, .. } => self.update(&agent, |agent| {
+                agent.context.used = None;
+                *agent.context.compactions.get_or_insert(0) += 1;
+            }),
             Observation::ApiFailed { agent, error, .. } => {
                 self.update(&agent, |agent| {
                     (agent.api_errors, agent.last_api_error) = (agent.api_errors + 1, Some(error));
@@ -127,7 +160,7 @@ impl RunReport {
                 self.quotas.retain(|earlier| earlier.window != quota.window);
                 self.quotas.push(quota);
             }
-            Observation::AttemptEnded { .. } => self.attempt_started_at = None,
+            Observation::AttemptEnded { ending } => (self.attempt_started_at, self.agent_exit) = (None, Some(ending)),
             Observation::ReadingMissed { reason, .. } | Observation::CallUnmetered { reason } => {
                 self.note_blind_spot(reason);
             }
@@ -147,6 +180,7 @@ impl RunReport {
             }
             Observation::ProcessSpared(spared) => keep(&mut self.spared, spared),
             Observation::Verified { results } => self.verifications = results,
+            Observation::StartVerified { results } => self.verifications_at_start = results,
             Observation::BaselineTaken(baseline) => self.baseline = Some(baseline),
             Observation::HeadRead { commit } => self.head = Some(commit),
             Observation::FailureReported { .. } => self.failed_outside = true,
@@ -155,7 +189,33 @@ impl RunReport {
                 self.note_tried(decision.to_owned(), Some(words));
             }
             Observation::Answered { incident, answer, by } => self.answer(&incident, &answer, &by),
+            Observation::HooksWanted { problem } => self.hooks.get_or_insert_default().problem = problem,
+            Observation::HooksAttached => self.hooks.get_or_insert_default().is_attached = true,
+            Observation::DialogChanged { agent, request } => self.update(&agent, |agent| agent.request = request),
+            Observation::AgentLeft { agent, .. } => self.update(&agent, |agent| agent.request = None),
+            Observation::RequestAnswered { request, answer, by } => {
+                let is_its = |incident: &&Incident| incident.request.as_ref().is_some_and(|own| own.id == request);
+                // A key pressed at the dialog resolves its incident, and more waiting opens another.
+                for incident in self.incidents.iter().filter(is_its) {
+                    keep(&mut self.answered, incident.id.clone());
+                }
+                let verb = match answer {
+                    Answer::Reply(_) => "replied to",
+                    Answer::Approve => "approved",
+                    Answer::Reject => "rejected",
+                };
+                self.note_tried(format!("{by} {verb} a request of the agent"), None);
+            }
             Observation::CallsHeld { .. }
+            | Observation::CallProposed(_)
+            | Observation::CallWithdrawn { .. }
+            | Observation::CallEnded { .. }
+            | Observation::UnapprovedCommandSeen { .. }
+            | Observation::TurnContinued { .. }
+            | Observation::ToolDenied { .. }
+            | Observation::WorkLeftUnfinished { .. }
+            | Observation::OwnLimitReached { .. }
+            | Observation::RequestRejected
             | Observation::ErrorBudgetSpent { .. }
             | Observation::HostMeasured(_)
             | Observation::PauseRequested { .. }
@@ -166,8 +226,10 @@ impl RunReport {
             | Observation::RiskyCommandSeen { .. }
             | Observation::BudgetReached { .. }
             | Observation::Admitted
-            | Observation::AttemptSettled(_)
+            | Observation::StartRead { .. }
+            | Observation::TerminalClosed
             | Observation::ScopeChecked { .. }
+            | Observation::WorkReviewed { .. }
             | Observation::MessageSent { .. }
             | Observation::LaunchRefused(_)
             | Observation::SupervisorDied { .. }
@@ -186,8 +248,7 @@ impl RunReport {
             | Observation::WorkSeen { .. }
             | Observation::LookTaken
             | Observation::TimeLost { .. }
-            | Observation::TaskRecalled { .. }
-            | Observation::AgentLeft { .. } => {}
+            | Observation::TaskRecalled { .. } => {}
         }
     }
 
@@ -205,14 +266,22 @@ impl RunReport {
     }
 
     fn spend(&mut self, agent: &AgentId, call: &ModelCall) {
-        self.model_calls += 1;
+        self.model_calls += call.count();
         *self.usage.get_or_insert_default() += call;
         *self.usage_since_evidence.get_or_insert_default() += call;
         self.update(agent, |agent| *agent.usage.get_or_insert_default() += call);
         self.cache_hit_rate = self.usage.as_ref().and_then(Usage::cache_hit_rate);
         let model = call.model.as_deref().unwrap_or("unnamed");
-        if call.cost.is_none() && !self.unpriced_models.iter().any(|known| known == model) {
+        let is_unpriced = call.cost.as_ref().is_none_or(|cost| cost.assumed);
+        if is_unpriced && !self.unpriced_models.iter().any(|known| known == model) {
             keep(&mut self.unpriced_models, model.to_owned());
+        }
+        self.mark_cost_if_partial();
+    }
+
+    fn mark_cost_if_partial(&mut self) {
+        if let Some(cost) = self.usage.as_mut().and_then(|usage| usage.cost.as_mut()) {
+            cost.partial |= self.unmetered_calls > 0;
         }
     }
 
@@ -221,7 +290,10 @@ impl RunReport {
         let escalating = self.incidents.iter().rfind(|incident| incident.tier < 3 && !incident.resolved);
         let after = escalating
             .or(self.incidents.last())
-            .map(|incident| format!(" after its {}", incident.kind))
+            .map(|incident| match incident.kind {
+                IncidentKind::Scope => " after a hit of [scope] or [risk]".to_owned(),
+                kind => format!(" after its {kind}"),
+            })
             .unwrap_or_default();
         self.note_tried(format!("retry {}: the agent was {how}{after}", self.retries), None);
     }
@@ -234,8 +306,10 @@ impl RunReport {
 
     fn answer(&mut self, id: &str, answer: &Answer<SensitiveText>, by: &str) {
         // Approving one change while the run goes on does not approve the run's result.
+        let is_about_result =
+            |kind| kind == IncidentKind::Approval || kind == IncidentKind::Doubt && self.attempt_started_at.is_none();
         let is_interim = self.is_live()
-            && self.incidents.iter().any(|incident| incident.id == id && incident.kind != IncidentKind::Approval);
+            && self.incidents.iter().any(|incident| incident.id == id && !is_about_result(incident.kind));
         let (verb, review) = match answer {
             Answer::Reply(_) => ("replied", None),
             Answer::Approve => ("approved", (!is_interim).then_some(Review::Approved)),
@@ -250,11 +324,18 @@ impl RunReport {
 
     fn decide(&mut self, action: Action, at: Timestamp) {
         match action {
-            Action::SetStatus { agent: None, status } => self.status.set(status, at),
+            Action::AwaitAdmission { from, wait } => {
+                self.parked_until = from.unwrap_or(at).max(at).checked_add(wait).ok();
+            }
+            Action::SetStatus { agent: None, status } => {
+                self.parked_until = self.parked_until.filter(|_| status.state == State::Parked);
+                self.status.set(status, at);
+            }
             Action::SetStatus { agent: Some(agent), status } => {
                 self.update(&agent, |agent| agent.status.set(status, at));
             }
             Action::OpenIncident(incident) => keep(&mut self.incidents, incident),
+            Action::SetDoubts { doubts } => self.doubts = doubts,
             Action::ResolveIncident { id } => {
                 self.incidents.iter_mut().for_each(|incident| incident.resolved |= incident.id == id);
             }
@@ -275,7 +356,12 @@ impl RunReport {
             }
             Action::StartAttempt { is_retry: true, .. } => self.retry("started again"),
             Action::Send { agent: None, .. } => self.retry("told at its prompt"),
+            Action::RefuseCall { reason, .. } => keep(&mut self.hooks.get_or_insert_default().refused, reason),
+            Action::GiveHint { .. } => self.hints.given += 1,
+            Action::CreditHint => self.hints.followed_by_evidence += 1,
             Action::StopRun { .. }
+            | Action::AllowCall { .. }
+            | Action::HoldCall { .. }
             | Action::Look
             | Action::SlowDown(_)
             | Action::AwaitHost { .. }
@@ -283,10 +369,11 @@ impl RunReport {
             | Action::Settle { .. }
             | Action::Cancel { .. }
             | Action::Close
-            | Action::AwaitAdmission { .. }
             | Action::StartAttempt { .. }
             | Action::Send { .. }
             | Action::Verify
+            | Action::VerifyStart
+            | Action::ReviewWork
             | Action::AskMediator { .. }
             | Action::Freeze { .. }
             | Action::Thaw => {}
@@ -296,6 +383,7 @@ impl RunReport {
     fn close(&mut self, verdict: Verdict, at: Timestamp) {
         for agent in self.agents.iter_mut().filter(|agent| agent.status.state != State::Ended) {
             agent.status.set(Status::new(State::Ended, "the run ended"), at);
+            agent.request = None;
         }
         for incident in &mut self.incidents {
             incident.resolved |= incident.ends_with_run(verdict.outcome);

@@ -40,7 +40,7 @@ impl Engine {
             Phase::Queued(_) if self.mode != Mode::Enforce => return self.on_admitted(),
             Phase::Queued(QueuedFor::Launch) => now,
             Phase::Queued(QueuedFor::Host(since)) => since,
-            Phase::Queued(QueuedFor::Fleet)
+            Phase::Queued(QueuedFor::Fleet | QueuedFor::StartCheck)
             | Phase::Starting
             | Phase::Running
             | Phase::Settling(_)
@@ -87,10 +87,7 @@ impl Engine {
     pub(super) fn on_admitted(&mut self) {
         match self.phase.clone() {
             _ if self.pause_request.is_some() => {}
-            Phase::Queued(_) => {
-                self.enter(Phase::Starting);
-                self.actions.push(Action::StartFirstAttempt);
-            }
+            Phase::Queued(QueuedFor::Launch | QueuedFor::Host(_) | QueuedFor::Fleet) => self.leave_queue(),
             Phase::FollowUp(Attempt::Ended(_), FollowUp::Backoff(message)) => self.start_attempt(message, true),
             Phase::FollowUp(Attempt::Ended(_), FollowUp::Parked(_) | FollowUp::Frozen(_)) => {
                 self.start_attempt(AFTER_RESET.into(), false);
@@ -111,6 +108,7 @@ impl Engine {
             }
             Phase::FollowUp(Attempt::Live, FollowUp::Frozen(_)) => self.enter(Phase::Running),
             Phase::FollowUp(_, FollowUp::Verifying | FollowUp::Mediating | FollowUp::HandedOver(_))
+            | Phase::Queued(QueuedFor::StartCheck)
             | Phase::Starting
             | Phase::Running
             | Phase::Settling(_)

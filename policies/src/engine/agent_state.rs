@@ -1,9 +1,10 @@
 //! What the engine knows of one agent, or of the wrapped command: its activity, its signs of life and its stall timer.
 
+use super::hints::Hint;
 use super::streak::{Pace, Progress, Streak};
 use crate::settings::schema::StallSettings;
 use loopwarden_model::text::{counted, rounded};
-use loopwarden_model::{Activity, AgentKind, ProcessId, State, Status, Step, Tokens};
+use loopwarden_model::{Activity, AgentKind, AgentRequest, ProcessId, State, Status, Step, Tokens};
 use std::time::Duration;
 
 /// An agent that moves between model and tools faster than this is simply working.
@@ -32,7 +33,13 @@ pub struct AgentState {
     /// When work that is going on was last seen, and when it began.
     work: Option<(Duration, Duration)>,
     pub streak: Streak,
+    pub hint: Hint,
+    pub dialog: Option<AgentRequest>,
     repeating_since: Option<Duration>,
+    /// The model calls in a row that brought no step and nothing new, and what asked for the last of them.
+    empty_calls: (u32, String),
+    /// Something other than a person has made the agent go on, since a person's last prompt.
+    was_continued: bool,
     /// The agent started soon after the previous agent ended.
     pub is_successor: bool,
     /// A description of the loop, while the agent is in one.
@@ -58,7 +65,9 @@ impl AgentState {
 
     /// Something shows that the agent is not hung. It may still be looping.
     pub fn sign_of_life(&mut self, now: Duration, sign: impl Into<String>) {
-        (self.last_sign, self.sign, self.overdue) = (now, Some(sign.into()), None);
+        (self.last_sign, self.sign) = (now, Some(sign.into()));
+        // A dialog that is redrawn still waits, and keeps its incident.
+        self.overdue.take_if(|_| self.dialog.is_none());
     }
 
     pub fn evidence(&mut self, now: Duration, sign: impl Into<String>) {
@@ -81,6 +90,35 @@ impl AgentState {
     pub fn reset(&mut self, now: Duration, why: &str) {
         self.evidence(now, why);
         (self.streak, self.repeating_since, self.looping, self.was_stopped) = Default::default();
+        (self.empty_calls, self.was_continued, self.hint) = Default::default();
+    }
+
+    /// A loop is over with its turn, unless something keeps starting the next. Its count stays, for that case.
+    pub fn end_turn(&mut self, now: Duration) {
+        self.sign_of_life(now, "the end of a turn");
+        if !self.was_continued {
+            (self.looping, self.was_stopped) = (None, false);
+        }
+    }
+
+    /// An agent that sits idle between events, such as a monitor's, is waiting and not looping.
+    pub fn forgive_long_rest(&mut self, now: Duration, settings: &StallSettings) {
+        let is_resting =
+            matches!(self.activity, Activity::Idle | Activity::Unsent { .. } | Activity::AwaitingBackground { .. });
+        let rest = now.saturating_sub(self.activity_since.max(self.last_step));
+        if is_resting && settings.slow_poll.0.is_some_and(|slow| rest >= slow) {
+            self.reset(now, "the end of a long wait");
+        }
+    }
+
+    /// Counts a model call that answers neither a tool nor a person. Returns whether such calls have become a loop.
+    pub fn take_continuation(&mut self, now: Duration, by: &str, is_new: bool, settings: &StallSettings) -> bool {
+        self.forgive_long_rest(now, settings);
+        // The first of the equal calls is new, and belongs to the loop all the same.
+        let earlier = if is_new { 0 } else { self.empty_calls.0 };
+        self.empty_calls = (earlier + 1, by.to_owned());
+        (self.last_step, self.was_continued) = (now, true);
+        self.empty_calls.0 >= settings.steps.0.max(2)
     }
 
     pub fn change_activity(&mut self, now: Duration, activity: &Activity, is_unseen: bool) {
@@ -90,7 +128,15 @@ impl AgentState {
         (self.activity, self.is_unseen) = (activity.clone(), is_unseen);
     }
 
-    pub fn take_step(&mut self, now: Duration, step: &Step, settings: &StallSettings) {
+    /// A new dialog starts its own wait, and resolves the incident of the dialog before it.
+    pub fn change_dialog(&mut self, now: Duration, dialog: Option<AgentRequest>) {
+        (self.dialog, self.activity_since, self.overdue) = (dialog, now, None);
+    }
+
+    /// Returns whether the step was evidence.
+    pub fn take_step(&mut self, now: Duration, step: &Step, settings: &StallSettings) -> bool {
+        self.forgive_long_rest(now, settings);
+        self.empty_calls.0 = 0;
         // A framework may sleep between its steps, where no adapter sees it.
         let gap = now.saturating_sub(self.last_step);
         let duration = if self.kind == Some(AgentKind::Custom) { step.duration.max(gap) } else { step.duration };
@@ -100,27 +146,44 @@ impl AgentState {
         self.sign_of_life(now, "a step");
         let outcome = self.streak.take(step, Pace { duration, since_last_step: gap, awaits_work }, settings);
         let length = self.streak.length();
-        if length == 0 && matches!(outcome, Progress::New | Progress::Change) {
+        let is_evidence = length == 0 && matches!(outcome, Progress::New | Progress::Change);
+        if is_evidence {
             self.evidence(now, "a step with something new");
         }
         self.repeating_since = (length > 0).then(|| self.repeating_since.unwrap_or(now));
         if length < settings.steps.0 {
             (self.looping, self.was_stopped) = (None, false);
         }
+        is_evidence
     }
 
     /// Whether the agent has taken `stall.steps` steps with nothing new, and is not yet marked as looping.
     pub fn may_be_looping(&self, settings: &StallSettings) -> bool {
-        self.looping.is_none() && self.streak.length() >= settings.steps.0
+        let is_resting = self.activity.is_at_rest() || matches!(self.activity, Activity::Unsent { .. });
+        self.looping.is_none() && !is_resting && self.streak.length() >= settings.steps.0
     }
 
     pub fn mark_looping(&mut self, now: Duration) {
-        self.looping = Some(format!(
-            "{} steps with nothing new, {}: {}",
-            self.streak.steps(),
-            self.spent(now),
+        let (calls, steps) = (self.empty_calls.0, self.streak.steps());
+        let what = if self.has_empty_loop() {
+            format!("{calls} model calls with no step and")
+        } else {
+            format!("{steps} steps with")
+        };
+        self.looping = Some(format!("{what} nothing new, {}: {}", self.spent(now), self.repeated()));
+    }
+
+    fn has_empty_loop(&self) -> bool {
+        self.empty_calls.0 > self.streak.length()
+    }
+
+    /// What the agent is repeating.
+    pub fn repeated(&self) -> String {
+        if self.has_empty_loop() {
+            format!("each was asked for by {}", self.empty_calls.1)
+        } else {
             self.streak.quotes()
-        ));
+        }
     }
 
     /// A change explains the agent's repeats only if it came after they began.
@@ -156,7 +219,7 @@ impl AgentState {
             Activity::Blocked { .. } => (self.activity_since, patience.prompt),
             Activity::Starting { .. } => (self.last_sign, patience.start),
             Activity::Thinking => (self.last_sign, patience.model),
-            Activity::RunningTool { .. } => (self.last_sign, patience.tool),
+            Activity::RunningTool { .. } | Activity::AwaitingBackground { .. } => (self.last_sign, patience.tool),
             Activity::Finished { .. } => (self.last_sign, patience.exit),
             Activity::Dialog { .. } | Activity::IdleAfterError { .. } | Activity::Unsent { .. } => {
                 (self.activity_since, patience.person)
@@ -189,8 +252,12 @@ impl AgentState {
             Activity::Starting { reads_stdin: false } => "it has not called the model yet".to_owned(),
             Activity::Thinking => "waiting for the model".to_owned(),
             Activity::RunningTool { call } => format!("running `{call}`"),
+            Activity::AwaitingBackground { command } => format!("it has ended its turn, and waits for `{command}`"),
             Activity::Retrying { error, .. } => format!("retrying after an API error: {error}"),
-            Activity::Dialog { text } => format!("a dialog waits for an answer: {text}"),
+            Activity::Dialog { text } => {
+                let request = self.dialog.as_ref().map(AgentRequest::summary).filter(|summary| !summary.is_empty());
+                format!("a dialog waits for an answer: {}", request.as_ref().unwrap_or(text))
+            }
             Activity::Blocked { command, process } => {
                 format!("`{command}` (pid {}) waits for input at a prompt", process.pid)
             }
@@ -233,7 +300,7 @@ impl AgentState {
             (Activity::Starting { .. }, _) => State::Working,
             (Activity::Retrying { is_throttled: true, .. }, _) => State::Throttled,
             (Activity::Thinking | Activity::Retrying { .. }, _) => State::WaitingOnModel,
-            (Activity::RunningTool { .. }, _) => State::WaitingOnTool,
+            (Activity::RunningTool { .. } | Activity::AwaitingBackground { .. }, _) => State::WaitingOnTool,
             (Activity::Unknown, _) => State::Unknown,
         };
         (Status::new(state, self.describe()), None)

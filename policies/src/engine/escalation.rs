@@ -52,6 +52,10 @@ pub struct Escalation {
     pub can_tell_agent: bool,
     /// The files have changed, or a note has come, since the last failure.
     pub has_new_evidence: bool,
+    /// The limit of the CLI's own at which the attempt has stopped.
+    pub own_limit: Option<String>,
+    /// A conversation has been left for a new one, which a run does only once.
+    pub has_started_afresh: bool,
     retries: u32,
     mediations: u32,
 }
@@ -130,6 +134,40 @@ impl Engine {
             }
             if has_agent_tier { self.hand_over() } else { self.end_follow_up() }
         }
+    }
+
+    pub(super) fn may_send_back(&self) -> bool {
+        self.escalation.can_tell_agent && self.escalation.retries < self.retries_allowed()
+    }
+
+    /// Gives the agent one more attempt or turn, with this advice.
+    pub(super) fn send_back(&mut self, failure: Failure, advice: String) {
+        self.escalation.failure = Some(failure);
+        self.escalate_to(AGENT_TIER);
+        self.escalation.retries += 1;
+        self.retry(self.feedback(Some(advice.into())), Duration::ZERO);
+    }
+
+    /// Hands the run over, in the incident that is being escalated if there is one.
+    pub(super) fn give_to_person(&mut self, failure: Failure) {
+        self.escalation.failure = Some(failure);
+        self.escalate_to_person();
+    }
+
+    /// The user set the limit, and every further attempt would get the whole of it again.
+    pub(super) fn end_at_own_limit(&mut self, limit: &str, verdict: Verdict) {
+        let summary = format!("the agent stopped at its own limit, {limit}");
+        self.end_escalation();
+        if self.has_notifier || self.has_lower_tiers() {
+            self.open_incident(IncidentKind::Budget, summary.clone());
+        }
+        self.close(Verdict { cause: Cause::new(CauseKind::Budget, summary), ..verdict });
+    }
+
+    /// The lost attempt never heard its message, so the keeper repeats it, and this is not one of `restart.retries`.
+    pub(super) fn start_afresh(&mut self) {
+        self.escalation.has_started_afresh = true;
+        self.retry(SensitiveText::default(), Duration::ZERO);
     }
 
     fn mediate(&mut self) {
@@ -251,12 +289,21 @@ impl Engine {
     }
 
     fn approve(&mut self) {
+        let refused = self.scope.refused_summary();
         self.scope.allow_current_breaches(true);
+        if let Some(refused) = refused.filter(|_| self.phase.is_agent_live() || self.escalation.can_tell_agent) {
+            self.end_escalation();
+            let approval = format!("This was refused: {refused}. A person has now approved it. Go on with the task.");
+            return self.retry(approval.into(), Duration::ZERO);
+        }
+        if self.has_failure(IncidentKind::Doubt) {
+            self.approve_doubts();
+        }
         let Some(has_claimed_success) = self.phase.last_verdict().map(|last| last.outcome.is_success()) else {
             self.end_escalation();
             return self.end_follow_up();
         };
-        if self.has_failure(IncidentKind::Approval) {
+        if self.has_failure(IncidentKind::Approval) || self.has_failure(IncidentKind::Doubt) && has_claimed_success {
             self.end_follow_up();
         } else if self.has_failure(IncidentKind::Scope) {
             self.end_escalation();

@@ -43,11 +43,11 @@ pub fn used(output_tokens: u64) -> Observation {
 }
 
 impl Trial {
-    fn running(sets: &[&str]) -> Self {
+    pub fn running(sets: &[&str]) -> Self {
         Self::new(Mode::Enforce, sets)
     }
 
-    fn interface(sets: &[&str]) -> Self {
+    pub fn interface(sets: &[&str]) -> Self {
         let mut trial = Self::running(sets);
         trial.at(
             0,
@@ -63,7 +63,7 @@ impl Trial {
         trial
     }
 
-    fn turn(&mut self, second: u64, work: Observation) -> &mut Self {
+    pub fn turn(&mut self, second: u64, work: Observation) -> &mut Self {
         self.at(second, Observation::PromptReceived { agent: agent(), text: String::new() })
             .at(second, work)
             .at(second, doing(Activity::Idle))
@@ -74,12 +74,12 @@ impl Trial {
         self.at(second, Observation::AttemptSettled(AttemptReview { is_resumable: true, ..AttemptReview::default() }))
     }
 
-    fn again(&mut self, second: u64) -> &mut Self {
+    pub fn again(&mut self, second: u64) -> &mut Self {
         self.at(second, Observation::Admitted).at(second, started())
     }
 
     /// Waits in seconds, tiers, and the things done.
-    fn story(&self) -> String {
+    pub fn story(&self) -> String {
         let word = |(_, action): &(Duration, Action)| match action {
             Action::AwaitAdmission { wait, .. } => Some(format!("{}s", wait.as_secs())),
             Action::OpenIncident(incident) => Some(format!("{}:{}", incident.kind, incident.tier)),
@@ -93,7 +93,7 @@ impl Trial {
         self.decided.iter().filter_map(word).collect::<Vec<_>>().join(" ")
     }
 
-    fn outcome(&self) -> Option<Outcome> {
+    pub fn outcome(&self) -> Option<Outcome> {
         matches!(self.engine.phase, Phase::Closed(_)).then(|| self.engine.verdict().outcome)
     }
 }
@@ -214,7 +214,7 @@ fn the_digests_that_stored_advice_is_matched_by_stay_as_released() {
 
 #[test]
 fn a_parked_run_that_is_paused_outlasts_its_reset_until_resume() {
-    let pause = Observation::PauseRequested { by: None };
+    let pause = Observation::PauseRequested { by: None, person: None };
     let mut trial = Trial::running(&["quota.park=true"]);
     trial.at(1, at_the_limit()).exits(1, 1);
     assert_eq!(trial.engine.refusal(&pause), None);
@@ -223,4 +223,32 @@ fn a_parked_run_that_is_paused_outlasts_its_reset_until_resume() {
         (trial.state(), &*trial.at(90_000, Observation::ResumeRequested).story()),
         (State::Paused, "900s start")
     );
+}
+
+#[test]
+fn a_closed_terminal_opens_an_incident_only_if_it_cuts_work_off() {
+    let hang_up = || Observation::SignalReceived { signal: Signal::HUP, sender: None };
+    let in_a_call = || Activity::RunningTool { call: "make".to_owned() };
+    for (activity, sign, status, is_cut_off) in [
+        (in_a_call(), hang_up(), 0, true),
+        (in_a_call(), Observation::TerminalClosed, 0, true),
+        (Activity::Thinking, Observation::LookTaken, 129, true),
+        (Activity::Idle, hang_up(), 129, false),
+        (Activity::Idle, Observation::TerminalClosed, 0, false),
+    ] {
+        let mut trial = Trial::interface(&[]);
+        trial.at(1, doing(activity.clone())).at(2, sign.clone());
+        trial.at(2, Observation::AgentLeft { agent: agent(), had_nothing_new: false }).exits(3, status);
+        assert_eq!(trial.engine.has_raised_an_incident(), is_cut_off, "{activity:?} {sign:?}");
+        assert!(!is_cut_off || !trial.engine.verdict().outcome.is_success());
+    }
+}
+
+#[test]
+fn an_idle_interface_that_crashes_as_its_terminal_closes_is_not_started_again() {
+    let mut trial = Trial::interface(&["restart.retries=3"]);
+    trial.at(1, doing(Activity::Idle)).at(2, Observation::TerminalClosed);
+    trial.at(3, Observation::AttemptEnded { ending: Ending::Signal(Signal("SIGABRT".into())) });
+    trial.at(3, Observation::AttemptSettled(AttemptReview { is_resumable: true, ..AttemptReview::default() }));
+    assert_eq!((trial.engine.verdict().outcome, trial.engine.has_raised_an_incident()), (Outcome::Stopped, false));
 }

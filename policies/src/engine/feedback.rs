@@ -28,9 +28,14 @@ pub fn from_a_person(text: &str) -> String {
 
 impl Engine {
     pub(super) fn feedback(&self, advice: Option<SensitiveText>) -> SensitiveText {
-        let problem = self.escalation.failure.as_ref().map(|failure| problem(&failure.cause, failure.evidence.clone()));
-        let finding =
-            Finding::likeliest(&self.findings).map(|finding| format!("A likely cause: {}", finding.with_fix()));
+        let failure = self.escalation.failure.as_ref();
+        let problem = failure.map(|Failure { cause, signature, evidence, .. }| {
+            // The summary of an exit quotes redacted output, and the agent is only ever shown the original.
+            let is_exit = matches!(cause.kind, CauseKind::Exited | CauseKind::Crashed);
+            problem(&Cause::new(cause.kind, if is_exit { signature } else { &cause.summary }), evidence.clone())
+        });
+        let finding = failure.and_then(|failure| Finding::behind_end(&self.findings, failure.cause.kind));
+        let finding = finding.map(|finding| format!("A likely cause: {}", finding.with_fix()));
         let (kind, causes) = self.failure_causes().unzip();
         let applies = |known: &&crate::Advice| {
             known.about.is_none_or(|about| Some(about) == kind)

@@ -3,7 +3,7 @@
 use super::Engine;
 use super::agent_state::AgentState;
 use super::escalation::{AGENT_TIER, PERSON_TIER};
-use loopwarden_model::{Action, AgentId, Finding, Incident, IncidentKind};
+use loopwarden_model::{Action, AgentId, AgentRequest, Finding, Incident, IncidentKind, RequestId};
 
 /// A cause that has one incident for as long as it lasts.
 #[derive(Clone, PartialEq)]
@@ -11,6 +11,8 @@ pub enum Topic {
     Loop(AgentId),
     /// An agent, or else the wrapped command, has been silent for too long.
     Silence(Option<AgentId>),
+    /// A call waits for approval.
+    HeldCall(RequestId),
     Check(usize),
     Checkpoint,
     /// Checkpoints are being saved without some of the work.
@@ -62,6 +64,19 @@ impl Engine {
         }
     }
 
+    /// Opens the incident that a person answers this request by.
+    pub(super) fn open_request(&mut self, topic: Topic, summary: String, headline: &str, request: AgentRequest) {
+        self.resolve(&topic);
+        self.open_lasting(
+            topic,
+            IncidentKind::NeedsHuman,
+            Description { summary, headline: Some(headline.to_owned()) },
+        );
+        if let Some(Action::OpenIncident(incident)) = self.actions.last_mut() {
+            incident.request = Some(Box::new(request));
+        }
+    }
+
     /// Returns the new incident's id.
     pub(super) fn open_at_tier(
         &mut self,
@@ -72,7 +87,8 @@ impl Engine {
         self.incidents.opened += 1;
         let id = format!("{}-{}", self.id, self.incidents.opened);
         let common_cause = self.common_cause(kind, &summary);
-        let incident = Incident { id: id.clone(), kind, tier, summary, headline, resolved: false, common_cause };
+        let incident =
+            Incident { id: id.clone(), kind, tier, summary, headline, resolved: false, common_cause, request: None };
         self.actions.push(Action::OpenIncident(incident));
         id
     }
@@ -85,6 +101,8 @@ impl Engine {
             Some(format!("killed under {}", self.launcher?))
         } else if kind != IncidentKind::Failure {
             None
+        } else if self.hang_up.has_cut_work_off() {
+            Some(Incident::HUNG_UP.to_owned())
         } else if let Some(sender) = self.end_causes.sender_of_term() {
             Some(format!("terminated by {sender}"))
         } else {

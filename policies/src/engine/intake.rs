@@ -10,6 +10,11 @@ use loopwarden_model::{
 };
 use std::time::Duration;
 
+/// Such as " by pid 7 (loopwarden stop)", or nothing.
+fn asker(process: Option<&loopwarden_model::Process>, person: Option<&str>) -> String {
+    person.map(str::to_owned).or(process.map(ToString::to_string)).map(|name| format!(" by {name}")).unwrap_or_default()
+}
+
 impl Engine {
     #[expect(clippy::too_many_lines, reason = "one match, so that a new observation cannot be overlooked")]
     pub(super) fn route(&mut self, observation: &Observation) {
@@ -32,8 +37,9 @@ impl Engine {
             Observation::AttemptEnded { ending } => self.on_agent_exited(ending),
             Observation::AttemptSettled(review) => self.on_settled(review),
             Observation::SignalReceived { signal, sender } => self.on_signal(signal, sender.as_ref()),
-            Observation::StopRequested { by } => {
-                let by = by.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
+            Observation::TerminalClosed => self.on_terminal_closed(),
+            Observation::StopRequested { by, person } => {
+                let by = asker(by.as_ref(), person.as_deref());
                 self.stop_run(Cause::new(CauseKind::Requested, format!("stop was requested{by}")));
             }
             Observation::SupervisorDied { role, ending, launcher } => {
@@ -42,7 +48,9 @@ impl Engine {
             Observation::RunLost => self.on_run_lost(),
             Observation::WatchEnded { has_ended } => self.on_watch_ended(*has_ended),
 
-            Observation::PauseRequested { by } => self.on_pause_requested(by.as_ref()),
+            Observation::PauseRequested { by, person } => {
+                self.on_pause_requested(format!("paused{}", asker(by.as_ref(), person.as_deref())));
+            }
             Observation::ResumeRequested => self.on_resume_requested(),
             Observation::AgentSuspended { signal, is_attended } => self.on_agent_suspended(signal, *is_attended),
             Observation::RunPaused { reason } => self.clock.halt = Some(Halt::Paused(reason.clone())),
@@ -51,15 +59,33 @@ impl Engine {
 
             Observation::FilesChanged { changed, restored } => self.on_files_changed(changed, restored),
             Observation::ChangesUnreadable { reason } => self.on_changes_unreadable(reason),
-            Observation::RiskyCommandSeen { command } => self.on_risky_command(command),
+            Observation::RiskyCommandSeen { command, destruction } => self.on_risky_command(command, *destruction),
+            Observation::UnapprovedCommandSeen { command } => self.on_unapproved_command(command),
+            Observation::CallProposed(call) => self.on_call_proposed(call),
+            Observation::CallWithdrawn { call } => drop(self.release_call(*call)),
+            Observation::CallEnded { call } => self.give_hint(*call),
+            Observation::RequestAnswered { request, answer, .. } => self.on_request_answered(*request, answer),
+            Observation::DialogChanged { agent, request } => {
+                self.update(Some(agent), |agent| agent.change_dialog(now, request.clone()));
+            }
             Observation::ScopeChecked { breaches, is_whole } => self.on_recorded_breaches(breaches, *is_whole),
             Observation::Verified { results } => self.on_verified(results),
+            Observation::LastMessageSeen { text, .. } => self.doubts.note_last_message(text),
+            Observation::ToolDenied { call, .. } => self.doubts.note_denial(call),
+            Observation::WorkLeftUnfinished { work, .. } => self.doubts.note_unfinished(work),
+            Observation::StartVerified { results } => self.on_start_verified(results),
+            Observation::WorkReviewed { has_changes, weakened } => self.on_work_reviewed(*has_changes, weakened),
             Observation::FailureReported { log } => self.on_failure_reported(log),
             Observation::MediatorAnswered(mediation) => self.on_mediated(mediation),
             Observation::Answered { incident, answer, .. } => self.on_answer(incident, answer),
             Observation::MessageSent { problem: Some(problem), .. } => self.on_message_unsent(problem),
             Observation::NotifierFound => self.has_notifier = true,
             Observation::FindingMade(finding) => self.on_finding(finding),
+            Observation::FindingsRuledOut { findings } => {
+                for finding in findings {
+                    finding.rule_out_among(&mut self.findings);
+                }
+            }
             Observation::HealthChecked { check, result, reason } => self.judge_check(*check, *result, reason),
             Observation::ResourcesMeasured(reading) => self.judge_resources(reading),
             Observation::CheckpointSaved(_) => self.resolve(&Topic::Checkpoint),
@@ -110,15 +136,24 @@ impl Engine {
                 self.spending.has_meter = true;
                 self.update(Some(agent), |agent| agent.has_conversation = true);
             }
-            Observation::PromptReceived { agent, .. } => {
+            Observation::PromptReceived { agent, text } => {
                 self.update(Some(agent), |agent| {
                     agent.reset(now, "a prompt");
                     agent.is_in_turn = true;
                 });
+                self.answer_doubts_with_prompt(text);
                 self.on_turn_started();
+            }
+            Observation::TurnContinued { agent, by, is_new } => {
+                self.withdraw_unanswered_doubts();
+                self.on_turn_continued(agent, by, *is_new);
+            }
+            Observation::OwnLimitReached { limit } => {
+                self.escalation.own_limit.get_or_insert_with(|| limit.clone());
             }
             Observation::StepTaken { agent, step } => {
                 self.take_step(agent, step);
+                self.doubts.note_step(step);
                 self.note_work();
             }
             // Only a replay sees these, and must not take them for silence.
@@ -153,7 +188,15 @@ impl Engine {
             Observation::ApiFailed { trouble: None, .. }
             | Observation::BaselineTaken(_)
             | Observation::BranchRead { .. }
+            | Observation::ContextCompacted { .. }
+            | Observation::ContextMeasured { .. }
+            | Observation::ChangesCounted { .. }
+            | Observation::HooksWanted { .. }
+            | Observation::HooksAttached
+            | Observation::PaneFound(_)
+            | Observation::StartRead { .. }
             | Observation::HeadRead { .. }
+            | Observation::RequestRejected
             | Observation::MessageSent { problem: None, .. }
             | Observation::NoteTaken { is_new: false, .. }
             | Observation::ProcessSpared(_)
@@ -175,6 +218,8 @@ impl Engine {
 
     fn on_agent_left(&mut self, name: &AgentId, had_nothing_new: bool) {
         let now = self.clock.watched();
+        self.hang_up.last_activity =
+            self.agents.get(name).filter(|agent| agent.is_command).map(|agent| agent.activity.clone());
         if self.agents.remove(name).is_some_and(|agent| agent.is_successor && had_nothing_new) {
             self.sequence.with_nothing_new += 1;
         } else {
@@ -188,12 +233,26 @@ impl Engine {
 
     fn on_activity(&mut self, name: Option<&AgentId>, activity: &Activity, is_unseen: bool) {
         let now = self.clock.watched();
+        if let Some(agent) = name.and_then(|name| self.agents.get_mut(name)) {
+            agent.forgive_long_rest(now, &self.policy.stall);
+        }
         let Some(agent) = self.agent_or_command(name) else { return };
         agent.change_activity(now, activity, is_unseen);
+        if agent.is_interactive {
+            let is_in_turn = agent.is_in_turn;
+            self.doubts.note_activity(now, activity, is_in_turn);
+        }
+        let Some(agent) = self.agent_or_command(name) else { return };
         if *activity == Activity::Idle {
-            agent.reset(now, "the end of a turn");
+            agent.end_turn(now);
             let ends_turn = std::mem::take(&mut agent.is_in_turn) && agent.is_interactive;
-            if ends_turn && (self.needs_verification() || self.has_lower_tiers()) {
+            if ends_turn {
+                // Some CLIs leave the hook waiting when a person interrupts the turn.
+                self.refuse_held_calls();
+            }
+            if ends_turn && self.calls.hand_over_at.is_some() {
+                self.hand_over_for_refusal();
+            } else if ends_turn && (self.needs_verification() || self.has_lower_tiers()) {
                 self.verification.is_turn_over = true;
                 self.actions.push(Action::Look);
             }
@@ -214,6 +273,7 @@ impl Engine {
         if !self.verification.expects_own_changes || self.agents.values().any(|agent| agent.is_in_turn) {
             self.verification.has_unverified_changes = true;
             self.escalation.has_new_evidence = true;
+            self.doubts.note_changes();
         }
     }
 

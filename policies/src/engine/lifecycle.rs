@@ -2,6 +2,7 @@
 
 use super::Engine;
 use super::agent_state::AgentState;
+use super::hang_up::HangUp;
 use super::incidents::{Description, Topic};
 use super::phase::{AfterSettling, Attempt, FollowUp, Phase, Settling};
 use super::verdicts;
@@ -22,6 +23,9 @@ impl Engine {
         (self.checks, self.parking.provider_error, self.verification.is_interactive, self.sequence) =
             Default::default();
         self.scope.unreadable = None;
+        self.calls.hand_over_at = None;
+        self.forget_doubts();
+        self.hang_up = HangUp::default();
         self.resolve_stalls();
         self.announce_checks();
         if let Some(reason) = self.pause_request.clone() {
@@ -42,6 +46,7 @@ impl Engine {
     pub(super) fn on_agent_exited(&mut self, ending: &Ending) {
         match self.phase {
             Phase::Starting | Phase::Running | Phase::FollowUp(Attempt::Live, _) => {
+                self.note_hang_up_in_exit(ending);
                 let verdict = self.end_causes.verdict_of_exit(self.clock.now(), ending);
                 let next = self.next_after(verdicts::passes_on_a_signal(ending).then(|| verdict.clone()));
                 self.settle(verdict, next, AttemptEnd::AgentExit);
@@ -51,6 +56,7 @@ impl Engine {
     }
 
     pub(super) fn on_signal(&mut self, signal: &Signal, sender: Option<&Process>) {
+        self.note_hang_up(signal);
         let Some(verdict) = self.end_causes.note_signal(self.clock.now(), signal, sender) else { return };
         match self.phase {
             Phase::Queued(_) => self.close(verdict),
@@ -64,6 +70,10 @@ impl Engine {
     }
 
     pub(super) fn stop_run(&mut self, cause: Cause) {
+        // The agent has outlived any hang-up.
+        if self.phase.is_open() {
+            self.hang_up = HangUp::default();
+        }
         let verdict = Verdict { outcome: Outcome::Stopped, cause: cause.clone(), exit: Ending::STOPPED };
         let may_go_on =
             matches!(cause.kind, CauseKind::Stall | CauseKind::Health | CauseKind::Limit | CauseKind::Scope);
@@ -129,15 +139,21 @@ impl Engine {
     pub(super) fn on_settled(&mut self, review: &AttemptReview) {
         match self.phase.clone() {
             Phase::Settling(Settling { verdict, next: AfterSettling::Close, .. }) => self.close(verdict),
-            Phase::Settling(settling) => self.judge_attempt(settling, review),
+            Phase::Settling(mut settling) => {
+                verdicts::add_stated_reason(&mut settling.verdict, review);
+                self.phase = Phase::Settling(settling.clone());
+                self.judge_attempt(settling, review);
+            }
             Phase::Queued(_) | Phase::Starting | Phase::Running | Phase::FollowUp(..) | Phase::Closed(_) => {}
         }
     }
 
     /// Closes a run that was ended from outside. A launcher's TERM is worth a message, and a person's Ctrl-C is not.
-    pub(super) fn close_interrupted(&mut self, verdict: Verdict) {
+    pub(super) fn close_interrupted(&mut self, mut verdict: Verdict) {
         let is_worth_telling = self.has_notifier && !verdict.outcome.is_success();
-        if let Some(sender) = self.end_causes.sender_of_term().filter(|_| is_worth_telling) {
+        if self.hang_up.has_cut_work_off() {
+            self.report_hang_up(&mut verdict);
+        } else if let Some(sender) = self.end_causes.sender_of_term().filter(|_| is_worth_telling) {
             let headline = Some(format!("the run was ended by SIGTERM from pid {sender}"));
             self.open_incident(IncidentKind::Failure, Description { summary: verdict.cause.summary.clone(), headline });
         }
@@ -156,6 +172,7 @@ impl Engine {
 
     fn settle(&mut self, verdict: Verdict, next: AfterSettling, ended_by: AttemptEnd) {
         let was_handed_over = self.phase.is_handed_over();
+        self.refuse_held_calls();
         self.enter(Phase::Settling(Settling { verdict, next, was_handed_over }));
         self.actions.push(Action::Settle { ended_by });
     }

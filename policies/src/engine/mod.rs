@@ -6,12 +6,23 @@
 
 mod admission;
 mod agent_state;
+mod asking;
+#[cfg(test)]
+mod call_tests;
+mod calls;
 mod clock;
+#[cfg(test)]
+mod doubt_tests;
+mod doubt_texts;
+mod doubts;
+mod earlier_checks;
 mod escalation;
 #[cfg(test)]
 mod escalation_tests;
 pub mod feedback;
+mod hang_up;
 mod health;
+mod hints;
 mod incidents;
 mod intake;
 mod lifecycle;
@@ -67,6 +78,7 @@ pub struct Engine {
     resumed_at: Duration,
     has_passed_deadline: bool,
     end_causes: verdicts::EndCauses,
+    hang_up: hang_up::HangUp,
 
     agents: BTreeMap<AgentId, AgentState>,
     /// The wrapped command as a whole, which is judged where no adapter knows more.
@@ -83,7 +95,10 @@ pub struct Engine {
     calls_held: Option<String>,
 
     scope: scope::Scope,
+    calls: calls::Calls,
     verification: verification::VerificationState,
+    earlier_checks: earlier_checks::EarlierChecks,
+    doubts: doubts::Doubts,
     escalation: escalation::Escalation,
     findings: Vec<Finding>,
     incidents: incidents::Incidents,
@@ -110,6 +125,7 @@ impl Engine {
             resumed_at: Duration::ZERO,
             has_passed_deadline: false,
             end_causes: Default::default(),
+            hang_up: Default::default(),
             agents: BTreeMap::new(),
             command: Default::default(),
             sequence: Default::default(),
@@ -121,7 +137,10 @@ impl Engine {
             parking: Default::default(),
             calls_held: None,
             scope: Default::default(),
+            calls: Default::default(),
             verification: Default::default(),
+            earlier_checks: Default::default(),
+            doubts: Default::default(),
             escalation: Default::default(),
             findings: Vec::new(),
             incidents: Default::default(),
@@ -135,6 +154,7 @@ impl Engine {
             is_detached: opening.detached,
             has_parent: opening.parent.is_some(),
             launcher: opening.launcher.as_ref().map(|launcher| launcher.pid),
+            earlier_checks: earlier_checks::EarlierChecks::new(opening.follows.is_some()),
             ..Self::new(opening.id.clone(), policy, opening.mode)
         }
     }
@@ -142,6 +162,8 @@ impl Engine {
     pub fn observe(&mut self, now: Duration, observation: &Observation) -> Vec<Action> {
         self.pass_time(now);
         self.route(observation);
+        // The end of a verification can make this overdue during a pause, when no timer would fire.
+        self.check_unanswered();
         self.take_actions()
     }
 
@@ -155,10 +177,10 @@ impl Engine {
         let now = self.clock.watched();
         let status_changes = self.agents.values().chain([&self.command]).filter_map(|agent| agent.assess(now).1);
         let silence = self.next_silence().filter(|_| self.look_asked_at.is_none());
-        let watched =
-            status_changes.chain([silence, self.unmetered_at(), self.parking.confirm_by].into_iter().flatten());
+        let watched = status_changes
+            .chain([silence, self.unmetered_at(), self.parking.confirm_by, self.unanswered_at()].into_iter().flatten());
         let watched = watched.min().and_then(|target| self.clock.when_watched_reaches(target));
-        let deadlines = [watched, self.run_deadline(), self.answer_deadline()];
+        let deadlines = [watched, self.run_deadline(), self.answer_deadline(), self.calls.next_deadline()];
         deadlines.into_iter().flatten().min().filter(|_| self.phase.is_open())
     }
 
@@ -180,6 +202,10 @@ impl Engine {
         self.phase.is_agent_live()
     }
 
+    pub fn has_interface(&self) -> bool {
+        self.verification.is_interactive
+    }
+
     /// Whether the provider refused the last call.
     pub fn has_provider_error(&self) -> bool {
         self.parking.provider_error.is_some()
@@ -187,10 +213,6 @@ impl Engine {
 
     pub fn policy(&self) -> &Policy {
         &self.policy
-    }
-
-    pub fn best_finding(&self) -> Option<&Finding> {
-        self.findings.first()
     }
 
     fn is_queued(&self) -> bool {
@@ -218,6 +240,8 @@ impl Engine {
             self.judge_metering();
         }
         self.check_work_restarted();
+        self.check_call_deadlines();
+        self.check_unanswered();
         if self.answer_deadline().is_some_and(|due| due <= now) {
             self.give_up_waiting();
         } else if let Some(deadline) = self.policy.run.deadline.0.filter(|_| is_past_deadline) {

@@ -55,7 +55,10 @@ impl Engine {
         let has_stopped = |agent: &AgentState| matches!(agent.activity, Activity::IdleAfterError { .. });
         let is_parked = |phase: &Phase| matches!(phase, Phase::FollowUp(Attempt::Live, FollowUp::Parked(_)));
         let has_any_stopped = self.agents.values().any(has_stopped);
-        if let Some(limit) = self.usage_limit().filter(|_| matches!(self.phase, Phase::Running) && has_any_stopped) {
+        // A parked interface that a person prompts meets the limit again, and its reset may have moved.
+        let may_park = has_any_stopped && (matches!(self.phase, Phase::Running) || is_parked(&self.phase));
+        let is_news = |limit: &ProviderError| limit.until.is_some() || !is_parked(&self.phase);
+        if let Some(limit) = self.usage_limit().filter(|limit| may_park && is_news(limit)) {
             self.park(limit);
         } else if is_parked(&self.phase) && !has_any_stopped {
             self.enter(Phase::Running);

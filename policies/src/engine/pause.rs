@@ -4,12 +4,11 @@ use super::Engine;
 use super::clock::Halt;
 use super::incidents::Topic;
 use super::phase::{FollowUp, Phase};
-use loopwarden_model::{Action, IncidentKind, Process, Signal};
+use loopwarden_model::{Action, IncidentKind, Signal};
 
 impl Engine {
     /// The pause outlasts any change of phase: nothing is started or typed until `resume`.
-    pub(super) fn on_pause_requested(&mut self, by: Option<&Process>) {
-        let reason = by.map_or_else(|| "paused".to_owned(), |process| format!("paused by {process}"));
+    pub(super) fn on_pause_requested(&mut self, reason: String) {
         if self.phase.is_agent_live() {
             self.actions.push(Action::Freeze { reason: reason.clone() });
         }

@@ -25,6 +25,8 @@ pub enum QueuedFor {
     /// The host has been saturated since this time.
     Host(Duration),
     Fleet,
+    /// The checks of the starting state.
+    StartCheck,
 }
 
 #[derive(Clone, Debug)]
@@ -136,6 +138,7 @@ impl Engine {
     }
 
     pub(super) fn close(&mut self, verdict: Verdict) {
+        self.settle_doubts(&verdict);
         self.enter(Phase::Closed(verdict));
         self.actions.push(Action::Close);
     }

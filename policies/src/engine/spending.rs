@@ -3,6 +3,7 @@
 use super::Engine;
 use super::incidents::Topic;
 use crate::settings::budget::BudgetLimits;
+use crate::settings::price_table::CAUTIOUS;
 use loopwarden_model::{Action, Cause, CauseKind, IncidentKind, ModelCall, Spend};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -47,18 +48,22 @@ impl Engine {
             .used(spending.spent, budget.warn_at.0, currency)
             .map(|(share, summary)| (if call.is_relayed { 0.0 } else { share }, summary));
         let levels: Vec<_> = own.into_iter().chain(burned).map(|level| (level, false)).chain(alone).collect();
-        let lacks_price =
-            call.cost.is_none() && call.tokens.spent() > 0 && budget.all().iter().any(BudgetLimits::counts_money);
+        let lacks_price = call.cost.as_ref().is_none_or(|cost| cost.assumed)
+            && call.tokens.spent() > 0
+            && budget.all().iter().any(BudgetLimits::counts_money);
         for ((share, summary), is_shared) in levels {
             self.reach_budget(summary, share >= 1.0, is_shared);
         }
         if lacks_price {
             let model = call.model.as_deref().unwrap_or("an unnamed model");
-            self.open_lasting(
-                Topic::Unpriced,
-                IncidentKind::Unmetered,
-                format!("{model} has no known price, so your cost limit is not enforced. Add a `[[price]]` block."),
-            );
+            let [input, .., output] = CAUTIOUS;
+            let effect = if call.cost.is_some() {
+                format!("charges it {input} USD for a million tokens in and {output} USD for a million out")
+            } else {
+                "is not enforced".to_owned()
+            };
+            let summary = format!("{model} has no known price, so your cost limit {effect}. Add a `[[price]]` block.");
+            self.open_lasting(Topic::Unpriced, IncidentKind::Unmetered, summary);
         }
         self.resolve(&Topic::Unmetered);
     }

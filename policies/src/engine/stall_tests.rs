@@ -261,3 +261,48 @@ fn a_script_that_starts_agent_after_agent_for_nothing_is_a_stall() {
         assert_eq!(stopped_at(trial), expected);
     }
 }
+
+fn continued(is_new: bool) -> Observation {
+    Observation::TurnContinued { agent: name("a"), by: "a Stop hook: not yet".to_owned(), is_new }
+}
+
+fn prompted() -> Observation {
+    Observation::PromptReceived { agent: name("a"), text: String::new() }
+}
+
+#[test]
+fn model_calls_with_no_step_and_nothing_new_are_a_stall() {
+    for (every_fifth, expected) in
+        [(continued(false), Some(10)), (continued(true), None), (step("a", 'N'), None), (prompted(), None)]
+    {
+        let mut trial = with_claude();
+        for second in 1..50 {
+            trial.at(second, doing(Activity::Idle)).at(second, doing(Activity::Thinking));
+            trial.at(second, if second % 5 == 0 { every_fifth.clone() } else { continued(false) });
+        }
+        assert!(trial.incidents().iter().all(|(_, summary)| summary.ends_with("asked for by a Stop hook: not yet")));
+        assert_eq!(stopped_at(trial), expected, "{every_fifth:?}");
+    }
+}
+
+#[test]
+fn only_a_persons_prompt_or_a_long_rest_starts_the_count_afresh() {
+    for (next_turn, rest, expected) in
+        [(continued(true), 1, true), (prompted(), 1, false), (continued(false), 300, false)]
+    {
+        let mut trial = with_claude();
+        for second in (1..30).map(|turn| turn * rest) {
+            trial.at(second, next_turn.clone()).at(second, doing(Activity::Thinking));
+            trial.at(second, step("a", 'F')).at(second, doing(Activity::Idle));
+        }
+        assert_eq!(stopped_at(trial).is_some(), expected, "{next_turn:?} every {rest} s");
+    }
+}
+
+#[test]
+fn a_background_command_has_a_tools_patience_and_the_result_before_it_stands() {
+    let mut trial = with_claude();
+    trial.at(10, doing(Activity::AwaitingBackground { command: "npm start".to_owned() })).wait_until(2 * HOUR);
+    assert_eq!(trial.verdict().outcome, Outcome::Done);
+    assert_eq!(stopped_at(trial), Some(10 + HOUR));
+}

@@ -47,7 +47,10 @@ impl Engine {
         for state in self.agents.values_mut().chain([&mut self.command]) {
             let may_be_working = matches!(
                 state.activity,
-                Activity::Starting { .. } | Activity::RunningTool { .. } | Activity::Finished { .. }
+                Activity::Starting { .. }
+                    | Activity::RunningTool { .. }
+                    | Activity::AwaitingBackground { .. }
+                    | Activity::Finished { .. }
             ) || state.activity == Activity::Unknown && state.kind != Some(AgentKind::Custom);
             if state.kind.is_none() && !state.waits_for_a_person() {
                 state.evidence(now, sign);
@@ -60,13 +63,23 @@ impl Engine {
     pub(super) fn take_step(&mut self, name: &AgentId, step: &Step) {
         let (now, settings) = (self.clock.watched(), &self.policy.stall);
         let Some(agent) = self.agents.get_mut(name) else { return };
-        agent.take_step(now, step, settings);
+        let is_evidence = agent.take_step(now, step, settings);
+        self.actions.extend(agent.hint.take_step(is_evidence, agent.streak.length()));
         self.command.sign_of_life(now, "a step");
         if agent.streak.length() < settings.steps.0 {
             self.credit_all("a step");
         } else if agent.looping.is_some() || agent.streak.is_certain(settings) || !self.phase.is_open() {
             self.handle_loop(name);
         }
+    }
+
+    pub(super) fn on_turn_continued(&mut self, name: &AgentId, by: &str, is_new: bool) {
+        let Some(agent) = self.agents.get_mut(name) else { return };
+        agent.is_in_turn = true;
+        if agent.take_continuation(self.clock.watched(), by, is_new, &self.policy.stall) {
+            self.handle_loop(name);
+        }
+        self.on_turn_started();
     }
 
     /// Agents that repeat themselves, unless a fresh look finds that the files have changed.
@@ -84,10 +97,12 @@ impl Engine {
         if is_new {
             agent.mark_looping(self.clock.watched());
         }
-        let (summary, was_stopped) =
-            (format!("{name} stalled: {}", agent.looping.as_deref().unwrap_or_default()), agent.was_stopped);
+        let (summary, was_stopped) = (
+            format!("{} stalled: {}", name.in_words(), agent.looping.as_deref().unwrap_or_default()),
+            agent.was_stopped,
+        );
         // Released digests of stalls leave out the first character of the quoted steps.
-        self.stall_signature = agent.streak.quotes().chars().skip(1).collect();
+        self.stall_signature = agent.repeated().chars().skip(1).collect();
         if is_new {
             self.open_lasting(Topic::Loop(name.clone()), IncidentKind::Stall, summary.clone());
         }
@@ -144,8 +159,10 @@ impl Engine {
         }
         match (process, &agent.activity) {
             (Some(process), _) => self.enforce(Action::StopProcess { process, cause }),
-            (None, Activity::Finished { error }) => {
-                let has_succeeded = error.is_none();
+            (None, activity @ (Activity::Finished { .. } | Activity::AwaitingBackground { .. }))
+                if agent.looping.is_none() =>
+            {
+                let has_succeeded = !matches!(activity, Activity::Finished { error: Some(_) });
                 self.enforce(Action::StopRun { cause });
                 if let Phase::Settling(settling) = &mut self.phase {
                     // The agent had given its result, and only failed to exit.
@@ -158,27 +175,37 @@ impl Engine {
     }
 
     pub(super) fn next_silence(&self) -> Option<Duration> {
-        self.judged().filter_map(|(_, state)| state.due(&self.policy.stall)).min()
+        self.judged().filter_map(|(_, state)| self.silence_due(state)).min()
+    }
+
+    /// An agent is silent for a good reason while we hold its call.
+    fn silence_due(&self, state: &AgentState) -> Option<Duration> {
+        state.due(&self.policy.stall).filter(|_| state.waits_for_a_person() || self.calls.first_held().is_none())
     }
 
     /// Called only after a fresh look, so that a late or dead probe never causes a stop.
     pub(super) fn judge_silence(&mut self, looked_at: Duration) {
-        let is_due = |state: &AgentState| state.due(&self.policy.stall).is_some_and(|due| due <= looked_at);
+        let is_due = |state: &AgentState| self.silence_due(state).is_some_and(|due| due <= looked_at);
         let due: Vec<_> = self.judged().filter(|(_, state)| is_due(state)).map(|(name, _)| name.cloned()).collect();
         let now = self.clock.watched();
         for name in due {
             let Some(state) = self.agent_or_command(name.as_ref()) else { continue };
             let why = state.mark_overdue(now);
+            let dialog = state.dialog.clone();
             let (activity, is_unseen, needs_person) =
                 (state.activity.clone(), state.is_unseen, state.waits_for_a_person());
-            let who = name.as_ref().map_or("the command", |name| &name.0);
+            let who = name.as_ref().map_or("the command", AgentId::in_words);
             let cause = Cause::new(CauseKind::Stall, format!("{who} stalled: {why}"));
             self.stall_signature.clear();
             let topic = Topic::Silence(name.clone());
             if matches!(activity, Activity::Unsent { .. }) && self.policy.stall.submit_unsent {
                 self.enforce(Action::Send { agent: name.clone(), text: SensitiveText::default() });
             }
-            if needs_person {
+            if let Some(request) = dialog.filter(|_| needs_person) {
+                let headline =
+                    if request.is_question { "the agent asks a question" } else { "the agent waits at a dialog" };
+                self.open_request(topic, format!("{who} needs a person: {why}"), headline, request);
+            } else if needs_person {
                 self.open_lasting(topic, IncidentKind::NeedsHuman, format!("{who} needs a person: {why}"));
             } else if is_unseen {
                 let summary = format!("{who} may have stalled, or be waiting on a screen that cannot be seen: {why}");

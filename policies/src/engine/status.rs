@@ -8,6 +8,9 @@ use loopwarden_model::{Action, Activity, Answer, Observation, State, Status};
 impl Engine {
     /// Why the run cannot take this command now. The keeper tells the person, and does not record the command.
     pub fn refusal(&self, command: &Observation) -> Option<&'static str> {
+        if let Observation::RequestAnswered { request, .. } = command {
+            return self.refusal_of_answer(*request);
+        }
         let is_answer = matches!(command, Observation::Answered { .. });
         let is_reply = matches!(command, Observation::Answered { answer: Answer::Reply(_), .. });
         let has_dialog = self.agents.values().any(|agent| matches!(agent.activity, Activity::Dialog { .. }));
@@ -21,7 +24,7 @@ impl Engine {
                 Some("its agent is at work and has no prompt; `stop` the run, and then reply")
             }
             Phase::Running | Phase::FollowUp(Attempt::Live, _) => {
-                (is_reply && has_dialog).then_some("a dialog is open, which only a person at its terminal answers")
+                (is_reply && has_dialog).then_some("a dialog is open, and must be answered first")
             }
             Phase::FollowUp(Attempt::Ended(_), _) => None,
             Phase::Settling(_) | Phase::Closed(_) => Some("the run is ending"),
@@ -73,12 +76,15 @@ impl Engine {
             (None, Some(reason)) => return Status::new(State::Throttled, reason),
             (None, None) => {}
         }
+        if let Some(summary) = self.calls.first_held() {
+            return Status::new(State::NeedsHuman, summary);
+        }
         let looping =
             self.agents.iter().filter(|(_, agent)| agent.looping.is_some()).map(|(name, agent)| (Some(name), agent));
         let statuses = self.judged().chain(looping).map(|(name, agent)| (name, agent.assess(self.clock.watched()).0));
         match statuses.min_by_key(|(_, status)| status.state) {
             Some((Some(name), status)) if self.agents.len() > 1 => {
-                Status::new(status.state, format!("{name}: {}", status.reason))
+                Status::new(status.state, format!("{}: {}", name.in_words(), status.reason))
             }
             other => other.map(|(_, status)| status).unwrap_or_default(),
         }

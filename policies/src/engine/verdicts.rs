@@ -1,7 +1,7 @@
 //! Works out why an attempt ended. The first thing that ended it is the cause, and what follows is only consequence.
 
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Cause, CauseKind, Ending, Outcome, Process, Role, Signal, Verdict};
+use loopwarden_model::{AttemptReview, Cause, CauseKind, Ending, Outcome, Process, Role, Signal, Verdict};
 use std::time::Duration;
 
 /// An ordinary exit this soon after TERM, HUP, INT or QUIT is the agent's answer to that signal.
@@ -151,6 +151,14 @@ impl EndCauses {
             (None, None) => summary,
         };
         new(Outcome::Failed, CauseKind::Signalled, summary, exit)
+    }
+}
+
+/// Quotes the agent's reason after the bare status of an exit or a crash.
+pub fn add_stated_reason(Verdict { outcome, cause, .. }: &mut Verdict, review: &AttemptReview) {
+    let is_own_failure = *outcome == Outcome::Failed && matches!(cause.kind, CauseKind::Exited | CauseKind::Crashed);
+    if let Some(reason) = review.stated_reason.as_ref().filter(|_| is_own_failure) {
+        cause.summary = format!("{}: {reason}", cause.summary);
     }
 }
 

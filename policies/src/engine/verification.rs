@@ -1,6 +1,7 @@
 //! Judges the agent's claim to be done, when an attempt has ended or an interface has ended a turn.
 
 use super::Engine;
+use super::earlier_checks::AtStart;
 use super::escalation::Failure;
 use super::phase::{AfterSettling, Attempt, FollowUp, Phase, Settling};
 use super::{feedback, verdicts};
@@ -39,9 +40,8 @@ impl Engine {
     /// Whether anything but the agent's own word decides that the run succeeded.
     pub(super) fn has_checks(&self) -> bool {
         let policy = &self.policy;
-        let has_scope = policy.limits_paths() || !policy.risk.commands.is_empty();
         self.mode == Mode::Enforce
-            && (self.needs_verification() || has_scope || policy.scope.autonomy == Autonomy::Draft)
+            && (self.needs_verification() || policy.has_call_rules() || policy.scope.autonomy == Autonomy::Draft)
     }
 
     pub(super) fn needs_verification(&self) -> bool {
@@ -57,12 +57,19 @@ impl Engine {
         self.judge_metering();
         self.agents.clear();
         self.scope.tolerated.clear();
+        let own_limit = self
+            .escalation
+            .own_limit
+            .take()
+            .filter(|_| verdict.cause.kind == CauseKind::Exited && !verdict.outcome.is_success());
+        let may_start_afresh = review.has_lost_conversation && !self.escalation.has_started_afresh;
         self.end_causes.agent_stopped = None;
         self.escalation.can_tell_agent = review.is_resumable || self.policy.restart.any_command;
         let interruption =
             if let AfterSettling::JudgeAndClose(interruption) = next { Some(interruption) } else { None };
         let is_final = interruption.is_some();
         let was_closed_by_user = self.verification.is_interactive
+            && !self.hang_up.has_cut_work_off()
             && matches!(verdict.cause.kind, CauseKind::Exited | CauseKind::Signalled | CauseKind::Requested)
             && (is_final || matches!(verdict.exit, Ending::Code(_)));
         let is_current = !self.verification.has_unverified_changes && self.verification.reported_failure.is_none();
@@ -94,6 +101,10 @@ impl Engine {
             } else {
                 self.close_interrupted(verdict);
             }
+        } else if let Some(limit) = own_limit {
+            self.end_at_own_limit(&limit, verdict);
+        } else if may_start_afresh {
+            self.start_afresh();
         } else if let Some(limit) = self.usage_limit().filter(|_| self.escalation.can_tell_agent && !was_closed_by_user)
         {
             self.park(limit);
@@ -150,10 +161,16 @@ impl Engine {
     }
 
     fn accept(&mut self, outcome: Outcome, may_wait: bool) {
+        if let Some(claim) = self.phase.last_verdict() {
+            claim.outcome = outcome;
+        }
+        if may_wait && self.raise_doubts() {
+            return;
+        } else if !may_wait && self.has_failure(IncidentKind::Doubt) && !self.escalation.is_below_person() {
+            return self.close(self.handed_over());
+        }
         self.end_escalation();
-        let Some(claim) = self.phase.last_verdict() else { return self.end_follow_up() };
-        claim.outcome = outcome;
-        if self.policy.scope.autonomy != Autonomy::Draft {
+        if self.phase.is_agent_live() || self.policy.scope.autonomy != Autonomy::Draft {
             return self.end_follow_up();
         }
         let cause = Cause::new(CauseKind::Approval, format!("the draft is {outcome}, and waits for approval"));
@@ -167,11 +184,26 @@ impl Engine {
         }
         self.verification.expects_own_changes = true;
         self.actions.push(Action::Look);
+        self.doubts.too_few_tests = self.earlier_checks.count_tests(results);
         let Some(failed) = results.iter().find(|result| !result.passed) else {
             self.verification.last_result = Some(Ok(()));
             return self.accept(Outcome::Verified, true);
         };
-        let summary = format!("verification failed: `{}` {}", excerpt(&failed.command, 100), failed.ending);
+        let failure = format!("`{}` {}", excerpt(&failed.command, 100), failed.ending);
+        let summary = match self.earlier_checks.at_start(failed) {
+            AtStart::Passed => format!("verification failed: {failure}"),
+            AtStart::FailedOtherwise => {
+                format!(
+                    "verification failed: {failure}; it was already failing before the agent started, in another way"
+                )
+            }
+            AtStart::FailedAlike => {
+                let summary =
+                    format!("verification was already failing before the agent started, and still is: {failure}");
+                self.fail_claim(&Cause::new(CauseKind::Verification, summary.clone()));
+                return self.doubt_unverifiable(summary);
+            }
+        };
         self.reject_claim(
             Cause::new(CauseKind::Verification, summary),
             output_as_evidence(&failed.output),
@@ -179,7 +211,7 @@ impl Engine {
         );
     }
 
-    fn reject_claim(&mut self, cause: Cause, evidence: SensitiveText, digest: u64) {
+    fn fail_claim(&mut self, cause: &Cause) {
         self.verification.last_result = Some(Err(cause.clone()));
         match self.phase.last_verdict() {
             Some(claim) => {
@@ -187,6 +219,11 @@ impl Engine {
             }
             None => self.escalation.can_tell_agent = true,
         }
+    }
+
+    fn reject_claim(&mut self, cause: Cause, evidence: SensitiveText, digest: u64) {
+        self.fail_claim(&cause);
+        self.set_doubts(Vec::new());
         let failure = Failure::new(IncidentKind::Verification, cause);
         self.fail(Failure { evidence, digest: Some(digest), is_retryable: true, ..failure });
     }

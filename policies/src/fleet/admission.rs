@@ -155,6 +155,26 @@ impl Fleet {
         self.policies(entry).find_map(reached)
     }
 
+    /// Each account whose launches `quota.hold_at` holds, with the reason and its end.
+    pub fn quota_holds(&self) -> Vec<(String, String, Timestamp)> {
+        let of_account = |(account, readings): (&String, &Vec<(Quota, Timestamp)>)| {
+            let runs = self.runs.values().filter(|entry| entry.member.account == *account);
+            let policies = runs.map(|entry| &entry.policy).chain(&self.own_policy);
+            let holds = policies.flat_map(|policy| {
+                readings
+                    .iter()
+                    .filter_map(|(quota, until)| Some((*until, policy.quota.reached(policy.quota.hold_at, quota)?)))
+            });
+            holds.max().map(|(until, why)| (account.clone(), why, until))
+        };
+        self.memory.quotas.iter().filter_map(of_account).collect()
+    }
+
+    /// Lets the account's launches go until its next reading.
+    pub fn forget_quotas(&mut self, account: &str) {
+        self.memory.quotas.remove(account);
+    }
+
     pub(super) fn record_quota(&mut self, run: &RunId, quota: Quota) {
         let entry = &self.runs[run];
         let until = quota.resets_at.unwrap_or(self.now + QUOTA_READING_TTL);
@@ -166,7 +186,10 @@ impl Fleet {
         let reached = self.policies(entry).find_map(reached);
         if let Some(why) = reached.filter(|_| until > self.now) {
             let topic = format!("quota {account} {}", quota.window);
-            self.raise(run, &topic, IncidentKind::Quota, &format!("on {account}, {why}"), until);
+            let is_known =
+                self.memory.quotas.get(&account).is_some_and(|known| known.iter().any(|(known, _)| *known == quota));
+            let raise = if is_known { Self::raise } else { Self::raise_or_update };
+            raise(self, run, &topic, IncidentKind::Quota, &format!("on {account}, {why}"), until);
         }
         let readings = self.memory.quotas.entry(account).or_default();
         readings.retain(|(earlier, _)| earlier.window != quota.window);

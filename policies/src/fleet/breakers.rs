@@ -91,6 +91,12 @@ pub struct BreakerReport {
     pub until: Option<Timestamp>,
 }
 
+impl BreakerReport {
+    pub fn is_usage_limit(&self) -> bool {
+        self.cause == Some(Reason::Provider(ProviderErrorKind::QuotaSpent))
+    }
+}
+
 impl Breakers {
     /// The prefixes of breaker names, before the colon.
     pub const SCOPES: [&str; 3] = ["task", "command", "provider"];
@@ -244,7 +250,7 @@ impl Fleet {
         // A spent quota or lost login gets its own incident, even if the breaker is already open for throttling.
         let is_lasting = matches!(reason, Reason::Provider(trouble) if !trouble.is_transient());
         let topic = if is_lasting { format!("{name}\n{kind}") } else { name.to_owned() };
-        self.raise(run, &topic, kind, &summary, Timestamp::MAX);
+        self.raise_or_update(run, &topic, kind, &summary, Timestamp::MAX);
     }
 
     pub(super) fn record_failure(&mut self, run: &RunId, why: &str, at_start: bool) {
@@ -284,13 +290,20 @@ impl Fleet {
             return;
         }
         let breakers = &mut self.memory.breakers;
-        let is_worse = breakers.trip_of(&name).is_some_and(|open| {
-            matches!(open.reason, Reason::Provider(known) if known.is_transient() && (!kind.is_transient() || until > Some(open.until)))
+        let is_news = breakers.trip_of(&name).is_some_and(|open| {
+            let Reason::Provider(known) = open.reason else { return false };
+            // The adapter and the gateway may give one reset to the minute and to the second.
+            let has_moved = |until: Timestamp| until.duration_since(open.until).unsigned_abs() > SETTLES_IN;
+            if known.is_transient() {
+                !kind.is_transient() || until > Some(open.until)
+            } else {
+                kind == known && until.is_some_and(|until| !open.is_fixed || has_moved(until))
+            }
         });
         let failed_id = breakers.0.get(&name).map_or(0, |breaker| breaker.failed.len()).to_string();
         let count = breakers.count(&name, failed_id, now, &entry.policy.breaker);
         let is_enough = |count| limit.is_some_and(|limit| count >= limit as usize) || !breakers.is_closed(&name);
-        if is_worse || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_transient()) {
+        if is_news || count.is_some_and(|count| is_enough(count) || until.is_some() || !kind.is_transient()) {
             let why = format!("{}: {error}", kind.to_string().replace('_', " "));
             self.open_breaker(run, &name, Reason::Provider(kind), why, until);
         }

@@ -1,9 +1,11 @@
 //! Budgets that runs share. The spend is the ledger's, so it outlives every process.
 
 use super::{ConnectedRun, Effect, Fleet};
+use crate::settings::budget::Ceiling;
 use crate::{BudgetLimits, Policy};
 use jiff::Timestamp;
 use loopwarden_model::{Directive, IncidentKind, RunId, Spend};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -12,6 +14,23 @@ const INCIDENT_TTL: Duration = Duration::from_mins(10);
 
 /// Asks the ledger what a task (with `None`, the whole fleet) has spent within a period.
 pub type SpendQuery = (Option<String>, Duration);
+
+/// A shared budget that was spent at its last reading. It is kept since the runs whose policy had it have ended.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct SpentBudget {
+    pub summary: String,
+    pub query: SpendQuery,
+    pub ceiling: Ceiling,
+    read_at: Timestamp,
+}
+
+/// How full one budget is.
+struct Level {
+    share: f64,
+    summary: String,
+    query: SpendQuery,
+    ceiling: Ceiling,
+}
 
 #[derive(Default)]
 pub struct BudgetStatus {
@@ -26,6 +45,10 @@ impl BudgetStatus {
     }
 }
 
+fn owner_in_words(task: Option<&String>) -> String {
+    task.map(|task| format!("for task {task}, ")).unwrap_or_default()
+}
+
 impl Fleet {
     /// The task and fleet budgets that bind this run, each with the query for its spend.
     fn shared_budgets(&self, entry: &ConnectedRun) -> impl Iterator<Item = (BudgetLimits, SpendQuery)> {
@@ -35,7 +58,8 @@ impl Fleet {
             Some((policy.budget.of_fleet(), (None, policy.budget.fleet.window.0))).filter(|(limits, _)| limits.is_set())
         };
         let task_budgets = self.policies(entry).map(of_task).filter(|(limits, _)| limits.is_set());
-        task_budgets.chain(self.group_limits(entry, |_| true, of_fleet)).collect::<Vec<_>>().into_iter()
+        let own = of_fleet(&entry.policy).filter(|_| !self.runs.contains_key(&entry.member.run));
+        task_budgets.chain(own).chain(self.group_limits(entry, |_| true, of_fleet)).collect::<Vec<_>>().into_iter()
     }
 
     pub(super) fn has_shared_budget(&self, entry: &ConnectedRun) -> bool {
@@ -55,33 +79,73 @@ impl Fleet {
         let of_budget = |(limits, (task, window)): (BudgetLimits, SpendQuery)| {
             limits.burn.map(|burn| (task.clone(), burn.period)).into_iter().chain([(task, window)])
         };
-        let all = self.runs.values().flat_map(|entry| self.shared_budgets(entry)).flat_map(of_budget);
+        let all =
+            self.runs.values().chain(&self.departed).flat_map(|entry| self.shared_budgets(entry)).flat_map(of_budget);
         (all.collect(), self.runs.keys().cloned().collect())
+    }
+
+    /// The fullest of the run's shared budgets, if it has reached `budget.warn_at`.
+    fn fullest_budget(&self, entry: &ConnectedRun) -> Option<Level> {
+        let from = entry.policy.budget.warn_at.0;
+        let read = |query: &SpendQuery| self.spent.get(query).copied().unwrap_or_default();
+        let levels = self.shared_budgets(entry).flat_map(|(limits, query)| {
+            let burned = limits.burn.and_then(|burn| {
+                let query = (query.0.clone(), burn.period);
+                let (share, summary) = limits.burned(read(&query).tokens, from)?;
+                Some(Level {
+                    share,
+                    summary,
+                    query,
+                    ceiling: Ceiling { tokens: Some(burn.count.get().into()), ..Ceiling::default() },
+                })
+            });
+            let used = limits.used(read(&query), from, &entry.policy.cost.currency.0);
+            used.map(|(share, summary)| Level { share, summary, query, ceiling: limits.ceiling() })
+                .into_iter()
+                .chain(burned)
+        });
+        levels.max_by(|one, other| one.share.total_cmp(&other.share))
+    }
+
+    fn remember_if_spent(&mut self, Level { share, summary, query, ceiling }: &Level, read_at: Timestamp) {
+        if *share >= 1.0 && self.memory.spent_budgets.iter().all(|known| known.query != *query) {
+            let summary = owner_in_words(query.0.as_ref()) + summary;
+            self.memory.spent_budgets.push(SpentBudget { summary, query: query.clone(), ceiling: *ceiling, read_at });
+        }
+    }
+
+    /// Ends the incidents of a task's or the fleet's budget, whose count has started afresh.
+    pub fn clear_budget_incidents(&mut self, task: Option<&String>) {
+        for kind in [IncidentKind::Budget, IncidentKind::BudgetWarning] {
+            self.memory.raised.entry(format!("{}{kind}", owner_in_words(task))).and_modify(|until| *until = self.now);
+        }
     }
 
     pub fn record_spend(&mut self, now: Timestamp, spent: BTreeMap<SpendQuery, Spend>, runs: &[RunId]) -> Vec<Effect> {
         self.now = now;
+        self.memory.spent_budgets.retain(|budget| {
+            !spent.contains_key(&budget.query) && now < budget.read_at + budget.query.1 + INCIDENT_TTL
+        });
         self.spent = spent;
+        // Rounded to minutes, so that the stored state does not change at every reading.
+        let read_at = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);
+        for entry in std::mem::take(&mut self.departed) {
+            if self.shared_budgets(&entry).any(|(_, query)| !self.spent.contains_key(&query)) && !self.spent.is_empty()
+            {
+                self.departed.push(entry);
+            } else if let Some(level) = self.fullest_budget(&entry) {
+                self.remember_if_spent(&level, read_at);
+            }
+        }
         for run in runs {
             let Some(entry) = self.runs.get(run) else { continue };
-            let from = entry.policy.budget.warn_at.0;
-            let currency = &entry.policy.cost.currency.0;
-            let read = |query: &SpendQuery| self.spent.get(query).copied().unwrap_or_default();
-            let levels = self.shared_budgets(entry).flat_map(|(limits, query)| {
-                let burned =
-                    limits.burn.and_then(|burn| limits.burned(read(&(query.0.clone(), burn.period)).tokens, from));
-                let used = limits.used(read(&query), from, currency);
-                used.into_iter().chain(burned).map(move |(share, summary)| (share, summary, query.0.clone()))
-            });
-            let fullest = levels.max_by(|one, other| one.0.total_cmp(&other.0));
             let mut notice = None;
-            if let Some((share, summary, task)) = fullest {
-                let is_spent = share >= 1.0;
-                let owner = task.map(|task| format!("for task {task}, ")).unwrap_or_default();
+            if let Some(level) = self.fullest_budget(entry) {
+                self.remember_if_spent(&level, read_at);
+                let Level { share, summary, query, .. } = level;
+                let (is_spent, owner) = (share >= 1.0, owner_in_words(query.0.as_ref()));
                 let kind = if is_spent { IncidentKind::Budget } else { IncidentKind::BudgetWarning };
-                // Rounded to minutes, so that the stored state does not change at every reading.
-                let until = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now) + INCIDENT_TTL;
-                self.raise(run, &format!("{owner}{kind}"), kind, &format!("{owner}{summary}"), until);
+                self.raise(run, &format!("{owner}{kind}"), kind, &format!("{owner}{summary}"), read_at + INCIDENT_TTL);
                 notice = Some((summary, is_spent));
             }
             let Some(entry) = self.runs.get_mut(run) else { continue };

@@ -4,6 +4,7 @@ mod admission;
 mod breakers;
 mod budgets;
 mod calls;
+mod capacity;
 mod cluster;
 #[cfg(test)]
 mod property_tests;
@@ -12,7 +13,8 @@ mod rate_limit;
 mod tests;
 
 pub use breakers::{BreakerReport, BreakerState, Breakers};
-pub use budgets::SpendQuery;
+pub use budgets::{SpendQuery, SpentBudget};
+pub use capacity::Capacity;
 pub use cluster::HostState;
 
 use crate::Policy;
@@ -36,6 +38,12 @@ pub enum Effect {
         group: (AgentKind, String),
         summary: String,
     },
+    /// The facts of the topic's open incident have changed.
+    Update {
+        topic: String,
+        kind: IncidentKind,
+        summary: String,
+    },
     Clear(String),
 }
 
@@ -51,6 +59,7 @@ pub struct StoredState {
     quotas: BTreeMap<String, Vec<(Quota, Timestamp)>>,
     /// Topics with an open incident, and when each is cleared unless it is raised again.
     raised: BTreeMap<String, Timestamp>,
+    pub spent_budgets: Vec<SpentBudget>,
 }
 
 struct ConnectedRun {
@@ -70,6 +79,8 @@ pub struct Fleet {
     pub awaits_reconnects: bool,
     now: Timestamp,
     runs: BTreeMap<RunId, ConnectedRun>,
+    /// Runs that have left since the last reading of spend, which may show that they spent a shared budget.
+    departed: Vec<ConnectedRun>,
     cluster: Option<cluster::Cluster>,
     launches: rate_limit::RateLimit,
     next_release: Timestamp,
@@ -88,7 +99,8 @@ impl Fleet {
 
     /// Removes a run, and frees its slot, its calls and its role as a probe.
     pub fn remove_run(&mut self, run: &RunId) {
-        self.runs.remove(run);
+        let has_budget = self.runs.get(run).is_some_and(|entry| self.has_shared_budget(entry));
+        self.departed.extend(self.runs.remove(run).filter(|_| has_budget));
         self.providers.values_mut().for_each(|provider| provider.forget(run));
         self.memory.breakers.forget_probe(run);
     }
@@ -175,6 +187,14 @@ impl Fleet {
         let is_bound = self.policies(entry).any(|policy| pick(policy).is_some());
         let peers = self.runs.values().filter(move |peer| is_bound && in_group(&peer.member)).map(|peer| &peer.policy);
         peers.chain(&self.own_policy).filter_map(pick)
+    }
+
+    /// Like [`Self::raise`], for an incident whose facts have changed if it is open already.
+    fn raise_or_update(&mut self, run: &RunId, topic: &str, kind: IncidentKind, summary: &str, until: Timestamp) {
+        if self.memory.raised.contains_key(topic) {
+            self.effects.push(Effect::Update { topic: topic.to_owned(), kind, summary: summary.to_owned() });
+        }
+        self.raise(run, topic, kind, summary, until);
     }
 
     /// Keeps the topic's incident open until `until`.

@@ -91,7 +91,7 @@ impl Harness {
         let named = |(_, effect): &(i64, Effect)| match effect {
             Effect::Raise { kind, .. } => Some(kind.to_string()),
             Effect::Clear(_) => Some("cleared".to_owned()),
-            Effect::Tell(..) => None,
+            Effect::Update { .. } | Effect::Tell(..) => None,
         };
         self.effects.iter().filter_map(named).collect()
     }
@@ -186,6 +186,7 @@ fn a_used_share_of_the_week_holds_launches_and_one_of_a_session_does_not() {
         .launch(2, "a")
         .send(1, used(QuotaWindow::Week))
         .launch(3, "a");
+    assert!(matches!(&harness.fleet.quota_holds()[..], [(_, _, until)] if *until == at(50)));
     assert_eq!(harness.until(60).started(), [(1, 0), (2, 0), (3, 50)]);
     assert_eq!(harness.incidents(), ["quota", "cleared"]);
 }
@@ -269,4 +270,20 @@ fn resetting_a_breaker_clears_all_its_incidents_at_once() {
         assert!(harness.fleet.reset_breaker("provider:work"));
         assert_eq!(harness.until(1).incidents(), ["throttled", incident, incident, "cleared", "cleared"]);
     }
+}
+
+#[test]
+fn a_usage_limit_whose_reset_moves_keeps_its_incident_and_gets_the_new_time() {
+    let mut harness = Harness::new("breaker.provider_errors=3");
+    harness.launch(1, "a");
+    for reset in [3600, 3630, 600] {
+        harness.send(1, RunMessage::ProviderAnswered(Some(trouble(ProviderErrorKind::QuotaSpent, Some(reset)))));
+    }
+    let updated = |(_, effect): &(i64, Effect)| match effect {
+        Effect::Update { summary, .. } => Some(summary.contains(&loopwarden_model::text::moment(at(600)))),
+        _ => None,
+    };
+    assert_eq!(harness.effects.iter().filter_map(updated).collect::<Vec<_>>(), [true]);
+    assert_eq!(harness.incidents(), ["quota"]);
+    assert_eq!(harness.launch(2, "b").until(700).started()[1..], [(2, 600)]);
 }

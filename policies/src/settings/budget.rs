@@ -4,7 +4,7 @@ use super::units::{Money, OrOff, Period, Rate, Share};
 use loopwarden_model::Spend;
 use loopwarden_model::text::{money, rounded};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 
 /// The budget of one run. It warns first, and then stops the run with a checkpoint.
@@ -53,6 +53,34 @@ pub struct BudgetLimits {
     pub burn: Option<Rate>,
 }
 
+/// The amounts at which a budget is spent, in the form that is stored.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ceiling {
+    pub tokens: Option<u64>,
+    pub cost: Option<f64>,
+    pub calls: Option<u64>,
+}
+
+impl Ceiling {
+    fn shares(&self, used: Spend) -> [Option<f64>; 3] {
+        let of_money = |limit: f64| if limit > 0.0 { used.cost / limit } else { 1.0 };
+        [
+            self.tokens.map(|limit| share(used.tokens, limit)),
+            self.cost.map(of_money),
+            self.calls.map(|limit| share(used.calls, limit)),
+        ]
+    }
+
+    /// The largest used share of any limit. `None` if there is no limit.
+    pub fn share(&self, used: Spend) -> Option<f64> {
+        self.shares(used).into_iter().flatten().reduce(f64::max)
+    }
+
+    pub fn is_reached(&self, used: Spend) -> bool {
+        self.share(used).is_some_and(|share| share >= 1.0)
+    }
+}
+
 impl BudgetSettings {
     pub fn of_run(&self) -> BudgetLimits {
         BudgetLimits { key: "budget", tokens: self.tokens.0, cost: self.cost.0, calls: self.calls.0, burn: self.burn.0 }
@@ -95,16 +123,19 @@ impl BudgetLimits {
         self.cost.is_some()
     }
 
-    /// The used shares of the limits on tokens, cost and calls.
-    fn shares(&self, used: Spend) -> [Option<f64>; 3] {
-        let of_money = |limit: Money| if limit.0 > 0.0 { used.cost / limit.0 } else { 1.0 };
-        let tokens = self.tokens.map(|limit| share(used.tokens, limit));
-        [tokens, self.cost.map(of_money), self.calls.map(|limit| share(used.calls, limit))]
+    /// Without the burn rate, which has a period of its own.
+    pub fn ceiling(&self) -> Ceiling {
+        Ceiling {
+            tokens: self.tokens.map(NonZeroU64::get),
+            cost: self.cost.map(|limit| limit.0),
+            calls: self.calls.map(NonZeroU64::get),
+        }
     }
 
     /// The largest used share of any limit, with a summary, if it is at least `from`.
     pub fn used(&self, used: Spend, from: f64, currency: &str) -> Option<(f64, String)> {
-        let shares = self.shares(used).into_iter().enumerate().filter_map(|(index, share)| Some((index, share?)));
+        let shares =
+            self.ceiling().shares(used).into_iter().enumerate().filter_map(|(index, share)| Some((index, share?)));
         let (index, share) =
             shares.max_by(|one, other| one.1.total_cmp(&other.1)).filter(|(_, share)| *share >= from)?;
         let (name, used, limit) = match index {
@@ -126,6 +157,6 @@ impl BudgetLimits {
 
     /// Whether a call must wait until the calls in flight have ended. With none in flight it never waits.
     pub fn must_wait(&self, spent: Spend, reserved: Spend, estimate: Spend) -> bool {
-        reserved.calls > 0 && self.shares(spent + reserved + estimate).into_iter().flatten().any(|share| share > 1.0)
+        reserved.calls > 0 && self.ceiling().share(spent + reserved + estimate).is_some_and(|share| share > 1.0)
     }
 }

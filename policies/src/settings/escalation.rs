@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use std::time::Duration;
+use toml::{Table, Value};
 
 /// A shell command that must exit 0 when the agent claims to be done.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -15,6 +16,9 @@ pub struct Verify {
     pub command: String,
     /// The command fails if it takes longer than this. The default is 30 minutes.
     timeout: Option<Limit>,
+    /// Also run it before the agent starts, so that a failure which was already there is not blamed on the agent.
+    #[serde(default)]
+    pub at_start: bool,
 }
 
 /// The shell exits 0 for a blank command, which would verify anything.
@@ -23,7 +27,30 @@ fn not_blank<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Er
     if command.trim().is_empty() { Err(D::Error::custom("`command` is empty")) } else { Ok(command) }
 }
 
+/// For the schema: a verification may be written as its command alone.
+#[derive(JsonSchema)]
+#[schemars(untagged)]
+#[expect(dead_code, reason = "`Verify::as_blocks` reads this form")]
+pub enum WrittenVerify {
+    Command(String),
+    Block(Verify),
+}
+
 impl Verify {
+    pub fn block(command: &str) -> Table {
+        Table::from_iter([("command".to_owned(), command.into())])
+    }
+
+    /// Turns each command that is written as a plain string into a block.
+    pub(super) fn as_blocks(written: &Value) -> Value {
+        let as_block = |item: &Value| item.as_str().map_or_else(|| item.clone(), |command| Self::block(command).into());
+        match written {
+            Value::String(_) => vec![as_block(written)].into(),
+            Value::Array(items) => Value::Array(items.iter().map(as_block).collect()),
+            other => other.clone(),
+        }
+    }
+
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout.map_or(Some(Duration::from_mins(30)), |limit| limit.0)
     }
@@ -59,6 +86,26 @@ pub struct RiskSettings {
     pub tests: Globs,
     /// Commands that must not be run, as globs such as "git push*".
     pub commands: Globs,
+    /// Whether to forbid forced pushes, hard resets, `git clean`, recursive removal outside the worktree, and publishing.
+    pub destructive_commands: bool,
+    /// Commands that wait for a person's approval each time, as globs.
+    pub ask: Globs,
+    /// A command in `ask` is refused if nobody has answered within this time.
+    pub ask_timeout: Period,
+}
+
+impl RiskSettings {
+    pub fn forbids_commands(&self) -> bool {
+        !self.commands.is_empty() || self.destructive_commands
+    }
+}
+
+/// The hooks through which a call is refused or held before it runs, and a hint is given in mid-turn.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HookSettings {
+    /// With false, no hook is attached, and `[scope]` and `[risk]` are checked only afterwards.
+    pub enabled: bool,
 }
 
 /// Accepts the ways that people write a folder: `src`, `src/`, `./src`, or `.` for everything.
@@ -107,7 +154,10 @@ impl ForbiddenPaths {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(with = "Vec<String>", inline)]
-pub struct AllowedPaths(globset::GlobSet);
+pub struct AllowedPaths {
+    pub patterns: Vec<String>,
+    set: globset::GlobSet,
+}
 
 impl TryFrom<Vec<String>> for AllowedPaths {
     type Error = globset::Error;
@@ -121,18 +171,36 @@ impl TryFrom<Vec<String>> for AllowedPaths {
                 set.add(globset::Glob::new(&format!("{pattern}/**"))?);
             }
         }
-        set.build().map(Self)
+        Ok(Self { set: set.build()?, patterns })
     }
 }
 
 impl AllowedPaths {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.patterns.is_empty()
     }
 
     pub fn allows(&self, path: &std::path::Path) -> bool {
-        self.is_empty() || self.0.is_match(path)
+        self.is_empty() || self.set.is_match(path)
     }
+}
+
+/// Reasons not to believe that a run which ended well did its task.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DoubtSettings {
+    /// "report" only lists them. "escalate" sends back once what the agent can mend, and hands the rest to a person.
+    pub action: DoubtAction,
+    /// Kinds of doubt that are never raised, such as "question".
+    #[schemars(with = "Vec<String>")]
+    pub ignore: Vec<loopwarden_model::DoubtKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DoubtAction {
+    Report,
+    Escalate,
 }
 
 /// Tier 1: the failure goes back to the agent.

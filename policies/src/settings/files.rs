@@ -108,7 +108,16 @@ fn parse(name: &str, text: &str) -> Result<Vec<Setting>, PolicyError> {
     let bad_syntax = |error: toml::de::Error| {
         let offset = error.span().map_or(0, |span| span.start);
         let line = text.lines().nth(line_after(&text.as_bytes()[..offset.min(text.len())]) - 1).unwrap_or_default();
-        policy_error(place(offset), format!("{}, in `{}`", error.message(), loopwarden_model::text::excerpt(line, 60)))
+        let is_duplicate = error.message().starts_with("duplicate key") && line.trim_start().starts_with('[');
+        let hint = if is_duplicate {
+            "; a line above sets it already, so put these keys beside that line, in its form"
+        } else {
+            ""
+        };
+        policy_error(
+            place(offset),
+            format!("{}, in `{}`{hint}", error.message(), loopwarden_model::text::excerpt(line, 60)),
+        )
     };
     let spans = DeTable::parse(text).map_err(bad_syntax)?;
     Ok(flatten("", &text.parse().map_err(bad_syntax)?, &|key| place(offset_of(key, spans.get_ref()))))

@@ -2,6 +2,7 @@
 //!
 //! Every key is checked as it is applied, so a mistake is reported at the line that made it.
 
+use super::escalation::Verify;
 use super::files::{Layers, flatten, parse_set};
 use super::matches::MatchContext;
 use super::schema::Policy;
@@ -201,7 +202,26 @@ impl Loaded {
         self.apply(&parse_set(set)?)
     }
 
-    fn apply(&mut self, setting: &Setting) -> Result<(), PolicyError> {
+    /// Applies each `KEY=VALUE`, as `--set` does.
+    pub fn with_sets(&self, sets: &[String]) -> Result<Self, PolicyError> {
+        self.with(&sets.iter().map(|set| parse_set(set)).collect::<Result<Vec<_>, _>>()?)
+    }
+
+    /// Adds a block to a list such as `[[verify]]`, unless it is there. `flag` is the option that asked for it.
+    pub fn add_block(&mut self, key: &str, block: Table, flag: &str) -> Result<(), PolicyError> {
+        let mut blocks = self.value(key).and_then(Value::as_array).cloned().unwrap_or_default();
+        let block = Value::from(block);
+        if !blocks.contains(&block) {
+            blocks.push(block);
+        }
+        self.apply(&Setting { key: key.to_owned(), value: blocks.into(), source: flag.to_owned() })
+    }
+
+    pub(super) fn apply(&mut self, setting: &Setting) -> Result<(), PolicyError> {
+        let setting = &match &*setting.key {
+            "verify" => Setting { value: Verify::as_blocks(&setting.value), ..setting.clone() },
+            _ => setting.clone(),
+        };
         let Some(slot) = self.settings.iter_mut().find(|known| known.key == setting.key) else {
             let is_section = self.keys_in(&setting.key).next().is_some();
             return match setting.value {
@@ -234,8 +254,10 @@ impl Loaded {
     }
 
     fn explain_unknown(&self, key: &str) -> String {
-        let keys = || self.settings.iter().map(|known| known.key.as_str());
-        let mut sections: Vec<&str> = keys().filter_map(|known| Some(known.split_once('.')?.0)).collect();
+        let all = self.settings.iter().map(|known| known.key.as_str());
+        // The keys of [require] repeat other keys' names, and those others are the likelier.
+        let keys = || all.clone().filter(|known| known.starts_with("require.") == key.starts_with("require."));
+        let mut sections: Vec<&str> = all.clone().filter_map(|known| Some(known.split_once('.')?.0)).collect();
         sections.dedup();
         let typed_section = key.split('.').next().unwrap_or(key);
         if let Some(name @ ("extends" | "format")) = key.rsplit('.').next() {

@@ -13,6 +13,8 @@ pub mod matches;
 pub mod notify;
 pub mod objective;
 pub mod presets;
+pub(crate) mod price_table;
+pub mod require;
 pub mod schema;
 mod suggest;
 pub mod telemetry;

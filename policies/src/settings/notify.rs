@@ -92,6 +92,27 @@ pub enum Recipient {
 }
 
 impl Notifier {
+    /// The `[[notify]]` block for a URL, whose kind is told from the URL, or given before it as in `ntfy+https://…`.
+    pub fn block_for(text: &str) -> Result<toml::Table, &'static str> {
+        let named = text.trim().split_once('+').filter(|(kind, _)| !kind.contains(':'));
+        let url = Url::try_from(named.map_or(text, |(_, url)| url).to_owned())?.0;
+        let authority = url.split(['/', '?']).nth(2).unwrap_or_default().to_lowercase();
+        let address = authority.rsplit('@').next().unwrap_or_default();
+        let (host, port) = address.split_once(':').unwrap_or((address, ""));
+        let is_in = |domain: &str| format!(".{host}").ends_with(&format!(".{domain}"));
+        let is_called = |word: &str| host.split(['.', '-']).any(|part| part == word);
+        let kind = match named {
+            Some((kind, _)) => kind,
+            None if is_in("telegram.org") => return Err("Telegram needs a [[notify]] block, with its token and chat"),
+            None if is_in("slack.com") => "slack",
+            None if is_in("discord.com") || is_in("discordapp.com") => "discord",
+            None if is_called("ntfy") => "ntfy",
+            None if is_called("alertmanager") || port == "9093" => "alertmanager",
+            None => "webhook",
+        };
+        Ok(toml::Table::from_iter([("kind".to_owned(), kind.into()), ("url".to_owned(), url.into())]))
+    }
+
     pub fn name(&self) -> String {
         self.name.as_ref().map_or_else(|| self.kind.to_string(), |name| name.0.clone())
     }

@@ -3,7 +3,8 @@
 use super::budget::BudgetSettings;
 use super::cost::{CostSettings, Price};
 use super::escalation::{
-    Advice, Autonomy, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings, Verify,
+    Advice, Autonomy, DoubtSettings, EscalateSettings, MediatorSettings, RestartSettings, RiskSettings, ScopeSettings,
+    Verify,
 };
 use super::evolution::EvolutionSettings;
 use super::fleet::{
@@ -36,6 +37,7 @@ pub struct Policy {
     /// Prices that add to the built-in ones, or replace them.
     pub price: Vec<Price>,
     /// Commands that must pass when the agent claims to be done.
+    #[schemars(with = "Vec<super::escalation::WrittenVerify>")]
     pub verify: Vec<Verify>,
     /// Ways to reach a person.
     pub notify: Notifiers,
@@ -59,6 +61,7 @@ pub struct Policy {
     pub cost: CostSettings,
     pub otlp: OtlpSettings,
     pub serve: ServeSettings,
+    pub require: super::require::RequireSettings,
     pub retention: RetentionSettings,
     pub admission: AdmissionSettings,
     pub breaker: BreakerSettings,
@@ -69,6 +72,8 @@ pub struct Policy {
     pub cluster: ClusterSettings,
     pub scope: ScopeSettings,
     pub risk: RiskSettings,
+    pub hooks: super::escalation::HookSettings,
+    pub doubts: DoubtSettings,
     pub restart: RestartSettings,
     pub mediator: MediatorSettings,
     pub escalate: EscalateSettings,
@@ -97,6 +102,11 @@ impl Policy {
             || !self.scope.allow.is_empty()
             || !self.risk.paths.is_empty()
             || self.risk.deleted_tests
+    }
+
+    /// Whether `[scope]` or `[risk]` has a rule that a tool call can break.
+    pub fn has_call_rules(&self) -> bool {
+        self.limits_paths() || self.risk.forbids_commands() || !self.risk.ask.is_empty()
     }
 
     /// Whether a run may go on after its first attempt.
@@ -196,6 +206,8 @@ pub struct RunSettings {
 pub struct StallSettings {
     /// Steps in a row with nothing new that make a stall.
     pub steps: Repeats,
+    /// Steps in a row with nothing new, after which the agent is told so in mid-turn. This needs hooks.
+    pub hint: MaxCount,
     /// A step that takes this long is waiting, not looping, and is not counted. "off" counts every step.
     pub slow_poll: Limit,
     /// Time with no evidence and no sign of work that makes a stall, if no adapter knows what the agent waits for.
@@ -223,7 +235,7 @@ pub struct Patience {
     pub prompt: Limit,
     /// A headless agent that gave its result and has not exited.
     pub exit: Limit,
-    /// A dialog, an unsent message or an API error that waits for a person. It opens an incident and stops nothing.
+    /// A dialog, a question, an unsent message or an API error that waits for a person. It opens an incident and stops nothing.
     pub person: Limit,
 }
 

@@ -59,8 +59,55 @@ pub struct ServeSettings {
     pub token: OrOff<Secret>,
     /// Host names that requests may use, besides localhost and IP addresses.
     pub hosts: Vec<String>,
-    /// When told to end, wait this long for live runs to end, so that their last records are sent.
+    /// The page's address as a phone reaches it, for the links in messages and for `token --qr`.
+    pub url: OrOff<PageUrl>,
+    /// When told to end, wait this long for live runs to end and for a last scrape.
     pub drain: Period,
+    /// When `serve` starts, start again the runs that a reboot or a crash lost, as `recover` does.
+    pub recover: bool,
+    /// How the daemon writes its log. It is read at the start.
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Ends in a slash, and holds nothing that a chat would take for markup.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct PageUrl(String);
+
+impl TryFrom<String> for PageUrl {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let Url(url) = text.try_into()?;
+        let is_plain = url.chars().all(|sign| sign.is_ascii_alphanumeric() || ":/.-_~%[]".contains(sign));
+        let url = Self(format!("{}/", url.trim_end_matches('/')));
+        (is_plain && !url.authority().is_empty()).then_some(url).ok_or(
+            "expected the page's address with no user, query or fragment, such as \"https://night.example.org:9464\"",
+        )
+    }
+}
+
+impl PageUrl {
+    /// The host, with any port.
+    pub fn authority(&self) -> &str {
+        self.0.split('/').nth(2).unwrap_or_default()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn with_fragment(&self, fragment: &str) -> String {
+        format!("{}#{fragment}", self.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]

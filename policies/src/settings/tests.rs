@@ -83,8 +83,45 @@ fn a_starter_file_equals_its_preset_with_or_without_its_comments() {
         let preset = load(&Request { policy: Some(Path::new(name)), ..Request::default() }).unwrap().to_json();
         let text = starter_file(name).unwrap();
         assert_eq!(from_file(&text).unwrap().to_json(), preset);
-        assert_eq!(from_file(text.replace("\n# ", "\n").replace("extends", "#")).unwrap().to_json(), preset);
+        let keys = text.split_once("\n# [[").unwrap().0;
+        assert_eq!(from_file(keys.replace("\n# ", "\n").replace("extends", "#")).unwrap().to_json(), preset);
     }
+}
+
+#[test]
+fn a_starter_file_has_a_working_example_of_each_block_and_takes_any_section() {
+    let text = starter_file("default").unwrap();
+    let all = from_file(text.replace("\n# ", "\n")).unwrap().to_json();
+    let lists = all.as_object().unwrap().iter().filter_map(|(key, value)| Some((key, value.as_array()?.len())));
+    assert_eq!(lists.filter(|(_, examples)| *examples != 1).collect::<Vec<_>>(), []);
+    let appended = from_file(text + "[stall]\nsteps = 7\n[[verify]]\ncommand = 'make'").unwrap().policy;
+    assert_eq!((appended.stall.steps.0, appended.verify.len()), (7, 1));
+}
+
+#[test]
+fn a_verification_may_be_written_as_its_command_alone() {
+    let blocks = from_file("[[verify]]\ncommand = 'make test'").unwrap().to_json();
+    for text in ["verify = ['make test']", "verify = 'make test'"] {
+        assert_eq!(from_file(text).unwrap().to_json(), blocks);
+    }
+    assert!(from_file("verify = [' ']").is_err());
+}
+
+#[test]
+fn a_notifiers_kind_is_told_from_its_url() {
+    let kind = |url| crate::Notifier::block_for(url).map(|block| block["kind"].as_str().unwrap().to_owned()).ok();
+    for (url, expected) in [
+        ("https://ntfy.sh/night", "ntfy"),
+        ("https://me:word@NTFY.example.com:8443/a+b", "ntfy"),
+        ("ntfy+http://10.0.0.2/night", "ntfy"),
+        ("https://hooks.slack.com/services/T/B/X", "slack"),
+        ("https://discord.com/api/webhooks/1/x", "discord"),
+        ("http://localhost:9093", "alertmanager"),
+        ("https://notslack.com/ntfy", "webhook"),
+    ] {
+        assert_eq!(kind(url).as_deref(), Some(expected), "{url}");
+    }
+    assert_eq!(["ntfy.sh/night", "https://api.telegram.org/bot1"].map(kind), [None, None]);
 }
 
 #[test]

@@ -151,7 +151,7 @@ impl TryFrom<Value> for Repeats {
     }
 }
 
-fn is_off(value: &Value) -> bool {
+pub(super) fn is_off(value: &Value) -> bool {
     value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("off"))
 }
 

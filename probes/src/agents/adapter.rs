@@ -1,13 +1,16 @@
 //! What every adapter offers, and the one list of the agents that have one.
 
 use super::accounts::{Billing, Variables};
+use super::dialogs::DialogLayout;
+use super::hooks::HookSupport;
+use super::past::Archive;
 use super::routing::Router;
 use super::{claude, codex, gemini, opencode};
 use crate::processes::Entry;
 use crate::screen::Screen;
 use crate::steps::Call;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, Quota};
+use loopwarden_model::{Activity, AgentKind, Ending, ModelCall, ProviderError, Quota};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -19,22 +22,31 @@ pub struct Profile {
     /// Another major version may give the same transcript rows another meaning.
     pub major_version: &'static str,
     pub is_program: fn(&Path) -> bool,
-    /// Whether these arguments ask for one answer and then an exit.
-    pub is_one_shot: fn(&[OsString]) -> bool,
+    /// Whether this process was started to give one answer and then exit.
+    pub is_one_shot: fn(&Entry) -> bool,
     /// Looks only at the bottom of the screen, since text from the model or a tool appears above it.
     pub is_busy: fn(&Screen) -> bool,
     pub dialog: fn(&Screen) -> Option<String>,
+    pub dialog_layout: DialogLayout,
+    pub hooks: HookSupport,
     /// The text before the cursor when the input box is empty.
     pub prompt_signs: &'static [&'static str],
-    /// Rewrites a command line to resume a conversation, given its id and a message. `None` if it cannot.
-    pub resume: fn(&mut Vec<OsString>, &str, &str) -> Option<()>,
+    pub resume: Resume,
+    /// Reads the errors that the CLI reports only by its exit status and its output.
+    pub read_ending: fn(&Ending, &str, &mut Vec<Reading>),
+    pub archive: Archive,
     pub route: fn(&mut Router<'_>),
     /// The login and settings files that the CLI must be able to read.
     pub known_files: fn(Variables<'_>) -> Vec<PathBuf>,
+    /// The secret variables that the CLI prefers to its stored login.
+    pub login_variables: &'static [&'static str],
     pub billing: fn(Variables<'_>) -> Option<Billing>,
     /// Rows from before the timestamp are the history of a resumed conversation.
     pub open: fn(&Entry, Timestamp) -> Box<dyn Adapter>,
 }
+
+/// Rewrites a command line to give a message to a conversation, or with no id to a new one. `None` if it cannot.
+pub type Resume = fn(&mut Vec<OsString>, Option<&str>, &str) -> Option<()>;
 
 /// What an adapter read. An `id` comes from the agent, and lets a row that is read twice count once.
 #[derive(Debug, PartialEq)]
@@ -49,13 +61,41 @@ pub enum Reading {
         thread: String,
         call: Call,
     },
+    /// A later reading with the same id may have larger counts.
     Usage {
         id: Option<String>,
         call: ModelCall,
     },
     Quota(Quota),
+    /// A person's prompt.
     Prompt(String),
+    /// A model call that answers neither a tool nor a person. `text` is what would have to be new for it to be of use.
+    Continued {
+        thread: String,
+        by: String,
+        text: String,
+    },
+    /// Words of the model in the main conversation.
+    Said(String),
+    /// A call that the CLI refused, by its title.
+    Denied {
+        id: Option<String>,
+        call: String,
+    },
+    Context {
+        model: Option<String>,
+        used: u64,
+        limit: Option<u64>,
+    },
+    Compacted {
+        is_counted: bool,
+    },
+    OwnLimit(String),
     ApiError(String, Option<ProviderError>),
+    /// The error just before was about the request itself.
+    Rejected,
+    /// The kind of a row that the adapter does not know.
+    UnknownRow(String),
     Missed(String),
 }
 
@@ -65,6 +105,14 @@ pub trait Adapter: Send {
 
     /// The main conversation's activity, then each sub-agent's. Empty until a turn has been read.
     fn activities(&self) -> Vec<Activity>;
+
+    /// The background work that would be cut off if the agent ended now, in words.
+    fn unfinished_work(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// A hook has named the conversation and its transcript. Only a CLI that has no surer sign needs this.
+    fn take_conversation(&mut self, _id: String, _transcript: PathBuf) {}
 
     /// Whether the last `read` left data unread.
     fn is_behind(&self) -> bool;
@@ -76,4 +124,22 @@ pub fn profile_of(program: &Path) -> Option<&'static Profile> {
 
 pub fn is_named(program: &Path, name: &str) -> bool {
     program.file_stem().and_then(|stem| stem.to_str()).is_some_and(|stem| stem.trim_start_matches('.') == name)
+}
+
+impl Reading {
+    pub fn step(id: Option<String>, thread: &str, call: Call, is_denied: bool) -> impl Iterator<Item = Self> + use<> {
+        let denied =
+            is_denied.then(|| Self::Denied { id: id.as_ref().map(|id| format!("denied {id}")), call: call.title() });
+        [Self::Step { id, thread: thread.to_owned(), call }].into_iter().chain(denied)
+    }
+
+    /// The readings for a failed call. `is_invalid`: the CLI or the status says that the request itself is at fault.
+    pub fn failure(
+        error: String,
+        provider_error: Option<ProviderError>,
+        is_invalid: bool,
+    ) -> impl Iterator<Item = Self> {
+        let rejected = (is_invalid && provider_error.is_none()).then_some(Self::Rejected);
+        [Self::ApiError(error, provider_error)].into_iter().chain(rejected)
+    }
 }

@@ -6,21 +6,25 @@ mod agent;
 mod arguments;
 mod claude;
 mod codex;
-mod codex_launch;
+mod continuation;
+mod counted_calls;
+pub mod dialogs;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod gemini;
+pub mod hooks;
 mod opencode;
+pub mod past;
 mod routing;
 mod running;
 mod steps_file;
 mod transcript;
+mod turn;
 mod typing;
 
 pub use accounts::Billing;
 pub use adapter::PROFILES;
-pub use agent::IsRisky;
-pub use codex_launch::{fit_for_parking, without_shared_daemon};
+pub use codex::launch::{fit_for_parking, without_shared_daemon};
 pub use routing::{Route, Router};
 pub use typing::SendError;
 
@@ -29,11 +33,13 @@ use crate::history::ResultDigests;
 use crate::isolation::{Panics, Probe};
 use crate::processes::{Entry, Tree, is_running};
 use crate::screen::Screens;
+use crate::shell::CommandMatcher;
 use crate::wire::{Exchange, GatewayCounts};
 use adapter::{Profile, Reading, profile_of};
 use agent::{Agent, AgentFlags, AgentRegistry};
+use dialogs::{Announcement, RequestIds};
 use jiff::Timestamp;
-use loopwarden_model::{AgentId, AgentKind, BranchRole, Observation, ProcessId};
+use loopwarden_model::{AgentId, AgentKind, Answer, BranchRole, Ending, Observation, ProcessId, RequestId};
 use running::RunningAgent;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -45,11 +51,36 @@ pub fn kind_of(program: &std::path::Path) -> AgentKind {
     profile_of(program).map_or(AgentKind::Custom, |profile| profile.kind)
 }
 
-/// The command line that resumes a conversation with a message, if the CLI can do that.
-pub fn resumed(arguments: &[OsString], conversation: &str, message: &str) -> Option<Vec<OsString>> {
+/// The secret variables without which this CLI would bill another account.
+pub fn login_variables(kind: AgentKind) -> &'static [&'static str] {
+    PROFILES.into_iter().find(|profile| profile.kind == kind).map_or(&[], |profile| profile.login_variables)
+}
+
+/// The command line that gives a message to a conversation, or with no id to a new one, if the CLI can do that.
+pub fn resumed(arguments: &[OsString], conversation: Option<&str>, message: &str) -> Option<Vec<OsString>> {
     let mut arguments = arguments.to_vec();
     (profile_of(arguments[0].as_ref())?.resume)(&mut arguments, conversation, &message.replace('\0', ""))
         .map(|()| arguments)
+}
+
+/// A prompt as a run's record has it.
+pub fn prompt_excerpt(prompt: &str) -> String {
+    crate::redact::quote(prompt, agent::QUOTE_WIDTH)
+}
+
+/// The commands that policy forbids, and those that need a person's approval.
+#[derive(Default)]
+pub struct CommandRules {
+    pub forbidden: Option<CommandMatcher>,
+    pub to_ask: Option<CommandMatcher>,
+}
+
+/// What a hook has told of its agent.
+pub enum HookNews {
+    Attached,
+    Conversation { id: String, transcript: PathBuf },
+    DialogOpened(Announcement),
+    DialogClosed { key: String },
 }
 
 /// Every agent of one run.
@@ -62,6 +93,8 @@ pub(crate) struct Agents {
     steps_file: Option<StepsFile>,
     /// The agent credited with gateway calls when no CLI is running: the last CLI, or else an agent named `gateway`.
     caller: Option<Agent>,
+    /// The wrapped command once it has ended, if it is a headless agent CLI.
+    ended_command: Option<(&'static Profile, Agent)>,
     registry: AgentRegistry,
 }
 
@@ -80,12 +113,20 @@ impl Agents {
             steps_file: steps_file
                 .map(|file| StepsFile::new(file, parent_file.map(|parent_file| (parent_file, command.pid)))),
             caller: None,
+            ended_command: None,
             registry: AgentRegistry::new(command),
         }
     }
 
-    pub fn configure(&mut self, relayed: Option<Arc<GatewayCounts>>, is_risky: Option<IsRisky>) {
-        (self.registry.relayed, self.registry.is_risky) = (relayed, is_risky);
+    pub fn configure(&mut self, relayed: Option<Arc<GatewayCounts>>, rules: CommandRules, request_ids: RequestIds) {
+        (self.registry.relayed, self.registry.request_ids) = (relayed, request_ids);
+        (self.registry.command_matcher, self.registry.ask_matcher) = (rules.forbidden, rules.to_ask);
+    }
+
+    pub fn move_to_worktree(&mut self, worktree: &std::path::Path) {
+        for matcher in self.registry.command_matcher.iter_mut().chain(&mut self.registry.ask_matcher) {
+            matcher.move_to(worktree);
+        }
     }
 
     pub fn panics(&self) -> Panics {
@@ -98,6 +139,10 @@ impl Agents {
 
     pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
         (self.registry.command, self.since, self.caller) = (command, since, None);
+        (self.ended_command, self.registry.is_hooked) = (None, false);
+        // A look may have found the new command already, and would take the last attempt's rows for its own.
+        self.running.retain(|running| running.agent.is_some() || !running.processes.contains(&command));
+        self.registry.free_names(&self.running_names());
         if let Some(file) = &mut self.steps_file {
             file.forget_agents();
         }
@@ -115,9 +160,9 @@ impl Agents {
         if let Some(place) = self.running.iter().position(is_caller).or((!self.running.is_empty()).then_some(0)) {
             self.caller = Some(self.running[place].register(&mut self.registry).copy_without_memory());
         }
-        let caller = self
-            .caller
-            .get_or_insert_with(|| self.registry.register("gateway", AgentKind::Custom, None, AgentFlags::default()));
+        let caller = self.caller.get_or_insert_with(|| {
+            self.registry.register(AgentId::BEHIND_GATEWAY, AgentKind::Custom, None, AgentFlags::default())
+        });
         let step = |call| Reading::Step { id: None, thread: exchange.thread.clone(), call };
         let steps = exchange.steps.into_iter().filter(|_| !has_steps).map(step);
         let mut readings: Vec<_> = steps.chain(exchange.quotas.into_iter().map(Reading::Quota)).collect();
@@ -151,16 +196,51 @@ impl Agents {
         typing::send(running.profile, &tree.only(&running.processes), screens, text)
     }
 
+    /// `callers` are the hook's ancestors, nearest first. An agent that another agent starts inherits its hooks.
+    pub fn take_hook_news(&mut self, news: HookNews, callers: &[i32]) {
+        let place =
+            |pid: &i32| self.running.iter().position(|running| running.processes.iter().any(|id| id.pid == *pid));
+        match (news, callers.iter().find_map(place).map(|place| &mut self.running[place])) {
+            (HookNews::Attached, _) => self.registry.is_hooked = true,
+            (HookNews::Conversation { id, transcript }, Some(caller)) => {
+                caller.adapter.take_conversation(id, transcript);
+            }
+            (HookNews::DialogOpened(dialog), Some(caller)) => {
+                caller.dialogs.announce(dialog, &self.registry.request_ids);
+            }
+            (HookNews::DialogClosed { key }, _) => self.running.iter_mut().for_each(|agent| agent.dialogs.close(&key)),
+            (HookNews::Conversation { .. } | HookNews::DialogOpened(_), None) => {}
+        }
+    }
+
+    /// The agent that shows this request.
+    pub fn asker(&self, request: RequestId) -> Option<AgentId> {
+        let shows_it =
+            |running: &&RunningAgent| running.dialogs.open.as_ref().is_some_and(|open| open.request.id == request);
+        self.running.iter().find(shows_it)?.name()
+    }
+
+    pub fn answer<'a>(
+        &mut self,
+        agent: &AgentId,
+        answer: &'a Answer,
+        tree: &Tree,
+        screens: &mut Screens,
+    ) -> Result<Option<&'a str>, String> {
+        let running = self.running.iter_mut().find(|running| running.name().as_ref() == Some(agent));
+        running.ok_or("the agent has ended")?.answer(answer, tree, screens)
+    }
+
     pub fn read(&mut self, tree: &Tree, screens: &mut Screens) -> Vec<Observation> {
         let panics = self.panics();
         self.is_behind = false;
         panics.catch(Probe::AGENTS, || self.find_running(tree));
         panics.catch(Probe::AGENTS, || self.read_running(tree, screens));
         // An adapter reports every command. Without one, commands are seen only while they run.
-        if self.registry.is_risky.is_some() && !self.has_had_adapter {
+        if self.registry.checks_commands() && !self.has_had_adapter {
             let command = self.registry.command;
             for tool in tree.entries.iter().filter(|entry| entry.id != command && !entry.is_fork) {
-                panics.catch(Probe::RISKY_COMMANDS, || self.registry.check_command(&tool.command()));
+                panics.catch(Probe::RISKY_COMMANDS, || self.registry.check_process(&tool.arguments()));
             }
         }
         if let Some(file) = &mut self.steps_file {
@@ -196,9 +276,31 @@ impl Agents {
             self.is_behind |= running.is_behind();
             let stays = !processes.is_empty() || running.is_behind();
             let left = running.agent.as_ref().filter(|_| !stays).map(Agent::left);
+            if left.is_some() {
+                self.registry.last_left = running.name().zip(running.conversation.clone());
+            }
             self.registry.observations.extend(left);
+            if !stays && running.agent.as_ref().is_some_and(|agent| agent.is_command) && !running.is_interactive() {
+                self.ended_command = running.agent.take().map(|agent| (running.profile, agent));
+            }
             stays
         });
+    }
+
+    /// Reads what the wrapped command told of its failure only by its exit status and output.
+    pub fn read_ending(&mut self, ending: &Ending, output: &str) -> Vec<Observation> {
+        if let Some((profile, mut agent)) = self.ended_command.take() {
+            let mut readings = Vec::new();
+            self.registry.panics.catch(Probe::ADAPTER, || (profile.read_ending)(ending, output, &mut readings));
+            for reading in readings {
+                self.registry.take(&mut agent, reading);
+            }
+        }
+        std::mem::take(&mut self.registry.observations)
+    }
+
+    pub fn task(&self) -> Option<String> {
+        self.registry.task.clone()
     }
 
     pub fn end_last_line(&self) {

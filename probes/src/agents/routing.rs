@@ -80,6 +80,10 @@ impl<'a> Router<'a> {
         self.gateway.is_none()
     }
 
+    pub fn has_chosen_upstream(&self) -> bool {
+        self.policy_upstream.is_some()
+    }
+
     pub fn variable(&self, name: &str) -> Option<String> {
         (self.variables)(name)?.into_string().ok().filter(|value| !value.trim().is_empty())
     }

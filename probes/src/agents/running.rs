@@ -3,13 +3,14 @@
 use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
 use super::agent::{Agent, AgentFlags, AgentRegistry, QUOTE_WIDTH};
-use super::typing::SendError;
+use super::dialogs::{self, Dialogs};
+use super::typing::{self, SendError};
 use crate::isolation::Probe;
 use crate::processes::{BACKGROUND_NAME, Entry, Tree};
 use crate::screen::{Screen, Screens};
 use crate::{redact, waiting};
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentId, BranchRole, Observation, ProcessId};
+use loopwarden_model::{Activity, AgentId, Answer, BranchRole, Observation, ProcessId};
 use std::time::{Duration, Instant};
 
 /// A process that ends sooner, such as `codex --version`, is not reported as an agent.
@@ -24,7 +25,8 @@ pub struct RunningAgent {
     pub profile: &'static Profile,
     /// The launcher comes first.
     pub processes: Vec<ProcessId>,
-    adapter: Box<dyn Adapter>,
+    pub adapter: Box<dyn Adapter>,
+    pub dialogs: Dialogs,
     pub agent: Option<Agent>,
     is_one_shot: bool,
     is_subscription: bool,
@@ -52,12 +54,13 @@ enum AdapterState {
 
 impl RunningAgent {
     pub fn new(profile: &'static Profile, launcher: &Entry, tree: &Tree, since: Timestamp) -> Self {
-        let is_one_shot = (profile.is_one_shot)(&launcher.arguments());
+        let is_one_shot = (profile.is_one_shot)(launcher);
         let billing = (profile.billing)(&|name| launcher.variable(name));
         Self {
             profile,
             processes: vec![launcher.id],
             adapter: (profile.open)(launcher, since),
+            dialogs: Dialogs::default(),
             agent: None,
             is_one_shot,
             is_subscription: matches!(billing, Some(Billing::Subscription(_))),
@@ -117,8 +120,27 @@ impl RunningAgent {
         });
         self.is_adapter_stale = from_adapter.is_none() || self.is_adapter_stale && readings.is_empty();
         let from_adapter = from_adapter.filter(|_| !self.is_adapter_stale).unwrap_or_else(|| vec![Activity::Unknown]);
+        // A pane's last capture may be older than the transcript.
+        let says_dialog = matches!(from_adapter.first(), Some(Activity::Dialog { .. }));
+        screens.must_be_fresh |= if self.dialogs.open.is_some() { !readings.is_empty() } else { says_dialog };
+        for reading in &readings {
+            if let Reading::Step { call, .. } = reading
+                && self.dialogs.open.is_some()
+                && let Some(command) = crate::steps::shell_command(&call.input)
+            {
+                self.dialogs.note_ended_command(&command);
+            }
+        }
         let now = processes.first().map(|launcher| {
-            let read = || self.activity(launcher, processes, tree, screens.read(processes).as_ref(), &from_adapter);
+            let read = || {
+                let screen = screens.read(processes);
+                let (activity, is_unseen) = self.activity(launcher, processes, tree, screen.as_ref(), &from_adapter);
+                let title = if let Activity::Dialog { text } = &activity { Some(text.as_str()) } else { None };
+                let screen = screen.filter(|screen| title.is_some() && (self.profile.dialog)(screen).is_some());
+                let shown = screen.map(|screen| self.profile.dialog_layout.read(&screen));
+                self.dialogs.update(title, shown, &registry.request_ids);
+                (activity, is_unseen)
+            };
             registry.panics.catch_for(Probe::ACTIVITY, name.as_ref(), read).unwrap_or((Activity::Unknown, true))
         });
         self.check_adapter(&mut readings, !from_adapter.is_empty(), now.is_none());
@@ -131,33 +153,49 @@ impl RunningAgent {
         for reading in &readings {
             if let Reading::Conversation { id, .. } = reading {
                 self.conversation = Some(id.clone());
-            } else if matches!(reading, Reading::Prompt(_)) {
+            } else if matches!(reading, Reading::Prompt(_) | Reading::Continued { .. }) {
                 // A whole turn may fit between two looks. Report its end although the agent was idle at both.
                 self.reported = None;
             }
         }
+        let has_ended = now.is_none() && !self.is_behind();
+        let unfinished = if has_ended && !self.is_adapter_stale { self.adapter.unfinished_work() } else { Vec::new() };
         let agent = self.register(registry);
         for reading in readings {
             registry.take(agent, reading);
         }
-        let agent = Some(agent.name.clone());
+        if has_ended || now.as_ref().is_some_and(|(activity, _)| has_ended_turn(activity)) {
+            registry.report_last_words(agent);
+        }
+        registry.observations.extend(unfinished.iter().map(|work| Observation::WorkLeftUnfinished {
+            agent: agent.name.clone(),
+            work: redact::quote(work, QUOTE_WIDTH),
+        }));
+        let agent = agent.name.clone();
+        if self.dialogs.take_change() {
+            let request = self.dialogs.open.as_ref().map(|open| dialogs::redacted(&open.request));
+            registry.observations.push(Observation::DialogChanged { agent: agent.clone(), request });
+        }
         if let Some((activity, is_unseen)) = now.filter(|now| self.reported.as_ref() != Some(now)) {
+            // The transcript shows a call before its hook has had the chance to refuse it.
             if let (Activity::RunningTool { .. }, Some(Activity::RunningTool { call })) =
                 (&activity, from_adapter.first())
+                && !registry.is_hooked
             {
                 // A title is the tool's name followed by its JSON input.
                 let object = call.split_once(' ').map(|(_, input)| input).filter(|input| input.starts_with("{\""));
                 registry.check_command_isolated(object.unwrap_or(call));
             }
             self.reported = Some((activity.clone(), is_unseen));
-            registry.observations.push(Observation::ActivityChanged { agent, activity, is_unseen });
+            registry.observations.push(Observation::ActivityChanged { agent: Some(agent), activity, is_unseen });
         }
     }
 
     pub fn register(&mut self, registry: &mut AgentRegistry) -> &mut Agent {
         let (kind, launcher) = (self.profile.kind, self.processes[0]);
-        let agent =
-            self.agent.get_or_insert_with(|| registry.register(&kind.to_string(), kind, Some(launcher), self.flags));
+        let agent = self
+            .agent
+            .get_or_insert_with(|| registry.register_cli(kind, self.conversation.as_ref(), launcher, self.flags));
         agent.is_subscription = self.is_subscription;
         agent
     }
@@ -173,10 +211,46 @@ impl RunningAgent {
                 Err("this version of the agent is not known, so its dialogs cannot be recognised; type at its terminal"
                     .into())
             }
-            Some((Activity::Dialog { .. }, _)) => Err(SendError::dialog_open()),
+            Some((Activity::Dialog { .. }, _)) => Err(SendError::DialogOpen),
             _ if self.adapter.activities().first().is_none_or(Activity::is_at_rest) => Ok(()),
             _ => Err(SendError::BUSY),
         }
+    }
+
+    /// Gives a person's answer to the open dialog, which the caller has just seen. Returns any words that the dialog
+    /// could not take, and that are left for the prompt.
+    pub fn answer<'a>(
+        &mut self,
+        answer: &'a Answer,
+        tree: &Tree,
+        screens: &mut Screens,
+    ) -> Result<Option<&'a str>, String> {
+        let is_question = self.dialogs.open.as_ref().is_some_and(|open| open.request.is_question);
+        if is_question && *answer == Answer::Approve {
+            return Err("the agent asks a question; `reply` with a choice or your own words".to_owned());
+        }
+        if self.dialogs.answer_by_hook(answer) {
+            return Ok(None);
+        }
+        let shown = self.dialogs.open.as_ref().and_then(|open| open.shown.as_ref());
+        let shown = shown.ok_or("the dialog cannot be seen, so it can be answered only at the agent's terminal")?;
+        // Before the first turn, a dialog asks about trust, a login or an update, and Escape may end the agent.
+        if self.adapter_state != AdapterState::Followed {
+            return Err("this dialog is not about a call; answer it at the agent's terminal".to_owned());
+        }
+        // Two requests that differ only in what is hidden cannot be told apart.
+        if *answer == Answer::Approve
+            && shown.is_cut
+            && !self.dialogs.open.as_ref().is_some_and(|open| open.is_announced)
+        {
+            return Err(
+                "the dialog hides a part of its request, so it can be allowed only at the agent's terminal".to_owned()
+            );
+        }
+        let keys = self.profile.dialog_layout.keys(shown, answer)?;
+        let pressed = typing::answer_dialog(self.profile, &tree.only(&self.processes), screens, shown, &keys);
+        pressed.map_err(|error| format!("{error:#}"))?;
+        Ok(if let (Answer::Reply(words), false) = (answer, shown.request.is_question) { Some(words) } else { None })
     }
 
     /// Falls back on the generic evidence, and says so, when the adapter cannot be relied on.
@@ -226,8 +300,14 @@ impl RunningAgent {
         let seems_at_work = from_adapter.is_none()
             && (looks_busy || self.is_one_shot && !reads_stdin && processes.iter().any(|process| has_socket(process)));
         self.unexplained_since = seems_at_work.then(|| self.unexplained_since.unwrap_or_else(Instant::now));
-        let others_work = activities.any(|activity| !activity.is_at_rest()) && !has_interface;
-        let activity = match (screen.and_then(self.profile.dialog), from_adapter) {
+        let from_adapter = match from_adapter {
+            Some(main) if has_ended_turn(&main) && activities.any(|other| !other.is_at_rest()) => {
+                Some(Activity::RunningTool { call: "a sub-agent".to_owned() })
+            }
+            main => main,
+        };
+        let announced = || self.dialogs.certain().map(loopwarden_model::AgentRequest::summary);
+        let activity = match (screen.and_then(self.profile.dialog).or_else(announced), from_adapter) {
             (Some(text), Some(Activity::RunningTool { .. } | Activity::Dialog { .. } | Activity::Thinking) | None) => {
                 Activity::Dialog { text }
             }
@@ -236,9 +316,6 @@ impl RunningAgent {
                 let tools = family.into_iter().filter(|entry| !self.processes.contains(&entry.id));
                 let is_waiting = |tool: &Entry| waiting::is_pager_or_editor(tool) || waiting::reads_terminal(tool);
                 waiting::find_blocked(tools, tree, is_waiting).unwrap_or(Activity::RunningTool { call })
-            }
-            (_, Some(rest)) if rest.is_at_rest() && others_work => {
-                Activity::RunningTool { call: "a sub-agent".to_owned() }
             }
             (_, Some(Activity::Idle)) if self.is_one_shot => Activity::Finished { error: None },
             (_, Some(Activity::IdleAfterError { error })) if self.is_one_shot => {
@@ -259,12 +336,18 @@ impl RunningAgent {
     }
 }
 
+fn has_ended_turn(activity: &Activity) -> bool {
+    activity.is_at_rest()
+        || matches!(activity, Activity::Unsent { .. } | Activity::Finished { .. } | Activity::AwaitingBackground { .. })
+}
+
 fn has_socket(process: &Entry) -> bool {
     process.descriptors().any(|(number, target)| number > 2 && target.to_string_lossy().starts_with("socket:"))
 }
 
 fn redacted(mut activity: Activity) -> Activity {
     if let Activity::RunningTool { call: text }
+    | Activity::AwaitingBackground { command: text }
     | Activity::Retrying { error: text, .. }
     | Activity::Dialog { text }
     | Activity::IdleAfterError { error: text }

@@ -1,8 +1,10 @@
-//! Types a message at an agent's prompt, and nowhere else.
+//! Types a message at an agent's prompt, or a person's answer at the dialog that it is for, and nowhere else.
 
 use super::adapter::Profile;
+use super::dialogs::{Keys, Shown};
 use crate::processes::Entry;
 use crate::screen::{Screen, Screens};
+use anyhow::{Context, ensure};
 use std::time::{Duration, Instant};
 
 /// Text and Enter in one write often stays unsent.
@@ -12,15 +14,13 @@ const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 pub enum SendError {
     /// The obstacle may clear, so the caller can try again.
     Transient(&'static str),
+    /// Nothing has been typed.
+    DialogOpen,
     Other(String),
 }
 
 impl SendError {
     pub(super) const BUSY: Self = Self::Transient("the agent did not come to its prompt in time");
-
-    pub(super) fn dialog_open() -> Self {
-        "a dialog is open; answer it at the agent's terminal".into()
-    }
 }
 
 impl<T: Into<String>> From<T> for SendError {
@@ -35,7 +35,7 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
         let screen = screens
             .read_afresh(processes)
             .ok_or("the agent's screen cannot be seen; start it in tmux, or with --pty or --detach")?;
-        (profile.dialog)(&screen).map_or(Ok(screen), |_| Err(SendError::dialog_open()))
+        (profile.dialog)(&screen).map_or(Ok(screen), |_| Err(SendError::DialogOpen))
     };
     let screen = look(screens)?;
     match (screen.typed(), text.is_empty()) {
@@ -47,20 +47,53 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
         (None, true) => return Ok(()),
         (None, false) if !screen.is_at_prompt(profile.prompt_signs) => return Err(SendError::BUSY),
         (None, false) => {
-            // An escape character would end the paste, and the rest would be taken as key presses.
-            let plain: String =
-                text.chars().filter(|character| !character.is_control() || matches!(character, '\n' | '\t')).collect();
-            screens.paste(processes[0], plain.trim()).map_err(|error| format!("{error:#}"))?;
+            screens.paste(processes[0], &plain(text)).map_err(|error| format!("{error:#}"))?;
         }
         (Some(_), true) => {}
     }
     let began = Instant::now();
     loop {
         std::thread::sleep(ENTER_DELAY);
-        if look(screens)?.typed().is_some() {
-            return screens.press_enter(processes[0]).map_err(|error| format!("{error:#}").into());
+        let screen = look(screens).map_err(|error| match error {
+            SendError::DialogOpen => "a dialog opened while the text was typed, so Enter was not pressed".into(),
+            other => other,
+        })?;
+        if screen.typed().is_some() {
+            return screens.press(processes[0], "\r").map_err(|error| format!("{error:#}").into());
         } else if began.elapsed() > ECHO_TIMEOUT {
             return Err("the text did not appear at the agent's prompt, so Enter was not pressed".into());
         }
     }
+}
+
+/// An escape character would end the paste, and the rest would be taken as key presses.
+fn plain(text: &str) -> String {
+    text.trim().chars().filter(|character| !character.is_control() || matches!(character, '\n' | '\t')).collect()
+}
+
+/// The caller has just seen `shown`. Before each further key, another look must show the same dialog.
+pub fn answer_dialog(
+    profile: &Profile,
+    processes: &[&Entry],
+    screens: &mut Screens,
+    shown: &Shown,
+    keys: &Keys<'_>,
+) -> anyhow::Result<()> {
+    let (Keys::Press(first) | Keys::Type(first, _)) = keys;
+    screens.press(processes[0], first)?;
+    let Keys::Type(_, words) = keys else { return Ok(()) };
+    let look = |screens: &mut Screens| {
+        std::thread::sleep(ENTER_DELAY);
+        let screen = screens.read_afresh(processes).context("the agent's screen cannot be seen")?;
+        let is_same = (profile.dialog)(&screen).is_some() && profile.dialog_layout.read(&screen).text() == shown.text();
+        ensure!(is_same, "the dialog changed while the answer was being typed");
+        Ok(screen.lines)
+    };
+    let before = look(screens)?;
+    screens.paste(processes[0], &plain(words))?;
+    let began = Instant::now();
+    while look(screens)? == before {
+        ensure!(began.elapsed() < ECHO_TIMEOUT, "the words did not appear in the dialog, so Enter was not pressed");
+    }
+    screens.press(processes[0], "\r")
 }

@@ -37,6 +37,8 @@ impl Sample {
 
 pub enum Source {
     Relayed(Sample),
+    /// Stderr, where it has a pipe of its own.
+    Errors(Sample),
     /// A file, and the offset up to which it has been read.
     File(PathBuf, u64),
 }
@@ -45,7 +47,7 @@ impl Source {
     /// The new bytes, and whether some before them were skipped.
     fn read(&mut self) -> std::io::Result<(Vec<u8>, bool)> {
         match self {
-            Self::Relayed(sample) => Ok(sample.take()),
+            Self::Relayed(sample) | Self::Errors(sample) => Ok(sample.take()),
             Self::File(path, read_to) => {
                 let mut file = File::open(path)?;
                 let length = file.metadata()?.len();
@@ -64,6 +66,20 @@ pub struct Output {
     sources: Vec<(Source, Vec<u8>)>,
     seen: RecentDigests,
     last_bytes: Vec<u8>,
+    last_errors: Vec<u8>,
+}
+
+/// What an attempt printed last, as plain text.
+#[derive(Default)]
+pub struct LastOutput {
+    pub all: String,
+    /// Empty unless stderr is a stream of its own.
+    pub errors: String,
+}
+
+fn keep_end(kept: &mut Vec<u8>, bytes: &[u8]) {
+    kept.extend(&bytes[bytes.len().saturating_sub(LAST_KEPT)..]);
+    kept.drain(..kept.len().saturating_sub(LAST_KEPT));
 }
 
 impl Output {
@@ -72,16 +88,28 @@ impl Output {
             sources: sources.into_iter().map(|source| (source, Vec::new())).collect(),
             seen: RecentDigests::default(),
             last_bytes: Vec::new(),
+            last_errors: Vec::new(),
         }
     }
 
-    /// The end of the streams, as plain text.
-    pub fn last_output(&mut self) -> String {
+    /// Takes the end of the streams, so that the next attempt starts with none.
+    pub fn last_output(&mut self) -> LastOutput {
         for (source, _) in &mut self.sources {
-            self.last_bytes.extend(source.read().map(|(bytes, _)| bytes).unwrap_or_default());
+            let bytes = source.read().map(|(bytes, _)| bytes).unwrap_or_default();
+            keep_end(&mut self.last_bytes, &bytes);
+            if matches!(source, Source::Errors(_)) {
+                keep_end(&mut self.last_errors, &bytes);
+            }
         }
-        let bytes = std::mem::take(&mut self.last_bytes);
-        String::from_utf8_lossy(&crate::escapes::strip(&bytes[bytes.len().saturating_sub(LAST_KEPT)..])).into_owned()
+        let text = |bytes: &mut Vec<u8>| {
+            String::from_utf8_lossy(&crate::escapes::last_drawn(&std::mem::take(bytes))).into_owned()
+        };
+        LastOutput { all: text(&mut self.last_bytes), errors: text(&mut self.last_errors) }
+    }
+
+    /// Drops the end of an attempt that needs no explanation.
+    pub fn forget_last_output(&mut self) {
+        (self.last_bytes, self.last_errors) = Default::default();
     }
 
     /// The digests of the lines never seen before, in the streams and on the screen.
@@ -89,8 +117,10 @@ impl Output {
         let mut lines: Vec<u64> = screen.iter().filter_map(|line| mask::line_digest(line.as_bytes())).collect();
         for (source, unfinished) in &mut self.sources {
             let Some((bytes, is_cut)) = source.read().ok().filter(|(bytes, _)| !bytes.is_empty()) else { continue };
-            self.last_bytes.extend(&bytes[bytes.len().saturating_sub(LAST_KEPT)..]);
-            self.last_bytes.drain(..self.last_bytes.len().saturating_sub(LAST_KEPT));
+            keep_end(&mut self.last_bytes, &bytes);
+            if matches!(source, Source::Errors(_)) {
+                keep_end(&mut self.last_errors, &bytes);
+            }
             let text = [std::mem::take(unfinished), bytes].concat();
             let pieces: Vec<_> = BREAK.split(&text).collect();
             let whole = &pieces[usize::from(is_cut && pieces.len() > 1)..];

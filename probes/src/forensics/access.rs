@@ -83,7 +83,7 @@ fn check_access(path: &Path, wanted: AccessFlags) -> Option<AccessDenial> {
         }
         Errno::EACCES => {
             let letters = [(AccessFlags::R_OK, 'r'), (AccessFlags::W_OK, 'w'), (AccessFlags::X_OK, 'x')];
-            let needed = letters.iter().filter(|(flag, _)| wanted.contains(*flag));
+            let needed = letters.iter().filter(|(flag, _)| wanted.contains(*flag) && access(path, *flag).is_err());
             DenialReason::Mode(needed.map(|(_, letter)| letter).collect())
         }
         Errno::EPERM => DenialReason::Immutable,
@@ -171,12 +171,28 @@ impl AccessDenial {
     }
 }
 
+/// Whether the path is part of the system or of an installed package, which no agent should be allowed to change.
+pub(super) fn is_installed(path: &Path) -> bool {
+    let is_system = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/nix"].iter().any(|top| path.starts_with(top));
+    let is_package = path.iter().any(|part| part == "site-packages" || part == "dist-packages");
+    let is_certificate = path.extension().is_some_and(|ending| ending == "pem" || ending == "crt");
+    let is_in_module = path.parent().is_some_and(|folder| folder.iter().any(|part| part == "node_modules"));
+    is_system
+        || is_package
+        || is_certificate
+        || is_in_module
+        || path.ancestors().any(|above| above.join("pyvenv.cfg").exists())
+}
+
 fn suggest_fix(blocked_at: &Path, letters: &str, is_replaceable: bool) -> String {
     let (name, user) = (quoted(blocked_at), file_info::user(our_uid()));
     let is_ours = |path: &Path| path.metadata().is_ok_and(|found| found.uid() == our_uid());
     let chmod = format!("chmod u+{letters} {name}");
     if is_ours(blocked_at) {
         return format!("`{chmod}`");
+    }
+    if letters.contains('w') && is_installed(blocked_at) {
+        return "leave it as it is, since it is installed software; have the agent write elsewhere, or use an installation of your own".to_owned();
     }
     // Changing the owner of a system file would break more than it fixes.
     if !blocked_at.ancestors().skip(1).any(is_ours) {
@@ -187,7 +203,8 @@ fn suggest_fix(blocked_at: &Path, letters: &str, is_replaceable: bool) -> String
     let mode = blocked_at.metadata().map_or(0, |found| found.mode());
     let owner_bits = [('r', 0o400), ('w', 0o200), ('x', 0o100)];
     let owner_may = owner_bits.iter().all(|(letter, bit)| !letters.contains(*letter) || mode & bit != 0);
-    let user = if blocked_at.is_dir() { format!("-R {user}") } else { user };
+    // An agent CLI needs everything in its own folder. Anywhere else, only the folder itself was refused.
+    let user = if is_replaceable && blocked_at.is_dir() { format!("-R {user}") } else { user };
     let then_chmod = if owner_may { String::new() } else { format!(" && {chmod}") };
     let chown = format!("`sudo chown {user} {name}{then_chmod}`");
     if is_replaceable && blocked_at.is_file() && find_denial(blocked_at, Need::Rename).is_none() {

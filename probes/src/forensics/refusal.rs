@@ -92,6 +92,8 @@ impl FailedSyscall {
             || need == Need::Execute && !path.is_file();
         let is_routine = is_search
             || SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+            // Libraries try to write caches and to open their own files for writing, and fall back on reading.
+            || matches!(need, Need::Write { .. } | Need::Rename) && access::is_installed(path)
             || path.components().any(|part| part.as_os_str() == "__pycache__");
         let confidence = if is_routine { Confidence::Low } else { Confidence::Medium };
         finding.with(if is_known { Confidence::High } else { confidence })

@@ -191,6 +191,15 @@ impl Entry {
         backend().environment(self.id.pid).iter().find_map(value).filter(|value| !value.is_empty())
     }
 
+    /// From now on this process redacts the secrets in that process's variables.
+    pub fn learn_secrets(&self) {
+        for pair in backend().environment(self.id.pid) {
+            if let Some((name, value)) = pair.to_string_lossy().split_once('=') {
+                crate::redact::add_variable(name, value);
+            }
+        }
+    }
+
     pub fn detail(&self, name: &str) -> Option<PathBuf> {
         detail(self.id.pid, name)
     }
@@ -230,6 +239,11 @@ impl Entry {
     /// The terminal that its output goes to.
     pub fn screen_device(&self) -> Option<PathBuf> {
         self.descriptor(1).filter(|device| is_terminal(device))
+    }
+
+    /// Whether the descriptor is known to be something other than a terminal.
+    pub fn is_redirected(&self, number: i32) -> bool {
+        self.descriptor(number).is_some_and(|target| !is_terminal(&target))
     }
 
     /// Each thread's folder in `/proc`.

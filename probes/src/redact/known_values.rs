@@ -46,6 +46,11 @@ pub fn add_secret(value: &str) {
     KNOWN.write().unwrap_or_else(PoisonError::into_inner).add_secret(value);
 }
 
+/// Like [`add_secret`], if the variable's name or value marks it as one.
+pub fn add_variable(name: &str, value: &str) {
+    KNOWN.write().unwrap_or_else(PoisonError::into_inner).add_variable(name, value);
+}
+
 /// From now on this process redacts the URL's path and query. The host stays, so a stored policy remains valid.
 pub fn add_address(url: &str) {
     KNOWN.write().unwrap_or_else(PoisonError::into_inner).add_address(url);
@@ -61,7 +66,7 @@ pub struct Values {
     kept_lengths: BTreeMap<String, usize>,
 }
 
-fn is_secret_variable(name: &str, value: &str) -> bool {
+pub fn is_secret_variable(name: &str, value: &str) -> bool {
     let name = name.to_uppercase();
     let has_word = |is_wanted: &dyn Fn(&str) -> bool| name.split('_').any(is_wanted);
     let last_word = name.rsplit('_').next().unwrap_or_default();

@@ -7,7 +7,7 @@ mod shapes;
 #[cfg(test)]
 mod tests;
 
-pub use known_values::{add_address, add_secret};
+pub use known_values::{add_address, add_secret, add_variable, is_secret_variable};
 
 use crate::escapes;
 use loopwarden_model::text::excerpt;

@@ -8,6 +8,7 @@ use super::{Ranges, labelled};
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use regex::bytes::{Captures, Regex};
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
 /// Each list of prefixes, with how many letters and digits must follow directly. Prefixes that also start ordinary
@@ -127,6 +128,8 @@ fn keywords(kind: AhoCorasickKind) -> (AhoCorasick, Vec<Keyword>) {
 
 /// A DFA searches faster, but building it would slow every run's start, when only short texts are redacted.
 const LONG_TEXT: usize = 16 << 10;
+/// The DFA is also built once this many bytes of short texts have been searched, as in `scan`.
+const MUCH_TEXT: usize = 4 << 20;
 static FOR_SHORT_TEXT: LazyLock<(AhoCorasick, Vec<Keyword>)> =
     LazyLock::new(|| keywords(AhoCorasickKind::NoncontiguousNFA));
 static FOR_LONG_TEXT: LazyLock<(AhoCorasick, Vec<Keyword>)> = LazyLock::new(|| keywords(AhoCorasickKind::DFA));
@@ -154,7 +157,9 @@ fn prefixed_token(text: &[u8], start: usize, prefix: &str, alphanumerics: usize)
 }
 
 pub fn find(text: &[u8], found: &mut Ranges) {
-    let (searcher, keywords) = if text.len() < LONG_TEXT { &*FOR_SHORT_TEXT } else { &*FOR_LONG_TEXT };
+    static SEARCHED: AtomicUsize = AtomicUsize::new(0);
+    let is_little = text.len() < LONG_TEXT && SEARCHED.fetch_add(text.len(), Relaxed) < MUCH_TEXT;
+    let (searcher, keywords) = if is_little { &*FOR_SHORT_TEXT } else { &*FOR_LONG_TEXT };
     let mut line = 0..0;
     let mut has_run = [false; RULES.len()];
     for hit in searcher.find_overlapping_iter(text) {

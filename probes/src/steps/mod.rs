@@ -10,7 +10,7 @@ mod timings;
 pub use recent_digests::RecentDigests;
 
 use crate::redact;
-use loopwarden_model::{Novelty, Reply, Step};
+use loopwarden_model::{Novelty, Purpose, Reply, Step};
 use mask::ErrorShape;
 use std::time::Duration;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -59,18 +59,32 @@ pub fn short_digest(bytes: &[u8]) -> String {
     format!("{:06x}", xxhash_rust::xxh3::xxh3_64(bytes) >> 40)
 }
 
+/// Which steps get redacted excerpts of their input and output, which are slow to make.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Excerpts {
+    All,
+    /// Those that a stall's verdict may quote: all but the new calls that succeed.
+    RepeatsAndFailures,
+}
+
 /// The calls and results that one conversation has already seen.
 #[derive(Default)]
 pub struct Memory {
     seen: RecentDigests,
     /// The last step's error, if that step failed.
     error: Option<ErrorShape>,
+    /// The digest of the last step's call, and whether that step failed.
+    last_call: (u64, bool),
     timings: timings::Timings,
 }
 
 impl Memory {
     /// Returns the step, and a digest that is equal for steps with the same result.
     pub fn measure(&mut self, call: &Call) -> (Step, u64) {
+        self.measure_with(call, Excerpts::All)
+    }
+
+    pub fn measure_with(&mut self, call: &Call, excerpts: Excerpts) -> (Step, u64) {
         let (mut masked, ids) = mask::volatile_and_ids(call.output.as_bytes(), call.failed);
         if call.failed {
             masked = mask::counters(&masked);
@@ -84,7 +98,17 @@ impl Memory {
         let result = lines.iter().fold(u64::from(call.failed), |all, line| xxh3_64_with_seed(&line.to_le_bytes(), all));
         let asked = xxh3_64_with_seed(call.input.as_bytes(), xxh3_64(call.tool.as_bytes()));
         let count = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
-        let new_call = self.seen.insert(asked);
+        let mut new_call = self.seen.insert(asked);
+        let mut purpose = purpose::of(call);
+        // An edit is rightly made again after it failed or was reverted, so only its third time with one outcome is a
+        // repeat. With no step in between, nothing was mended or reverted, and the second time is one.
+        let follows_itself = std::mem::replace(&mut self.last_call, (asked, call.failed)) == (asked, call.failed);
+        let time = |time: u8| xxh3_64_with_seed(&[time, call.failed.into()], asked);
+        if purpose == Some(Purpose::LongEdit) && !follows_itself && (1..=2).any(|number| self.seen.insert(time(number)))
+        {
+            purpose = None;
+            new_call |= !call.failed;
+        }
         let new_ids = ids.iter().filter(|id| self.seen.insert(**id)).count();
         let hides_error = || {
             call.input.contains('|') && mask::reads_as_error(&masked)
@@ -99,7 +123,7 @@ impl Memory {
         };
         let mut novelty = Novelty {
             reply,
-            purpose: purpose::of(call),
+            purpose,
             lines: count(lines.len()),
             new_lines: count(lines.iter().filter(|line| self.seen.insert(**line)).count()),
             new_call,
@@ -110,10 +134,12 @@ impl Memory {
         if has_new_id | self.timings.are_improving(result, call.output.as_bytes()) {
             (novelty.new_result, novelty.new_lines) = (true, novelty.lines);
         }
+        let is_quoted = excerpts == Excerpts::All || !new_call || call.failed || reply == Reply::HiddenError;
+        let quote = |text, width| if is_quoted { redact::quote(text, width) } else { String::new() };
         let step = Step {
             tool: redact::quote(&call.tool, INPUT_WIDTH),
-            input: redact::quote(&call.input, INPUT_WIDTH),
-            output: redact::quote(&call.output, OUTPUT_WIDTH),
+            input: quote(&call.input, INPUT_WIDTH),
+            output: quote(&call.output, OUTPUT_WIDTH),
             failed: call.failed,
             duration: call.duration,
             novelty,
@@ -160,6 +186,28 @@ mod tests {
             memory.measure(&call).0.novelty.new_result
         };
         assert_eq!((0..).zip(calls).map(measure).collect::<Vec<_>>(), [true, true, true, true, false]);
+    }
+
+    fn is_repeated_edit(memory: &mut Memory, failed: bool) -> bool {
+        let call = Call { tool: "Edit".into(), input: "x".repeat(300), failed, ..Call::default() };
+        memory.measure(&call).0.novelty.purpose == Some(Purpose::LongEdit)
+    }
+
+    #[test]
+    fn an_edit_that_failed_or_was_reverted_may_be_made_again() {
+        let mut memory = Memory::default();
+        let is_repeat = |failed| {
+            memory.measure(&Call { input: "git checkout .".into(), ..Call::default() });
+            is_repeated_edit(&mut memory, failed)
+        };
+        assert_eq!([true, true, false, false, false, true].map(is_repeat), [false, false, false, false, true, true]);
+    }
+
+    #[test]
+    fn an_edit_that_follows_itself_with_the_same_outcome_is_a_repeat_at_once() {
+        let mut memory = Memory::default();
+        let repeats = [true, true, false, false].map(|failed| is_repeated_edit(&mut memory, failed));
+        assert_eq!(repeats, [false, true, false, true]);
     }
 
     #[test]

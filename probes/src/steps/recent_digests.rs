@@ -2,15 +2,18 @@
 
 use std::collections::HashSet;
 
-const GENERATION: usize = 50_000;
-
+/// Holds between one and two times `GENERATION` digests.
 #[derive(Default)]
-pub struct RecentDigests {
+pub struct RecentDigests<const GENERATION: usize = 50_000> {
     recent: HashSet<u64>,
     older: HashSet<u64>,
 }
 
-impl RecentDigests {
+impl<const GENERATION: usize> RecentDigests<GENERATION> {
+    pub fn contains(&self, digest: u64) -> bool {
+        self.recent.contains(&digest) || self.older.contains(&digest)
+    }
+
     /// True when the digest is new.
     pub fn insert(&mut self, digest: u64) -> bool {
         if self.recent.len() == GENERATION {

@@ -24,6 +24,7 @@ const CACHED: Figure = &[
     &["/cachedContentTokenCount"],
 ];
 const CACHE_WRITTEN: Figure = &[&["/cache_creation_input_tokens"], &["/input_tokens_details/cache_write_tokens"]];
+const HOUR_CACHE_WRITTEN: Figure = &[&["/cache_creation/ephemeral_1h_input_tokens"]];
 const OUTPUT: Figure =
     &[&["/output_tokens"], &["/completion_tokens"], &["/candidatesTokenCount", "/thoughtsTokenCount"]];
 const TEXTS: [&str; 7] = [
@@ -40,6 +41,7 @@ const TEXTS: [&str; 7] = [
 pub struct Reply {
     /// A stream repeats its counts as they grow, so the largest of each is kept.
     counts: BTreeMap<&'static str, u64>,
+    is_fast: bool,
     pub model: Option<String>,
     pub text: String,
     /// An error inside an answer whose status was 200.
@@ -66,12 +68,17 @@ impl Reply {
     fn absorb(&mut self, event: &Value) {
         for part in [event, &event["message"], &event["response"]] {
             let usage = part.get("usage").unwrap_or(&part["usageMetadata"]);
-            let names = [INPUT, CACHED, CACHE_WRITTEN, OUTPUT].into_iter().flatten().flat_map(|names| *names);
+            let names = [INPUT, CACHED, CACHE_WRITTEN, HOUR_CACHE_WRITTEN, OUTPUT]
+                .into_iter()
+                .flatten()
+                .flat_map(|names| *names);
             let counts =
                 names.filter(|_| usage.is_object()).filter_map(|name| Some((name, usage.pointer(name)?.as_u64()?)));
             for (name, count) in counts {
                 self.counts.entry(name).and_modify(|known| *known = count.max(*known)).or_insert(count);
             }
+            self.is_fast |=
+                usage["speed"] == "fast" || matches!(part["service_tier"].as_str(), Some("fast" | "priority"));
             let model = part["model"].as_str().or(part["modelVersion"].as_str());
             self.model = self.model.take().or_else(|| model.map(str::to_owned));
             self.error =
@@ -93,6 +100,8 @@ impl Reply {
         (!self.counts.is_empty()).then(|| ModelCall {
             tokens: Tokens { input_tokens: count(INPUT), cached_tokens: count(CACHED), output_tokens: count(OUTPUT) },
             cache_write_tokens: count(CACHE_WRITTEN),
+            hour_cache_write_tokens: count(HOUR_CACHE_WRITTEN),
+            is_fast: self.is_fast,
             model: self.model.clone(),
             is_relayed: true,
             ..ModelCall::default()

@@ -1,5 +1,6 @@
 //! Saves uncommitted work to a git ref and brings it back, never touching the user's index or any branch.
 
+pub mod diff;
 pub mod discard;
 pub mod history;
 mod manifest;

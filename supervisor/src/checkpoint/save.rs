@@ -10,15 +10,13 @@ use super::{history, permissions, selection};
 use anyhow::Result;
 use loopwarden_model::{Checkpoint, LeftOut, Observation, Opening, Repository, RunId};
 use loopwarden_policies::CheckpointSettings;
-use loopwarden_probes::worktree::{self, Status};
+use loopwarden_probes::worktree::Status;
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 const LEFT_OUT_LISTED: usize = 100;
 /// An orchestrator may remove the worktree within 50 ms of its hang-up.
 const REMOVAL_WAIT: Duration = Duration::from_millis(250);
-/// The longest that the agent's start waits to learn whether the worktree is clean.
-const START_WAIT: Duration = Duration::from_secs(2);
 /// The least time for committing the files that were read, however short `checkpoint.timeout` is.
 const COMMIT_TIME: Duration = Duration::from_secs(2);
 
@@ -59,14 +57,11 @@ impl Checkpointer {
         })
     }
 
-    /// Saves the work that is there before the agent starts. A clean worktree costs one `git status`.
-    pub fn save_at_start(&mut self) -> Vec<Observation> {
-        // Git may use all its threads here, because the user is waiting.
-        let settings = ["core.preloadIndex=true".to_owned()];
-        let deadline = Instant::now() + START_WAIT;
-        match worktree::status_with(&self.repository.worktree, &settings, &["--ignore-submodules=none"], deadline) {
+    /// Saves the work that is there before the agent starts, unless `status` shows a clean worktree.
+    pub fn save_at_start(&mut self, status: &Result<Status>) -> Vec<Observation> {
+        match status {
             Ok(status) if status.changes.is_empty() => Vec::new(),
-            Err(error) if is_timeout(&error) => {
+            Err(error) if is_timeout(error) => {
                 self.is_overdue = true;
                 Vec::new()
             }

@@ -1,4 +1,4 @@
-//! `reply`, `approve`, `reject`, `retry`, `fail` and `send`: what a person tells a run.
+//! `reply`, `approve`, `reject`, `fail` and `send`: what a person tells a run.
 
 use super::incidents::IncidentArgs;
 use super::{RunArgs, Target, print};
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 const CONFIRMS_WITHIN: Duration = Duration::from_secs(30);
 
-fn text(text: &str) -> Result<String> {
+pub fn text(text: &str) -> Result<String> {
     ensure!(!text.trim().is_empty() && text.len() <= LONGEST_TEXT, "a message has 1 to {LONGEST_TEXT} bytes of text");
     Ok(text.to_owned())
 }
@@ -33,6 +33,9 @@ pub struct ReplyOptions {
 pub struct RejectOptions {
     #[command(flatten)]
     subject: IncidentArgs,
+    /// What to tell the agent, if this denies a dialog or a held command
+    #[arg(value_parser = text, conflicts_with_all = ["revert", "undo_revert"])]
+    text: Option<String>,
     /// Also undo the changes that are provably the run's
     #[arg(long)]
     revert: bool,
@@ -42,15 +45,6 @@ pub struct RejectOptions {
     /// Put back what --revert undid
     #[arg(long, conflicts_with_all = ["revert", "dry_run"])]
     undo_revert: bool,
-}
-
-#[derive(Args)]
-pub struct RetryOptions {
-    #[command(flatten)]
-    reporting: RunArgs,
-    /// What to tell the agent
-    #[arg(value_parser = text)]
-    text: Option<String>,
 }
 
 #[derive(Args)]
@@ -90,7 +84,7 @@ pub fn approve(subject: &IncidentArgs) -> Result<()> {
     apply(&subject.incident, &PersonAction::Answer(Answer::Approve), subject.json)
 }
 
-pub fn reject(RejectOptions { subject, revert, dry_run, undo_revert }: &RejectOptions) -> Result<()> {
+pub fn reject(RejectOptions { subject, text, revert, dry_run, undo_revert }: &RejectOptions) -> Result<()> {
     let action = if *undo_revert {
         PersonAction::UndoRevert
     } else if *dry_run {
@@ -98,13 +92,9 @@ pub fn reject(RejectOptions { subject, revert, dry_run, undo_revert }: &RejectOp
     } else if *revert {
         PersonAction::RejectAndRevert
     } else {
-        PersonAction::Answer(Answer::Reject)
+        text.clone().map_or(PersonAction::Answer(Answer::Reject), PersonAction::RejectWith)
     };
     apply(&subject.incident, &action, subject.json)
-}
-
-pub fn retry(RetryOptions { reporting, text }: RetryOptions) -> Result<()> {
-    apply(&reporting.target.run, &PersonAction::Retry(text), reporting.json)
 }
 
 pub fn fail(FailOptions { reporting, file }: &FailOptions) -> Result<()> {
@@ -125,6 +115,7 @@ pub fn send(options: SendOptions) -> Result<()> {
     let prompts = |run: &RunReport| run.agents.iter().map(|agent| agent.prompts).sum::<u64>();
     let request = Request::Send { agent: options.agent.map(AgentId), text: options.text, wait: options.wait.0 };
     control::ask(&ledger.home, &run, &request)?;
+    super::record(&ledger.home, "send", run.id.as_str(), Some(&run.task));
     let deadline = Instant::now() + CONFIRMS_WITHIN;
     // A CLI's own command, such as /clear, may leave no prompt in its transcript.
     while !is_command && prompts(&ledger.catch_up().and_then(|()| ledger.find(run.id.as_str()))?) == prompts(&run) {

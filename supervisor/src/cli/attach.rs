@@ -8,7 +8,9 @@ use crate::keeper::SCREEN_RESET;
 use crate::os::console::{self, RawMode};
 use crate::os::stderr::print_message;
 use crate::os::{self, signals};
+use crate::store::ledger::Ledger;
 use anyhow::Result;
+use loopwarden_model::RunReport;
 use nix::libc::{SIGCONT, SIGWINCH};
 use nix::poll::PollTimeout;
 use std::io::{BufRead, BufReader, IsTerminal, Write, stdin, stdout};
@@ -19,7 +21,7 @@ use std::os::unix::net::UnixStream;
 const DETACH_KEYS: [&[u8]; 3] = [b"\x1d", b"\x1b[93;5u", b"\x1b[27;5;93~"];
 
 pub fn attach(target: &Target) -> Result<()> {
-    let (id, mut keeper) = ask(target, &Request::Attach)?;
+    let (id, mut keeper) = ask(target, &Request::Attach).map_err(|error| pane_of(target).unwrap_or(error))?;
     os::take_over_signals()?;
     let raw = RawMode::enter();
     let has_detached = relay(&mut keeper);
@@ -33,6 +35,13 @@ pub fn attach(target: &Target) -> Result<()> {
         format!("run {id} closed its terminal")
     });
     Ok(())
+}
+
+/// Where to look instead, for a live run that has no terminal of ours.
+fn pane_of(target: &Target) -> Option<anyhow::Error> {
+    let run = Ledger::open().ok()?.find(&target.run).ok().filter(RunReport::is_live)?;
+    let pane = run.pane?;
+    Some(anyhow::anyhow!("run {} has no terminal of ours, but it is in {pane}: `{}`", run.id, pane.attach))
 }
 
 /// Relays keys and output. Returns true if the user detached, and false if the run closed its terminal.

@@ -65,6 +65,11 @@ pub fn execute(options: Options) -> Result<()> {
         if let (_, FromDaemon::Refused(why)) = reach(&home, &request, &mut None)? {
             bail!(why);
         }
+        match &request {
+            ToDaemon::Trip { name, why, .. } => super::record(&home, "trip", name, Some(why)),
+            ToDaemon::Reset(name) => super::record(&home, "reset", name, None),
+            _ => {}
+        }
     }
     if let Some(corruption) = daemon::fleet_memory_corruption(&home) {
         bail!("{corruption}; the next daemon sets it aside");

@@ -58,7 +58,9 @@ pub fn execute(options: &PolicyArgs) -> Result<Ending> {
     let home = Home::locate()?;
     checks.push(state(&home));
     checks.extend(super::doctor_storage::checks(&home));
+    checks.extend(super::doctor_daemon::checks(&home, &options.policy));
     checks.extend(agents());
+    checks.extend(super::doctor_formats::checks());
     checks.extend(leftovers(&home));
     if options.json {
         print::json(&checks)?;

@@ -1,5 +1,6 @@
 //! `job`: lets an agent start a long command without waiting for it or leaking it. A job is a child run with a deadline.
 
+use super::selection::Selection;
 use super::{JsonFlag, RunArgs, SUCCESS, control, logs, print, ps, run};
 use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
@@ -63,7 +64,7 @@ pub fn execute(options: &Options) -> Result<Ending> {
             print::json_or_line(options.json, &job, format!("job {} {state}", job.id))?;
         }
         Some(Action::Logs(options)) => logs::print(options)?,
-        Some(Action::Stop(target)) => control::stop(target)?,
+        Some(Action::Stop(job)) => return control::stop(&Selection::one(&job.target.run), job.json),
     }
     Ok(SUCCESS)
 }

@@ -6,12 +6,14 @@ use crate::store::home::Folder;
 use crate::store::journal;
 use crate::store::ledger::Ledger;
 use crate::store::output_log::Reader;
+use crate::views::output::{self, Renderer};
 use anyhow::Result;
 use clap::Args;
-use loopwarden_probes::escapes;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+pub const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+/// Text that the program may still redraw is printed once it has rested this long.
+const REST: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Options {
@@ -32,19 +34,28 @@ pub fn print(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     let run = ledger.find(&options.target.run)?;
     if let Some(place) = &run.direct_output {
-        print_message(format_args!("the output went straight to {place} and is not in the log; --pty would log it"));
+        let pane = run.pane.as_ref().map(|pane| format!(", which is {pane},")).unwrap_or_default();
+        print_message(format_args!(
+            "the output went straight to {place}{pane} and is not in the log; --pty would log it"
+        ));
     }
     let mut reader = Reader::new(&ledger.home.path(Folder::Runs, &run.id));
+    let (mut renderer, mut paused_at) = (Renderer::default(), Instant::now());
     loop {
         let is_last = !options.follow || !journal::is_held(&ledger.home.journal(&run.id));
         let output = reader.read()?;
-        let output = if options.raw { output } else { escapes::strip(&output).into_owned() };
         if options.json {
-            return print::json(&serde_json::json!({ "id": run.id, "output": String::from_utf8_lossy(&output) }));
+            let text =
+                if options.raw { String::from_utf8_lossy(&output).into_owned() } else { output::readable(&output) };
+            return print::json(&serde_json::json!({ "id": run.id, "output": text }));
         }
-        print::raw(output)?;
+        print::raw(if options.raw { output } else { renderer.push(&output) })?;
         if is_last {
-            return Ok(());
+            return print::raw(renderer.finish());
+        }
+        if paused_at.elapsed() >= REST {
+            paused_at = Instant::now();
+            print::raw(renderer.pause())?;
         }
         std::thread::sleep(FOLLOW_EVERY);
     }

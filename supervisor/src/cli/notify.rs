@@ -2,16 +2,22 @@
 
 use super::policy_options::PolicyOptions;
 use super::{FAILURE, SUCCESS, print};
+use crate::ipc::daemon::{FromDaemon, ToDaemon, reach, status};
+use crate::ipc::framing;
 use crate::notify::{self, Channel, Message};
 use crate::store::disk;
-use crate::store::home::Home;
+use crate::store::home::{Home, create_private_folder};
 use crate::store::ledger::outbox::ChannelOwner;
 use crate::store::ledger::outbox::Undelivered;
 use crate::store::ledger::{Ledger, repair};
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
-use loopwarden_model::Ending;
+use loopwarden_model::{Ending, StoredPath};
+use loopwarden_policies::Loaded;
 use serde_json::json;
+
+/// Longer than the slowest notifier may take.
+const TESTED_WITHIN: std::time::Duration = std::time::Duration::from_secs(45);
 
 #[derive(Args)]
 pub struct Options {
@@ -68,19 +74,38 @@ fn outbox(as_json: bool) -> Result<()> {
     doubt.map_or(Ok(()), |doubt| bail!("messages may be missing from the outbox, because {doubt}"))
 }
 
+/// Has a test message sent to each notifier by whoever would send a real one. Returns each one's name and problem.
+/// If the policy has no notifier, those of `serve` are tested.
+pub fn send_test(loaded: &Loaded) -> Result<Vec<(String, Option<String>)>> {
+    let channels = Channel::all(&loaded.policy, ChannelOwner::Run, None);
+    let has_serve = || anyhow::Ok(status(&Home::locate()?)?.is_some_and(|daemon| !daemon.is_on_demand));
+    ensure!(!channels.is_empty() || has_serve()?, "this policy has no [[notify]] block");
+    if loaded.policy.run.deliver_before_exit && !channels.is_empty() {
+        return Ok(crate::runtime()?.block_on(notify::send_test(&channels)));
+    }
+    let home = Home::locate()?;
+    create_private_folder(&home.state)?;
+    let request = ToDaemon::TestNotifiers {
+        policy: loaded.to_json(),
+        credentials: channels.into_iter().map(|channel| channel.credentials).collect(),
+        directory: std::env::current_dir().ok().map(StoredPath),
+    };
+    let (mut connection, _) = reach(&home, &request, &mut None)?;
+    connection.get_ref().set_read_timeout(Some(TESTED_WITHIN))?;
+    let Some(FromDaemon::Tested(results)) = framing::receive(&mut connection) else {
+        bail!("the daemon, which sends the messages, did not say how that went")
+    };
+    ensure!(!results.is_empty(), "neither this policy nor that of `serve` has a [[notify]] block");
+    Ok(results)
+}
+
 fn test(policy: &PolicyOptions, as_json: bool) -> Result<Ending> {
-    let channels = Channel::all(&policy.load()?.policy, ChannelOwner::Run, None);
-    let message = Message::test();
-    ensure!(!channels.is_empty(), "this policy has no [[notify]] block");
-    let sent = futures_util::future::join_all(channels.iter().map(|channel| notify::deliver(channel, &message)));
-    let sent = crate::runtime()?.block_on(sent);
-    let problems = sent.iter().map(|sent| sent.as_ref().err().map(|failure| failure.reason.as_str()));
-    let results = channels.iter().map(|channel| channel.notifier.name()).zip(problems);
+    let results = send_test(&policy.load()?)?;
     if as_json {
-        let entries = results.map(|(name, problem)| json!({ "notifier": name, "problem": problem }));
+        let entries = results.iter().map(|(name, problem)| json!({ "notifier": name, "problem": problem }));
         print::json(&entries.collect::<Vec<_>>())?;
     } else {
-        print::table(results.map(|(name, problem)| [name, problem.unwrap_or("delivered").to_owned()]))?;
+        print::table(results.iter().cloned().map(|(name, problem)| [name, problem.unwrap_or("delivered".to_owned())]))?;
     }
-    Ok(if sent.iter().all(Result::is_ok) { SUCCESS } else { FAILURE })
+    Ok(if results.iter().all(|(_, problem)| problem.is_none()) { SUCCESS } else { FAILURE })
 }

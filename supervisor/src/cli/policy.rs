@@ -8,6 +8,7 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};
 use loopwarden_policies::{Loaded, PRESETS};
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 #[derive(Subcommand)]
@@ -58,6 +59,15 @@ impl NamedPolicy {
     fn load(&self) -> Result<Loaded> {
         self.args.policy.clone().or_named(self.name.clone()).load_here()
     }
+
+    /// With no name it is the policy that a run would get, so what `serve` requires is applied.
+    fn in_force(&self) -> Result<Loaded> {
+        if self.name.is_some() {
+            self.load()
+        } else {
+            super::run::bind(self.load()?, home::Home::locate().ok().as_ref(), false)
+        }
+    }
 }
 
 pub fn execute(command: &Command) -> Result<()> {
@@ -70,13 +80,13 @@ pub fn execute(command: &Command) -> Result<()> {
         }
         Command::Check(named) => print::line(format!("{} is a valid policy", named.load()?.name)),
         Command::Show(named) if named.args.json => {
-            let loaded = named.load()?;
+            let loaded = named.in_force()?;
             let sources = loaded.settings.iter().map(|setting| (setting.key.clone(), setting.source.clone().into()));
             let sources: serde_json::Map<_, _> = sources.collect();
             print::json(&serde_json::json!({ "name": loaded.name, "values": loaded.to_json(), "sources": sources }))
         }
         Command::Show(named) => {
-            let settings = named.load()?.settings.into_iter();
+            let settings = named.in_force()?.settings.into_iter();
             print::table(settings.map(|row| [format!("{} = {}", row.key, row.value), format!("# {}", row.source)]))
         }
         Command::Tuning(command) => policy_tuning::execute(command),
@@ -93,12 +103,17 @@ fn init(file: Option<&Path>, preset: &str) -> Result<()> {
     }
     let path =
         file.map(Path::to_owned).or_else(home::user_policy).context("neither HOME nor LOOPWARDEN_HOME is set")?;
+    create_file(&path, &text)?;
+    print::line(format!("wrote {}", path.display()))
+}
+
+/// Never overwrites. Only its user can read the file, since a notifier's URL is a secret.
+pub fn create_file(path: &Path, text: &str) -> Result<()> {
     let write = || {
         if let Some(folder) = path.parent() {
             home::create_private_folder(folder)?;
         }
-        std::fs::File::create_new(&path)?.write_all(text.as_bytes())
+        std::fs::File::options().write(true).create_new(true).mode(0o600).open(path)?.write_all(text.as_bytes())
     };
-    write().with_context(|| format!("cannot create {}", path.display()))?;
-    print::line(format!("wrote {}", path.display()))
+    write().with_context(|| format!("cannot create {}", path.display()))
 }

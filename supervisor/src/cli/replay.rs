@@ -114,7 +114,12 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         Action::Send { .. } => Some(("send", "the agent is told at its prompt")),
         Action::Verify => Some(("verify", "the agent claims to be done")),
         Action::AskMediator { .. } => Some(("ask_mediator", "retries have not fixed the failure")),
+        Action::RefuseCall { reason, .. } => Some(("refuse_call", reason)),
+        Action::HoldCall { .. } => Some(("hold_call", "a command in risk.ask waits for approval")),
+        Action::GiveHint { text, .. } => Some(("give_hint", text)),
         Action::ResolveIncident { .. }
+        | Action::AllowCall { .. }
+        | Action::CreditHint
         | Action::AwaitAdmission { .. }
         | Action::Thaw
         | Action::SlowDown(_)
@@ -126,6 +131,9 @@ fn describe(action: &Action) -> Option<(&'static str, &str)> {
         | Action::SetStatus { .. }
         | Action::SetHealth { .. }
         | Action::Look
+        | Action::ReviewWork
+        | Action::VerifyStart
+        | Action::SetDoubts { .. }
         | Action::Withhold { .. } => None,
     }
 }

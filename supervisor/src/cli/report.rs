@@ -9,11 +9,14 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
-use loopwarden_model::text::{counted, excerpt, rounded};
+use loopwarden_model::text::{counted, excerpt, rounded, start_and_end};
+use loopwarden_model::{Doubt, Outcome};
 use loopwarden_policies::Period;
 use std::time::Duration;
 
 const MAX_LISTED: usize = 5;
+const CELL_WIDTH: usize = 110;
+const LAST_CELL_WIDTH: usize = 400;
 
 #[derive(Args)]
 pub struct Options {
@@ -34,7 +37,7 @@ enum Format {
     Html,
 }
 
-fn parse_since(text: &str) -> Result<Timestamp> {
+pub(super) fn parse_since(text: &str) -> Result<Timestamp> {
     let now = Timestamp::now();
     let zone = TimeZone::system();
     let local = |when: civil::DateTime| zone.to_timestamp(when).ok();
@@ -52,7 +55,11 @@ fn parse_since(text: &str) -> Result<Timestamp> {
 pub fn print(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     crate::siblings::review(&ledger)?;
-    let report = PeriodReport::read(&ledger, options.since)?;
+    let mut report = PeriodReport::read(&ledger, options.since)?;
+    // Nobody was left to count a lost run's changes.
+    for lost in report.died.iter_mut().filter(|run| run.outcome == Outcome::Lost) {
+        lost.changes = ledger.run(&lost.run)?.and_then(|run| crate::views::changes::count(&ledger.home, &run));
+    }
     let document = document(&report);
     match options.format {
         _ if options.json => print::json(&report),
@@ -63,11 +70,19 @@ pub fn print(options: &Options) -> Result<()> {
             document.sections.into_iter().try_for_each(|section| {
                 print::table([[String::new()], [section.title.to_owned()]])?;
                 let heading = section.columns.iter().map(|column| column.to_uppercase()).collect();
-                let rows = section.rows.into_iter().map(|row| row.iter().map(|cell| excerpt(cell, 110)).collect());
+                let rows = section.rows.iter().map(|row| shortened(row));
                 print::table([heading].into_iter().chain(rows).map(|row: Vec<_>| [vec![String::new()], row].concat()))
             })
         }
     }
+}
+
+/// A long last cell pushes no other cell aside, so it may be longer.
+fn shortened(row: &[String]) -> Vec<String> {
+    (1..)
+        .zip(row)
+        .map(|(place, cell)| excerpt(cell, if place == row.len() { LAST_CELL_WIDTH } else { CELL_WIDTH }))
+        .collect()
 }
 
 fn short_list(items: impl ExactSizeIterator<Item = String>) -> String {
@@ -80,11 +95,29 @@ fn document(report: &PeriodReport) -> Document {
     let or_dash = |text: &Option<String>| plain::or_dash(text.as_ref());
     let delivered = report.delivered.iter().map(|run| {
         let commits = short_list(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
-        vec![run.task.clone(), run.outcome.to_string(), or_dash(&run.branch), or_dash(&run.checkpoint), commits]
+        let changes = plain::or_dash(run.changes);
+        vec![
+            run.task.clone(),
+            run.outcome.to_string(),
+            or_dash(&run.branch),
+            changes,
+            or_dash(&run.checkpoint),
+            commits,
+        ]
     });
     let ending = |run: &EndedRun| {
-        let why = run.finding.clone().unwrap_or_else(|| run.cause.summary.clone());
-        vec![run.task.clone(), run.run.to_string(), run.outcome.to_string(), or_dash(&run.checkpoint), why]
+        let doubts = (run.outcome.is_success() && !run.doubts.is_empty()).then(|| Doubt::summarize(&run.doubts));
+        let why = doubts.or(run.finding.clone()).unwrap_or_else(|| run.cause.summary.clone());
+        let (branch, changes) = (or_dash(&run.branch), plain::or_dash(run.changes));
+        vec![
+            run.task.clone(),
+            run.run.to_string(),
+            run.outcome.to_string(),
+            branch,
+            changes,
+            or_dash(&run.checkpoint),
+            why,
+        ]
     };
     let decisions = report.decisions.iter().map(|incident| {
         vec![incident.id.clone(), or_dash(&incident.task), incident.kind.to_string(), incident.summary.clone()]
@@ -100,26 +133,36 @@ fn document(report: &PeriodReport) -> Document {
         let time = rounded(Duration::from_secs(task.seconds));
         vec![task.task.clone(), task.runs.to_string(), time, plain::or_dash(task.tokens), money(&task.costs)]
     });
+    let ended = report.delivered.iter().chain(&report.died).chain(&report.other);
+    let messages = ended.filter_map(|run| {
+        Some(vec![run.task.clone(), run.run.to_string(), start_and_end(run.last_message.as_ref()?, LAST_CELL_WIDTH)])
+    });
     let section = |title, columns, rows| Section { title, columns, rows };
-    let endings = &["Task", "Run", "Outcome", "Saved in", "Why"];
+    let endings = &["Task", "Run", "Outcome", "Branch", "Changes", "Saved in", "Why"];
     let mut sections = vec![
         section("Needs a decision", &["Incident", "Task", "Kind", "What"], decisions.collect()),
-        section("Delivered", &["Task", "Outcome", "Branch", "Uncommitted", "Commits"], delivered.collect()),
+        section("Delivered", &["Task", "Outcome", "Branch", "Changes", "Uncommitted", "Commits"], delivered.collect()),
         section("Died", endings, report.died.iter().map(ending).collect()),
         section("Backlog, by cause", &["Runs", "Cause", "Tasks", "Fix"], backlog.collect()),
         section("Other endings", endings, report.other.iter().map(ending).collect()),
+        section("Last messages", &["Task", "Run", "Message"], messages.collect()),
         section("Swept", &["Task", "Processes", "Commands"], swept.collect()),
         section("Time and money", &["Task", "Runs", "Time", "Tokens", "Cost"], tasks.collect()),
     ];
     sections.retain(|section| !section.rows.is_empty());
     let cost = if report.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&report.costs)) };
+    let hints = if report.hints.given == 0 {
+        String::new()
+    } else {
+        format!(" Where agents repeated themselves, {}.", report.hints)
+    };
     let delivered = counted(report.delivered.len(), "run");
     let decisions = counted(report.decisions.len(), "decision");
     let died = report.died.len();
     Document {
         title: format!("loopwarden, {} to {}", plain::local_time(report.since), plain::local_time(report.until)),
         summary: format!(
-            "{delivered} delivered, {died} died and {} live, with {decisions} to make.{cost}",
+            "{delivered} delivered, {died} died and {} live, with {decisions} to make.{cost}{hints}",
             report.live
         ),
         sections,

@@ -44,6 +44,7 @@ pub fn restore(options: &Options) -> Result<Ending> {
     let target = options.into.as_deref().unwrap_or(&worktree);
     let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
     let result = restore::restore_on_branch(repository, &commit, &target, run.branch.as_deref())?;
+    super::record(&ledger.home, "restore", run.id.as_str(), Some(&run.task));
     let names = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>();
     let [restored, deleted, already_there, newer] =
         [&result.restored, &result.deleted, &result.already_there, &result.newer].map(|paths| names(paths));

@@ -1,9 +1,9 @@
-//! `serve`, `token` and `service`: running the daemon, by hand or under the system's manager.
+//! `serve` and `service`: running the daemon, by hand or under the system's manager.
 
 use super::policy_options::PolicyOptions;
 use super::print;
 use crate::daemon;
-use crate::store::home::{self, Home};
+use crate::store::home;
 use crate::store::secrets;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
@@ -25,15 +25,8 @@ pub struct Options {
 pub fn serve(options: Options) -> Result<()> {
     let policy = options.policy.with("serve.listen", options.listen);
     let arguments = policy.arguments()?;
-    daemon::serve(Arc::new(move || policy.load()), arguments, options.on_demand)
-}
-
-pub fn print_token(policy: &PolicyOptions) -> Result<()> {
-    let token = match &policy.load()?.policy.serve.token.0 {
-        Some(secret) => secrets::reveal("serve.token", secret),
-        None => daemon::generated_token(&Home::locate()?),
-    };
-    print::line(token?)
+    let source: daemon::PolicySource = Arc::new(move || policy.load());
+    daemon::serve(&source, arguments, options.on_demand)
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -65,11 +58,13 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
     let command: Vec<_> =
         [text(std::env::current_exe()?)?, "serve".to_owned()].into_iter().chain(options.policy.arguments()?).collect();
     let variable = |name: &'static str| Some((name, text(std::path::absolute(secrets::variable(name)?).ok()?).ok()?));
-    let variables: Vec<_> =
-        ["LOOPWARDEN_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"].into_iter().filter_map(variable).collect();
+    let folders = ["LOOPWARDEN_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"].into_iter().filter_map(variable);
+    // A manager's own PATH lacks the agents that loops and retries start.
+    let variables: Vec<_> = folders.chain(secrets::variable("PATH").map(|path| ("PATH", path))).collect();
+    let secrets_file = text(home::user_policy().context("HOME is not set")?.with_file_name("serve.env"))?;
     let (content, path) = match options.manager {
         Manager::Systemd => (
-            systemd_unit(&command, &variables),
+            systemd_unit(&command, &variables, &secrets_file),
             home::xdg_folder("XDG_CONFIG_HOME", ".config").map(|config| config.join("systemd/user/loopwarden.service")),
         ),
         Manager::Launchd => (
@@ -87,13 +82,17 @@ pub fn write_service(options: &ServiceOptions) -> Result<()> {
     let write = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, &content));
     write().with_context(|| format!("cannot write {}", path.display()))?;
     let start = match options.manager {
-        Manager::Systemd => "systemctl --user daemon-reload && systemctl --user enable --now loopwarden".to_owned(),
+        Manager::Systemd => format!(
+            "systemctl --user daemon-reload && systemctl --user enable --now loopwarden\n\
+            loginctl enable-linger   # without this, it and its runs end when you log out\n\
+            Put the agents' keys and the policy's secrets in {secrets_file}, as NAME=VALUE lines."
+        ),
         Manager::Launchd => format!("launchctl bootstrap gui/$(id -u) ~/Library/LaunchAgents/{LAUNCHD_NAME}.plist"),
     };
-    print::table([[format!("wrote {}; start it with:", path.display())], [start]])
+    format!("wrote {}; start it with:\n{start}", path.display()).lines().try_for_each(print::line)
 }
 
-fn systemd_unit(command: &[String], variables: &[(&str, String)]) -> String {
+fn systemd_unit(command: &[String], variables: &[(&str, String)], secrets_file: &str) -> String {
     // systemd understands JSON's string escapes.
     let quoted = |word: &str| serde_json::Value::from(word.replace('%', "%%")).to_string();
     let words =
@@ -101,9 +100,24 @@ fn systemd_unit(command: &[String], variables: &[(&str, String)]) -> String {
     let variables =
         variables.iter().map(|(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}"))));
     format!(
-        "[Unit]\nDescription=loopwarden daemon\n\n[Service]\nExecStart={}\n{}Restart=always\nRestartSec=2\n\n[Install]\nWantedBy=default.target\n",
+        "[Unit]
+Description=loopwarden daemon
+
+[Service]
+ExecStart={}
+{}EnvironmentFile=-{}
+Restart=always
+RestartSec=2
+# The runs that it starts must outlive a restart, and one agent's lack of memory must not end the others.
+KillMode=process
+OOMPolicy=continue
+
+[Install]
+WantedBy=default.target
+",
         words.collect::<Vec<_>>().join(" "),
         variables.collect::<Vec<_>>().concat(),
+        secrets_file.replace('%', "%%"),
     )
 }
 
@@ -120,6 +134,7 @@ fn launchd_plist(command: &[String], variables: &[(&str, String)]) -> String {
   <key>ProgramArguments</key><array>{}</array>
   <key>EnvironmentVariables</key><dict>{}</dict>
   <key>KeepAlive</key><true/>
+  <key>AbandonProcessGroup</key><true/>
 </dict>
 </plist>
 "#,

@@ -4,14 +4,16 @@ use super::policy_options::PolicyOptions;
 use super::print;
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
-use crate::store::ledger::overrides::{Override, SloReport};
+use crate::store::ledger::overrides::{Override, SloReport, SloState};
+use crate::store::serve_policy;
 use crate::views::plain;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use loopwarden_model::text::rounded;
-use loopwarden_policies::Period;
+use loopwarden_policies::{Objective, Period};
 use loopwarden_probes::redact;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 #[derive(Args)]
@@ -40,11 +42,24 @@ enum Action {
     },
 }
 
+/// Those of `serve`, of the user's policy and of recent runs. With `--policy` or `--set`, only that policy's.
+fn objectives(options: &PolicyOptions) -> Result<Vec<Objective>> {
+    let own = options.load()?.policy.slo.0;
+    if options.is_explicit() {
+        return Ok(own);
+    }
+    let ledger = Ledger::open()?;
+    let of_serve = serve_policy::read(&ledger.home)?.map(|loaded| loaded.policy.slo.0).unwrap_or_default();
+    let (mut all, mut names) = ([of_serve, own, ledger.recent_objectives()?].concat(), BTreeSet::new());
+    all.retain(|objective| names.insert(objective.name.clone()));
+    Ok(all)
+}
+
 pub fn execute(options: &Options) -> Result<()> {
-    let objectives = options.policy.load()?.policy.slo.0;
+    let objectives = objectives(&options.policy)?;
     if let Some(Action::Override { name, reason, length }) = &options.action {
         let is_known = objectives.iter().any(|objective| objective.name == *name);
-        ensure!(is_known, "this policy has no SLO called `{name}`; give the --policy that has it");
+        ensure!(is_known, "there is no SLO called `{name}`; `loopwarden slo` lists them");
         ensure!(!reason.trim().is_empty(), "an override needs a reason");
         let at = Timestamp::now();
         let by = super::user();
@@ -56,20 +71,26 @@ pub fn execute(options: &Options) -> Result<()> {
         return print::json(&reports);
     }
     let heading = ["SLO", "OBJECTIVE", "WINDOW", "RUNS", "BAD", "BUDGET LEFT", "BURN 1H", "6H", "3D", "STATE"];
-    let rows = reports.iter().zip(&objectives).map(|(report, objective)| row(report, objective.min_runs));
-    print::headed_table_or("this policy has no [[slo]] block; add one with `objective = \"90%\"`", &heading, rows)
+    let rows = reports.iter().map(row);
+    print::headed_table_or(
+        "neither this policy nor that of `serve` has an [[slo]] block; add one with `objective = \"90%\"`",
+        &heading,
+        rows,
+    )
 }
 
-fn row(SloReport { standing, overridden, overrides }: &SloReport, min_runs: u32) -> Vec<String> {
+fn row(SloReport { standing, state, overrides, .. }: &SloReport) -> Vec<String> {
     let percent = |share: f64| format!("{}%", (share * 1e4).round() / 100.0);
-    let alarm = standing.burn.iter().find(|burn| burn.firing).map(|burn| format!("burning: {}", burn.severity));
-    let state = match overrides.first().filter(|_| *overridden) {
-        Some(Override { until, by, reason, .. }) => {
+    let severity = standing.burn.iter().find(|burn| burn.firing).map(|burn| burn.severity);
+    let state = match state {
+        SloState::Overridden => {
+            let Override { until, by, reason, .. } = &overrides[0];
             format!("overridden by {by} until {}: {reason}", plain::local_time(*until))
         }
-        None if standing.spent => format!("spent: {}", standing.when_spent),
-        None if standing.runs < min_runs => "too few runs".to_owned(),
-        None => alarm.unwrap_or_else(|| "ok".to_owned()),
+        SloState::Spent => format!("spent: {}", standing.when_spent),
+        SloState::TooFewRuns => "too few runs".to_owned(),
+        SloState::Burning => format!("burning: {}", severity.unwrap_or_default()),
+        SloState::Ok => "ok".to_owned(),
     };
     let window = rounded(Duration::from_secs(standing.window_seconds));
     let left = plain::or_dash(standing.budget_left.map(percent));

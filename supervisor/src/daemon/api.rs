@@ -1,10 +1,13 @@
 //! The daemon's port: metrics, health and the JSON API. `docs/daemon.md` lists the routes.
 
-use super::access::{Access, Rejection};
-use super::{Daemon, metrics, page, run_blocking, triggers};
+use super::access::{Access, Caller, Rejection};
+use super::{Daemon, commands, holds, metrics, page, run_blocking, scrapes, triggers};
 use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request as Command};
+use crate::restart::Changes;
+use crate::store::audit;
 use crate::store::ledger::{Audience, LookupError};
+use crate::views::failures;
 use anyhow::{Context, Result};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, MatchedPath, Path, Query, Request, State};
@@ -13,7 +16,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use loopwarden_telemetry::metrics::Snapshot;
@@ -30,8 +33,15 @@ const HOOKS: &str = "/hooks/{name}";
 const MAX_PAGE_SIZE: u32 = 1000;
 
 pub type DaemonState = State<Arc<Daemon>>;
+pub type CallerOfRequest = Extension<Caller>;
 
 pub struct ApiError(pub StatusCode, pub String);
+
+impl ApiError {
+    pub fn no_such_command() -> Self {
+        Self(StatusCode::NOT_FOUND, "there is no such command".to_owned())
+    }
+}
 
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
@@ -75,6 +85,16 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
         .route("/api/v1/events", get(events))
         .route("/api/v1/overview", get(page::overview))
         .route("/api/v1/runs/{run}/output", get(page::output))
+        .route("/api/v1/runs/{run}/summary", get(page::summary))
+        .route("/api/v1/runs/{run}/screen", get(page::screen))
+        .route("/api/v1/runs/{run}/diff", get(page::diff))
+        .route("/api/v1/runs/{run}/steps", get(commands::steps))
+        .route("/api/v1/runs/{run}/bundle", get(commands::bundle))
+        .route("/api/v1/incidents/{incident}", get(page::incident))
+        .route("/api/v1/history", get(page::history))
+        .route("/api/v1/holds", get(holds::list))
+        .route("/api/v1/holds/lift", post(holds::lift))
+        .route("/api/v1/fleet/{command}", post(commands::act_on_fleet))
         .route("/", get(page::index))
         .route(HOOKS, post(triggers::hook).layer(DefaultBodyLimit::max(crate::loops::LARGEST_PAYLOAD)))
         .fallback(async || ApiError(StatusCode::NOT_FOUND, "there is no such route".to_owned()))
@@ -90,27 +110,32 @@ pub fn open(daemon: &Arc<Daemon>, address: SocketAddr, access: Access) -> Result
     Ok(address)
 }
 
-async fn authorize(State(access): State<Arc<Access>>, request: Request, next: Next) -> ApiResult {
+async fn authorize(State(access): State<Arc<Access>>, mut request: Request, next: Next) -> ApiResult {
     access.check_host_and_origin(request.headers())?;
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
     if OPEN_ROUTES.contains(&route) || route == HOOKS {
         return Ok(next.run(request).await);
     }
-    match access.check_token(request.headers()) {
+    let caller = match access.check_token(request.headers(), request.method()) {
         // A browser sends no token for a page, so the 401 carries the empty page, which asks for the token.
         Err((status, _)) if route == "/" => return Ok((status, page::index().await).into_response()),
         checked => checked?,
-    }
+    };
     let name = format!("{} {route}", request.method());
     let span = tracing::info_span!("request", otel.name = name, otel.kind = "server", http.route = route);
+    request.extensions_mut().insert(caller);
     Ok(next.run(request).instrument(span).await)
 }
 
-async fn metrics(State(daemon): DaemonState) -> ApiResult {
+async fn metrics(State(daemon): DaemonState, headers: HeaderMap) -> ApiResult {
     // No token guards this route, so the reason stays in the daemon's log.
     let unready = |_| ApiError(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read".to_owned());
-    let snapshot = metrics::snapshot(&daemon, Audience::everyone()).await.map_err(unready)?;
-    let text = snapshot.into_text().context("cannot encode the metrics")?;
+    let snapshot = if headers.contains_key(scrapes::HEADER) {
+        scrapes::snapshot(&daemon).await
+    } else {
+        metrics::snapshot(&daemon, Audience::everyone()).await
+    };
+    let text = snapshot.map_err(unready)?.into_text().context("cannot encode the metrics")?;
     Ok(([(header::CONTENT_TYPE, Snapshot::CONTENT_TYPE)], text).into_response())
 }
 
@@ -150,24 +175,37 @@ struct AnswerBody {
     by: Option<String>,
     revert: bool,
     dry_run: bool,
+    /// For `retry`: changes to the policy, each `KEY=VALUE`.
+    set: Vec<String>,
 }
 
-async fn answer(State(daemon): DaemonState, Path((name, command)): Path<(String, String)>, body: Bytes) -> ApiResult {
-    let parsed = if body.is_empty() { Ok(AnswerBody::default()) } else { serde_json::from_slice(&body) };
-    let AnswerBody { text, by, revert, dry_run } =
-        parsed.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.to_string()))?;
+/// An empty body is an empty object.
+pub fn parse_body<Body: Default + serde::de::DeserializeOwned>(body: &[u8]) -> Result<Body, ApiError> {
+    let parsed = if body.is_empty() { Ok(Body::default()) } else { serde_json::from_slice(body) };
+    parsed.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.to_string()))
+}
+
+async fn answer(
+    State(daemon): DaemonState,
+    Extension(caller): CallerOfRequest,
+    Path((name, command)): Path<(String, String)>,
+    body: Bytes,
+) -> ApiResult {
+    let AnswerBody { text, by, revert, dry_run, set } = parse_body(&body)?;
     let action = match (PersonAction::named(&command, text.as_deref()), command.as_str()) {
         (_, "reject") if revert && dry_run => PersonAction::PreviewRevert,
         _ if dry_run => {
             return Err(ApiError(StatusCode::BAD_REQUEST, "`dry_run` needs reject with `revert`".to_owned()));
         }
         (_, "reject") if revert => PersonAction::RejectAndRevert,
+        (Some(PersonAction::Retry(text, _)), _) => {
+            PersonAction::Retry(text, Changes { sets: set, ..Changes::default() })
+        }
         (Some(action), _) => action,
         (None, "reply" | "fail") => return Err(ApiError(StatusCode::BAD_REQUEST, format!("{command} needs a `text`"))),
-        (None, _) => return Err(ApiError(StatusCode::NOT_FOUND, "there is no such command".to_owned())),
+        (None, _) => return Err(ApiError::no_such_command()),
     };
-    let by = by.map(|by| format!("{} through the API", loopwarden_probes::redact::quote(&by, 60)));
-    let by = by.unwrap_or_else(|| "the API".to_owned());
+    let by = caller.describe(by);
     // Opens its own ledger, because an answer may wait for a run to close.
     let done = run_blocking(move || answers::apply(&mut daemon.recover_and_open_ledger()?, &name, &action, &by)).await;
     let status =
@@ -179,17 +217,44 @@ async fn breakers(State(daemon): DaemonState) -> Response {
     Json(daemon.state().driver.fleet.memory.breakers.report(Timestamp::now())).into_response()
 }
 
-async fn command(State(daemon): DaemonState, Path((name, command)): Path<(String, String)>, body: Bytes) -> ApiResult {
-    let command = match command.as_str() {
+/// Who acts, on a route that has always ignored whatever else its body holds.
+pub fn actor(caller: &Caller, body: &[u8]) -> String {
+    let body: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    caller.describe(body["by"].as_str().map(str::to_owned))
+}
+
+async fn command(
+    State(daemon): DaemonState,
+    caller: CallerOfRequest,
+    Path((name, verb)): Path<(String, String)>,
+    body: Bytes,
+) -> ApiResult {
+    let by = actor(&caller, &body);
+    let command = match verb.as_str() {
         "stop" => Command::Stop,
         "pause" => Command::Pause,
         "resume" => Command::Resume,
-        _ => return answer(State(daemon), Path((name, command)), body).await,
+        "restore" => return commands::act_on_run(&daemon, &by, name, &["restore"], None).await,
+        "undo-revert" => return commands::act_on_run(&daemon, &by, name, &["reject", "--undo-revert"], None).await,
+        "send" => {
+            let text = parse_body::<AnswerBody>(&body)?.text;
+            let text = text.ok_or_else(|| ApiError(StatusCode::BAD_REQUEST, "send needs a `text`".to_owned()))?;
+            return commands::act_on_run(&daemon, &by, name, &["send"], Some(&text)).await;
+        }
+        "dismiss" => {
+            daemon.with_fresh_ledger(move |ledger| failures::dismiss(ledger, &ledger.find(&name)?, &by)).await?;
+            return Ok(Json(json!({ "result": "dismissed" })).into_response());
+        }
+        _ => return answer(State(daemon), caller, Path((name, verb)), body).await,
     };
     let (run, home) = (daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?, daemon.home.clone());
     let id = run.id.clone();
-    let asked = run_blocking(move || control::ask(&home, &run, &command)).await;
-    asked.map_err(|error| ApiError(StatusCode::CONFLICT, format!("{error:#}")))?;
+    let asked = run_blocking(move || {
+        control::ask_for(Some(&by), &home, &run, &command)?;
+        audit::record(&home, &by, &verb, run.id.as_str(), Some(&run.task));
+        Ok(())
+    });
+    asked.await.map_err(|error| ApiError(StatusCode::CONFLICT, format!("{error:#}")))?;
     Ok((StatusCode::ACCEPTED, Json(json!({ "id": id }))).into_response())
 }
 
@@ -198,8 +263,14 @@ async fn incidents(State(daemon): DaemonState, Query(ListQuery { all, .. }): Que
     Ok(Json(read.await?).into_response())
 }
 
-async fn acknowledge(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {
-    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.acknowledge(&name)).await?).into_response())
+async fn acknowledge(
+    State(daemon): DaemonState,
+    caller: CallerOfRequest,
+    Path(name): Path<String>,
+    body: Bytes,
+) -> ApiResult {
+    let by = actor(&caller, &body);
+    Ok(Json(daemon.with_fresh_ledger(move |ledger| ledger.acknowledge(&name, &by)).await?).into_response())
 }
 
 async fn slos(State(daemon): DaemonState) -> ApiResult {

@@ -2,10 +2,12 @@
 
 use super::{Daemon, PolicySource, exports, run_blocking};
 use crate::os::stderr::print_message;
+use crate::restart::lost_runs;
 use crate::store::ledger::Ledger;
+use crate::store::{audit, home, serve_policy};
 use crate::{recovery, retention};
-use loopwarden_model::text::counted;
-use loopwarden_policies::RetentionSettings;
+use loopwarden_model::text::{counted, printable};
+use loopwarden_policies::{Loaded, Request, RetentionSettings};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -21,6 +23,7 @@ const ADOPT_EVERY: Duration = Duration::from_hours(1);
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
 /// Longer than a live run takes to find a new daemon, and than the gap in a shell loop.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const READ_AT_START: [&str; 5] = ["serve.listen", "serve.token", "serve.hosts", "serve.log_format", "otlp."];
 
 pub fn start(daemon: &Arc<Daemon>, source: PolicySource) {
     for target in crate::export::targets::kept(&daemon.home) {
@@ -31,20 +34,26 @@ pub fn start(daemon: &Arc<Daemon>, source: PolicySource) {
     tokio::spawn(review_siblings(daemon.home.clone()));
     if !daemon.is_on_demand {
         tokio::spawn(adopt_variants(source.clone()));
+        tokio::spawn(recall_objectives(daemon.clone()));
+        if daemon.state().policy.serve.recover {
+            let home = daemon.home.clone();
+            // A thread of its own, since the runtime would wait for a blocking task before it lets the daemon end.
+            let _ = std::thread::Builder::new().name("recover".to_owned()).spawn(move || recover_lost_runs(&home));
+        }
     }
     tokio::spawn(housekeep(daemon.clone(), source));
 }
 
-/// Prints an error once, and not again until it changes.
+/// Logs an error once, and not again until it changes or ends.
 #[derive(Default)]
 pub struct ErrorLog(Option<String>);
 
 impl ErrorLog {
     pub fn set(&mut self, error: Option<String>) {
-        if let Some(text) = &error
-            && error != self.0
-        {
-            print_message(text);
+        match (&self.0, &error) {
+            (old, Some(text)) if *old != error => tracing::error!("{}", printable(text)),
+            (Some(text), None) => tracing::info!("this error has ended: {}", printable(text)),
+            _ => {}
         }
         self.0 = error;
     }
@@ -55,6 +64,14 @@ async fn follow_journals(daemon: Arc<Daemon>) {
     loop {
         error_log.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
         sleep(FOLLOW_EVERY).await;
+    }
+}
+
+/// Takes in the SLOs of the runs that came before this daemon.
+async fn recall_objectives(daemon: Arc<Daemon>) {
+    let read = daemon.with_fresh_ledger(|ledger| ledger.recent_objectives());
+    for objective in read.await.unwrap_or_default() {
+        daemon.state().objectives.entry(objective.name.clone()).or_insert(objective);
     }
 }
 
@@ -78,6 +95,15 @@ async fn review_siblings(home: crate::store::home::Home) {
     }
 }
 
+fn recover_lost_runs(home: &crate::store::home::Home) {
+    recovery::close_all(home);
+    let since = jiff::Timestamp::now() - lost_runs::DEFAULT_AGE;
+    let log = |done: lost_runs::Recovery| tracing::info!("{}", printable(&format!("{}: {}", done.task, done.result)));
+    if let Err(error) = lost_runs::recover(home, since, Some(lost_runs::DEFAULT_GAP), log) {
+        print_message(format_args!("lost runs were not recovered: {error:#}"));
+    }
+}
+
 /// The automatic mode of evolution.
 async fn adopt_variants(source: PolicySource) {
     let mut error_log = ErrorLog::default();
@@ -90,26 +116,69 @@ async fn adopt_variants(source: PolicySource) {
             let evolution = crate::evolution::Evolution::new(loaded)?;
             evolution.adopt_automatically(&evolution.published(|_, _| {})?, &evolution.past_runs()?)
         });
-        error_log.set(adopted.await.unwrap_or_else(|error| Some(format!("no variant was adopted: {error:#}"))));
+        let adopted = adopted.await;
+        if let Ok(Some(done)) = &adopted {
+            tracing::info!("{}", printable(done));
+        }
+        error_log.set(adopted.err().map(|error| format!("no variant was adopted: {error:#}")));
         sleep(ADOPT_EVERY).await;
     }
+}
+
+/// Names the keys that an edit has changed. Their values are left out, since one may be a secret.
+fn record_edit(daemon: &Daemon, loaded: &Loaded) {
+    let earlier = std::mem::replace(&mut daemon.state().last_loaded, loaded.clone());
+    let keys: Vec<_> = loaded.differences_from(&earlier).map(|new| &*new.key).collect();
+    if !keys.is_empty() {
+        audit::record(&daemon.home, "a policy file", "edit", &loaded.name, Some(&keys.join(", ")));
+        tracing::info!("the policy has changed in {}", keys.join(", "));
+    }
+    for key in keys.iter().filter(|key| READ_AT_START.iter().any(|start| key.starts_with(start))) {
+        tracing::warn!("{key} takes effect when `serve` is restarted");
+    }
+}
+
+/// Returns a warning about the keys that bind nothing.
+fn adopt(daemon: &Arc<Daemon>, loaded: &Loaded) -> anyhow::Result<Option<String>> {
+    daemon.adopt_policy(loaded.policy.clone())?;
+    if daemon.is_on_demand {
+        return Ok(None);
+    }
+    record_edit(daemon, loaded);
+    let writing = crate::lock(&daemon.file_writes);
+    if !daemon.has_ended.load(Relaxed) && !daemon.is_disk_full.load(Relaxed) {
+        serve_policy::publish(&daemon.home, loaded)?;
+    }
+    drop(writing);
+    let plain = loopwarden_policies::load(&Request { user_file: home::user_policy(), ..Request::default() })?;
+    let keys = loaded.keys_that_bind_nothing(&plain).join(", ");
+    let bound = if loaded.policy.loops.is_empty() { "a run that is" } else { "its loops and a run that is" };
+    Ok((!keys.is_empty()).then(|| {
+        format!("these keys of the policy bind only {bound} given the same policy: {keys}; [require] binds every run")
+    }))
 }
 
 async fn housekeep(daemon: Arc<Daemon>, source: PolicySource) {
     let mut error_log = ErrorLog::default();
     let mut needed_at = Instant::now();
+    let mut last_warning = None;
     loop {
         let (shared, source) = (daemon.clone(), source.clone());
         let checked = run_blocking(move || {
             if !shared.is_disk_full.load(Relaxed) {
                 recovery::close_all(&shared.home);
             }
-            let adopted = source().and_then(|loaded| shared.adopt_policy(loaded.policy));
+            let adopted = source().and_then(|loaded| adopt(&shared, &loaded));
             let retention = shared.state().policy.retention.clone();
             prune_if_due(&shared, retention);
             Ok((adopted, shared.home.daemon_lock().exists()))
         });
         let (adopted, has_lock_file) = checked.await.unwrap_or_else(|error| (Err(error), true));
+        if let Ok(warning) = &adopted
+            && std::mem::replace(&mut last_warning, warning.clone()) != *warning
+        {
+            warning.iter().for_each(print_message);
+        }
         daemon.is_policy_valid.store(adopted.is_ok(), Relaxed);
         error_log.set(adopted.err().map(|error| format!("{error:#}; the last good policy stays in force")));
         if is_needed(&daemon).await {
@@ -150,7 +219,7 @@ pub fn prune_if_due(daemon: &Arc<Daemon>, settings: RetentionSettings) {
     let prune = async move {
         match run_blocking(move || retention::prune(&Ledger::open_on_disk(&home)?, &settings, false)).await {
             Ok(pruned) if pruned.removed.is_empty() => {}
-            Ok(pruned) => print_message(format_args!("retention removed {}", counted(pruned.removed.len(), "run"))),
+            Ok(pruned) => tracing::info!("retention removed {}", counted(pruned.removed.len(), "run")),
             Err(error) => print_message(format_args!("retention failed: {error:#}")),
         }
     };

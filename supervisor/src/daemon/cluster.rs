@@ -1,8 +1,10 @@
-//! Shares spend, admissions and breakers with other hosts through Valkey, on a thread of its own.
+//! Shares spend, results, admissions, breakers and the list of runs with other hosts through Valkey, on a thread of its own.
 
 use super::Daemon;
 use super::background::ErrorLog;
+use crate::hosts::{self, TIMEOUT};
 use crate::store::ledger::Ledger;
+use crate::store::ledger::results::ResultRow;
 use crate::store::ledger::spend::SpendRow;
 use crate::store::secrets::Cluster;
 use anyhow::{Context, Result, ensure};
@@ -10,12 +12,15 @@ use jiff::Timestamp;
 use loopwarden_policies::fleet::HostState;
 use redis::streams::{StreamMaxlen, StreamRangeReply};
 use redis::{Commands, Connection, ExistenceCheck, SetExpiry, SetOptions};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 const SYNC_EVERY: Duration = Duration::from_millis(250);
-const TIMEOUT: Duration = Duration::from_secs(1);
+/// Finding what is new among the results and the runs takes a while, so it is done no more often than this.
+const NEWS_EVERY: Duration = Duration::from_secs(1);
 /// A host that dies while it holds the cluster's lock blocks the others this long.
 const LOCK_EXPIRY_MS: u64 = 1000;
 const REPORTS_KEPT: usize = 200_000;
@@ -48,11 +53,13 @@ fn sync_forever(daemon: &Daemon, woken: &mpsc::Receiver<()>) {
         let session = open.take().filter(|session| session.cluster == cluster);
         let shared = session.map_or_else(|| Session::open(daemon, cluster), Ok).and_then(|mut session| {
             session.share_spend(daemon)?;
+            session.share_results_and_runs(daemon)?;
             session.sync_fleet(daemon)?;
             Ok(session)
         });
         let error = shared.as_ref().err().map(ToString::to_string);
         open = shared.ok();
+        daemon.state().cluster_problem.clone_from(&error);
         if let Some(why) = &error {
             let mut state = daemon.state();
             let effects = state.driver.fleet.record_failed_sync(Timestamp::now(), why);
@@ -71,23 +78,28 @@ struct Session {
     host: String,
     valkey: Connection,
     ledger: Ledger,
+    /// When results and runs were last shared, and the ledger's newest event at that time.
+    last_news: Option<(Instant, i64)>,
 }
 
 impl Session {
     fn open(daemon: &Daemon, cluster: Cluster) -> Result<Self> {
-        loopwarden_telemetry::web::install_crypto_provider();
-        let valkey = redis::Client::open(cluster.url.as_str())?.get_connection_with_timeout(TIMEOUT)?;
-        valkey.set_read_timeout(Some(TIMEOUT))?;
-        valkey.set_write_timeout(Some(TIMEOUT))?;
-        Ok(Self { cluster, host: daemon.instance_name(""), valkey, ledger: Ledger::open_on_disk(&daemon.home)? })
+        let (valkey, ledger) = (hosts::connect(&cluster)?, Ledger::open_on_disk(&daemon.home)?);
+        Ok(Self { cluster, host: daemon.instance_name(""), valkey, ledger, last_news: None })
     }
 
     fn key(&self, part: &str) -> String {
-        format!("loopwarden:{{{}}}:{part}", self.cluster.name)
+        hosts::key(&self.cluster, part)
     }
 
-    fn share_spend(&mut self, daemon: &Daemon) -> Result<()> {
-        let (stream, own) = (self.key("spend"), self.ledger.unshared_spend()?);
+    /// Adds our rows to a stream, and stores what is new in it by host, our own included. Returns whether anything was.
+    fn exchange<Row: Serialize + DeserializeOwned>(
+        &mut self,
+        part: &str,
+        own: &[Row],
+        store: impl Fn(&Self, &[(&String, Vec<Row>)]) -> Result<()>,
+    ) -> Result<bool> {
+        let stream = self.key(part);
         if !own.is_empty() {
             let report = [(&self.host, serde_json::to_string(&own)?)];
             let _: String = self.valkey.xadd_maxlen(&stream, StreamMaxlen::Approx(REPORTS_KEPT), "*", &report)?;
@@ -96,18 +108,42 @@ impl Session {
         loop {
             let cursor = self.ledger.memo::<Option<String>>(&stream)?.map_or("-".to_owned(), |id| format!("({id}"));
             let read: StreamRangeReply = self.valkey.xrange_count(&stream, cursor, "+", REPORTS_AT_ONCE)?;
-            let Some(last) = read.ids.last() else { break };
+            let Some(last) = read.ids.last() else { return Ok(has_news) };
             let reports =
                 read.ids.iter().flat_map(|entry| entry.map.keys().map(|host| (host, entry.get::<String>(host))));
-            let reports: Vec<(_, Vec<SpendRow>)> =
+            let reports: Vec<_> =
                 reports.filter_map(|(host, json)| Some((host, serde_json::from_str(&json?).ok()?))).collect();
-            let rows = reports.iter().flat_map(|(host, rows)| {
-                rows.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != self.host), tally))
-            });
-            self.ledger.store_shared_spend(rows)?;
+            store(self, &reports)?;
             self.ledger.store_memo(&stream, &last.id)?;
             has_news = true;
         }
+    }
+
+    fn share_results_and_runs(&mut self, daemon: &Daemon) -> Result<()> {
+        let event = self.ledger.last_event()?;
+        let is_due = self
+            .last_news
+            .is_none_or(|(at, seen)| at.elapsed() > if seen == event { hosts::LIST_EVERY } else { NEWS_EVERY });
+        let own = if is_due { self.ledger.unshared_results()? } else { Vec::new() };
+        self.exchange::<ResultRow>("results", &own, |session, reports| {
+            session.ledger.store_cluster_results(reports.iter().flat_map(|(_, rows)| rows))
+        })?;
+        if is_due {
+            let runs = hosts::own_runs(&self.ledger, daemon.page_url().as_deref())?;
+            hosts::publish(&mut self.valkey, &self.cluster, &self.host, runs)?;
+            // There may be more results than one batch holds.
+            self.last_news = Some((Instant::now(), if own.is_empty() { event } else { 0 }));
+        }
+        Ok(())
+    }
+
+    fn share_spend(&mut self, daemon: &Daemon) -> Result<()> {
+        let has_news = self.exchange::<SpendRow>("spend", &self.ledger.unshared_spend()?, |session, reports| {
+            let rows = reports.iter().flat_map(|(host, rows)| {
+                rows.iter().map(|tally| (Some(host.as_str()).filter(|host| *host != session.host), tally))
+            });
+            session.ledger.store_shared_spend(rows)
+        })?;
         // The launches that the next sync admits must be judged by the new spend.
         if has_news {
             let (spend_queries, runs) = daemon.state().driver.fleet.spend_queries();

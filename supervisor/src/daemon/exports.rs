@@ -101,10 +101,11 @@ impl Sender {
             let Some(failure) = failure else { return true };
             if failure.is_final {
                 self.daemon.state().exports.dropped += 1;
-                return false;
+                return failure.is_partial;
             }
             self.daemon.state().exports.retried += 1;
-            sleep(FIRST_BACKOFF.doubled_up_to(retries, LONGEST_BACKOFF)).await;
+            sleep(FIRST_BACKOFF.doubled_up_to(retries, LONGEST_BACKOFF).max(failure.retry_after.unwrap_or_default()))
+                .await;
             retries += 1;
         }
     }

@@ -175,6 +175,7 @@ fn store_changes(daemon: &Daemon, ledger: &Ledger) -> anyhow::Result<()> {
             Effect::Raise { topic, kind, run, group, summary } => {
                 ledger.raise(&topic, kind, Some(&run), group, &summary)?;
             }
+            Effect::Update { topic, kind, summary } => ledger.update_raised(&topic, kind, &summary)?,
             Effect::Clear(topic) => ledger.clear(&topic)?,
             Effect::Tell(..) => {}
         }

@@ -7,19 +7,24 @@ mod access;
 mod api;
 mod background;
 mod cluster;
+mod commands;
 mod exports;
 mod fleet_driver;
+mod holds;
+mod log;
 mod metrics;
 mod notifications;
 mod own_spans;
 mod page;
 mod run_connections;
+mod scrapes;
 mod singleton_lock;
 mod storage;
 mod telegram;
 mod triggers;
 
 pub use access::generated_token;
+pub use commands::ACTOR_VARIABLE;
 pub use fleet_driver::stored_memory;
 pub use storage::fleet_memory_corruption;
 
@@ -28,7 +33,7 @@ use crate::os::stderr::print_message;
 use crate::store::home::{Folder, Home};
 use crate::store::ledger::{Audience, Ledger, repair};
 use crate::store::secrets::Cluster;
-use crate::store::{disk, journal, secrets};
+use crate::store::{disk, journal, secrets, serve_policy};
 use crate::{lock, recovery};
 use anyhow::Result;
 use jiff::Timestamp;
@@ -62,6 +67,8 @@ struct Daemon {
     /// The ledger's revision; `None` while it cannot be read.
     revision: watch::Sender<Option<(i64, u64)>>,
     is_policy_valid: AtomicBool,
+    /// Set under `file_writes`, so that no thread publishes the policy once it has been withdrawn.
+    has_ended: AtomicBool,
     /// Runs cannot be recorded, so the daemon is not ready and calls no heartbeat.
     is_disk_full: AtomicBool,
     registry: Arc<ChannelRegistry>,
@@ -72,16 +79,22 @@ struct Daemon {
     /// Never held during disk or network work, since every launch and every call through a gateway waits for it.
     state: Mutex<State>,
     shutdown: Notify,
+    /// Woken by a scrape that found no live run, and got the true value of every counter.
+    scraped_whole: Notify,
 }
 
 struct State {
     policy: Policy,
+    /// The policy of `serve` as it was written, with which the next edit is compared.
+    last_loaded: Loaded,
     /// The SLOs of runs' policies, by name. The daemon's own SLOs override them.
     objectives: BTreeMap<String, Objective>,
     /// How many connected runs need a daemon.
     dependent_runs: usize,
     driver: fleet_driver::FleetDriver,
     cluster: Option<Cluster>,
+    /// Why the last exchange with Valkey failed.
+    cluster_problem: Option<String>,
     heartbeats: BTreeSet<String>,
     own_heartbeat: Option<(notifications::Heartbeat, tokio::task::JoinHandle<()>)>,
     /// The HTTP address, once the port is open.
@@ -157,6 +170,14 @@ impl Daemon {
         Ok(())
     }
 
+    /// The page's address, ending in a slash.
+    fn page_url(&self) -> Option<String> {
+        let state = self.state();
+        let own =
+            state.address.filter(|address| !address.ip().is_unspecified()).map(|address| format!("http://{address}/"));
+        state.policy.serve.url.0.as_ref().map(|url| url.as_str().to_owned()).or(own)
+    }
+
     /// A name for this host and home, which differs with `role`.
     fn instance_name(&self, role: &str) -> String {
         let host = loopwarden_probes::host::name();
@@ -184,7 +205,15 @@ async fn drain(daemon: &Arc<Daemon>) {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
-    let _ = timeout(within, runs_end).await;
+    let is_open_to_cluster = daemon.state().address.is_some_and(|address| !address.ip().is_loopback());
+    let last_scrape = async {
+        runs_end.await;
+        // A pod may end before its first scrape.
+        if is_open_to_cluster || daemon.home.is_scraped() {
+            daemon.scraped_whole.notified().await;
+        }
+    };
+    let _ = timeout(within, last_scrape).await;
     let sent = async {
         let shared = daemon.clone();
         let _ = run_blocking(move || shared.recover_and_open_ledger()).await;
@@ -194,33 +223,40 @@ async fn drain(daemon: &Arc<Daemon>) {
 }
 
 /// Returns on TERM or INT, or when an on-demand daemon is no longer needed.
-pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: bool) -> Result<()> {
+pub fn serve(source: &PolicySource, policy_arguments: Vec<String>, is_on_demand: bool) -> Result<()> {
     let home = Home::locate()?;
     if is_on_demand {
         singleton_lock::detach_from_run(&home)?;
     }
     // The next run reports a mistake in the user's policy. Live runs must not lose their daemon over it.
-    let policy = match source() {
-        Err(_) if is_on_demand => loopwarden_policies::load(&loopwarden_policies::Request::default())?.policy,
-        loaded => loaded?.policy,
+    let loaded = match source() {
+        Err(_) if is_on_demand => loopwarden_policies::load(&loopwarden_policies::Request::default())?,
+        loaded => loaded?,
     };
+    let policy = loaded.policy.clone();
+    home.other_owner().into_iter().for_each(print_message);
     let address = policy.serve.listen.0.map_or(DEFAULT_ADDRESS, |address| address.0);
     let serve_settings = if is_on_demand {
         None
     } else {
         let token = policy.serve.token.0.as_ref().map(|secret| secrets::reveal("serve.token", secret)).transpose()?;
-        Some((access::Access::new(&home, address, token, &policy.serve.hosts)?, secrets::otlp_target(&policy.otlp)?))
+        Some((access::Access::new(&home, address, token, &policy.serve)?, secrets::otlp_target(&policy.otlp)?))
     };
     let Some((_singleton_lock, socket)) = singleton_lock::acquire(&home, is_on_demand)? else { return Ok(()) };
+    let has_collector = serve_settings.as_ref().is_some_and(|(_, target)| target.is_some());
+    let own_spans = own_spans::OwnSpans::default();
+    let _log = log::start(policy.serve.log_format, has_collector.then(|| own_spans.clone()));
     if let Err(error) = storage::set_aside_corrupt_fleet_memory(&home) {
         print_message(format_args!("{error:#}"));
     }
     let state = State {
         policy: policy.clone(),
+        last_loaded: loaded.clone(),
         objectives: BTreeMap::new(),
         dependent_runs: 0,
         driver: fleet_driver::FleetDriver::new(&home),
         cluster: None,
+        cluster_problem: None,
         heartbeats: BTreeSet::new(),
         own_heartbeat: None,
         address: None,
@@ -236,26 +272,33 @@ pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: 
         file_writes: Mutex::default(),
         revision: watch::Sender::new(None),
         is_policy_valid: true.into(),
+        has_ended: false.into(),
         registry: Arc::default(),
         has_pending_messages: true.into(),
         outbox_drain: Mutex::default(),
         state: Mutex::new(state),
         shutdown: Notify::new(),
+        scraped_whole: Notify::new(),
     });
     let runtime = crate::runtime()?;
     let served = runtime.block_on(async {
         let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         daemon.adopt_policy(policy)?;
         if let Some((access, target)) = serve_settings {
-            print_message(format_args!("serving on http://{}", api::open(&daemon, address, access)?));
+            serve_policy::publish(&daemon.home, &loaded)
+                .err()
+                .into_iter()
+                .for_each(|error| tracing::error!("{error:#}"));
+            let address = api::open(&daemon, address, access)?;
+            tracing::info!("serving on http://{address}");
             tokio::spawn(triggers::run_schedules(daemon.clone()));
             if let Some(target) = target {
-                exports::start(&daemon, &target, &Audience::of(None), Some(&own_spans::collect()));
+                exports::start(&daemon, &target, &Audience::of(None), Some(&own_spans));
                 exports::adopt(&daemon, &target);
             }
         }
         tokio::spawn(run_connections::accept_connections(daemon.clone(), tokio::net::UnixListener::from_std(socket)?));
-        background::start(&daemon, source);
+        background::start(&daemon, source.clone());
         tokio::spawn(fleet_driver::run_timers(daemon.clone()));
         tokio::spawn(fleet_driver::sync_with_disk(daemon.clone()));
         notifications::start(daemon.clone())?;
@@ -267,5 +310,15 @@ pub fn serve(source: PolicySource, policy_arguments: Vec<String>, is_on_demand: 
         Ok(())
     });
     runtime.shutdown_background();
+    if !is_on_demand {
+        let _writing = lock(&daemon.file_writes);
+        daemon.has_ended.store(true, std::sync::atomic::Ordering::Relaxed);
+        // With a mistake in its policy `serve` cannot start again, and a restart must not lift the limits.
+        if source().is_ok() {
+            serve_policy::withdraw(&daemon.home);
+        }
+        tracing::info!("stopped");
+        let _ = std::fs::remove_file(daemon.home.scrape_marker());
+    }
     served
 }

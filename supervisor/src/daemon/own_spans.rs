@@ -6,8 +6,8 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, Span, SpanData, SpanProcessor};
 use std::sync::{Arc, Mutex};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::Layer;
+use tracing_subscriber::registry::LookupSpan;
 
 const MAX_PENDING: usize = 512;
 
@@ -15,6 +15,11 @@ const MAX_PENDING: usize = 512;
 pub struct OwnSpans(Arc<Mutex<Vec<SpanData>>>);
 
 impl OwnSpans {
+    pub fn layer<S: tracing::Subscriber + for<'span> LookupSpan<'span>>(self) -> impl Layer<S> {
+        let tracer = SdkTracerProvider::builder().with_span_processor(self).build().tracer("loopwarden");
+        tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false)
+    }
+
     pub fn take(&self) -> Payload {
         Payload::Spans(lock(&self.0).drain(..).map(Into::into).collect())
     }
@@ -37,14 +42,4 @@ impl SpanProcessor for OwnSpans {
     fn shutdown_with_timeout(&self, _: std::time::Duration) -> OTelSdkResult {
         Ok(())
     }
-}
-
-pub fn collect() -> OwnSpans {
-    let spans = OwnSpans::default();
-    let tracer = SdkTracerProvider::builder().with_span_processor(spans.clone()).build().tracer("loopwarden");
-    // The libraries trace the export itself, so each export would cause another.
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), tracing::Level::INFO);
-    let layer = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer));
-    spans
 }

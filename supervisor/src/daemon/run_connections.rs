@@ -2,11 +2,14 @@
 
 use super::access::Access;
 use super::{Daemon, api, background, cluster, exports, fleet_driver, notifications, run_blocking};
-use crate::ipc::daemon::{FromDaemon, Hello, ToDaemon, Welcome};
+use crate::ipc::daemon::{FromDaemon, Hello, Status, ToDaemon, Welcome};
 use crate::ipc::framing;
+use crate::notify::Channel;
+use crate::store::ledger::outbox::ChannelOwner;
 use anyhow::Result;
 use loopwarden_policies::{Loaded, Policy};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -70,9 +73,50 @@ async fn handle_connection(daemon: Arc<Daemon>, stream: UnixStream) -> Result<()
             };
             run_blocking(supply).await?
         }
+        Some(ToDaemon::AskStatus) => FromDaemon::Status(status(&daemon)),
+        Some(ToDaemon::TestNotifiers { policy, credentials, directory }) => {
+            send(&mut writer, &FromDaemon::KeepAlive).await?;
+            let policy = Loaded::from_json("", &policy)?.policy;
+            let mut channels =
+                Channel::all(&policy, ChannelOwner::Run, directory.as_ref().map(|folder| folder.0.as_path()));
+            for (channel, given) in channels.iter_mut().zip(credentials) {
+                // `serve` reads the secrets of its own notifiers from its own environment.
+                let own = daemon
+                    .registry
+                    .matching(|own| own.key.owner == ChannelOwner::Serve && own.notifier == channel.notifier)
+                    .pop();
+                channel.credentials =
+                    own.map_or(given, |own| own.credentials.map_err(|why| format!("in `serve`, {why}")));
+            }
+            if channels.is_empty() {
+                channels = daemon.registry.matching(|own| own.key.owner == ChannelOwner::Serve);
+            }
+            daemon.state().dependent_runs += 1;
+            let results = crate::notify::send_test(&channels).await;
+            daemon.state().dependent_runs -= 1;
+            FromDaemon::Tested(results)
+        }
         Some(ToDaemon::RunMessage(_)) | None => return Ok(()),
     };
     send(&mut writer, &answer).await
+}
+
+fn status(daemon: &Daemon) -> Status {
+    let state = daemon.state();
+    let problems = [
+        (!daemon.is_policy_valid.load(Relaxed), "it has refused an edit to its policy"),
+        (daemon.revision.borrow().is_none(), "it cannot read the ledger"),
+        (daemon.is_disk_full.load(Relaxed), "its disk is full"),
+    ];
+    Status {
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        is_on_demand: daemon.is_on_demand,
+        address: state.address,
+        problems: problems.into_iter().filter(|(has_it, _)| *has_it).map(|(_, problem)| problem.to_owned()).collect(),
+        cluster: state.cluster.clone(),
+        cluster_problem: state.cluster_problem.clone(),
+    }
 }
 
 /// A change to a breaker is on disk before the command is told that it succeeded.
@@ -130,7 +174,10 @@ fn apply_run_settings(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Res
     if let Some(url) = &hello.heartbeat {
         notifications::start_run_heartbeat(daemon, url, policy.escalate.heartbeat_every.0);
     }
-    daemon.state().objectives.extend(policy.slo.0.iter().map(|objective| (objective.name.clone(), objective.clone())));
+    // A run also has the SLOs of `serve` that bind it, and those must go when `serve` drops them.
+    let of_serve = daemon.state().driver.fleet.own_policy.as_ref().map(|own| own.slo.0.clone()).unwrap_or_default();
+    let own = policy.slo.0.iter().filter(|objective| !of_serve.contains(objective));
+    daemon.state().objectives.extend(own.map(|objective| (objective.name.clone(), objective.clone())));
     if daemon.is_on_demand {
         background::prune_if_due(daemon, policy.retention);
     }
@@ -141,7 +188,7 @@ fn apply_run_settings(daemon: &Arc<Daemon>, hello: Hello, policy: Policy) -> Res
     {
         let has_its_token = hello.token.is_some() == policy.serve.token.0.is_some();
         anyhow::ensure!(has_its_token, "serve.token could not be read, so the daemon opened no port");
-        api::open(daemon, address.0, Access::new(&daemon.home, address.0, hello.token, &policy.serve.hosts)?)?;
+        api::open(daemon, address.0, Access::new(&daemon.home, address.0, hello.token, &policy.serve)?)?;
     }
     joined.map(drop)
 }

@@ -22,7 +22,7 @@ pub async fn watch_disk(daemon: &Daemon) {
     let mut error_log = ErrorLog::default();
     loop {
         if let Some(problem) = disk::problem(&daemon.home, false) {
-            print_message(&problem);
+            tracing::error!("{problem}");
             daemon.is_disk_full.store(true, Relaxed);
             let paged = page_until_there_is_room(daemon, &problem).await;
             error_log.set(paged.err().map(|error| format!("the full disk could not be reported: {error:#}")));
@@ -42,7 +42,7 @@ async fn page_until_there_is_room(daemon: &Daemon, problem: &str) -> Result<()> 
     }
     daemon.is_disk_full.store(false, Relaxed);
     let _ = std::fs::remove_file(daemon.home.full_disk_marker());
-    print_message("the state disk has room again");
+    tracing::info!("the state disk has room again");
     page.resolve()?;
     let began = Instant::now();
     while page.send(Vec::new()).await? == Backlog::Undelivered && began.elapsed() < LAST_TRIES_FOR {}

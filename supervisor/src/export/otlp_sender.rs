@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use loopwarden_model::{RunId, RunReport};
 use loopwarden_policies::Objective;
-use loopwarden_telemetry::metrics::{Groups, Snapshot};
+use loopwarden_telemetry::metrics::{Groups, Origin, Snapshot, Waiting};
 use loopwarden_telemetry::otlp::{Client, Payload, SentSeries, Signal, Target};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, mpsc};
@@ -105,9 +105,14 @@ impl RunExporter {
                 if tries == TRIES {
                     return;
                 } else if failure.is_final {
+                    if failure.is_partial {
+                        metrics.pushed.confirm();
+                    }
                     refused = Some(failure.reason);
                     break;
                 }
+                // The run's end does not wait for a long pause, and reports what is left.
+                tokio::time::sleep(failure.retry_after.unwrap_or_default()).await;
                 let _ = tokio::time::timeout(if tries > 0 { RETRY_AFTER } else { SEND_EVERY }, closed.changed()).await;
             }
             if is_last && !may_have_more {
@@ -132,8 +137,12 @@ impl RunExporter {
         });
         *cursor = read.unwrap_or(*cursor);
         let waiting = report.incidents.iter().filter(|incident| !incident.resolved && incident.tier == 3);
-        let waiting: Vec<_> = waiting.map(|_| (report.agent, report.label.clone())).collect();
-        let mut snapshot = Snapshot::new(groups.clone(), std::slice::from_ref(report), &waiting);
+        let (run, group) = (Some((report.id.clone(), report.task.clone())), (report.agent, report.label.clone()));
+        let waiting: Vec<_> = waiting
+            .map(|own| Waiting { id: own.id.clone(), kind: own.kind, run: run.clone(), group: group.clone() })
+            .collect();
+        let origin = Origin { host: loopwarden_probes::host::name(), page: None };
+        let mut snapshot = Snapshot::new(groups.clone(), std::slice::from_ref(report), &waiting, &origin);
         for objective in &self.objectives {
             snapshot.add_objective(objective, objective.count(&report.delivery()));
         }

@@ -88,7 +88,7 @@ impl Drop for CallRecord {
 
 impl Gateway {
     fn priced(&self, call: &ModelCall) -> Spend {
-        let cost = call.model.as_ref().and(self.policy.cost_of(call)).map_or(0.0, |cost| cost.amount);
+        let cost = self.policy.cost_of(call).map_or(0.0, |cost| cost.amount);
         Spend { cost, ..call.into() }
     }
 

@@ -8,7 +8,7 @@ mod meter;
 mod relay;
 mod routes;
 
-pub use routes::{Plan, account, restored_variables};
+pub use routes::{Plan, account, note_replaced, own_variable, restored_variables, undo_replaced};
 
 use crate::ipc::daemon_client::DaemonClient;
 use anyhow::Result;

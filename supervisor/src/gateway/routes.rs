@@ -12,9 +12,11 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-/// What the gateway's variables replaced, as JSON, for a run that will outlive this one's gateway.
+/// What the variables for the gateway and the hooks replaced, as JSON, for a run that will outlive this one.
 const REPLACED: &str = "LOOPWARDEN_REPLACED";
 const URL: &str = "LOOPWARDEN_GATEWAY_URL";
+/// `SSL_CERT_FILE` is read along with the system's own certificates.
+const CA_VARIABLES: [&str; 3] = ["NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE", "REQUESTS_CA_BUNDLE"];
 
 /// A gateway whose port is open and which does not serve yet.
 pub struct Plan {
@@ -32,9 +34,33 @@ pub fn restored_variables() -> BTreeMap<String, Option<String>> {
 }
 
 /// A detached run outlives the surrounding run's gateway, so it gets the value from before that gateway.
-fn own_variable(name: &str, is_detached: bool) -> Option<OsString> {
+pub fn own_variable(name: &str, is_detached: bool) -> Option<OsString> {
     let restored = restored_variables().remove(name).filter(|_| is_detached);
     restored.map_or_else(|| std::env::var_os(name), |value| value.map(Into::into))
+}
+
+/// Gives `command` the variables as they were before any surrounding run's gateway and hooks.
+pub fn undo_replaced(command: &mut std::process::Command) {
+    for (name, value) in restored_variables() {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+}
+
+/// Adds the variable that tells a detached run inside this one what `settings` have replaced.
+pub fn note_replaced(settings: &mut Vec<(String, String)>, is_detached: bool) -> Result<()> {
+    if settings.is_empty() {
+        return Ok(());
+    }
+    let mut replaced = restored_variables();
+    for name in settings.iter().map(|(name, _)| name.as_str()).chain([REPLACED]) {
+        replaced.entry(name.to_owned()).or_insert_with(|| own_variable(name, is_detached)?.into_string().ok());
+    }
+    settings.retain(|(name, _)| name != REPLACED);
+    settings.push((REPLACED.to_owned(), serde_json::to_string(&replaced)?));
+    Ok(())
 }
 
 impl Plan {
@@ -54,11 +80,7 @@ impl Plan {
                 router.set(name, format!("{exempt}127.0.0.1"));
             }
         }
-        let mut replaced = restored_variables();
-        for name in router.settings.iter().map(|(name, _)| name.as_str()).chain([REPLACED]) {
-            replaced.entry(name.to_owned()).or_insert_with(|| router.variable(name));
-        }
-        router.set(REPLACED, serde_json::to_string(&replaced)?);
+        note_replaced(&mut router.settings, is_detached)?;
         let Router { routes, arguments, settings: variables, gaps, .. } = router;
         Ok(Self { listener, token, routes, arguments, variables, gaps })
     }
@@ -76,6 +98,21 @@ pub fn account(arguments: &[OsString], is_detached: bool) -> Option<String> {
     route.filter(|route| kind == AgentKind::Claude || route.name == kind.to_string()).map(|route| route.account)
 }
 
+/// The gateway makes the agent's connections, so it trusts what the agent would, and shows the agent's own certificate.
+fn with_agents_certificates(mut client: reqwest::ClientBuilder) -> Result<reqwest::ClientBuilder> {
+    // Like Node, it goes on without a file that cannot be read.
+    let read = |name| std::fs::read(secrets::variable(name)?).ok();
+    for bundle in CA_VARIABLES.into_iter().filter_map(read) {
+        client = client.tls_certs_merge(reqwest::Certificate::from_pem_bundle(&bundle).unwrap_or_default());
+    }
+    if let Some(pair) = read("CLAUDE_CODE_CLIENT_CERT").zip(read("CLAUDE_CODE_CLIENT_KEY")) {
+        let identity = reqwest::Identity::from_pem(&<[_; 2]>::from(pair).join(&b'\n'));
+        client =
+            client.identity(identity.context("the gateway needs CLAUDE_CODE_CLIENT_KEY as PEM with no passphrase")?);
+    }
+    Ok(client)
+}
+
 pub struct Upstream {
     pub route: Route,
     /// Made on first use, since loading root certificates takes a while.
@@ -89,7 +126,7 @@ impl Upstream {
 
     pub fn client(&self) -> Result<&reqwest::Client, &String> {
         let make = || {
-            let builder = web::client_for(&self.route.upstream.parse()?);
+            let builder = with_agents_certificates(web::relaying_client_for(&self.route.upstream.parse()?))?;
             anyhow::Ok(builder.connect_timeout(std::time::Duration::from_secs(30)).build()?)
         };
         self.client.get_or_init(|| make().map_err(|error| format!("{error:#}"))).as_ref()

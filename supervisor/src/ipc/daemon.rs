@@ -56,6 +56,13 @@ pub enum ToDaemon {
     Reset(String),
     /// From a command, for runs that are owed messages: what it found for each of their notifiers.
     NotifierSecrets(Vec<(RunId, Vec<Option<Credentials>>)>),
+    AskStatus,
+    /// The daemon confirms at once, and then sends `Tested`.
+    TestNotifiers {
+        policy: serde_json::Value,
+        credentials: Vec<Result<Credentials, String>>,
+        directory: Option<loopwarden_model::StoredPath>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +83,30 @@ pub enum FromDaemon {
     /// The daemon is alive, or has carried out the request.
     #[serde(rename = "pulse")]
     KeepAlive,
+    Status(Status),
+    /// Each notifier's name, and why its test message did not arrive.
+    Tested(Vec<(String, Option<String>)>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub version: String,
+    pub is_on_demand: bool,
+    pub address: Option<std::net::SocketAddr>,
+    /// What is wrong with its policy, ledger or disk.
+    pub problems: Vec<String>,
+    pub cluster: Option<Cluster>,
+    pub cluster_problem: Option<String>,
+}
+
+/// `None` if no daemon is running. One that hangs, or is of release 0.1.0, gives an error.
+pub fn status(home: &Home) -> Result<Option<Status>> {
+    if platform::by_short_path(&home.state, SOCKET, UnixStream::connect).is_err() {
+        return Ok(None);
+    }
+    let (_, FromDaemon::Status(status)) = ask(home, &ToDaemon::AskStatus)? else { bail!("it gave no status") };
+    Ok(Some(status))
 }
 
 pub type Connection = BufReader<UnixStream>;

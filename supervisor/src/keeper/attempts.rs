@@ -14,8 +14,7 @@ use crate::gateway::{Callbacks, Gateway};
 use crate::notify::Message;
 use crate::os::{self, Placement};
 use crate::store::home::{FEEDBACK_JSON, FEEDBACK_TEXT};
-use loopwarden_model::{Basis, CauseKind, Ending, Finding, FindingKind, Mode, Observation, ProcessId};
-use loopwarden_probes::agents;
+use loopwarden_model::{Ending, Mode, Observation, ProcessId};
 use loopwarden_probes::processes::{is_portable, own_pid};
 use std::ffi::OsString;
 use std::io;
@@ -64,6 +63,9 @@ impl EventLoop {
         let process = agent.id;
         self.streams = kept;
         self.attempt_started(agent);
+        if let Some(terminal) = self.origin.terminal().filter(|_| !self.run.wants_pty) {
+            let _ = super::io::hang_up::watch(terminal, self.workers.events.clone());
+        }
         self.start_gateway();
         let relayed = self.gateway.as_ref().map(|gateway| gateway.relayed.clone());
         let watch = setup.watch(&self.run, process, at, output, terminal, relayed);
@@ -115,25 +117,6 @@ impl EventLoop {
         self.workers.start_health_checks(&self.run);
     }
 
-    /// Notes which conversation the attempt had, and returns whether another attempt can resume it or start it over.
-    pub fn update_conversation(&mut self) -> bool {
-        let report = &self.run.recorder.report;
-        let agent =
-            report.agents.iter().rfind(|agent| agent.is_command && agent.pid == report.pids.map(|pids| pids.agent));
-        let prompted = agent.filter(|agent| agent.prompts > 0);
-        let verdict = self.run.recorder.engine.attempt_verdict();
-        let has_failed =
-            verdict.is_some_and(|verdict| verdict.cause.kind == CauseKind::Exited && verdict.exit != Ending::Code(0));
-        if self.run.conversation.is_some() && report.attempts > 1 && prompted.is_none() && has_failed {
-            self.run.conversation = None;
-            let summary = "the agent's conversation could not be resumed, so its history is lost";
-            self.observe(Observation::FindingMade(Finding::new(FindingKind::Changed, Basis::Inferred, summary)));
-            return self.streams.is_some();
-        }
-        self.run.conversation = prompted.and_then(|agent| agent.conversation.clone()).or(self.run.conversation.take());
-        self.streams.is_some() && self.run.resume_command("").is_some()
-    }
-
     /// The reaper does the spawning, because only that thread's children count as the run's tree.
     fn spawn_next_attempt(&mut self) {
         self.is_hurried = false;
@@ -148,8 +131,8 @@ impl EventLoop {
     }
 
     fn next_command(&mut self) -> io::Result<Command> {
-        let (run, message) = (&self.run, self.message.original());
-        let resumed = run.resume_command(message);
+        let (message, resumed) = self.run.next_launch(self.message.original());
+        let (run, message) = (&self.run, &message);
         let mut command =
             spawn::command(run, resumed.as_ref().unwrap_or(&run.arguments), run.recorder.report.attempts + 1);
         command.envs(run.write_feedback(message));
@@ -159,7 +142,7 @@ impl EventLoop {
         }
         let streams = self.streams.as_mut().ok_or_else(|| io::Error::other("its input and output were not kept"))?;
         streams.connect(&mut command, resumed.is_some())?;
-        let terminal = if run.wants_pty { Some(streams.input()) } else { self.origin.held_terminal() };
+        let terminal = if run.wants_pty { Some(streams.output()) } else { self.origin.held_terminal() };
         self.next_group = match terminal {
             Some(_) if run.wants_pty => AgentGroup::OwnTerminal,
             Some(_) => AgentGroup::Foreground,
@@ -188,11 +171,6 @@ impl EventLoop {
 }
 
 impl Run {
-    /// The command line that resumes the agent's conversation with this message, if that can be done.
-    pub(super) fn resume_command(&self, message: &str) -> Option<Vec<OsString>> {
-        agents::resumed(&self.arguments, self.conversation.as_ref()?, message)
-    }
-
     /// Writes why the agent is started again, as text and as JSON, and returns the variables that name the files.
     pub(super) fn write_feedback(&self, text: &str) -> Vec<(&'static str, OsString)> {
         let report = &self.recorder.report;

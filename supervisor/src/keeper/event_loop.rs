@@ -4,6 +4,7 @@
 
 use super::admission::directives::AdmissionWait;
 use super::events::{Event, Events, Work};
+use super::io::hooks::Hooks;
 use super::process::guard_channel::GuardChannel;
 use super::process::job_control::{AgentGroup, AgentProcess, Origin};
 use super::process::pause::Pause;
@@ -19,6 +20,7 @@ use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{
     Action, AttemptEnd, AttemptReview, Cancellable, Ending, Observation, ProcessId, Role, SensitiveText,
 };
+use loopwarden_probes::agents::hooks::HookOutput;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -58,6 +60,7 @@ pub struct EventLoop {
     pub run: Run,
     pub origin: Origin,
     pub workers: Workers,
+    pub hooks: Hooks,
     pub guard: Option<GuardChannel>,
     pub gateway: Option<Arc<Gateway>>,
     pub agent: Option<AgentProcess>,
@@ -96,6 +99,7 @@ impl EventLoop {
             run,
             origin,
             workers: Workers::new(events),
+            hooks: Hooks::default(),
             guard,
             gateway: None,
             agent: None,
@@ -183,7 +187,7 @@ impl EventLoop {
                 self.supervisor_died(Role::Guard, None);
             }
             Event::Directed(directive) => self.take_directive(directive),
-            Event::Reviewed(review) => self.review = Some(review),
+            Event::Reviewed(review, task) => (self.review, self.run.conversation.task) = (Some(review), task),
             Event::HelperEnded(helper, result) => {
                 if !helper.is_cancelled() {
                     self.observe(result);
@@ -193,7 +197,12 @@ impl EventLoop {
             Event::ConsoleLost => {
                 self.pass_on(&ReceivedSignal { number: nix::libc::SIGHUP, sender: None, from_kernel: true });
             }
-            Event::Finished(work) => self.workers.finished(work),
+            Event::HookCalled(hook) => self.take_hook(*hook),
+            Event::HookEnded(call) => self.check_held_call(call),
+            Event::Finished(work) => {
+                self.workers.finished(work);
+                self.release_calls_if_saved();
+            }
         }
     }
 
@@ -226,8 +235,13 @@ impl EventLoop {
             let cost = self.run.policy.cost_of(call).map_or(0.0, |cost| cost.amount);
             gateway.count_unrelayed(loopwarden_model::Spend { cost, ..call.into() });
         }
+        self.run.conversation.note(&observation);
         self.tell_the_fleet(&observation);
+        let has_moved = matches!(observation, Observation::WorktreeEntered(_));
         self.run.recorder.observe(observation);
+        if has_moved {
+            super::workers::changes::record_start_in_new_worktree(&mut self.run);
+        }
     }
 
     pub fn carry_out_actions(&mut self) {
@@ -246,7 +260,12 @@ impl EventLoop {
                 }
                 Action::Close => self.begin_steps(settle::CLOSE),
                 Action::Send { agent, text } => self.send_to_agent(agent, &text),
+                Action::AllowCall { call, needs_checkpoint } => self.allow_call(call, needs_checkpoint),
+                Action::RefuseCall { call, message, .. } => self.finish_hook(call, &HookOutput::Refusal(message.original())),
+                Action::HoldCall { call, otherwise } => self.hold_call(call, &otherwise),
+                Action::GiveHint { call, text } => self.finish_hook(call, &HookOutput::Hint(&text)),
                 Action::Verify => self.verify(),
+                Action::ReviewWork => self.review_work(),
                 Action::AskMediator { incident } => self.ask_mediator(&incident),
                 Action::Cancel { work: Cancellable::Admission } => self.admission = None,
                 Action::Cancel { work: Cancellable::Verification | Cancellable::Mediation } => self.cancel_helper(),
@@ -257,10 +276,11 @@ impl EventLoop {
                 Action::StopProcess { process, .. } => self.stop_process(process, Some(process)),
                 Action::StopTool { process, .. } => self.stop_process(process, None),
                 // The queue carries these out, before there is a keeper.
-                Action::SlowDown(_) | Action::AwaitHost { .. } | Action::StartFirstAttempt
+                Action::SlowDown(_) | Action::AwaitHost { .. } | Action::VerifyStart | Action::StartFirstAttempt
                 // These are only recorded.
                 | Action::OpenIncident(_) | Action::MoveIncident { .. } | Action::ResolveIncident { .. }
-                | Action::SetStatus { .. } | Action::SetHealth { .. } | Action::Withhold { .. } => {}
+                | Action::SetStatus { .. } | Action::SetDoubts { .. } | Action::SetHealth { .. } | Action::Withhold { .. }
+                | Action::CreditHint => {}
             }
         }
     }

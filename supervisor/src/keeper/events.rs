@@ -1,10 +1,11 @@
 //! The queue on which every other thread reports to the event loop.
 
+use super::io::hooks::Hook;
 use super::workers::helper_run::HelperRun;
 use crate::ipc::control::Request;
 use crate::lock;
 use crate::os::signals::ReceivedSignal;
-use loopwarden_model::{AttemptReview, Directive, Observation, Process, ProcessId};
+use loopwarden_model::{AttemptReview, Directive, Observation, Process, ProcessId, RequestId};
 use loopwarden_probes::forensics::FailedSyscall;
 use rustix::process::WaitStatus;
 use std::collections::VecDeque;
@@ -24,7 +25,8 @@ pub enum Event {
     SystemCallRefused(FailedSyscall),
     GuardDied,
     Directed(Directive),
-    Reviewed(AttemptReview),
+    /// With the first prompt that the wrapped command got in this run.
+    Reviewed(AttemptReview, Option<String>),
     /// A verification's or a mediator's result, which counts only if the helper run has not been cancelled.
     HelperEnded(HelperRun, Observation),
     Command {
@@ -32,6 +34,9 @@ pub enum Event {
         by: Option<Process>,
         client: UnixStream,
     },
+    HookCalled(Box<Hook>),
+    /// The hook of a call that may have been held has exited.
+    HookEnded(RequestId),
     /// Under `--pty`, nobody reads the output any more.
     ConsoleLost,
     Finished(Work),
@@ -40,6 +45,7 @@ pub enum Event {
 /// Work on another thread or process that the event loop may wait for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Work {
+    Changes,
     Checkpoint,
     HealthCheck,
     Probes,
@@ -49,6 +55,7 @@ pub enum Work {
     /// The guard is passing on the signals that it has received so far.
     GuardCatchUp,
     Scope,
+    Review,
     HelperRun,
     Spawn,
 }

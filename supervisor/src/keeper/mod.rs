@@ -4,6 +4,7 @@
 
 mod admission;
 mod attempts;
+mod conversation;
 mod detach;
 mod event_loop;
 mod events;
@@ -16,6 +17,7 @@ mod signals;
 pub mod watch;
 mod workers;
 
+pub use conversation::Conversation;
 pub use process::job_control::SCREEN_RESET;
 pub use process::trace::Tracer;
 pub use run::{Connections, Run};
@@ -39,7 +41,7 @@ use process::reaper::{self, Reaper};
 use process::spawn;
 use std::thread::JoinHandle;
 use workers::probe_setup::ProbeSetup;
-use workers::{checkpoints, scope};
+use workers::{checkpoints, scope, work_review};
 
 fn own_process() -> ProcessId {
     Entry::read(own_pid()).map_or(ProcessId { pid: own_pid(), start: 0 }, |own| own.id)
@@ -72,6 +74,7 @@ fn supervise(mut run: Run, setup: ProbeSetup) -> Result<Ending> {
             .stderr
             .print("the limits in [provider] are not enforced for this run; set gateway.enabled".to_owned());
     }
+    run.attach_hooks();
     let mut connection = membership::join(&mut run);
     if let Some(ending) = queue::wait_for_admission(&mut run, &mut connection)? {
         return Ok(ending);
@@ -84,11 +87,15 @@ fn supervise(mut run: Run, setup: ProbeSetup) -> Result<Ending> {
             return Ok(run.close_unstarted());
         }
     };
-    if scope.is_none() {
-        checkpoints::save_at_start(&mut run);
+    let status = work_review::status_at_start(&run);
+    if let Some(status) = &status {
+        if scope.is_none() {
+            checkpoints::save_at_start(&mut run, status);
+        }
+        run.connections.reviewed_states = work_review::record_start(&mut run, status, setup.excluded.clone());
     }
     // Reading the worktree may have taken long, and a signal from that time must keep the agent from starting.
-    let has_read = scope.is_some() || run.connections.checkpointer.is_some();
+    let has_read = scope.is_some() || status.is_some();
     if has_read && queue::take_signals(&mut run, &Receiver::new()?) == Some(Waiting::Closed) {
         return Ok(run.close_unstarted());
     }
@@ -102,6 +109,7 @@ fn fork_keeper(
     connection: Option<Connection>,
 ) -> Result<Ending> {
     run.mark_reflog();
+    workers::changes::record_start(&mut run, &setup.excluded);
     platform::become_subreaper().context("cannot become a subreaper")?;
     let pty = run.wants_pty.then(Pty::open).transpose().context("cannot open a terminal")?;
     let origin = Origin::note();

@@ -49,8 +49,7 @@ pub struct Run {
     pub is_watched: bool,
     /// This run is another run's verification or mediator.
     pub is_helper: bool,
-    /// The conversation that the next attempt goes on with.
-    pub conversation: Option<String>,
+    pub conversation: super::Conversation,
     /// What the first attempt is told, if this run follows another.
     pub briefing: Option<String>,
     pub otlp: Option<Target>,
@@ -62,16 +61,20 @@ pub struct Run {
 pub struct Connections {
     /// Where `--detach` waits to hear whether the agent started.
     pub(super) launcher: Option<UnixStream>,
+    /// The file that a detached run's agent reads in place of its terminal.
+    pub(super) input: Option<std::fs::File>,
     pub(super) listener: Option<UnixListener>,
     pub(super) daemon_client: Option<Arc<DaemonClient>>,
     pub(super) gateway: Option<gateway::Plan>,
-    /// The variables that lead to the gateway.
+    /// The variables that lead to the gateway and the hooks.
     pub(super) routing: Vec<(String, String)>,
+    pub(super) request_ids: loopwarden_probes::agents::dialogs::RequestIds,
     pub(super) slowdowns: Vec<Slowdown>,
     /// How far the worktree's reflog has been read.
     pub(super) reflog: u64,
     /// Has saved the work that was there at the start, and waits for its thread.
     pub(super) checkpointer: Option<Checkpointer>,
+    pub(super) reviewed_states: Option<Arc<std::sync::Mutex<super::workers::work_review::States>>>,
     /// When the agent was paused, or its last attempt was settled.
     pub(super) idle_since: Option<Timestamp>,
     pub(super) otlp_sender: Option<OtlpSender>,
@@ -94,12 +97,18 @@ impl Run {
     /// The engine's next action. An action that a person should know of is printed on the way.
     pub(super) fn next_action(&mut self) -> Option<Action> {
         let action = self.recorder.actions.pop_front()?;
-        if let Action::OpenIncident(Incident { kind, summary, .. })
+        if let Action::OpenIncident(Incident { id, summary, request: Some(_), .. }) = &action
+            && !self.recorder.engine.has_interface()
+        {
+            self.recorder.stderr.print(format!("{summary}; answer with `loopwarden approve {id}` or `reject`"));
+        } else if let Action::OpenIncident(Incident { kind, summary, .. })
         | Action::MoveIncident { kind, summary, tier: 1, .. } = &action
         {
             // A person at the terminal already sees what waits for them there.
-            let is_on_screen =
-                matches!(kind, IncidentKind::NeedsHuman | IncidentKind::Silence) && std::io::stderr().is_terminal();
+            let is_interfaces_doubt = *kind == IncidentKind::Doubt && self.recorder.engine.is_agent_live();
+            let is_on_screen = (matches!(kind, IncidentKind::NeedsHuman | IncidentKind::Silence)
+                || is_interfaces_doubt)
+                && std::io::stderr().is_terminal();
             if !is_on_screen && self.opening.mode != Mode::Child {
                 self.recorder.stderr.print(summary.clone());
             }
@@ -220,6 +229,7 @@ impl Run {
         if let Some(folder) = &self.private_tmux {
             let _ = std::fs::remove_dir(folder);
         }
+        self.remove_hook_folder();
         self.recorder.close();
         if let Some(folder) = &self.artifacts {
             let home = self.recorder.home().context("the run has no record");

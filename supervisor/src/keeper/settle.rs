@@ -5,6 +5,7 @@ use super::event_loop::{EventLoop, Step, Wait};
 use super::events::Work;
 use super::process::spawn::Descriptors;
 use super::process::sweep::Sweep;
+use super::workers::changes;
 use super::workers::probes::Request;
 use crate::store::home::create_private_folder;
 use loopwarden_model::{
@@ -27,8 +28,10 @@ pub const SETTLE: &[Step] = &[
     sweep,
     wait_for_agent_exit,
     clean_up_after_sweep,
+    review_claimed_work,
     save_work,
     release_terminal,
+    changes::count,
     end_output_unless_kept,
     wait_for_last_output,
     drain_output,
@@ -38,6 +41,7 @@ pub const SETTLE: &[Step] = &[
             .at_most(LOOK_WITHIN)
     },
     |keeper| Wait::for_work(Work::Scope, git_time(keeper)),
+    |keeper| Wait::for_work(Work::Review, git_time(keeper)),
     report_settled,
 ];
 
@@ -47,12 +51,16 @@ pub const END_WATCH: &[Step] = &[
         Wait::for_work(Work::Look, LOOK_WITHIN)
     },
     save_work,
+    changes::count,
     report_settled,
 ];
 
 pub const CLOSE: &[Step] = &[
     wait_for_helper,
-    |keeper| Wait::for_work(Work::Checkpoint, git_time(keeper)),
+    |keeper| {
+        keeper.workers.stop_checkpoints();
+        Wait::for_work(Work::Checkpoint, git_time(keeper))
+    },
     |keeper| {
         keeper.streams = None;
         end_output_unless_kept(keeper)
@@ -126,6 +134,14 @@ fn clean_up_after_sweep(keeper: &mut EventLoop) -> Wait {
     Wait::for_work(Work::Checkpoint, git_time(keeper))
 }
 
+fn review_claimed_work(keeper: &mut EventLoop) -> Wait {
+    let is_claim = keeper.run.recorder.engine.attempt_verdict().is_some_and(|verdict| verdict.outcome.is_success());
+    if is_claim && keeper.run.connections.reviewed_states.is_some() {
+        keeper.review_work();
+    }
+    Wait::none()
+}
+
 fn save_work(keeper: &mut EventLoop) -> Wait {
     keeper.workers.checkpoint(keeper.trigger);
     Wait::for_work(Work::Checkpoint, git_time(keeper))
@@ -179,8 +195,9 @@ fn report_settled(keeper: &mut EventLoop) -> Wait {
     if keeper.workers.is_busy_with(Work::Scope) && keeper.run.policy.limits_paths() {
         keeper.observe(Observation::ChangesUnreadable { reason: "git did not answer in time".to_owned() });
     }
-    let review =
-        AttemptReview { is_resumable: keeper.update_conversation(), ..keeper.review.take().unwrap_or_default() };
+    let has_lost_conversation = keeper.update_conversation();
+    let is_resumable = keeper.streams.is_some() && keeper.run.resume_command("").is_some();
+    let review = AttemptReview { is_resumable, has_lost_conversation, ..keeper.review.take().unwrap_or_default() };
     keeper.observe(Observation::AttemptSettled(review));
     Wait::none()
 }
@@ -195,7 +212,7 @@ fn write_verdict(keeper: &mut EventLoop) -> Wait {
     let exit = run.close();
     let Verdict { outcome, cause, .. } = run.recorder.engine.verdict();
     // A finding of high confidence was printed when it opened its incident.
-    let finding = run.recorder.engine.best_finding().filter(|best| best.confidence == Confidence::Medium);
+    let finding = run.recorder.report.finding_behind_end().filter(|best| best.confidence == Confidence::Medium);
     if let Some(finding) = finding.filter(|_| outcome == Outcome::Failed) {
         run.recorder.stderr.print(finding.with_fix());
     }

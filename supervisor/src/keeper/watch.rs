@@ -29,6 +29,7 @@ pub fn watch(mut run: Run, target: &Entry) -> Result<Ending> {
     run.recorder
         .stderr
         .print(format!("watching pid {} as run {}; Ctrl-C ends only the watching", process.pid, run.opening.id));
+    super::workers::changes::record_start(&mut run, &[]);
     run.recorder.observe(Observation::AttemptStarted { process, guard: own_pid(), keeper: own_pid() });
     for reason in LIMITS.map(str::to_owned) {
         run.recorder.stderr.print(reason.clone());

@@ -7,7 +7,7 @@ use crate::store::ledger::outbox::{ChannelKey, ChannelOwner};
 use crate::store::recorder::Recorder;
 use crate::store::secrets::Credentials;
 use loopwarden_model::RunId;
-use loopwarden_policies::{Address, Notifier, Policy};
+use loopwarden_policies::{Address, Notifier, PageUrl, Policy};
 use loopwarden_probes::files;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -25,6 +25,7 @@ pub struct Channel {
     /// Where a command runs.
     pub directory: Option<PathBuf>,
     pub fallback_after: Duration,
+    pub page: Option<PageUrl>,
     /// The destination by the run's own secrets, which may differ from those in our environment.
     recorded_destination: Option<u128>,
 }
@@ -37,6 +38,7 @@ impl Channel {
             notifier: notifier.clone(),
             directory: directory.map(Into::into),
             fallback_after: policy.escalate.fallback_after.0,
+            page: policy.serve.url.0.clone(),
             recorded_destination: None,
         };
         policy.notify.0.iter().enumerate().map(channel).collect()
@@ -71,6 +73,8 @@ pub struct ChannelRegistry(Mutex<Channels>);
 struct Channels {
     /// The channels of `serve`, which hear of every run. `None` in any other process.
     serve: Option<Vec<Channel>>,
+    /// The `serve.url` of `serve`, for the runs whose own policy has none.
+    page: Option<PageUrl>,
     /// With the time at which each run was registered.
     runs: BTreeMap<RunId, (Instant, Vec<Channel>)>,
 }
@@ -91,7 +95,9 @@ fn read_run_channels(home: &Home, run: &RunId, policy: &Policy) -> Vec<Channel> 
 impl ChannelRegistry {
     pub fn set_serve_policy(&self, policy: &Policy) {
         let channels = Channel::all(policy, ChannelOwner::Serve, None);
-        lock(&self.0).serve = Some(channels);
+        let registry = &mut lock(&self.0);
+        registry.serve = Some(channels);
+        registry.page.clone_from(&policy.serve.url.0);
     }
 
     /// `from_run` has the credentials that the run found in its own environment.
@@ -160,7 +166,7 @@ impl ChannelRegistry {
     }
 
     pub fn matching(&self, is_wanted: impl Fn(&Channel) -> bool) -> Vec<Channel> {
-        let Channels { serve, runs } = &*lock(&self.0);
+        let Channels { serve, runs, .. } = &*lock(&self.0);
         let all = serve.iter().flatten().chain(runs.values().flat_map(|(_, channels)| channels));
         all.filter(|channel| is_wanted(channel)).cloned().collect()
     }
@@ -185,6 +191,9 @@ impl ChannelRegistry {
             if let Some(twin) = twins.into_iter().next() {
                 channel.credentials = twin.credentials;
             }
+        }
+        for channel in channels.iter_mut().filter(|channel| channel.page.is_none()) {
+            channel.page.clone_from(&lock(&self.0).page);
         }
         let mut of_serve = lock(&self.0).serve.clone().unwrap_or_default();
         of_serve.retain(|candidate| !channels.iter().any(|channel| channel.has_same_destination(candidate)));

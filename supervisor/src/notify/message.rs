@@ -2,16 +2,19 @@
 
 use crate::store::ledger::incidents::IncidentReport;
 use jiff::Timestamp;
-use loopwarden_model::text::{counted, excerpt, printable};
-use loopwarden_model::{Incident, IncidentKind, RunReport, Severity};
+use loopwarden_model::text::{counted, excerpt, printable, start_and_end};
+use loopwarden_model::{AgentRequest, Incident, IncidentKind, RunReport, Severity};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
 const TRIED_SHOWN: usize = 3;
+/// The bytes of a request that the text holds. A chat takes little more.
+const REQUEST_SHOWN: (usize, usize) = (450, 350);
 
 /// What loopwarden says of an incident, to an agent, a mediator or a person. Later versions may add fields.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[expect(clippy::struct_field_names, reason = "the report has `last_message` too")]
 pub struct Message {
     /// 1, until a field changes its meaning.
     pub version: u32,
@@ -29,7 +32,18 @@ pub struct Message {
     pub finding: Option<String>,
     /// The output of the verification that failed, if content may be sent.
     pub evidence: Option<String>,
+    /// The agent's last words, if content may be sent.
+    #[serde(default)]
+    pub last_message: Option<String>,
+    /// The dialog or held call that waits for an answer, if content may be sent.
+    /// Its fields are `id`, `tool`, `detail`, `question`, `choices` and `is_question`.
+    #[serde(default)]
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
+    pub request: Option<AgentRequest>,
     pub choices: Vec<Choice>,
+    /// The incident on the page, if `serve.url` is set.
+    #[serde(default)]
+    pub link: Option<String>,
     /// For a mediator: the other live runs.
     pub others: Vec<Brief>,
     /// All this as a few plain lines; at tier 1, what the agent is told.
@@ -65,6 +79,9 @@ pub struct Brief {
     pub attempts: u32,
     /// The git ref that holds the run's uncommitted work.
     pub checkpoint: Option<String>,
+    /// For a live run in tmux, the command that shows its pane.
+    #[serde(default)]
+    pub attach: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -87,6 +104,7 @@ impl From<&RunReport> for Brief {
             outcome: run.outcome.map(|outcome| outcome.to_string()),
             attempts: run.attempts,
             checkpoint: run.checkpoint.clone(),
+            attach: run.pane.as_ref().filter(|_| run.is_live()).map(|pane| pane.attach.clone()),
         }
     }
 }
@@ -97,11 +115,12 @@ fn summary_without_content(kind: IncidentKind, headline: Option<&str>) -> Option
     match kind {
         Kind::Stall => Some("the agent has stalled: it brings nothing new"),
         Kind::Silence => Some("the agent may have stalled, or be waiting on a screen that cannot be seen"),
-        Kind::NeedsHuman => Some("the agent waits for a person at its terminal"),
+        Kind::NeedsHuman => headline.or(Some("the agent waits for a person at its terminal")),
         Kind::Limit => Some("one of its processes broke a limit"),
         // Runs that an older release started have no headlines.
         Kind::Health => headline.or(Some("a health check failed")),
         Kind::Scope => headline.or(Some("it changed a file or ran a command that policy does not allow")),
+        Kind::Doubt => headline.or(Some("there is reason to doubt that the run did its task")),
         Kind::Failure => headline.or(Some("the agent failed, or was ended from outside")),
         Kind::Supervisor => headline.or(Some("a loopwarden process of this run was killed")),
         Kind::Approval
@@ -128,7 +147,7 @@ fn summary_without_content(kind: IncidentKind, headline: Option<&str>) -> Option
     }
 }
 
-fn choices(about: &About, has_run: bool) -> Vec<Choice> {
+fn choices(about: &About, has_run: bool, request: Option<&AgentRequest>) -> Vec<Choice> {
     let choice = |action: &str, how: &str| Choice { action: action.to_owned(), how: how.to_owned() };
     let command = |action: &str, rest: &str| choice(action, &format!("loopwarden {action} {}{rest}", about.id));
     match about.tier {
@@ -139,9 +158,11 @@ fn choices(about: &About, has_run: bool) -> Vec<Choice> {
             choice("escalate", r#"{"decision":"escalate"}"#),
         ],
         _ => {
-            let verdicts = about.kind.needs_approval().then(|| [command("approve", ""), command("reject", "")]);
+            let can_approve = about.kind.needs_approval() || request.is_some_and(|request| !request.is_question);
+            let approve = can_approve.then(|| command("approve", ""));
+            let reject = (can_approve || request.is_some()).then(|| command("reject", ""));
             let reply = has_run.then(|| command("reply", " TEXT"));
-            verdicts.into_iter().flatten().chain(reply).chain([command("ack", "")]).collect()
+            [approve, reject, reply, Some(command("ack", ""))].into_iter().flatten().collect()
         }
     }
 }
@@ -151,24 +172,28 @@ impl Message {
         let own =
             run.and_then(|run| run.incidents.iter().find(|own| own.id == incident.id && own.kind == incident.kind));
         let headline = own.and_then(|own| own.headline.as_deref());
+        let request = own.filter(|own| !own.resolved).and_then(|own| own.request.as_deref());
         if let Some(summary) = summary_without_content(incident.kind, headline).filter(|_| !has_content) {
             summary.clone_into(&mut incident.summary);
         }
         let failed = run.and_then(|run| run.verifications.iter().find(|check| !check.passed)).filter(|_| has_content);
         let tried = run.map(|run| if has_content { &run.tried } else { &run.tried_headlines });
-        let finding = run.and_then(|run| loopwarden_model::Finding::likeliest(&run.findings));
+        let finding = run.and_then(|run| run.finding_behind(incident.kind));
         let mut message = Self {
             version: VERSION,
             id: format!("{}-{event}-{number}", incident.id),
             event: event.to_owned(),
             host: loopwarden_probes::host::name(),
-            choices: choices(&incident, run.is_some()),
+            choices: choices(&incident, run.is_some(), request),
+            request: request.filter(|_| has_content).cloned(),
             incident,
             run: run.map(Brief::from),
             tried: tried.cloned().unwrap_or_default(),
             finding: finding.map(loopwarden_model::Finding::with_fix),
             evidence: failed.map(|check| check.output.redacted().to_owned()),
+            last_message: run.and_then(|run| run.last_message.clone()).filter(|_| has_content),
             others: Vec::new(),
+            link: None,
             text: String::new(),
         };
         message.text = [message.account(), message.offer()].concat();
@@ -210,6 +235,13 @@ impl Message {
         Self { others: live.iter().filter(is_other).map(Brief::from).collect(), ..self }
     }
 
+    #[must_use]
+    pub fn linked_to(self, page: Option<&loopwarden_policies::PageUrl>) -> Self {
+        let link = page.map(|page| page.with_fragment(&format!("/incidents/{}", self.incident.id)));
+        let text = self.text + &link.as_ref().map(|link| format!("{link}\n")).unwrap_or_default();
+        Self { link, text, ..self }
+    }
+
     /// What happened, in lines that may hold anyone's text.
     pub fn account(&self) -> String {
         let incident = &self.incident;
@@ -218,6 +250,10 @@ impl Message {
         let event = if self.event == "opened" { incident.severity.to_string() } else { self.event.clone() };
         let mut text = line("", &format!("[{event}] {} on {}: {}", excerpt(owner, 80), self.host, incident.kind), 200)
             + &line("", &incident.summary, 500);
+        if let Some(request) = &self.request {
+            let shown = loopwarden_probes::excerpts::both_ends(&request.lines().join("\n"), REQUEST_SHOWN);
+            text.extend(shown.lines().map(|line| printable(line) + "\n"));
+        }
         let shared = (incident.runs > 1).then(|| counted(incident.runs, "run"));
         text.extend(shared.map(|runs| format!("The same cause affects {runs}.\n")));
         text.extend(self.finding.iter().map(|finding| line("Finding: ", finding, 400)));
@@ -226,8 +262,11 @@ impl Message {
         if let Some(output) = &self.evidence {
             text += &line("Output: ", &output[output.floor_char_boundary(output.len().saturating_sub(300))..], 300);
         }
+        text.extend(self.last_message.iter().map(|words| line("Last message: ", &start_and_end(words, 300), 300)));
         let checkpoint = self.run.as_ref().and_then(|run| run.checkpoint.as_ref());
         text.extend(checkpoint.map(|reference| format!("Its work is saved in {reference}\n")));
+        let attach = self.run.as_ref().and_then(|run| run.attach.as_ref());
+        text.extend(attach.map(|command| line("Its tmux pane: ", command, 200)));
         text
     }
 

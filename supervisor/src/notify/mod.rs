@@ -13,4 +13,13 @@ pub use channels::{Channel, ChannelRegistry};
 pub use disk_page::DiskPage;
 pub use message::Message;
 pub use outbox_sender::{Backlog, OutboxSender};
-pub use services::{TELEGRAM, deliver, signed};
+pub use services::{TELEGRAM, signed};
+
+/// Sends a test message to each channel, and returns each one's name and problem.
+pub async fn send_test(channels: &[Channel]) -> Vec<(String, Option<String>)> {
+    let message = Message::test();
+    let sent =
+        futures_util::future::join_all(channels.iter().map(|channel| services::deliver(channel, &message))).await;
+    let problems = sent.into_iter().map(|sent| sent.err().map(|failure| failure.reason));
+    channels.iter().map(|channel| channel.notifier.name()).zip(problems).collect()
+}

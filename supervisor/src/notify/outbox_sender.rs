@@ -178,7 +178,8 @@ impl OutboxSender {
                     incident.runs = self.ledger.runs_with_same_cause(first)?;
                 }
                 let has_content = channel.notifier.has_content();
-                let message = Message::of_incident(&incident, run.as_ref(), (event.into(), number), has_content);
+                let message = Message::of_incident(&incident, run.as_ref(), (event.into(), number), has_content)
+                    .linked_to(channel.page.as_ref());
                 self.ledger.enqueue(&incident, &channel.key, &message.id, event, &message)?;
             }
         }

@@ -93,8 +93,10 @@ mod tests {
             summary,
             runs: 1,
             same_as: None,
+            request: None,
             origin: None,
             may_be_shared: false,
+            acknowledged_by: None,
         };
         let entries = sent.map(|time| OutboxEntry {
             origin: None,

@@ -53,12 +53,17 @@ fn neutralize_markup(text: &str) -> String {
 
 fn plain(message: &Message) -> String {
     let account = neutralize_markup(&message.account());
-    format!("{}\n{}", account[..account.floor_char_boundary(MAX_ACCOUNT_BYTES)].trim_end(), message.offer())
+    let room = MAX_ACCOUNT_BYTES.saturating_sub(link_line(message).len());
+    format!("{}\n{}", account[..account.floor_char_boundary(room)].trim_end(), message.offer())
 }
 
 /// Inside a fence nothing is a link or a format, and `neutralize_markup` has left nothing that closes one.
 fn fenced(message: &Message) -> String {
-    format!("```\n{}```", plain(message))
+    format!("```\n{}```{}", plain(message), link_line(message))
+}
+
+fn link_line(message: &Message) -> String {
+    message.link.as_ref().map(|link| format!("\n{link}")).unwrap_or_default()
 }
 
 pub fn signed(mut request: RequestBuilder, id: &str, body: Vec<u8>, key: Option<&str>) -> RequestBuilder {
@@ -81,7 +86,7 @@ fn telegram(channel: &Channel, message: &Message) -> Value {
         "chat_id": channel.notifier.to,
         // Telegram finds links and commands even in plain text, though not in a block of code.
         "entities": [{ "type": "pre", "offset": 0, "length": text.encode_utf16().count() }],
-        "text": text,
+        "text": text + &link_line(message),
         "link_preview_options": { "is_disabled": true },
         "reply_markup": { "inline_keyboard": if buttons.is_empty() { vec![] } else { vec![buttons] } },
     })
@@ -95,6 +100,9 @@ fn alert(message: &Message) -> Value {
         "annotations": { "summary": format!("loopwarden: {} ({})", incident.kind, incident.id), "description": fenced(message) },
         "startsAt": incident.at,
     });
+    if let Some(link) = &message.link {
+        alert["generatorURL"] = json!(link);
+    }
     if message.event.parse() == Ok(MessageEvent::Resolved) {
         alert["endsAt"] = json!(jiff::Timestamp::now());
     }
@@ -115,7 +123,9 @@ fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> R
         Service::Slack => {
             let section =
                 json!({ "type": "section", "text": { "type": "plain_text", "emoji": false, "text": plain(message) } });
-            (full_url, json!({ "text": title, "blocks": [section], "unfurl_links": false }))
+            let link = message.link.as_ref().map(|link| json!({ "type": "section", "text": { "type": "mrkdwn", "text": format!("<{link}|Open the incident>") } }));
+            let blocks: Vec<_> = [section].into_iter().chain(link).collect();
+            (full_url, json!({ "text": title, "blocks": blocks, "unfurl_links": false }))
         }
         Service::Discord => (full_url, json!({ "content": fenced(message), "allowed_mentions": { "parse": [] } })),
         Service::Telegram => {
@@ -143,6 +153,7 @@ fn request(channel: &Channel, credentials: &Credentials, message: &Message) -> R
         token.filter(|_| notifier.kind != Service::Telegram).into_iter().fold(request, RequestBuilder::bearer_auth);
     Ok(if notifier.kind == Service::Ntfy {
         let priority = if message.incident.severity == Severity::Critical { "high" } else { "default" };
+        let request = message.link.iter().fold(request, |request, link| request.header("click", link));
         request.header("title", title).header("priority", priority).body(plain(message))
     } else {
         signed(request, &message.id, body.to_string().into(), credentials.secret.as_deref())
@@ -178,7 +189,7 @@ pub async fn deliver(channel: &Channel, message: &Message) -> Result<(), Deliver
     if status.is_success() {
         return Ok(());
     }
-    let in_header = answer.headers().get("retry-after").and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+    let in_header = web::retry_after(answer.headers()).map(|wait| wait.as_secs_f64());
     let body: Value =
         answer.chunk().await.ok().flatten().and_then(|start| serde_json::from_slice(&start).ok()).unwrap_or_default();
     let seconds = body["retry_after"].as_f64().or(body["parameters"]["retry_after"].as_f64()).or(in_header);

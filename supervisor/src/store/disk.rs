@@ -26,6 +26,19 @@ fn shortage(home: &Home, factor: u64) -> Option<String> {
     }
 }
 
+/// Of the space or of the inodes, whichever is fuller.
+#[expect(clippy::cast_precision_loss, reason = "a share")]
+pub fn used_share(home: &Home) -> Option<f64> {
+    let disk = rustix::fs::statvfs(&home.state).ok()?;
+    let counted =
+        [(disk.f_bavail, disk.f_blocks - disk.f_bfree), (disk.f_ffree, disk.f_files.saturating_sub(disk.f_ffree))];
+    counted
+        .into_iter()
+        .filter(|(_, used)| *used > 0)
+        .map(|(free, used)| used as f64 / (free + used) as f64)
+        .reduce(f64::max)
+}
+
 /// Only a write shows a quota, or a disk that has turned read-only.
 fn refusal(home: &Home) -> Option<String> {
     let error = tempfile::tempfile_in(&home.state).and_then(|mut file| file.write_all(b"\n")).err()?;

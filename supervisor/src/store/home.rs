@@ -4,13 +4,16 @@ use anyhow::{Context, Result};
 use loopwarden_model::RunId;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub const JOURNAL: &str = "journal.jsonl";
 pub const CONTROL_SOCKET: &str = "control.sock";
+pub const HOOKS: &str = "hooks";
 pub const FEEDBACK_TEXT: &str = "feedback.txt";
 pub const FEEDBACK_JSON: &str = "feedback.json";
+/// Prometheus takes a series for gone after this long, so no useful scrape is rarer.
+const SCRAPED_WITHIN: std::time::Duration = std::time::Duration::from_mins(5);
 
 #[derive(Clone)]
 pub struct Home {
@@ -87,6 +90,23 @@ impl Home {
         }
     }
 
+    /// A warning, if the runs in this folder are another user's.
+    pub fn other_owner(&self) -> Option<String> {
+        let found = match self.folder(Folder::Runs).metadata() {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => self.state.metadata(),
+            found => found,
+        };
+        let (owner, own) = (found.ok()?.uid(), nix::unistd::geteuid());
+        let effect = if own.is_root() {
+            "what is written there now cannot be read by that user's `serve`"
+        } else {
+            "this user's runs are NOT recorded there, and NO limit, budget or notifier of that user's `serve` applies to them"
+        };
+        (owner != own.as_raw()).then(|| {
+            format!("WARNING: {} belongs to uid {owner}, and this is uid {own}, so {effect}", self.state.display())
+        })
+    }
+
     pub fn folder(&self, kind: Folder) -> PathBuf {
         self.state.join(match kind {
             Folder::Runs => "runs",
@@ -158,6 +178,21 @@ impl Home {
     /// Marks that someone has been told of the full disk.
     pub fn full_disk_marker(&self) -> PathBuf {
         self.state.join("disk-full")
+    }
+
+    /// While this file exists, no new run starts.
+    pub fn pause_marker(&self) -> PathBuf {
+        self.state.join("paused")
+    }
+
+    /// `serve` touches this file whenever Prometheus scrapes it.
+    pub fn scrape_marker(&self) -> PathBuf {
+        self.state.join("scraped")
+    }
+
+    pub fn is_scraped(&self) -> bool {
+        let touched = self.scrape_marker().metadata().and_then(|found| found.modified());
+        touched.is_ok_and(|at| at.elapsed().is_ok_and(|age| age < SCRAPED_WITHIN))
     }
 
     pub fn fleet_memory(&self) -> PathBuf {

@@ -27,6 +27,7 @@ pub fn is_worth_syncing(entry: &Entry) -> bool {
                 | Observation::CheckpointSaved(_)
                 | Observation::WorktreeEntered(_)
                 | Observation::Answered { .. }
+                | Observation::RequestAnswered { .. }
         ),
         Entry::Decided(action) => matches!(action, Action::OpenIncident(_) | Action::MoveIncident { .. }),
     }

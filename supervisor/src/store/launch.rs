@@ -1,4 +1,4 @@
-//! Keeps a run's original command line and policy, so that `retry` and `reply` run what the user wrote.
+//! Keeps a run's original command line, policy and task, so that `retry` and `reply` run what the user wrote.
 //!
 //! The journal has only their redacted forms, and redaction also hides text that merely looks like a secret. Where
 //! the two differ, the originals are stored encrypted, so a run's folder can be copied or searched without leaking one.
@@ -9,21 +9,20 @@ use anyhow::{Context, Result, anyhow};
 use loopwarden_model::{Opening, RunId};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SystemRandom, generate};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 const REDACTED: &str = "[redacted]";
+const LAUNCH_FILE: &str = "launch.enc";
+const TASK_FILE: &str = "task.enc";
+const INPUT_FILE: &str = "input.enc";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub command: Vec<OsString>,
     pub policy_name: String,
     pub policy: serde_json::Value,
-}
-
-fn path(home: &Home, id: &RunId) -> PathBuf {
-    home.path(Folder::Runs, id).join("launch.enc")
 }
 
 fn key(home: &Home) -> Result<LessSafeKey> {
@@ -33,6 +32,39 @@ fn key(home: &Home) -> Result<LessSafeKey> {
     })?;
     let key = UnboundKey::new(&CHACHA20_POLY1305, &std::fs::read(&path)?);
     Ok(LessSafeKey::new(key.map_err(|_| anyhow!("{} is damaged", path.display()))?))
+}
+
+fn encrypt(home: &Home, id: &RunId, file: &str, value: &impl Serialize) -> Result<()> {
+    let nonce = generate::<[u8; NONCE_LEN]>(&SystemRandom::new()).map_err(|_| anyhow!("no random numbers"))?.expose();
+    let mut bytes = serde_json::to_vec(value)?;
+    let sealed = key(home)?.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut bytes);
+    sealed.map_err(|_| anyhow!("it cannot be encrypted"))?;
+    create_once(&home.path(Folder::Runs, id).join(file), || Ok([&nonce[..], &bytes].concat()))
+}
+
+fn decrypt<T: DeserializeOwned>(home: &Home, id: &RunId, file: &str) -> Result<T> {
+    let mut bytes = std::fs::read(home.path(Folder::Runs, id).join(file))?;
+    let (nonce, sealed) = bytes.split_first_chunk_mut().context("it is cut short")?;
+    let plain = key(home)?.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed);
+    Ok(serde_json::from_slice(plain.map_err(|_| anyhow!("it does not match the key"))?)?)
+}
+
+/// Keeps a first prompt that the command line does not hold, such as one from standard input.
+pub fn store_task(home: &Home, id: &RunId, task: &str) -> Result<()> {
+    encrypt(home, id, TASK_FILE, &task)
+}
+
+pub fn read_task(home: &Home, id: &RunId) -> Option<String> {
+    decrypt(home, id, TASK_FILE).ok()
+}
+
+/// Keeps the standard input of a detached run.
+pub fn store_input(home: &Home, id: &RunId, input: &str) -> Result<()> {
+    encrypt(home, id, INPUT_FILE, &input)
+}
+
+pub fn read_input(home: &Home, id: &RunId) -> Option<String> {
+    decrypt(home, id, INPUT_FILE).ok()
 }
 
 impl Launch {
@@ -53,24 +85,12 @@ impl Launch {
         if *self == Self::as_journalled(opening) && self.redacted_part().is_none() {
             return Ok(());
         }
-        let nonce =
-            generate::<[u8; NONCE_LEN]>(&SystemRandom::new()).map_err(|_| anyhow!("no random numbers"))?.expose();
-        let mut bytes = serde_json::to_vec(self)?;
-        let sealed = key(home)?.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut bytes);
-        sealed.map_err(|_| anyhow!("it cannot be encrypted"))?;
-        create_once(&path(home, &opening.id), || Ok([&nonce[..], &bytes].concat()))
-    }
-
-    fn decrypt(home: &Home, id: &RunId) -> Result<Self> {
-        let mut bytes = std::fs::read(path(home, id))?;
-        let (nonce, sealed) = bytes.split_first_chunk_mut().context("it is cut short")?;
-        let plain = key(home)?.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed);
-        Ok(serde_json::from_slice(plain.map_err(|_| anyhow!("it does not match the key"))?)?)
+        encrypt(home, &opening.id, LAUNCH_FILE, self)
     }
 
     /// Fails rather than return a command that differs from the user's.
     pub fn read(home: &Home, id: &RunId) -> Result<Self> {
-        Self::decrypt(home, id).or_else(|_| {
+        decrypt(home, id, LAUNCH_FILE).or_else(|_| {
             let journalled = Self::as_journalled(&journal::opening(&home.journal(id))?);
             match journalled.redacted_part() {
                 Some(part) => Err(anyhow!(

@@ -1,5 +1,6 @@
 //! What is kept on disk: the state folder, each run's journal and log, and the ledger that indexes them.
 
+pub mod audit;
 pub mod disk;
 pub mod home;
 pub mod journal;
@@ -10,6 +11,8 @@ pub mod output_log;
 pub mod policy_secrets;
 pub mod recorder;
 pub mod secrets;
+pub mod serve_policy;
 mod start_order;
 pub mod task_lock;
 mod thinning;
+pub mod tokens;

@@ -159,9 +159,7 @@ impl Recorder {
     }
 
     pub fn observe(&mut self, mut observation: Observation) {
-        if let Observation::TokensUsed { call, .. } = &mut observation {
-            call.cost = self.engine.policy().cost_of(call);
-        }
+        self.engine.policy().add_model_facts(&mut observation);
         let now = self.now();
         let actions = self.engine.observe(now, &observation);
         self.write(now, Entry::Observed(observation));

@@ -13,6 +13,7 @@ enum Routine {
     ChangedFiles,
     Work,
     Activity(Option<AgentId>),
+    Context(AgentId),
     Peak,
     Resources,
     Busy(Option<AgentId>),
@@ -67,6 +68,7 @@ impl Thinning {
             }
             Entry::Observed(Observation::EvidenceSeen { commit: None, .. }) => Routine::Evidence,
             Entry::Observed(Observation::FilesChanged { .. }) => Routine::ChangedFiles,
+            Entry::Observed(Observation::ContextMeasured { agent, .. }) => Routine::Context(agent.clone()),
             Entry::Observed(Observation::WorkSeen { .. }) => Routine::Work,
             Entry::Observed(Observation::ActivityChanged { agent, .. }) => Routine::Activity(agent.clone()),
             Entry::Observed(Observation::ResourcesMeasured(reading)) if reading.memory > self.peak_memory => {

@@ -1,29 +1,49 @@
 //! Views for people: the live overview for `top` and the page, the summary for `report`, and one run for `show`.
 
+pub mod changes;
+pub mod decisions;
 pub mod document;
+mod doubted;
+pub mod failures;
+pub mod output;
 pub mod overview;
 pub mod period_report;
 pub mod plain;
+pub mod row;
 pub mod run;
+mod signals;
 
 use loopwarden_model::{Cost, RunReport};
 
 /// One sum for each currency. Callers leave out inner runs, whose calls are in their parents' usage.
-fn costs<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Vec<Cost> {
-    let mut sums = Vec::new();
-    runs.into_iter().for_each(|run| add_cost(&mut sums, run));
-    sums
+#[derive(Clone, Default, serde::Serialize)]
+#[serde(transparent)]
+pub struct Costs {
+    pub sums: Vec<Cost>,
+    /// A run that called a model has no cost at all.
+    #[serde(skip)]
+    is_partial: bool,
 }
 
-fn add_cost(sums: &mut Vec<Cost>, run: &RunReport) {
-    let Some(cost) = run.usage.as_ref().and_then(|usage| usage.cost.as_ref()) else { return };
-    match sums.iter_mut().find(|sum| sum.currency == cost.currency) {
-        Some(sum) => {
-            sum.amount += cost.amount;
-            sum.notional |= cost.notional;
+impl Costs {
+    fn add(&mut self, run: &RunReport) {
+        if let Some(cost) = run.usage.as_ref().and_then(|usage| usage.cost.as_ref()) {
+            match self.sums.iter_mut().find(|sum| sum.currency == cost.currency) {
+                Some(sum) => *sum += cost,
+                None => self.sums.push(cost.clone()),
+            }
+        } else {
+            self.is_partial |=
+                run.usage.is_some() || run.unmetered_calls > 0 || run.agents.iter().any(|agent| agent.steps > 0);
         }
-        None => sums.push(cost.clone()),
+        self.sums.iter_mut().for_each(|sum| sum.partial |= self.is_partial);
     }
+}
+
+fn costs<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Vec<Cost> {
+    let mut costs = Costs::default();
+    runs.into_iter().for_each(|run| costs.add(run));
+    costs.sums
 }
 
 /// `None` if no run was metered.

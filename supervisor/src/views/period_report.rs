@@ -4,7 +4,9 @@ use crate::store::ledger::Ledger;
 use crate::store::ledger::incidents::IncidentReport;
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_model::{Cause, CauseKind, Commit, Cost, Finding, Outcome, RunId, RunReport};
+use loopwarden_model::{
+    Cause, CauseKind, ChangeCounts, Commit, Cost, Doubt, Ending, Finding, HintCounts, Outcome, RunId, RunReport,
+};
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +28,7 @@ pub struct PeriodReport {
     /// Most expensive first.
     pub tasks: Vec<TaskTotals>,
     pub costs: Vec<Cost>,
+    pub hints: HintCounts,
 }
 
 #[derive(Serialize)]
@@ -35,7 +38,10 @@ pub struct EndedRun {
     pub outcome: Outcome,
     pub cause: Cause,
     pub finding: Option<String>,
+    pub doubts: Vec<Doubt>,
+    pub last_message: Option<String>,
     pub branch: Option<String>,
+    pub changes: Option<ChangeCounts>,
     pub commits: Vec<Commit>,
     pub checkpoint: Option<String>,
 }
@@ -64,10 +70,6 @@ pub struct TaskTotals {
     pub costs: Vec<Cost>,
 }
 
-fn finding(run: &RunReport) -> Option<&Finding> {
-    Finding::likeliest(&run.findings)
-}
-
 fn took(run: &RunReport) -> Duration {
     run.ended_at.unwrap_or_else(Timestamp::now).duration_since(run.started_at).try_into().unwrap_or_default()
 }
@@ -81,27 +83,43 @@ fn ended(run: &RunReport) -> Option<EndedRun> {
         task: run.task.clone(),
         outcome: run.outcome?,
         cause: run.cause.clone()?,
-        finding: finding(run).map(Finding::with_fix),
+        finding: run.finding_behind_end().map(Finding::with_fix),
+        doubts: run.doubts.clone(),
+        last_message: run.last_message.clone(),
         branch: run.branch.clone(),
+        changes: run.changes,
         commits: if run.committed.is_empty() { seen() } else { run.committed.clone() },
         checkpoint: run.checkpoint.clone(),
     })
 }
 
-/// A key for grouping failed runs: equal for runs that the same fix would help.
+/// Why a run failed, in words that are equal for runs that the same fix would help.
 pub fn root_cause(run: &RunReport) -> String {
-    let (cause, exit) = (run.cause.as_ref(), run.exit.as_ref().map(ToString::to_string).unwrap_or_default());
-    match (finding(run), cause.map_or(CauseKind::Lost, |cause| cause.kind)) {
+    let summary = || run.cause.as_ref().map(|cause| cause.summary.clone()).unwrap_or_default();
+    match (run.finding_behind_end(), run.cause.as_ref().map_or(CauseKind::Lost, |cause| cause.kind)) {
         _ if run.review == Some(loopwarden_model::Review::Rejected) => "a person rejected the work".to_owned(),
         _ if run.failed_outside => "a check outside the run failed".to_owned(),
+        _ if run.was_cut_off_by_hang_up() => "its terminal was closed, or it got SIGHUP".to_owned(),
         (Some(finding), _) => finding.summary.clone(),
-        (_, CauseKind::Verification | CauseKind::StartFailed | CauseKind::Deadline) => {
-            cause.map(|cause| cause.summary.clone()).unwrap_or_default()
-        }
+        (_, CauseKind::Verification | CauseKind::StartFailed | CauseKind::Deadline) => summary(),
         (_, CauseKind::Exited | CauseKind::Crashed | CauseKind::Signalled) => {
-            format!("{} {exit}", run.command[0].rsplit('/').next().unwrap_or_default())
+            // The status of a run that we handed over or stopped is ours.
+            let run_exit = run.exit.as_ref().filter(|exit| ![Ending::HANDED_OVER, Ending::STOPPED].contains(exit));
+            let is_by_signal = matches!(run_exit, Some(Ending::Signal(_)));
+            let Some(exit) = run.agent_exit.as_ref().filter(|_| !is_by_signal).or(run_exit) else { return summary() };
+            let reason = run.stated_reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            format!("{} {exit}{reason}", run.command[0].rsplit('/').next().unwrap_or_default())
         }
         (_, kind) => kind.to_string(),
+    }
+}
+
+/// Equal also where the words differ: in the program that one file blocked, or in a quoted error's time or request id.
+pub fn root_cause_key(run: &RunReport) -> String {
+    let cause = root_cause(run);
+    match run.finding_behind_end().filter(|finding| finding.path.is_some() && finding.summary == cause) {
+        Some(finding) => format!("{:?} {:?}", finding.kind, finding.path),
+        None => loopwarden_probes::steps::digest(&cause).to_string(),
     }
 }
 
@@ -122,16 +140,23 @@ impl PeriodReport {
         all.reverse();
         let runs = all.iter().filter(|run| !run.is_inner());
         let with = |success: Option<bool>| {
-            runs.clone().filter(move |run| run.delivery().map(|result| result.has_succeeded) == success)
+            let result = |run: &RunReport| run.delivery().filter(|_| !run.waits_on_doubts());
+            // An inner run's result counts, as in an SLO, while its usage is its parent's.
+            let listed = all.iter().filter(|run| !run.is_inner() || run.delivery().is_some());
+            listed.filter(move |run| result(run).map(|result| result.has_succeeded) == success)
         };
-        let group = |(cause, runs): (String, Vec<&RunReport>)| CauseGroup {
-            cause,
-            fix: finding(runs[0]).and_then(|finding| finding.fix.clone()),
+        let mut doubted = super::doubted::DoubtedRuns::default();
+        for run in &all {
+            doubted.note(run);
+        }
+        let group = |runs: Vec<&RunReport>| CauseGroup {
+            cause: root_cause(runs[0]),
+            fix: runs[0].finding_behind_end().and_then(|finding| finding.fix.clone()),
             runs: runs.iter().map(|run| run.id.clone()).collect(),
             tasks: runs.iter().map(|run| run.task.clone()).collect(),
         };
-        let mut backlog: Vec<_> = grouped(with(Some(false)), root_cause).into_iter().map(group).collect();
-        backlog.sort_by_key(|group| Reverse(group.runs.len()));
+        let mut backlog: Vec<_> = grouped(with(Some(false)), root_cause_key).into_values().map(group).collect();
+        backlog.sort_by_key(|group| (Reverse(group.runs.len()), group.cause.clone()));
         let totals = |(task, runs): (String, Vec<&RunReport>)| TaskTotals {
             task,
             runs: runs.len(),
@@ -151,7 +176,11 @@ impl PeriodReport {
         Ok(Self {
             since,
             until: Timestamp::now(),
-            decisions: ledger.awaiting_a_person()?,
+            decisions: doubted
+                .add_to(super::decisions::open(ledger)?)
+                .into_iter()
+                .map(|decision| decision.incident)
+                .collect(),
             delivered: with(Some(true)).filter_map(ended).collect(),
             died: with(Some(false)).filter_map(ended).collect(),
             other: with(None).filter_map(ended).collect(),
@@ -159,6 +188,10 @@ impl PeriodReport {
             backlog,
             swept: all.iter().filter_map(swept).collect(),
             tasks,
+            hints: HintCounts {
+                given: runs.clone().map(|run| run.hints.given).sum(),
+                followed_by_evidence: runs.clone().map(|run| run.hints.followed_by_evidence).sum(),
+            },
             costs: super::costs(runs),
         })
     }

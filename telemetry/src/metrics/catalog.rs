@@ -66,11 +66,13 @@ pub const ERRORS: Metric = counter("errors_total", "Things that went wrong insid
 pub const INCIDENTS: Metric = counter("incidents_total", "Incidents opened.").by(&["kind"], IncidentKind::VARIANTS);
 pub const SWEPT: Metric = counter("sweep_signals_total", "Signals sent to end processes.");
 pub const TOKENS: Metric = counter("tokens_total", "Tokens used.").by(&["type"], &["uncached", "cached", "output"]);
-pub const UNMETERED: Metric =
-    counter("unmetered_calls_total", "Calls through a gateway whose usage could not be read.");
+pub const UNMETERED: Metric = counter("unmetered_calls_total", "Model calls whose usage could not be read.");
+pub const COMPACTIONS: Metric = counter("compactions_total", "Times that an agent's context was compacted.");
 pub const UNPRICED: Metric = counter("unpriced_tokens_total", "Tokens of models that have no price.");
 pub const COST: Metric =
     counter("cost_total", "Cost of the calls that have a price.").by(&["currency", "billing"], &[]);
+
+pub const MODEL_COST: Metric = counter("model_cost_total", "The same cost, by model.").by(&["model", "currency"], &[]);
 
 pub const RUNS_LIVE: Metric = gauge("runs_live", "Runs that have not ended.").by(&["state"], State::VARIANTS);
 pub const MEMORY: Metric = gauge("memory_bytes", "Resident and swapped memory of live runs.");
@@ -80,10 +82,12 @@ pub const TOKENS_SINCE_EVIDENCE: Metric =
     gauge("tokens_since_evidence", "Uncached input plus output that live runs used since their last evidence.");
 pub const COST_SINCE_EVIDENCE: Metric =
     gauge("cost_since_evidence", "What live runs spent since their last evidence.").by(&["currency"], &[]);
+pub const QUEUE_WAIT: Metric = gauge("queue_wait_seconds", "How long the longest-waiting queued run has waited.");
+pub const CONTEXT: Metric = gauge("context_used_ratio", "Used share of the fullest context window of a live agent.");
 pub const QUOTA: Metric = gauge("quota_used_ratio", "Used share of a plan, as live runs read it.").by(&["window"], &[]);
 
 /// The metrics that have the `agent` and `label` labels.
-pub const BY_GROUP: [Metric; 22] = [
+pub const BY_GROUP: [Metric; 26] = [
     STEP_SECONDS,
     CALL_SECONDS,
     ATTEMPT_SECONDS,
@@ -106,7 +110,16 @@ pub const BY_GROUP: [Metric; 22] = [
     TOKENS_SINCE_EVIDENCE,
     COST_SINCE_EVIDENCE,
     QUOTA,
+    COMPACTIONS,
+    CONTEXT,
+    MODEL_COST,
+    QUEUE_WAIT,
 ];
+
+pub const RUN_INFO: Metric = gauge("run_info", "1 for each live run.")
+    .by(&["host", "run", "task", "agent", "label", "state", "url", "trace_id"], &[]);
+pub const INCIDENT_INFO: Metric = gauge("incident_info", "1 for each incident that waits for a person.")
+    .by(&["host", "incident", "kind", "run", "task", "agent", "label", "url"], &[]);
 
 pub const SLO_RUNS: Metric = counter("slo_runs_total", "Runs that count toward an objective.").by(&["slo"], &[]);
 pub const SLO_BAD: Metric = counter("slo_bad_runs_total", "Runs that count against an objective.").by(&["slo"], &[]);
@@ -119,6 +132,12 @@ pub const SLO_LEFT: Metric =
 pub const SLO_SPENT: Metric = gauge("slo_budget_spent", "1 while the error budget is spent.").by(&["slo"], &[]);
 
 pub const BREAKERS: Metric = gauge("breakers_open", "Circuit breakers that are open or half-open.").by(&["scope"], &[]);
+pub const PLACES_USED: Metric =
+    gauge("places_used", "Runs that hold one of the places of admission.runs on this host.");
+pub const PLACES_LIMIT: Metric = gauge("places_limit", "The admission.runs in force.");
+pub const BUDGET_USED: Metric = gauge("budget_used_ratio", "Used share of the fullest budget.").by(&["scope"], &[]);
+pub const DISK_USED: Metric = gauge("state_disk_used_ratio", "Used share of the state disk's space or inodes.");
+pub const CLUSTER_UP: Metric = gauge("cluster_up", "0 while Valkey cannot be used.");
 pub const UNDELIVERED: Metric = gauge("messages_undelivered", "Messages in the outbox.").by(&["state"], &[]);
 
 pub const DAEMON_STARTED: Metric = gauge("daemon_start_time_seconds", "When the daemon started.");

@@ -5,6 +5,6 @@ mod snapshot;
 mod text;
 mod totals;
 
-pub use snapshot::Snapshot;
+pub use snapshot::{Origin, Snapshot, Waiting};
 pub(crate) use snapshot::{Series, buckets};
 pub use totals::{Group, Groups, Totals};

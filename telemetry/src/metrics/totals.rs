@@ -2,6 +2,7 @@
 
 use super::catalog::{self, Kind, Metric};
 use jiff::Timestamp;
+use loopwarden_model::text::excerpt;
 use loopwarden_model::{
     Action, AgentId, AgentKind, Answer, Entry, IncidentKind, ModelCall, Observation, Record, RunReport,
 };
@@ -10,6 +11,8 @@ use std::collections::BTreeMap;
 
 /// How many pairs of agent and label get their own series. Later labels are counted as `other`.
 const MAX_GROUPS: usize = 50;
+/// And how many models within one of them.
+const MAX_MODELS: usize = 12;
 
 pub type Group = (AgentKind, String);
 
@@ -48,19 +51,23 @@ impl Totals {
 
     fn add_call(&mut self, call: &ModelCall) {
         let tokens = call.tokens;
-        self.add(&catalog::CALLS, &[], 1.0);
+        self.add_count(&catalog::CALLS, &[], call.count());
         if let Some(taken) = call.duration {
             self.add(&catalog::CALL_SECONDS, &[], taken.as_secs_f64());
         }
         self.add_count(&catalog::TOKENS, &["uncached"], tokens.uncached());
         self.add_count(&catalog::TOKENS, &["cached"], tokens.cached_tokens);
         self.add_count(&catalog::TOKENS, &["output"], tokens.output_tokens);
-        match &call.cost {
-            Some(cost) => {
-                let billing = if cost.notional { "notional" } else { "metered" };
-                self.add(&catalog::COST, &[&cost.currency, billing], cost.amount);
-            }
-            None => self.add_count(&catalog::UNPRICED, &[], tokens.input_tokens.saturating_add(tokens.output_tokens)),
+        if let Some(cost) = &call.cost {
+            let billing = if cost.notional { "notional" } else { "metered" };
+            self.add(&catalog::COST, &[&cost.currency, if cost.assumed { "assumed" } else { billing }], cost.amount);
+            let model = excerpt(call.model.as_deref().unwrap_or("unnamed"), 60);
+            let known = self.0.get(catalog::MODEL_COST.name).map_or(&[][..], Vec::as_slice);
+            let has_room = known.len() < MAX_MODELS || known.iter().any(|(values, _)| values[0] == model);
+            self.add(&catalog::MODEL_COST, &[if has_room { &model } else { "other" }, &cost.currency], cost.amount);
+        }
+        if call.cost.as_ref().is_none_or(|cost| cost.assumed) {
+            self.add_count(&catalog::UNPRICED, &[], tokens.input_tokens.saturating_add(tokens.output_tokens));
         }
     }
 }
@@ -109,6 +116,11 @@ impl Groups {
             Entry::Observed(Observation::ApiFailed { agent, .. }) => {
                 self.of_agent(run, agent)?.add(&catalog::ERRORS, &["model"], 1.0);
             }
+            Entry::Observed(Observation::ContextCompacted { agent, is_counted }) => {
+                let totals = self.of_agent(run, agent)?;
+                totals.add(&catalog::COMPACTIONS, &[], 1.0);
+                totals.add_count(&catalog::UNMETERED, &[], (!is_counted).into());
+            }
             Entry::Observed(Observation::CallUnmetered { .. }) => {
                 self.of(run.agent, &run.label).add(&catalog::UNMETERED, &[], 1.0);
             }
@@ -132,7 +144,7 @@ impl Groups {
             Entry::Closed(verdict) => {
                 let totals = self.of(run.agent, &run.label);
                 totals.add(&catalog::RUNS_ENDED, &[&verdict.outcome.to_string()], 1.0);
-                if verdict.outcome.is_success() {
+                if verdict.outcome.is_success() && run.doubts.is_empty() {
                     totals.add(&catalog::DELIVERY_SECONDS, &[], since(run.started_at));
                 }
             }

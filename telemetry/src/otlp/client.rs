@@ -4,6 +4,7 @@ use super::attributes::pair;
 use super::target::{Endpoint, Protocol, Signal, Target};
 use crate::web;
 use anyhow::{Context, Result};
+use loopwarden_model::text::excerpt;
 use opentelemetry_proto::tonic::collector::logs::v1::{self as logs, logs_service_client::LogsServiceClient};
 use opentelemetry_proto::tonic::collector::metrics::v1::{
     self as metrics, metrics_service_client::MetricsServiceClient,
@@ -17,8 +18,13 @@ use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span};
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap};
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 use tonic::Code;
 use tonic::transport::{self, Channel, ClientTlsConfig};
+use tonic_types::StatusExt;
+
+const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(10);
+const LONGEST_ANSWER: usize = 64 << 10;
 
 #[derive(Clone)]
 pub enum Payload {
@@ -37,16 +43,40 @@ impl Payload {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct ExportError {
     pub reason: String,
     /// The collector will never accept this request, so it is not retried.
     pub is_final: bool,
+    /// The collector has taken the request, and dropped a part of it.
+    pub is_partial: bool,
+    pub retry_after: Option<Duration>,
+}
+
+impl ExportError {
+    fn transient(reason: String) -> Self {
+        Self { reason, ..Self::default() }
+    }
+}
+
+/// A `partial_success` that rejects nothing is only advice.
+fn check_rejected(rejected: Option<(i64, String)>) -> Result<(), ExportError> {
+    let Some((count, why)) = rejected.filter(|(count, _)| *count > 0) else { return Ok(()) };
+    let reason = format!("the collector rejected {count} of them: {}", excerpt(&why, 200));
+    Err(ExportError { reason, is_final: true, is_partial: true, retry_after: None })
+}
+
+/// The JSON form may give its count as a number or as a string.
+fn rejected_in_json(body: &[u8]) -> Option<(i64, String)> {
+    let partial = serde_json::from_slice::<serde_json::Value>(body).ok()?.get_mut("partialSuccess")?.take();
+    let (_, count) = partial.as_object()?.iter().find(|(key, _)| key.starts_with("rejected"))?;
+    let count = count.as_i64().or_else(|| count.as_str()?.parse().ok())?;
+    Some((count, partial["errorMessage"].as_str().unwrap_or_default().to_owned()))
 }
 
 impl From<anyhow::Error> for ExportError {
     fn from(error: anyhow::Error) -> Self {
-        Self { reason: format!("{error:#}"), is_final: true }
+        Self { reason: format!("{error:#}"), is_final: true, ..Self::default() }
     }
 }
 
@@ -87,9 +117,14 @@ impl Client {
         let scope = Some(InstrumentationScope { name, version, ..Default::default() });
         // The three generated clients share no trait.
         macro_rules! deliver {
-            ($grpc:ident, $request:expr) => {
-                match (transport, $request) {
-                    (Transport::Http(client), request) => self.post(&client, &request).await,
+            ($grpc:ident, $request:expr, $response:ty, $count:ident) => {{
+                let rejected =
+                    |response: $response| response.partial_success.map(|part| (part.$count, part.error_message));
+                check_rejected(match (transport, $request) {
+                    (Transport::Http(client), request) => {
+                        let body = self.post(&client, &request).await?;
+                        rejected_in_json(&body).or_else(|| rejected(prost::Message::decode(&body[..]).ok()?))
+                    }
                     (Transport::Grpc(channel), request) => {
                         let mut client = $grpc::new(channel);
                         if self.endpoint.gzip {
@@ -97,31 +132,46 @@ impl Client {
                         }
                         let metadata = tonic::metadata::MetadataMap::from_headers(self.headers()?);
                         let request = tonic::Request::from_parts(metadata, tonic::Extensions::new(), request);
-                        client.export(request).await.map(drop).map_err(|status| grpc_error(&status))
+                        rejected(client.export(request).await.map_err(|status| grpc_error(&status))?.into_inner())
                     }
-                }
-            };
+                })
+            }};
         }
         let sent = async {
             match payload {
                 Payload::Spans(spans) => {
                     let scope_spans = vec![ScopeSpans { scope, spans, schema_url: schema_url() }];
                     let resource_spans = vec![ResourceSpans { resource, scope_spans, schema_url: schema_url() }];
-                    deliver!(TraceServiceClient, trace::ExportTraceServiceRequest { resource_spans })
+                    deliver!(
+                        TraceServiceClient,
+                        trace::ExportTraceServiceRequest { resource_spans },
+                        trace::ExportTraceServiceResponse,
+                        rejected_spans
+                    )
                 }
                 Payload::Metrics(metrics) => {
                     let scope_metrics = vec![ScopeMetrics { scope, metrics, schema_url: schema_url() }];
                     let resource_metrics = vec![ResourceMetrics { resource, scope_metrics, schema_url: schema_url() }];
-                    deliver!(MetricsServiceClient, metrics::ExportMetricsServiceRequest { resource_metrics })
+                    deliver!(
+                        MetricsServiceClient,
+                        metrics::ExportMetricsServiceRequest { resource_metrics },
+                        metrics::ExportMetricsServiceResponse,
+                        rejected_data_points
+                    )
                 }
                 Payload::Logs(log_records) => {
                     let scope_logs = vec![ScopeLogs { scope, log_records, schema_url: schema_url() }];
                     let resource_logs = vec![ResourceLogs { resource, scope_logs, schema_url: schema_url() }];
-                    deliver!(LogsServiceClient, logs::ExportLogsServiceRequest { resource_logs })
+                    deliver!(
+                        LogsServiceClient,
+                        logs::ExportLogsServiceRequest { resource_logs },
+                        logs::ExportLogsServiceResponse,
+                        rejected_log_records
+                    )
                 }
             }
         };
-        let late = |_| ExportError { reason: "no answer in time".to_owned(), is_final: false };
+        let late = |_| ExportError::transient("no answer in time".to_owned());
         tokio::time::timeout(self.endpoint.timeout, sent).await.map_err(late)?
     }
 
@@ -150,13 +200,24 @@ impl Client {
         &self,
         client: &reqwest::Client,
         request: &(impl prost::Message + serde::Serialize),
-    ) -> Result<(), ExportError> {
+    ) -> Result<Vec<u8>, ExportError> {
         let (headers, body) = self.encode(request)?;
         let sent = client.post(&self.endpoint.url).headers(headers).body(body).send().await;
-        let status = sent.map_err(|error| ExportError { reason: web::explain(error), is_final: false })?.status();
-        let is_final = !matches!(status.as_u16(), 408 | 429 | 502..=504);
-        let reason = format!("the collector answered {status}");
-        if status.is_success() { Ok(()) } else { Err(ExportError { reason, is_final }) }
+        let mut answer = sent.map_err(|error| ExportError::transient(web::explain(error)))?;
+        let status = answer.status();
+        if status.is_success() {
+            let mut body = Vec::new();
+            while let Some(chunk) = answer.chunk().await.ok().flatten().filter(|_| body.len() < LONGEST_ANSWER) {
+                body.extend(chunk);
+            }
+            return Ok(body);
+        }
+        Err(ExportError {
+            reason: format!("the collector answered {status}"),
+            is_final: !matches!(status.as_u16(), 408 | 429 | 502..=504),
+            is_partial: false,
+            retry_after: web::retry_after(answer.headers()).map(|wait| wait.min(LONGEST_RETRY_AFTER)),
+        })
     }
 }
 
@@ -166,7 +227,13 @@ fn grpc_error(status: &tonic::Status) -> ExportError {
         status.code(),
         Aborted | Cancelled | DataLoss | DeadlineExceeded | OutOfRange | ResourceExhausted | Unavailable | Unknown
     );
-    ExportError { reason: status.code().description().to_lowercase(), is_final: !is_transient }
+    let retry_after = status.get_details_retry_info().and_then(|info| Some(info.retry_delay?.min(LONGEST_RETRY_AFTER)));
+    ExportError {
+        reason: status.code().description().to_lowercase(),
+        is_final: !is_transient,
+        is_partial: false,
+        retry_after,
+    }
 }
 
 fn connect(endpoint: &Endpoint) -> Result<Transport> {
@@ -185,7 +252,7 @@ fn connect(endpoint: &Endpoint) -> Result<Transport> {
         return Ok(Transport::Http(client.build()?));
     }
     web::install_crypto_provider();
-    let mut channel = Channel::from_shared(endpoint.url.clone())?;
+    let mut channel = Channel::from_shared(endpoint.url.clone())?.user_agent(web::USER_AGENT)?;
     if endpoint.url.starts_with("https") {
         let tls = ClientTlsConfig::new();
         let mut tls = match roots {

@@ -33,9 +33,9 @@ impl SentSeries {
     fn metric(&mut self, metric: &Metric, all: &[Series], now: Timestamp) -> wire::Metric {
         let mut samples = Vec::new();
         for series in all {
-            let key = xxhash_rust::xxh3::xxh3_64(format!("{}{:?}", metric.name, series.labels).as_bytes());
-            let start =
-                *self.0.entry(key).or_insert(Start { at: now - SignedDuration::from_secs(1), has_arrived: false });
+            let new = Start { at: now - SignedDuration::from_secs(1), has_arrived: false };
+            // Gauges need no baseline, and those of single runs would fill the map.
+            let start = if metric.kind == Kind::Gauge { new } else { *self.0.entry(series.key(metric)).or_insert(new) };
             let zero = (metric.kind != Kind::Gauge && !start.has_arrived).then(|| (start.at, metric.zero()));
             for (at, cells) in zero.into_iter().chain([(now, series.cells.clone())]) {
                 let attributes = series.labels.iter().filter_map(|(name, value)| pair(*name, value.as_str())).collect();

@@ -1,11 +1,13 @@
-//! Turns a journal into spans and log lines. A span is sent only once it has ended, so the spans of a run's start,
-//! steps and calls arrive before the run's own span, and show that the run exists.
+//! Turns a journal into spans and log lines. A span is sent only once it has ended, so the spans that are parents mark
+//! only the start of the run or of an attempt.
 
 use super::attributes::{self, any, nanoseconds, pair, pairs};
 use crate::notice::Notice;
 use crate::trace_context::{self, SpanKey, span_id};
 use jiff::Timestamp;
-use loopwarden_model::{AgentId, Cost, Ending, Entry, Observation, Opening, Record, RunReport, Verdict};
+use loopwarden_model::{
+    Action, AgentId, Cost, Ending, Entry, Incident, Observation, Opening, Record, RunReport, Verdict,
+};
 use opentelemetry::trace::SpanContext;
 use opentelemetry_proto::tonic::logs::v1::{LogRecord, SeverityNumber};
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
@@ -69,7 +71,28 @@ impl SpanBuilder {
             _ if !self.launcher.is_sampled() => [None, None],
             Entry::Opened(opening) => {
                 let named = (format!("start {}", opening.agent), Value::Null);
-                [Some(PendingSpan::new(SpanKey::Record(record.seq), record.at, named)), None]
+                [Some(PendingSpan::new(SpanKey::Run, record.at, named)), None]
+            }
+            Entry::Observed(Observation::AttemptStarted { .. }) => {
+                let number = self.report.attempts + 1;
+                let named = (format!("attempt {number}"), json!({ "loopwarden.attempt": number }));
+                [Some(PendingSpan::new(SpanKey::Attempt(number), record.at, named)), None]
+            }
+            Entry::Decided(
+                Action::OpenIncident(Incident { id, kind, tier, summary, .. })
+                | Action::MoveIncident { id, kind, tier, summary, .. },
+            ) => {
+                let facts = json!({ "loopwarden.incident": id, "loopwarden.kind": kind, "loopwarden.tier": tier });
+                let span =
+                    PendingSpan::new(SpanKey::Record(record.seq), record.at, (format!("incident {kind}"), facts));
+                [
+                    Some(PendingSpan {
+                        content: json!({ "loopwarden.summary": summary }),
+                        error: Some(kind.to_string()),
+                        ..span
+                    }),
+                    None,
+                ]
             }
             Entry::Observed(Observation::AttemptEnded { ending }) => [self.attempt(Some(ending)), None],
             Entry::Observed(observation) => [self.step_or_call(observation, record), None],
@@ -88,7 +111,7 @@ impl SpanBuilder {
             "loopwarden.usage.input_tokens": usage.map(|usage| usage.tokens.input_tokens),
             "loopwarden.usage.output_tokens": usage.map(|usage| usage.tokens.output_tokens),
         });
-        let mut span = PendingSpan::new(SpanKey::Run, run.started_at, (format!("run {}", run.agent), facts));
+        let mut span = PendingSpan::new(SpanKey::WholeRun, run.started_at, (format!("run {}", run.agent), facts));
         span.facts.push(cost_attributes(usage.and_then(|usage| usage.cost.as_ref())));
         span.content =
             json!({ "loopwarden.command": run.command.join(" "), "loopwarden.summary": verdict.cause.summary });
@@ -99,7 +122,7 @@ impl SpanBuilder {
     /// `ending` is `None` if the attempt's end was not observed.
     fn attempt(&self, ending: Option<&Ending>) -> Option<PendingSpan> {
         let run = &self.report;
-        let key = SpanKey::Attempt(run.attempts);
+        let key = SpanKey::WholeAttempt(run.attempts);
         let mut span = PendingSpan::new(key, run.attempt_started_at?, attributes::invocation(run.agent));
         span.facts.push(json!({ "loopwarden.attempt": run.attempts }));
         span.content = json!({ "loopwarden.prompt": run.agents.iter().rev().find_map(|agent| agent.prompt.as_ref()) });
@@ -146,7 +169,8 @@ impl SpanBuilder {
             SpanKey::Run if self.starts_trace => Vec::new(),
             SpanKey::Run => self.launcher.span_id().to_bytes().into(),
             SpanKey::Record(_) if self.report.attempts > 0 => self.id(SpanKey::Attempt(self.report.attempts)),
-            SpanKey::Record(_) | SpanKey::Attempt(_) => self.id(SpanKey::Run),
+            SpanKey::WholeAttempt(number) => self.id(SpanKey::Attempt(number)),
+            SpanKey::Record(_) | SpanKey::Attempt(_) | SpanKey::WholeRun => self.id(SpanKey::Run),
         };
         let facts = span.facts.into_iter().chain([self.identity(), json!({ "error.type": span.error })]);
         Span {

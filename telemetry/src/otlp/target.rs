@@ -73,6 +73,12 @@ impl Target {
         Ok(Some(Self { endpoints, resource, metrics_every, with_content: settings.content }))
     }
 
+    #[must_use]
+    pub fn without_metrics(mut self) -> Self {
+        self.endpoints.remove(&Signal::Metrics);
+        self
+    }
+
     /// Equal for equal settings.
     pub fn digest(&self) -> String {
         format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(self).unwrap_or_default()))

@@ -4,7 +4,8 @@ use super::keeper::{Pending, World};
 use crate::engine::escalation_tests::{agent, at_the_limit, doing, used};
 use crate::engine::phase::{FollowUp, Phase};
 use loopwarden_model::{
-    Activity, Answer, Ending, Health, Mode, Novelty, Observation, Quota, Role, SensitiveText, Signal, Step,
+    Activity, AgentRequest, Answer, Ending, ForbiddenCommand, Health, Mode, Novelty, Observation, ProposedCall, Quota,
+    Role, SensitiveText, Signal, Step,
 };
 
 pub const SECRET: &str = "hunter2";
@@ -22,6 +23,9 @@ pub enum Input {
     Death,
     SharedBudget,
     Breach,
+    /// A hook announces a call that is forbidden, or that needs approval.
+    Call,
+    ApproveCall,
     /// The agent does something, if there is one.
     Work,
 }
@@ -50,8 +54,8 @@ impl World {
                 let name = self.random.choice(["SIGTERM", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"]).unwrap();
                 self.signal(&Signal(name.into()));
             }
-            Input::Stop => self.command(Observation::StopRequested { by: None }),
-            Input::Pause => self.command(Observation::PauseRequested { by: None }),
+            Input::Stop => self.command(Observation::StopRequested { by: None, person: None }),
+            Input::Pause => self.command(Observation::PauseRequested { by: None, person: None }),
             Input::Resume => self.command(Observation::ResumeRequested),
             Input::Reply => self.command(answer(Answer::Reply(text()))),
             Input::Approve => self.command(answer(Answer::Approve)),
@@ -66,6 +70,11 @@ impl World {
             Input::Breach => {
                 self.truth.has_stray_file = true;
                 self.after_delay(Pending::ScopeReading);
+            }
+            Input::Call => self.propose_call(),
+            Input::ApproveCall => {
+                let request = self.truth.open_calls.first().copied().unwrap_or_default();
+                self.command(Observation::RequestAnswered { request, answer: Answer::Approve, by: String::new() });
             }
             Input::Work if self.is_agent_live && !self.is_frozen => self.work(),
             Input::Work => {}
@@ -88,6 +97,22 @@ impl World {
                 self.after_delay(Pending::Exit(ending.clone()));
             }
         }
+    }
+
+    /// A hook's event may be read after its agent has been frozen or has ended.
+    fn propose_call(&mut self) {
+        let has_hooks =
+            self.mode == Mode::Enforce && self.engine.policy.has_call_rules() && !self.has_lost_a_supervisor;
+        if !has_hooks || self.truth.attempts == 0 || self.truth.is_closed {
+            return;
+        }
+        let mut call = ProposedCall { id: self.journal.len() as u64, ..ProposedCall::default() };
+        if self.random.bool() {
+            call.forbidden.push(ForbiddenCommand { command: format!("push {}", call.id), destruction: None });
+        } else {
+            call.needs_approval = Some(AgentRequest { id: call.id, ..AgentRequest::default() });
+        }
+        self.observe(Observation::CallProposed(call));
     }
 
     fn kill_a_supervisor(&mut self) {
@@ -141,6 +166,10 @@ impl World {
                 let signal = Signal(self.random.choice(["SIGTTIN", "SIGTSTP"]).unwrap().into());
                 self.observe(Observation::AgentSuspended { signal, is_attended: !self.is_detached });
                 self.after_delay(Pending::Continue);
+            }
+            16 if !self.is_interactive && self.random.u8(..4) == 0 => {
+                self.observe(Observation::OwnLimitReached { limit: String::new() });
+                self.exit(Ending::Code(1));
             }
             _ => {
                 let step =

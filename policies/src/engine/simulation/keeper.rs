@@ -2,18 +2,20 @@
 
 use super::promises::Truth;
 use crate::engine::escalation_tests::{agent, changed, checked, started};
+use crate::engine::phase::{FollowUp, Phase};
 use crate::engine::{Engine, replay};
 use crate::{Policy, Request, load};
 use loopwarden_model::{
     Action, AgentKind, AttemptReview, Cancellable, Cause, CauseKind, ChangedFile, Ending, Entry, HostReading,
-    Mediation, Mode, Observation, Record, RunId, Signal, StoredPath,
+    Mediation, Mode, Observation, Record, RunId, Signal, StoredPath, Verification, Weakening, WeakeningKind,
 };
 use std::collections::VecDeque;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 13] = [
     "verify=[{command='check'}]",
+    "doubts.action=escalate",
     "restart.retries=2",
     "quota.park=true",
     "quota.park_at=90%",
@@ -31,7 +33,8 @@ const KEYS: [&str; 12] = [
 static POLICIES: LazyLock<Vec<Policy>> = LazyLock::new(|| {
     let mut random = fastrand::Rng::with_seed(0);
     let policy = |_| {
-        let keys = KEYS.into_iter().filter(|_| random.u8(..5) < 3).chain(["stall.steps=3"]);
+        let at_start = (random.u8(..8) == 0).then_some("verify=[{command='check',at_start=true}]");
+        let keys = KEYS.into_iter().filter(|_| random.u8(..5) < 3).chain(["stall.steps=3"]).chain(at_start);
         let sets: Vec<_> = keys.map(str::to_owned).collect();
         load(&Request { sets: &sets, ..Request::default() }).unwrap().policy
     };
@@ -48,6 +51,8 @@ pub enum Pending {
     Settle,
     /// With the version of the files at its start.
     Verification(u32),
+    StartCheck,
+    Review,
     Mediation,
     Look,
     ScopeReading,
@@ -136,8 +141,8 @@ impl World {
     pub fn pass_some_time(&mut self) {
         let until = self.now + self.delay() * if self.random.u8(..60) == 0 { 100 } else { 1 };
         while self.take_next_event(until) {
-            // Short phases get their share of inputs too.
-            if self.random.u8(..3) == 0 {
+            // Short phases get their share of inputs too, and so does the mediator's, which few runs reach.
+            if self.random.u8(..3) == 0 || matches!(self.engine.phase, Phase::FollowUp(_, FollowUp::Mediating)) {
                 return;
             }
         }
@@ -189,10 +194,12 @@ impl World {
                 Action::Send { .. } => self.after_delay(Pending::Typing),
                 Action::Settle { .. } => self.begin_settling(),
                 Action::Verify => self.after_delay(Pending::Verification(self.truth.version)),
+                Action::VerifyStart => self.after_delay(Pending::StartCheck),
+                Action::ReviewWork => self.after_delay(Pending::Review),
                 Action::AskMediator { .. } => self.after_delay(Pending::Mediation),
                 Action::Cancel { work } => self.pending.retain(|(_, pending)| match work {
                     Cancellable::Admission => *pending != Pending::Admission,
-                    Cancellable::Verification => !matches!(pending, Pending::Verification(_)),
+                    Cancellable::Verification => !matches!(pending, Pending::Verification(_) | Pending::StartCheck),
                     Cancellable::Mediation => *pending != Pending::Mediation,
                 }),
                 Action::Close => self.after_delay(Pending::Close),
@@ -203,6 +210,7 @@ impl World {
                 }
                 Action::Thaw => self.thaw(),
                 Action::Look => self.after_delay(Pending::Look),
+                Action::SetDoubts { doubts } => self.truth.has_doubts = !doubts.is_empty(),
                 Action::SetStatus { .. }
                 | Action::OpenIncident(_)
                 | Action::ResolveIncident { .. }
@@ -212,6 +220,11 @@ impl World {
                 | Action::StopProcess { .. }
                 | Action::StopTool { .. }
                 | Action::SetHealth { .. }
+                | Action::AllowCall { .. }
+                | Action::RefuseCall { .. }
+                | Action::HoldCall { .. }
+                | Action::GiveHint { .. }
+                | Action::CreditHint
                 | Action::Withhold { .. } => {}
             }
         }
@@ -258,6 +271,7 @@ impl World {
                 self.exit(Ending::Signal(Signal::TERM));
                 self.read_files();
                 self.read_scope();
+                self.review_work();
                 self.observe(Observation::AttemptSettled(AttemptReview {
                     is_resumable: goes_well,
                     ..AttemptReview::default()
@@ -268,6 +282,11 @@ impl World {
                 self.truth.verified_version = has_passed.then_some(version);
                 self.observe(checked(has_passed));
             }
+            Pending::StartCheck => {
+                let results = vec![Verification { passed: self.random.bool(), ..Verification::default() }];
+                self.observe(Observation::StartVerified { results });
+            }
+            Pending::Review => self.review_work(),
             Pending::Mediation => {
                 let retry = Mediation::Retry { advice: "try".into() };
                 let answers =
@@ -302,6 +321,12 @@ impl World {
             is_detached: false,
             is_interactive,
         });
+    }
+
+    fn review_work(&mut self) {
+        let weakening = Weakening { kind: WeakeningKind::Deleted, path: StoredPath::default(), test: None };
+        let weakened = Vec::from_iter((self.random.u8(..4) == 0).then_some(weakening));
+        self.observe(Observation::WorkReviewed { has_changes: Some(self.truth.version > 0), weakened });
     }
 
     fn read_files(&mut self) {

@@ -2,8 +2,8 @@
 
 use super::inputs::SECRET;
 use super::keeper::{Pending, World};
-use crate::Autonomy;
-use loopwarden_model::{Action, Answer, Ending, Entry, Mode, Observation, Outcome, Signal};
+use crate::{Autonomy, DoubtAction};
+use loopwarden_model::{Action, Answer, Ending, Entry, Mode, Observation, Outcome, RequestId, Signal};
 use std::time::Duration;
 
 /// With nobody answering, a run starts no more than its retries, its mediator's rounds and one start already granted.
@@ -18,12 +18,17 @@ pub struct Truth {
     /// The version that the last verification passed.
     pub verified_version: Option<u32>,
     pub has_stray_file: bool,
+    pub has_doubts: bool,
     pub is_closed: bool,
+    /// The calls that wait for a decision, and the last that a person approved.
+    pub open_calls: Vec<RequestId>,
+    approved_call: Option<RequestId>,
     has_unapproved_breach: bool,
     has_approval: bool,
     /// Something has ended the run for good.
     must_end: bool,
     was_sent_term: bool,
+    was_signalled: bool,
     is_paused: bool,
     tokens: u64,
     retries: u32,
@@ -41,11 +46,16 @@ impl World {
         let is_settling = self.has_pending(|pending| *pending == Pending::Settle);
         let (truth, is_enforcing) = (&mut self.truth, self.mode == Mode::Enforce);
         if let Observation::SignalReceived { signal, .. } = observation {
+            truth.was_signalled = true;
             truth.was_sent_term |= *signal == Signal::TERM;
             truth.must_end |= signal.asks_to_end() && !self.is_agent_live;
         } else if let Observation::TokensUsed { call, .. } = observation {
             truth.tokens += call.tokens.spent();
             truth.must_end |= is_enforcing && self.engine.policy.budget.of_run().is_set() && truth.tokens >= 5000;
+        } else if let Observation::CallProposed(call) = observation {
+            truth.open_calls.push(call.id);
+        } else if let Observation::RequestAnswered { request, .. } = observation {
+            truth.approved_call = Some(*request);
         } else if let Observation::Answered { answer, .. } = observation {
             truth.must_end |= *answer == Answer::Reject;
             truth.has_approval |= *answer == Answer::Approve;
@@ -86,6 +96,17 @@ impl World {
         if let Action::StartAttempt { message: text, .. } | Action::Send { text, .. } = action {
             self.require(!text.original().contains("[redacted]"), "the agent is given redacted text");
         }
+        if let Action::AllowCall { call, .. } | Action::RefuseCall { call, .. } = action {
+            let is_refused = matches!(action, Action::RefuseCall { .. });
+            self.require(is_refused || self.truth.approved_call == Some(*call), "a call runs unapproved");
+            self.require(self.truth.open_calls.contains(call), "a call is decided twice");
+            self.truth.open_calls.retain(|open| open != call);
+        }
+        let is_sweep = matches!(action, Action::Settle { .. } | Action::Close);
+        self.require(
+            !is_sweep || self.truth.open_calls.is_empty(),
+            "a held call is left to a hook that is being ended",
+        );
         self.truth.retries += u32::from(matches!(action, Action::StartAttempt { is_retry: true, .. }));
         if *action == Action::Close {
             self.truth.is_closed = true;
@@ -106,6 +127,12 @@ impl World {
         if verdict.outcome.is_success() || verdict.exit == Ending::Code(0) {
             self.require(!policy.limits_paths() || !truth.has_unapproved_breach, "a good outcome in spite of a breach");
             self.require(policy.scope.autonomy != Autonomy::Draft || truth.has_approval, "a draft passes unapproved");
+            let must_escalate =
+                policy.doubts.action == DoubtAction::Escalate && !self.is_interactive && !truth.must_end;
+            self.require(
+                !must_escalate || !truth.has_doubts || truth.has_approval || truth.was_signalled,
+                "a doubt passes unapproved",
+            );
         }
     }
 
@@ -120,7 +147,7 @@ impl World {
         if self.has_exited || self.truth.must_end {
             // Nothing more may be needed.
         } else if way == 0 {
-            self.command(Observation::StopRequested { by: None });
+            self.command(Observation::StopRequested { by: None, person: None });
         } else if way == 1 {
             self.signal(&Signal::TERM);
             self.exit(Ending::Code(0));

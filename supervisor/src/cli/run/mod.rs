@@ -1,14 +1,18 @@
 //! `run`: its options, and what they make of the policy and the command.
 
+mod common_settings;
 mod prepare;
+mod requirements;
 
+pub use common_settings::amount;
 pub use prepare::{live_parent, prepare};
+pub use requirements::bind;
 
 use super::policy_options::PolicyOptions;
 use super::shim;
-use crate::answers::RestartRequest;
 use crate::keeper;
 use crate::os::stderr::print_message;
+use crate::restart::RestartRequest;
 use crate::store::home::Home;
 use crate::store::launch::Launch;
 use anyhow::{Context, Result, ensure};
@@ -36,6 +40,8 @@ pub struct Naming {
 #[derive(Args, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "flags")]
 pub struct Options {
+    #[command(flatten)]
+    common: common_settings::CommonSettings,
     #[command(flatten)]
     naming: Naming,
     #[command(flatten)]
@@ -99,7 +105,7 @@ impl Options {
         let choice = self.policy.clone().with("run.label", self.naming.label.clone());
         if let Some(again) = &self.again {
             let launch = Launch::read(&Home::locate()?, &again.run)?;
-            return Ok(Loaded::from_json(&launch.policy_name, &launch.policy)?);
+            return Ok(Loaded::from_json(&launch.policy_name, &launch.policy)?.with_sets(&again.sets)?);
         } else if self.is_part_of_a_run() {
             return choice.load_sets_alone();
         }
@@ -108,13 +114,18 @@ impl Options {
         let implied: Vec<_> = session.iter().flat_map(|_| ORCHESTRATED).map(str::to_owned).chain(label).collect();
         let loop_name = self.naming.task.as_deref().filter(|_| self.firing.is_some());
         let match_context = Some(match_context);
-        choice.load_reviewed(&Request { implied: &implied, match_context, loop_name, ..Request::default() })
+        self.common.add_to(choice.load_reviewed(&Request {
+            implied: &implied,
+            match_context,
+            loop_name,
+            ..Request::default()
+        })?)
     }
 
     fn mode(&self, has_parent: bool) -> Mode {
         if self.watch_only {
             Mode::WatchOnly
-        } else if has_parent && !self.detach && (self.shim || !self.policy.is_explicit()) {
+        } else if has_parent && !self.detach && (self.shim || !self.policy.is_explicit() && self.common.is_empty()) {
             Mode::Child
         } else {
             Mode::Enforce

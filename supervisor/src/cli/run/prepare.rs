@@ -1,6 +1,7 @@
 //! Settles a run's policy and identity, and opens its record.
 
 use super::Options;
+use super::requirements;
 use crate::keeper::io::relay;
 use crate::keeper::{self, Run};
 use crate::os::stderr::print_message;
@@ -23,6 +24,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+const NO_PROC: &str = "/proc is missing or shows another pid namespace, so no process can be proven ours";
+
 /// `watched` is a process that is running already, whose variables count in place of ours.
 pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let claimed = options.claim.as_deref().map(abandoned).transpose()?;
@@ -36,13 +39,17 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let session =
         orchestrator::session(&variable).filter(|_| parent.is_none() && !is_part_of_a_run && options.firing.is_none());
     let loaded = options.policy(MatchContext { directory: &directory, variable: &variable }, session.as_ref())?;
+    // A restart begins from the policy as it was asked for, and meets the requirements of its own day.
+    let asked_for = loaded.to_json();
+    let loaded = if is_part_of_a_run || watched.is_some() {
+        loaded
+    } else {
+        requirements::bind_and_tell(&loaded, home.as_ref().ok(), options.watch_only)?
+    };
     register_secrets(&loaded, &directory, home.as_ref().ok(), parent.as_ref(), &variable);
     separate_from_caller(&options)?;
     let artifacts = options.artifacts.as_deref().map(artifacts_folder).transpose()?;
-    ensure!(
-        processes::proc_is_ours(),
-        "/proc is missing or shows another pid namespace, so no process can be proven ours"
-    );
+    ensure!(processes::proc_is_ours(), NO_PROC);
     let id = options.job.clone().or(options.firing.clone()).unwrap_or_else(|| RunId::from_random(fastrand::u64(..)));
     let (mode, repository) = (options.mode(parent.is_some()), worktree::discover(&directory));
     let (arguments, wants_pty) = (options.arguments(mode, &loaded.policy), options.pty || options.detach);
@@ -57,10 +64,11 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     let (otlp, export) = chosen.unzip();
     let (traceparent, starts_trace) = trace();
     let own_label = Some(loaded.policy.run.label.0.clone()).filter(|label| *label != default_label());
-    let launch = Launch { command: arguments.clone(), policy_name: loaded.name.clone(), policy: loaded.to_json() };
+    let launch = Launch { command: arguments.clone(), policy_name: loaded.name.clone(), policy: asked_for };
     let opening = Opening {
         format: JOURNAL_FORMAT,
-        follows_failure: home.as_ref().is_ok_and(|home| home.failure_mark(&task).exists()),
+        follows_failure: options.again.as_ref().is_some_and(|again| again.follows_failure)
+            || home.as_ref().is_ok_and(|home| home.failure_mark(&task).exists()),
         task,
         label: own_label.or(around.map(|around| around.label)).unwrap_or_else(default_label),
         agent: agents::kind_of(arguments[0].as_ref()),
@@ -80,13 +88,10 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         start_order: None,
         mode,
         detached: options.detach,
-        direct_output: watched.map_or_else(
-            || relay::direct_output().filter(|_| !wants_pty),
-            |process| Some(process.descriptor(1).unwrap_or_default().display().to_string()),
-        ),
+        direct_output: direct_output(watched, wants_pty),
         follows: options.again.as_ref().map(|again| again.run.clone()),
         variants: loaded.variants.clone(),
-        policy: policy_secrets::redacted(&launch.policy),
+        policy: policy_secrets::redacted(&loaded.to_json()),
         policy_name: loaded.name,
     };
     home.iter().for_each(recovery::close_and_notify);
@@ -106,8 +111,7 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
     };
     if let Some(home) = recorder.home() {
         options.link_payload(home, &opening.id);
-        // Without it the run still works, and a later `retry` says what is missing.
-        let _ = launch.store(home, &opening);
+        store_for_restart(home, &launch, &opening);
     }
     Ok(Run {
         opening,
@@ -122,11 +126,24 @@ pub fn prepare(mut options: Options, watched: Option<&Entry>) -> Result<Run> {
         is_named,
         is_watched: watched.is_some(),
         is_helper: options.helper,
-        conversation: options.again.as_ref().and_then(|again| again.conversation.clone()),
+        conversation: keeper::Conversation::new(options.again.as_ref().and_then(|again| again.conversation.clone())),
         briefing: options.again.map(|again| again.message),
         otlp,
         connections: keeper::Connections::default(),
     })
+}
+
+fn direct_output(watched: Option<&Entry>, wants_pty: bool) -> Option<String> {
+    match watched {
+        Some(process) => Some(process.descriptor(1).unwrap_or_default().display().to_string()),
+        None => relay::direct_output().filter(|_| !wants_pty),
+    }
+}
+
+/// Without these files the run still works, and a later `retry` says what is missing.
+fn store_for_restart(home: &Home, launch: &Launch, opening: &Opening) {
+    let _ = launch.store(home, opening);
+    let _ = crate::restart::environment::store(home, &opening.id);
 }
 
 fn register_secrets(
@@ -161,7 +178,7 @@ fn separate_from_caller(options: &Options) -> Result<()> {
 fn abandoned(name: &str) -> Result<RunReport> {
     recovery::close_lost_runs();
     let run = Ledger::open()?.find(name)?;
-    crate::answers::ensure_abandoned(&run).map(|()| run)
+    crate::restart::ensure_abandoned(&run).map(|()| run)
 }
 
 /// The trace that the run belongs to, and whether the run starts it.
@@ -181,6 +198,8 @@ fn choose_export(policy: &Policy, home: Option<&Home>, delivers_itself: bool) ->
         .inspect_err(|error| print_message(format_args!("nothing is exported: {error:#}")))
         .ok()??;
     if delivers_itself {
+        // The scrape of `serve` counts this run already.
+        let target = if home.is_some_and(Home::is_scraped) { target.without_metrics() } else { target };
         return Some((target, Export::ByItself));
     }
     if let Some(home) = home {

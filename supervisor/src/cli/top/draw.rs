@@ -1,9 +1,11 @@
 //! Draws `top`. All text from an agent goes through `plain`, which escapes control characters.
 
 use super::{InputMode, Top};
+use crate::views::decisions::Decision;
 use crate::views::money;
-use crate::views::overview::{Overview, Row};
+use crate::views::overview::Overview;
 use crate::views::plain::{or_dash, span};
+use crate::views::row::Row;
 use loopwarden_model::text::{bytes, excerpt, printable};
 use loopwarden_model::{Outcome, State};
 use ratatui::Frame;
@@ -21,6 +23,9 @@ fn plain(text: &str) -> String {
 
 fn colour(row: &Row) -> Color {
     match (row.outcome, row.state) {
+        _ if row.in_doubt => Color::Magenta,
+        _ if row.failed => Color::Red,
+        _ if row.delivered => Color::Green,
         (Some(Outcome::Verified | Outcome::Done), _) => Color::Green,
         (Some(Outcome::HandedOver), _) | (None, State::NeedsHuman) => Color::Magenta,
         (Some(Outcome::Failed | Outcome::Lost), _) | (None, State::Stalled) => Color::Red,
@@ -46,21 +51,22 @@ fn headline(Overview { totals, incidents, runs, .. }: &Overview) -> Line<'static
         figure(stalled, "stalled", Color::Red),
         figure(totals.live, "live", Color::Cyan),
         format!("  {}   in 12 h:", bytes(totals.memory_bytes)).dim(),
-        figure(totals.delivered, "delivered", Color::Green),
-        figure(totals.failed, "failed", Color::Red),
-        format!("  {}", plain(&money(&totals.costs))).bold(),
+        figure(totals.results.delivered, "delivered", Color::Green),
+        figure(totals.results.failed, "failed", Color::Red),
+        format!("  {}", plain(&money(&totals.costs.sums))).bold(),
     ])
 }
 
 fn row(run: &Row) -> widgets::Row<'static> {
     let right = |text: String| Cell::from(Line::from(text).right_aligned());
-    let (state, since) =
-        run.outcome.map_or((run.state.to_string(), run.state_since), |outcome| (outcome.to_string(), run.started_at));
-    let cost = run.cost.as_ref().map(|cost| loopwarden_model::text::money(cost.amount, ""));
+    let since = if run.outcome.is_some() { run.started_at } else { run.state_since };
+    let cost = run.cost.as_ref().map(|cost| {
+        format!("{}{}", if cost.partial { "≥" } else { "" }, loopwarden_model::text::money(cost.amount, ""))
+    });
     widgets::Row::new([
         Cell::from(plain(&run.task)),
         Cell::from(run.agent.to_string()).dim(),
-        Cell::from(state.replace('_', " ")).fg(colour(run)),
+        Cell::from(run.status.clone()).fg(colour(run)),
         right(span(since, run.ended_at)),
         right(run.steps.to_string()),
         right(or_dash(cost.as_deref().map(str::trim_end))),
@@ -75,7 +81,7 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
     let heights = [Length(1), Length(waiting + waiting.min(1)), Fill(1), Length(3), Length(1)];
     let [head, needs, runs, detail, foot] = Layout::vertical(heights).areas(frame.area());
     frame.render_widget(headline(overview), head);
-    let incidents = overview.incidents.iter().map(|incident| {
+    let incidents = overview.incidents.iter().map(|Decision { incident, .. }| {
         let task = plain(incident.task.as_deref().unwrap_or("the fleet"));
         widgets::Row::new([
             Cell::from(task).bold(),
@@ -85,8 +91,8 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
     });
     let incidents = Table::new(incidents, [Length(22), Length(14), Fill(1)]).column_spacing(2);
     frame.render_widget(incidents.block(rule("─ Needs you ".to_owned())), needs);
-    let heading = widgets::Row::new(["TASK", "AGENT", "STATE", "    FOR", "STEPS", "   COST", "WHY"]).dim();
-    let widths = [Length(20), Length(8), Length(16), Length(7), Length(5), Length(7), Fill(1)];
+    let heading = widgets::Row::new(["TASK", "AGENT", "STATE", "    FOR", "STEPS", "    COST", "WHY"]).dim();
+    let widths = [Length(20), Length(8), Length(17), Length(7), Length(5), Length(8), Fill(1)];
     let table = Table::new(overview.runs.iter().map(row), widths)
         .header(heading)
         .block(rule("─ Runs ".to_owned()))
@@ -101,7 +107,7 @@ pub fn all(frame: &mut Frame<'_>, top: &Top) {
     );
     frame.render_widget(Paragraph::new(why).wrap(Wrap { trim: true }).block(rule(title)), detail);
     let prompt = match &top.mode {
-        InputMode::ConfirmStop => format!("Stop {task}? Its work is saved first. y/n").bold(),
+        InputMode::ConfirmStop => format!("Stop {task}? Its files stay as they are. y/n").bold(),
         InputMode::Reply(text) => format!("Reply to {task} (Enter sends, Esc cancels): {}█", printable(text)).bold(),
         InputMode::Browse if top.notice.is_empty() => {
             "↑↓ choose   r reply   x acknowledge   a attach   s stop   q quit".dim()

@@ -5,7 +5,8 @@ mod draw;
 use crate::answers::{self, PersonAction};
 use crate::ipc::control::{self, Request};
 use crate::store::ledger::Ledger;
-use crate::views::overview::{Overview, Row};
+use crate::views::overview::Overview;
+use crate::views::row::Row;
 use anyhow::{Result, ensure};
 use loopwarden_model::{Answer, RunId};
 use ratatui::DefaultTerminal;
@@ -101,6 +102,7 @@ impl Top {
             }
             (InputMode::ConfirmStop, KeyCode::Char('y')) => {
                 control::ask(&self.ledger.home, &self.ledger.find(id.as_str())?, &Request::Stop)?;
+                super::record(&self.ledger.home, "stop", id.as_str(), None);
                 return Ok(format!("run {id} is being stopped"));
             }
             (InputMode::ConfirmStop, _) => {}

@@ -62,6 +62,7 @@ pub fn result(run: &Run, has_progressed: bool) -> Option<RunResult> {
         | CauseKind::Budget
         | CauseKind::Scope
         | CauseKind::Approval
+        | CauseKind::Doubt
         | CauseKind::Rejected
         | CauseKind::Unobserved
         | CauseKind::Lost => return None,

@@ -4,3 +4,4 @@ pub mod directives;
 pub mod history;
 pub mod membership;
 pub mod queue;
+mod start_check;

@@ -2,6 +2,7 @@
 //!
 //! The event loop cannot do this: it needs threads, and the guard and the agent must be forked before any exists.
 
+use super::start_check::StartCheck;
 use crate::ipc::control;
 use crate::ipc::daemon::{Connection, KEEP_ALIVE_EVERY};
 use crate::ipc::framing;
@@ -9,7 +10,7 @@ use crate::keeper::io::control_socket;
 use crate::keeper::{Run, own_process, requests};
 use crate::os::signals::Receiver;
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Action, AttemptReview, Directive, Ending, HostReading, Observation};
+use loopwarden_model::{Action, AttemptReview, Directive, Ending, HostReading, Mode, Observation};
 use loopwarden_policies::Policy;
 use loopwarden_probes::host;
 use std::io::BufReader;
@@ -26,6 +27,7 @@ const MEASURE_EVERY_MS: std::ops::Range<u16> = 1000..5000;
 pub enum Waiting {
     ForHost(String),
     ForFleet,
+    ForStartCheck,
     ToStart,
     Closed,
 }
@@ -39,16 +41,18 @@ pub fn observe(run: &mut Run, observation: Observation) -> Option<Waiting> {
             Action::SlowDown(slowdown) => run.connections.slowdowns.push(slowdown),
             Action::AwaitHost { reason } => waiting = Some(Waiting::ForHost(reason)),
             Action::AwaitAdmission { .. } => waiting = Some(Waiting::ForFleet),
+            Action::VerifyStart => waiting = Some(Waiting::ForStartCheck),
             Action::StartFirstAttempt => waiting = Some(Waiting::ToStart),
             // Nothing has been started, so there is nothing to settle.
             Action::Settle { .. } => run.recorder.observe(Observation::AttemptSettled(AttemptReview::default())),
             Action::Close => waiting = Some(Waiting::Closed),
             Action::Cancel { .. } | Action::StopRun { .. } | Action::Withhold { .. } | Action::SetStatus { .. }
-            | Action::OpenIncident(_) | Action::MoveIncident { .. } | Action::ResolveIncident { .. }
+            | Action::OpenIncident(_) | Action::MoveIncident { .. } | Action::ResolveIncident { .. } | Action::SetDoubts { .. }
             // These need an agent.
             | Action::StartAttempt { .. } | Action::Send { .. } | Action::Verify | Action::AskMediator { .. }
-            | Action::Freeze { .. } | Action::Thaw | Action::Look | Action::SetHealth { .. }
-            | Action::StopProcess { .. } | Action::StopTool { .. } => {}
+            | Action::Freeze { .. } | Action::Thaw | Action::Look | Action::ReviewWork | Action::SetHealth { .. }
+            | Action::StopProcess { .. } | Action::StopTool { .. } | Action::AllowCall { .. } | Action::RefuseCall { .. }
+            | Action::HoldCall { .. } | Action::GiveHint { .. } | Action::CreditHint => {}
         }
     }
     waiting
@@ -57,12 +61,17 @@ pub fn observe(run: &mut Run, observation: Observation) -> Option<Waiting> {
 /// Returns an ending if the run was refused, or told to end while it waited.
 pub fn wait_for_admission(run: &mut Run, connection: &mut Option<Connection>) -> anyhow::Result<Option<Ending>> {
     let mut queue = Queue { run, connection, signals: Receiver::new()? };
-    let mut waiting = queue.measure_host();
+    let mut waiting = queue.wait_while_fleet_is_paused().unwrap_or_else(|| queue.measure_host());
     loop {
         waiting = match waiting {
             Waiting::ForHost(reason) => queue.wait_for_host(reason),
             Waiting::ForFleet => queue.wait_for_fleet(),
-            Waiting::ToStart => break,
+            Waiting::ForStartCheck => queue.check_start(),
+            // The fleet may have been paused while this run waited for something else.
+            Waiting::ToStart => match queue.wait_while_fleet_is_paused() {
+                Some(closed) => closed,
+                None => break,
+            },
             Waiting::Closed => {
                 let ending = run.close_unstarted();
                 if ending == Ending::REFUSED {
@@ -102,6 +111,24 @@ impl Queue<'_> {
     /// For an observation that the engine always answers.
     fn decide(&mut self, observation: Observation) -> Waiting {
         observe(self.run, observation).unwrap_or(Waiting::Closed)
+    }
+
+    /// Returns the run's end, if that comes first. A run inside another is part of work that has begun.
+    fn wait_while_fleet_is_paused(&mut self) -> Option<Waiting> {
+        let is_new_work =
+            self.run.opening.mode == Mode::Enforce && (self.run.opening.parent.is_none() || self.run.opening.detached);
+        let marker = self.run.recorder.home()?.pause_marker();
+        if !is_new_work || self.run.opening.is_job || !marker.exists() {
+            return None;
+        }
+        self.announce("all runs are paused, until `loopwarden resume --all`".to_owned(), None);
+        // Runs that were held together do not all start in the same instant.
+        while marker.exists() {
+            if let Err(closed) = self.serve(false, fastrand::u16(MEASURE_EVERY_MS)) {
+                return Some(closed);
+            }
+        }
+        None
     }
 
     fn measure_host(&mut self) -> Waiting {
@@ -146,6 +173,30 @@ impl Queue<'_> {
             self.run.recorder.stderr.print("the daemon does not answer; the run goes on".to_owned());
         }
         self.decide(Observation::Admitted)
+    }
+
+    fn check_start(&mut self) -> Waiting {
+        if let Some(daemon) = &self.run.connections.daemon_client {
+            daemon.mark_admitted();
+        }
+        observe(
+            self.run,
+            Observation::RunQueued { reason: "checking the starting state".to_owned(), process: own_process() },
+        );
+        self.run.answer_launcher(&Ok(()));
+        let check = StartCheck::begin(self.run);
+        let mut served = Ok(false);
+        while check.is_running() && served.is_ok() {
+            served = self.serve(false, 20);
+        }
+        let results = check.finish();
+        for failed in results.iter().filter(|result| !result.passed && served.is_ok()) {
+            self.run
+                .recorder
+                .stderr
+                .print(format!("`{}` already fails before the agent starts: it {}", failed.command, failed.ending));
+        }
+        served.err().unwrap_or_else(|| self.decide(Observation::StartVerified { results }))
     }
 
     fn announce(&mut self, reason: String, max_wait: Option<Duration>) {

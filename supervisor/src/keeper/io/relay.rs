@@ -17,6 +17,8 @@ const MOST_AFTER_THE_END: usize = 2 << 20;
 pub struct Stream {
     pub source: File,
     pub destination: Option<File>,
+    /// The stream carries stderr and nothing else.
+    pub is_errors: bool,
 }
 
 /// Where standard output goes, if it goes there directly and so stays out of the log.
@@ -43,20 +45,20 @@ pub fn interpose() -> io::Result<(Vec<Stream>, [File; 2])> {
     // Two pipes to one place would put lines out of order.
     let is_shared = identity(&output)? == identity(&errors)?;
     let mut streams = Vec::new();
-    let mut pipe_to = |destination: File| {
+    let mut pipe_to = |destination: File, is_errors: bool| {
         let (source, entry) = io::pipe()?;
         // After `3>&1`, what goes to 3 must not overtake what goes to 1.
         if destination.metadata()?.file_type().is_fifo() {
             crate::os::redirect_inherited(destination.as_fd(), entry.as_fd());
         }
-        streams.push(Stream { source: OwnedFd::from(source).into(), destination: Some(destination) });
+        streams.push(Stream { source: OwnedFd::from(source).into(), destination: Some(destination), is_errors });
         io::Result::Ok(File::from(OwnedFd::from(entry)))
     };
     let is_relayed = needs_relay(&output);
-    let output = if is_relayed { pipe_to(output)? } else { output };
+    let output = if is_relayed { pipe_to(output, false)? } else { output };
     let errors = match (is_shared && is_relayed, needs_relay(&errors)) {
         (true, _) => output.try_clone()?,
-        (false, true) => pipe_to(errors)?,
+        (false, true) => pipe_to(errors, true)?,
         (false, false) => errors,
     };
     Ok((streams, [output, errors]))

@@ -8,19 +8,24 @@ use nix::pty::{OpenptyResult, openpty};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr};
 use std::fs::File;
-use std::io::{self, BufReader, IsTerminal, Read, Write};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
 use std::num::NonZeroU16;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
+use vt100::capture::{BasicFormattedCaptureRange, BasicFormattedCaptureState};
 
 const SIZE_WITHOUT_A_CONSOLE: (u16, u16) = (40, 120);
 /// The screen is held in memory, so a larger terminal is cut to this many rows and columns.
 const LARGEST_SIDE: u16 = 1000;
 /// A viewer that takes no output for this long is dropped, so that it cannot hold up the agent.
 const VIEWER_PATIENCE: Duration = Duration::from_secs(2);
+/// How many rows above the screen a viewer is given.
+const SCROLLBACK_ROWS: usize = 2000;
+/// A viewer on a terminal sends its size at once.
+const SIZE_WITHIN: Duration = Duration::from_millis(200);
 const END_OF_INPUT: &[u8] = b"\x04";
 
 pub struct Pty {
@@ -101,7 +106,7 @@ fn side(length: u16) -> NonZeroU16 {
 }
 
 fn blank_screen() -> vt100::Parser<Answers> {
-    vt100::Parser::new_with_callbacks(NonZeroU16::MIN, NonZeroU16::MIN, 0, Answers::default())
+    vt100::Parser::new_with_callbacks(NonZeroU16::MIN, NonZeroU16::MIN, SCROLLBACK_ROWS, Answers::default())
 }
 
 impl Terminal {
@@ -144,17 +149,24 @@ impl Terminal {
         }
     }
 
-    /// Sends the screen and all later output, and types what the viewer types until the viewer detaches.
+    /// Sends the scrollback, the screen and all later output, and types what the viewer types until the viewer detaches.
     pub fn attach(&self, mut keyboard: BufReader<UnixStream>) -> io::Result<()> {
         let mut viewer = keyboard.get_ref().try_clone()?;
+        // The scrollback ends where the screen begins only if the screen has the viewer's height.
+        viewer.set_read_timeout(Some(SIZE_WITHIN))?;
+        let has_sent = keyboard.fill_buf().is_ok_and(|sent| !sent.is_empty());
         viewer.set_read_timeout(None)?;
+        let mut first = if has_sent { framing::receive(&mut keyboard) } else { None };
+        if let Some(Typing::Resize { rows, columns }) = first {
+            console::resize(&self.master, (rows, columns));
+        }
         viewer.set_write_timeout(Some(VIEWER_PATIENCE))?;
         {
             let mut display = self.display();
-            viewer.write_all(display.parser.screen().state_formatted().as_bytes())?;
+            viewer.write_all(with_scrollback(display.parser.screen()).as_bytes())?;
             display.viewers.push(viewer);
         }
-        while let Some(typing) = framing::receive(&mut keyboard) {
+        while let Some(typing) = first.take().or_else(|| framing::receive(&mut keyboard)) {
             match typing {
                 Typing::Keys(keys) => (&self.master).write_all(&keys)?,
                 Typing::Resize { rows, columns } => console::resize(&self.master, (rows, columns)),
@@ -163,6 +175,19 @@ impl Terminal {
         hang_up(keyboard.get_ref());
         Ok(())
     }
+}
+
+/// What draws the screen for a new viewer, with the scrollback above it.
+fn with_scrollback(screen: &vt100::Screen) -> String {
+    let state = screen.state_formatted();
+    if screen.scrollback_len() == 0 {
+        return state;
+    }
+    // The screen's own rows come last, and push the others into the viewer's scrollback.
+    let (mut rows, mut capture) = (String::new(), BasicFormattedCaptureState::default());
+    let _ = screen.write_contents_formatted_basic(&mut rows, BasicFormattedCaptureRange::Full(&mut capture));
+    // tmux would copy those rows to its scrollback too, if the screen were cleared from its first cell.
+    rows.replace('\n', "\r\n") + &state.replacen("\x1b[H\x1b[J", "\x1b[1;2H\x1b[J\x1b[H\x1b[K", 1)
 }
 
 fn hang_up(viewer: &UnixStream) {

@@ -40,8 +40,8 @@ impl Descriptors {
         Self { input_offset: files[0].stream_position().ok(), files }
     }
 
-    pub fn input(&self) -> &File {
-        &self.files[0]
+    pub fn output(&self) -> &File {
+        &self.files[1]
     }
 
     /// Whether the relays have taken all that was written.
@@ -84,7 +84,7 @@ pub fn first_attempt(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut 
     let mut command = command(run, resumed.as_ref().unwrap_or(&run.arguments), 1);
     command.envs(run.briefing.iter().flat_map(|message| run.write_feedback(message)));
     let (streams, mut standard, agent_group) = connect(&mut command, run, origin, pty.as_ref()).map_err(setup_error)?;
-    standard.connect(&mut command, false).map_err(setup_error)?;
+    standard.connect(&mut command, resumed.is_some()).map_err(setup_error)?;
     // The descriptors are kept only if needed, since their readers see no end of file while we hold them.
     let can_be_told = run.policy.restart.any_command || run.opening.agent != AgentKind::Custom;
     let may_start_again = run.opening.mode == Mode::Enforce && can_be_told && run.policy.may_start_again();
@@ -188,11 +188,16 @@ fn connect(
     if let Some(pty) = pty {
         nix::unistd::setsid()?;
         rustix::process::ioctl_tiocsctty(&pty.slave)?;
-        let standard = Descriptors::keep([pty.slave.try_clone()?, pty.slave.try_clone()?, pty.slave.try_clone()?]);
+        let input = run.connections.input.as_ref().unwrap_or(&pty.slave).try_clone()?;
+        let standard = Descriptors::keep([input, pty.slave.try_clone()?, pty.slave.try_clone()?]);
         os::start_as_inherited(command, run.inherited, Placement::Lead(pty.slave.as_fd()), true);
         let destination = (!run.opening.detached).then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
         return Ok((
-            vec![Stream { source: pty.master.try_clone()?, destination: destination.map(File::from) }],
+            vec![Stream {
+                source: pty.master.try_clone()?,
+                destination: destination.map(File::from),
+                is_errors: false,
+            }],
             standard,
             AgentGroup::OwnTerminal,
         ));

@@ -1,5 +1,6 @@
 //! Runs a verification or a mediator under a guard and keeper of its own, so that it is bounded and leaves nothing behind.
 
+use crate::keeper::Run;
 use crate::keeper::event_loop::EventLoop;
 use crate::keeper::events::{Event, Work};
 use crate::keeper::process::spawn;
@@ -7,10 +8,11 @@ use crate::lock;
 use crate::os::signals;
 use anyhow::Result;
 use loopwarden_model::text::rounded;
-use loopwarden_model::{Ending, Observation, ProcessId, Verification};
+use loopwarden_model::{Ending, Observation, ProcessId, TestCounts, Verification};
 use loopwarden_policies::Verify;
 use loopwarden_probes::excerpts::{ends_of, shortened};
 use loopwarden_probes::processes::Entry;
+use loopwarden_probes::test_counts::Counter;
 use loopwarden_probes::{redact, steps};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
@@ -32,6 +34,14 @@ enum State {
     },
 }
 
+#[derive(Default)]
+pub struct Finished {
+    /// How the script failed, if it did.
+    pub problem: Option<String>,
+    pub output: Vec<u8>,
+    tests: Option<TestCounts>,
+}
+
 #[derive(Clone)]
 pub struct HelperRun {
     state: Arc<Mutex<State>>,
@@ -45,11 +55,21 @@ impl EventLoop {
         let helper = self.new_helper();
         let checks = self.run.policy.verify.clone();
         let scope = self.workers.scope.clone();
+        let reviewer = self.reviewer();
+        let is_agent_live = self.run.recorder.engine.is_agent_live();
         self.workers.spawn("verification", Work::HelperRun, move |events| {
+            // The work of an attempt that has ended was reviewed as it settled.
+            for observation in if is_agent_live { reviewer.review() } else { Vec::new() } {
+                events.send(Event::HelperEnded(helper.clone(), observation));
+            }
             let results = super::scope::excluding_changes(scope.as_ref(), || {
                 let results = helper.verify(&checks);
                 (results, !matches!(*lock(&helper.state), State::Cancelled { is_agent_live: true }))
             });
+            let has_passed = results.iter().all(|result| result.passed);
+            if !helper.is_cancelled() && (is_agent_live || !has_passed) {
+                reviewer.note_verification(has_passed);
+            }
             events.send(Event::HelperEnded(helper, Observation::Verified { results }));
         });
     }
@@ -66,35 +86,36 @@ impl EventLoop {
     }
 
     fn new_helper(&mut self) -> HelperRun {
-        let directory = self.run.moved_to().unwrap_or(&self.run.opening.directory).to_owned();
-        let variables = spawn::environment(&self.run, self.run.recorder.report.attempts);
-        let helper = HelperRun { state: Arc::default(), directory, variables, grace: self.run.policy.run.grace.0 };
-        self.helper.insert(helper).clone()
+        self.helper.insert(HelperRun::new(&self.run)).clone()
     }
 
     pub fn cancel_helper(&mut self) {
-        let cancelled = State::Cancelled { is_agent_live: self.run.recorder.engine.is_agent_live() };
-        if let Some(helper) = self.helper.take()
-            && let State::Running(guard) = std::mem::replace(&mut *lock(&helper.state), cancelled)
-        {
-            // The helper's command may ignore TERM. Killing its guard makes its keeper sweep everything.
-            let _ = signals::send(guard, nix::sys::signal::Signal::SIGKILL);
+        if let Some(helper) = self.helper.take() {
+            helper.cancel(self.run.recorder.engine.is_agent_live());
         }
     }
 }
 
 impl HelperRun {
+    pub fn new(run: &Run) -> Self {
+        let directory = run.moved_to().unwrap_or(&run.opening.directory).to_owned();
+        let variables = spawn::environment(run, run.recorder.report.attempts);
+        Self { state: Arc::default(), directory, variables, grace: run.policy.run.grace.0 }
+    }
+
+    pub fn cancel(&self, is_agent_live: bool) {
+        if let State::Running(guard) = std::mem::replace(&mut *lock(&self.state), State::Cancelled { is_agent_live }) {
+            // The helper's command may ignore TERM. Killing its guard makes its keeper sweep everything.
+            let _ = signals::send(guard, nix::sys::signal::Signal::SIGKILL);
+        }
+    }
+
     pub fn is_cancelled(&self) -> bool {
         matches!(*lock(&self.state), State::Cancelled { .. })
     }
 
-    /// Returns how the script failed, if it did, and its output. A script with no input has its stderr included.
-    pub fn run(
-        &self,
-        script: &str,
-        input: Option<&[u8]>,
-        timeout: Option<Duration>,
-    ) -> Result<(Option<String>, Vec<u8>)> {
+    /// A script with no input has its stderr included in its output.
+    pub fn run(&self, script: &str, input: Option<&[u8]>, timeout: Option<Duration>) -> Result<Finished> {
         let times = timeout.map(|timeout| ("deadline", timeout)).into_iter().chain([("grace", self.grace)]);
         let sets = times
             .map(|(key, time)| format!("run.{key}={}ms", time.as_millis().max(1)))
@@ -112,7 +133,8 @@ impl HelperRun {
         let mut child = command.spawn()?;
         *state = Entry::read(child.id().cast_signed()).map_or(State::Idle, |guard| State::Running(guard.id));
         drop((state, command));
-        let output = ends_of(reader);
+        let mut counter = Counter::new(reader);
+        let output = ends_of(&mut counter);
         let status = child.wait()?;
         let problem = match (status.code(), timeout.filter(|timeout| began.elapsed() >= *timeout)) {
             (Some(0), _) => None,
@@ -120,7 +142,7 @@ impl HelperRun {
             (Some(code), None) => Some(format!("exited with status {code}")),
             (None, None) => Some(Ending::Signal(signals::name(status.signal().unwrap_or_default())).to_string()),
         };
-        Ok((problem, output))
+        Ok(Finished { problem, output, tests: counter.finish() })
     }
 
     /// Runs the checks in order, as far as the first that fails.
@@ -128,15 +150,17 @@ impl HelperRun {
         let mut results: Vec<Verification> = Vec::new();
         for check in checks {
             let began = Instant::now();
-            let (problem, output) = self
-                .run(&check.command, None, check.timeout())
-                .unwrap_or_else(|error| (Some(format!("could not be run: {error:#}")), Vec::new()));
+            let Finished { problem, output, tests } =
+                self.run(&check.command, None, check.timeout()).unwrap_or_else(|error| Finished {
+                    problem: Some(format!("could not be run: {error:#}")),
+                    ..Finished::default()
+                });
             let command = redact::text(&check.command);
             let output = shortened(&output);
             let digest = steps::digest(&format!("{command}\n{}", output.redacted()));
             let passed = problem.is_none();
             let ending = problem.unwrap_or_else(|| "passed".to_owned());
-            results.push(Verification { command, passed, ending, output, digest, duration: began.elapsed() });
+            results.push(Verification { command, passed, ending, output, digest, duration: began.elapsed(), tests });
             if !passed {
                 break;
             }

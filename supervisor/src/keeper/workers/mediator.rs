@@ -1,6 +1,6 @@
 //! Asks the mediator what to do about an incident. No answer, or one that cannot be read, escalates.
 
-use super::helper_run::HelperRun;
+use super::helper_run::{Finished, HelperRun};
 use crate::ipc::control::LONGEST_TEXT;
 use crate::notify::{self, Message};
 use crate::store::home::Home;
@@ -34,7 +34,7 @@ pub fn ask(helper: &HelperRun, settings: &MediatorSettings, run: &RunReport, inc
 fn fetch(helper: &HelperRun, settings: &MediatorSettings, message: &Message) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(message)?;
     if let Some(script) = &settings.command.0 {
-        let (problem, answer) = helper.run(script, Some(&body), Some(settings.timeout.0))?;
+        let Finished { problem, output: answer, .. } = helper.run(script, Some(&body), Some(settings.timeout.0))?;
         return problem.map_or(Ok(answer), |problem| bail!("it {problem}"));
     }
     let url: reqwest::Url =

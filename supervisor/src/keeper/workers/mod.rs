@@ -1,5 +1,6 @@
 //! Starts the threads that work beside the event loop, and counts the work that they have yet to finish.
 
+pub mod changes;
 pub mod checkpoints;
 mod health;
 pub mod helper_run;
@@ -8,11 +9,13 @@ mod mediator;
 pub mod probe_setup;
 pub mod probes;
 pub mod scope;
+pub mod work_review;
 
 use crate::checkpoint::{Checkpointer, SaveTrigger};
 use crate::keeper::Run;
 use crate::keeper::events::{Event, Events, Work};
 use crate::keeper::io::control_socket;
+use crate::keeper::io::hooks::CallReader;
 use crate::keeper::io::relay::Stream;
 use crate::keeper::io::terminal::{Pty, Terminal};
 use crate::keeper::process::reaper::SpawnSender;
@@ -138,6 +141,12 @@ impl Workers {
         self.is_busy_with(Work::Checkpoint)
     }
 
+    pub fn stop_checkpoints(&mut self) {
+        if self.checkpoints.take().is_some_and(|requests| requests.send(checkpoints::Request::Stop).is_ok()) {
+            self.expect(Work::Checkpoint);
+        }
+    }
+
     pub fn start_probes(&mut self, watch: Watch, analyzer: FailureAnalyzer) {
         let Some(requests) = self.probe_requests.take() else { return };
         self.spawn("probes", Work::Probes, move |events| probes::run(watch, analyzer, &requests, events));
@@ -232,14 +241,20 @@ impl Workers {
         for stream in streams {
             let (run_ended, log, terminal) = (run_ended.try_clone()?, self.log.clone(), terminal.clone());
             let sample = Sample::default();
-            sources.push(Source::Relayed(sample.clone()));
+            sources.push(if stream.is_errors {
+                Source::Errors(sample.clone())
+            } else {
+                Source::Relayed(sample.clone())
+            });
             self.spawn("relay", Work::Relay, move |events| {
                 relay(stream, &run_ended, &OutputReaders { log, terminal, sample }, events);
             });
         }
         if let Some(listener) = run.connections.listener.take() {
             let events = self.events.clone();
-            spawn_thread("control socket", move || control_socket::serve(&listener, &events, terminal.as_ref()))?;
+            let calls = run.recorder.report.hooks.is_some().then(|| Arc::new(CallReader::new(run)));
+            let serve = move || control_socket::serve(&listener, &events, terminal.as_ref(), calls.as_ref());
+            spawn_thread("control socket", serve)?;
         }
         Ok((sources, screen))
     }

@@ -2,12 +2,14 @@
 
 use crate::keeper::Run;
 use loopwarden_model::{Mode, ProcessId};
-use loopwarden_policies::StallAction;
+use loopwarden_policies::{Globs, StallAction};
+use loopwarden_probes::agents::CommandRules;
 use loopwarden_probes::forensics::FailureAnalyzer;
 use loopwarden_probes::history::History;
 use loopwarden_probes::host;
 use loopwarden_probes::resources::ReadingSettings;
 use loopwarden_probes::screen::OwnTerminal;
+use loopwarden_probes::shell::{CommandMatcher, Places};
 use loopwarden_probes::watch::{Setup, Source, Watch, Workspace};
 use loopwarden_probes::wire::GatewayCounts;
 use std::io::{IsTerminal, stdout};
@@ -30,6 +32,12 @@ pub struct ProbeSetup {
 pub fn analyzer(run: &Run) -> FailureAnalyzer {
     let baseline = run.recorder.home().map(|home| home.task_file(&run.opening.task, "good.json"));
     FailureAnalyzer::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline)
+}
+
+/// A matcher for `patterns`, and for the shipped list if `finds_destructive`.
+pub fn command_matcher(places: Places, patterns: &Globs, finds_destructive: bool) -> CommandMatcher {
+    let patterns = patterns.clone();
+    CommandMatcher::new(Box::new(move |command| patterns.matches_text(command)), finds_destructive, Some(places))
 }
 
 impl ProbeSetup {
@@ -76,11 +84,18 @@ impl ProbeSetup {
         output.extend(
             self.output_files.into_iter().filter(|_| !run.wants_pty).map(|(path, length)| Source::File(path, length)),
         );
-        let risky =
-            Some(run.policy.risk.commands.clone()).filter(|globs| !globs.is_empty() && run.opening.mode != Mode::Child);
+        let risk = &run.policy.risk;
+        let matcher = |patterns: &Globs, finds_destructive| {
+            let is_needed = (finds_destructive || !patterns.is_empty()) && run.opening.mode != Mode::Child;
+            is_needed.then(|| command_matcher(Places::around(&run.opening.directory), patterns, finds_destructive))
+        };
         Watch::new(Setup {
             relayed,
-            is_risky: risky.map(|globs| Box::new(move |line: &str| globs.matches_text(line)) as _),
+            command_rules: CommandRules {
+                forbidden: matcher(&risk.commands, risk.destructive_commands),
+                to_ask: matcher(&risk.ask, false),
+            },
+            request_ids: run.connections.request_ids.clone(),
             command,
             started,
             workspace: self.workspace,

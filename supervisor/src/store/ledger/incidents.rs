@@ -3,10 +3,10 @@
 use super::{Audience, Ledger, LookupError, cursors, parsed, run_id, time};
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_model::{AgentKind, IncidentKind, RunId, RunReport, default_label};
+use loopwarden_model::{AgentKind, AgentRequest, IncidentKind, RunId, RunReport, default_label};
 use loopwarden_telemetry::metrics::Group;
 use loopwarden_telemetry::notice::{Event, Notice};
-use rusqlite::{Connection, OptionalExtension, Params, params};
+use rusqlite::{Connection, OptionalExtension, Params, Transaction, TransactionBehavior, params};
 use serde::Serialize;
 use serde_json::json;
 
@@ -28,12 +28,15 @@ pub struct IncidentReport {
     pub kind: IncidentKind,
     pub tier: u8,
     pub state: IncidentState,
+    pub acknowledged_by: Option<String>,
     pub opened_at: Timestamp,
     pub summary: String,
     /// How many runs share its cause.
     pub runs: u32,
     /// An earlier incident with the same cause. Lists show only that incident.
     pub same_as: Option<String>,
+    /// The dialog or held call, while it waits for an answer.
+    pub request: Option<Box<AgentRequest>>,
     /// When it got to its tier.
     #[serde(skip)]
     pub reached_at: Timestamp,
@@ -118,8 +121,9 @@ impl Ledger {
 
     pub(super) fn select_incidents(&self, condition: &str, parameters: impl Params) -> Result<Vec<IncidentReport>> {
         let runs = "1 + (SELECT count(*) FROM incidents WHERE same_as = own.id) AS runs";
-        let query = format!("SELECT *, {runs} FROM incidents AS own WHERE {condition} ORDER BY opened DESC");
-        self.rows(&query, parameters, |row| {
+        let by = "(SELECT by FROM acknowledgements WHERE incident = own.id) AS acknowledged_by";
+        let query = format!("SELECT *, {runs}, {by} FROM incidents AS own WHERE {condition} ORDER BY opened DESC");
+        let mut incidents = self.rows(&query, parameters, |row| {
             Ok(IncidentReport {
                 id: row.get("id")?,
                 run: run_id(row, "run")?,
@@ -127,20 +131,35 @@ impl Ledger {
                 kind: parsed(row, "kind")?,
                 tier: row.get("tier")?,
                 state: parsed(row, "state")?,
+                acknowledged_by: row.get("acknowledged_by")?,
                 opened_at: time(row, "opened")?,
                 summary: row.get("summary")?,
                 runs: row.get("runs")?,
                 same_as: row.get("same_as")?,
+                request: None,
                 reached_at: time(row, "reached")?,
                 origin: run_id(row, "origin")?,
                 may_be_shared: row.get_ref("cause")?.as_str_or_null()?.is_some(),
             })
-        })
+        })?;
+        let may_ask =
+            |own: &&mut IncidentReport| own.kind == IncidentKind::NeedsHuman && own.state != IncidentState::Resolved;
+        for incident in incidents.iter_mut().filter(may_ask) {
+            let run = incident.run.as_ref().map(|id| self.run(id)).transpose()?.flatten();
+            let mut own = run.into_iter().flat_map(|run| run.incidents);
+            incident.request = own.find(|own| own.id == incident.id).and_then(|own| own.request);
+        }
+        Ok(incidents)
     }
 
     /// Newest first.
     pub fn incidents(&self, with_settled: bool) -> Result<Vec<IncidentReport>> {
         self.select_incidents(if with_settled { "1" } else { IS_OPEN }, [])
+    }
+
+    /// Those that are not resolved, newest first.
+    pub fn acknowledged_incidents(&self) -> Result<Vec<IncidentReport>> {
+        self.select_incidents("state != 'resolved' AND state = 'acknowledged'", [])
     }
 
     /// How many runs have an incident with the same cause as `first`, its own run included.
@@ -151,14 +170,6 @@ impl Ledger {
 
     pub fn open_causes(&self) -> Result<Vec<IncidentReport>> {
         self.select_incidents(&is_open_cause(), [])
-    }
-
-    /// The open incidents at tier 3, most severe first.
-    pub fn awaiting_a_person(&self) -> Result<Vec<IncidentReport>> {
-        let mut open = self.open_causes()?;
-        open.retain(|incident| incident.tier == 3);
-        open.sort_by_key(|incident| std::cmp::Reverse(incident.kind.severity()));
-        Ok(open)
     }
 
     pub fn incidents_since(&self, moment: Timestamp) -> Result<Vec<IncidentReport>> {
@@ -172,9 +183,13 @@ impl Ledger {
             && let Ok(run) = self.find(name)
         {
             found = self.select_incidents("run = ?", [run.id.as_str()])?;
+            let doubted =
+                format!("run {} has doubts and no incident; `approve`, `reject` or `reply` settles them", run.id);
+            let why = if run.is_in_doubt() { doubted } else { format!("run {} has no incident", run.id) };
+            anyhow::ensure!(!found.is_empty(), LookupError::new(why));
         }
-        let none = format!("`{name}` is neither an incident nor a run that has one; `loopwarden incidents` lists them");
-        anyhow::ensure!(!found.is_empty(), LookupError(none));
+        let none = format!("`{name}` is neither an incident nor a run; `loopwarden incidents` lists them");
+        anyhow::ensure!(!found.is_empty(), LookupError::unknown(name, none));
         Ok(found)
     }
 
@@ -193,14 +208,23 @@ impl Ledger {
             "INSERT OR IGNORE INTO incidents (id, agent, label, kind, summary, opened, reached, topic, origin, tier)
             VALUES (?, ?, ?, ?, ?, ?6, ?6, ?, ?, 3)";
         let origin = origin.map(RunId::as_str);
-        let row = (&id, agent.to_string(), label, kind.to_string(), summary, at.as_microsecond(), topic, origin);
-        if self.database.execute(store, row)? == 0 {
+        let row = (&id, agent.to_string(), &label, kind.to_string(), summary, at.as_microsecond(), topic, origin);
+        let transaction = Transaction::new_unchecked(&self.database, TransactionBehavior::Immediate)?;
+        if transaction.execute(store, row)? == 0 {
             return Ok(());
         }
+        super::metrics::count_fleet_incident(&transaction, origin, &(agent, label), kind)?;
         let facts = json!({ "incident": id, "kind": kind, "tier": 3 });
         let notice =
             Notice { event: Event::IncidentOpened, is_trouble: true, facts, summary: Some(summary.to_owned()) };
-        cursors::announce(&self.database, None, notice, at)
+        cursors::announce(&transaction, None, notice, at)?;
+        Ok(transaction.commit()?)
+    }
+
+    /// Brings the topic's unresolved incident up to date. Nobody is told again, since its cause is the same.
+    pub fn update_raised(&self, topic: &str, kind: IncidentKind, summary: &str) -> Result<()> {
+        let update = "UPDATE incidents SET kind = ?, summary = ? WHERE topic = ? AND state != 'resolved'";
+        self.execute(update, (kind.to_string(), summary, topic))
     }
 
     /// Records an incident of the whole fleet that was opened, reported and resolved while this ledger could not be written.
@@ -210,7 +234,14 @@ impl Ledger {
             VALUES (?, ?, ?, ?, ?, ?6, ?6, 3, 'resolved', 1)";
         let IncidentReport { id, kind, summary, opened_at, .. } = incident;
         let agent = AgentKind::default().to_string();
-        self.execute(store, (id, agent, default_label(), kind.to_string(), summary, opened_at.as_microsecond()))
+        let transaction = Transaction::new_unchecked(&self.database, TransactionBehavior::Immediate)?;
+        if transaction
+            .execute(store, (id, agent, default_label(), kind.to_string(), summary, opened_at.as_microsecond()))?
+            > 0
+        {
+            super::metrics::count_fleet_incident(&transaction, None, &(AgentKind::default(), default_label()), *kind)?;
+        }
+        Ok(transaction.commit()?)
     }
 
     /// Opens an incident about our own files, which the notifiers of `serve` hear of.
@@ -229,9 +260,11 @@ impl Ledger {
     }
 
     /// Acknowledging twice changes nothing.
-    pub fn acknowledge(&self, name: &str) -> Result<Vec<IncidentReport>> {
-        for incident in self.find_incidents(name)? {
+    pub fn acknowledge(&self, name: &str, by: &str) -> Result<Vec<IncidentReport>> {
+        for incident in self.find_incidents(name)?.iter().filter(|incident| incident.state == IncidentState::Open) {
+            self.execute("INSERT OR IGNORE INTO acknowledgements VALUES (?, ?)", (&incident.id, by))?;
             set_state(&self.database, &incident.id, IncidentState::Acknowledged)?;
+            crate::store::audit::record(&self.home, by, "ack", &incident.id, incident.task.as_deref());
         }
         self.find_incidents(name)
     }

@@ -32,6 +32,7 @@ impl Ledger {
             FORMAT => unread.extend(ended.iter().cloned()),
             newer => bail!("it has ledger format {newer}, which needs a newer loopwarden"),
         }
+        transaction.execute_batch(include_str!("additions.sql"))?;
         // Oldest first, so that events are announced in about the order in which they happened.
         unread.sort_by_cached_key(|id| self.home.journal(id).metadata().and_then(|found| found.modified()).ok());
         let mut ingest = Ingest { database: &transaction, totals: BTreeMap::new(), successes: BTreeMap::new() };
@@ -138,7 +139,10 @@ impl Ingest<'_> {
                 results::store(self.database, &report.id, audience, &result)?;
             }
         }
-        if notice.event == Event::RunEnded && report.outcome.is_some_and(Outcome::is_success) {
+        if notice.event == Event::RunEnded
+            && report.outcome.is_some_and(Outcome::is_success)
+            && report.doubts.is_empty()
+        {
             self.successes.entry(report.task.clone()).or_default().push((&*report).into());
         }
         cursors::announce(self.database, Some(report), notice, at)

@@ -2,8 +2,9 @@
 
 use super::{Audience, Ledger, json, parsed};
 use anyhow::Result;
-use loopwarden_telemetry::metrics::{Group, Groups, Snapshot};
-use rusqlite::{Connection, Row};
+use loopwarden_model::IncidentKind;
+use loopwarden_telemetry::metrics::{Group, Groups, Origin, Snapshot, Waiting, catalog};
+use rusqlite::{Connection, OptionalExtension, Row};
 
 pub fn group(row: &Row<'_>) -> Result<Group> {
     Ok((parsed(row, "agent")?, row.get("label")?))
@@ -24,14 +25,40 @@ pub fn store_totals(database: &Connection, audience: &Audience, groups: &Groups)
     Ok(())
 }
 
+/// No journal holds such an incident, so reading the journals does not count it. `origin` is the run that met it.
+pub fn count_fleet_incident(
+    database: &Connection,
+    origin: Option<&str>,
+    (agent, label): &Group,
+    kind: IncidentKind,
+) -> Result<()> {
+    let own = database.query_row("SELECT audience FROM runs WHERE id = ?", [origin], |row| row.get(0)).optional()?;
+    for audience in [Audience(own.unwrap_or_default()), Audience::everyone()] {
+        let mut groups = totals(database, &audience)?;
+        groups.of(*agent, label).add(&catalog::INCIDENTS, &[&kind.to_string()], 1.0);
+        store_totals(database, &audience, &groups)?;
+    }
+    Ok(())
+}
+
 impl Ledger {
-    pub fn snapshot(&self, audience: &Audience) -> Result<Snapshot> {
+    pub fn snapshot(&self, audience: &Audience, origin: &Origin) -> Result<Snapshot> {
         // One transaction, so that a run which ends meanwhile is counted exactly once.
         let _snapshot = self.database.unchecked_transaction()?;
         let live = self.select("WHERE live AND ? IN ('*', audience) ORDER BY started", [&audience.0])?;
         let is_open = super::incidents::is_open_cause();
-        let waiting =
-            format!("SELECT agent, label FROM incidents AS own WHERE {is_open} AND tier = 3 AND ? IN ('*', audience)");
-        Ok(Snapshot::new(totals(&self.database, audience)?, &live, &self.rows(&waiting, [&audience.0], group)?))
+        let query = format!(
+            "SELECT * FROM incidents AS own WHERE {is_open} AND tier = 3 AND ? IN ('*', audience) ORDER BY reached DESC"
+        );
+        let waiting = self.rows(&query, [&audience.0], |row| {
+            let run = super::run_id(row, "run")?.zip(row.get("task")?);
+            Ok(Waiting { id: row.get("id")?, kind: parsed(row, "kind")?, run, group: group(row)? })
+        })?;
+        Ok(Snapshot::new(totals(&self.database, audience)?, &live, &waiting, origin))
+    }
+
+    /// When the oldest run that is stored began.
+    pub fn oldest_start(&self) -> Result<Option<jiff::Timestamp>> {
+        Ok(self.rows("SELECT started FROM runs ORDER BY started LIMIT 1", [], |row| super::time(row, "started"))?.pop())
     }
 }

@@ -2,13 +2,14 @@
 
 mod cursors;
 pub mod firings;
+pub mod history;
 pub mod incidents;
 mod ingest;
 mod metrics;
 pub mod outbox;
 pub mod overrides;
 pub mod repair;
-mod results;
+pub mod results;
 pub mod spend;
 mod superseded;
 
@@ -57,11 +58,25 @@ impl Audience {
 
 /// A name matches no run or incident, or matches several.
 #[derive(Debug)]
-pub struct LookupError(String);
+pub struct LookupError {
+    message: String,
+    /// The name, if nothing at all has it.
+    pub unknown_name: Option<String>,
+}
+
+impl LookupError {
+    fn new(message: String) -> Self {
+        Self { message, unknown_name: None }
+    }
+
+    fn unknown(name: &str, message: String) -> Self {
+        Self { message, unknown_name: Some(name.to_owned()) }
+    }
+}
 
 impl std::fmt::Display for LookupError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.0)
+        formatter.write_str(&self.message)
     }
 }
 
@@ -100,7 +115,7 @@ impl Ledger {
     /// A ledger that has read no journal.
     pub fn empty_in_memory(home: &Home) -> Result<Self> {
         let database = Connection::open_in_memory()?;
-        database.execute_batch(include_str!("schema.sql"))?;
+        database.execute_batch(concat!(include_str!("schema.sql"), include_str!("additions.sql")))?;
         Ok(Self { home: home.clone(), database })
     }
 
@@ -231,13 +246,20 @@ impl Ledger {
         let by_id = || self.select("WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' LIMIT 2", [name]);
         let mut runs = if by_task.is_empty() { by_id()? } else { by_task };
         if let [one, other] = &runs[..] {
-            bail!(LookupError(format!("`{name}` could be {} or {}; type more of the id", one.id, other.id)));
+            bail!(LookupError::new(format!("`{name}` could be {} or {}; type more of the id", one.id, other.id)));
         }
-        runs.pop().ok_or_else(|| anyhow::Error::msg(LookupError(none)))
+        runs.pop().ok_or_else(|| anyhow::Error::msg(LookupError::unknown(name, none)))
     }
 
     pub fn run(&self, id: &RunId) -> Result<Option<RunReport>> {
         Ok(self.select("WHERE id = ?", [id.as_str()])?.pop())
+    }
+
+    /// The newest run that `retry`, `reply` or `fail` started from this one.
+    pub fn successor(&self, run: &RunReport) -> Result<Option<RunId>> {
+        let query = "SELECT id FROM runs WHERE task = ?1 AND report ->> '$.follows' = ?2
+            AND started >= (SELECT started FROM runs WHERE id = ?2) ORDER BY started DESC LIMIT 1";
+        Ok(self.rows(query, (&run.task, run.id.as_str()), |row| run_id(row, "id"))?.pop().flatten())
     }
 
     /// Each ended run's id and the time of its last record, oldest first.
@@ -248,6 +270,10 @@ impl Ledger {
 
     /// The run still counts in metrics and SLOs.
     pub fn forget(&self, id: &RunId) -> Result<()> {
+        self.execute(
+            "DELETE FROM acknowledgements WHERE incident IN (SELECT id FROM incidents WHERE run = ?)",
+            [id.as_str()],
+        )?;
         self.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
         self.execute("DELETE FROM runs WHERE id = ?", [id.as_str()])
     }

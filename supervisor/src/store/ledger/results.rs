@@ -14,6 +14,13 @@ const KEPT_FOR: Duration = Duration::from_hours(2 * 366 * 24);
 /// The memo that holds the tallies. Without them the SLO counters would fall, which the dashboards would read as a burn.
 const TALLIES: &str = "expired results";
 
+/// A host that joins a cluster shares its results of this long ago.
+const SHARED_FOR: Duration = Duration::from_hours(31 * 24);
+const SHARED_COLUMNS: &str = "run, ended, agent, label, succeeded, rework, needed_a_person, took";
+
+/// The values of `SHARED_COLUMNS`.
+pub type ResultRow = (String, i64, String, String, bool, bool, bool, f64);
+
 /// What an SLO needs to know of a run. Expired runs that agree in all of it share one tally.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct TallyKey {
@@ -67,10 +74,38 @@ pub fn expire(database: &Connection) -> Result<()> {
 }
 
 impl Ledger {
-    /// The results within the longest window of these objectives.
+    /// The results within the longest window of these objectives, those of the cluster's other hosts included.
     pub fn recent_results(&self, objectives: &[Objective]) -> Result<Vec<Delivery>> {
         let longest = objectives.iter().map(|objective| objective.window).max().unwrap_or_default();
-        self.rows("SELECT * FROM results WHERE ended > ?", [(Timestamp::now() - longest).as_microsecond()], delivery)
+        let query = format!(
+            "SELECT {SHARED_COLUMNS} FROM results WHERE ended > ?1
+            UNION ALL SELECT * FROM cluster_results WHERE ended > ?1 AND run NOT IN (SELECT run FROM results)"
+        );
+        self.rows(&query, [(Timestamp::now() - longest).as_microsecond()], delivery)
+    }
+
+    /// A batch of the results that the cluster lacks, or has from before a person judged them.
+    pub fn unshared_results(&self) -> Result<Vec<ResultRow>> {
+        let query = format!(
+            "SELECT {SHARED_COLUMNS} FROM results AS own WHERE ended > ? AND NOT EXISTS (
+                SELECT 1 FROM cluster_results WHERE (run, succeeded, rework) = (own.run, own.succeeded, own.rework)) LIMIT 500"
+        );
+        self.rows(&query, [(Timestamp::now() - SHARED_FOR).as_microsecond()], |row| Ok(row.try_into()?))
+    }
+
+    pub fn store_cluster_results<'a>(&self, rows: impl Iterator<Item = &'a ResultRow>) -> Result<()> {
+        let transaction = self.database.unchecked_transaction()?;
+        transaction
+            .execute("DELETE FROM cluster_results WHERE ended < ?", [(Timestamp::now() - KEPT_FOR).as_microsecond()])?;
+        for row in rows {
+            // A newer release may know more agents.
+            let agent = row.2.parse::<AgentKind>().unwrap_or_default().to_string();
+            let values = params![row.0, row.1, agent, row.3, row.4, row.5, row.6, row.7.max(0.0)];
+            transaction
+                .prepare_cached("REPLACE INTO cluster_results VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
+                .execute(values)?;
+        }
+        Ok(transaction.commit()?)
     }
 
     /// For each objective, how many runs have ever counted and how many of them were bad.
