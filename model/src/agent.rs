@@ -24,33 +24,41 @@ impl fmt::Display for AgentId {
     }
 }
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    Display,
-    EnumString,
-    VariantNames,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum AgentKind {
-    Claude,
-    Codex,
-    OpenCode,
-    Gemini,
-    /// Any program that appends to `LOOPWARDEN_STEPS`.
-    #[default]
-    Custom,
+/// The one list of the agent CLIs that have an adapter: each [`AgentKind`], with its module in the probes' `agents/`.
+///
+/// It hands the list to the macro that it is given.
+#[macro_export]
+macro_rules! agent_clis {
+    ($define:ident) => {
+        $define! {
+            Claude: claude,
+            Codex: codex,
+            OpenCode: opencode,
+            Gemini: gemini,
+            Copilot: copilot,
+            Pi: pi,
+        }
+    };
 }
+
+macro_rules! define_kinds {
+    ($($kind:ident: $module:ident,)*) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Display, EnumString, VariantNames, Serialize, Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        #[strum(serialize_all = "lowercase")]
+        pub enum AgentKind {
+            $($kind,)*
+            /// An agent with no adapter, which is read through the Agent Client Protocol.
+            Acp,
+            /// Any program that appends to `LOOPWARDEN_STEPS`.
+            #[default]
+            Custom,
+        }
+    };
+}
+
+agent_clis!(define_kinds);
 
 /// In order of need for attention: a run shows the first that any of its agents is in.
 #[derive(

@@ -40,6 +40,8 @@ pub enum RunMessage {
     WantsAdmission,
     /// The agent took a step or got an answer, which proves that the command can start.
     Progressed,
+    /// The run has turned out to use this account.
+    UsesAccount(String),
     /// How a call ended, as an adapter saw it. `None` is a success.
     #[serde(rename = "provider_said")]
     ProviderAnswered(Option<(ProviderError, String)>),

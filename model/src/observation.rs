@@ -283,6 +283,11 @@ pub enum Observation {
         agent: Option<AgentId>,
         reason: String,
     },
+    /// The account that an agent CLI inside a script or a program uses.
+    AccountFound {
+        agent: AgentId,
+        account: String,
+    },
     /// `had_nothing_new`: the agent took steps, and all were repeats of earlier agents' steps.
     AgentLeft {
         agent: AgentId,

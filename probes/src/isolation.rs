@@ -20,6 +20,7 @@ impl Probe {
     pub const ACTIVITY: Self = Self { subject: "what the agent is doing", is_evidence: true };
     pub const STEPS: Self = Self { subject: "a step or model call", is_evidence: true };
     pub const STEPS_FILE: Self = Self { subject: "LOOPWARDEN_STEPS", is_evidence: true };
+    pub const ACP: Self = Self { subject: "the ACP messages in the output", is_evidence: true };
     pub const RISKY_COMMANDS: Self = Self { subject: "commands for risk.commands", is_evidence: false };
     pub const EXCHANGES: Self = Self { subject: "a call through the gateway", is_evidence: true };
     pub const SCREEN: Self = Self { subject: "the screen", is_evidence: true };

@@ -100,13 +100,17 @@ fn reset(error: &str, now: Timestamp) -> Option<Timestamp> {
 fn reset_from_fields(error: &str, now: Timestamp) -> Option<Timestamp> {
     static FIELD: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
-            r#"(?-u)(?:"resets_at": ?|limit reached\|)(\d{10})|(?:retryDelay"?: ?["']|reset after |retry (?:in|after) )([\d.hms]*[hms])"#,
+            r#"(?-u)(?:"resets_at": ?|limit reached\|)(\d{10})|(?:retryDelay"?: ?["']|reset after |retry (?:in|after) )([\d.hms]*[hms])|again in ~(\d+) min"#,
         )
     });
     let found = FIELD.captures(error)?;
-    match found.get(1) {
-        Some(second) => Timestamp::from_second(second.as_str().parse().ok()?).ok(),
-        None => now.checked_add(found[2].parse::<SignedDuration>().ok()?).ok(),
+    match (found.get(1), found.get(3)) {
+        (Some(second), _) => Timestamp::from_second(second.as_str().parse().ok()?).ok(),
+        // pi rounds to the nearest minute.
+        (_, Some(minutes)) => {
+            now.checked_add(SignedDuration::from_mins(i64::from(minutes.as_str().parse::<u16>().ok()?) + 1)).ok()
+        }
+        (None, None) => now.checked_add(found[2].parse::<SignedDuration>().ok()?).ok(),
     }
 }
 

@@ -62,7 +62,8 @@ impl Screen {
     /// Whether the cursor follows one of these prompt signs, and no sign marks a numbered choice.
     pub fn is_at_prompt(&self, signs: &[&str]) -> bool {
         let is_numbered = |rest: &str| rest.trim_start().get(1..3) == Some(". ");
-        let is_choice = |line: &&str| signs.iter().any(|sign| line.strip_prefix(sign).is_some_and(is_numbered));
+        let is_choice =
+            |line: &&str| signs.iter().any(|sign| !sign.is_empty() && line.strip_prefix(sign).is_some_and(is_numbered));
         let prompt = self.before_cursor.trim_matches(|character: char| character.is_whitespace() || character == '│');
         signs.contains(&prompt) && !self.bottom_lines(8).iter().any(is_choice)
     }

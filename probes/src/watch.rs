@@ -3,7 +3,7 @@
 pub use crate::evidence::output::{LastOutput, Sample, Source};
 
 use crate::agents::dialogs::RequestIds;
-use crate::agents::{Agents, CommandRules, HookNews, SendError};
+use crate::agents::{Agents, CommandRules, HookNews, SendError, acp};
 use crate::evidence::files::Files;
 use crate::evidence::output::Output;
 use crate::evidence::work::WorkMeter;
@@ -68,6 +68,7 @@ pub struct Setup {
     /// A parent judges its child's steps, so they are passed up.
     pub parents_steps_file: Option<PathBuf>,
     pub output: Vec<Source>,
+    pub acp: acp::Tap,
     /// False when some output goes straight to a terminal, where we cannot read it.
     pub is_output_whole: bool,
     pub terminal: Option<OwnTerminal>,
@@ -107,7 +108,7 @@ pub struct Watch {
 impl Watch {
     pub fn new(setup: Setup) -> Self {
         let mut agents = Agents::new(setup.command, setup.started, setup.steps_file, setup.parents_steps_file);
-        agents.configure(setup.relayed, setup.command_rules, setup.request_ids);
+        agents.configure(setup.relayed, setup.command_rules, setup.request_ids, setup.acp);
         let panics = agents.panics();
         Self {
             command: setup.command,
@@ -339,6 +340,11 @@ impl Watch {
     /// What the wrapped command told of its failure only by its exit status and output.
     pub fn read_ending(&mut self, ending: &Ending, output: &str) -> Vec<Observation> {
         self.agents.read_ending(ending, output)
+    }
+
+    /// See [`Agents::unfinished_turn`].
+    pub fn unfinished_turn(&mut self) -> Option<Observation> {
+        self.agents.unfinished_turn()
     }
 
     /// The first prompt that the wrapped command got, unredacted.

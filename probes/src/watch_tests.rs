@@ -39,6 +39,7 @@ impl Script {
 
     fn setup(&self) -> Setup {
         Setup {
+            acp: crate::agents::acp::Tap::default(),
             command: self.tree().entries[0].id,
             started: jiff::Timestamp::now(),
             workspace: Workspace::new(&self.folder.path().join("work"), Vec::new(), None, 0),

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 #![allow(clippy::float_cmp, reason = "metrics are counts")]
 
+mod acp;
 mod admission;
 mod budgets;
 mod causes;

@@ -7,11 +7,12 @@ mod grammar;
 use grammar::Grammar;
 use jiff::Timestamp;
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
-use loopwarden_model::{AgentKind, text};
+use loopwarden_model::{Answer, text};
 use loopwarden_policies::{Loaded, Request, load};
 use loopwarden_probes::shell::{CommandMatcher, Places};
 use loopwarden_probes::{agents, escapes, overlap, processes, provider_errors, redact, screen::Screen, steps, wire};
 use loopwarden_telemetry::{otlp, trace_context};
+use serde_json::json;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -21,7 +22,7 @@ macro_rules! sources {
     ($($path:literal),*) => { &[$(include_str!(concat!("../../", $path, ".rs"))),*] };
 }
 
-const PARSERS: [(&str, &[&str], Feed); 15] = [
+const PARSERS: [(&str, &[&str], Feed); 19] = [
     ("policy", sources!("policies/src/settings/schema", "policies/src/settings/layers"), policy),
     ("values", sources!("policies/src/settings/units", "policies/src/settings/notify"), values),
     ("steps", sources!("probes/src/steps/format", "probes/src/steps/recording", "model/src/spend"), recorded_steps),
@@ -44,15 +45,17 @@ const PARSERS: [(&str, &[&str], Feed); 15] = [
             "probes/src/agents/claude/errors",
             "probes/src/agents/claude/background"
         ),
-        |words, bytes| transcript(AgentKind::Claude, words, bytes),
+        transcript,
     ),
-    ("codex", sources!("probes/src/agents/codex/rows", "probes/src/agents/codex/errors"), |words, bytes| {
-        transcript(AgentKind::Codex, words, bytes)
-    }),
-    ("gemini", sources!("probes/src/agents/gemini/rows"), |words, bytes| transcript(AgentKind::Gemini, words, bytes)),
+    ("codex", sources!("probes/src/agents/codex/rows", "probes/src/agents/codex/errors"), transcript),
+    ("gemini", sources!("probes/src/agents/gemini/rows"), transcript),
+    ("copilot", sources!("probes/src/agents/copilot"), transcript),
+    ("pi", sources!("probes/src/agents/pi/rows"), transcript),
     ("opencode", sources!("probes/src/agents/opencode/session"), |words, bytes| {
-        transcript(AgentKind::OpenCode, words, bytes)
+        words.lines(bytes, "").map(|lines| agents::fuzz::read_opencode_rows(&lines))
     }),
+    ("acp", sources!("probes/src/agents/acp/mod", "probes/src/agents/acp/session"), acp),
+    ("hook", sources!("probes/src/agents/hooks/event", "probes/src/agents/hooks/output"), hook),
 ];
 
 static DEFAULTS: LazyLock<Loaded> = LazyLock::new(|| load(&Request::default()).unwrap());
@@ -172,8 +175,35 @@ fn otel(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
     Ok(())
 }
 
-fn transcript(kind: AgentKind, words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
-    words.lines(bytes, "").map(|lines| in_file(&lines, |file| agents::fuzz::read(kind, file)))
+fn transcript(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
+    words.lines(bytes, "").map(|lines| in_file(&lines, agents::fuzz::read_transcript))
+}
+
+/// Each object becomes one of the kinds of message, in a frame that the reader takes.
+fn acp(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
+    let mut output = String::new();
+    while !bytes.is_empty() {
+        let (body, id) = (words.object(bytes, 0)?, bytes.int_in_range(0..=2)?);
+        let method =
+            bytes.choose(&["session/update", "session/prompt", "session/load", "session/request_permission"])?;
+        let parameters = json!({ "sessionId": id.to_string(), "update": body, "toolCall": body });
+        let mut frames =
+            [json!({ "method": method, "params": parameters }), json!({ "result": body }), json!({ "error": body })];
+        let frame = &mut frames[bytes.choose_index(3)?];
+        (frame["jsonrpc"], frame["id"]) = ("2.0".into(), id.into());
+        output += &(frame.to_string() + "\n");
+    }
+    agents::fuzz::read_acp(&output);
+    Ok(())
+}
+
+fn hook(words: &Grammar, bytes: &mut Unstructured<'_>) -> Result<()> {
+    let mut payload = words.object(bytes, 0)?;
+    payload["hook_event_name"] = (*bytes.choose(&["PreToolUse", "PostToolUse", "PermissionRequest"])?).into();
+    let Some(event) = agents::hooks::HookEvent::parse(payload.to_string().as_bytes()) else { return Ok(()) };
+    let reply = Answer::Reply(words.text(bytes)?);
+    drop((event.call(), event.announcement(), event.output(&agents::hooks::HookOutput::Answer(&reply))));
+    Ok(())
 }
 
 /// With no parser chosen, it lists them.

@@ -1,16 +1,19 @@
 //! Sets each real CLI up with a made-up key, and gives its command lines.
 
 use crate::provider::{Provider, Turn, shell};
-use crate::support::Sandbox;
+use crate::support::{REPOSITORY, Sandbox};
 use serde_json::json;
 use std::time::Duration;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Cli {
     Claude,
     Codex,
     OpenCode,
     Gemini,
+    Copilot,
+    Pi,
 }
 
 const KEY: &str = "not-a-real-key-11111111111111111111";
@@ -38,6 +41,22 @@ pub fn furnished(mut sandbox: Sandbox) -> Sandbox {
         "OPENCODE_CONFIG_CONTENT",
         json!({ "model": "scripted/one", "provider": { "scripted": provider } }).to_string(),
     );
+    sandbox.write("../home/.copilot/config.json", json!({ "trustedFolders": [work] }).to_string());
+    // Otherwise each home gets its own 235 MB of Copilot.
+    sandbox.set("COPILOT_PKG_CACHE_HOME", format!("{REPOSITORY}/target/outside/copilot"));
+    sandbox.set("COPILOT_OFFLINE", "true");
+    sandbox.set("COPILOT_MODEL", "one");
+    // pi takes its provider's address only from a file, so this writes a folder of settings for each provider.
+    let provider =
+        json!({ "baseUrl": "URL/v1", "api": "openai-completions", "apiKey": KEY, "models": [{ "id": "one" }] });
+    sandbox.write("../home/.pi/agent/models.json", json!({ "providers": { "scripted": provider } }).to_string());
+    sandbox.install(
+        "pi-folder",
+        r#"#!/bin/sh
+        folder=~/.pi/${1##*:}; mkdir -p $folder ~/.pi/agent/sessions
+        ln -sfn ../agent/sessions $folder/sessions; ln -sfn ../agent/extensions $folder/extensions
+        sed "s|URL|$1|" ~/.pi/agent/models.json >$folder/models.json; echo $folder"#,
+    );
     sandbox.set("GEMINI_API_KEY", KEY);
     sandbox.set("GEMINI_CLI_TRUST_WORKSPACE", "true");
     sandbox.set("ANTHROPIC_API_KEY", KEY);
@@ -54,6 +73,8 @@ impl Cli {
             Self::Codex => format!("{wrapper} codex -c openai_base_url={url}/v1"),
             Self::OpenCode => format!(r#"OPENCODE_PERMISSION='{{"bash":"ask"}}' MODEL_URL={url} {wrapper} opencode"#),
             Self::Gemini => format!("GOOGLE_GEMINI_BASE_URL={url} {wrapper} gemini -m gemini-2.5-flash"),
+            Self::Copilot => format!("COPILOT_PROVIDER_BASE_URL={url}/v1 {wrapper} copilot"),
+            Self::Pi => format!("PI_CODING_AGENT_DIR=$(pi-folder {url}) {wrapper} pi --offline --model scripted/one"),
         }
     }
 
@@ -63,14 +84,15 @@ impl Cli {
             Self::Claude => format!("{asking} --allowedTools=Bash"),
             Self::Codex => format!("{asking} -s danger-full-access -c approval_policy=never"),
             Self::OpenCode => asking.replace(r#""ask""#, r#""allow""#),
-            Self::Gemini => format!("{asking} --yolo"),
+            Self::Gemini | Self::Copilot => format!("{asking} --yolo"),
+            Self::Pi => asking,
         }
     }
 
     pub fn headless(self, wrapper: &str, provider: &Provider) -> String {
         let interactive = self.interactive(wrapper, provider);
         match self {
-            Self::Claude | Self::Gemini => format!("{interactive} -p begin"),
+            Self::Claude | Self::Gemini | Self::Copilot | Self::Pi => format!("{interactive} -p begin"),
             Self::Codex => format!("{} begin", interactive.replace(" codex ", " codex exec ")),
             Self::OpenCode => format!("{interactive} run begin"),
         }
@@ -83,6 +105,8 @@ impl Cli {
             Self::Codex => "›",
             Self::OpenCode => "ctrl+p commands",
             Self::Gemini => "Type your message",
+            Self::Copilot => "/ commands",
+            Self::Pi => "(auto)",
         }
     }
 
@@ -95,6 +119,8 @@ impl Cli {
             Self::Codex => (Turn::Tool("exec_command", escalated), "Would you like to run the following command?"),
             Self::OpenCode => (shell(command), "Permission required"),
             Self::Gemini => (shell(command), "Allow execution of"),
+            Self::Copilot => (shell(command), "Do you want to run this command?"),
+            Self::Pi => unreachable!("pi asks for no permission"),
         }
     }
 
@@ -109,10 +135,12 @@ impl Cli {
             }
             Self::OpenCode => Turn::Tool("write", json!({ "filePath": file, "content": content })),
             Self::Gemini => Turn::Tool("write_file", json!({ "file_path": file, "content": content })),
+            Self::Copilot => Turn::Tool("create", json!({ "path": file, "file_text": content })),
+            Self::Pi => Turn::Tool("write", json!({ "path": file, "content": content })),
         }
     }
 
-    /// Asks "Which colour?", with the choices Red and Blue. Codex can ask only in its planning mode.
+    /// Asks "Which colour?", with the choices Red and Blue. Codex asks only when it plans, and Copilot in a form.
     pub fn question(self) -> Option<Turn> {
         let options = ["Red", "Blue"].map(|label| json!({ "label": label, "description": "a colour" }));
         let mut question = json!({ "question": "Which colour?", "header": "Colour", "options": options });
@@ -121,7 +149,7 @@ impl Cli {
                 question["multiSelect"] = false.into();
                 "AskUserQuestion"
             }
-            Self::Codex => return None,
+            Self::Codex | Self::Copilot | Self::Pi => return None,
             Self::OpenCode => "question",
             Self::Gemini => {
                 question["type"] = "choice".into();
@@ -139,36 +167,27 @@ impl Cli {
                 Turn::Tool("task", json!({ "description": "help", "prompt": "help", "subagent_type": "general" }))
             }
             Self::Gemini => Turn::Tool("invoke_agent", json!({ "agent_name": "generalist", "prompt": "help" })),
+            Self::Copilot => Turn::Tool(
+                "task",
+                json!({ "name": "help", "description": "help", "prompt": "help", "agent_type": "general-purpose" }),
+            ),
+            Self::Pi => unreachable!("pi has no sub-agents"),
         }
     }
 }
 
-/// Makes one test for each CLI from a function that takes a [`Cli`].
+/// Makes one test for each CLI, or for those that are named, from a function that takes a [`Cli`].
 #[macro_export]
 macro_rules! for_each_cli {
     ($test:ident) => {
+        for_each_cli!($test: claude codex opencode gemini copilot pi);
+    };
+    ($test:ident: $($cli:ident)*) => {
         mod $test {
-            use $crate::agents::Cli;
-
-            #[test]
-            fn claude() {
-                super::$test(Cli::Claude);
-            }
-
-            #[test]
-            fn codex() {
-                super::$test(Cli::Codex);
-            }
-
-            #[test]
-            fn opencode() {
-                super::$test(Cli::OpenCode);
-            }
-
-            #[test]
-            fn gemini() {
-                super::$test(Cli::Gemini);
-            }
+            $(#[test]
+            fn $cli() {
+                super::$test(stringify!($cli).parse().unwrap());
+            })*
         }
     };
 }

@@ -55,7 +55,7 @@ fn answer_each_way(cli: Cli, wrapper: &str) {
     assert_has(sandbox.sh("loopwarden reject last"), "denied");
 
     let file = sandbox.work.join("edited.txt");
-    if matches!(cli, Cli::Claude | Cli::Gemini) {
+    if matches!(cli, Cli::Claude | Cli::Gemini | Cli::Copilot) {
         go_on(&sandbox, &provider, cli.writing(&file));
         let (edit, request) = sandbox.request("written by the agent");
         println!("{request:#}");
@@ -81,12 +81,12 @@ fn answer_each_way(cli: Cli, wrapper: &str) {
     assert!(["three", "four", "forbidden"].iter().all(|file| !exists(&sandbox, file)));
 }
 
-for_each_cli!(promise_an_answer_by_keys_reaches_only_its_own_request);
+for_each_cli!(promise_an_answer_by_keys_reaches_only_its_own_request: claude codex opencode gemini copilot);
 fn promise_an_answer_by_keys_reaches_only_its_own_request(cli: Cli) {
     answer_each_way(cli, PLAIN);
 }
 
-for_each_cli!(promise_an_answer_with_hooks_reaches_only_its_own_request);
+for_each_cli!(promise_an_answer_with_hooks_reaches_only_its_own_request: claude codex opencode gemini copilot);
 fn promise_an_answer_with_hooks_reaches_only_its_own_request(cli: Cli) {
     answer_each_way(cli, HOOKED);
 }

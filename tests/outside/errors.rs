@@ -50,11 +50,25 @@ fn codex_errors_are_told_by_their_recorded_kind() {
     for (status, error, expected) in [
         (429, json!({ "type": "usage_not_included" }), "quota_spent"),
         (503, json!({ "code": "server_is_overloaded" }), "overloaded"),
-        (401, json!({ "message": "no" }), "login_lost"),
     ] {
         let provider = Provider::start([Turn::Refuse(status, error)]);
         assert_eq!(troubles(&sandbox(), &Cli::Codex.headless("loopwarden run --detach --", &provider)), [expected]);
     }
+}
+
+for_each_cli!(a_lost_login_is_told);
+fn a_lost_login_is_told(cli: Cli) {
+    let error = json!({ "type": "authentication_error", "code": 401, "status": "UNAUTHENTICATED", "message": "no" });
+    let provider = Provider::start([Turn::Refuse(401, error)]);
+    assert_eq!(troubles(&sandbox(), &cli.headless("loopwarden run --detach --", &provider)), ["login_lost"]);
+}
+
+#[test]
+fn pi_that_exits_with_status_0_after_an_error_has_not_delivered() {
+    let (sandbox, provider) = (sandbox(), Provider::start([shell("touch begun"), Turn::Fail(404)]));
+    sandbox.sh(&format!("{} --mode json", Cli::Pi.headless("loopwarden run --", &provider)));
+    assert_has(&sandbox.report()["doubts"][0]["summary"], "scripted failure 404");
+    assert_eq!(sandbox.json("report")["delivered"], json!([]));
 }
 
 #[test]

@@ -36,10 +36,14 @@ fn varied_work_is_left_alone_and_metered(cli: Cli) {
     let served = sandbox.serve("");
     assert_eq!([served.metric("model_calls_total"), served.metric("model_call_duration_seconds_count")], [16.0; 2]);
     assert!(!report["unpriced_models"].to_string().contains("unnamed"));
-    // OpenCode's model is made up, so it has neither a price nor a known window.
+    // A made-up model has no price, and only Copilot assumes a window for it.
     let context = &report["agents"][0]["context"];
     assert_eq!((&context["used"], &context["compactions"]), (&json!(900 + 17 * 16), &json!(0)));
-    assert_eq!([report["usage"]["cost"].is_object(), context["limit"].is_u64()], [cli != Cli::OpenCode; 2]);
+    let is_known = matches!(cli, Cli::Claude | Cli::Codex | Cli::Gemini);
+    assert_eq!(
+        [report["usage"]["cost"].is_object(), context["limit"].is_u64()],
+        [is_known, is_known || cli == Cli::Copilot]
+    );
     assert_eq!(report["last_message"], "All finished.");
     let scan = sandbox.json("scan");
     assert_eq!((&scan["usage"], &scan["unknown_rows"]), (&report["usage"], &json!({})));
@@ -54,15 +58,17 @@ fn each_run_in_one_directory_finds_its_own_conversation(cli: Cli) {
     // A first start sets up files that several at once would fight over.
     sandbox.sh(&cli.headless("", &Provider::start([])));
     let meet = || shell("until test -e go; do sleep 0.1; done");
-    let providers = [2, 3, 4].map(|steps| (steps, Provider::start([meet()].into_iter().chain(varied(steps)))));
+    let count: usize = std::env::var("RUNS_AT_ONCE").unwrap().parse().unwrap();
+    let providers: Vec<_> =
+        (1..=count).map(|steps| (steps, Provider::start([meet()].into_iter().chain(varied(steps))))).collect();
     let commands = providers
         .iter()
         .map(|(steps, provider)| cli.headless(&format!("loopwarden run --task t{steps} --"), provider) + " &\n");
     let mut all =
         sandbox.script(&(commands.collect::<String>() + "wait")).stdout(std::process::Stdio::null()).spawn().unwrap();
     let has_conversation = |run: &&serde_json::Value| run["agents"][0]["conversation"].is_string();
-    eventually("all three to be found", || {
-        (sandbox.json("ps --all").as_array()?.iter().filter(has_conversation).count() == 3).then_some(())
+    eventually("all to be found", || {
+        (sandbox.json("ps --all").as_array()?.iter().filter(has_conversation).count() == count).then_some(())
     });
     sandbox.write("go", "");
     finish(&mut all);
@@ -71,7 +77,7 @@ fn each_run_in_one_directory_finds_its_own_conversation(cli: Cli) {
     }
 }
 
-for_each_cli!(a_sub_agent_is_followed);
+for_each_cli!(a_sub_agent_is_followed: claude codex opencode gemini copilot);
 fn a_sub_agent_is_followed(cli: Cli) {
     let sandbox = sandbox();
     let delegated =
@@ -115,16 +121,16 @@ fn a_silent_model_is_a_stall(cli: Cli) {
     assert_has(&sandbox.report()["cause"]["summary"], "waiting for the model");
 }
 
-#[test]
-fn throttling_shows_where_the_cli_records_it() {
-    for cli in [Cli::Claude, Cli::OpenCode] {
-        let (sandbox, provider) = (sandbox(), Provider::start(vec![Turn::Fail(429); 9]));
-        sandbox.sh(&cli.headless("loopwarden run --detach --", &provider));
-        assert_has(
-            &sandbox.report_when("the retry", |run| run["state"] == "throttled")["state_reason"],
-            "scripted failure 429",
-        );
-    }
+for_each_cli!(throttling_shows: claude opencode pi);
+fn throttling_shows(cli: Cli) {
+    let refusal = Turn::Refuse(429, json!({ "message": "scripted failure 429" }));
+    let (sandbox, provider) =
+        (sandbox(), Provider::start(vec![if cli == Cli::Pi { refusal } else { Turn::Fail(429) }; 9]));
+    sandbox.sh(&cli.headless("loopwarden run --detach --", &provider));
+    assert_has(
+        &sandbox.report_when("the retry", |run| run["state"] == "throttled")["state_reason"],
+        "scripted failure 429",
+    );
 }
 
 #[test]

@@ -50,6 +50,17 @@ fn add_own_hook(cli: Cli, sandbox: &Sandbox) {
             let plugin = format!("export const Own = async ({{ $ }}) => ({{ {before} }})");
             sandbox.write("../home/.config/opencode/plugin/own.js", plugin);
         }
+        Cli::Copilot => {
+            let hooks = json!({ "version": 1, "hooks": { "preToolUse": [{ "type": "command", "bash": line }] } });
+            sandbox.write("../home/.copilot/hooks/own.json", hooks.to_string());
+        }
+        Cli::Pi => {
+            let note = format!("async () => {{ await pi.exec('sh', ['-c', '{line}']) }}");
+            sandbox.write(
+                "../home/.pi/agent/extensions/own.js",
+                format!("export default (pi) => pi.on('tool_call', {note})"),
+            );
+        }
         Cli::Gemini => {
             let file = "../home/.gemini/settings.json";
             let rest = sandbox.sh("cat ~/.gemini/settings.json").split_off(1);
@@ -106,7 +117,7 @@ fn calls_are_refused_or_held_before_they_run(cli: Cli) {
     assert_has(&again["hooks"]["refused"], "is in risk.commands");
 }
 
-for_each_cli!(a_sub_agents_command_is_refused);
+for_each_cli!(a_sub_agents_command_is_refused: claude codex opencode gemini copilot);
 fn a_sub_agents_command_is_refused(cli: Cli) {
     let sandbox = sandbox();
     let forbidden = Turn::Delegated(Box::new(shell("mkdir src; touch src/forbidden")));
@@ -152,7 +163,7 @@ fn promise_a_killed_hook_or_a_hung_keeper_stops_no_agent(cli: Cli) {
     assert_has(&sandbox.report()["cause"]["summary"], "is in risk.ask, and no hook was there to hold it");
 }
 
-for_each_cli!(with_hooks_turned_off_in_the_agent_rules_are_checked_afterwards);
+for_each_cli!(with_hooks_turned_off_in_the_agent_rules_are_checked_afterwards: claude codex opencode gemini);
 fn with_hooks_turned_off_in_the_agent_rules_are_checked_afterwards(cli: Cli) {
     let mut sandbox = sandbox();
     match cli {
@@ -160,6 +171,7 @@ fn with_hooks_turned_off_in_the_agent_rules_are_checked_afterwards(cli: Cli) {
         Cli::Codex => drop(sandbox.sh(r"printf '\nfeatures.hooks = false' >>~/.codex/config.toml")),
         Cli::OpenCode => sandbox.set("OPENCODE_PURE", "1"),
         Cli::Gemini => drop(sandbox.sh(r#"sed -i 's/^{/{"hooksConfig":{"enabled":false},/' ~/.gemini/settings.json"#)),
+        Cli::Copilot | Cli::Pi => unreachable!("no setting turns off a hook that the command line names"),
     }
     let provider = Provider::start([shell("mkdir src; touch src/forbidden")]);
     finish(&mut start(&sandbox, &cli.headless(with_rules(&sandbox), &provider)));

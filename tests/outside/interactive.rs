@@ -45,7 +45,7 @@ fn three_codex_interfaces_each_own_their_tools() {
     }
 }
 
-for_each_cli!(its_states_are_told_apart_in_tmux);
+for_each_cli!(its_states_are_told_apart_in_tmux: claude codex opencode gemini copilot);
 fn its_states_are_told_apart_in_tmux(cli: Cli) {
     let sandbox = sandbox();
     let (risky, question) = cli.risky("touch approved; until test -e go; do sleep 0.1; done");

@@ -2,12 +2,14 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 #![allow(clippy::float_cmp, reason = "metrics are counts")]
 
+mod acp;
 mod agents;
 mod background;
 mod causes;
 mod cluster;
 mod containers;
 mod continuations;
+mod coverage;
 mod dialogs;
 mod doubts;
 mod drill;
@@ -28,6 +30,8 @@ mod page;
 mod pane;
 mod parking;
 mod provider;
+mod scripts;
+mod sdks;
 mod sending;
 mod servers;
 mod storage;

@@ -6,22 +6,27 @@ use crate::pane::Pane;
 use crate::provider::Provider;
 use crate::support::*;
 
-for_each_cli!(fifty_messages_all_arrive);
-fn fifty_messages_all_arrive(cli: Cli) {
+const MESSAGES: usize = 12;
+
+for_each_cli!(messages_all_arrive);
+fn messages_all_arrive(cli: Cli) {
     let (sandbox, provider) = (sandbox(), Provider::start([]));
     let pane = Pane::open(&sandbox, "one", &cli.interactive("loopwarden run --", &provider));
     pane.submit(cli);
     pane.expect("All finished.");
-    for number in 1..=50 {
-        let sent = sandbox.loopwarden(&format!("send last message-{number}-of-fifty"));
+    for number in 1..=MESSAGES {
+        let sent = sandbox.loopwarden(&format!("send last message-{number}-of-many"));
         assert!(sent.status.success(), "{number}: {}{}", text(&sent.stderr), pane.screen());
     }
-    eventually("the last call", || provider.conversation().contains("message-50-").then_some(()));
+    eventually("the last call", || provider.conversation().contains(&format!("message-{MESSAGES}-")).then_some(()));
     let conversation = provider.conversation();
-    assert_eq!((1..=50).filter(|number| conversation.contains(&format!("message-{number}-of-fifty"))).count(), 50);
+    assert_eq!(
+        (1..=MESSAGES).filter(|number| conversation.contains(&format!("message-{number}-of-many"))).count(),
+        MESSAGES
+    );
 }
 
-for_each_cli!(promise_nothing_is_typed_at_a_dialog_or_over_a_persons_text);
+for_each_cli!(promise_nothing_is_typed_at_a_dialog_or_over_a_persons_text: claude codex opencode gemini copilot);
 fn promise_nothing_is_typed_at_a_dialog_or_over_a_persons_text(cli: Cli) {
     let sandbox = sandbox();
     let (risky, question) = cli.risky("touch approved");

@@ -32,7 +32,7 @@ impl Answer {
         let events = match path.rsplit('/').next().unwrap() {
             "messages" => self.anthropic(&request["model"]),
             "responses" => self.responses(is_codex_compaction(request)),
-            "completions" => self.chat(),
+            "completions" => self.chat(request),
             _ => self.gemini(),
         };
         let frame = |event: &Value| match event["type"].as_str() {
@@ -52,9 +52,11 @@ impl Answer {
         }
     }
 
-    fn chat(&self) -> Vec<Value> {
+    fn chat(&self, request: &Value) -> Vec<Value> {
         let Self { id, tokens, .. } = self;
-        let (delta, finish_reason) = match self.call("bash") {
+        let mut offered = request["tools"].as_array().into_iter().flatten();
+        let is_qwen = offered.any(|tool| tool["function"]["name"] == "run_shell_command");
+        let (delta, finish_reason) = match self.call(if is_qwen { "run_shell_command" } else { "bash" }) {
             Ok((name, input)) => {
                 let function = json!({ "name": name, "arguments": input.to_string() });
                 (

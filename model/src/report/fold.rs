@@ -132,7 +132,8 @@ impl RunReport {
                 }
             }
             Observation::PromptReceived { agent, text } => {
-                self.prompt.get_or_insert_with(|| text.clone());
+                // Over ACP a prompt's words may be unknown.
+                self.prompt = self.prompt.take().or_else(|| (!text.is_empty()).then(|| text.clone()));
                 self.update(&agent, |agent| {
                     (agent.prompt, agent.prompts, agent.is_prompted_in_attempt) = (Some(text), agent.prompts + 1, true);
                 });
@@ -226,6 +227,7 @@ impl RunReport {
             | Observation::RiskyCommandSeen { .. }
             | Observation::BudgetReached { .. }
             | Observation::Admitted
+            | Observation::AccountFound { .. }
             | Observation::StartRead { .. }
             | Observation::TerminalClosed
             | Observation::ScopeChecked { .. }

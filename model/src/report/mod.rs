@@ -191,6 +191,15 @@ impl RunReport {
         self.outcome.is_none()
     }
 
+    /// Whether a run of its own has started, and neither an adapter nor anything else reports steps in it.
+    pub fn shows_no_steps(&self) -> bool {
+        let is_followed = |agent: &AgentReport| agent.kind != AgentKind::Custom || agent.steps > 0;
+        self.attempts > 0
+            && self.parent.is_none()
+            && self.agent == AgentKind::Custom
+            && !self.agents.iter().any(is_followed)
+    }
+
     /// The agent, unless another run counts its steps and calls: the parent run, or a detached child run.
     pub fn own_agent(&self, name: &AgentId) -> Option<&AgentReport> {
         self.agents.iter().rfind(|agent| agent.name == *name).filter(|agent| !agent.is_detached && !self.is_inner())

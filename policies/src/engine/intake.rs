@@ -186,6 +186,7 @@ impl Engine {
 
             // These are only for the report.
             Observation::ApiFailed { trouble: None, .. }
+            | Observation::AccountFound { .. }
             | Observation::BaselineTaken(_)
             | Observation::BranchRead { .. }
             | Observation::ContextCompacted { .. }

@@ -141,6 +141,7 @@ impl Engine {
             Phase::Settling(Settling { verdict, next: AfterSettling::Close, .. }) => self.close(verdict),
             Phase::Settling(mut settling) => {
                 verdicts::add_stated_reason(&mut settling.verdict, review);
+                self.name_usage_limit(&mut settling.verdict, review);
                 self.phase = Phase::Settling(settling.clone());
                 self.judge_attempt(settling, review);
             }

@@ -6,7 +6,10 @@ use super::incidents::Topic;
 use super::phase::{Attempt, FollowUp, Phase};
 use jiff::Timestamp;
 use loopwarden_model::text::{moment, rounded};
-use loopwarden_model::{Action, Activity, AgentId, IncidentKind, Mode, ProviderError, ProviderErrorKind, Quota};
+use loopwarden_model::{
+    Action, Activity, AgentId, AttemptReview, CauseKind, IncidentKind, Mode, Outcome, ProviderError, ProviderErrorKind,
+    Quota, Verdict,
+};
 use std::time::Duration;
 
 #[derive(Default)]
@@ -37,6 +40,19 @@ impl Engine {
     pub(super) fn usage_limit(&self) -> Option<ProviderError> {
         let may_park = self.policy.quota.park && self.mode == Mode::Enforce;
         self.parking.provider_error.filter(|error| may_park && error.kind == ProviderErrorKind::QuotaSpent)
+    }
+
+    /// A script's exit status says nothing of the limit that its agent met.
+    pub(super) fn name_usage_limit(&self, Verdict { outcome, cause, .. }: &mut Verdict, review: &AttemptReview) {
+        let limit = self.parking.provider_error.filter(|error| error.kind == ProviderErrorKind::QuotaSpent);
+        let Some(limit) = limit.filter(|_| *outcome == Outcome::Failed && cause.kind == CauseKind::Exited) else {
+            return;
+        };
+        let reset = limit.until.map(|reset| format!(", which resets at {}", moment(reset))).unwrap_or_default();
+        let cannot_park = self.usage_limit().is_some() && !review.is_resumable && !self.policy.restart.any_command;
+        let cure =
+            if cannot_park { "; with `restart.any_command = true` the command would wait, and run again" } else { "" };
+        cause.summary = format!("the agent met its usage limit{reset}{cure} ({})", cause.summary);
     }
 
     pub(super) fn park(&mut self, limit: ProviderError) {

@@ -114,6 +114,7 @@ impl Fleet {
                 entry.waiting = Some(admission::Waiting { since, obstacle: None });
             }
             RunMessage::Progressed => self.memory.breakers.close(&breakers::of_command(&entry.member), now),
+            RunMessage::UsesAccount(account) => entry.member.account = account,
             RunMessage::ProviderAnswered(refusal) => {
                 let account = entry.member.account.clone();
                 self.record_provider_result(run, &account, refusal);

@@ -23,7 +23,7 @@ struct RawObjective {
     within: Option<Limit>,
     /// The default is 30 days.
     window: Option<Limit>,
-    /// Count only runs of claude, codex, opencode, gemini or custom.
+    /// Count only runs of this kind of agent, such as claude, codex or custom.
     #[schemars(with = "Option<String>")]
     agent: Option<AgentKind>,
     /// Count only runs with this label.

@@ -1,11 +1,10 @@
-//! What every adapter offers, and the one list of the agents that have one.
+//! What every adapter offers.
 
 use super::accounts::{Billing, Variables};
 use super::dialogs::DialogLayout;
 use super::hooks::HookSupport;
 use super::past::Archive;
 use super::routing::Router;
-use super::{claude, codex, gemini, opencode};
 use crate::processes::Entry;
 use crate::screen::Screen;
 use crate::steps::Call;
@@ -14,7 +13,13 @@ use loopwarden_model::{Activity, AgentKind, Ending, ModelCall, ProviderError, Qu
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-pub const PROFILES: [&Profile; 4] = [&claude::PROFILE, &codex::PROFILE, &opencode::PROFILE, &gemini::PROFILE];
+macro_rules! define_profiles {
+    ($($kind:ident: $module:ident,)*) => {
+        pub const PROFILES: [&Profile; [$(AgentKind::$kind),*].len()] = [$(&super::$module::PROFILE),*];
+    };
+}
+
+loopwarden_model::agent_clis!(define_profiles);
 
 /// What we know about one agent CLI: how to recognise, read, resume and route it.
 pub struct Profile {
@@ -38,6 +43,8 @@ pub struct Profile {
     pub route: fn(&mut Router<'_>),
     /// The login and settings files that the CLI must be able to read.
     pub known_files: fn(Variables<'_>) -> Vec<PathBuf>,
+    /// How the names of the CLI's own variables begin.
+    pub variable_prefix: &'static str,
     /// The secret variables that the CLI prefers to its stored login.
     pub login_variables: &'static [&'static str],
     pub billing: fn(Variables<'_>) -> Option<Billing>,

@@ -1,20 +1,24 @@
 //! Finds the agents in a process tree and follows what each one does. One agent's quirks live in its adapter.
 
 mod accounts;
+pub mod acp;
 mod adapter;
 mod agent;
 mod arguments;
 mod claude;
 mod codex;
 mod continuation;
+mod copilot;
 mod counted_calls;
 pub mod dialogs;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod gemini;
 pub mod hooks;
+mod memory_search;
 mod opencode;
 pub mod past;
+mod pi;
 mod routing;
 mod running;
 mod steps_file;
@@ -25,7 +29,7 @@ mod typing;
 pub use accounts::Billing;
 pub use adapter::PROFILES;
 pub use codex::launch::{fit_for_parking, without_shared_daemon};
-pub use routing::{Route, Router};
+pub use routing::{Route, Router, account_of};
 pub use typing::SendError;
 
 use crate::evidence::work::Ownership;
@@ -91,10 +95,13 @@ pub(crate) struct Agents {
     /// Set only by a read that went through, so that reading again is sure to make progress.
     is_behind: bool,
     steps_file: Option<StepsFile>,
+    acp: acp::Acp,
     /// The agent credited with gateway calls when no CLI is running: the last CLI, or else an agent named `gateway`.
     caller: Option<Agent>,
     /// The wrapped command once it has ended, if it is a headless agent CLI.
     ended_command: Option<(&'static Profile, Agent)>,
+    /// The headless agent that ended last, if an API error ended its turn, with that error.
+    cut_off: Option<(AgentId, String)>,
     registry: AgentRegistry,
 }
 
@@ -113,12 +120,21 @@ impl Agents {
             steps_file: steps_file
                 .map(|file| StepsFile::new(file, parent_file.map(|parent_file| (parent_file, command.pid)))),
             caller: None,
+            acp: acp::Acp::new(acp::Tap::default()),
+            cut_off: None,
             ended_command: None,
             registry: AgentRegistry::new(command),
         }
     }
 
-    pub fn configure(&mut self, relayed: Option<Arc<GatewayCounts>>, rules: CommandRules, request_ids: RequestIds) {
+    pub fn configure(
+        &mut self,
+        relayed: Option<Arc<GatewayCounts>>,
+        rules: CommandRules,
+        request_ids: RequestIds,
+        tap: acp::Tap,
+    ) {
+        self.acp = acp::Acp::new(tap);
         (self.registry.relayed, self.registry.request_ids) = (relayed, request_ids);
         (self.registry.command_matcher, self.registry.ask_matcher) = (rules.forbidden, rules.to_ask);
     }
@@ -139,7 +155,8 @@ impl Agents {
 
     pub fn follow(&mut self, command: ProcessId, since: Timestamp) {
         (self.registry.command, self.since, self.caller) = (command, since, None);
-        (self.ended_command, self.registry.is_hooked) = (None, false);
+        (self.ended_command, self.cut_off, self.registry.is_hooked) = (None, None, false);
+        self.acp.forget_sessions();
         // A look may have found the new command already, and would take the last attempt's rows for its own.
         self.running.retain(|running| running.agent.is_some() || !running.processes.contains(&command));
         self.registry.free_names(&self.running_names());
@@ -156,7 +173,9 @@ impl Agents {
     fn record_exchange(&mut self, exchange: Exchange) {
         let is_caller =
             |running: &RunningAgent| exchange.conversation.is_some() && running.conversation == exchange.conversation;
-        let has_steps = self.has_had_adapter || self.steps_file.as_ref().is_some_and(StepsFile::has_agents);
+        let has_steps = self.has_had_adapter
+            || self.acp.has_agents()
+            || self.steps_file.as_ref().is_some_and(StepsFile::has_agents);
         if let Some(place) = self.running.iter().position(is_caller).or((!self.running.is_empty()).then_some(0)) {
             self.caller = Some(self.running[place].register(&mut self.registry).copy_without_memory());
         }
@@ -189,7 +208,7 @@ impl Agents {
         let is_target = |running: &&RunningAgent| running.is_interactive() && is_named(running);
         let running = match self.running.iter().filter(is_target).collect::<Vec<_>>()[..] {
             [running] => running,
-            [] => return Err("the run has no prompt to type at; that needs an interactive Claude Code, Codex, Gemini CLI or OpenCode, in tmux or with --pty or --detach".into()),
+            [] => return Err("the run has no prompt to type at; that needs the interface of an agent CLI that has an adapter, in tmux or with --pty or --detach".into()),
             _ => return Err("the run has several agents; name one with --agent".into()),
         };
         running.is_at_rest()?;
@@ -235,6 +254,8 @@ impl Agents {
         let panics = self.panics();
         self.is_behind = false;
         panics.catch(Probe::AGENTS, || self.find_running(tree));
+        self.running.iter_mut().for_each(|running| running.asked_of_client = None);
+        panics.catch(Probe::ACP, || self.acp.read(&mut self.running, &mut self.registry));
         panics.catch(Probe::AGENTS, || self.read_running(tree, screens));
         // An adapter reports every command. Without one, commands are seen only while they run.
         if self.registry.checks_commands() && !self.has_had_adapter {
@@ -278,6 +299,7 @@ impl Agents {
             let left = running.agent.as_ref().filter(|_| !stays).map(Agent::left);
             if left.is_some() {
                 self.registry.last_left = running.name().zip(running.conversation.clone());
+                self.cut_off = running.name().zip(running.final_error());
             }
             self.registry.observations.extend(left);
             if !stays && running.agent.as_ref().is_some_and(|agent| agent.is_command) && !running.is_interactive() {
@@ -299,6 +321,13 @@ impl Agents {
         std::mem::take(&mut self.registry.observations)
     }
 
+    /// For a command that has exited with status 0, as pi does in its JSON mode and as a script may, after an API error.
+    pub fn unfinished_turn(&mut self) -> Option<Observation> {
+        let (agent, error) = self.cut_off.take()?;
+        let work = crate::redact::quote(&format!("its turn, which failed with: {error}"), agent::QUOTE_WIDTH);
+        Some(Observation::WorkLeftUnfinished { agent, work })
+    }
+
     pub fn task(&self) -> Option<String> {
         self.registry.task.clone()
     }
@@ -318,7 +347,7 @@ impl Agents {
     }
 
     pub fn has_adapter(&self) -> bool {
-        !self.running.is_empty()
+        !self.running.is_empty() || self.acp.has_agents()
     }
 
     pub fn has_found_any(&self) -> bool {

@@ -1,7 +1,10 @@
 //! Points an agent at the gateway through its variables and arguments, and keeps each upstream that the user had set.
 
 use super::accounts::Variables;
-use super::adapter::profile_of;
+use super::adapter::{Profile, profile_of};
+use crate::processes::Entry;
+use crate::shell::CommandMatcher;
+use loopwarden_model::AgentKind;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -42,6 +45,40 @@ pub struct Service {
     pub default: &'static str,
     /// The variables whose values tell this service's accounts apart.
     pub credentials: &'static [&'static str],
+}
+
+/// The account whose limits a command shares, if it is an agent CLI or a shell line that plainly starts just one.
+pub fn account_of(arguments: &[OsString], variables: Variables<'_>) -> Option<String> {
+    if let Some(profile) = profile_of(arguments[0].as_ref()) {
+        return Some(account_of_cli(profile, arguments, variables));
+    }
+    let is_cli = |line: &str| line.split(' ').next().is_some_and(|program| profile_of(program.as_ref()).is_some());
+    let line = arguments.join(" ".as_ref()).to_string_lossy().into_owned();
+    // A variable or a setting in the line may choose another account.
+    if line.contains('=') || !line.split([' ', '\n', ';', '|', '(', '&']).any(is_cli) {
+        return None;
+    }
+    let hits = CommandMatcher::new(Box::new(is_cli), false, None).check_arguments(arguments).hits;
+    let mut accounts = hits.iter().filter_map(|hit| {
+        let words: Vec<OsString> = hit.command.split(' ').map(Into::into).collect();
+        Some(account_of_cli(profile_of(words[0].as_ref())?, &words, variables))
+    });
+    accounts.next().filter(|first| accounts.all(|other| other == *first))
+}
+
+pub(super) fn account_of_process(profile: &Profile, process: &Entry) -> String {
+    let mut arguments = process.arguments();
+    // An interpreter and its options come before the program.
+    arguments.drain(..arguments.iter().position(|word| (profile.is_program)(word.as_ref())).unwrap_or(0));
+    arguments.resize(arguments.len().max(1), OsString::new());
+    account_of_cli(profile, &arguments, &|name| process.variable(name))
+}
+
+/// The CLI's name stands for an account that cannot be told.
+fn account_of_cli(profile: &Profile, arguments: &[OsString], variables: Variables<'_>) -> String {
+    let name = profile.kind.to_string();
+    let route = Router::plan(arguments, variables, None, None, None).routes.pop();
+    route.filter(|route| profile.kind == AgentKind::Claude || route.name == name).map_or(name, |route| route.account)
 }
 
 impl<'a> Router<'a> {

@@ -4,6 +4,7 @@ use super::accounts::Billing;
 use super::adapter::{Adapter, Profile, Reading};
 use super::agent::{Agent, AgentFlags, AgentRegistry, QUOTE_WIDTH};
 use super::dialogs::{self, Dialogs};
+use super::routing;
 use super::typing::{self, SendError};
 use crate::isolation::Probe;
 use crate::processes::{BACKGROUND_NAME, Entry, Tree};
@@ -32,6 +33,9 @@ pub struct RunningAgent {
     is_subscription: bool,
     flags: AgentFlags,
     pub conversation: Option<String>,
+    /// The request for permission that the agent has sent to its ACP client, while that is unanswered.
+    pub asked_of_client: Option<String>,
+    account: String,
     found_at: Instant,
     /// Since when the agent has looked busy while its transcript shows no turn.
     unexplained_since: Option<Instant>,
@@ -69,6 +73,8 @@ impl RunningAgent {
                 is_interactive: !is_one_shot && launcher.screen_device().is_some(),
             },
             conversation: None,
+            asked_of_client: None,
+            account: routing::account_of_process(profile, launcher),
             found_at: Instant::now(),
             unexplained_since: None,
             calls_since: None,
@@ -193,11 +199,22 @@ impl RunningAgent {
 
     pub fn register(&mut self, registry: &mut AgentRegistry) -> &mut Agent {
         let (kind, launcher) = (self.profile.kind, self.processes[0]);
-        let agent = self
-            .agent
-            .get_or_insert_with(|| registry.register_cli(kind, self.conversation.as_ref(), launcher, self.flags));
+        let agent = self.agent.get_or_insert_with(|| {
+            let agent = registry.register_cli(kind, self.conversation.as_ref(), launcher, self.flags);
+            let account = Observation::AccountFound { agent: agent.name.clone(), account: self.account.clone() };
+            registry.observations.extend((!agent.is_command).then_some(account));
+            agent
+        });
         agent.is_subscription = self.is_subscription;
         agent
+    }
+
+    /// The API error that ended the turn of a headless agent.
+    pub fn final_error(&self) -> Option<String> {
+        match (!self.is_adapter_stale).then(|| self.adapter.activities())?.into_iter().next() {
+            Some(Activity::IdleAfterError { error }) if self.is_one_shot => Some(error),
+            _ => None,
+        }
     }
 
     pub fn is_interactive(&self) -> bool {
@@ -306,7 +323,8 @@ impl RunningAgent {
             }
             main => main,
         };
-        let announced = || self.dialogs.certain().map(loopwarden_model::AgentRequest::summary);
+        let announced =
+            || self.dialogs.certain().map(loopwarden_model::AgentRequest::summary).or(self.asked_of_client.clone());
         let activity = match (screen.and_then(self.profile.dialog).or_else(announced), from_adapter) {
             (Some(text), Some(Activity::RunningTool { .. } | Activity::Dialog { .. } | Activity::Thinking) | None) => {
                 Activity::Dialog { text }
@@ -345,7 +363,7 @@ fn has_socket(process: &Entry) -> bool {
     process.descriptors().any(|(number, target)| number > 2 && target.to_string_lossy().starts_with("socket:"))
 }
 
-fn redacted(mut activity: Activity) -> Activity {
+pub fn redacted(mut activity: Activity) -> Activity {
     if let Activity::RunningTool { call: text }
     | Activity::AwaitingBackground { command: text }
     | Activity::Retrying { error: text, .. }

@@ -2,7 +2,6 @@
 
 use crate::store::secrets;
 use anyhow::{Context, Result};
-use loopwarden_model::AgentKind;
 use loopwarden_policies::Policy;
 use loopwarden_probes::agents::{self, Route, Router};
 use loopwarden_telemetry::web;
@@ -90,12 +89,9 @@ impl Plan {
     }
 }
 
-/// The account whose limits a run without a gateway shares. It is unknown for a script or OpenCode.
+/// The account whose limits a run without a gateway shares, where its command line tells.
 pub fn account(arguments: &[OsString], is_detached: bool) -> Option<String> {
-    let variable = |name: &str| own_variable(name, is_detached);
-    let kind = agents::kind_of(arguments[0].as_ref());
-    let route = Router::plan(arguments, &variable, None, None, None).routes.pop();
-    route.filter(|route| kind == AgentKind::Claude || route.name == kind.to_string()).map(|route| route.account)
+    agents::account_of(arguments, &|name| own_variable(name, is_detached))
 }
 
 /// The gateway makes the agent's connections, so it trusts what the agent would, and shows the agent's own certificate.

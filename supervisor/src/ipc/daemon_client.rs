@@ -81,6 +81,14 @@ impl DaemonClient {
         lock(&self.state).send(message);
     }
 
+    pub fn use_account(&self, account: &str) {
+        let mut state = lock(&self.state);
+        if state.hello.member.account != account {
+            account.clone_into(&mut state.hello.member.account);
+            state.send(RunMessage::UsesAccount(account.to_owned()));
+        }
+    }
+
     /// `trouble` is `None` after a good answer. `account` defaults to the run's own.
     pub fn remember_provider_answer(&self, account: Option<&str>, trouble: Option<(ProviderError, String)>) {
         let mut state = lock(&self.state);

@@ -18,11 +18,14 @@ use crate::checkpoint::SaveTrigger;
 use crate::gateway::Gateway;
 use crate::os::signals::ReceivedSignal;
 use loopwarden_model::{
-    Action, AttemptEnd, AttemptReview, Cancellable, Ending, Observation, ProcessId, Role, SensitiveText,
+    Action, AgentId, AttemptEnd, AttemptReview, Cancellable, Ending, Observation, ProcessId, Role, SensitiveText,
 };
 use loopwarden_probes::agents::hooks::HookOutput;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+const NO_STEPS_NOTICE_AFTER: Duration = Duration::from_secs(30);
 
 pub type Step = fn(&mut EventLoop) -> Wait;
 
@@ -80,6 +83,10 @@ pub struct EventLoop {
     pub is_hurried: bool,
     /// An agent has taken a step or had an answer.
     pub has_progressed: bool,
+    /// The account of each live agent CLI that is not the wrapped command.
+    pub accounts: BTreeMap<AgentId, String>,
+    /// When to say that no steps are seen, if that is still so.
+    no_steps_notice: Option<Instant>,
 
     steps: &'static [Step],
     wait: Wait,
@@ -94,6 +101,8 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(run: Run, origin: Origin, events: Events, guard: Option<GuardChannel>) -> Self {
         let by_policy = run.policy.sweep.spare.clone();
+        let may_advise_gateway = !run.is_helper && !run.is_watched && !run.policy.gateway.enabled;
+        let no_steps_notice = may_advise_gateway.then(|| Instant::now() + NO_STEPS_NOTICE_AFTER);
         Self {
             sparing: Sparing { by_policy, private_tmux: run.private_tmux.clone(), agent: None, foreign: Vec::new() },
             run,
@@ -113,6 +122,8 @@ impl EventLoop {
             trigger: SaveTrigger::Routine,
             is_hurried: false,
             has_progressed: false,
+            accounts: BTreeMap::new(),
+            no_steps_notice,
             steps: &[],
             wait: Wait::none(),
             message: SensitiveText::default(),
@@ -150,6 +161,7 @@ impl EventLoop {
         let timers = [
             self.run.recorder.next_deadline(),
             self.admission_timer(),
+            self.no_steps_notice,
             self.held_signals.as_ref().map(|(_, until)| *until),
             self.unreported_exit.as_ref().map(|(_, until)| *until),
         ];
@@ -166,6 +178,12 @@ impl EventLoop {
         self.ask_for_admission_if_due();
         self.release_signals_if_due();
         self.report_exit_if_due();
+        if self.no_steps_notice.take_if(|due| *due <= now).is_some()
+            && self.agent.is_some()
+            && self.run.recorder.report.shows_no_steps()
+        {
+            self.run.recorder.stderr.print(crate::views::NO_STEPS.to_owned());
+        }
         let due = self.sweeps.iter_mut().filter(|sweep| sweep.due.is_some_and(|due| due <= now));
         let receipts: Vec<_> = due.flat_map(Sweep::step).collect();
         self.sweeps.retain(|sweep| sweep.due.is_some());

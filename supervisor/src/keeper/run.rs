@@ -69,6 +69,8 @@ pub struct Connections {
     /// The variables that lead to the gateway and the hooks.
     pub(super) routing: Vec<(String, String)>,
     pub(super) request_ids: loopwarden_probes::agents::dialogs::RequestIds,
+    /// The relay fills it, and the probes read it.
+    pub(super) acp: loopwarden_probes::agents::acp::Tap,
     pub(super) slowdowns: Vec<Slowdown>,
     /// How far the worktree's reflog has been read.
     pub(super) reflog: u64,

@@ -23,8 +23,7 @@ const NAMES: [&str; 9] = [
     "SSL_CERT_FILE",
     "CLOUD_ML_REGION",
 ];
-const PREFIXES: [&str; 9] =
-    ["ANTHROPIC_", "CLAUDE_", "OPENAI_", "CODEX_", "GEMINI_", "GOOGLE_", "OPENCODE_", "AWS_", "AZURE_"];
+const PROVIDER_PREFIXES: [&str; 5] = ["ANTHROPIC_", "OPENAI_", "GOOGLE_", "AWS_", "AZURE_"];
 const ENDPOINT_ENDINGS: [&str; 3] = ["_BASE_URL", "_API_BASE", "_ENDPOINT"];
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -42,7 +41,8 @@ fn is_endpoint(name: &str) -> bool {
 
 fn is_kept(name: &str) -> bool {
     NAMES.contains(&name)
-        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || PROVIDER_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || agents::PROFILES.iter().any(|profile| name.starts_with(profile.variable_prefix))
         || is_endpoint(name) && !name.starts_with("OTEL_")
         || name.ends_with("_API_KEY")
         || name.to_uppercase().ends_with("_PROXY")

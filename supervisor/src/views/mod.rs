@@ -55,3 +55,6 @@ fn tokens<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Option<u64> {
 pub fn money(costs: &[Cost]) -> String {
     if costs.is_empty() { "-".to_owned() } else { costs.iter().map(Cost::to_string).collect::<Vec<_>>().join(" + ") }
 }
+
+pub const NO_STEPS: &str = "this command shows no steps, so neither its loops nor its cost can be seen. \
+    If it is an agent, `--set gateway.enabled=true` reads them from its model calls.";

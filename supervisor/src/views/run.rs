@@ -128,7 +128,8 @@ pub fn text(run: &RunReport) -> Result<String> {
         });
         page.add("leftovers", leftovers);
     }
-    page.add("not seen", run.blind_spots.iter().cloned());
+    let no_steps = (run.shows_no_steps() && run.model_calls == 0).then(|| super::NO_STEPS.to_owned());
+    page.add("not seen", run.blind_spots.iter().cloned().chain(no_steps));
     let signals = run.signals.iter().map(|received| {
         let sender = received.sender.as_ref().map_or("the terminal or the kernel".to_owned(), Process::to_string);
         format!("{} from {sender} at {}", received.signal, plain::local_time(received.at))

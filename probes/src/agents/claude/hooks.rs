@@ -3,20 +3,12 @@
 use crate::agents::arguments::has_option;
 use crate::agents::hooks::Attachment;
 use anyhow::Result;
-use serde_json::json;
 use std::ffi::OsString;
 
 const EVENTS: [&str; 5] = ["SessionStart", "PreToolUse", "PostToolUse", "PostToolUseFailure", "PermissionRequest"];
 
 pub fn attach(attachment: &mut Attachment<'_>) -> Result<()> {
-    let mut settings = json!({});
-    for event in EVENTS {
-        settings["hooks"][event] = json!([attachment.entry(attachment.timeout(event).as_secs().into())?]);
-    }
-    let plugin = attachment.folder.join("loopwarden");
-    let file = plugin.join("hooks/hooks.json");
-    std::fs::create_dir_all(plugin.join("hooks"))?;
-    std::fs::write(&file, settings.to_string())?;
+    let (plugin, file) = attachment.write_plugin(&EVENTS)?;
     let has_settings = has_option(&attachment.arguments, &["--settings"]);
     let (option, path) = if has_settings { ("--plugin-dir=", plugin) } else { ("--settings=", file) };
     attachment.arguments.insert(1, OsString::from_iter([option.as_ref(), path.as_os_str()]));

@@ -61,6 +61,7 @@ pub const PROFILE: Profile = Profile {
         let state = folder(variables, "CLAUDE_CONFIG_DIR", "").join(".claude.json");
         vec![home.join(".credentials.json"), home.join("settings.json"), state]
     },
+    variable_prefix: "CLAUDE_",
     login_variables: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
     billing: |variables| {
         let keys = ["CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"];

@@ -51,6 +51,7 @@ pub(super) const PROFILE: Profile = Profile {
     },
     route: launch::route,
     known_files: |variables| ["auth.json", "config.toml"].map(|name| home(variables).join(name)).into(),
+    variable_prefix: "CODEX_",
     login_variables: &["CODEX_API_KEY"],
     billing: |variables| {
         let login = json(&home(variables).join("auth.json"));

@@ -10,26 +10,18 @@ use super::adapter::{Adapter, Profile, Reading, is_named};
 use super::arguments::{has_option, insert, take_options};
 use super::dialogs::DialogLayout;
 use super::hooks::HookSupport;
+use super::memory_search::{self, Candidate, MemorySearch};
 use super::past::{self, Archive, Sink, Stored};
 use super::routing::{Router, Service};
 use super::transcript::{Rows, Transcripts, is_json_lines};
 use crate::files::list;
 use crate::json::{items, text};
-use crate::processes::{Entry, is_portable, is_running};
+use crate::processes::Entry;
 use jiff::Timestamp;
 use loopwarden_model::{Activity, AgentKind};
-use procfs_core::FromRead;
-use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
-use regex::bytes::RegexSet;
 use rows::Thread;
-use serde_json::Value;
-use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::{File, Metadata};
-use std::io::{BufRead, BufReader, Read};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
 
 pub const PROFILE: Profile = Profile {
     kind: AgentKind::Gemini,
@@ -56,6 +48,7 @@ pub const PROFILE: Profile = Profile {
     archive: Archive { folders: |variables| vec![home(variables).join("tmp")], find: find_stored, read: read_stored },
     route,
     known_files: |variables| ["oauth_creds.json", "settings.json"].map(|name| home(variables).join(name)).into(),
+    variable_prefix: "GEMINI_",
     login_variables: &["GEMINI_API_KEY", "GOOGLE_API_KEY"],
     billing: |variables| match login_kind(variables).as_deref() {
         Some("oauth-personal") => billing(None, Some("your Google account's plan".to_owned()), true),
@@ -67,9 +60,7 @@ pub const PROFILE: Profile = Profile {
             home: home(&|name| process.variable(name)),
             directory: process.directory().unwrap_or_default(),
             since,
-            process_start: SystemTime::now() - process.age(),
-            tries: HashMap::new(),
-            next_try: Instant::now(),
+            search: MemorySearch::new(process),
             id: String::new(),
             from_hook: None,
             transcripts: None,
@@ -137,74 +128,31 @@ fn read_stored(stored: &Stored, sink: Sink<'_>) {
     }
 }
 
-/// A memory search takes a few tenths of a second, so each conversation is searched for at most this many times.
-const TRIES: u8 = 3;
-const TRY_EVERY: Duration = Duration::from_secs(2);
-const CHUNK: usize = 1 << 20;
-const OVERLAP: usize = 128;
-
 struct Gemini {
     home: PathBuf,
     directory: PathBuf,
     since: Timestamp,
-    process_start: SystemTime,
-    /// For each transcript: how many searches failed to find it, and its length at the last search.
-    tries: HashMap<PathBuf, (u8, u64)>,
-    next_try: Instant,
+    search: MemorySearch,
     id: String,
     from_hook: Option<(PathBuf, String)>,
     transcripts: Option<Transcripts<Thread>>,
 }
 
-impl Gemini {
-    /// This project's transcripts that were written since the process began, each with its header.
-    fn candidates(&self) -> Option<Vec<(PathBuf, u64, Value)>> {
-        let projects = json(&self.home.join("projects.json"));
-        let chats = self.home.join("tmp").join(projects["projects"][self.directory.to_str()?].as_str()?).join("chats");
-        let candidate = |file: PathBuf| {
-            let is_recent = |found: &Metadata| found.modified().is_ok_and(|at| at >= self.process_start);
-            let found = file.metadata().ok().filter(|found| found.is_file() && is_recent(found))?;
-            let is_settled =
-                self.tries.get(&file).is_some_and(|(tries, length)| *tries >= TRIES || *length == found.len());
-            let opened = File::open(&file).ok().filter(|_| !is_settled)?;
-            let header = BufReader::new(opened.take(CHUNK as u64)).lines().next()?.ok()?;
-            Some((file, found.len(), serde_json::from_str(&header).ok()?))
-        };
-        Some(list(&chats).filter_map(candidate).collect())
-    }
+/// Gemini reads other conversations to tidy them up, but builds the path of the plans only for its own.
+fn candidate(file: &Path) -> Option<Candidate> {
+    let header = memory_search::header(file)?;
+    let (conversation, began) = (text(&header["sessionId"]), text(&header["startTime"]).parse().ok());
+    Some(Candidate { mark: format!("/{conversation}/plans"), conversation, began })
+}
 
+impl Gemini {
     fn find_conversation(&mut self, process: Option<&Entry>) -> Option<(PathBuf, String)> {
         if let Some((file, id)) = &self.from_hook {
             return (*id != self.id && file.exists()).then(|| (file.clone(), id.clone()));
         }
-        let mut candidates = self.candidates().filter(|candidates| !candidates.is_empty())?;
-        let is_untried = candidates.iter().any(|(file, ..)| !self.tries.contains_key(file));
-        if !is_untried && process.is_some() && Instant::now() < self.next_try {
-            return None;
-        }
-        // Gemini reads other conversations to tidy them up, but builds this path only for its own.
-        let marks =
-            candidates.iter().map(|(.., header)| regex::escape(&format!("/{}/plans", text(&header["sessionId"]))));
-        let marks = RegexSet::new(marks).ok()?;
-        let index = match process.and_then(|process| search_memory(process, &marks)) {
-            Some(found) => found,
-            // Memory cannot be searched. If exactly one conversation began after the process did, take that one.
-            None if self.id.is_empty() && process.is_none_or(|process| is_portable() || !is_running(process.id)) => {
-                let began = |header: &Value| {
-                    header["startTime"].as_str()?.parse::<Timestamp>().ok().and_then(|at| SystemTime::try_from(at).ok())
-                };
-                (candidates.len() == 1 && began(&candidates[0].2)? >= self.process_start).then_some(0)
-            }
-            None => None,
-        };
-        self.next_try = Instant::now() + TRY_EVERY;
-        for (position, (file, length, _)) in candidates.iter().enumerate() {
-            let tries =
-                if Some(position) == index { TRIES } else { self.tries.get(file).map_or(0, |(tries, _)| *tries) + 1 };
-            self.tries.insert(file.clone(), (tries, *length));
-        }
-        let (file, _, header) = candidates.swap_remove(index?);
-        Some((file, text(&header["sessionId"])))
+        let projects = json(&self.home.join("projects.json"));
+        let project = projects["projects"][self.directory.to_str()?].as_str()?;
+        self.search.find(&self.home.join("tmp").join(project).join("chats"), process, candidate)
     }
 
     fn read_transcripts(&mut self, readings: &mut Vec<Reading>) {
@@ -213,27 +161,6 @@ impl Gemini {
             transcripts.read(sub_agents.filter(|file| is_json_lines(file)), readings);
         }
     }
-}
-
-/// The index of the first mark found in the heap. `None` when the heap cannot be read. No memory is kept.
-#[expect(clippy::option_option, reason = "unreadable is not the same as absent")]
-fn search_memory(process: &Entry, marks: &RegexSet) -> Option<Option<usize>> {
-    let memory = File::open(process.detail("mem")?).ok()?;
-    let regions = MemoryMaps::from_file(process.detail("maps")?).ok()?.into_iter();
-    let heaps = regions.filter(|region| {
-        region.perms.contains(MMPermissions::WRITE) && matches!(region.pathname, MMapPath::Heap | MMapPath::Anonymous)
-    });
-    let mut chunk = vec![0; CHUNK];
-    for (start, end) in heaps.map(|region| region.address) {
-        for address in (start..end).step_by(CHUNK - OVERLAP) {
-            let wanted = usize::try_from(end - address).map_or(CHUNK, |rest| rest.min(CHUNK));
-            let length = memory.read_at(&mut chunk[..wanted], address).unwrap_or(0);
-            if marks.is_match(&chunk[..length]) {
-                return Some(marks.matches(&chunk[..length]).iter().next());
-            }
-        }
-    }
-    is_running(process.id).then_some(None)
 }
 
 impl Adapter for Gemini {

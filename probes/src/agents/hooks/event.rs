@@ -1,4 +1,4 @@
-//! Reads what a CLI hands to its hook. The four CLIs use one shape, with different names for events, tools and fields.
+//! Reads what a CLI hands to its hook. The CLIs use one shape, with different names for events, tools and fields.
 
 use crate::agents::dialogs::Announcement;
 use crate::json::{self, Field, items, text};
@@ -67,8 +67,9 @@ fn patched_files(patch: &str) -> impl Iterator<Item = (&str, bool)> {
 impl HookEvent {
     /// `None` for an event that we did not ask for.
     pub fn parse(payload: &[u8]) -> Option<Self> {
-        let fields =
-            json::chosen_fields(payload, |name| if name == "tool_response" { Field::Skip } else { Field::Read })?;
+        let fields = json::chosen_fields(payload, |name| {
+            if matches!(name, "tool_response" | "tool_result") { Field::Skip } else { Field::Read }
+        })?;
         Some(Self { kind: EventKind::named(fields["hook_event_name"].as_str()?)?, fields })
     }
 
@@ -89,8 +90,10 @@ impl HookEvent {
         let directory = start.join(first_text(input, &["workdir", "dir_path"]).unwrap_or_default());
         let command =
             first_text(input, &["command", "chars"]).filter(|_| SHELL_TOOLS.contains(&&*tool)).map(str::to_owned);
-        let edited = first_text(input, &FILE_FIELDS).filter(|_| EDIT_TOOLS.contains(&&*tool));
-        let patch = first_text(input, &["command", "patchText"]).filter(|_| PATCH_TOOLS.contains(&&*tool));
+        let is_editor = EDIT_TOOLS.contains(&&*tool);
+        let edited = first_text(input, &FILE_FIELDS).or(input["path"].as_str()).filter(|_| is_editor);
+        let patch = input.as_str().or_else(|| first_text(input, &["command", "patchText", "input", "patch"]));
+        let patch = patch.filter(|_| is_editor || PATCH_TOOLS.contains(&&*tool));
         let files = edited.map(|file| (file, false)).into_iter().chain(patched_files(patch.unwrap_or_default()));
         let files = files.map(|(file, is_deleted)| (directory.join(file), is_deleted)).collect();
         ToolCall { tool, directory, command, files }

@@ -11,7 +11,7 @@ use super::adapter::profile_of;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// Longer than our hook itself waits for a keeper that hangs.
@@ -79,5 +79,18 @@ impl Attachment<'_> {
     /// One entry in an event's list of hooks, in the form that Claude Code and Gemini share.
     pub(super) fn entry(&self, timeout: u128) -> Result<Value> {
         Ok(json!({ "hooks": [{ "type": "command", "command": self.shell_line()?, "timeout": timeout }] }))
+    }
+
+    /// Writes a plugin in the form that Claude Code and Copilot share, and returns its folder and its file of hooks.
+    pub(super) fn write_plugin(&self, events: &[&str]) -> Result<(PathBuf, PathBuf)> {
+        let mut settings = json!({});
+        for event in events {
+            settings["hooks"][event] = json!([self.entry(self.timeout(event).as_secs().into())?]);
+        }
+        let plugin = self.folder.join("loopwarden");
+        let file = plugin.join("hooks/hooks.json");
+        std::fs::create_dir_all(plugin.join("hooks"))?;
+        std::fs::write(&file, settings.to_string())?;
+        Ok((plugin, file))
     }
 }

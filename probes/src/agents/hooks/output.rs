@@ -15,7 +15,7 @@ pub enum HookOutput<'a> {
 
 const DENIED: &str = "A person has denied this request.";
 
-/// A call's result without the hint that Gemini or our plugin for OpenCode has added, which would pass for something new.
+/// A call's result without the hint that Gemini or one of our plugins has added, which would pass for something new.
 pub fn without_hint(result: &str) -> String {
     let Some((before, rest)) = result.rsplit_once("\n\n<hook_context>") else { return result.to_owned() };
     rest.split_once("</hook_context>").map_or_else(|| result.to_owned(), |(_, after)| [before, after].concat())
@@ -33,7 +33,12 @@ impl HookEvent {
             HookOutput::Answer(answer) => json!({ "decision": self.decision(answer) }),
         };
         specific["hookEventName"] = name.clone();
-        json!({ "hookSpecificOutput": specific }).to_string()
+        let mut reply = json!({ "hookSpecificOutput": specific });
+        // Copilot takes a hint only at the top. The CLIs that name their transcript may refuse an unknown field there.
+        if let (HookOutput::Hint(hint), None) = (output, self.fields.get("transcript_path")) {
+            reply["additionalContext"] = (*hint).into();
+        }
+        reply.to_string()
     }
 
     fn decision(&self, answer: &Answer) -> Value {

@@ -71,6 +71,7 @@ pub const PROFILE: Profile = Profile {
     archive: Archive { folders: |variables| vec![data_folder(variables)], find: find_stored, read: read_stored },
     route,
     known_files: |variables| vec![logins(variables)],
+    variable_prefix: "OPENCODE_",
     login_variables: &[],
     billing: |variables| {
         let describe = |(provider, login): (&String, &Value)| {

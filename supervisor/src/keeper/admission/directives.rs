@@ -64,6 +64,19 @@ impl EventLoop {
     /// Reports what the fleet's breakers go by. The gateway reports its own calls.
     pub fn tell_the_fleet(&mut self, observation: &Observation) {
         let Some(daemon) = &self.run.connections.daemon_client else { return };
+        // A script may use several accounts, and the run counts under that of the agent which called a model last.
+        if let Observation::AccountFound { agent, account } = observation
+            && self.gateway.is_none()
+            && self.run.policy.provider.account.0.is_none()
+        {
+            self.accounts.insert(agent.clone(), account.clone());
+        } else if let Observation::AgentLeft { agent, .. } = observation {
+            self.accounts.remove(agent);
+        } else if let Observation::TokensUsed { agent, .. } | Observation::ApiFailed { agent, .. } = observation
+            && let Some(account) = self.accounts.get(agent)
+        {
+            daemon.use_account(account);
+        }
         let report_answer = |error: Option<_>| {
             daemon.remember_provider_answer(None, error.clone());
             daemon.send(RunMessage::ProviderAnswered(error));

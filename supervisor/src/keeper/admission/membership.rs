@@ -6,7 +6,7 @@ use crate::ipc::daemon_client::DaemonClient;
 use crate::keeper::Run;
 use crate::store::secrets::{self, Credentials};
 use jiff::Timestamp;
-use loopwarden_model::{AgentKind, CauseKind, Export, Member, Mode, Observation, RunResult, Verdict};
+use loopwarden_model::{CauseKind, Export, Member, Mode, Observation, RunResult, Verdict};
 use loopwarden_probes::steps::short_digest;
 use std::path::Path;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub fn member(run: &Run) -> Member {
     };
     let named = run.policy.provider.account.0.as_ref().map(|name| name.0.clone());
     let routed = || run.connections.gateway.as_ref().and_then(gateway::Plan::account);
-    let of_cli = || (opening.agent != AgentKind::Custom).then(|| gateway::account(&run.arguments, opening.detached))?;
+    let of_cli = || gateway::account(&run.arguments, opening.detached);
     Member {
         run: opening.id.clone(),
         launched_at: run.recorder.report.started_at,

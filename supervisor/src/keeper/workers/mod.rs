@@ -24,6 +24,7 @@ use crate::keeper::spawn_thread;
 use crate::store::output_log::OutputLog;
 use health::Checker;
 use loopwarden_model::{CheckKind, Checkpoint};
+use loopwarden_probes::agents::acp;
 use loopwarden_probes::changes::Changes;
 use loopwarden_probes::forensics::FailureAnalyzer;
 use loopwarden_probes::screen::OwnTerminal;
@@ -246,8 +247,9 @@ impl Workers {
             } else {
                 Source::Relayed(sample.clone())
             });
+            let acp = (!stream.is_errors).then(|| run.connections.acp.clone());
             self.spawn("relay", Work::Relay, move |events| {
-                relay(stream, &run_ended, &OutputReaders { log, terminal, sample }, events);
+                relay(stream, &run_ended, &OutputReaders { log, terminal, sample, acp }, events);
             });
         }
         if let Some(listener) = run.connections.listener.take() {
@@ -279,6 +281,7 @@ struct OutputReaders {
     log: Option<OutputLog>,
     terminal: Option<Arc<Terminal>>,
     sample: Sample,
+    acp: Option<acp::Tap>,
 }
 
 fn relay(mut stream: Stream, run_ended: &io::PipeReader, readers: &OutputReaders, events: &Events) {
@@ -288,6 +291,9 @@ fn relay(mut stream: Stream, run_ended: &io::PipeReader, readers: &OutputReaders
         }
         if let Some(terminal) = &readers.terminal {
             terminal.show(output);
+        }
+        if let Some(acp) = &readers.acp {
+            acp.push(output);
         }
         readers.sample.push(output);
     };

@@ -107,6 +107,7 @@ impl ProbeSetup {
                 .filter(|_| !run.opening.detached)
                 .map(|(home, parent)| home.steps_file(parent)),
             output,
+            acp: run.connections.acp.clone(),
             is_output_whole: self.is_output_whole,
             terminal,
             reading_settings: ReadingSettings {

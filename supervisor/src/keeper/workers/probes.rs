@@ -199,6 +199,7 @@ impl Probes<'_> {
         }
         self.events.report(self.watch.look_at_files_finally(needs_files));
         let (output, lines) = if verdict.outcome == Outcome::Done {
+            self.events.report(self.watch.unfinished_turn());
             self.watch.forget_last_output();
             Default::default()
         } else {
