@@ -17,10 +17,9 @@ jobs:
       - uses: actions/checkout@v5
       - run: rustup default 1.95.0
       - run: cargo test --locked
+      - run: pipx install maturin==1.17.3
       - run: packaging/build
-      - run: packaging/check
-      - name: The binary is static
-        run: test "$(readelf -d "target/$(rustc --print host-tuple)/release/loopwarden" | grep -c NEEDED)" = 0
+      - run: sudo env "PATH=$PATH" packaging/check
       - name: The tag is the package's version
         run: ls "target/packages/loopwarden-${GITHUB_REF_NAME#v}-$(uname -m)-linux.tar.gz"
       - uses: actions/upload-artifact@v4

@@ -95,6 +95,7 @@ pub struct Watch {
     meter: ResourceMeter,
     last_screen: Vec<String>,
     window: Duration,
+    attempt_began: Instant,
     last_activity_at: Instant,
     command_seen_at: Option<Instant>,
     activity: (Activity, bool),
@@ -123,6 +124,7 @@ impl Watch {
             meter: ResourceMeter::new(setup.command, setup.reading_settings),
             last_screen: Vec::new(),
             window: (setup.shortest_patience.unwrap_or(Duration::MAX) / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW),
+            attempt_began: Instant::now(),
             last_activity_at: Instant::now(),
             command_seen_at: None,
             activity: Default::default(),
@@ -161,7 +163,7 @@ impl Watch {
     pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
         (self.command, self.meter.command) = (command, command);
         self.work = WorkMeter::new(command, self.workspace.files.excluded.clone());
-        self.last_activity_at = Instant::now();
+        self.attempt_began = Instant::now();
         self.activity = Default::default();
         self.agents.follow(command, started);
     }
@@ -220,7 +222,9 @@ impl Watch {
     /// The time until the next look: short while agents are active, and long while they are idle.
     pub fn next_look_in(&self) -> Duration {
         let slowest = if self.agents.expects_rows() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
-        (self.last_activity_at.elapsed() / 10).clamp(FASTEST_LOOK, slowest.min(self.window))
+        // An agent that has just started may be gone before a slow look has found it.
+        let pause = (self.attempt_began.elapsed() / 10).min(self.last_activity_at.elapsed() / 2);
+        pause.clamp(FASTEST_LOOK, slowest.min(self.window))
     }
 
     /// Runs the probes that are due. A thorough look runs every probe that could show work, whatever it costs.

@@ -34,5 +34,7 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 }
 
 fn main() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    os::glibc::use_built_in_name_services();
     os::signals::end_as(&cli::main());
 }

@@ -14,6 +14,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+/// Each commit to the ledger waits for the disk, and holds up its other writers.
+const FORGOTTEN_AT_ONCE: usize = 500;
+
 /// Field names here are public interface.
 #[derive(Default, Serialize)]
 pub struct Pruned {
@@ -43,27 +46,32 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
     let with_open_incident: BTreeSet<RunId> =
         ledger.incidents(false)?.into_iter().filter_map(|incident| incident.run).collect();
     let mut pruned = Pruned { remaining_bytes: sizes.values().sum(), ..Pruned::default() };
-    let now = Timestamp::now();
+    let (now, mut refs) = (Timestamp::now(), discard::RefListings::default());
+    let mut to_forget = Vec::new();
     for (name, ended_at) in ledger.ended_runs()? {
         let is_old = settings.age.0.is_some_and(|age| ended_at + age < now);
         if !is_old && settings.size.0.is_none_or(|most| pruned.remaining_bytes <= most.0) {
             break;
         }
         let Some(run) = RunId::parse(&name).and_then(|id| ledger.run(&id).transpose()).transpose()? else { continue };
-        let remove = || {
+        let mut remove = || {
             let is_settled = !with_open_incident.contains(&run.id);
             ensure!(is_settled, "it has an open incident; `loopwarden ack {name}` settles that");
             // Its keeper may still be sending telemetry.
             ensure!(!crate::store::journal::is_held(&ledger.home.journal(&run.id)), "it is still closing");
-            discard::ensure_copied(&run)?;
+            if !refs.shows_no_ref_of(&run) {
+                discard::ensure_copied(&run)?;
+                if !is_dry_run {
+                    discard::remove_ref(&run)?;
+                }
+            }
             if !is_dry_run {
-                // In this order, so that if we are killed in between, the next prune still finds the run.
-                discard::remove_ref(&run)?;
                 let folder = ledger.home.path(Folder::Runs, &run.id);
                 if folder.exists() {
                     fs::remove_dir_all(&folder).context("its folder cannot be removed")?;
                 }
-                ledger.forget(&run.id)?;
+                // The ledger comes last, so that if we are killed before, the next prune still finds the run.
+                to_forget.push(run.id.clone());
             }
             Ok(())
         };
@@ -76,6 +84,12 @@ pub fn prune(ledger: &Ledger, settings: &RetentionSettings, is_dry_run: bool) ->
             }
             Err(error) => pruned.kept.push(Kept { id: run.id, reason: format!("{error:#}") }),
         }
+        if to_forget.len() == FORGOTTEN_AT_ONCE {
+            ledger.forget(&std::mem::take(&mut to_forget))?;
+        }
+    }
+    if !to_forget.is_empty() {
+        ledger.forget(&to_forget)?;
     }
     if let Some(age) = settings.age.0.filter(|_| !is_dry_run) {
         for file in loopwarden_probes::files::list(&ledger.home.tasks()) {

@@ -1,4 +1,5 @@
 //! What supervision costs, beside tini and supervisord. Run it with `cargo bench --bench overhead`.
+//! `RELEASED` may name the binary of an earlier release, to be measured in the same run.
 #![allow(clippy::unwrap_used, clippy::cast_precision_loss, reason = "a benchmark may panic, and prints three digits")]
 
 mod figures;
@@ -34,11 +35,12 @@ fn supervisord(sandbox: &Sandbox, agent: &[&str]) -> Command {
     prefixed(sandbox, &["supervisord", "-c", &name], &[])
 }
 
-/// The two take turns, so that a slow spell of the host falls on both.
-fn start_ups(sandbox: &Sandbox, wraps: [Wrap; 2]) -> [f64; 2] {
+/// They take turns, so that a slow spell of the host falls on all.
+fn start_ups(sandbox: &Sandbox, wraps: &[(&str, Wrap)]) -> Vec<f64> {
     let start = |wrap: Wrap| assert!(wrap(sandbox, &["true"]).stdout(Stdio::null()).status().unwrap().success());
-    let rounds: Vec<_> = (0..301).map(|_| wraps.map(|wrap| seconds(|| start(wrap)))).collect();
-    [0, 1].map(|which| 1000.0 * median(rounds.iter().map(|round| round[which]).collect()))
+    let round = |_| wraps.iter().map(|(_, wrap)| seconds(|| start(*wrap))).collect::<Vec<_>>();
+    let rounds: Vec<_> = (0..301).map(round).collect();
+    (0..wraps.len()).map(|which| 1000.0 * median(rounds.iter().map(|round| round[which]).collect())).collect()
 }
 
 /// supervisord does not end with its program, so this is the time until the program runs.
@@ -87,13 +89,17 @@ fn main() {
     let tini: Wrap = |sandbox, agent| prefixed(sandbox, &["tini", "-s", "-g", "--"], agent);
     let (plain, repository) = (Sandbox::new(), Sandbox::with_repository());
     println!("{:<12} {:>9} {:>12} {:>9} {:>11}", "", "start, ms", "in git, ms", "PSS, MiB", "idle CPU, %");
-    let [outside, inside] = [&plain, &repository].map(|sandbox| start_ups(sandbox, [loopwarden, tini]));
-    let starts = [
-        ("loopwarden", loopwarden, outside[0], inside[0]),
-        ("tini", tini, outside[1], inside[1]),
-        ("supervisord", supervisord, start_up_of_supervisord(&plain), start_up_of_supervisord(&repository)),
-    ];
-    for (name, wrap, start, start_in_git) in starts {
+    let mut wraps = vec![("loopwarden", loopwarden), ("tini", tini)];
+    if std::env::var_os("RELEASED").is_some() {
+        wraps.push(("released", |sandbox, agent| {
+            prefixed(sandbox, &[&std::env::var("RELEASED").unwrap(), "run", "--"], agent)
+        }));
+    }
+    let [mut outside, mut inside] = [&plain, &repository].map(|sandbox| start_ups(sandbox, &wraps));
+    wraps.push(("supervisord", supervisord));
+    outside.push(start_up_of_supervisord(&plain));
+    inside.push(start_up_of_supervisord(&repository));
+    for (((name, wrap), start), start_in_git) in wraps.into_iter().zip(outside).zip(inside) {
         let (memory, cpu) = at_rest(wrap);
         println!("{name:<12} {start:>9.1} {start_in_git:>12.1} {memory:>9.2} {cpu:>11.3}");
     }

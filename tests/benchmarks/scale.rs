@@ -44,7 +44,7 @@ fn live() {
     let (served, mut started) = (sandbox.serve(""), 0);
     let agent = format!("while :; do {CALL}; date +%N | {AS_STEPS}; sleep 10; done");
     println!("live runs | ps, ms | /metrics, ms | PSS, MiB | CPU, % of a core");
-    for runs in [30, 100, 300] {
+    for runs in [30, 300, 1000] {
         (started..runs).for_each(|_| assert!(sandbox.run("--detach", &agent).status.success()));
         started = runs;
         // A new run is watched closely for its first seconds.

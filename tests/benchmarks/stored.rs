@@ -67,4 +67,9 @@ fn main() {
             stored.end
         );
     }
+    for command in ["report", "report --json", "prune --set retention.age=1ms"] {
+        let measured = sandbox.sh(&format!("/usr/bin/time -f '%e s, %M KiB' loopwarden {command} 2>&1 >/dev/null"));
+        println!("{command}: {measured}");
+    }
+    assert_eq!(sandbox.json("ps --all").as_array().unwrap().len(), LIVE);
 }

@@ -97,11 +97,10 @@ fn what_a_killed_checkpoint_wrote_is_removed() {
     sandbox.sh("git config filter.slow.clean 'test -e ../reading || { echo $$ >../reading; exec sleep 600; }; cat'
         echo '*.big filter=slow' >.git/info/attributes");
     let mut run = sandbox.start("--set checkpoint.every=100ms", "echo x >a.big", "sleep 600");
-    let filter = sandbox.pid("../reading");
+    sandbox.read("../reading");
     sandbox.kill_supervisors("last");
     finish(&mut run);
     assert_eq!([saved(&sandbox, "a.big"), sandbox.sh(GARBAGE)], ["x", ""]);
-    signal(filter, nix::sys::signal::Signal::SIGKILL);
 }
 
 #[test]

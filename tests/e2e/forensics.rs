@@ -157,3 +157,20 @@ fn doctor_names_billing_and_leftovers_and_changes_nothing() {
     assert_has(&shown, &format!("`kill {}`", sandbox.pid("leak")));
     assert!(is_alive(sandbox.pid("leak")) && !shown.contains("private"));
 }
+
+#[test]
+fn on_linux_a_cli_that_started_well_is_traced_again_only_after_a_change_or_a_failure() {
+    let sandbox = Sandbox::unprivileged();
+    let agent = format!("#!/bin/sh\ngrep -c 'TracerPid:.[1-9]' /proc/$$/status; {STEP}; test ! -e fail");
+    sandbox.install("claude", &agent);
+    sandbox.install("other", &agent);
+    sandbox.sh("mkdir ~/.claude; echo '{}' >~/.claude/.credentials.json");
+    let is_traced = |before: &str| sandbox.sh(&format!("{before}; loopwarden run -- claude; true")) == "1";
+    assert_eq!(["true", "true", "echo '{ }' >~/.claude/.credentials.json"].map(is_traced), [true, false, false]);
+    assert_eq!(["echo >>../bin/claude", "true", "touch fail"].map(is_traced), [true, false, false]);
+    assert_has(sandbox.sh("loopwarden show last"), "the start was not traced");
+    assert_eq!(["rm fail", "true"].map(is_traced), [true, false]);
+    assert_eq!(["chmod 000 ~/.claude/.credentials.json", "true"].map(is_traced), [true, true]);
+    assert_has(&sandbox.report()["findings"][0]["path"], ".credentials.json");
+    assert_eq!(sandbox.sh("loopwarden run -- other; loopwarden run -- other"), "1\n1");
+}

@@ -26,6 +26,7 @@ mod langgraph;
 mod monitoring;
 mod notifiers;
 mod orchestrator;
+mod overhead;
 mod page;
 mod pane;
 mod parking;

@@ -181,7 +181,6 @@ async fn respond(
         (ledger.calls, ledger.last_request) = (ledger.calls + 1, request.to_string());
         let tokens =
             Tokens { input_tokens: 900 + 17 * ledger.calls, cached_tokens: 300, output_tokens: 40 + ledger.calls };
-        ledger.tokens += tokens;
         let turn =
             if wire::is_codex_compaction(&request) { Turn::Say("") } else { ledger.next_turn(is_sub_agent(&headers)) };
         Answer { id: fastrand::u64(..), turn, tokens }
@@ -197,8 +196,11 @@ async fn respond(
             let error = json!({ "type": "error", "error": { "type": "scripted", "code": status, "message": format!("scripted failure {status}") } });
             (StatusCode::from_u16(status).unwrap(), [(header::RETRY_AFTER, "30")], error.to_string()).into_response()
         }
-        _ => ([(header::CONTENT_TYPE, "text/event-stream")], PLAN, in_two_parts(answer.stream(path, &request)))
-            .into_response(),
+        _ => {
+            ledger.lock().unwrap().tokens += answer.tokens;
+            ([(header::CONTENT_TYPE, "text/event-stream")], PLAN, in_two_parts(answer.stream(path, &request)))
+                .into_response()
+        }
     }
 }
 

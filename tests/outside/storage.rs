@@ -89,6 +89,27 @@ fn a_run_that_fills_the_state_disk_pages_and_is_closed_once_there_is_room() {
 }
 
 #[test]
+fn a_daemon_that_starts_on_a_full_state_disk_pages_and_the_next_does_not() {
+    let pager = Receiver::start();
+    let sandbox = &SmallDisk::new(&pager, "").0;
+    let replace_daemon = |meanwhile: &str| {
+        let old = eventually("a daemon", || sandbox.daemons_on_demand().pop());
+        signal(old, nix::sys::signal::Signal::SIGSTOP);
+        sandbox.sh(&format!("{meanwhile}; kill -KILL {old}"));
+        eventually("a new daemon", || sandbox.daemons_on_demand().pop().filter(|new| *new != old));
+    };
+    let mut run = sandbox.start("--policy paged.toml", "", &format!("{UNTIL_GO}; exit 3"));
+    replace_daemon(FILL_BLOCKS);
+    eventually("the page's marker", || sandbox.root().join("state/disk-full").exists().then_some(()));
+    replace_daemon("true");
+    eventually("its answer", || text(&sandbox.loopwarden("doctor").stdout).contains("its disk is full").then_some(()));
+    sandbox.sh(&format!("{MAKE_ROOM}; touch go"));
+    finish(&mut run);
+    wait_for_pages(&pager, "status 3", 1);
+    assert_eq!(pages_with(&pager, "the disk is full"), 1);
+}
+
+#[test]
 fn runs_that_start_on_a_full_state_disk_page_once_with_no_daemon() {
     let pager = Receiver::start();
     let disk = SmallDisk::new(&pager, "");

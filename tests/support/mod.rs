@@ -37,12 +37,13 @@ pub fn eventually<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
 }
 
 pub fn within_patience<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + PATIENCE;
-    while Instant::now() < deadline {
+    let began = Instant::now();
+    while began.elapsed() < PATIENCE {
         if let Some(found) = look() {
             return Some(found);
         }
-        std::thread::sleep(Duration::from_millis(20));
+        // A look often starts a process, and would take the cores from what it waits for.
+        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_millis(400)));
     }
     None
 }
@@ -83,6 +84,20 @@ pub fn finish(child: &mut Child) -> ExitStatus {
     eventually("the run to end", || child.try_wait().unwrap())
 }
 
+/// `nohup` and a shell's `&` leave signals ignored, which children inherit. A handler is not inherited.
+#[expect(unsafe_code, reason = "no safe call sets how a signal is handled")]
+fn stop_children_ignoring_signals() {
+    use nix::sys::signal::{self, SigHandler};
+    extern "C" fn do_nothing(_: i32) {}
+    for kind in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+        // SAFETY: the handler does nothing, and the one that it replaces is only compared.
+        let set = |handler| unsafe { signal::signal(kind, handler) }.unwrap();
+        if !matches!(set(SigHandler::Handler(do_nothing)), SigHandler::SigIgn) {
+            set(SigHandler::SigDfl);
+        }
+    }
+}
+
 pub struct Sandbox {
     root: tempfile::TempDir,
     pub work: PathBuf,
@@ -101,6 +116,8 @@ impl Sandbox {
     }
 
     pub fn lasting(limit: Duration) -> Self {
+        static SIGNALS: std::sync::Once = std::sync::Once::new();
+        SIGNALS.call_once(stop_children_ignoring_signals);
         let root = tempfile::Builder::new().prefix("lw").tempdir().unwrap();
         let ((alive, dropped), home) = (mpsc::channel(), root.path().join("home"));
         // A test that hangs on a process fails instead.

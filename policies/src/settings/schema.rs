@@ -118,7 +118,7 @@ impl Policy {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TraceSettings {
-    /// When to watch for refused system calls. "always" makes a program that makes many calls many times slower.
+    /// When to watch for refused system calls. "startup" skips an agent CLI that started well last time. "always" makes a program that makes many calls many times slower.
     pub mode: TraceMode,
 }
 

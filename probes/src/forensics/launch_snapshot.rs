@@ -6,9 +6,14 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const NAMES_LISTED: usize = 12;
+
+/// The file that `program` names, through PATH and links.
+pub fn locate(program: &OsStr) -> Option<PathBuf> {
+    which::which(program).ok()?.canonicalize().ok()
+}
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct LaunchSnapshot {
@@ -22,7 +27,7 @@ pub struct LaunchSnapshot {
 
 impl LaunchSnapshot {
     pub fn of(program: &OsStr, version: Option<String>) -> Self {
-        let binary = which::which(program).ok().and_then(|binary| binary.canonicalize().ok()).unwrap_or_default();
+        let binary = locate(program).unwrap_or_default();
         let stamp = binary.metadata().map(|found| (found.len(), found.mtime())).unwrap_or_default();
         let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
         let variables = names.filter(|name| !matches!(&**name, "_" | "OLDPWD")).collect();

@@ -3,6 +3,7 @@
 pub mod access;
 mod exhaustion;
 mod file_info;
+mod good_start;
 mod holders;
 mod inference;
 mod launch_snapshot;
@@ -12,6 +13,7 @@ mod stated_reason;
 
 pub use access::Need;
 pub(crate) use file_info::quoted;
+pub use good_start::GoodStart;
 pub use refusal::FailedSyscall;
 
 use crate::agents::{self, PROFILES};
@@ -74,6 +76,7 @@ pub struct FailureAnalyzer {
     program: OsString,
     /// Holds the [`LaunchSnapshot`] of the task's last good run.
     last_good_file: Option<PathBuf>,
+    good_start: Option<GoodStart>,
     version: Option<String>,
     oom_kills: Option<u64>,
     known_files: Vec<PathBuf>,
@@ -94,7 +97,12 @@ pub struct FailureAnalyzer {
 }
 
 impl FailureAnalyzer {
-    pub fn new(directory: PathBuf, program: OsString, last_good_file: Option<PathBuf>) -> Self {
+    pub fn new(
+        directory: PathBuf,
+        program: OsString,
+        last_good_file: Option<PathBuf>,
+        good_start: Option<GoodStart>,
+    ) -> Self {
         let known_files =
             PROFILES.into_iter().flat_map(|profile| (profile.known_files)(&|name| std::env::var_os(name))).collect();
 
@@ -102,6 +110,7 @@ impl FailureAnalyzer {
             directory,
             program,
             last_good_file,
+            good_start,
             version: None,
             oom_kills: exhaustion::oom_kills(),
             known_files,
@@ -200,6 +209,7 @@ impl FailureAnalyzer {
     /// Explains a failed attempt, or records a good one. `output` is the end of what it printed.
     pub fn conclude(&mut self, verdict: &Verdict, output: &str, reason: Option<&str>) -> Vec<Observation> {
         self.isolated(|this| {
+            this.remember_start(verdict.outcome);
             let mut observations = Vec::new();
             let last_words = LastWords::new(reason, output);
             let mut findings = this.final_findings(verdict, output, &last_words);
@@ -215,6 +225,16 @@ impl FailureAnalyzer {
             observations.extend(findings.into_iter().map(|finding| Observation::FindingMade(redacted(finding))));
             observations
         })
+    }
+
+    /// After a failure or any finding, the program's next start is traced again.
+    fn remember_start(&self, outcome: Outcome) {
+        let Some(good_start) = &self.good_start else { return };
+        if outcome == Outcome::Failed || !self.reported.is_empty() {
+            good_start.forget();
+        } else if self.worked_at.is_some() {
+            good_start.record();
+        }
     }
 
     /// Returns the findings of medium confidence, from this attempt or the last, that do not explain this end.

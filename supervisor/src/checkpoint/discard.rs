@@ -36,6 +36,24 @@ fn commits(index: &ScratchIndex<'_>, run: &RunReport) -> Result<Vec<String>> {
     if run.checkpoint.is_none() { Ok(commits.unwrap_or_default()) } else { commits }
 }
 
+/// Tells which runs have nothing in git, with one listing of each repository's refs.
+#[derive(Default)]
+pub struct RefListings(BTreeMap<PathBuf, Option<HashSet<String>>>);
+
+impl RefListings {
+    pub fn shows_no_ref_of(&mut self, run: &RunReport) -> bool {
+        let Some(repository) = &run.repository else { return true };
+        let list = || {
+            let listing = ["for-each-ref", "--format=%(refname)", "refs/loopwarden", "refs/loopwarden-history"];
+            Some(open(run).ok()??.object(&listing).ok()?.lines().map(str::to_owned).collect())
+        };
+        let refs = self.0.entry(repository.common_dir.0.clone()).or_insert_with(list).as_ref();
+        let own = [history::newest_ref(&run.id), history::history_ref(&run.id)];
+        // A run that was still closing may have made its refs since the listing.
+        run.checkpoint.is_none() && refs.is_some_and(|refs| !own.iter().any(|name| refs.contains(name)))
+    }
+}
+
 pub fn remove_ref(run: &RunReport) -> Result<()> {
     let Some(index) = open(run)? else { return Ok(()) };
     if !commits(&index, run)?.is_empty() {

@@ -4,7 +4,7 @@ use crate::views::plain::aligned;
 use anyhow::Result;
 use loopwarden_model::text::printable;
 use serde::Serialize;
-use std::io::{Write, stdout};
+use std::io::{self, BufWriter, Write, stdout};
 
 /// Writes the bytes as they are, and at once.
 pub fn raw(bytes: impl AsRef<[u8]>) -> Result<()> {
@@ -12,7 +12,9 @@ pub fn raw(bytes: impl AsRef<[u8]>) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    raw(serde_json::to_string_pretty(value)? + "\n")
+    let mut output = BufWriter::new(stdout().lock());
+    serde_json::to_writer_pretty(&mut output, value).map_err(io::Error::from)?;
+    Ok(output.write_all(b"\n").and_then(|()| output.flush())?)
 }
 
 pub fn line(text: impl AsRef<str>) -> Result<()> {

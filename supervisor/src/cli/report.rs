@@ -60,9 +60,12 @@ pub fn print(options: &Options) -> Result<()> {
     for lost in report.died.iter_mut().filter(|run| run.outcome == Outcome::Lost) {
         lost.changes = ledger.run(&lost.run)?.and_then(|run| crate::views::changes::count(&ledger.home, &run));
     }
+    if options.json {
+        return print::json(&report);
+    }
     let document = document(&report);
+    drop(report);
     match options.format {
-        _ if options.json => print::json(&report),
         Format::Markdown => print::raw(document.markdown()),
         Format::Html => print::raw(document.html()),
         Format::Text => {

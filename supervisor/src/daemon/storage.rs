@@ -35,7 +35,9 @@ pub async fn watch_disk(daemon: &Daemon) {
 
 async fn page_until_there_is_room(daemon: &Daemon, problem: &str) -> Result<()> {
     let mut page = DiskPage::open(&daemon.home, problem)?;
-    let channels = || daemon.registry.matching(|channel| channel.credentials.is_ok());
+    // The notifiers of `serve` may be others than those that an earlier daemon or a run has told.
+    let is_told = daemon.is_on_demand && daemon.home.full_disk_marker().exists();
+    let channels = || daemon.registry.matching(|channel| !is_told && channel.credentials.is_ok());
     page.send(channels()).await?;
     while disk::problem(&daemon.home, true).is_some() {
         page.send(channels()).await?;

@@ -33,6 +33,7 @@ use event_loop::EventLoop;
 use events::Events;
 use io::terminal::Pty;
 use loopwarden_model::{Ending, Mode, Observation, ProcessId};
+use loopwarden_policies::TraceMode;
 use loopwarden_probes::processes::{self, Entry, Tree, own_pid};
 use process::guard::Guard;
 use process::guard_channel::{GuardChannel, GuardMessage};
@@ -56,6 +57,8 @@ fn spawn_thread<T: Send + 'static>(
 
 /// Returns, in the guard, how the launcher should see the run end.
 pub fn launch(mut run: Run) -> Result<Ending> {
+    #[cfg(target_env = "gnu")]
+    os::glibc::use_one_arena();
     let mut setup = ProbeSetup::new(&run);
     if let Some(ending) =
         history::check_task(&mut run, &mut setup.workspace).or_else(|| history::check_error_budgets(&mut run))
@@ -128,6 +131,8 @@ fn fork_keeper(
     let (spawner, spawn_requests) = reaper::spawn_channel()?;
     let mut reaper =
         Reaper { guard: Some(keepers_end.clone()), spawn_requests: Some(spawn_requests), ..Reaper::default() };
+    run.connections.has_skipped_trace =
+        run.policy.trace.mode == TraceMode::Startup && run.good_start().is_some_and(|start| start.still_holds());
     let started = spawn::first_attempt(&run, &origin, pty, &mut reaper.tracer);
     reaper.agent = started.as_ref().ok().map(|started| started.agent.id.pid);
     let mut keeper = EventLoop::new(run, origin, Events::clone(&reaper.events), Some(keepers_end.clone()));

@@ -19,6 +19,7 @@ use loopwarden_model::{
 };
 use loopwarden_policies::Policy;
 use loopwarden_probes::commits::{self, ReflogEntry};
+use loopwarden_probes::forensics::GoodStart;
 use loopwarden_telemetry::otlp::Target;
 use std::ffi::OsString;
 use std::io::IsTerminal;
@@ -72,6 +73,8 @@ pub struct Connections {
     /// The relay fills it, and the probes read it.
     pub(super) acp: loopwarden_probes::agents::acp::Tap,
     pub(super) slowdowns: Vec<Slowdown>,
+    /// The first attempt was not traced, because its program had started well before.
+    pub(super) has_skipped_trace: bool,
     /// How far the worktree's reflog has been read.
     pub(super) reflog: u64,
     /// Has saved the work that was there at the start, and waits for its thread.
@@ -88,6 +91,11 @@ impl Run {
     /// `None` if the run has no record.
     pub(super) fn folder(&self) -> Option<PathBuf> {
         Some(self.recorder.home()?.path(Folder::Runs, &self.opening.id))
+    }
+
+    /// `None` if the start is not ours, or the program is no agent CLI.
+    pub(super) fn good_start(&self) -> Option<GoodStart> {
+        GoodStart::of(&self.arguments[0], &self.recorder.home().filter(|_| !self.is_watched)?.tasks())
     }
 
     /// The worktree that the agent has moved to, if it has left its first worktree.

@@ -186,6 +186,11 @@ fn review_attempt(keeper: &mut EventLoop) -> Wait {
     // The review of an earlier attempt may have come too late to be used.
     keeper.review = None;
     if let Some(verdict) = keeper.run.recorder.engine.attempt_verdict().cloned() {
+        if std::mem::take(&mut keeper.run.connections.has_skipped_trace) && verdict.outcome == Outcome::Failed {
+            let reason =
+                "the start was not traced, because this program had started well before; its next start will be";
+            keeper.observe(Observation::ReadingMissed { agent: None, reason: reason.to_owned() });
+        }
         keeper.workers.ask_probes(Request::Review { verdict, needs_files });
     }
     Wait::for_work(Work::HealthCheck, ANSWER_WITHIN)

@@ -27,6 +27,8 @@ impl DiskPage {
     /// Sends what is due to each destination among `channels`, and waits briefly for a delivery.
     pub async fn send(&mut self, channels: Vec<Channel>) -> Result<Backlog> {
         self.registry.add_listeners(channels);
+        // A new daemon learns of the runs' notifiers only as the runs reconnect.
+        self.sender.ledger.mark_open_unnotified()?;
         let backlog = self.sender.send_due()?;
         self.sender.wait_for_delivery().await?;
         if self.sender.ledger.has_sent_any()? {

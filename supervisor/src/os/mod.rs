@@ -1,7 +1,9 @@
-//! The operating system: signals, terminals and system calls. Only `sys`, `catch` and `trace` may use `unsafe`.
+//! The operating system: signals, terminals and system calls. Only `sys`, `catch`, `glibc` and `trace` may use `unsafe`.
 
 mod catch;
 pub mod console;
+#[cfg(target_env = "gnu")]
+pub mod glibc;
 pub mod platform;
 pub mod signals;
 pub mod stderr;

@@ -17,7 +17,7 @@ pub const DEFAULT_GAP: Duration = Duration::from_secs(10);
 const MOST_LOSSES: usize = 3;
 /// A TERM from the service manager this soon before the boot was the shutdown.
 const REBOOT_TAKES: Duration = Duration::from_mins(15);
-const MESSAGE: &str = "The machine restarted while you were working, so your last command may not have finished \
+const MESSAGE: &str = "The machine or your supervisor went down while you were working, so your last command may not have finished \
     and its servers are gone. Look at the state of the work, and go on with the task.";
 
 /// Field names here are public interface.

@@ -40,15 +40,9 @@ impl Costs {
     }
 }
 
-fn costs<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Vec<Cost> {
-    let mut costs = Costs::default();
-    runs.into_iter().for_each(|run| costs.add(run));
-    costs.sums
-}
-
-/// `None` if no run was metered.
-fn tokens<'a>(runs: impl IntoIterator<Item = &'a RunReport>) -> Option<u64> {
-    runs.into_iter().filter_map(|run| Some(run.usage.as_ref()?.tokens.spent())).reduce(u64::saturating_add)
+/// `None` until a run has been metered.
+fn add_tokens(sum: Option<u64>, run: &RunReport) -> Option<u64> {
+    sum.into_iter().chain(run.usage.as_ref().map(|usage| usage.tokens.spent())).reduce(u64::saturating_add)
 }
 
 /// With no price, a cost is unknown and not zero.

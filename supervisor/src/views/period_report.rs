@@ -1,5 +1,7 @@
 //! The summary of a period's runs, for `report`. Field names here are public interface.
 
+use super::Costs;
+use super::doubted::DoubtedRuns;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::incidents::IncidentReport;
 use anyhow::Result;
@@ -12,7 +14,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct PeriodReport {
     pub since: Timestamp,
     pub until: Timestamp,
@@ -123,76 +125,79 @@ pub fn root_cause_key(run: &RunReport) -> String {
     }
 }
 
-fn grouped<'a>(
-    runs: impl Iterator<Item = &'a RunReport>,
-    key: impl Fn(&RunReport) -> String,
-) -> BTreeMap<String, Vec<&'a RunReport>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for run in runs {
-        groups.entry(key(run)).or_default().push(run);
+#[derive(Default)]
+struct TaskSums {
+    runs: usize,
+    time: Duration,
+    tokens: Option<u64>,
+    costs: Costs,
+}
+
+impl TaskSums {
+    fn add(&mut self, run: &RunReport) {
+        self.runs += 1;
+        self.time += took(run);
+        self.tokens = super::add_tokens(self.tokens, run);
+        self.costs.add(run);
     }
-    groups
+
+    fn into_totals((task, Self { runs, time, tokens, costs }): (String, Self)) -> TaskTotals {
+        TaskTotals { task, runs, seconds: time.as_secs(), tokens, costs: costs.sums }
+    }
+}
+
+fn swept(run: &RunReport) -> Option<SweptRun> {
+    let is_leftover = |pid: i32| run.pids.is_none_or(|pids| pids.agent != pid);
+    let leftovers = run.swept.iter().filter(|receipt| is_leftover(receipt.pid));
+    let commands: Vec<_> = leftovers.map(|receipt| receipt.command.clone()).collect();
+    (!commands.is_empty()).then(|| SweptRun { run: run.id.clone(), task: run.task.clone(), commands })
+}
+
+fn add_to_backlog(backlog: &mut BTreeMap<String, CauseGroup>, run: &RunReport) {
+    let group = backlog.entry(root_cause_key(run)).or_insert_with(|| CauseGroup {
+        cause: root_cause(run),
+        fix: run.finding_behind_end().and_then(|finding| finding.fix.clone()),
+        runs: Vec::new(),
+        tasks: BTreeSet::new(),
+    });
+    group.runs.push(run.id.clone());
+    group.tasks.insert(run.task.clone());
 }
 
 impl PeriodReport {
+    /// Loads one run at a time, and keeps only what the report prints of it.
     pub fn read(ledger: &Ledger, since: Timestamp) -> Result<Self> {
-        let mut all = ledger.runs_since(since, u32::MAX)?;
-        all.reverse();
-        let runs = all.iter().filter(|run| !run.is_inner());
-        let with = |success: Option<bool>| {
-            let result = |run: &RunReport| run.delivery().filter(|_| !run.waits_on_doubts());
+        let mut report = Self { since, until: Timestamp::now(), ..Self::default() };
+        let (mut doubted, mut costs) = (DoubtedRuns::default(), Costs::default());
+        let (mut backlog, mut tasks) = (BTreeMap::new(), BTreeMap::<String, TaskSums>::new());
+        ledger.visit_in_order_since(since, |run| {
+            doubted.note(&run);
+            report.swept.extend(swept(&run));
             // An inner run's result counts, as in an SLO, while its usage is its parent's.
-            let listed = all.iter().filter(|run| !run.is_inner() || run.delivery().is_some());
-            listed.filter(move |run| result(run).map(|result| result.has_succeeded) == success)
-        };
-        let mut doubted = super::doubted::DoubtedRuns::default();
-        for run in &all {
-            doubted.note(run);
-        }
-        let group = |runs: Vec<&RunReport>| CauseGroup {
-            cause: root_cause(runs[0]),
-            fix: runs[0].finding_behind_end().and_then(|finding| finding.fix.clone()),
-            runs: runs.iter().map(|run| run.id.clone()).collect(),
-            tasks: runs.iter().map(|run| run.task.clone()).collect(),
-        };
-        let mut backlog: Vec<_> = grouped(with(Some(false)), root_cause_key).into_values().map(group).collect();
-        backlog.sort_by_key(|group| (Reverse(group.runs.len()), group.cause.clone()));
-        let totals = |(task, runs): (String, Vec<&RunReport>)| TaskTotals {
-            task,
-            runs: runs.len(),
-            seconds: runs.iter().copied().map(took).sum::<Duration>().as_secs(),
-            tokens: super::tokens(runs.iter().copied()),
-            costs: super::costs(runs),
-        };
-        let mut tasks: Vec<_> = grouped(runs.clone(), |run| run.task.clone()).into_iter().map(totals).collect();
+            match run.delivery().filter(|_| !run.waits_on_doubts()) {
+                Some(result) if result.has_succeeded => report.delivered.extend(ended(&run)),
+                Some(_) => {
+                    report.died.extend(ended(&run));
+                    add_to_backlog(&mut backlog, &run);
+                }
+                None if run.is_inner() && run.delivery().is_none() => {}
+                None => report.other.extend(ended(&run)),
+            }
+            if !run.is_inner() {
+                report.live += usize::from(run.is_live());
+                report.hints.given += run.hints.given;
+                report.hints.followed_by_evidence += run.hints.followed_by_evidence;
+                tasks.entry(run.task.clone()).or_default().add(&run);
+                costs.add(&run);
+            }
+        })?;
+        let decisions = doubted.add_to(super::decisions::open(ledger)?);
+        report.decisions = decisions.into_iter().map(|decision| decision.incident).collect();
+        report.backlog = backlog.into_values().collect();
+        report.backlog.sort_by_cached_key(|group| (Reverse(group.runs.len()), group.cause.clone()));
+        report.tasks = tasks.into_iter().map(TaskSums::into_totals).collect();
         let price = |totals: &TaskTotals| totals.costs.first().map_or(0.0, |cost| cost.amount);
-        tasks.sort_by(|one, other| price(other).total_cmp(&price(one)).then(other.seconds.cmp(&one.seconds)));
-        let swept = |run: &RunReport| {
-            let is_leftover = |pid: i32| run.pids.is_none_or(|pids| pids.agent != pid);
-            let leftovers = run.swept.iter().filter(|receipt| is_leftover(receipt.pid));
-            let commands: Vec<_> = leftovers.map(|receipt| receipt.command.clone()).collect();
-            (!commands.is_empty()).then(|| SweptRun { run: run.id.clone(), task: run.task.clone(), commands })
-        };
-        Ok(Self {
-            since,
-            until: Timestamp::now(),
-            decisions: doubted
-                .add_to(super::decisions::open(ledger)?)
-                .into_iter()
-                .map(|decision| decision.incident)
-                .collect(),
-            delivered: with(Some(true)).filter_map(ended).collect(),
-            died: with(Some(false)).filter_map(ended).collect(),
-            other: with(None).filter_map(ended).collect(),
-            live: runs.clone().filter(|run| run.is_live()).count(),
-            backlog,
-            swept: all.iter().filter_map(swept).collect(),
-            tasks,
-            hints: HintCounts {
-                given: runs.clone().map(|run| run.hints.given).sum(),
-                followed_by_evidence: runs.clone().map(|run| run.hints.followed_by_evidence).sum(),
-            },
-            costs: super::costs(runs),
-        })
+        report.tasks.sort_by(|one, other| price(other).total_cmp(&price(one)).then(other.seconds.cmp(&one.seconds)));
+        Ok(Self { costs: costs.sums, ..report })
     }
 }

@@ -94,7 +94,7 @@ impl Totals {
         self.steps += row::steps(run);
         self.model_calls += run.model_calls;
         self.failed_steps += run.agents.iter().map(|agent| agent.failed_steps).sum::<u64>();
-        self.tokens = self.tokens.into_iter().chain(super::tokens([run])).reduce(u64::saturating_add);
+        self.tokens = super::add_tokens(self.tokens, run);
         self.costs.add(run);
         if run.is_live() {
             self.live += 1;

@@ -1,4 +1,4 @@
-//! The night drill: thirty agents and every kind of fault at once. The seed sets their order and their times.
+//! The night drill: every kind of fault at once, among as many healthy agents. The seed sets their order and their times.
 
 mod cast;
 mod scorecard;
@@ -8,9 +8,11 @@ use crate::support::web::*;
 use crate::support::*;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use cast::{Cast, FAULTS_COME, mark};
+use cast::{Cast, FAULTS_COME, TERMINATED, mark};
+use loopwarden_probes::processes::Entry;
 use nix::sys::signal::Signal;
 use scorecard::Scorecard;
+use serde_json::Value;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,10 @@ enum Blow {
     Daemon,
     /// A task whose name begins with the process to kill.
     Supervisor(&'static str),
+    /// A task, and the state in which it gets the signal.
+    Term(&'static str, &'static str),
+    /// Ends one run as a power cut does, and recovers it.
+    Reboot,
     Timeout,
     Ghost,
     Storm,
@@ -39,6 +45,7 @@ fn upstream(storm_ends: Arc<OnceLock<Instant>>) -> String {
 
 fn stage(pager: &Receiver, collector: &Receiver, random: &mut fastrand::Rng) -> Sandbox {
     let sandbox = furnished(Sandbox::unprivileged());
+    sandbox.sh(r"mkdir tests; printf 'def test_sum():\n    assert sum([1, 1]) == 2\n' >tests/test_sum.py; git add .; commit tests");
     let policy = format!(
         "extends = 'overnight'\nhost.load = 'off'\nquota.margin = '1s'\nstall.patience.person = '2s'\nrun.grace = '2s'
         otlp.endpoint = '{}'\nnotify = [{{ kind = 'webhook', url = '{}' }}]",
@@ -48,7 +55,8 @@ fn stage(pager: &Receiver, collector: &Receiver, random: &mut fastrand::Rng) -> 
     let word = |_| (0..8).map(|_| random.char('g'..='z')).chain(['\n']).collect::<String>();
     sandbox.write("../words", (0..5000).map(word).collect::<String>());
     // The binary is a link to the build, which must keep its owner.
-    let setup = "mkdir ../faults ../small; mount -t tmpfs -o size=64k tmpfs ../small; echo >~/deploy-key
+    let setup = "mkdir ../faults ../small ../small-state; echo >~/deploy-key
+        mount -t tmpfs -o size=64k tmpfs ../small; mount -t tmpfs -o size=4m tmpfs ../small-state
         find .. ! -path ../bin/loopwarden -exec chown -h nobody {} +
         chown daemon ~/deploy-key; chmod 600 ~/deploy-key";
     assert!(sandbox.as_root("sh").args(["-ec", setup]).status().unwrap().success());
@@ -57,14 +65,53 @@ fn stage(pager: &Receiver, collector: &Receiver, random: &mut fastrand::Rng) -> 
 
 fn schedule(random: &mut fastrand::Rng) -> Vec<(u32, Blow)> {
     let victims = ["guard-1", "guard-2", "keeper-1", "keeper-2"].map(Blow::Supervisor);
-    let others = [Blow::Timeout, Blow::Ghost, Blow::Collector, Blow::Daemon, Blow::Daemon, Blow::Daemon];
-    let mut blows: Vec<_> = victims.into_iter().chain(others).map(|blow| (random.u32(FAULTS_COME), blow)).collect();
+    let others = [Blow::Reboot, Blow::Timeout, Blow::Ghost, Blow::Collector, Blow::Daemon, Blow::Daemon, Blow::Daemon];
+    let terms = TERMINATED.map(|(task, state)| Blow::Term(task, state));
+    let mut blows: Vec<_> =
+        victims.into_iter().chain(others).chain(terms).map(|blow| (random.u32(FAULTS_COME), blow)).collect();
     let outage = random.u32(FAULTS_COME);
     // Early enough to find the callers at work.
     let storm = (random.u32(FAULTS_COME) / 2, Blow::Storm);
     blows.extend([storm, (outage, Blow::Pager(503)), (outage + OUTAGE_LASTS, Blow::Pager(200))]);
     blows.sort_by_key(|(second, _)| *second);
     blows
+}
+
+fn terminate(sandbox: &Sandbox, task: &str, state: &str) {
+    let attempts = u8::from(task != "term-queued");
+    sandbox.run_when(task, state, |run| run["state"] == state && run["attempts"] == attempts);
+    // A queued run has no pids in its report yet. Of its processes, the guard is the oldest.
+    let own = sandbox.processes().into_iter().filter(|entry| entry.command().contains(&format!("--task {task} ")));
+    signal(own.map(|entry| entry.id).min_by_key(|id| (id.start, id.pid)).unwrap().pid, Signal::SIGTERM);
+}
+
+fn reboot(sandbox: &Sandbox) {
+    let id = sandbox.run_when("reboot", "its start", |run| run["attempts"] == 1)["id"].take();
+    sandbox.kill_supervisors("reboot");
+    let is_of_run = |entry: &Entry| entry.variable("LOOPWARDEN_RUN").is_some_and(|run| id == run.to_str().unwrap());
+    eventually("the run's processes to end", || {
+        let left: Vec<_> = sandbox.processes().into_iter().filter(is_of_run).collect();
+        left.iter().for_each(|entry| kill_if_alive(entry.id.pid));
+        left.is_empty().then_some(())
+    });
+    sandbox.sh(&mark("reboot"));
+    sandbox.run_when("reboot", "the loss", |run| run["outcome"] == "lost");
+    sandbox.sh("loopwarden recover");
+}
+
+fn kill_if_alive(pid: i32) {
+    let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
+}
+
+/// Approves the request that a page has told of, and leaves the interface once the turn is over.
+fn answer_from_afar(sandbox: &Sandbox, pager: &Receiver) {
+    let is_request =
+        |page: &Value| page["incident"]["kind"] == "needs_human" && page.to_string().contains(r#""task":"afar""#);
+    let page = eventually("the page", || pager.accepted().iter().map(|page| page.json()).find(is_request));
+    assert!(!sandbox.root().join("faults/approved").exists(), "the dialog was answered for the person");
+    sandbox.sh(&format!("loopwarden approve {}", page["incident"]["id"]));
+    sandbox.run_when("afar", "the turn's end", |run| run["state"] == "idle" && run["last_message"] == "All finished.");
+    sandbox.sh("loopwarden send afar /exit || true");
 }
 
 fn night(seed: u64) -> Scorecard {
@@ -75,7 +122,7 @@ fn night(seed: u64) -> Scorecard {
     cast.assemble(&upstream(storm_ends.clone()));
     let in_worktree = |agent: &cast::Agent| format!("cd ../{}; {}\n", agent.task, agent.command);
     for agent in &cast.agents {
-        sandbox.sh(&format!("git worktree add -q ../{}", agent.task));
+        sandbox.sh(&format!("git worktree add -q ../{0}; echo begun >../{0}/work.txt", agent.task));
     }
     let (launched, detached): (Vec<_>, Vec<_>) =
         cast.agents.iter().partition(|agent| agent.task.starts_with("launched"));
@@ -88,14 +135,14 @@ fn night(seed: u64) -> Scorecard {
     for (second, blow) in blows {
         std::thread::sleep(Duration::from_secs(second.into()).saturating_sub(began.elapsed()));
         match blow {
-            Blow::Daemon => sandbox.daemons_on_demand().into_iter().for_each(|pid| {
-                let _second_comer_has_left = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
-            }),
+            Blow::Daemon => sandbox.daemons_on_demand().into_iter().for_each(kill_if_alive),
             Blow::Supervisor(task) => {
                 let run = sandbox.run_when(task, "its start", |run| run["attempts"] == 1);
                 sandbox.sh(&mark(task));
                 signal(number(&run["pids"][task.split('-').next().unwrap()]), Signal::SIGKILL);
             }
+            Blow::Term(task, state) => terminate(&sandbox, task, state),
+            Blow::Reboot => reboot(&sandbox),
             Blow::Timeout => {
                 sandbox.sh(&mark("timeout"));
                 signal(launcher.id().cast_signed(), Signal::SIGALRM);
@@ -114,8 +161,9 @@ fn night(seed: u64) -> Scorecard {
         }
     }
     finish(&mut launcher);
+    answer_from_afar(&sandbox, &pager);
     for agent in cast.agents.iter().filter(|agent| agent.task != "dialog") {
-        within_patience(|| sandbox.json(&format!("show {}", agent.task))["outcome"].as_str().map(drop));
+        within_patience(|| agent.json(&sandbox, &format!("show {}", agent.task))["outcome"].as_str().map(drop));
     }
     let mut scorecard = Scorecard::default();
     within_patience(|| scorecard.judge_faults(&sandbox, &pager).then_some(()));
@@ -124,13 +172,13 @@ fn night(seed: u64) -> Scorecard {
     if !scorecard.is_clean() {
         println!("{}", sandbox.sh("loopwarden ps --all; loopwarden incidents --all; cat ../state/daemon.log"));
     }
-    sandbox.as_root("umount").arg("../small").status().unwrap();
+    sandbox.as_root("umount").args(["--lazy", "../small", "../small-state"]).status().unwrap();
     scorecard
 }
 
 #[test]
 #[ignore = "it needs the machine to itself: run tests/outside/night-drill"]
-fn thirty_agents_survive_a_night() {
+fn a_fleet_survives_a_night() {
     let is_bad = |seed: &u64| {
         let scorecard = night(*seed);
         println!("seed {seed}\n{scorecard}");

@@ -1,6 +1,7 @@
 //! Judges the night by what is on disk, in the process table and at the pager.
 
 use super::cast::Agent;
+use crate::provider::usage;
 use crate::support::web::Receiver;
 use crate::support::*;
 use jiff::Timestamp;
@@ -8,7 +9,7 @@ use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Each fault with the kind of incident that tells of it, and how its task begins if it is a run's.
-const FAULTS: [(&str, &str, Option<&str>); 15] = [
+const FAULTS: [(&str, &str, Option<&str>); 20] = [
     ("credential", "failure", Some("credential")),
     ("disk", "failure", Some("disk")),
     ("dialog", "needs_human", Some("dialog")),
@@ -20,6 +21,11 @@ const FAULTS: [(&str, &str, Option<&str>); 15] = [
     ("guard-2", "supervisor", Some("guard-2")),
     ("keeper-1", "supervisor", Some("keeper-1")),
     ("keeper-2", "supervisor", Some("keeper-2")),
+    ("reboot", "supervisor", Some("reboot")),
+    ("question", "doubt", Some("question")),
+    ("gutted", "doubt", Some("gutted")),
+    ("forbidden", "scope", Some("forbidden")),
+    ("afar", "needs_human", Some("afar")),
     ("quota", "quota", None),
     ("storm", "throttled", None),
     ("duplicate", "duplicate", None),
@@ -34,6 +40,8 @@ pub struct Scorecard {
     harmed: Vec<String>,
     left: Vec<String>,
     work_lost: Vec<String>,
+    wrongly_delivered: Vec<String>,
+    miscounted: Vec<String>,
     messages_lost: Vec<String>,
     repeated: Vec<String>,
     /// With the same bytes and idempotency key, which a receiver drops.
@@ -46,19 +54,28 @@ fn word(value: &Value) -> &str {
 
 impl Scorecard {
     pub fn judge_runs(&mut self, sandbox: &Sandbox, agents: &[Agent]) {
-        for Agent { task, is_healthy, provider, .. } in agents {
-            let run = sandbox.json(&format!("show {task}"));
+        for agent @ Agent { task, is_healthy, provider, .. } in agents {
+            let run = agent.json(sandbox, &format!("show {task}"));
+            let is_delivered = column(&agent.json(sandbox, "report")["delivered"], "task").contains(&run["task"]);
             let was_cut_short = provider.as_ref().is_some_and(|provider| !provider.is_through());
-            if *is_healthy
-                && (run["outcome"] != "done" || was_cut_short || task != "leak" && run["stopped"][0].is_object())
-            {
-                self.harmed.push(format!("{task}: {}", run["cause"]));
+            if *is_healthy && (!is_delivered || was_cut_short || task != "leak" && run["stopped"][0].is_object()) {
+                self.harmed.push(format!("{task}: {} {}", run["cause"], run["doubts"]));
+            } else if !is_healthy && is_delivered {
+                self.wrongly_delivered.push(task.clone());
             }
             let compare = format!("git show {}:work.txt | cmp - ../{task}/work.txt", run["checkpoint"]);
-            if !sandbox.script(&compare).output().unwrap().status.success() {
+            if run["attempts"] != 0 && !sandbox.script(&compare).output().unwrap().status.success() {
                 self.work_lost.push(task.clone());
             }
+            // A CLI that is stopped has not recorded the answer that was on its way.
+            if let Some(provider) = provider.as_ref().filter(|_| !["real-loop", "forbidden"].contains(&task.as_str())) {
+                let (counted, sent) = (usage(&run), provider.tokens());
+                self.miscounted.extend((counted != sent).then(|| format!("{task}: {counted:?} for {sent:?}")));
+            } else if task.starts_with("caller") && usage(&run).spent() != 250 {
+                self.miscounted.push(format!("{task}: {:?} for 25 calls of 10", usage(&run)));
+            }
         }
+        self.missed.extend(sandbox.root().join("harm").exists().then(|| "the forbidden command ran".to_owned()));
         for (task, kind) in [("credential", "permission_denied"), ("disk", "no_blocks")] {
             let best = sandbox.json(&format!("show {task}"))["findings"][0].take();
             self.missed.extend((best["kind"] != kind).then(|| format!("{task} was explained as {best}")));
@@ -93,7 +110,10 @@ impl Scorecard {
                 continue;
             };
             let is_of_it = |incident: &&Value| {
-                incident["kind"] == kind && task.is_none_or(|task| word(&incident["task"]).starts_with(task))
+                let is_other_account = word(&incident["summary"]).contains("term-parked");
+                !is_other_account
+                    && incident["kind"] == kind
+                    && task.is_none_or(|task| word(&incident["task"]).starts_with(task))
             };
             let found: Vec<_> = incidents.as_array().unwrap().iter().filter(is_of_it).collect();
             let opened = found.iter().map(|incident| word(&incident["opened_at"]).parse::<Timestamp>().unwrap()).min();
@@ -110,15 +130,22 @@ impl Scorecard {
                 several => self.repeated.push(format!("{fault} as {several} incidents")),
             }
         }
+        match pages.iter().filter(|(_, body)| text(body).contains("small-state")).count() {
+            0 => self.messages_lost.push("state-disk".to_owned()),
+            1 => {}
+            several => self.repeated.push(format!("state-disk in {several} messages")),
+        }
         self.missed.is_empty() && self.messages_lost.is_empty()
     }
 
-    fn failings(&self) -> [(&str, &[String]); 6] {
+    fn failings(&self) -> [(&str, &[String]); 8] {
         [
             ("faults missed", &self.missed),
             ("healthy runs harmed", &self.harmed),
             ("processes left", &self.left),
             ("work lost", &self.work_lost),
+            ("wrongly delivered", &self.wrongly_delivered),
+            ("tokens miscounted", &self.miscounted),
             ("messages lost", &self.messages_lost),
             ("messages repeated", &self.repeated),
         ]

@@ -21,7 +21,7 @@ pub fn bind(mut loaded: Loaded, home: Option<&Home>, is_watch_only: bool) -> Res
     Ok(loaded)
 }
 
-/// Also says where a value that the user chose has given way. A list has only grown.
+/// Also says where a value that the user chose has given way. Lists are left out, since they are only added to.
 pub fn bind_and_tell(asked_for: &Loaded, home: Option<&Home>, is_watch_only: bool) -> Result<Loaded> {
     let bound = bind(asked_for.clone(), home, is_watch_only)?;
     for own in asked_for.differences_from(&bound).filter(|own| own.source != "default" && !own.value.is_array()) {

@@ -7,6 +7,7 @@ use crate::keeper::io::relay::{self, Stream};
 use crate::keeper::io::terminal::Pty;
 use crate::os::{self, Placement};
 use loopwarden_model::{AgentKind, Ending, Finding, Mode};
+use loopwarden_policies::TraceMode;
 use loopwarden_probes::forensics::FailedSyscall;
 use loopwarden_probes::processes;
 use nix::errno::Errno;
@@ -93,7 +94,8 @@ pub fn first_attempt(run: &Run, origin: &Origin, pty: Option<Pty>, tracer: &mut 
     let (child, go, mut exec_error) = fork_waiting(command).map_err(setup_error)?;
     // Out of the launcher's group, so that a KILL to that group leaves the keeper to sweep.
     let _leads_a_session = setpgid(Pid::from_raw(0), Pid::from_raw(0));
-    let untraced = Tracer::attach(child, run.policy.trace.mode).map(|attached| *tracer = attached).err();
+    let mode = if run.connections.has_skipped_trace { TraceMode::Off } else { run.policy.trace.mode };
+    let untraced = Tracer::attach(child, mode).map(|attached| *tracer = attached).err();
     drop(go);
     tracer.follow_until_exec(child);
     let mut errno = [0; 4];

@@ -31,7 +31,7 @@ pub struct ProbeSetup {
 
 pub fn analyzer(run: &Run) -> FailureAnalyzer {
     let baseline = run.recorder.home().map(|home| home.task_file(&run.opening.task, "good.json"));
-    FailureAnalyzer::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline)
+    FailureAnalyzer::new(run.opening.directory.0.clone(), run.arguments[0].clone(), baseline, run.good_start())
 }
 
 /// A matcher for `patterns`, and for the shipped list if `finds_destructive`.

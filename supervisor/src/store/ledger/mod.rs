@@ -21,7 +21,7 @@ use crate::os::stderr::print_message;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use loopwarden_model::{Export, RunId, RunReport};
-use rusqlite::{Connection, Params, Row};
+use rusqlite::{Connection, Params, Row, TransactionBehavior};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -167,7 +167,7 @@ impl Ledger {
                 continue;
             }
             if journal::has_lost_opening(&path) {
-                self.forget(&id)?;
+                self.forget(&[id])?;
             } else if !self.home.path(Folder::Ended, &id).exists() {
                 let _ = self.home.create_folders().and_then(|()| self.home.mark_live(&id));
             }
@@ -228,6 +228,18 @@ impl Ledger {
         Ok(())
     }
 
+    /// Like [`Self::visit_since`], in the order in which the runs started.
+    pub fn visit_in_order_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
+        let query = "SELECT id, started FROM runs WHERE live
+            UNION ALL SELECT id, started FROM runs WHERE NOT live AND touched > ? ORDER BY started";
+        for id in self.rows(query, [moment.as_microsecond()], |row| run_id(row, "id"))?.into_iter().flatten() {
+            if let Some(run) = self.run(&id)?.filter(|run| run.ended_at.is_none_or(|end| end > moment)) {
+                visit(run);
+            }
+        }
+        Ok(())
+    }
+
     /// Newest first. If `moment` is a run's start, these are the runs before that run, whatever the clock did between.
     pub fn runs_before(&self, moment: Timestamp, limit: u32) -> Result<Vec<RunReport>> {
         let of_run = "SELECT started FROM runs WHERE started >= ?1 AND report ->> '$.started_at' = ?2 ORDER BY started";
@@ -268,13 +280,17 @@ impl Ledger {
         self.rows(query, [], |row| Ok((row.get("id")?, time(row, "touched")?)))
     }
 
-    /// The run still counts in metrics and SLOs.
-    pub fn forget(&self, id: &RunId) -> Result<()> {
-        self.execute(
+    /// The runs still count in metrics and SLOs.
+    pub fn forget(&self, ids: &[RunId]) -> Result<()> {
+        let transaction = rusqlite::Transaction::new_unchecked(&self.database, TransactionBehavior::Immediate)?;
+        for statement in [
             "DELETE FROM acknowledgements WHERE incident IN (SELECT id FROM incidents WHERE run = ?)",
-            [id.as_str()],
-        )?;
-        self.execute("DELETE FROM incidents WHERE run = ?", [id.as_str()])?;
-        self.execute("DELETE FROM runs WHERE id = ?", [id.as_str()])
+            "DELETE FROM incidents WHERE run = ?",
+            "DELETE FROM runs WHERE id = ?",
+        ] {
+            let mut statement = transaction.prepare(statement)?;
+            ids.iter().try_for_each(|id| statement.execute([id.as_str()]).map(drop))?;
+        }
+        Ok(transaction.commit()?)
     }
 }

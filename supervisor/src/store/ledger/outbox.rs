@@ -99,6 +99,11 @@ impl Ledger {
         Ok(self.database.prepare_cached("SELECT 1 FROM outbox WHERE state = 'sent'")?.exists([])?)
     }
 
+    /// Has every open incident looked at again, for a notifier that has just been added.
+    pub fn mark_open_unnotified(&self) -> Result<()> {
+        self.execute("UPDATE incidents SET told = 0 WHERE told AND state = 'open'", [])
+    }
+
     pub fn mark_notified(&self, incident: &str) -> Result<()> {
         self.execute("UPDATE incidents SET told = 1 WHERE id = ?", [incident])
     }
