@@ -27,8 +27,15 @@ jobs:
           name: ${{ matrix.runner }}
           path: target/packages/*
 
+  type-check:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+      - run: tests/type-check
+
   publish:
-    needs: build
+    needs: [build, type-check]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

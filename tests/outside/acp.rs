@@ -31,6 +31,12 @@ fn assert_counted_once(sandbox: &Sandbox, provider: &Provider, kind: &str) {
 #[test]
 fn an_agent_with_no_adapter_is_read_from_the_output_of_its_client() {
     let (sandbox, provider) = (sandbox(), Provider::start(varied(12)));
+    // The calls by which Qwen Code takes notes and suggests a prompt are not reported over the protocol.
+    let memory = json!({ "enableManagedAutoMemory": false, "enableManagedAutoDream": false });
+    sandbox.write(
+        "../home/.qwen/settings.json",
+        json!({ "memory": memory, "ui": { "enableFollowupSuggestions": false } }).to_string(),
+    );
     sandbox.sh(&format!("{} {STOPPING} {}", variables(&provider), acpx(QWEN)));
     assert_counted_once(&sandbox, &provider, "acp");
     assert_eq!(sandbox.report()["prompt"], "begin");
@@ -46,9 +52,10 @@ fn an_agent_with_an_adapter_is_counted_once() {
 #[test]
 fn a_loop_is_stopped_where_the_client_starts_us_as_an_editor_does() {
     let (sandbox, provider) = (sandbox(), Provider::start(looping()));
-    sandbox.sh(&format!("! {} {}", variables(&provider), acpx(&format!("{STOPPING} {QWEN}"))));
+    sandbox.sh(&format!("{} {}", variables(&provider), acpx(&format!("{STOPPING} {QWEN}"))));
     let report = sandbox.json("wait last");
-    assert_has(&report["cause"]["summary"], "qwen-code stalled");
-    assert_has(&report["cause"]["summary"], "ls missing");
+    // The cause may be another: acpx kills the whole tree if the agent is slow to exit after its turn.
+    assert_has(&report["incidents"][0]["summary"], "qwen-code stalled");
+    assert_has(&report["incidents"][0]["summary"], "ls missing");
     assert!(!provider.is_through());
 }

@@ -178,7 +178,7 @@ fn a_detached_task_from_a_file_is_retried_and_recovered_in_its_conversation() {
     assert_eq!(second["outcome"], "verified");
     assert_eq!(second["agents"][0]["conversation"], first["agents"][0]["conversation"]);
     assert_has(provider.conversation(), "the-task-in-the-file");
-    assert_has(provider.conversation(), "The machine restarted");
+    assert_has(provider.conversation(), "went down while you were working");
 }
 
 #[test]

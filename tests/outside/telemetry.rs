@@ -146,6 +146,7 @@ fn fifty_runs_that_end_with_their_namespace_give_the_right_ratio_and_fill_every_
 }
 
 #[test]
+#[ignore = "a large install: run tests/outside/install-large"]
 fn phoenix_reads_back_a_real_agents_trace_over_http_and_grpc() {
     let (mut sandbox, grpc) = (sandbox(), free_port());
     sandbox.set("PHOENIX_GRPC_PORT", grpc.to_string());

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 /// Text and Enter in one write often stays unsent.
 const ENTER_DELAY: Duration = Duration::from_millis(300);
+const ENTER_AGAIN_AFTER: Duration = Duration::from_secs(2);
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub enum SendError {
@@ -59,11 +60,25 @@ pub fn send(profile: &Profile, processes: &[&Entry], screens: &mut Screens, text
             other => other,
         })?;
         if screen.typed().is_some() {
-            return screens.press(processes[0], "\r").map_err(|error| format!("{error:#}").into());
+            return submit(profile, processes, screens, &screen).map_err(|error| format!("{error:#}").into());
         } else if began.elapsed() > ECHO_TIMEOUT {
             return Err("the text did not appear at the agent's prompt, so Enter was not pressed".into());
         }
     }
+}
+
+/// Copilot drops an Enter that comes while it cancels a turn, so it is pressed again if the very same text stays.
+fn submit(profile: &Profile, processes: &[&Entry], screens: &mut Screens, typed: &Screen) -> anyhow::Result<()> {
+    let is_unsent = |screen: Screen| (profile.dialog)(&screen).is_none() && screen.typed() == typed.typed();
+    screens.press(processes[0], "\r")?;
+    let pressed_at = Instant::now();
+    while screens.read_afresh(processes).is_some_and(is_unsent) {
+        if pressed_at.elapsed() > ENTER_AGAIN_AFTER {
+            return screens.press(processes[0], "\r");
+        }
+        std::thread::sleep(ENTER_DELAY);
+    }
+    Ok(())
 }
 
 /// An escape character would end the paste, and the rest would be taken as key presses.

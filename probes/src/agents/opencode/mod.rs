@@ -191,7 +191,9 @@ impl OpenCode {
         let Some(database) = &self.database else { return Ok(()) };
         let revision = Some(database.pragma_query_value(None, "data_version", |row| row.get(0))?);
         if std::mem::replace(&mut self.revision, revision) != revision {
-            for session in &mut self.sessions {
+            let _snapshot = database.unchecked_transaction()?;
+            // Sub-agents first, since what their parent does next follows from how they ended.
+            for session in self.sessions.iter_mut().rev() {
                 session.read(database, &mut |_, reading| readings.push(reading))?;
             }
         }
