@@ -23,6 +23,7 @@ mod healthy_programs;
 mod hooks;
 mod interactive;
 mod langgraph;
+mod manual;
 mod monitoring;
 mod notifiers;
 mod orchestrator;

@@ -40,7 +40,7 @@ fn the_message_of_each_tier_fits_the_schema() {
 }
 
 #[test]
-#[ignore = "needs tests/outside/install-openclaw"]
+#[ignore = "needs tests/outside/install-large"]
 fn openclaw_takes_the_page_has_the_skill_and_carries_a_reply() {
     let (mut sandbox, root) = (Sandbox::with_repository(), REPOSITORY);
     let provider =

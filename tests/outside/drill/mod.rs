@@ -91,7 +91,7 @@ fn reboot(sandbox: &Sandbox) {
     let is_of_run = |entry: &Entry| entry.variable("LOOPWARDEN_RUN").is_some_and(|run| id == run.to_str().unwrap());
     eventually("the run's processes to end", || {
         let left: Vec<_> = sandbox.processes().into_iter().filter(is_of_run).collect();
-        left.iter().for_each(|entry| kill_if_alive(entry.id.pid));
+        left.iter().map(|entry| entry.id.pid).for_each(kill_if_alive);
         left.is_empty().then_some(())
     });
     sandbox.sh(&mark("reboot"));
@@ -107,7 +107,7 @@ fn kill_if_alive(pid: i32) {
 fn answer_from_afar(sandbox: &Sandbox, pager: &Receiver) {
     let is_request =
         |page: &Value| page["incident"]["kind"] == "needs_human" && page.to_string().contains(r#""task":"afar""#);
-    let page = eventually("the page", || pager.accepted().iter().map(|page| page.json()).find(is_request));
+    let page = eventually("the page", || pager.accepted().iter().map(Received::json).find(is_request));
     assert!(!sandbox.root().join("faults/approved").exists(), "the dialog was answered for the person");
     sandbox.sh(&format!("loopwarden approve {}", page["incident"]["id"]));
     sandbox.run_when("afar", "the turn's end", |run| run["state"] == "idle" && run["last_message"] == "All finished.");
