@@ -1,4 +1,7 @@
 //! Decides on a tool call before it runs: allows it, refuses it, or holds it for a person.
+//!
+//! The engine hears only of the calls that hit a rule, since a record for every hook would double the journal. Commands
+//! are matched before they get here: the journal keeps only a redacted excerpt, so a match here would not replay.
 
 use super::incidents::Topic;
 use super::scope::Breach;

@@ -1,4 +1,6 @@
 //! Works out the doubts about a claim of success, and who is to hear of them.
+//!
+//! A doubt that is only reported opens no incident, since an incident pages and stays open until it is answered.
 
 use super::Engine;
 use super::asking::{self, Request};

@@ -1,4 +1,7 @@
 //! Enough of each language's syntax to tell code from comments and strings, and to find where a block ends.
+//!
+//! A parser for each of five languages would add much build time, and must still be told what a skip or an assertion
+//! is.
 
 use regex::Regex;
 use std::path::Path;

@@ -29,7 +29,31 @@ pub struct ReplyOptions {
     text: String,
 }
 
+const REJECT_DETAILS: &str = "\
+--revert needs a policy with scope, risk, verification or retries, under which the worktree is recorded at the \
+start. It refuses during a merge or a rebase, and while the agent of a lost run is alive. Each file goes back to \
+what it was at the start, uncommitted changes included. These files are kept:
+- one that was there at the start and is in no checkpoint, such as .env, an ignored file or a large one;
+- one that changed after the last attempt, or during a pause, a verification or a wait between attempts;
+- one that another run in the same worktree may have changed;
+- with an agent that reports steps, one that no step accounts for, such as a lock file that it never named;
+- submodules, and whatever checkpoints leave out.
+
+Each branch goes back over the moves that the run made, as read from the reflog. A branch stays if the run's commits \
+were pushed or built on, if another worktree has it checked out, if it may hold the only copy of someone else's \
+work, or if the repository has no reflog files. The run's files are then undone as uncommitted changes. No branch is \
+switched, deleted or brought back, and tags and stashes are left alone.
+
+Nothing records who wrote a file, so some of your own work can count as the run's. With an agent that reports no \
+steps, that is any change or commit made while it ran. With other agents, it is your change to a file that the agent \
+also changed or named, and your commit within 5 s of its own git command.
+
+All that a revert replaces is first copied to .git/loopwarden-reverts/RUN, and refs/loopwarden-rejected/RUN keeps \
+the last checkpoint. --undo-revert puts back whatever is still as the revert left it, and lists the rest. It renews \
+the files' times, so a second revert may keep more than the first.";
+
 #[derive(Args)]
+#[command(after_long_help = REJECT_DETAILS)]
 pub struct RejectOptions {
     #[command(flatten)]
     subject: IncidentArgs,
@@ -56,7 +80,13 @@ pub struct FailOptions {
     file: PathBuf,
 }
 
+const SEND_DETAILS: &str = "\
+The agent must be an agent CLI's interface, in tmux or with --pty or --detach. The text may be up to 100,000 bytes. \
+The command waits for an idle agent and an empty prompt, refuses at a dialog, and returns when the agent's \
+transcript shows the text.";
+
 #[derive(Args)]
+#[command(after_long_help = SEND_DETAILS)]
 pub struct SendOptions {
     #[command(flatten)]
     target: Target,

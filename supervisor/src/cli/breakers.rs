@@ -12,7 +12,12 @@ use loopwarden_model::text::excerpt;
 use loopwarden_policies::Period;
 use loopwarden_policies::fleet::Breakers;
 
+const DETAILS: &str = "\
+A breaker that you trip holds every run that it covers, whatever that run's policy. Each command line of a shell or \
+an interpreter has a breaker of its own, such as command:sh-411766, and command:sh covers them all.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,

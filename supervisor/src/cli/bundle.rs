@@ -7,7 +7,13 @@ use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;
 
+const DETAILS: &str = "\
+The file has the report, findings, resources, process tree and policy, the newest 2,000 records as `timeline`, the \
+last 64 KiB of `output`, and the last `screen` of a run that did not succeed. Credentials are redacted. Prompts, \
+paths and output are not, so read the file before you post it.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     reporting: RunArgs,

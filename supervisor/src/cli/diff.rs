@@ -12,7 +12,20 @@ use std::io::IsTerminal;
 
 const LEFT_OUT_NAMED: usize = 5;
 
+const DETAILS: &str = "\
+The diff goes from the worktree as the run found it to how its last attempt left it, or to the present for a live \
+run. It includes what anyone else changed or pulled there during the run. If the agent committed on a branch and \
+then went back, the diff goes to that branch. If it moved to another worktree, only that one counts.
+
+Ignored files, the run's own output file, uncommitted work in a submodule, and what checkpoints leave out are not in \
+it. With checkpoints off, under `watch`, and for a run of an older release, work that was uncommitted at the start \
+may count as the run's.
+
+The diff is not redacted, and into a pipe it is a patch for `git apply`. If git has lost the work, a redacted copy \
+of up to 2 MiB and 50,000 lines is printed instead. --json gives {id, changes, diff}.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     target: Target,

@@ -77,7 +77,7 @@ fn sweep() -> Check {
     if processes::is_portable() && processes::proc_is_ours() {
         let summary = "the portable back end has not been run on a Mac, and promises 2, 3, 4 and 8 weaken: it misses an \
             orphan that drops its environment, takes one that carries the run's mark for the run's, and sees no network use";
-        return failed(Status::Warning, "sweep", summary, "read docs/macos.md");
+        return failed(Status::Warning, "sweep", summary, "read about macOS in docs/promises.md");
     }
     if processes::proc_is_ours() && crate::os::platform::become_subreaper().is_ok() {
         return passed("sweep", "subreapers work, and /proc matches this pid namespace");

@@ -7,7 +7,13 @@ use clap::Args;
 use loopwarden_model::{CheckKind, Ending, Health, State};
 use serde_json::json;
 
+const DETAILS: &str = "\
+A run that has ended or is stalled is unhealthy. Kubernetes takes any status but 0 for a failure, so this liveness \
+probe lets unknown pass:
+sh -c 'loopwarden health last --kind liveness; [ $? != 1 ]'";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     reporting: RunArgs,

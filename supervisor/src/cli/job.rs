@@ -21,7 +21,15 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(20);
 /// The parent run already does these for its whole process tree.
 const JOB_OVERRIDES: [&str; 3] = ["checkpoint.enabled=false", "trace.mode=off", "stall.quiet=off"];
 
+const DETAILS: &str = "\
+If the command ends within job.foreground, its status is passed on. Otherwise the job's id is printed as the last \
+line, and the job goes on until job.limit or the run's end. A job is a child run, so `wait` and `show` work on it.
+
+It has no standard input. Its output and errors come as one redacted stream, of which the newest 16 MiB are kept. A \
+sandbox around the agent's tools must let them write to the state folder.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Options {
     #[command(subcommand)]

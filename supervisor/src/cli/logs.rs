@@ -15,7 +15,13 @@ pub const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 /// Text that the program may still redraw is printed once it has rested this long.
 const REST: Duration = Duration::from_millis(500);
 
+const DETAILS: &str = "\
+The output is redacted. A line that is redrawn, such as a progress bar, is printed as it was last drawn. A \
+full-screen program is played on a virtual screen whose size is guessed, and what it draws over is kept, so a few \
+stale status lines remain. --follow prints a line that may still change once it has rested for up to a second.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     target: Target,

@@ -16,7 +16,16 @@ use serde_json::json;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+const DETAILS: &str = "\
+Under `serve`, a loop's run has the daemon's environment. A firing that cannot start opens a `trigger` incident. A \
+fixed time that a change of the clocks skips runs just after the gap, and one that it repeats runs once.
+
+An event that comes again within 30 days starts nothing, and its webhook gets 200 in place of 202, with the same \
+{event, at, state, run, problem}. A signed event is known by its body. Any other is known by Idempotency-Key or \
+X-GitHub-Delivery, or else by its body.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,

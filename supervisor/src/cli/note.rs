@@ -8,7 +8,13 @@ use loopwarden_model::Note;
 use std::io::Write;
 use std::path::PathBuf;
 
+const DETAILS: &str = "\
+A note that differs from all earlier ones counts as evidence of progress. `--continue no` is recorded, and stops \
+nothing. Each text is cut at 1,000 characters, and an option may be repeated 50 times. A sandbox around the agent's \
+tools must let them write to the file named by LOOPWARDEN_STEPS.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 #[command(group = ArgGroup::new("content").required(true).multiple(true))]
 pub struct Options {
     /// What was done; the same as --action

@@ -12,9 +12,18 @@ use loopwarden_policies::evolution::Variant;
 use serde_json::{Value, json};
 use std::io::Read;
 
+const PUBLISH_DETAILS: &str = "\
+The change goes to the remote's branch `loopwarden`, signed with Ed25519 and named by its SHA-256, with its lineage, \
+its scope and the totals of its replay. It holds nothing from a run, except that advice is the text of a reply: read \
+that before you publish it.
+
+A remote may hold 2,000 changes of up to 16 KiB. An importer refuses one that is unsigned, altered, of a newer \
+format or outside the bounds of `policy suggest`.";
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Sign an adopted change, and push it to evolution.remote
+    #[command(after_long_help = PUBLISH_DETAILS)]
     Publish {
         /// The change's id [default: the newest in force]
         id: Option<String>,

@@ -20,11 +20,23 @@ use std::time::Duration;
 const REPLAY_CAVEAT: &str =
     "A replay cannot know what would have followed a different decision, and cannot test advice.";
 
+const SUGGEST_DETAILS: &str = "\
+The history is the newest 500 ended runs of the same preset or file, without journals over 16 MiB. Five like runs \
+are enough for a suggestion. If a run was stopped in error, `approve` its incident, and it counts as healthy.
+
+stall.steps may go from 3 to 50, and a patience from a quarter of its value to 4 h, never to or from \"off\". A rise \
+is the smallest that leaves at most one false stop in 100 healthy runs. A fall, by a half or a quarter, needs no \
+healthy run to have come near it. Either must do no worse on replay, on all runs and on a third that was held out.
+
+Advice is the most typical of the replies that cured one cause, in up to 1,000 characters. Replay cannot judge it, \
+so see `policy history`.";
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Classify the policy's past runs, and group them by cause
     Analyze(PolicyArgs),
     /// Propose small changes, each with its evidence and its replay
+    #[command(after_long_help = SUGGEST_DETAILS)]
     Suggest(PolicyArgs),
     /// Apply a suggested or imported change on top of the policy, without editing its file
     Adopt {

@@ -8,7 +8,14 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use loopwarden_model::text::{bytes, counted};
 
+const DETAILS: &str = "\
+Nothing is removed unless retention.age or retention.size is set. A run goes with its checkpoint refs, and metrics \
+and error budgets keep its counts. A run is kept if it is live, has an open incident, or has a checkpoint with the \
+only copy of a change or a commit. An earlier version of a file counts as such a copy if it was discarded, and not \
+if it was edited.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     policy: PolicyOptions,

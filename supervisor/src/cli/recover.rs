@@ -9,7 +9,19 @@ use jiff::Timestamp;
 use loopwarden_model::Ending;
 use loopwarden_policies::Period;
 
+const DETAILS: &str = "\
+This starts the runs that were found lost, and those that the service manager ended with TERM in the 15 minutes \
+before this boot. An agent CLI goes on in its conversation, and any other command runs again from its start. A run \
+is left alone if:
+- a person had stopped or paused it, or it was waiting for their decision;
+- a later run has taken over its task;
+- it was lost three times in a row, since it may be what brings the machine down;
+- its agent is still running.
+
+--json gives [{run, task, started, result}].";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     /// Only runs that were found lost since then [default: 24h]
     #[arg(long, value_name = "T", value_parser = super::report::parse_since)]

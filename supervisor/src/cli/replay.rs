@@ -18,7 +18,16 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+const DETAILS: &str = "\
+This lists the incidents up to the first stop. It cannot know what would have followed a different action. Signs of \
+work were sampled for the run's own patience, so a much shorter one may find gaps that were not there. --json gives \
+{id, policy, actions: [{elapsed_ms, action, summary}], stopped_at_ms, actual_outcome}.
+
+With --steps, a line may be up to 256 MiB. --json then gives {id, steps, stalled_at, verdict} for each run, with \
+steps counted from 1.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 #[command(group = ArgGroup::new("source").required(true))]
 pub struct Options {
     /// `last`, a task name, or a run id or its prefix

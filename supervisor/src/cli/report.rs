@@ -18,7 +18,15 @@ const MAX_LISTED: usize = 5;
 const CELL_WIDTH: usize = 110;
 const LAST_CELL_WIDTH: usize = 400;
 
+const DETAILS: &str = "\
+A run that was live after --since counts whole. Its commits are those in its worktree's reflog, whoever made them. \
+The decisions leave out a warning about an ended run, and the loss of a run whose task is live again; `incidents` \
+still lists those.
+
+--json gives {since, until, decisions, delivered, died, other, live, backlog, swept, tasks, costs}.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     /// The report's start: a length of time, a time of day, or a date with an optional time
     #[arg(long, value_name = "T", default_value = "24h", value_parser = parse_since)]

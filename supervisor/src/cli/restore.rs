@@ -17,7 +17,19 @@ use std::path::PathBuf;
 /// How many files a message names.
 const NAMED: usize = 5;
 
+const DETAILS: &str = "\
+Each file that the checkpoint changed is written back or deleted, with its permissions, if it is now missing or as \
+it was before the run. Any other file is newer work: it is kept and listed, and the exit status is 1. The index is \
+not touched. If only an earlier checkpoint has some discarded work, the command that restores it is printed.
+
+If the run's worktree was deleted, a new one is made. It is on the checkpoint's branch, unless that branch is gone, \
+checked out elsewhere or reset; with --into, also unless it has moved on. A missing submodule becomes a worktree of \
+its local repository. If that is gone too, only the saved files come back.
+
+--json gives {directory, restored, deleted, already_there, newer}.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     reporting: RunArgs,

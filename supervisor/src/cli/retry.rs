@@ -13,7 +13,21 @@ use loopwarden_model::text::excerpt;
 use loopwarden_model::{CauseKind, Ending, Outcome, RunReport};
 use std::collections::BTreeSet;
 
+const DETAILS: &str = "\
+After several runs, the last word is the text for the agent, unless it is a task's name or a whole id. --label and \
+--all take the newest run of each task, if it ended without success and waits for no decision.
+
+The new run keeps the task, directory, conversation, command line and policy. A worktree that is gone is restored \
+from its checkpoint. A detached run's input file is kept if it is text of up to 1 MiB. PATH, HOME, the XDG folders, \
+proxies, certificates, endpoints and the CLIs' own variables are as the run had them, unless an older release \
+started it. All other variables are yours, or the daemon's for the API and Telegram.
+
+Secret variables are never stored, so they must come from you. The run is refused if a missing one would make the \
+CLI bill another account, or if both a key and an endpoint differ from yours. Any other difference is reported, and \
+the run starts.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 #[command(
     override_usage = "loopwarden retry [OPTIONS] <RUN>... [TEXT]\n       loopwarden retry [OPTIONS] --label <NAME>|--all"
 )]

@@ -19,7 +19,20 @@ const DAYS_SHOWN: usize = 5;
 const ROWS_SHOWN: usize = 3;
 const SUMMARY_WIDTH: usize = 110;
 
+const DETAILS: &str = "\
+Spend is every recorded call at today's prices, as if billed by the token. Rows that a fork copied count once. A \
+transcript shows no files or processes, so a loop may be reported that a live run would forgive, and silence is not \
+judged. Time at dialogs is a lower bound, since an approved command looks like a slow one. The policy's stall, \
+budget, deadline, command and parking rules are tried on each conversation alone, and nothing is verified.
+
+--json gives {usage, model_calls, unmetered_calls, unpriced_models, cache_write_tokens, days, projects, models, \
+conversations, unknown_rows, unreadable}. Each day, project and model is {usage, top_conversation}. A conversation \
+is {id, agent, path, directory, prompt, started_at, ended_at, prompts, steps, model_calls, unmetered_calls, \
+lacks_sub_agents, usage, context, dialog_seconds, usage_limit_seconds, loops, actions}, with its first 100 loops as \
+{at, summary, usage} and actions as {at, action, summary}.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     /// Files or folders of conversations; by default, where each agent CLI keeps its own
     paths: Vec<PathBuf>,

@@ -29,7 +29,15 @@ const PASSES: &str = "LOOPWARDEN_SHIM_PASSES";
 const MAX_PASSES: usize = 8;
 const MAX_NESTING: usize = 16;
 
+const DETAILS: &str = "\
+A shim runs the next program of its name on PATH that is not a shim. No file that is not a shim is ever replaced. If \
+loopwarden is gone or the policy is broken, the shim says so and runs the program unsupervised.
+
+A lone --version, -v, -V, --help or -h is not supervised. Nor are the subcommands version, help, login, logout, \
+auth, setup-token, doctor, update, upgrade, completion, config, mcp and models.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(subcommand)]
     action: Action,

@@ -13,7 +13,15 @@ use loopwarden_model::{Activity, AgentId, Entry, Observation, Record, Reply};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
+const DETAILS: &str = "\
+A step's time is when its result was seen. A call with no result is `running`, or `cut off` once its attempt is \
+over. Inputs and outputs are redacted excerpts of 100 and 120 characters. Past run.journal_size, steps are only \
+counted.
+
+--json gives the finished steps as [{at, attempt, agent, tool, input, output, failed, duration_ms}].";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(flatten)]
     target: Target,

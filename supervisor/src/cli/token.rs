@@ -13,7 +13,13 @@ use qrcode::render::unicode::Dense1x2;
 use serde_json::json;
 use std::io::IsTerminal;
 
+const DETAILS: &str = "\
+Give this command the --policy or --set of `serve`, if those name a token. The token that it prints has no name, and \
+can only be replaced. A named token is revoked from its next request on, though a stream of events that it has open \
+goes on. A read-only token sees all that the page shows, diffs and output included.";
+
 #[derive(Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,

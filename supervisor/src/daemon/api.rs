@@ -1,4 +1,4 @@
-//! The daemon's port: metrics, health and the JSON API. `docs/daemon.md` lists the routes.
+//! The daemon's port: metrics, health and the JSON API. `docs/api.md` lists the routes.
 
 use super::access::{Access, Caller, Rejection};
 use super::{Daemon, commands, holds, metrics, page, run_blocking, scrapes, triggers};

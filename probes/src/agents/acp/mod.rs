@@ -1,6 +1,8 @@
 //! Reads the Agent Client Protocol in the output that we relay, and makes an agent of each session in it.
 //!
 //! An agent prints only its own half of the exchange. A client such as `acpx` prints both halves.
+//!
+//! The messages are read as plain JSON. The protocol's crate is large, and has usage only among its unstable features.
 
 mod session;
 mod tap;

@@ -1,6 +1,8 @@
 //! Follows the dialog that one agent shows, from its screen and from what its hooks announce.
 //!
 //! Each dialog gets an id, so that an answer reaches only the request that the person saw.
+//!
+//! This runs in the probes' thread, so that no queue comes between the last look at the screen and the key.
 
 mod layout;
 #[cfg(test)]

@@ -37,7 +37,22 @@ pub struct Naming {
     label: Option<String>,
 }
 
+const DETAILS: &str = "\
+Output to a pipe, a socket or /dev/null passes through loopwarden and is logged. A terminal or a file is handed to \
+the agent as it is, and is not logged.
+
+With --detach, the agent's terminal is also its standard input, unless you give it a whole file, as in `-- claude -p \
+<task.md`. A pipe or a partly read file is left alone, since it may feed your loop. With --pty, piped input is typed \
+into the terminal, which cuts a line at 4,095 bytes.
+
+Ctrl-Z pauses the run until `fg`. Any other stop by job control, such as SIGTTIN, opens an incident, and the \
+deadline runs on.
+
+A task's name may be up to 200 characters. --notify tells the notifier's kind from the URL's host or port, and \
+`ntfy+https://…` names it. Other users can read a command line, so on a shared host put that URL in a policy.";
+
 #[derive(Args, Default)]
+#[command(after_long_help = DETAILS)]
 #[expect(clippy::struct_excessive_bools, reason = "flags")]
 pub struct Options {
     #[command(flatten)]

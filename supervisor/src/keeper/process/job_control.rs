@@ -1,4 +1,7 @@
 //! Job control: which process group the agent is in, who holds the terminal, and which signals it still needs.
+//!
+//! On a terminal the agent shares it and leads the foreground group. A nested terminal would hide the agent from tmux
+//! and from orchestrators.
 
 use super::guard_channel::{GuardChannel, GuardMessage};
 use crate::os::console;

@@ -1,4 +1,7 @@
 //! Starts the threads that work beside the event loop, and counts the work that they have yet to finish.
+//!
+//! These are plain threads. They are few, they mostly do blocking reads, and the guard must fork before any exists, so
+//! an async runtime would only add start-up time.
 
 pub mod changes;
 pub mod checkpoints;

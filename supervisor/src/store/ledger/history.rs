@@ -1,4 +1,7 @@
 //! Searches all stored runs, newest first, a page at a time.
+//!
+//! It uses one index on parts of the stored reports. A table of its own would go stale whenever a run of an older
+//! release wrote to the ledger.
 
 use super::{Ledger, run_id};
 use anyhow::Result;

@@ -1,6 +1,9 @@
 //! Watches the agent's tree for refused system calls, with ptrace, and then lets go of it.
 //!
 //! No tracee is ever left waiting on us: each stop is answered at once, and the kernel frees them all if we die.
+//!
+//! A seccomp filter would be cheaper, but the filtered calls fail for good once the tracer dies. Preloading misses
+//! static programs such as Codex, and eBPF needs root.
 
 mod calls;
 
