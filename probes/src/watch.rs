@@ -22,6 +22,8 @@ use std::time::{Duration, Instant};
 
 const FASTEST_LOOK: Duration = Duration::from_millis(50);
 const SLOWEST_LOOK: Duration = Duration::from_secs(1);
+/// No agent CLI gets from its start to the end of a model call in less.
+const FASTEST_FIRST_CALL: Duration = Duration::from_millis(20);
 /// Generic evidence is sampled over a quarter of the shortest patience, within these bounds.
 const SHORTEST_WINDOW: Duration = Duration::from_millis(250);
 const LONGEST_WINDOW: Duration = Duration::from_secs(10);
@@ -98,6 +100,7 @@ pub struct Watch {
     attempt_began: Instant,
     last_activity_at: Instant,
     command_seen_at: Option<Instant>,
+    caller_sought_at: Option<Instant>,
     activity: (Activity, bool),
     has_unreported_output: bool,
     output_reported_at: Option<Instant>,
@@ -127,6 +130,7 @@ impl Watch {
             attempt_began: Instant::now(),
             last_activity_at: Instant::now(),
             command_seen_at: None,
+            caller_sought_at: None,
             activity: Default::default(),
             has_unreported_output: false,
             output_reported_at: None,
@@ -170,8 +174,11 @@ impl Watch {
 
     pub fn take_exchange(&mut self, exchange: Exchange) -> Vec<Observation> {
         // The caller may be an agent that has not been found yet.
-        let mut observations =
-            if self.agents.has_found_any() { Vec::new() } else { self.agents.read(&self.tree(), &mut self.screens) };
+        let mut observations = Vec::new();
+        if !self.agents.has_found_any() && self.caller_sought_at.is_none_or(|at| at.elapsed() >= FASTEST_FIRST_CALL) {
+            self.caller_sought_at = Some(Instant::now());
+            observations = self.agents.read(&self.tree(), &mut self.screens);
+        }
         observations.extend(self.agents.take_exchange(exchange));
         observations.extend(self.missed(false));
         self.last_activity_at = Instant::now();

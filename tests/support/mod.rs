@@ -17,7 +17,11 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_loopwarden");
+/// `TESTED_BINARY` may give the whole path of another `loopwarden`, such as a packaged one.
+pub const BINARY: &str = match option_env!("TESTED_BINARY") {
+    Some(path) => path,
+    None => env!("CARGO_BIN_EXE_loopwarden"),
+};
 pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 /// Lines for a scripted agent.
 pub const CALL: &str = r#"echo '{"model":"claude-haiku-4-5","seconds":2,"usage":{"input_tokens":1000,"cached_tokens":600,"output_tokens":100}}' >>$LOOPWARDEN_STEPS"#;

@@ -21,7 +21,7 @@ use loopwarden_model::ProviderErrorKind::{LoginLost, QuotaSpent, Throttled};
 use loopwarden_model::{Activity, AgentKind, ModelCall, ProviderError, Tokens};
 use regex::Regex;
 use serde_json::Value;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -64,7 +64,14 @@ pub const PROFILE: Profile = Profile {
         Some(variable) => billing(Some(variable), None, false),
         None => billing(None, home(variables).exists().then(|| "your GitHub Copilot plan".to_owned()), true),
     },
-    open: |process, since| Box::new(Copilot { since, is_one_shot: is_one_shot(process), conversations: Vec::new() }),
+    open: |process, since| {
+        Box::new(Copilot {
+            since,
+            is_one_shot: is_one_shot(process),
+            awaited: BTreeSet::new(),
+            conversations: Vec::new(),
+        })
+    },
 };
 
 fn home(variables: Variables<'_>) -> PathBuf {
@@ -130,6 +137,8 @@ fn find_stored(file: &Path, head: &str) -> Vec<Stored> {
 struct Copilot {
     since: Timestamp,
     is_one_shot: bool,
+    /// Transcripts that are not written yet. A short run writes its own less than a look before it ends.
+    awaited: BTreeSet<PathBuf>,
     /// After `/new` there are several. The one that was written last comes last.
     conversations: Vec<Transcript<Events>>,
 }
@@ -137,9 +146,10 @@ struct Copilot {
 impl Adapter for Copilot {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
         let held = processes.iter().flat_map(|process| process.descriptors()).map(|(_, file)| file);
-        for file in held.filter(|file| name_starts_with(file, "inuse.")).map(|file| file.with_file_name("events.jsonl"))
-        {
-            if !self.conversations.iter().any(|known| known.path() == file) && file.exists() {
+        let held = held.filter(|file| name_starts_with(file, "inuse."));
+        self.awaited.extend(held.map(|file| file.with_file_name("events.jsonl")));
+        for file in self.awaited.extract_if(.., |file| file.exists()) {
+            if !self.conversations.iter().any(|known| known.path() == file) {
                 self.conversations.push(Transcript::new(file, false, self.since));
             }
         }
@@ -364,6 +374,19 @@ fn provider_error(error: &Value, now: Timestamp) -> Option<ProviderError> {
 mod tests {
     use super::*;
     use serde_json::json;
+
+    #[test]
+    fn a_transcript_that_is_written_after_the_last_look_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let _held = std::fs::File::create(folder.path().join("inuse.1.hold")).unwrap();
+        let process = Entry::read(std::process::id().cast_signed()).unwrap();
+        let (mut copilot, mut readings) = ((PROFILE.open)(&process, Timestamp::UNIX_EPOCH), Vec::new());
+        copilot.read(&[&process], &mut readings);
+        let start = json!({ "type": "session.start", "data": { "sessionId": "one" } });
+        std::fs::write(folder.path().join("events.jsonl"), format!("{start}\n")).unwrap();
+        copilot.read(&[], &mut readings);
+        assert!(matches!(&readings[..], [Reading::Conversation { id, .. }] if id == "one"));
+    }
 
     #[test]
     fn the_recorded_kind_outweighs_the_words() {

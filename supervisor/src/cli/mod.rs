@@ -68,7 +68,9 @@ struct Cli {
     command: Command,
 }
 
+// Deferred, so that a run or a hook does not pay for building the other commands' options.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a command under supervision
     Run(Box<run::Options>),
