@@ -8,6 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 pub struct Linux;
@@ -32,20 +33,20 @@ fn ticks(count: u64) -> Duration {
 }
 
 fn read_subtree(root: i32, all_threads_of_root: bool) -> Tree {
-    if !Path::new("/proc/thread-self/children").exists() {
+    static LISTS_CHILDREN: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/thread-self/children").exists());
+    if !*LISTS_CHILDREN {
         return Tree::among(&Linux.all(), root);
     }
-    let (mut tree, mut parents) = (Tree::default(), vec![root]);
-    while let Some(parent) = parents.pop() {
-        let threads =
-            if parent != root || all_threads_of_root { numbered(file(parent, "task")).collect() } else { vec![root] };
+    let (mut tree, mut parents) = (Tree::default(), vec![(root, all_threads_of_root)]);
+    while let Some((parent, all_threads)) = parents.pop() {
+        let threads = if all_threads { numbered(file(parent, "task")).collect() } else { vec![parent] };
         let list = |thread: &i32| fs::read_to_string(file(parent, &format!("task/{thread}/children"))).ok();
         for pid in threads.iter().filter_map(list).collect::<String>().split_whitespace().flat_map(str::parse) {
             // A pid that was reused since the listing would have another parent.
             match Linux.read(pid).filter(|entry| entry.parent == parent) {
                 Some(entry) if entry.is_zombie => tree.in_flux |= parent == root,
                 Some(entry) => {
-                    parents.push(pid);
+                    parents.push((pid, !entry.has_one_thread));
                     tree.entries.push(entry);
                 }
                 None => tree.in_flux = true,
@@ -64,6 +65,7 @@ impl Backend for Linux {
             session: stat.session,
             name: stat.comm,
             is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
+            has_one_thread: stat.num_threads == 1,
             has_terminal: stat.tty_nr != 0,
             cpu: ticks(stat.utime + stat.stime),
             children_cpu: ticks((stat.cutime + stat.cstime).cast_unsigned()),

@@ -37,6 +37,8 @@ pub struct Entry {
     pub name: String,
     pub is_stopped: bool,
     pub has_terminal: bool,
+    /// Known to have no thread but its first, so that its threads need not be listed.
+    has_one_thread: bool,
     /// A copy of its parent that has not started a program of its own.
     pub is_fork: bool,
     /// Processor time of the process itself, and then of the children that it has reaped.
@@ -248,8 +250,9 @@ impl Entry {
 
     /// Each thread's folder in `/proc`.
     pub fn threads(&self) -> impl Iterator<Item = PathBuf> {
-        let listed = self.detail("task").and_then(|folder| folder.read_dir().ok());
-        listed.into_iter().flatten().flatten().map(|thread| thread.path())
+        let (only, folder) = if self.has_one_thread { (self.detail(""), None) } else { (None, self.detail("task")) };
+        let listed = folder.and_then(|folder| folder.read_dir().ok());
+        only.into_iter().chain(listed.into_iter().flatten().flatten().map(|thread| thread.path()))
     }
 
     pub fn io(&self) -> Option<Io> {

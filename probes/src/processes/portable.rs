@@ -47,6 +47,7 @@ fn entry(process: &Process) -> Entry {
         name,
         is_stopped: process.status() == ProcessStatus::Stop,
         has_terminal: false,
+        has_one_thread: false,
         is_fork: false,
         cpu: Duration::from_millis(process.accumulated_cpu_time()),
         children_cpu: Duration::ZERO,
