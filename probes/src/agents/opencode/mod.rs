@@ -188,7 +188,8 @@ impl OpenCode {
     }
 
     fn read_database(&mut self, readings: &mut Vec<Reading>) -> Result<()> {
-        let Some(database) = &self.database else { return Ok(()) };
+        // OpenCode dies if it finds a reader's lock while it sets up its database. It logs a session only after that.
+        let Some(database) = self.database.as_ref().filter(|_| !self.sessions.is_empty()) else { return Ok(()) };
         let revision = Some(database.pragma_query_value(None, "data_version", |row| row.get(0))?);
         if std::mem::replace(&mut self.revision, revision) != revision {
             let _snapshot = database.unchecked_transaction()?;
@@ -260,5 +261,23 @@ fn route(router: &mut Router<'_>) {
                 router.route(&format!("opencode-{number}"), OPENAI, Some(user_url.to_owned())).into();
             router.set(CONTENT, content.to_string());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_database_is_not_locked_before_a_session_is_logged() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let writer = Connection::open(&file).unwrap();
+        writer.execute_batch("BEGIN EXCLUSIVE").unwrap();
+        let reader = open_database(file.path()).unwrap();
+        reader.busy_timeout(Duration::ZERO).unwrap();
+        let mut opencode = OpenCode { database: Some(reader), ..OpenCode::default() };
+        opencode.read_database(&mut Vec::new()).unwrap();
+        opencode.sessions.push(Session::new("one".to_owned(), 0));
+        assert!(opencode.read_database(&mut Vec::new()).unwrap_err().to_string().contains("locked"));
     }
 }
