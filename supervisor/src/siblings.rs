@@ -32,17 +32,30 @@ struct Concern<'a> {
 
 /// Opens an incident for each concern, and resolves those that have passed.
 pub fn review(ledger: &Ledger) -> Result<()> {
+    review_runs(ledger, true)
+}
+
+/// Like [`review`], without the slow search for worktrees that change the same lines.
+pub fn review_quickly(ledger: &Ledger) -> Result<()> {
+    review_runs(ledger, false)
+}
+
+fn review_runs(ledger: &Ledger, compares_worktrees: bool) -> Result<()> {
     let mut runs = ledger.runs_since(Timestamp::now() - RECENT, MAX_ENDED_RUNS)?;
     runs.retain(|run| !run.is_inner());
     let settings = |run: &RunReport| Recorder::policy_of(&ledger.home, &run.id).ok().map(|policy| policy.siblings);
-    let mut concerns = duplicates(&runs);
+    let mut concerns = duplicates(&runs, compares_worktrees);
     concerns.retain(|concern| settings(concern.origin).is_some_and(|settings| settings.duplicates));
     concerns.extend(group_losses(&runs, &settings));
     let orchestrated = runs.iter().find(|run| run.session.is_some());
     let orchestrated = orchestrated.filter(|run| settings(run).is_some_and(|settings| settings.sessions));
     let of_sessions = orchestrated.map(session_concerns);
-    // If the orchestrator does not answer, incidents about its sessions stay as they are.
-    let is_unknown = |kind| matches!((kind, &of_sessions), (IncidentKind::Ghost | IncidentKind::Bypassed, Some(None)));
+    // Incidents stay as they are if the orchestrator does not answer, or the worktrees were not compared.
+    let is_unknown = |kind| match kind {
+        IncidentKind::Ghost | IncidentKind::Bypassed => matches!(of_sessions, Some(None)),
+        IncidentKind::Duplicate => !compares_worktrees,
+        _ => false,
+    };
     let judged: Vec<_> = KINDS.into_iter().filter(|kind| !is_unknown(*kind)).collect();
     concerns.extend(of_sessions.flatten().unwrap_or_default());
     for Concern { topic, kind, origin, summary } in &concerns {
@@ -56,7 +69,7 @@ pub fn review(ledger: &Ledger) -> Result<()> {
     Ok(())
 }
 
-fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
+fn duplicates(runs: &[RunReport], compares_worktrees: bool) -> Vec<Concern<'_>> {
     let mut projects = BTreeMap::<_, Vec<_>>::new();
     for run in runs.iter().filter(|run| run.is_live()) {
         projects.entry(ledger::project(run)).or_default().push(run);
@@ -71,7 +84,8 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
         worktrees.sort();
         worktrees.dedup_by_key(|(path, _)| *path);
         let paths: Vec<_> = worktrees.iter().map(|(path, _)| *path).collect();
-        let overlaps = if paths.len() > 1 { overlap::find(&paths, Instant::now() + GIT_TIMEOUT) } else { Vec::new() };
+        let must_compare = compares_worktrees && paths.len() > 1;
+        let overlaps = if must_compare { overlap::find(&paths, Instant::now() + GIT_TIMEOUT) } else { Vec::new() };
         let overlap_of = |pair: [usize; 2]| {
             let is_theirs = |(one, other, _): &&(usize, usize, String)| {
                 pair.contains(&worktrees[*one].1) && pair.contains(&worktrees[*other].1)
@@ -79,11 +93,11 @@ fn duplicates(runs: &[RunReport]) -> Vec<Concern<'_>> {
             overlaps.iter().find(is_theirs).map(|(.., place)| format!("both change {place}"))
         };
         for (later, origin) in runs.iter().enumerate() {
-            let alike = |earlier: usize| {
-                let shared = assignments[earlier].shared_with(&assignments[later]);
-                Some((runs[earlier], shared.or_else(|| overlap_of([earlier, later]))?))
-            };
-            concerns.extend((0..later).find_map(alike).map(|(first, how)| Concern {
+            let alike = |earlier: usize| Some((runs[earlier], assignments[earlier].shared_with(&assignments[later])?));
+            let overlapping = |earlier: usize| Some((runs[earlier], overlap_of([earlier, later])?));
+            // The same assignment goes first, so that a quick review and a full one choose the same pair.
+            let paired = (0..later).find_map(alike).or_else(|| (0..later).find_map(overlapping));
+            concerns.extend(paired.map(|(first, how)| Concern {
                 topic: format!("duplicate {} {}", first.id, origin.id),
                 kind: IncidentKind::Duplicate,
                 origin,

@@ -55,6 +55,22 @@ fn sibling_worktrees_that_change_the_same_lines_are_flagged_and_shared_commits_a
 }
 
 #[test]
+fn a_slow_comparison_of_worktrees_does_not_delay_the_other_checks() {
+    let (pager, sandbox) = (Receiver::start(), Sandbox::with_repository());
+    sandbox.write("../state/policy.toml", format!("notify = [{{ kind = 'webhook', url = '{}' }}]", pager.url));
+    let slow = format!("sleep 3; echo yes >{}/compared", sandbox.root().display());
+    let git = sandbox.sh("command -v git");
+    sandbox.install("git", &format!("#!/bin/sh\ncase $* in *--octopus*) {slow};; esac\nexec {} \"$@\"", git.trim()));
+    sandbox.install("claude", STAYS);
+    sandbox.sh(
+        "for tree in one two; do git worktree add -q ../$tree; cd ../$tree; loopwarden run --detach -- sleep 600; done",
+    );
+    eventually("the comparison", || sandbox.root().join("compared").exists().then_some(()));
+    sandbox.sh("for task in a b; do loopwarden run --detach --task $task -- claude -p 'Fix #12'; done");
+    assert_eq!(pager.first().json()["incident"]["kind"], "duplicate");
+}
+
+#[test]
 fn a_lost_runs_task_is_claimed_from_its_checkpoint() {
     let sandbox = Sandbox::with_repository();
     sandbox.sh("git worktree add -q ../tree; cd ../tree; echo half >work; loopwarden run --detach --task login -- sh -c 'cp work ../found; exec sleep 600'");

@@ -5,9 +5,10 @@ use crate::os::stderr::print_message;
 use crate::restart::lost_runs;
 use crate::store::ledger::Ledger;
 use crate::store::{audit, home, serve_policy};
-use crate::{recovery, retention};
+use crate::{recovery, retention, siblings};
 use loopwarden_model::text::{counted, printable};
 use loopwarden_policies::{Loaded, Request, RetentionSettings};
+use nix::time::ClockId;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -85,13 +86,25 @@ async fn review_objectives(daemon: Arc<Daemon>) {
     }
 }
 
-/// Opens its own ledger, because the review waits for git.
+/// Opens its own ledger, because a full review waits for git. Each kind of review gets at most 1% of a core, so with many
+/// worktrees the full ones are minutes apart.
 async fn review_siblings(home: crate::store::home::Home) {
+    let mut full_review_at = Instant::now();
     loop {
-        let home = home.clone();
+        let (for_quick, for_full) = (home.clone(), home.clone());
+        // Timed by the processor, so that a busy host does not space the quick reviews out.
+        let cost = run_blocking(move || {
+            let before = ClockId::CLOCK_THREAD_CPUTIME_ID.now()?;
+            siblings::review_quickly(&Ledger::open_on_disk(&for_quick)?)?;
+            Ok(Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now()? - before))
+        });
+        let pause = SIBLINGS_EVERY.max(cost.await.unwrap_or_default() * 100);
         let began = Instant::now();
-        let _ = run_blocking(move || crate::siblings::review(&Ledger::open_on_disk(&home)?)).await;
-        sleep(SIBLINGS_EVERY.max(began.elapsed() * 100)).await;
+        if began >= full_review_at {
+            let _ = run_blocking(move || siblings::review(&Ledger::open_on_disk(&for_full)?)).await;
+            full_review_at = began + began.elapsed() * 100;
+        }
+        sleep(pause).await;
     }
 }
 
