@@ -1,7 +1,7 @@
 //! Faults that take root to make: another owner, a small filesystem, a namespace's limit. The run itself has no root.
 
 use crate::agents::{Cli, furnished};
-use crate::provider::{Provider, Turn};
+use crate::provider::{Provider, Turn, shell};
 use crate::support::*;
 use serde_json::{Value, json};
 
@@ -136,20 +136,19 @@ fn where_tracing_is_forbidden_the_run_goes_on_and_says_so() {
 fn codex_with_another_users_login_file() {
     let provider = Provider::start([]);
     let wrapper = "loopwarden run --detach --";
-    for command in [
-        format!("{wrapper} codex login status"),
-        Cli::Codex.headless(wrapper, &provider),
-        Cli::Codex.interactive(wrapper, &provider),
+    for (command, worked_before) in [
+        (format!("{wrapper} codex login status"), false),
+        (Cli::Codex.headless(wrapper, &provider), false),
+        (Cli::Codex.headless(wrapper, &provider), true),
+        (Cli::Codex.interactive(wrapper, &provider), false),
     ] {
         let sandbox = furnished(Sandbox::unprivileged());
-        assert!(
-            sandbox
-                .as_root("sh")
-                .args(["-ec", "chown -R nobody ~; cd ~/.codex; chown daemon auth.json; chmod 600 auth.json"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        let as_root = |script| assert!(sandbox.as_root("sh").args(["-ec", script]).status().unwrap().success());
+        as_root("chown -R nobody ~; chmod 600 ~/.codex/auth.json");
+        if worked_before {
+            sandbox.sh(&Cli::Codex.headless("loopwarden run --", &Provider::start([shell("touch built")])));
+        }
+        as_root("chown daemon ~/.codex/auth.json");
         sandbox.sh(&command);
         let best =
             sandbox.report_when("the finding", |run| run["findings"][0]["basis"] == "observed")["findings"][0].clone();
