@@ -110,7 +110,7 @@ impl Scorecard {
                 continue;
             };
             let is_of_it = |incident: &&Value| {
-                let is_other_account = word(&incident["summary"]).contains("term-parked");
+                let is_other_account = word(&incident["summary"]).contains("provider:term-parked");
                 !is_other_account
                     && incident["kind"] == kind
                     && task.is_none_or(|task| word(&incident["task"]).starts_with(task))
