@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 const STORM_LASTS: Duration = Duration::from_secs(5);
 const OUTAGE_LASTS: u32 = 8;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Blow {
     Daemon,
     /// A task whose name begins with the process to kill.
@@ -132,7 +132,7 @@ fn night(seed: u64) -> Scorecard {
     assert_eq!(sandbox.run("--task dialog", "true").status.code(), Some(125), "a second run of one task");
 
     let began = Instant::now();
-    for (second, blow) in blows {
+    for &(second, blow) in &blows {
         std::thread::sleep(Duration::from_secs(second.into()).saturating_sub(began.elapsed()));
         match blow {
             Blow::Daemon => sandbox.daemons_on_demand().into_iter().for_each(kill_if_alive),
@@ -170,6 +170,7 @@ fn night(seed: u64) -> Scorecard {
     sandbox.sh("loopwarden stop dialog");
     scorecard.judge_runs(&sandbox, &cast.agents);
     if !scorecard.is_clean() {
+        println!("the faults, by their second: {blows:?}");
         println!("{}", sandbox.sh("loopwarden ps --all; loopwarden incidents --all; cat ../state/daemon.log"));
     }
     sandbox.as_root("umount").args(["--lazy", "../small", "../small-state"]).status().unwrap();
