@@ -8,28 +8,28 @@ use jiff::Timestamp;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Each fault with the kind of incident that tells of it, and how its task begins if it is a run's.
-const FAULTS: [(&str, &str, Option<&str>); 20] = [
-    ("credential", "failure", Some("credential")),
-    ("disk", "failure", Some("disk")),
-    ("dialog", "needs_human", Some("dialog")),
-    ("leak", "limit", Some("leak")),
-    ("loop", "stall", Some("loop")),
-    ("real-loop", "stall", Some("real-loop")),
-    ("timeout", "failure", Some("launched")),
-    ("guard-1", "supervisor", Some("guard-1")),
-    ("guard-2", "supervisor", Some("guard-2")),
-    ("keeper-1", "supervisor", Some("keeper-1")),
-    ("keeper-2", "supervisor", Some("keeper-2")),
-    ("reboot", "supervisor", Some("reboot")),
-    ("question", "doubt", Some("question")),
-    ("gutted", "doubt", Some("gutted")),
-    ("forbidden", "scope", Some("forbidden")),
-    ("afar", "needs_human", Some("afar")),
-    ("quota", "quota", None),
-    ("storm", "throttled", None),
-    ("duplicate", "duplicate", None),
-    ("ghost", "ghost", None),
+/// Each fault with the kind of incident that tells of it, and how that incident's task begins or, with no task, a name in its summary.
+const FAULTS: [(&str, &str, &str); 20] = [
+    ("credential", "failure", "credential"),
+    ("disk", "failure", "disk"),
+    ("dialog", "needs_human", "dialog"),
+    ("leak", "limit", "leak"),
+    ("loop", "stall", "loop"),
+    ("real-loop", "stall", "real-loop"),
+    ("timeout", "failure", "launched"),
+    ("guard-1", "supervisor", "guard-1"),
+    ("guard-2", "supervisor", "guard-2"),
+    ("keeper-1", "supervisor", "keeper-1"),
+    ("keeper-2", "supervisor", "keeper-2"),
+    ("reboot", "supervisor", "reboot"),
+    ("question", "doubt", "question"),
+    ("gutted", "doubt", "gutted"),
+    ("forbidden", "scope", "forbidden"),
+    ("afar", "needs_human", "afar"),
+    ("quota", "quota", "provider:quota"),
+    ("storm", "throttled", "provider:storm"),
+    ("duplicate", "duplicate", "twin-"),
+    ("ghost", "ghost", "shop-9"),
 ];
 
 #[derive(Default)]
@@ -104,16 +104,17 @@ impl Scorecard {
         let repeated =
             told.iter().filter(|(_, count)| **count > 1).map(|(message, _)| format!("{message:?}")).collect();
         *self = Self { repeated, sent_again: accepted.len() - pages.len(), ..Self::default() };
-        for (fault, kind, task) in FAULTS {
+        for (fault, kind, name) in FAULTS {
             let Ok(began) = std::fs::read_to_string(sandbox.root().join("faults").join(fault)) else {
                 self.missed.push(format!("{fault} never began"));
                 continue;
             };
             let is_of_it = |incident: &&Value| {
-                let is_other_account = word(&incident["summary"]).contains("provider:term-parked");
-                !is_other_account
-                    && incident["kind"] == kind
-                    && task.is_none_or(|task| word(&incident["task"]).starts_with(task))
+                let is_named = match incident["task"].as_str() {
+                    Some(task) => task.starts_with(name),
+                    None => word(&incident["summary"]).contains(name),
+                };
+                is_named && incident["kind"] == kind
             };
             let found: Vec<_> = incidents.as_array().unwrap().iter().filter(is_of_it).collect();
             let opened = found.iter().map(|incident| word(&incident["opened_at"]).parse::<Timestamp>().unwrap()).min();
