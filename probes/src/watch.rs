@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 const FASTEST_LOOK: Duration = Duration::from_millis(50);
 const SLOWEST_LOOK: Duration = Duration::from_secs(1);
-/// No agent CLI gets from its start to the end of a model call in less.
+/// No agent CLI gets from its start to the end of a model call in less time.
 const FASTEST_FIRST_CALL: Duration = Duration::from_millis(20);
 /// Generic evidence is sampled over a quarter of the shortest patience, within these bounds.
 const SHORTEST_WINDOW: Duration = Duration::from_millis(250);

@@ -1,7 +1,7 @@
 //! The states of a run's lifecycle, and the only function that changes the state.
 //!
-//! All that follows a claim or a failure is one variant, `FollowUp`. An interface stays alive through all of it, and a
-//! signal or a stop depends only on that. A pause is no phase, since it must outlast changes of phase.
+//! All that follows a claim or a failure is one variant, `FollowUp`. An interface stays alive throughout, and a signal
+//! or a stop depends only on whether the agent is alive. A pause is no phase, since it must outlast changes of phase.
 
 use super::Engine;
 use loopwarden_model::{Action, Cancellable, SensitiveText, Verdict};

@@ -137,7 +137,7 @@ fn find_stored(file: &Path, head: &str) -> Vec<Stored> {
 struct Copilot {
     since: Timestamp,
     is_one_shot: bool,
-    /// Transcripts that are not written yet. A short run writes its own less than a look before it ends.
+    /// Transcripts that are not written yet. A short run may write its transcript and end between two looks.
     awaited: BTreeSet<PathBuf>,
     /// After `/new` there are several. The one that was written last comes last.
     conversations: Vec<Transcript<Events>>,

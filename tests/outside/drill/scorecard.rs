@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Each fault with the kind of incident that tells of it, and how that incident's task begins or, with no task, a name in its summary.
+/// Each fault, the kind of incident that reports it, and a name that identifies the incident.
+/// The name begins the incident's task. An incident with no task has the name in its summary.
 const FAULTS: [(&str, &str, &str); 20] = [
     ("credential", "failure", "credential"),
     ("disk", "failure", "disk"),

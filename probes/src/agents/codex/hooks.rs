@@ -1,6 +1,6 @@
 //! Hooks Codex with `-c`. Codex runs only hooks whose hash is trusted, and the recipe is its own, so we ask it for them.
 //!
-//! Its dialogs are answered by keys. A waiting hook would hide the dialog, and Codex's app server would put the agent
+//! Codex's dialogs are answered by keys. A waiting hook would hide the dialog, and Codex's app server would put the agent
 //! behind a second process.
 
 use super::launch::add_setting;
