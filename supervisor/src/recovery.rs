@@ -23,6 +23,7 @@ const ALWAYS_CHECKED_BYTES: u64 = 1 << 20;
 pub fn close_lost_runs() {
     let Ok(home) = Home::locate() else { return };
     let mut owed = close_all(&home);
+    let _ = repair::finish_interrupted(&home);
     if home.ledger().metadata().is_ok_and(|file| file.len() <= ALWAYS_CHECKED_BYTES) {
         let _ = repair::rebuild_if_corrupt(&home);
     }

@@ -157,11 +157,35 @@ fn a_running_daemon_rebuilds_a_corrupt_ledger_and_says_so() {
         let sandbox = with_pager(&pager);
         let served = sandbox.serve("");
         eventually("readiness", || get(&format!("{}/readyz", served.url)));
+        // The lock keeps the daemon from seeing the damage half done: an empty file counts as a deleted one.
+        let lock = ledger(&sandbox);
+        lock.execute_batch("BEGIN EXCLUSIVE").unwrap();
         sandbox.sh(&format!("l=../state/ledger.sqlite; {damage}"));
+        drop(lock);
         sandbox.run("--task new", "exit 1");
         let is_said = || pager.accepted().iter().any(|page| text(&page.body).contains("the ledger was corrupt"));
         eventually("both pages", || (is_said() && pages_about(&pager, "new") == 1).then_some(()));
         eventually("readiness", || get(&format!("{}/readyz", served.url)));
+    }
+}
+
+#[test]
+fn a_repair_that_was_cut_short_is_finished_by_the_next_command_or_daemon() {
+    for is_daemon in [false, true] {
+        let pager = Receiver::start();
+        let sandbox = with_pager(&pager);
+        sandbox.run("--task old", "exit 1");
+        wait_for_page(&sandbox, &pager, "old");
+        sandbox.sh("loopwarden ack old");
+        sandbox.power_off();
+        sandbox.sh("cd ../state; mv ledger.sqlite ledger.sqlite.corrupt; printf 'a torn page' >ledger.repair");
+        let _served = is_daemon.then(|| sandbox.serve(""));
+        if !is_daemon {
+            sandbox.sh("loopwarden ps");
+        }
+        eventually("the repair", || (!sandbox.root().join("state/ledger.repair").exists()).then_some(()));
+        assert_has(sandbox.sh("loopwarden incidents --json"), "the ledger was corrupt (a torn page)");
+        assert_eq!(sandbox.open_kinds(), ["supervisor"], "the acknowledgement is kept");
     }
 }
 

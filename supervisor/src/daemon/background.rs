@@ -3,7 +3,7 @@
 use super::{Daemon, PolicySource, exports, run_blocking};
 use crate::os::stderr::print_message;
 use crate::restart::lost_runs;
-use crate::store::ledger::Ledger;
+use crate::store::ledger::{Ledger, repair};
 use crate::store::{audit, home, serve_policy};
 use crate::{recovery, retention, siblings};
 use loopwarden_model::text::{counted, printable};
@@ -180,6 +180,7 @@ async fn housekeep(daemon: Arc<Daemon>, source: PolicySource) {
         let checked = run_blocking(move || {
             if !shared.is_disk_full.load(Relaxed) {
                 recovery::close_all(&shared.home);
+                let _ = repair::finish_interrupted(&shared.home);
             }
             let adopted = source().and_then(|loaded| adopt(&shared, &loaded));
             let retention = shared.state().policy.retention.clone();

@@ -170,6 +170,11 @@ impl Home {
         self.state.join("ledger.sqlite")
     }
 
+    /// Exists while the ledger is being rebuilt, and says what was corrupt.
+    pub fn ledger_repair(&self) -> PathBuf {
+        self.state.join("ledger.repair")
+    }
+
     /// The copy of the last ledger that was found corrupt.
     pub fn corrupt_ledger(&self) -> PathBuf {
         self.state.join("ledger.sqlite.corrupt")

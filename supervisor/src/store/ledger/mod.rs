@@ -119,18 +119,22 @@ impl Ledger {
         Ok(Self { home: home.clone(), database })
     }
 
+    fn connect(home: &Home) -> Result<Self> {
+        let path = home.ledger();
+        // SQLite would create the file readable by all. Open it only if missing: closing any descriptor drops SQLite's locks.
+        if !path.exists() {
+            create_private_folder(&home.state)?;
+            open_private(&path)?;
+        }
+        let database = Connection::open(&path)?;
+        database.busy_timeout(BUSY_TIMEOUT)?;
+        Ok(Self { home: home.clone(), database })
+    }
+
     /// Never falls back on memory, so use this to store anything. A file that proves corrupt is rebuilt.
     pub fn open_on_disk(home: &Home) -> Result<Self> {
-        let path = home.ledger();
         let open = || {
-            // SQLite would create the file readable by all. Open it only if missing: closing any descriptor drops
-            // SQLite's locks.
-            if !path.exists() {
-                create_private_folder(&home.state)?;
-                open_private(&path)?;
-            }
-            let mut ledger = Self { home: home.clone(), database: Connection::open(&path)? };
-            ledger.database.busy_timeout(BUSY_TIMEOUT)?;
+            let mut ledger = Self::connect(home)?;
             ledger.catch_up()?;
             anyhow::Ok(ledger)
         };
@@ -139,7 +143,7 @@ impl Ledger {
         };
         open()
             .or_else(repair_and_open)
-            .map_err(|error| anyhow::anyhow!("{} cannot be used ({error:#})", path.display()))
+            .map_err(|error| anyhow::anyhow!("{} cannot be used ({error:#})", home.ledger().display()))
     }
 
     pub fn catch_up(&mut self) -> Result<()> {

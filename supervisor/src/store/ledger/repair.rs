@@ -6,7 +6,7 @@
 use super::ingest::FORMAT;
 use super::{BUSY_TIMEOUT, Ledger};
 use crate::os::stderr::print_message;
-use crate::store::home::{Home, lock_file};
+use crate::store::home::{Home, create_once, lock_file};
 use anyhow::{Context, Result, bail};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
@@ -97,20 +97,38 @@ fn columns(database: &Connection) -> Result<BTreeSet<String>> {
 
 /// Returns whether the ledger was corrupt, and is now rebuilt.
 pub fn rebuild_if_corrupt(home: &Home) -> Result<bool> {
-    if find_corruption(home)?.is_none() {
-        return Ok(false);
+    let needs_repair = home.ledger_repair().exists() || find_corruption(home)?.is_some();
+    if needs_repair {
+        repair(home)?;
     }
-    // Of several processes that find the same corruption, one repairs it.
-    let _repairing = lock_file(&home.state.join("ledger.lock"))?;
-    let Some(corruption) = find_corruption(home)? else { return Ok(true) };
-    let (path, copy) = (home.ledger(), home.corrupt_ledger());
-    if let Err(error) = std::fs::copy(&path, &copy) {
-        let _ = std::fs::remove_file(&copy);
+    Ok(needs_repair)
+}
+
+/// The process that began a repair may have ended after it emptied the ledger, which then looks sound.
+pub fn finish_interrupted(home: &Home) -> Result<()> {
+    if home.ledger_repair().exists() { repair(home) } else { Ok(()) }
+}
+
+fn set_aside(home: &Home, corruption: &str) -> Result<()> {
+    let copied = std::fs::copy(home.ledger(), home.corrupt_ledger()).map_err(anyhow::Error::from);
+    if let Err(error) = copied.and_then(|_| create_once(&home.ledger_repair(), || Ok(corruption))) {
+        let _ = std::fs::remove_file(home.corrupt_ledger());
         bail!("it is corrupt ({corruption}), and cannot be set aside: {error}");
     }
-    let mut ledger = Ledger { home: home.clone(), database: Connection::open(&path)? };
-    ledger.database.busy_timeout(BUSY_TIMEOUT)?;
-    ledger.empty_and_refill()?;
+    Ok(())
+}
+
+fn repair(home: &Home) -> Result<()> {
+    // Of several processes that find the same corruption, one repairs it.
+    let _repairing = lock_file(&home.state.join("ledger.lock"))?;
+    let found = find_corruption(home)?;
+    let corruption = match (std::fs::read_to_string(home.ledger_repair()), &found) {
+        (Ok(earlier), _) => earlier,
+        (Err(_), Some(found)) => set_aside(home, found).map(|()| found.clone())?,
+        (Err(_), None) => return Ok(()),
+    };
+    let mut ledger = Ledger::connect(home)?;
+    if found.is_some() { ledger.empty_and_refill() } else { ledger.catch_up() }?;
     ledger.salvage()?;
     if corruption_in(&ledger.database)?.is_some() {
         ledger.empty_and_refill()?;
@@ -119,11 +137,12 @@ pub fn rebuild_if_corrupt(home: &Home) -> Result<bool> {
     let summary = format!(
         "the ledger was corrupt ({corruption}), so it was set aside as {} and rebuilt from the journals; \
         acknowledgements may be lost, and messages repeated",
-        copy.display()
+        home.corrupt_ledger().display()
     );
     print_message(&summary);
     ledger.clear(TOPIC)?;
-    ledger.raise_storage_incident(TOPIC, &summary).map(|()| true)
+    ledger.raise_storage_incident(TOPIC, &summary)?;
+    Ok(std::fs::remove_file(home.ledger_repair())?)
 }
 
 impl Ledger {
