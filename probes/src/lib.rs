@@ -16,6 +16,7 @@ pub mod history;
 pub mod host;
 pub mod isolation;
 mod json;
+mod look_schedule;
 pub mod orchestrator;
 pub mod overlap;
 pub mod processes;

@@ -9,6 +9,7 @@ use crate::evidence::output::Output;
 use crate::evidence::work::WorkMeter;
 use crate::history::{History, ResultDigests};
 use crate::isolation::{Panics, Probe};
+use crate::look_schedule::{FASTEST_LOOK, LookSchedule, SLOWEST_LOOK};
 use crate::processes::{Entry, Tree};
 use crate::resources::{ReadingSettings, ResourceMeter};
 use crate::screen::{OwnTerminal, Screens};
@@ -20,8 +21,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-const FASTEST_LOOK: Duration = Duration::from_millis(50);
-const SLOWEST_LOOK: Duration = Duration::from_secs(1);
 /// No agent CLI gets from its start to the end of a model call in less time.
 const FASTEST_FIRST_CALL: Duration = Duration::from_millis(20);
 /// Generic evidence is sampled over a quarter of the shortest patience, within these bounds.
@@ -97,8 +96,7 @@ pub struct Watch {
     meter: ResourceMeter,
     last_screen: Vec<String>,
     window: Duration,
-    attempt_began: Instant,
-    last_activity_at: Instant,
+    schedule: LookSchedule,
     command_seen_at: Option<Instant>,
     caller_sought_at: Option<Instant>,
     activity: (Activity, bool),
@@ -127,8 +125,7 @@ impl Watch {
             meter: ResourceMeter::new(setup.command, setup.reading_settings),
             last_screen: Vec::new(),
             window: (setup.shortest_patience.unwrap_or(Duration::MAX) / 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW),
-            attempt_began: Instant::now(),
-            last_activity_at: Instant::now(),
+            schedule: LookSchedule::new(Instant::now()),
             command_seen_at: None,
             caller_sought_at: None,
             activity: Default::default(),
@@ -167,7 +164,7 @@ impl Watch {
     pub fn follow(&mut self, command: ProcessId, started: Timestamp) {
         (self.command, self.meter.command) = (command, command);
         self.work = WorkMeter::new(command, self.workspace.files.excluded.clone());
-        self.attempt_began = Instant::now();
+        self.schedule = LookSchedule::new(Instant::now());
         self.activity = Default::default();
         self.agents.follow(command, started);
     }
@@ -181,7 +178,7 @@ impl Watch {
         }
         observations.extend(self.agents.take_exchange(exchange));
         observations.extend(self.missed(false));
-        self.last_activity_at = Instant::now();
+        self.schedule.expect_activity(Instant::now());
         observations
     }
 
@@ -193,7 +190,7 @@ impl Watch {
     }
 
     pub fn send(&mut self, agent: Option<&AgentId>, text: &str) -> Result<(), SendError> {
-        self.last_activity_at = Instant::now();
+        self.schedule.expect_activity(Instant::now());
         let tree = self.tree();
         let sent = self.panics.catch(Probe::TYPING, || self.agents.send(agent, text, &tree, &mut self.screens));
         sent.ok_or("a bug in loopwarden stopped the typing; type at the agent's terminal instead")?
@@ -203,7 +200,7 @@ impl Watch {
         // The caller may be an agent that has not been found yet.
         let observations = if callers.is_empty() { Vec::new() } else { self.read_agents() };
         self.agents.take_hook_news(news, callers);
-        self.last_activity_at = Instant::now();
+        self.schedule.expect_activity(Instant::now());
         observations
     }
 
@@ -220,7 +217,7 @@ impl Watch {
 
     /// Gives the answer to the agent's dialog. Returns any words that must be typed at the prompt afterwards.
     pub fn answer<'a>(&mut self, agent: &AgentId, answer: &'a Answer) -> Result<Option<&'a str>, String> {
-        self.last_activity_at = Instant::now();
+        self.schedule.expect_activity(Instant::now());
         let tree = self.tree();
         let given = self.panics.catch(Probe::TYPING, || self.agents.answer(agent, answer, &tree, &mut self.screens));
         given.ok_or("a bug in loopwarden stopped the answer; give it at the agent's terminal instead")?
@@ -229,9 +226,7 @@ impl Watch {
     /// The time until the next look: short while agents are active, and long while they are idle.
     pub fn next_look_in(&self) -> Duration {
         let slowest = if self.agents.expects_rows() { FASTEST_LOOK * 2 } else { SLOWEST_LOOK };
-        // An agent that has just started may be gone before a slow look has found it.
-        let pause = (self.attempt_began.elapsed() / 10).min(self.last_activity_at.elapsed() / 2);
-        pause.clamp(FASTEST_LOOK, slowest.min(self.window))
+        self.schedule.pause(Instant::now()).min(slowest).min(self.window)
     }
 
     /// Runs the probes that are due. A thorough look runs every probe that could show work, whatever it costs.
@@ -241,7 +236,7 @@ impl Watch {
         self.screens.must_be_fresh = is_thorough;
         let mut observations = self.agents.read(&tree, &mut self.screens);
         if !observations.is_empty() {
-            self.last_activity_at = Instant::now();
+            self.schedule.note_activity(Instant::now());
         }
         let is_window_over = self.work.since_last_look() >= self.window;
         if is_thorough || self.command_seen_at.is_none_or(|at| at.elapsed() >= self.window.min(SLOWEST_LOOK)) {
@@ -271,9 +266,7 @@ impl Watch {
             self.agents.move_to_worktree(&repository.worktree);
             observations.push(Observation::WorktreeEntered(repository));
         }
-        let are_files_due = (is_window_over || self.workspace.files.last.is_none())
-            && self.workspace.files.next_look_at <= Instant::now();
-        if is_thorough || are_files_due {
+        if is_thorough || self.workspace.files.is_due(is_window_over, self.window) {
             observations.extend(self.look_at_files(is_thorough));
         }
         observations.extend(self.missed(is_thorough));

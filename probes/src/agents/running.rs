@@ -312,10 +312,11 @@ impl RunningAgent {
         let looks_busy = screen.is_some_and(self.profile.is_busy);
         let mut activities = from_adapter.iter().filter(|_| self.adapter_state != AdapterState::UnknownVersion);
         let from_adapter = activities.next().cloned();
-        let reads_stdin =
-            from_adapter.is_none() && self.is_one_shot && processes.iter().any(|process| waiting::reads_stdin(process));
-        let seems_at_work = from_adapter.is_none()
-            && (looks_busy || self.is_one_shot && !reads_stdin && processes.iter().any(|process| has_socket(process)));
+        // Listing its descriptors takes processor time from a CLI that is still loading.
+        let is_slow_start = from_adapter.is_none() && self.is_one_shot && self.found_at.elapsed() >= MIN_LIFETIME;
+        let reads_stdin = is_slow_start && processes.iter().any(|process| waiting::reads_stdin(process));
+        let seems_at_work = from_adapter.is_none() && looks_busy
+            || is_slow_start && !reads_stdin && processes.iter().any(|process| has_socket(process));
         self.unexplained_since = seems_at_work.then(|| self.unexplained_since.unwrap_or_else(Instant::now));
         let from_adapter = match from_adapter {
             Some(main) if has_ended_turn(&main) && activities.any(|other| !other.is_at_rest()) => {

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// After a look, wait this many times its duration before the next.
 const PAUSE_FACTOR: u32 = 250;
+const MOST_WINDOWS_SKIPPED: u32 = 3;
 const TIME_LIMIT: Duration = Duration::from_mins(1);
 /// Larger files, and files past `MAX_FILES_READ`, are compared by size and time instead of by content.
 const LARGEST_READ: u64 = 256 << 10;
@@ -37,7 +38,9 @@ pub struct Files {
     known: HashMap<u64, u64>,
     seen: RecentDigests,
     pub last: Option<Fingerprint>,
-    pub next_look_at: Instant,
+    next_look_at: Instant,
+    looked_at: Instant,
+    changed_at: Instant,
 }
 
 impl Files {
@@ -52,6 +55,8 @@ impl Files {
             seen: RecentDigests::default(),
             last: None,
             next_look_at: Instant::now(),
+            looked_at: Instant::now(),
+            changed_at: Instant::now(),
         }
     }
 
@@ -69,6 +74,13 @@ impl Files {
         Some(found)
     }
 
+    /// Whether a routine look is due. Files that have stayed the same are looked at less often.
+    pub fn is_due(&self, is_window_over: bool, window: Duration) -> bool {
+        let pause = (self.looked_at - self.changed_at).min(window * MOST_WINDOWS_SKIPPED);
+        let is_wanted = self.last.is_none() || is_window_over && self.looked_at.elapsed() >= pause;
+        is_wanted && self.next_look_at <= Instant::now()
+    }
+
     /// Takes a fingerprint. Returns the previous one if the files are in a state never seen before.
     pub fn look(&mut self) -> anyhow::Result<Option<Fingerprint>> {
         let began = Instant::now();
@@ -77,6 +89,10 @@ impl Files {
         let fingerprint = self.fingerprint(began + TIME_LIMIT);
         self.next_look_at = began + began.elapsed() * PAUSE_FACTOR;
         let fingerprint = fingerprint?;
+        self.looked_at = began;
+        if self.last.as_ref().is_none_or(|last| last.digest != fingerprint.digest) {
+            self.changed_at = began;
+        }
         let is_new = self.seen.insert(fingerprint.digest);
         Ok(self.last.replace(fingerprint).filter(|_| is_new))
     }

@@ -6,6 +6,7 @@ use procfs_core::FromRead;
 use procfs_core::process::{self, SmapsRollup, Stat, StatFlags, Status};
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -17,8 +18,15 @@ fn file(pid: i32, name: &str) -> PathBuf {
     format!("/proc/{pid}/{name}").into()
 }
 
+/// These files claim to be empty, so `fs::read` would ask for the size and then read in small, growing pieces.
+fn content(pid: i32, name: &str) -> Option<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(2048);
+    fs::File::open(file(pid, name)).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
 fn words(pid: i32, name: &str) -> Vec<OsString> {
-    let bytes = fs::read(file(pid, name)).unwrap_or_default();
+    let bytes = content(pid, name).unwrap_or_default();
     let mut words: Vec<_> = bytes.split(|byte| *byte == 0).map(|word| OsStr::from_bytes(word).to_owned()).collect();
     while words.pop_if(|word| word.is_empty()).is_some() {}
     words
@@ -40,7 +48,7 @@ fn read_subtree(root: i32, all_threads_of_root: bool) -> Tree {
     let (mut tree, mut parents) = (Tree::default(), vec![(root, all_threads_of_root)]);
     while let Some((parent, all_threads)) = parents.pop() {
         let threads = if all_threads { numbered(file(parent, "task")).collect() } else { vec![parent] };
-        let list = |thread: &i32| fs::read_to_string(file(parent, &format!("task/{thread}/children"))).ok();
+        let list = |thread: &i32| String::from_utf8(content(parent, &format!("task/{thread}/children"))?).ok();
         for pid in threads.iter().filter_map(list).collect::<String>().split_whitespace().flat_map(str::parse) {
             // A pid that was reused since the listing would have another parent.
             match Linux.read(pid).filter(|entry| entry.parent == parent) {
@@ -58,7 +66,7 @@ fn read_subtree(root: i32, all_threads_of_root: bool) -> Tree {
 
 impl Backend for Linux {
     fn read(&self, pid: i32) -> Option<Entry> {
-        let stat = Stat::from_file(file(pid, "stat")).ok()?;
+        let stat = Stat::from_read(&*content(pid, "stat")?).ok()?;
         Some(Entry {
             id: ProcessId { pid, start: stat.starttime },
             parent: stat.ppid,

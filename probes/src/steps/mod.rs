@@ -20,6 +20,10 @@ const OUTPUT_WIDTH: usize = 120;
 
 /// Equal for outputs that differ only in times, ids and the order of their lines.
 pub fn digest(output: &str) -> u64 {
+    // Most runs end with no output to explain, and need not compile the patterns.
+    if output.is_empty() {
+        return 0;
+    }
     mask::lines(&mask::volatile_and_ids(output.as_bytes(), true).0).map(xxh3_64).fold(0, u64::wrapping_add)
 }
 

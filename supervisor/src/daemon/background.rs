@@ -3,6 +3,7 @@
 use super::{Daemon, PolicySource, exports, run_blocking};
 use crate::os::stderr::print_message;
 use crate::restart::lost_runs;
+use crate::store::home::Folder;
 use crate::store::ledger::{Ledger, repair};
 use crate::store::{audit, home, serve_policy};
 use crate::{recovery, retention, siblings};
@@ -16,6 +17,8 @@ use tokio::time::sleep;
 use tracing::Instrument;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+/// Each round checks every live run's journal, so with many runs the rounds are further apart.
+const FOLLOW_PAUSE_PER_RUN: Duration = Duration::from_millis(1);
 const HOUSEKEEP_EVERY: Duration = Duration::from_secs(1);
 const OBJECTIVES_EVERY: Duration = Duration::from_secs(15);
 /// Shorter than `IDLE_TIMEOUT`. The wait is longer after a slow review.
@@ -63,8 +66,9 @@ impl ErrorLog {
 async fn follow_journals(daemon: Arc<Daemon>) {
     let mut error_log = ErrorLog::default();
     loop {
-        error_log.set(daemon.with_fresh_ledger(|_| Ok(())).await.err().map(|error| format!("{error:#}")));
-        sleep(FOLLOW_EVERY).await;
+        let live = daemon.with_fresh_ledger(|ledger| Ok(u32::try_from(ledger.home.list(Folder::Live).len())?)).await;
+        error_log.set(live.as_ref().err().map(|error| format!("{error:#}")));
+        sleep(FOLLOW_EVERY.max(FOLLOW_PAUSE_PER_RUN * live.unwrap_or(0))).await;
     }
 }
 

@@ -67,7 +67,8 @@ impl Acp {
     /// `running` are the agents that have an adapter.
     pub fn read(&mut self, running: &mut [RunningAgent], registry: &mut AgentRegistry) {
         let (messages, has_lost_any) = self.tap.take();
-        for message in messages.split(|byte| *byte == b'\n').filter_map(|line| chosen_fields(line, |_| Field::Read)) {
+        let lines = messages.split_inclusive(|byte| *byte == b'\n');
+        for message in lines.filter_map(|line| chosen_fields(line, |_| Field::Read)) {
             if message["result"]["agentInfo"].is_object() {
                 self.info = message["result"]["agentInfo"].clone();
             }
