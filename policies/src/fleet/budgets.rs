@@ -49,46 +49,65 @@ fn owner_in_words(task: Option<&String>) -> String {
     task.map(|task| format!("for task {task}, ")).unwrap_or_default()
 }
 
+type SharedBudget = (BudgetLimits, SpendQuery);
+
+fn fleet_budget(policy: &Policy) -> Option<SharedBudget> {
+    Some((policy.budget.of_fleet(), (None, policy.budget.fleet.window.0))).filter(|(limits, _)| limits.is_set())
+}
+
 impl Fleet {
-    /// The task and fleet budgets that bind this run, each with the query for its spend.
-    fn shared_budgets(&self, entry: &ConnectedRun) -> impl Iterator<Item = (BudgetLimits, SpendQuery)> {
+    /// Each different fleet budget that a connected run or the daemon sets. Reading it takes a pass over all the runs.
+    fn fleet_budgets(&self) -> Vec<SharedBudget> {
+        let mut budgets = Vec::new();
+        for budget in self.runs.values().map(|entry| &entry.policy).chain(&self.own_policy).filter_map(fleet_budget) {
+            if !budgets.contains(&budget) {
+                budgets.push(budget);
+            }
+        }
+        budgets
+    }
+
+    /// The task and fleet budgets that bind this run. `of_fleet` bind it if it or the daemon sets one.
+    fn shared_budgets(&self, entry: &ConnectedRun, of_fleet: &[SharedBudget]) -> std::vec::IntoIter<SharedBudget> {
         let task = Some(entry.member.task.clone());
         let of_task = |policy: &Policy| (policy.budget.of_task(), (task.clone(), policy.budget.task.window.0));
-        let of_fleet = |policy: &Policy| {
-            Some((policy.budget.of_fleet(), (None, policy.budget.fleet.window.0))).filter(|(limits, _)| limits.is_set())
-        };
-        let task_budgets = self.policies(entry).map(of_task).filter(|(limits, _)| limits.is_set());
-        let own = of_fleet(&entry.policy).filter(|_| !self.runs.contains_key(&entry.member.run));
-        task_budgets.chain(own).chain(self.group_limits(entry, |_| true, of_fleet)).collect::<Vec<_>>().into_iter()
+        let mut budgets: Vec<_> = self.policies(entry).map(of_task).filter(|(limits, _)| limits.is_set()).collect();
+        if self.policies(entry).any(|policy| fleet_budget(policy).is_some()) {
+            // A run that has departed is not among those that `of_fleet` was read from.
+            budgets.extend(fleet_budget(&entry.policy).filter(|own| !of_fleet.contains(own)));
+            budgets.extend_from_slice(of_fleet);
+        }
+        budgets.into_iter()
     }
 
     pub(super) fn has_shared_budget(&self, entry: &ConnectedRun) -> bool {
-        self.shared_budgets(entry).next().is_some()
+        self.policies(entry).any(|policy| policy.budget.of_task().is_set() || fleet_budget(policy).is_some())
     }
 
     pub(super) fn must_wait_for_budget(&self, entry: &ConnectedRun, estimate: Spend) -> bool {
-        self.shared_budgets(entry).any(|(limits, query)| {
-            let unsettled = self.unsettled(query.0.as_ref());
-            let spent = self.spent.get(&query).copied().unwrap_or_default();
-            entry.budget.spent().is_some() || limits.must_wait(spent, unsettled, estimate)
-        })
+        self.has_shared_budget(entry)
+            && self.shared_budgets(entry, &self.fleet_budgets()).any(|(limits, query)| {
+                let unsettled = self.unsettled(query.0.as_ref());
+                let spent = self.spent.get(&query).copied().unwrap_or_default();
+                entry.budget.spent().is_some() || limits.must_wait(spent, unsettled, estimate)
+            })
     }
 
     /// The spend to read from the ledger, and the runs that the results are for.
     pub fn spend_queries(&self) -> (BTreeSet<SpendQuery>, Vec<RunId>) {
-        let of_budget = |(limits, (task, window)): (BudgetLimits, SpendQuery)| {
+        let of_budget = |(limits, (task, window)): SharedBudget| {
             limits.burn.map(|burn| (task.clone(), burn.period)).into_iter().chain([(task, window)])
         };
-        let all =
-            self.runs.values().chain(&self.departed).flat_map(|entry| self.shared_budgets(entry)).flat_map(of_budget);
+        let (entries, of_fleet) = (self.runs.values().chain(&self.departed), self.fleet_budgets());
+        let all = entries.flat_map(|entry| self.shared_budgets(entry, &of_fleet)).flat_map(of_budget);
         (all.collect(), self.runs.keys().cloned().collect())
     }
 
     /// The fullest of the run's shared budgets, if it has reached `budget.warn_at`.
-    fn fullest_budget(&self, entry: &ConnectedRun) -> Option<Level> {
+    fn fullest_budget(&self, entry: &ConnectedRun, of_fleet: &[SharedBudget]) -> Option<Level> {
         let from = entry.policy.budget.warn_at.0;
         let read = |query: &SpendQuery| self.spent.get(query).copied().unwrap_or_default();
-        let levels = self.shared_budgets(entry).flat_map(|(limits, query)| {
+        let levels = self.shared_budgets(entry, of_fleet).flat_map(|(limits, query)| {
             let burned = limits.burn.and_then(|burn| {
                 let query = (query.0.clone(), burn.period);
                 let (share, summary) = limits.burned(read(&query).tokens, from)?;
@@ -129,18 +148,20 @@ impl Fleet {
         self.spent = spent;
         // Rounded to minutes, so that the stored state does not change at every reading.
         let read_at = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);
+        let of_fleet = self.fleet_budgets();
         for entry in std::mem::take(&mut self.departed) {
-            if self.shared_budgets(&entry).any(|(_, query)| !self.spent.contains_key(&query)) && !self.spent.is_empty()
+            if self.shared_budgets(&entry, &of_fleet).any(|(_, query)| !self.spent.contains_key(&query))
+                && !self.spent.is_empty()
             {
                 self.departed.push(entry);
-            } else if let Some(level) = self.fullest_budget(&entry) {
+            } else if let Some(level) = self.fullest_budget(&entry, &of_fleet) {
                 self.remember_if_spent(&level, read_at);
             }
         }
         for run in runs {
             let Some(entry) = self.runs.get(run) else { continue };
             let mut notice = None;
-            if let Some(level) = self.fullest_budget(entry) {
+            if let Some(level) = self.fullest_budget(entry, &of_fleet) {
                 self.remember_if_spent(&level, read_at);
                 let Level { share, summary, query, .. } = level;
                 let (is_spent, owner) = (share >= 1.0, owner_in_words(query.0.as_ref()));

@@ -186,7 +186,12 @@ impl Fleet {
         pick: impl Fn(&Policy) -> Option<T>,
     ) -> impl Iterator<Item = T> {
         let is_bound = self.policies(entry).any(|policy| pick(policy).is_some());
-        let peers = self.runs.values().filter(move |peer| is_bound && in_group(&peer.member)).map(|peer| &peer.policy);
+        let peers = self
+            .runs
+            .values()
+            .take_while(move |_| is_bound)
+            .filter(move |peer| in_group(&peer.member))
+            .map(|peer| &peer.policy);
         peers.chain(&self.own_policy).filter_map(pick)
     }
 

@@ -43,7 +43,7 @@ pub struct SharedBudget {
 }
 
 /// The limits of one budget.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct BudgetLimits {
     /// The budget's section in a policy, for messages.
     key: &'static str,
