@@ -2,19 +2,23 @@
 
 use super::print;
 use crate::store::ledger::Ledger;
-use crate::views::document::{Document, Section};
-use crate::views::period_report::{EndedRun, PeriodReport, SweptRun};
-use crate::views::{money, plain};
+use crate::store::ledger::incidents::IncidentReport;
+use crate::views::document::{Document, Rows, Section};
+use crate::views::money;
+use crate::views::period_report::{CauseGroup, EndedRun, PeriodReport, SweptRun, TaskTotals};
+use crate::views::plain::{self, or_dash};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
+use loopwarden_model::Doubt;
 use loopwarden_model::text::{counted, excerpt, rounded, start_and_end};
-use loopwarden_model::{Doubt, Outcome};
 use loopwarden_policies::Period;
+use std::io::{BufWriter, Write, stdout};
 use std::time::Duration;
 
 const MAX_LISTED: usize = 5;
+const MOST_ROWS_ALIGNED: usize = 2000;
 const CELL_WIDTH: usize = 110;
 const LAST_CELL_WIDTH: usize = 400;
 
@@ -63,29 +67,32 @@ pub(super) fn parse_since(text: &str) -> Result<Timestamp> {
 pub fn print(options: &Options) -> Result<()> {
     let ledger = Ledger::open()?;
     crate::siblings::review(&ledger)?;
-    let mut report = PeriodReport::read(&ledger, options.since)?;
-    // Nobody was left to count a lost run's changes.
-    for lost in report.died.iter_mut().filter(|run| run.outcome == Outcome::Lost) {
-        lost.changes = ledger.run(&lost.run)?.and_then(|run| crate::views::changes::count(&ledger.home, &run));
-    }
+    let report = PeriodReport::read(&ledger, options.since)?;
     if options.json {
         return print::json(&report);
     }
-    let document = document(&report);
-    drop(report);
+    let (document, mut output) = (document(&report)?, BufWriter::new(stdout().lock()));
     match options.format {
-        Format::Markdown => print::raw(document.markdown()),
-        Format::Html => print::raw(document.html()),
-        Format::Text => {
-            print::table([[document.title], [document.summary]])?;
-            document.sections.into_iter().try_for_each(|section| {
-                print::table([[String::new()], [section.title.to_owned()]])?;
-                let heading = section.columns.iter().map(|column| column.to_uppercase()).collect();
-                let rows = section.rows.iter().map(|row| shortened(row));
-                print::table([heading].into_iter().chain(rows).map(|row: Vec<_>| [vec![String::new()], row].concat()))
-            })
+        Format::Markdown => document.write_markdown(&mut output)?,
+        Format::Html => document.write_html(&mut output)?,
+        Format::Text => write_text(document, &mut output)?,
+    }
+    Ok(output.flush()?)
+}
+
+fn write_text(document: Document<'_>, output: &mut impl Write) -> Result<()> {
+    write!(output, "{}", plain::aligned([[document.title], [document.summary]])?)?;
+    for Section { title, columns, rows } in document.sections {
+        writeln!(output, "\n{title}")?;
+        let heading = columns.iter().map(|column| column.to_uppercase()).collect();
+        let rows = [Ok(heading)].into_iter().chain(rows.map(|row| row.map(|row| shortened(&row))));
+        let mut rows = rows.map(|row| Ok([vec![String::new()], row?].concat())).peekable();
+        while rows.peek().is_some() {
+            let together = rows.by_ref().take(MOST_ROWS_ALIGNED).collect::<Result<Vec<_>>>()?;
+            write!(output, "{}", plain::aligned(together)?)?;
         }
     }
+    Ok(())
 }
 
 /// A long last cell pushes no other cell aside, so it may be longer.
@@ -102,65 +109,66 @@ fn short_list(items: impl ExactSizeIterator<Item = String>) -> String {
     if all.is_empty() { "-".to_owned() } else { all }
 }
 
-fn document(report: &PeriodReport) -> Document {
-    let or_dash = |text: &Option<String>| plain::or_dash(text.as_ref());
-    let delivered = report.delivered.iter().map(|run| {
-        let commits = short_list(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
-        let changes = plain::or_dash(run.changes);
-        vec![
-            run.task.clone(),
-            run.outcome.to_string(),
-            or_dash(&run.branch),
-            changes,
-            or_dash(&run.checkpoint),
-            commits,
-        ]
-    });
-    let ending = |run: &EndedRun| {
-        let doubts = (run.outcome.is_success() && !run.doubts.is_empty()).then(|| Doubt::summarize(&run.doubts));
-        let why = doubts.or(run.finding.clone()).unwrap_or_else(|| run.cause.summary.clone());
-        let (branch, changes) = (or_dash(&run.branch), plain::or_dash(run.changes));
-        vec![
-            run.task.clone(),
-            run.run.to_string(),
-            run.outcome.to_string(),
-            branch,
-            changes,
-            or_dash(&run.checkpoint),
-            why,
-        ]
-    };
-    let decisions = report.decisions.iter().map(|incident| {
-        vec![incident.id.clone(), or_dash(&incident.task), incident.kind.to_string(), incident.summary.clone()]
-    });
-    let backlog = report.backlog.iter().map(|group| {
-        let tasks = short_list(group.tasks.iter().cloned());
-        vec![group.runs.len().to_string(), group.cause.clone(), tasks, or_dash(&group.fix)]
-    });
-    let swept = report.swept.iter().map(|SweptRun { task, commands, .. }| {
-        vec![task.clone(), commands.len().to_string(), short_list(commands.iter().cloned())]
-    });
-    let tasks = report.tasks.iter().map(|task| {
-        let time = rounded(Duration::from_secs(task.seconds));
-        vec![task.task.clone(), task.runs.to_string(), time, plain::or_dash(task.tokens), money(&task.costs)]
-    });
-    let ended = report.delivered.iter().chain(&report.died).chain(&report.other);
-    let messages = ended.filter_map(|run| {
-        Some(vec![run.task.clone(), run.run.to_string(), start_and_end(run.last_message.as_ref()?, LAST_CELL_WIDTH)])
-    });
-    let section = |title, columns, rows| Section { title, columns, rows };
+fn delivered_row(run: EndedRun) -> Vec<String> {
+    let commits = short_list(run.commits.iter().map(|commit| format!("{:.7} {}", commit.id, commit.subject)));
+    vec![run.task, run.outcome.to_string(), or_dash(run.branch), or_dash(run.changes), or_dash(run.checkpoint), commits]
+}
+
+fn ending_row(run: EndedRun) -> Vec<String> {
+    let doubts = (run.outcome.is_success() && !run.doubts.is_empty()).then(|| Doubt::summarize(&run.doubts));
+    let why = doubts.or(run.finding).unwrap_or(run.cause.summary);
+    let (branch, changes) = (or_dash(run.branch), or_dash(run.changes));
+    vec![run.task, run.run.to_string(), run.outcome.to_string(), branch, changes, or_dash(run.checkpoint), why]
+}
+
+fn message_row(run: EndedRun) -> Option<Vec<String>> {
+    Some(vec![run.task, run.run.to_string(), start_and_end(&run.last_message?, LAST_CELL_WIDTH)])
+}
+
+fn decision_row(incident: &IncidentReport) -> Vec<String> {
+    vec![incident.id.clone(), or_dash(incident.task.as_ref()), incident.kind.to_string(), incident.summary.clone()]
+}
+
+fn backlog_row(group: &CauseGroup) -> Vec<String> {
+    let tasks = short_list(group.tasks.iter().cloned());
+    vec![group.runs.len().to_string(), group.cause.clone(), tasks, or_dash(group.fix.as_ref())]
+}
+
+fn swept_row(SweptRun { task, commands, .. }: SweptRun) -> Vec<String> {
+    vec![task, commands.len().to_string(), short_list(commands.into_iter())]
+}
+
+fn task_row(task: TaskTotals) -> Vec<String> {
+    let time = rounded(Duration::from_secs(task.seconds));
+    vec![task.task, task.runs.to_string(), time, or_dash(task.tokens), money(&task.costs)]
+}
+
+fn section<'a, T: 'a, Row: Into<Option<Vec<String>>> + 'a>(
+    title: &'static str,
+    columns: &'static [&'static str],
+    items: impl Iterator<Item = Result<T>> + 'a,
+    row: fn(T) -> Row,
+) -> Option<Section<'a>> {
+    let rows: Rows<'a> = Box::new(items.filter_map(move |item| item.map(|item| row(item).into()).transpose()));
+    let mut rows = rows.peekable();
+    rows.peek().is_some().then_some(Section { title, columns, rows })
+}
+
+fn document(report: &PeriodReport) -> Result<Document<'_>> {
+    let ended = report.delivered.items()?.chain(report.died.items()?).chain(report.other.items()?);
+    let deliveries = &["Task", "Outcome", "Branch", "Changes", "Uncommitted", "Commits"];
     let endings = &["Task", "Run", "Outcome", "Branch", "Changes", "Saved in", "Why"];
-    let mut sections = vec![
-        section("Needs a decision", &["Incident", "Task", "Kind", "What"], decisions.collect()),
-        section("Delivered", &["Task", "Outcome", "Branch", "Changes", "Uncommitted", "Commits"], delivered.collect()),
-        section("Died", endings, report.died.iter().map(ending).collect()),
-        section("Backlog, by cause", &["Runs", "Cause", "Tasks", "Fix"], backlog.collect()),
-        section("Other endings", endings, report.other.iter().map(ending).collect()),
-        section("Last messages", &["Task", "Run", "Message"], messages.collect()),
-        section("Swept", &["Task", "Processes", "Commands"], swept.collect()),
-        section("Time and money", &["Task", "Runs", "Time", "Tokens", "Cost"], tasks.collect()),
+    let (decisions, backlog) = (report.decisions.iter().map(Ok), report.backlog.iter().map(Ok));
+    let sections = [
+        section("Needs a decision", &["Incident", "Task", "Kind", "What"], decisions, decision_row),
+        section("Delivered", deliveries, report.delivered.items()?, delivered_row),
+        section("Died", endings, report.died.items()?, ending_row),
+        section("Backlog, by cause", &["Runs", "Cause", "Tasks", "Fix"], backlog, backlog_row),
+        section("Other endings", endings, report.other.items()?, ending_row),
+        section("Last messages", &["Task", "Run", "Message"], ended, message_row),
+        section("Swept", &["Task", "Processes", "Commands"], report.swept.items()?, swept_row),
+        section("Time and money", &["Task", "Runs", "Time", "Tokens", "Cost"], report.tasks.items()?, task_row),
     ];
-    sections.retain(|section| !section.rows.is_empty());
     let cost = if report.costs.is_empty() { String::new() } else { format!(" They cost {}.", money(&report.costs)) };
     let hints = if report.hints.given == 0 {
         String::new()
@@ -170,12 +178,12 @@ fn document(report: &PeriodReport) -> Document {
     let delivered = counted(report.delivered.len(), "run");
     let decisions = counted(report.decisions.len(), "decision");
     let died = report.died.len();
-    Document {
+    Ok(Document {
         title: format!("loopwarden, {} to {}", plain::local_time(report.since), plain::local_time(report.until)),
         summary: format!(
             "{delivered} delivered, {died} died and {} live, with {decisions} to make.{cost}{hints}",
             report.live
         ),
-        sections,
-    }
+        sections: sections.into_iter().flatten().collect(),
+    })
 }

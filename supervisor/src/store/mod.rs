@@ -12,6 +12,7 @@ pub mod policy_secrets;
 pub mod recorder;
 pub mod secrets;
 pub mod serve_policy;
+pub mod spool;
 mod start_order;
 pub mod task_lock;
 mod thinning;

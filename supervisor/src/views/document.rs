@@ -1,17 +1,23 @@
 //! Renders tables under headings as Markdown or HTML. Cells are escaped.
 
+use anyhow::Result;
 use loopwarden_model::text::printable;
+use std::io::Write;
+use std::iter::Peekable;
 
-pub struct Document {
+pub struct Document<'a> {
     pub title: String,
     pub summary: String,
-    pub sections: Vec<Section>,
+    pub sections: Vec<Section<'a>>,
 }
 
-pub struct Section {
+/// Rows are made as they are written, since there may be more than fit in memory.
+pub type Rows<'a> = Box<dyn Iterator<Item = Result<Vec<String>>> + 'a>;
+
+pub struct Section<'a> {
     pub title: &'static str,
     pub columns: &'static [&'static str],
-    pub rows: Vec<Vec<String>>,
+    pub rows: Peekable<Rows<'a>>,
 }
 
 const STYLE: &str = ":root{color-scheme:light dark}body{font:15px/1.45 system-ui,sans-serif;margin:1.5rem auto;max-width:70rem;\
@@ -25,32 +31,37 @@ fn markdown_cell(text: &str) -> String {
     if is_plain { text.to_owned() } else { format!("` {} `", printable(text).replace('`', "'").replace('|', "¦")) }
 }
 
-impl Document {
-    pub fn markdown(&self) -> String {
-        let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
-        let table = |Section { title, columns, rows }: &Section| {
-            let rows = rows.iter().map(|row| line(row.iter().map(|cell| markdown_cell(cell)).collect()));
-            let head = format!("\n## {title}\n\n| {} |\n|{}\n", columns.join(" | "), "---|".repeat(columns.len()));
-            head + &rows.collect::<String>()
-        };
-        format!("# {}\n\n{}\n{}", self.title, self.summary, self.sections.iter().map(table).collect::<String>())
+impl Document<'_> {
+    pub fn write_markdown(self, output: &mut impl Write) -> Result<()> {
+        writeln!(output, "# {}\n\n{}", self.title, self.summary)?;
+        for Section { title, columns, rows } in self.sections {
+            writeln!(output, "\n## {title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()))?;
+            for row in rows {
+                let cells: Vec<_> = row?.iter().map(|cell| markdown_cell(cell)).collect();
+                writeln!(output, "| {} |", cells.join(" | "))?;
+            }
+        }
+        Ok(())
     }
 
-    pub fn html(&self) -> String {
+    pub fn write_html(self, output: &mut impl Write) -> Result<()> {
         let element =
             |name: &str, text: &str| format!("<{name}>{}</{name}>", html_escape::encode_text(&printable(text)));
-        let table = |section: &Section| {
-            let head: String = section.columns.iter().map(|column| element("th", column)).collect();
-            let rows: Vec<String> =
-                section.rows.iter().map(|row| row.iter().map(|cell| element("td", cell)).collect()).collect();
-            format!("{}\n<table>\n<tr>{head}\n<tr>{}\n</table>\n", element("h2", section.title), rows.join("\n<tr>"))
-        };
-        format!(
-            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n{}\n<style>{STYLE}</style>\n{}\n{}\n{}",
+        writeln!(
+            output,
+            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n{}\n<style>{STYLE}</style>\n{}\n{}",
             element("title", &self.title),
             element("h1", &self.title),
             element("p", &self.summary),
-            self.sections.iter().map(table).collect::<String>()
-        )
+        )?;
+        for Section { title, columns, rows } in self.sections {
+            let head: String = columns.iter().map(|column| element("th", column)).collect();
+            writeln!(output, "{}\n<table>\n<tr>{head}", element("h2", title))?;
+            for row in rows {
+                writeln!(output, "<tr>{}", row?.iter().map(|cell| element("td", cell)).collect::<String>())?;
+            }
+            writeln!(output, "</table>")?;
+        }
+        Ok(())
     }
 }

@@ -4,36 +4,37 @@ use super::Costs;
 use super::doubted::DoubtedRuns;
 use crate::store::ledger::Ledger;
 use crate::store::ledger::incidents::IncidentReport;
+use crate::store::spool::Spool;
 use anyhow::Result;
 use jiff::Timestamp;
 use loopwarden_model::{
     Cause, CauseKind, ChangeCounts, Commit, Cost, Doubt, Ending, Finding, HintCounts, Outcome, RunId, RunReport,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct PeriodReport {
     pub since: Timestamp,
     pub until: Timestamp,
     pub decisions: Vec<IncidentReport>,
-    pub delivered: Vec<EndedRun>,
-    pub died: Vec<EndedRun>,
+    pub delivered: Spool<EndedRun>,
+    pub died: Spool<EndedRun>,
     /// Stopped by their user, never started, or waiting for approval.
-    pub other: Vec<EndedRun>,
+    pub other: Spool<EndedRun>,
     pub live: usize,
     /// Largest first.
     pub backlog: Vec<CauseGroup>,
-    pub swept: Vec<SweptRun>,
+    pub swept: Spool<SweptRun>,
     /// Most expensive first.
-    pub tasks: Vec<TaskTotals>,
+    pub tasks: Spool<TaskTotals>,
     pub costs: Vec<Cost>,
     pub hints: HintCounts,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct EndedRun {
     pub run: RunId,
     pub task: String,
@@ -56,14 +57,14 @@ pub struct CauseGroup {
     pub tasks: BTreeSet<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct SweptRun {
     pub run: RunId,
     pub task: String,
     pub commands: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct TaskTotals {
     pub task: String,
     pub runs: usize,
@@ -125,24 +126,33 @@ pub fn root_cause_key(run: &RunReport) -> String {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct TaskSums {
+    task: String,
     runs: usize,
     time: Duration,
     tokens: Option<u64>,
-    costs: Costs,
+    costs: Vec<Cost>,
+    is_cost_partial: bool,
 }
 
 impl TaskSums {
-    fn add(&mut self, run: &RunReport) {
-        self.runs += 1;
-        self.time += took(run);
-        self.tokens = super::add_tokens(self.tokens, run);
-        self.costs.add(run);
+    fn with(self, run: &RunReport) -> Self {
+        let mut costs = Costs { sums: self.costs, is_partial: self.is_cost_partial };
+        costs.add(run);
+        Self {
+            task: run.task.clone(),
+            runs: self.runs + 1,
+            time: self.time + took(run),
+            tokens: super::add_tokens(self.tokens, run),
+            costs: costs.sums,
+            is_cost_partial: costs.is_partial,
+        }
     }
 
-    fn into_totals((task, Self { runs, time, tokens, costs }): (String, Self)) -> TaskTotals {
-        TaskTotals { task, runs, seconds: time.as_secs(), tokens, costs: costs.sums }
+    fn into_totals(self) -> TaskTotals {
+        let Self { task, runs, time, tokens, costs, .. } = self;
+        TaskTotals { task, runs, seconds: time.as_secs(), tokens, costs }
     }
 }
 
@@ -165,39 +175,61 @@ fn add_to_backlog(backlog: &mut BTreeMap<String, CauseGroup>, run: &RunReport) {
 }
 
 impl PeriodReport {
-    /// Loads one run at a time, and keeps only what the report prints of it.
+    fn empty(since: Timestamp) -> Result<Self> {
+        Ok(Self {
+            since,
+            until: Timestamp::now(),
+            decisions: Vec::new(),
+            delivered: Spool::new()?,
+            died: Spool::new()?,
+            other: Spool::new()?,
+            live: 0,
+            backlog: Vec::new(),
+            swept: Spool::new()?,
+            tasks: Spool::ordered_by(
+                "ifnull(item ->> '$.costs[0].amount', 0) DESC, item ->> 'seconds' DESC, item ->> 'task'",
+            )?,
+            costs: Vec::new(),
+            hints: HintCounts::default(),
+        })
+    }
+
+    /// Loads one run at a time.
     pub fn read(ledger: &Ledger, since: Timestamp) -> Result<Self> {
-        let mut report = Self { since, until: Timestamp::now(), ..Self::default() };
+        let mut report = Self::empty(since)?;
         let (mut doubted, mut costs) = (DoubtedRuns::default(), Costs::default());
-        let (mut backlog, mut tasks) = (BTreeMap::new(), BTreeMap::<String, TaskSums>::new());
-        ledger.visit_in_order_since(since, |run| {
+        let (mut backlog, mut tasks) = (BTreeMap::new(), Spool::<TaskSums>::new()?);
+        ledger.visit_in_order_since(since, |mut run| {
             doubted.note(&run);
-            report.swept.extend(swept(&run));
+            report.swept.extend(swept(&run))?;
             // An inner run's result counts, as in an SLO, while its usage is its parent's.
             match run.delivery().filter(|_| !run.waits_on_doubts()) {
-                Some(result) if result.has_succeeded => report.delivered.extend(ended(&run)),
+                Some(result) if result.has_succeeded => report.delivered.extend(ended(&run))?,
                 Some(_) => {
-                    report.died.extend(ended(&run));
+                    // Nobody was left to count a lost run's changes.
+                    if run.outcome == Some(Outcome::Lost) {
+                        run.changes = super::changes::count(&ledger.home, &run);
+                    }
+                    report.died.extend(ended(&run))?;
                     add_to_backlog(&mut backlog, &run);
                 }
                 None if run.is_inner() && run.delivery().is_none() => {}
-                None => report.other.extend(ended(&run)),
+                None => report.other.extend(ended(&run))?,
             }
             if !run.is_inner() {
                 report.live += usize::from(run.is_live());
                 report.hints.given += run.hints.given;
                 report.hints.followed_by_evidence += run.hints.followed_by_evidence;
-                tasks.entry(run.task.clone()).or_default().add(&run);
+                tasks.update(&run.task, |sums| sums.unwrap_or_default().with(&run))?;
                 costs.add(&run);
             }
+            Ok(())
         })?;
         let decisions = doubted.add_to(super::decisions::open(ledger)?);
         report.decisions = decisions.into_iter().map(|decision| decision.incident).collect();
         report.backlog = backlog.into_values().collect();
         report.backlog.sort_by_cached_key(|group| (Reverse(group.runs.len()), group.cause.clone()));
-        report.tasks = tasks.into_iter().map(TaskSums::into_totals).collect();
-        let price = |totals: &TaskTotals| totals.costs.first().map_or(0.0, |cost| cost.amount);
-        report.tasks.sort_by(|one, other| price(other).total_cmp(&price(one)).then(other.seconds.cmp(&one.seconds)));
+        tasks.items()?.try_for_each(|sums| report.tasks.extend([sums?.into_totals()]))?;
         Ok(Self { costs: costs.sums, ..report })
     }
 }

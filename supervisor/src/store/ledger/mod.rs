@@ -233,13 +233,17 @@ impl Ledger {
     }
 
     /// Like [`Self::visit_since`], in the order in which the runs started.
-    pub fn visit_in_order_since(&self, moment: Timestamp, mut visit: impl FnMut(RunReport)) -> Result<()> {
-        let query = "SELECT id, started FROM runs WHERE live
-            UNION ALL SELECT id, started FROM runs WHERE NOT live AND touched > ? ORDER BY started";
-        for id in self.rows(query, [moment.as_microsecond()], |row| run_id(row, "id"))?.into_iter().flatten() {
-            if let Some(run) = self.run(&id)?.filter(|run| run.ended_at.is_none_or(|end| end > moment)) {
-                visit(run);
-            }
+    pub fn visit_in_order_since(
+        &self,
+        moment: Timestamp,
+        mut visit: impl FnMut(RunReport) -> Result<()>,
+    ) -> Result<()> {
+        let query = "SELECT rowid, started FROM runs WHERE live
+            UNION ALL SELECT rowid, started FROM runs WHERE NOT live AND touched > ? ORDER BY started";
+        // Each run is read by a query of its own, since one long query would keep writers out.
+        for place in self.rows(query, [moment.as_microsecond()], |row| Ok(row.get::<_, i64>(0)?))? {
+            let run = self.select("WHERE rowid = ?", [place])?.pop();
+            run.filter(|run| run.ended_at.is_none_or(|end| end > moment)).map_or(Ok(()), &mut visit)?;
         }
         Ok(())
     }
