@@ -277,8 +277,9 @@ impl Watch {
         let mut processes: Vec<&Entry> = tree.entries.iter().collect();
         processes.sort_by_key(|process| process.id != self.command);
         let screen = self.screens.read(&processes);
-        self.read_output(screen.as_ref().map_or(&[], |screen| &screen.lines));
-        if let Some(screen) = &screen {
+        let changed = screen.as_ref().filter(|screen| screen.lines != self.last_screen);
+        self.read_output(changed.map_or(&[], |screen| &screen.lines));
+        if let Some(screen) = changed {
             self.last_screen.clone_from(&screen.lines);
         }
         let Some(command) = tree.get(self.command.pid) else { return };

@@ -1,8 +1,13 @@
 //! Finds processes whose quiet is explained: they wait for another program's lock, or use a socket that has no counters.
 
-use crate::processes::{self, Entry, Tree};
+use crate::processes::{Entry, Tree};
 use crate::sockets;
 use std::fs;
+
+#[cfg(target_os = "linux")]
+const LOCKING_CALLS: &[nix::libc::c_long] = &[nix::libc::SYS_flock, nix::libc::SYS_fcntl];
+#[cfg(not(target_os = "linux"))]
+const LOCKING_CALLS: &[nix::libc::c_long] = &[];
 
 /// A line of `/proc/locks` or of a descriptor's `fdinfo`, as the pid and the locked file.
 fn parse_lock(line: &str) -> Option<(i32, &str)> {
@@ -17,9 +22,16 @@ fn holds_lock(process: &Entry, file: &str) -> bool {
     details.into_iter().any(|details| details.lines().filter_map(parse_lock).any(|(_, locked)| locked == file))
 }
 
+/// Whether a thread is in a system call that takes a lock, or in one that we are not allowed to see.
+fn may_wait_for_lock(process: &Entry) -> bool {
+    let is_locking = |call: String| LOCKING_CALLS.iter().any(|number| call.starts_with(&format!("{number} ")));
+    process.threads().any(|thread| fs::read_to_string(thread.join("syscall")).map_or(true, is_locking))
+}
+
 /// The pids that wait for a file lock which is held outside the run. A holder inside the run must show work itself.
 pub fn waiting_for_outside_lock(tree: &Tree) -> Vec<i32> {
-    let locks = if processes::is_portable() { None } else { fs::read_to_string("/proc/locks").ok() };
+    // The list has a line for every lock on the host, and the kernel holds up all locking while it is read.
+    let locks = tree.entries.iter().any(may_wait_for_lock).then(|| fs::read_to_string("/proc/locks").ok()).flatten();
     let waiters =
         locks.iter().flat_map(|locks| locks.lines()).filter(|line| line.contains("->")).filter_map(parse_lock);
     let is_held_outside = |file| !tree.entries.iter().any(|process| holds_lock(process, file));

@@ -3,7 +3,7 @@
 use super::{Backend, Entry, Io, Tree, own_pid};
 use loopwarden_model::ProcessId;
 use procfs_core::FromRead;
-use procfs_core::process::{self, SmapsRollup, Stat, StatFlags, Status};
+use procfs_core::process::{self, SmapsRollup, Stat, StatFlags};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::Read;
@@ -134,8 +134,13 @@ impl Backend for Linux {
             Some(sizes.get("Pss")? + sizes.get("SwapPss").unwrap_or(&0))
         };
         is_exact.then(exact).flatten().or_else(|| {
-            let status = Status::from_file(file(pid, "status")).ok()?;
-            Some(1024 * (status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)))
+            // Parsing every field would cost several times as much as reading the file.
+            let status = content(pid, "status")?;
+            let kibibytes = |line: &str| {
+                let size = line.strip_prefix("VmRSS:").or_else(|| line.strip_prefix("VmSwap:"))?;
+                size.split_whitespace().next()?.parse::<u64>().ok()
+            };
+            Some(1024 * String::from_utf8_lossy(&status).lines().filter_map(kibibytes).sum::<u64>())
         })
     }
 
