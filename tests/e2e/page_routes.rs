@@ -164,3 +164,11 @@ fn the_qr_code_holds_the_pages_address_and_the_token() {
         );
     }
 }
+
+#[test]
+fn a_run_outside_git_has_no_diff() {
+    let sandbox = Sandbox::new();
+    sandbox.run("", "true");
+    let answer = sandbox.serve("").call("GET", "/api/v1/runs/last/diff");
+    assert_eq!(answer, (409, json!({ "error": "the run was not in a git repository" })));
+}

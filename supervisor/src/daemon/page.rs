@@ -73,10 +73,10 @@ pub async fn history(State(daemon): DaemonState, filter: Result<Query<Filter>, Q
 async fn about_run(
     daemon: &Arc<Daemon>,
     name: String,
-    read: fn(&Home, &RunReport) -> anyhow::Result<Value>,
+    read: fn(&Home, &RunReport) -> Result<Value, ApiError>,
 ) -> ApiResult {
     let (run, home) = (daemon.with_fresh_ledger(move |ledger| ledger.find(&name)).await?, daemon.home.clone());
-    Ok(Json(run_blocking(move || read(&home, &run)).await?).into_response())
+    Ok(Json(run_blocking(move || Ok(read(&home, &run))).await??).into_response())
 }
 
 pub async fn summary(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {
@@ -110,6 +110,9 @@ pub async fn screen(State(daemon): DaemonState, Path(name): Path<String>) -> Api
 
 pub async fn diff(State(daemon): DaemonState, Path(name): Path<String>) -> ApiResult {
     about_run(&daemon, name, |home, run| {
+        if run.repository.is_none() {
+            return Err(ApiError(StatusCode::CONFLICT, "the run was not in a git repository".to_owned()));
+        }
         let patch = changes::unapproved_patches(&Ledger::open_on_disk(home)?, run)?;
         let shown = &patch[..patch.floor_char_boundary(DIFF_SHOWN)];
         Ok(json!({ "id": run.id, "diff": shown, "cut": shown.len() < patch.len() }))
