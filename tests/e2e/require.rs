@@ -27,6 +27,7 @@ fn the_strictest_limit_wins_until_serve_is_stopped() {
     assert_eq!(ended.status.code(), Some(124));
     assert_has(text(&ended.stderr), r#"[require] overrules run.deadline = "90m""#);
     assert!(!text(&ended.stderr).contains("overrules budget"));
+    let first = sandbox.report()["id"].as_str().unwrap().to_owned();
     let shown = sandbox.json("policy show");
     assert_eq!(
         [&shown["values"]["run"]["deadline"], &shown["sources"]["run.deadline"]],
@@ -49,9 +50,13 @@ fn the_strictest_limit_wins_until_serve_is_stopped() {
         assert_has(text(&sandbox.run(options, "true").stderr), why);
     }
 
+    sandbox.run(own, "exit 1");
+    assert_has(sandbox.sh("loopwarden retry last --set run.deadline=2h"), r#"[require] overrules run.deadline = "2h""#);
+    sandbox.loopwarden("wait last");
+
     signal(served.process.id().cast_signed(), Signal::SIGTERM);
     finish(&mut served.process);
-    sandbox.sh("touch ../go; loopwarden retry last; loopwarden wait last");
+    sandbox.sh(&format!("touch ../go; loopwarden retry {first}; loopwarden wait last"));
     assert_eq!(policy_in_force(&sandbox)["run"]["deadline"], "90m");
 }
 

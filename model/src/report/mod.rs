@@ -191,6 +191,11 @@ impl RunReport {
         self.outcome.is_none()
     }
 
+    /// The newest unresolved incident that only a person's approval or rejection can settle.
+    pub fn awaiting_approval(&self) -> Option<&Incident> {
+        self.incidents.iter().rfind(|incident| !incident.resolved && incident.kind.needs_approval())
+    }
+
     /// Whether a run of its own has started, and neither an adapter nor anything else reports steps in it.
     pub fn shows_no_steps(&self) -> bool {
         let is_followed = |agent: &AgentReport| agent.kind != AgentKind::Custom || agent.steps > 0;

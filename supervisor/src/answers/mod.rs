@@ -202,7 +202,7 @@ fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &
         return control::ask(home, run, &Request::Answer { incident, answer: answer.clone(), by })
             .map(|_| format!("run {id} has the answer"));
     }
-    if let Some(draft) = run.incidents.iter().rfind(|other| !other.resolved && other.kind.needs_approval()) {
+    if let Some(draft) = run.awaiting_approval() {
         ensure!(
             *answer != Answer::Approve || draft.id == incident,
             "it is {} that waits for approval, and `ack` settles {incident}",

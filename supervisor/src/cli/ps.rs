@@ -52,7 +52,7 @@ pub fn list(Options { all, all_hosts, label, agent, state, json }: &Options) -> 
     if *all_hosts {
         let mut runs = of_all_hosts(&ledger)?;
         runs.retain(|run| {
-            let own_state = run.outcome.map_or_else(|| run.state.to_string(), |outcome| outcome.to_string());
+            let own_state = outcome_or_state(run.outcome, run.state);
             let is_wanted =
                 fits(label, run.label.clone()) && fits(agent, run.agent.to_string()) && fits(state, own_state);
             is_wanted && (with_ended || run.outcome.is_none())
@@ -66,7 +66,9 @@ pub fn list(Options { all, all_hosts, label, agent, state, json }: &Options) -> 
         (true, false) => "no live runs; --all adds the ended ones",
     };
     runs.retain(|run| {
-        fits(label, run.label.clone()) && fits(agent, run.agent.to_string()) && fits(state, state_of(run))
+        fits(label, run.label.clone())
+            && fits(agent, run.agent.to_string())
+            && fits(state, outcome_or_state(run.outcome, run.status.state))
     });
     if !json && ledger.home.pause_marker().exists() {
         print_message("new runs wait until `loopwarden resume --all`");
@@ -90,7 +92,7 @@ fn print_with_hosts(runs: &[ListedRun], as_json: bool) -> Result<()> {
         return print::json(&runs);
     }
     let row = |run: &ListedRun| {
-        let state = run.outcome.map_or_else(|| run.state.to_string(), |outcome| outcome.to_string());
+        let state = outcome_or_state(run.outcome, run.state);
         let (id, started) = (run.id.to_string(), plain::local_time(run.started_at));
         [run.host.clone(), id, excerpt(&run.task, 40), run.label.clone(), run.agent.to_string(), state, started]
     };
@@ -101,8 +103,8 @@ fn print_with_hosts(runs: &[ListedRun], as_json: bool) -> Result<()> {
     )
 }
 
-fn state_of(run: &RunReport) -> String {
-    run.outcome.map_or_else(|| run.status.state.to_string(), |outcome| outcome.to_string())
+fn outcome_or_state(outcome: Option<Outcome>, state: State) -> String {
+    outcome.map_or_else(|| state.to_string(), |outcome| outcome.to_string())
 }
 
 pub fn print(runs: &[RunReport], as_json: bool, if_none: &str) -> Result<()> {
@@ -124,7 +126,7 @@ fn row(run: &RunReport) -> [String; 8] {
         task,
         run.label.clone(),
         run.agent.to_string(),
-        state_of(run),
+        outcome_or_state(run.outcome, run.status.state),
         plain::span(since, run.ended_at),
         plain::local_time(run.started_at),
         why,

@@ -60,7 +60,7 @@ fn unfinished(ledger: &Ledger, since: Timestamp) -> Result<Vec<RunReport>> {
     let mut runs = ledger.runs_since(since, u32::MAX)?;
     runs.retain(|run| {
         let is_watched = run.cause.as_ref().is_some_and(|cause| cause.kind == CauseKind::Unobserved);
-        let waits = run.incidents.iter().any(|incident| !incident.resolved && incident.kind.needs_approval());
+        let waits = run.awaiting_approval().is_some();
         let is_unfinished = run.outcome.is_some_and(|outcome: Outcome| !outcome.is_success());
         tasks.insert(run.task.clone()) && is_unfinished && run.review.is_none() && !run.is_job && !is_watched && !waits
     });

@@ -144,8 +144,8 @@ impl Run {
     /// This run's report, and then those of the runs that it follows.
     fn runs_of_task(&self) -> Vec<RunReport> {
         let ledger = self.opening.follows.as_ref().and_then(|_| Ledger::open().ok());
-        let earlier = |run: &RunReport| ledger.as_ref()?.find(run.follows.as_ref()?.as_str()).ok();
-        std::iter::successors(Some(self.recorder.report.clone()), earlier).take(MOST_LISTED).collect()
+        let earlier = ledger.iter().flat_map(|ledger| ledger.runs_back_from(self.opening.follows.as_ref()));
+        [self.recorder.report.clone()].into_iter().chain(earlier).collect()
     }
 }
 

@@ -55,13 +55,12 @@ fn reason_to_leave(ledger: &Ledger, run: &RunReport) -> Result<Option<&'static s
         Entry::Observed(Observation::ResumeRequested) => is_paused = false,
         _ => {}
     })?;
-    let earlier = |run: &RunReport| ledger.run(run.follows.as_ref()?).ok()?;
-    let losses = std::iter::successors(Some(run.clone()), earlier).take(MOST_LOSSES);
+    let losses = ledger.runs_back_from(Some(&run.id)).take(MOST_LOSSES);
     Ok(if is_stopped || run.review.is_some() {
         Some("a person had stopped it, or has settled it since")
     } else if is_paused {
         Some("a person had paused it")
-    } else if run.incidents.iter().any(|incident| !incident.resolved && incident.kind.needs_approval()) {
+    } else if run.awaiting_approval().is_some() {
         Some("it was waiting for a person's decision")
     } else if losses.filter(|run| run.outcome == Some(Outcome::Lost)).count() == MOST_LOSSES {
         Some("it was lost three times in a row")

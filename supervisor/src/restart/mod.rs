@@ -90,20 +90,21 @@ pub fn start_again(home: &Home, run: &RunReport, message: &str, changes: &Change
     home.pass_to(&mut command);
     let input = launch::read_input(home, &run.id).map(|text| command::file_of(text.as_bytes())).transpose()?;
     let output = command.current_dir(&*run.directory).stdin(input.map_or_else(Stdio::null, Into::into)).output()?;
-    ensure!(output.status.success(), "{}", crate::os::stderr::message_from_stderr(&output.stderr));
+    let said = crate::os::stderr::message_from_stderr(&output.stderr);
+    ensure!(output.status.success(), "{said}");
+    remarks.extend(Some(said).filter(|said| !said.is_empty()));
     let started = format!("run {} goes on as {}", run.id, String::from_utf8_lossy(&output.stdout).trim());
     Ok([started].into_iter().chain(remarks).collect::<Vec<_>>().join("\n"))
 }
 
 /// A run whose agent failed as it started had no conversation, so the one that it was to resume still stands.
 fn conversation_to_resume(home: &Home, run: &RunReport) -> Option<String> {
-    const MOST_FOLLOWED: usize = 20;
-    let earlier = |run: &RunReport| {
-        let id = run.follows.as_ref()?;
-        Ledger::open_on_disk(home).ok()?.run(id).ok()?
+    let conversation = |run: &RunReport| run.conversation().map(str::to_owned);
+    let of_earlier = || {
+        let ledger = run.follows.as_ref().and_then(|_| Ledger::open_on_disk(home).ok())?;
+        ledger.runs_back_from(run.follows.as_ref()).find_map(|earlier| conversation(&earlier))
     };
-    let mut runs = std::iter::successors(Some(run.clone()), earlier).take(MOST_FOLLOWED);
-    runs.find_map(|run| run.conversation().map(str::to_owned))
+    conversation(run).or_else(of_earlier)
 }
 
 /// What `run --again` reads: the run to follow, and what to tell its agent.

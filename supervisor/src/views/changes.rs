@@ -45,13 +45,9 @@ fn redacted_patch(home: &Home, run: &RunReport) -> Result<String> {
 
 /// The run's patch, after those of the runs that it carries on and that nobody has approved, since an approval covers them too.
 pub fn unapproved_patches(ledger: &Ledger, run: &RunReport) -> Result<String> {
-    const MOST_FOLLOWED: usize = 10;
-    let earlier = |run: &RunReport| {
-        ledger.run(run.follows.as_ref()?).ok()?.filter(|earlier| earlier.review != Some(Review::Approved))
-    };
     let own = redacted_patch(&ledger.home, run)?;
     let mut patches = String::new();
-    for earlier in std::iter::successors(earlier(run), earlier).take(MOST_FOLLOWED) {
+    for earlier in ledger.runs_back_from(run.follows.as_ref()).take_while(|run| run.review != Some(Review::Approved)) {
         let patch =
             redacted_patch(&ledger.home, &earlier).unwrap_or_else(|error| format!("It cannot be read: {error:#}\n"));
         if !patch.is_empty() {

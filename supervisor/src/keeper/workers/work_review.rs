@@ -7,7 +7,7 @@ use crate::lock;
 use crate::store::ledger::Ledger;
 use anyhow::Result;
 use jiff::Timestamp;
-use loopwarden_model::{DoubtKind, Mode, Observation, Review, RunId, RunReport, Weakening, WeakeningKind};
+use loopwarden_model::{DoubtKind, Mode, Observation, Review, RunReport, Weakening, WeakeningKind};
 use loopwarden_probes::snapshot::{self, Difference, Snapshot};
 use loopwarden_probes::weakening;
 use loopwarden_probes::worktree::{self, Status};
@@ -20,7 +20,6 @@ use std::time::{Duration, Instant};
 const START_WAIT: Duration = Duration::from_secs(2);
 /// The first failed verification's state is kept, and the newest ones.
 const MOST_RED_STATES: usize = 3;
-const MOST_FOLLOWED: usize = 20;
 const MOST_REPORTED: usize = 200;
 
 /// What outlasts one review.
@@ -79,9 +78,7 @@ fn inherited_start(run: &Run) -> Option<(Snapshot, Timestamp)> {
     let has_weakened = |run: &RunReport| {
         run.review != Some(Review::Approved) && run.doubts.iter().any(|doubt| doubt.kind == DoubtKind::TestsWeakened)
     };
-    let doubted = |id: &Option<RunId>| ledger.find(id.as_ref()?.as_str()).ok().filter(has_weakened);
-    let first =
-        std::iter::successors(doubted(&run.opening.follows), |run| doubted(&run.follows)).take(MOST_FOLLOWED).last()?;
+    let first = ledger.runs_back_from(run.opening.follows.as_ref()).take_while(has_weakened).last()?;
     let baseline = first.baseline?;
     Some((Snapshot::of_commit(baseline.uncommitted.or(baseline.head)), first.started_at))
 }

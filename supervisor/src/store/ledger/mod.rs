@@ -275,6 +275,13 @@ impl Ledger {
         Ok(self.select("WHERE id = ?", [id.as_str()])?.pop())
     }
 
+    /// The run with this id, then the run that it follows, and so on, for as long as they can be read.
+    pub fn runs_back_from(&self, id: Option<&RunId>) -> impl Iterator<Item = RunReport> {
+        const MOST_FOLLOWED: usize = 20;
+        let read = |id: Option<&RunId>| self.run(id?).ok()?;
+        std::iter::successors(read(id), move |run| read(run.follows.as_ref())).take(MOST_FOLLOWED)
+    }
+
     /// The newest run that `retry`, `reply` or `fail` started from this one.
     pub fn successor(&self, run: &RunReport) -> Result<Option<RunId>> {
         let query = "SELECT id FROM runs WHERE task = ?1 AND report ->> '$.follows' = ?2
