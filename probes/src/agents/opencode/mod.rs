@@ -155,6 +155,23 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
     line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
 }
 
+/// The log may name a sub-agent only after the database holds its end, and its parent's next steps.
+fn add_sub_agents(sessions: &mut Vec<Session>, database: &Connection, since: i64) -> Result<()> {
+    let mut query = database
+        .prepare_cached("SELECT id FROM session WHERE parent_id = ? AND time_created >= ? ORDER BY time_created")?;
+    let mut place = 0;
+    while let Some(parent) = sessions.get(place).map(|session| session.id.clone()) {
+        for id in query.query_map((parent, since), |row| row.get::<_, String>(0))? {
+            let id = id?;
+            if sessions.iter().all(|session| session.id != id) {
+                sessions.push(Session::new(id, since));
+            }
+        }
+        place += 1;
+    }
+    Ok(())
+}
+
 impl OpenCode {
     fn find_files(&mut self, process: &Entry) {
         for (descriptor, path) in process.descriptors() {
@@ -193,6 +210,7 @@ impl OpenCode {
         let revision = Some(database.pragma_query_value(None, "data_version", |row| row.get(0))?);
         if std::mem::replace(&mut self.revision, revision) != revision {
             let _snapshot = database.unchecked_transaction()?;
+            add_sub_agents(&mut self.sessions, database, self.since)?;
             // Sub-agents first, since what their parent does next follows from how they ended.
             for session in self.sessions.iter_mut().rev() {
                 session.read(database, &mut |_, reading| readings.push(reading))?;
@@ -267,6 +285,19 @@ fn route(router: &mut Router<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sub_agents_are_found_before_the_log_names_them() {
+        let database = Connection::open_in_memory().unwrap();
+        let rows = "('old', 'main', 1), ('child', 'main', 6), ('grandchild', 'child', 7), ('foreign', 'other', 8)";
+        let fill = format!("CREATE TABLE session (id, parent_id, time_created); INSERT INTO session VALUES {rows}");
+        database.execute_batch(&fill).unwrap();
+        let mut sessions = vec![Session::new("main".to_owned(), 5)];
+        for _ in 0..2 {
+            add_sub_agents(&mut sessions, &database, 5).unwrap();
+            assert_eq!(sessions.iter().map(|session| &session.id).collect::<Vec<_>>(), ["main", "child", "grandchild"]);
+        }
+    }
 
     #[test]
     fn the_database_is_not_locked_before_a_session_is_logged() {
