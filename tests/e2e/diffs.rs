@@ -67,6 +67,17 @@ fn changes_are_counted_wherever_the_work_ends_up() {
 }
 
 #[test]
+fn a_first_commit_made_while_a_new_repository_is_being_read_is_the_runs() {
+    let sandbox = Sandbox::new();
+    let git = sandbox.sh("command -v git");
+    let hold = format!("cd {}; : >../asked; {UNTIL_GO}", sandbox.work.display());
+    sandbox.install("git", &format!("#!/bin/sh\ncase $* in *--verify*main) ({hold}); esac; exec {git} \"$@\""));
+    let wait = "git init -q -b main; echo go >.git/info/exclude; until test -e ../asked; do sleep 0.05; done";
+    sandbox.run("", &format!("{wait}; echo a >a; git add a; commit First; : >go"));
+    assert_eq!(sandbox.report()["changes"], counts(1, 1, 0));
+}
+
+#[test]
 fn a_live_runs_diff_is_current_and_cannot_drive_the_terminal() {
     let sandbox = Sandbox::with_repository();
     let mut run =

@@ -20,11 +20,13 @@ pub fn record_start(run: &mut Run, excluded: &[PathBuf]) {
 pub fn record_start_in_new_worktree(run: &mut Run) {
     let Some(repository) = &run.opening.repository else { return };
     let started_at = run.recorder.report.started_at.as_second();
+    // Git logs a commit before it moves HEAD, so in this order a commit that HEAD shows is also in the reflog.
+    let current = commits::head(repository);
     let reflog = commits::reflog(&repository.git_dir.join("logs/HEAD"));
     let head = match reflog.into_iter().find(|entry| entry.head_move.at.as_second() >= started_at) {
         Some(first) if first.commit().is_some() => first.head_move.from,
         Some(first) => first.head_move.from.or(Some(first.head_move.to)),
-        None => commits::head(repository),
+        None => current,
     };
     run.recorder.observe(Observation::StartRead { head, excluded: Vec::new() });
 }
