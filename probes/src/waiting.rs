@@ -1,6 +1,6 @@
 //! Finds processes that wait for someone to type.
 
-use crate::processes::{Entry, Tree, is_portable, is_terminal};
+use crate::processes::{Entry, SystemCall, Tree, is_portable, is_terminal};
 use crate::screen::Screen;
 use loopwarden_model::Activity;
 use std::fs;
@@ -13,20 +13,10 @@ const SCRIPT_FLAGS: &str = "--batch -batch --headless --script -es -Es";
 /// A younger process may be blocked only for a moment.
 const MIN_AGE: Duration = Duration::from_secs(1);
 
-#[cfg(target_os = "linux")]
-const READ: Option<nix::libc::c_long> = Some(nix::libc::SYS_read);
-#[cfg(not(target_os = "linux"))]
-const READ: Option<nix::libc::c_long> = None;
-
 /// The descriptors that the process's threads are blocked reading.
 fn blocked_reads(process: &Entry) -> Vec<i32> {
-    let read = |thread: std::path::PathBuf| {
-        let call = fs::read_to_string(thread.join("syscall")).ok()?;
-        let mut fields = call.split(' ');
-        let is_read = fields.next()?.parse().ok() == READ;
-        i32::from_str_radix(fields.next().filter(|_| is_read)?.strip_prefix("0x")?, 16).ok()
-    };
-    process.threads().filter_map(read).collect()
+    let read = |call| if let Some(SystemCall::Read { descriptor }) = call { Some(descriptor) } else { None };
+    process.system_calls().filter_map(read).collect()
 }
 
 pub fn reads_terminal(process: &Entry) -> bool {
@@ -76,10 +66,8 @@ pub fn is_pager_or_editor(process: &Entry) -> bool {
 
 /// A process that computes, or runs another, is at work, even if one of its threads reads the keyboard.
 fn is_at_work(process: &Entry, tree: &Tree) -> bool {
-    let is_running =
-        |thread: std::path::PathBuf| fs::read(thread.join("syscall")).is_ok_and(|call| call.starts_with(b"running"));
     (process.cpu + process.children_cpu) * 10 >= process.age()
-        || process.threads().any(is_running)
+        || process.system_calls().any(|call| call == Some(SystemCall::Running))
         || tree.entries.iter().any(|child| child.parent == process.id.pid)
 }
 

@@ -1,13 +1,8 @@
 //! Finds processes whose quiet is explained: they wait for another program's lock, or use a socket that has no counters.
 
-use crate::processes::{Entry, Tree};
+use crate::processes::{Entry, SystemCall, Tree};
 use crate::sockets;
 use std::fs;
-
-#[cfg(target_os = "linux")]
-const LOCKING_CALLS: &[nix::libc::c_long] = &[nix::libc::SYS_flock, nix::libc::SYS_fcntl];
-#[cfg(not(target_os = "linux"))]
-const LOCKING_CALLS: &[nix::libc::c_long] = &[];
 
 /// A line of `/proc/locks` or of a descriptor's `fdinfo`, as the pid and the locked file.
 fn parse_lock(line: &str) -> Option<(i32, &str)> {
@@ -24,8 +19,7 @@ fn holds_lock(process: &Entry, file: &str) -> bool {
 
 /// Whether a thread is in a system call that takes a lock, or in one that we are not allowed to see.
 fn may_wait_for_lock(process: &Entry) -> bool {
-    let is_locking = |call: String| LOCKING_CALLS.iter().any(|number| call.starts_with(&format!("{number} ")));
-    process.threads().any(|thread| fs::read_to_string(thread.join("syscall")).map_or(true, is_locking))
+    process.system_calls().any(|call| matches!(call, None | Some(SystemCall::Lock)))
 }
 
 /// The pids that wait for a file lock which is held outside the run. A holder inside the run must show work itself.

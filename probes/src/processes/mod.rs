@@ -5,8 +5,10 @@ mod descendants;
 mod linux;
 pub mod lsof;
 mod portable;
+mod system_call;
 
 pub use descendants::{MARK, claim};
+pub use system_call::SystemCall;
 
 use loopwarden_model::text::excerpt;
 use loopwarden_model::{Process, ProcessId, TreeLine};
