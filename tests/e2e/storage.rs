@@ -102,6 +102,16 @@ fn overwrite_root_page(sandbox: &Sandbox, name: &str) {
     sandbox.sh(&format!("yes | head -c 4096 | dd of=../state/ledger.sqlite bs=4096 seek={} conv=notrunc", page - 1));
 }
 
+/// The failed run's task is `old`.
+fn powered_off_after_an_acknowledged_failure(pager: &Receiver) -> Sandbox {
+    let sandbox = with_pager(pager);
+    sandbox.run("--task old", "exit 1");
+    wait_for_page(&sandbox, pager, "old");
+    sandbox.sh("loopwarden ack old");
+    sandbox.power_off();
+    sandbox
+}
+
 #[test]
 fn a_corrupt_ledger_is_set_aside_and_rebuilt_and_pages_go_out() {
     type Damage = fn(&Sandbox);
@@ -118,11 +128,7 @@ fn a_corrupt_ledger_is_set_aside_and_rebuilt_and_pages_go_out() {
     ];
     for (number, (damage, remembers)) in damages.into_iter().enumerate() {
         let pager = Receiver::start();
-        let sandbox = with_pager(&pager);
-        sandbox.run("--task old", "exit 1");
-        wait_for_page(&sandbox, &pager, "old");
-        sandbox.sh("loopwarden ack old");
-        sandbox.power_off();
+        let sandbox = powered_off_after_an_acknowledged_failure(&pager);
         damage(&sandbox);
         assert_eq!(doctor(&sandbox, "ledger"), "problem", "{number}");
         assert_has(sandbox.sh("loopwarden show old 2>&1"), "was set aside");
@@ -173,11 +179,7 @@ fn a_running_daemon_rebuilds_a_corrupt_ledger_and_says_so() {
 fn a_repair_that_was_cut_short_is_finished_by_the_next_command_or_daemon() {
     for is_daemon in [false, true] {
         let pager = Receiver::start();
-        let sandbox = with_pager(&pager);
-        sandbox.run("--task old", "exit 1");
-        wait_for_page(&sandbox, &pager, "old");
-        sandbox.sh("loopwarden ack old");
-        sandbox.power_off();
+        let sandbox = powered_off_after_an_acknowledged_failure(&pager);
         sandbox.sh("cd ../state; mv ledger.sqlite ledger.sqlite.corrupt; printf 'a torn page' >ledger.repair");
         let _served = is_daemon.then(|| sandbox.serve(""));
         if !is_daemon {

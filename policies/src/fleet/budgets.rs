@@ -49,15 +49,16 @@ fn owner_in_words(task: Option<&String>) -> String {
     task.map(|task| format!("for task {task}, ")).unwrap_or_default()
 }
 
-type SharedBudget = (BudgetLimits, SpendQuery);
+/// A budget's limits, and the spend that counts against them.
+type LimitedSpend = (BudgetLimits, SpendQuery);
 
-fn fleet_budget(policy: &Policy) -> Option<SharedBudget> {
+fn fleet_budget(policy: &Policy) -> Option<LimitedSpend> {
     Some((policy.budget.of_fleet(), (None, policy.budget.fleet.window.0))).filter(|(limits, _)| limits.is_set())
 }
 
 impl Fleet {
     /// Each different fleet budget that a connected run or the daemon sets. Reading it takes a pass over all the runs.
-    fn fleet_budgets(&self) -> Vec<SharedBudget> {
+    fn fleet_budgets(&self) -> Vec<LimitedSpend> {
         let mut budgets = Vec::new();
         for budget in self.runs.values().map(|entry| &entry.policy).chain(&self.own_policy).filter_map(fleet_budget) {
             if !budgets.contains(&budget) {
@@ -67,8 +68,9 @@ impl Fleet {
         budgets
     }
 
-    /// The task and fleet budgets that bind this run. `of_fleet` bind it if it or the daemon sets one.
-    fn shared_budgets(&self, entry: &ConnectedRun, of_fleet: &[SharedBudget]) -> std::vec::IntoIter<SharedBudget> {
+    /// The task and fleet budgets that bind this run. If the run or the daemon sets any fleet budget, every budget in
+    /// `of_fleet` binds the run.
+    fn shared_budgets(&self, entry: &ConnectedRun, of_fleet: &[LimitedSpend]) -> std::vec::IntoIter<LimitedSpend> {
         let task = Some(entry.member.task.clone());
         let of_task = |policy: &Policy| (policy.budget.of_task(), (task.clone(), policy.budget.task.window.0));
         let mut budgets: Vec<_> = self.policies(entry).map(of_task).filter(|(limits, _)| limits.is_set()).collect();
@@ -95,7 +97,7 @@ impl Fleet {
 
     /// The spend to read from the ledger, and the runs that the results are for.
     pub fn spend_queries(&self) -> (BTreeSet<SpendQuery>, Vec<RunId>) {
-        let of_budget = |(limits, (task, window)): SharedBudget| {
+        let of_budget = |(limits, (task, window)): LimitedSpend| {
             limits.burn.map(|burn| (task.clone(), burn.period)).into_iter().chain([(task, window)])
         };
         let (entries, of_fleet) = (self.runs.values().chain(&self.departed), self.fleet_budgets());
@@ -104,7 +106,7 @@ impl Fleet {
     }
 
     /// The fullest of the run's shared budgets, if it has reached `budget.warn_at`.
-    fn fullest_budget(&self, entry: &ConnectedRun, of_fleet: &[SharedBudget]) -> Option<Level> {
+    fn fullest_budget(&self, entry: &ConnectedRun, of_fleet: &[LimitedSpend]) -> Option<Level> {
         let from = entry.policy.budget.warn_at.0;
         let read = |query: &SpendQuery| self.spent.get(query).copied().unwrap_or_default();
         let levels = self.shared_budgets(entry, of_fleet).flat_map(|(limits, query)| {

@@ -19,6 +19,7 @@ fn file(pid: i32, name: &str) -> PathBuf {
 }
 
 /// These files claim to be empty, so `fs::read` would ask for the size and then read in small, growing pieces.
+/// A file's own `read_to_end` asks for the size too, which `take` hides from it.
 fn content(pid: i32, name: &str) -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(2048);
     fs::File::open(file(pid, name)).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
