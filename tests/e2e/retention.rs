@@ -71,10 +71,12 @@ fn a_discarded_draft_is_kept_whatever_later_checkpoints_saw() {
         ": >tracked.txt; next; git checkout -q .",
         "git checkout -q .; next two; echo other >tracked.txt; next other; commit other -a",
         "git reset -q --hard HEAD^",
-        // The same reset, seen between its two steps.
-        "echo one >tracked.txt; next one; git reset -q --hard HEAD^",
+        "git checkout -q HEAD^ -- tracked.txt; next one; rm tracked.txt; next; git checkout -q .",
+        // A reset to a commit of another branch, seen between its two steps.
+        "git checkout -q side -- tracked.txt; next side; git reset -q side",
     ] {
         let sandbox = Sandbox::with_repository();
+        sandbox.sh("git switch -qc side; echo side >tracked.txt; commit side -a; git switch -q main");
         sandbox.sh("echo two >tracked.txt; commit two -a; git tag two; echo draft >tracked.txt");
         sandbox.run("--set checkpoint.every=100ms", &format!("{next}; next draft; {afterwards}"));
         assert_has(&sandbox.json(PRUNE)["kept"][0]["reason"], "only copy of tracked.txt");

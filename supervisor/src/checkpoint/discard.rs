@@ -129,7 +129,8 @@ fn head(index: &ScratchIndex<'_>, top: &Path) -> Option<String> {
 
 /// The saved versions in `folder` that no edit followed, each with its checkpoint's commit.
 ///
-/// A deletion is no edit. Nor is an empty file, which a checkpoint sees while git or an editor is rewriting the file.
+/// A deletion is no edit. Nor is an empty file, which a checkpoint sees while git or an editor is rewriting the file,
+/// or a version that was committed before the first checkpoint, which `git checkout COMMIT -- FILE` brings back.
 fn unedited_versions<'a>(
     checkpoints: &'a [Stored],
     folder: &Path,
@@ -137,6 +138,8 @@ fn unedited_versions<'a>(
     head_now: Option<&String>,
 ) -> Vec<(&'a str, Difference)> {
     let empty_file = store.and_then(|store| store.object(&["hash-object", "--stdin"]).ok());
+    let old_versions =
+        store.and_then(|store| versions_committed_before(checkpoints, folder, store)).unwrap_or_default();
     let mut unedited = Vec::new();
     // Each path's versions since it was last clean, oldest first.
     let mut drafts = BTreeMap::<PathBuf, Vec<(&str, Difference)>>::new();
@@ -159,6 +162,9 @@ fn unedited_versions<'a>(
             let path = file.path.clone();
             if versions.is_empty() || Some(id) != empty_file.as_ref() {
                 versions.pop_if(|(_, last)| last.saved == file.saved);
+                if old_versions.contains(id) {
+                    unedited.extend(std::mem::take(&mut versions).pop());
+                }
                 versions.push((checkpoint.commit.as_str(), file));
             }
             next.insert(path, versions);
@@ -168,6 +174,18 @@ fn unedited_versions<'a>(
     }
     unedited.extend(drafts.values_mut().filter_map(Vec::pop));
     unedited
+}
+
+/// The ids that the files of the later checkpoints have had in the history of the first one.
+fn versions_committed_before(
+    checkpoints: &[Stored],
+    folder: &Path,
+    store: &ScratchIndex<'_>,
+) -> Option<HashSet<String>> {
+    let mut changes = checkpoints.iter().filter_map(|checkpoint| checkpoint.changes_in(folder));
+    let first_head = changes.next()?.0?;
+    let paths: BTreeSet<_> = changes.flat_map(|(_, files)| files).map(|file| file.path).collect();
+    committed_versions(store, &[&first_head], paths.iter()).ok()
 }
 
 /// The paths that the commits after `old` add or change. Fails if `new` does not build on `old`, as after a reset.
