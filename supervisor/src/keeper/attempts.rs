@@ -25,6 +25,7 @@ use std::process::Command;
 pub const START_AGAIN: &[Step] = &[
     wait_for_helper,
     |keeper| {
+        keeper.workers.ask_probes(Request::AwaitAttempt);
         keeper.workers.look();
         let is_looking =
             |keeper: &EventLoop| [Work::Look, Work::Probes].iter().all(|work| keeper.workers.is_busy_with(*work));

@@ -23,6 +23,8 @@ const PROMPT_WITHIN: Duration = Duration::from_secs(20);
 
 pub enum Request {
     Look,
+    /// Stops the routine looks until `Follow`, so that the next attempt's first steps are not taken for the last one's.
+    AwaitAttempt,
     Examine(FailedSyscall),
     Metered(Box<Exchange>),
     Send(PendingInput),
@@ -69,6 +71,7 @@ pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>
         inputs: VecDeque::new(),
         last_look: Instant::now(),
     };
+    let mut is_between_attempts = false;
     events.report(probes.analyzer.begin());
     loop {
         let pause = probes.watch.next_look_in();
@@ -80,7 +83,11 @@ pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>
             Ok(Request::Answer(pending)) => probes.answer(*pending),
             Ok(Request::Screen(done)) => done(probes.watch.screen_text()),
             Ok(Request::Hook(news, callers)) => probes.read(|watch| watch.take_hook_news(*news, &callers)),
-            Ok(Request::Follow(command, started)) => probes.watch.follow(command, started),
+            Ok(Request::AwaitAttempt) => is_between_attempts = true,
+            Ok(Request::Follow(command, started)) => {
+                is_between_attempts = false;
+                probes.watch.follow(command, started);
+            }
             Ok(Request::Look) => {
                 probes.look(pause, |watch| watch.look(true));
                 events.report([Observation::LookTaken]);
@@ -97,7 +104,7 @@ pub fn run(watch: Watch, analyzer: FailureAnalyzer, requests: &Receiver<Request>
         }
         // This runs between requests too, since a busy gateway sends them without a break.
         if probes.last_look.elapsed() >= pause {
-            probes.look(pause, |watch| watch.look(false));
+            probes.look(pause, |watch| if is_between_attempts { Vec::new() } else { watch.look(false) });
             probes.type_next_input();
         }
     }
