@@ -24,6 +24,13 @@ pub struct SpentBudget {
     read_at: Timestamp,
 }
 
+/// The runs that a reading of spend is for, as they stood before the ledger was read.
+pub struct RunsToJudge {
+    connected: Vec<RunId>,
+    /// A run that departs during the reading may spend more than it shows, and is left for the next reading.
+    pub departed: Vec<RunId>,
+}
+
 /// How full one budget is.
 struct Level {
     share: f64,
@@ -96,13 +103,14 @@ impl Fleet {
     }
 
     /// The spend to read from the ledger, and the runs that the results are for.
-    pub fn spend_queries(&self) -> (BTreeSet<SpendQuery>, Vec<RunId>) {
+    pub fn spend_queries(&self) -> (BTreeSet<SpendQuery>, RunsToJudge) {
         let of_budget = |(limits, (task, window)): LimitedSpend| {
             limits.burn.map(|burn| (task.clone(), burn.period)).into_iter().chain([(task, window)])
         };
         let (entries, of_fleet) = (self.runs.values().chain(&self.departed), self.fleet_budgets());
         let all = entries.flat_map(|entry| self.shared_budgets(entry, &of_fleet)).flat_map(of_budget);
-        (all.collect(), self.runs.keys().cloned().collect())
+        let departed = self.departed.iter().map(|entry| entry.member.run.clone()).collect();
+        (all.collect(), RunsToJudge { connected: self.runs.keys().cloned().collect(), departed })
     }
 
     /// The fullest of the run's shared budgets, if it has reached `budget.warn_at`.
@@ -142,7 +150,12 @@ impl Fleet {
         }
     }
 
-    pub fn record_spend(&mut self, now: Timestamp, spent: BTreeMap<SpendQuery, Spend>, runs: &[RunId]) -> Vec<Effect> {
+    pub fn record_spend(
+        &mut self,
+        now: Timestamp,
+        spent: BTreeMap<SpendQuery, Spend>,
+        runs: &RunsToJudge,
+    ) -> Vec<Effect> {
         self.now = now;
         self.memory.spent_budgets.retain(|budget| {
             !spent.contains_key(&budget.query) && now < budget.read_at + budget.query.1 + INCIDENT_TTL
@@ -152,15 +165,13 @@ impl Fleet {
         let read_at = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);
         let of_fleet = self.fleet_budgets();
         for entry in std::mem::take(&mut self.departed) {
-            if self.shared_budgets(&entry, &of_fleet).any(|(_, query)| !self.spent.contains_key(&query))
-                && !self.spent.is_empty()
-            {
+            if !runs.departed.contains(&entry.member.run) {
                 self.departed.push(entry);
             } else if let Some(level) = self.fullest_budget(&entry, &of_fleet) {
                 self.remember_if_spent(&level, read_at);
             }
         }
-        for run in runs {
+        for run in &runs.connected {
             let Some(entry) = self.runs.get(run) else { continue };
             let mut notice = None;
             if let Some(level) = self.fullest_budget(entry, &of_fleet) {

@@ -237,6 +237,19 @@ fn calls_near_a_shared_budget_go_one_at_a_time_and_a_spent_one_refuses() {
 }
 
 #[test]
+fn a_run_that_spends_a_budget_and_ends_during_a_reading_is_judged_by_the_next() {
+    let mut harness = Harness::new("budget.fleet.calls=1");
+    harness.launch(1, "a");
+    for calls in [0, 1] {
+        let (spend_queries, runs) = harness.fleet.spend_queries();
+        let spent = spend_queries.into_iter().map(|query| (query, Spend { calls, ..Spend::default() })).collect();
+        harness.end(1).fleet.record_spend(at(0), spent, &runs);
+    }
+    assert_eq!(harness.fleet.memory.spent_budgets.len(), 1);
+    assert!(harness.fleet.spend_queries().0.is_empty());
+}
+
+#[test]
 fn a_new_run_does_not_overtake_runs_that_wait_for_the_release_gap() {
     let mut harness = Harness::new("admission.runs=3 admission.release_every=5s");
     for run in 1..=5 {

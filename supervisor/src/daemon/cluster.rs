@@ -146,7 +146,9 @@ impl Session {
         })?;
         // The launches that the next sync admits must be judged by the new spend.
         if has_news {
-            let (spend_queries, runs) = daemon.state().driver.fleet.spend_queries();
+            let (spend_queries, mut runs) = daemon.state().driver.fleet.spend_queries();
+            // This reading does not catch up with the journals, so it may lack a departed run's last calls.
+            runs.departed.clear();
             let spent = self.ledger.spent(spend_queries, 1)?;
             let driver = &mut daemon.state().driver;
             let effects = driver.fleet.record_spend(Timestamp::now(), spent, &runs);
