@@ -40,18 +40,24 @@ impl Writer {
         Ok((Self { file, next_seq, length: whole_lines, torn }, records))
     }
 
-    /// A record that cannot be written keeps its number, so the gap shows.
     pub fn append(&mut self, elapsed: Duration, entry: Entry) -> io::Result<()> {
-        self.append_at(jiff::Timestamp::now(), elapsed, entry)
+        self.append_all(elapsed, [(jiff::Timestamp::now(), entry)])
     }
 
-    pub fn append_at(&mut self, at: jiff::Timestamp, elapsed: Duration, entry: Entry) -> io::Result<()> {
-        let mut line = if self.torn { b"\n".to_vec() } else { Vec::new() };
-        serde_json::to_writer(&mut line, &Record { seq: self.next_seq, at, elapsed, entry })?;
-        line.push(b'\n');
-        self.next_seq += 1;
-        self.length += line.len() as u64;
-        let written = self.file.write_all(&line);
+    /// Appends the entries in one write. A record that cannot be written keeps its number, so the gap shows.
+    pub fn append_all(
+        &mut self,
+        elapsed: Duration,
+        entries: impl IntoIterator<Item = (jiff::Timestamp, Entry)>,
+    ) -> io::Result<()> {
+        let mut lines = if self.torn { b"\n".to_vec() } else { Vec::new() };
+        for (at, entry) in entries {
+            serde_json::to_writer(&mut lines, &Record { seq: self.next_seq, at, elapsed, entry })?;
+            lines.push(b'\n');
+            self.next_seq += 1;
+        }
+        self.length += lines.len() as u64;
+        let written = self.file.write_all(&lines);
         self.torn = written.is_err();
         written
     }

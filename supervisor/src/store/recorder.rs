@@ -43,7 +43,7 @@ impl Recorder {
             home.create_run(&opening.id).map_err(in_home)?;
             let begin = || {
                 let mut journal = Writer::create(&home.journal(&opening.id))?;
-                journal.append_at(now, Duration::ZERO, Entry::Opened(Box::new(opening.clone())))?;
+                journal.append_all(Duration::ZERO, [(now, Entry::Opened(Box::new(opening.clone())))])?;
                 home.mark_live(&opening.id).map(|()| journal)
             };
             // The ledger would never list a folder with no record, so retention would never remove it.
@@ -155,21 +155,20 @@ impl Recorder {
     pub fn advance(&mut self) {
         let now = self.now();
         let actions = self.engine.advance(now);
-        self.write_decisions(now, actions);
+        self.write_decisions(now, None, actions);
     }
 
     pub fn observe(&mut self, mut observation: Observation) {
         self.engine.policy().add_model_facts(&mut observation);
         let now = self.now();
         let actions = self.engine.observe(now, &observation);
-        self.write(now, Entry::Observed(observation));
-        self.write_decisions(now, actions);
+        self.write_decisions(now, Some(observation), actions);
     }
 
     pub fn close(&mut self) {
         let verdict = self.engine.verdict();
         // A run whose last record cannot be written stays marked as live, and the next command closes it.
-        if self.write(self.now(), Entry::Closed(verdict.clone()))
+        if self.write(self.now(), vec![Entry::Closed(verdict.clone())])
             && let Some(home) = &self.home
         {
             let _ = home.mark_ended(&self.report.id);
@@ -187,29 +186,27 @@ impl Recorder {
 
     /// Writes decisions that the engine made before the journal was cut short.
     pub fn write_unwritten(&mut self, actions: Vec<Action>) {
-        self.write_decisions(self.now(), actions);
+        self.write_decisions(self.now(), None, actions);
     }
 
-    fn write_decisions(&mut self, now: Duration, actions: Vec<Action>) {
-        for action in actions {
-            self.write(now, Entry::Decided(action.clone()));
-            self.actions.push_back(action);
+    /// In one write, so that a reader sees an incident together with the state that goes with it.
+    fn write_decisions(&mut self, now: Duration, cause: Option<Observation>, actions: Vec<Action>) {
+        let decisions = actions.iter().cloned().map(Entry::Decided);
+        self.write(now, cause.map(Entry::Observed).into_iter().chain(decisions).collect());
+        self.actions.extend(actions);
+    }
+
+    fn write(&mut self, now: Duration, mut entries: Vec<Entry>) -> bool {
+        for entry in &entries {
+            self.report.absorb(Record { seq: 0, at: jiff::Timestamp::now(), elapsed: now, entry: entry.clone() });
         }
-    }
-
-    fn write(&mut self, now: Duration, entry: Entry) -> bool {
-        self.report.absorb(Record { seq: 0, at: jiff::Timestamp::now(), elapsed: now, entry: entry.clone() });
         let Some(journal) = &mut self.journal else { return false };
-        let sync = self.sync.as_ref().filter(|_| is_worth_syncing(&entry));
-        let written = if journal.length < self.engine.policy().run.journal_size.0 {
-            journal.append(now, entry)
-        } else {
-            self.thinning
-                .get_or_insert_with(|| Thinning::new(now))
-                .thin(now, entry)
-                .into_iter()
-                .try_for_each(|entry| journal.append(now, entry))
-        };
+        let sync = self.sync.as_ref().filter(|_| entries.iter().any(is_worth_syncing));
+        if journal.length >= self.engine.policy().run.journal_size.0 {
+            let thinning = self.thinning.get_or_insert_with(|| Thinning::new(now));
+            entries = entries.into_iter().flat_map(|entry| thinning.thin(now, entry)).collect();
+        }
+        let written = journal.append_all(now, entries.into_iter().map(|entry| (jiff::Timestamp::now(), entry)));
         if let Some(sync) = sync {
             sync.request();
         }
