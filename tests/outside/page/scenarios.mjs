@@ -132,6 +132,8 @@ async function drafts() {
   await press(page.getByText("More actions"));
   await press(button("Reject and revert…"));
   await button("Undo the revert").waitFor();
+  // The button comes as soon as the revert is recorded, which is before the files are changed.
+  await settled();
   assert.match(questions.at(-1), /one\.txt/);
   assert.equal(sh("ls one.txt 2>/dev/null || true"), "");
   await press(button("Undo the revert"));
