@@ -27,7 +27,7 @@ pub struct SpentBudget {
 /// The runs that a reading of spend is for, as they stood before the ledger was read.
 pub struct RunsToJudge {
     connected: Vec<RunId>,
-    /// A run that departs during the reading may spend more than it shows, and is left for the next reading.
+    /// A run that departs during the reading may have spent more than it shows, so the next one judges it again.
     pub departed: Vec<RunId>,
 }
 
@@ -165,10 +165,11 @@ impl Fleet {
         let read_at = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);
         let of_fleet = self.fleet_budgets();
         for entry in std::mem::take(&mut self.departed) {
+            if let Some(level) = self.fullest_budget(&entry, &of_fleet) {
+                self.remember_if_spent(&level, read_at);
+            }
             if !runs.departed.contains(&entry.member.run) {
                 self.departed.push(entry);
-            } else if let Some(level) = self.fullest_budget(&entry, &of_fleet) {
-                self.remember_if_spent(&level, read_at);
             }
         }
         for run in &runs.connected {

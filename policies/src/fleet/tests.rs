@@ -240,13 +240,15 @@ fn calls_near_a_shared_budget_go_one_at_a_time_and_a_spent_one_refuses() {
 fn a_run_that_spends_a_budget_and_ends_during_a_reading_is_judged_by_the_next() {
     let mut harness = Harness::new("budget.fleet.calls=1");
     harness.launch(1, "a");
-    for calls in [0, 1] {
+    let holds_after_reading = |harness: &mut Harness, calls, ending| {
         let (spend_queries, runs) = harness.fleet.spend_queries();
         let spent = spend_queries.into_iter().map(|query| (query, Spend { calls, ..Spend::default() })).collect();
-        harness.end(1).fleet.record_spend(at(0), spent, &runs);
-    }
-    assert_eq!(harness.fleet.memory.spent_budgets.len(), 1);
+        harness.end(ending).fleet.record_spend(at(0), spent, &runs);
+        harness.fleet.memory.spent_budgets.len()
+    };
+    assert_eq!([0, 1].map(|calls| holds_after_reading(&mut harness, calls, 1)), [0, 1]);
     assert!(harness.fleet.spend_queries().0.is_empty());
+    assert_eq!(holds_after_reading(harness.launch(2, "b"), 1, 2), 1, "a run that is refused does not end the hold");
 }
 
 #[test]
