@@ -108,7 +108,7 @@ fn restore_never_overwrites_newer_work() {
 fn a_checkpoint_that_hangs_runs_out_of_time_and_says_so() {
     let sandbox = Sandbox::with_repository();
     sandbox.sh("git config filter.slow.clean 'sleep 600'; echo '*.big filter=slow' >.gitattributes");
-    let output = sandbox.run("--set checkpoint.timeout=300ms", "echo x >a.big");
+    let output = sandbox.run("--set checkpoint.timeout=2s", "echo x >a.big");
     assert!(output.status.success());
     assert_has(text(&output.stderr), "ran out of time");
     assert_eq!(column(&sandbox.report()["incidents"], "kind"), ["checkpoint"]);

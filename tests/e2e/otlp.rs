@@ -39,7 +39,7 @@ fn a_run_shows_while_it_lives_under_its_launchers_span_and_passes_its_own_on() {
         let (mut sandbox, collector) = exporting();
         sandbox.set("TRACEPARENT", format!("00-{TRACE}-{LAUNCHER}-01"));
         sandbox.set("HTTP_PROXY", format!("http://127.0.0.1:{}", free_port()));
-        let agent = format!("echo $TRACEPARENT >given; {CALL}; {STEP}; {STEP}; {STEP}");
+        let agent = format!("echo $TRACEPARENT >../given; {CALL}; {STEP}; {STEP}; {STEP}");
         let mut run =
             sandbox.start(&format!("{options} --set stall.steps=2 --set stall.action=warn"), &agent, UNTIL_GO);
         let names = ["start custom", "attempt 1", "chat claude-haiku-4-5", "execute_tool shell", "incident stall"];
@@ -50,7 +50,7 @@ fn a_run_shows_while_it_lives_under_its_launchers_span_and_passes_its_own_on() {
         assert_eq!((&start["traceId"], &start["parentSpanId"]), (&TRACE.into(), &LAUNCHER.into()));
         assert_eq!([&attempt, &whole].map(|span| &span["parentSpanId"]), [&start["spanId"]; 2]);
         assert_eq!([&step, &call, &stall, &whole_attempt].map(|span| &span["parentSpanId"]), [&attempt["spanId"]; 4]);
-        assert_eq!(sandbox.read("given"), format!("00-{TRACE}-{}-01", attempt["spanId"].as_str().unwrap()));
+        assert_eq!(sandbox.read("../given"), format!("00-{TRACE}-{}-01", attempt["spanId"].as_str().unwrap()));
         eventually("the last log line", || everything(&collector).contains("loopwarden.run_ended").then_some(()));
         assert_eq!((spans(&collector).len(), sandbox.daemons_on_demand().is_empty()), (9, !options.is_empty()));
     }
