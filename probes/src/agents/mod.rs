@@ -277,6 +277,10 @@ impl Agents {
         for (profile, processes) in groups {
             // Match on any of the agent's processes, since the launcher may die first.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
+            // In the middle of `exec` a process has its new name, but not yet the arguments and variables that we read once.
+            if known.is_none() && processes[0].arguments().is_empty() {
+                continue;
+            }
             let open = || {
                 self.running.push(RunningAgent::new(profile, processes[0], tree, self.since));
                 self.running.len() - 1
@@ -418,6 +422,21 @@ mod tests {
         fn is_behind(&self) -> bool {
             true
         }
+    }
+
+    #[test]
+    fn a_process_with_an_agents_name_is_followed_only_once_it_has_arguments() {
+        let script = Script::start("codex");
+        let (ready, mut starting) = (script.tree(), script.tree());
+        starting.entries.truncate(1);
+        // No process has this pid, so its arguments read as empty.
+        (starting.entries[0].name, starting.entries[0].id.pid) = ("codex".to_owned(), i32::MAX);
+        let mut agents = Agents::new(ready.entries[0].id, Timestamp::now(), None, None);
+        let counts = [starting, ready].map(|tree| {
+            agents.find_running(&tree);
+            agents.running.len()
+        });
+        assert_eq!(counts, [0, 1]);
     }
 
     #[test]
