@@ -347,7 +347,10 @@ impl Sandbox {
     /// Kills every process of the sandbox, before any can react to another's death.
     pub fn power_off(&self) {
         for sign in [Signal::SIGSTOP, Signal::SIGKILL] {
-            for process in self.processes() {
+            // Youngest first, since the kernel continues a stopped group whose parent has died.
+            let mut processes = self.processes();
+            processes.sort_by_key(|process| std::cmp::Reverse((process.id.start, process.id.pid)));
+            for process in processes {
                 let _ = kill(Pid::from_raw(process.id.pid), sign);
             }
         }
