@@ -1,6 +1,8 @@
 //! A scratch home and working directory for driving the real binary.
 #![allow(dead_code, reason = "each test binary uses a part of it")]
 
+mod failure;
+mod inheritance;
 pub mod terminal;
 pub mod web;
 
@@ -14,7 +16,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// `TESTED_BINARY` may give the whole path of another `loopwarden`, such as a packaged one.
@@ -31,6 +33,7 @@ pub const FAILED_STEP: &str =
 pub const UNTIL_GO: &str = "until test -e go; do sleep 0.05; done";
 /// A busy host must not hold the launch.
 pub const OVERNIGHT: &str = "--policy overnight --set host.load=off --set host.memory=off";
+const UNREAD_OUTPUT: &str = "unread-output.log";
 const NOBODY: u32 = 65534;
 const PATIENCE: Duration = Duration::from_mins(1);
 
@@ -88,20 +91,6 @@ pub fn finish(child: &mut Child) -> ExitStatus {
     eventually("the run to end", || child.try_wait().unwrap())
 }
 
-/// `nohup` and a shell's `&` leave signals ignored, which children inherit. A handler is not inherited.
-#[expect(unsafe_code, reason = "no safe call sets how a signal is handled")]
-fn stop_children_ignoring_signals() {
-    use nix::sys::signal::{self, SigHandler};
-    extern "C" fn do_nothing(_: i32) {}
-    for kind in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
-        // SAFETY: the handler does nothing, and the one that it replaces is only compared.
-        let set = |handler| unsafe { signal::signal(kind, handler) }.unwrap();
-        if !matches!(set(SigHandler::Handler(do_nothing)), SigHandler::SigIgn) {
-            set(SigHandler::SigDfl);
-        }
-    }
-}
-
 pub struct Sandbox {
     root: tempfile::TempDir,
     pub work: PathBuf,
@@ -109,6 +98,8 @@ pub struct Sandbox {
     /// The user that its commands run as, if not our own.
     user: Option<u32>,
     binary: PathBuf,
+    /// Takes the output that a test does not read or redirect.
+    unread_output: Arc<fs::File>,
     _alive: mpsc::Sender<()>,
 }
 
@@ -121,7 +112,7 @@ impl Sandbox {
 
     pub fn lasting(limit: Duration) -> Self {
         static SIGNALS: std::sync::Once = std::sync::Once::new();
-        SIGNALS.call_once(stop_children_ignoring_signals);
+        SIGNALS.call_once(inheritance::stop_children_ignoring_signals);
         let root = tempfile::Builder::new().prefix("lw").tempdir().unwrap();
         let ((alive, dropped), home) = (mpsc::channel(), root.path().join("home"));
         // A test that hangs on a process fails instead.
@@ -129,6 +120,7 @@ impl Sandbox {
         let mut sandbox = Self {
             work: root.path().join("work"),
             variables: Vec::new(),
+            unread_output: Arc::new(fs::File::create(root.path().join(UNREAD_OUTPUT)).unwrap()),
             root,
             user: None,
             binary: BINARY.into(),
@@ -209,6 +201,7 @@ impl Sandbox {
     pub fn as_root(&self, program: &str) -> Command {
         let mut command = Command::new(if program == BINARY { &self.binary } else { Path::new(program) });
         command.env_clear().envs(self.variables.clone()).current_dir(&self.work).stdin(Stdio::null());
+        inheritance::redirect_inherited_output(&mut command, Arc::clone(&self.unread_output));
         command
     }
 
@@ -365,6 +358,9 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.print_state();
+        }
         kill_all(&self.root().join("home"));
     }
 }
