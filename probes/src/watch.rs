@@ -1,6 +1,7 @@
 //! Runs all the probes of one run, each at its own interval, and says when to look next.
 
 pub use crate::evidence::output::{LastOutput, Sample, Source};
+pub use crate::evidence::own_writes::OwnWrites;
 
 use crate::agents::dialogs::RequestIds;
 use crate::agents::{Agents, CommandRules, HookNews, SendError, acp};
@@ -278,7 +279,7 @@ impl Watch {
         processes.sort_by_key(|process| process.id != self.command);
         let screen = self.screens.read(&processes);
         let changed = screen.as_ref().filter(|screen| screen.lines != self.last_screen);
-        self.read_output(changed.map_or(&[], |screen| &screen.lines));
+        self.read_output(changed.map_or(&[], |screen| &screen.lines), Some(tree));
         if let Some(screen) = changed {
             self.last_screen.clone_from(&screen.lines);
         }
@@ -301,8 +302,12 @@ impl Watch {
         }
     }
 
-    fn read_output(&mut self, screen: &[String]) {
-        for line in self.panics.catch(Probe::OUTPUT, || self.output.new_lines(screen)).unwrap_or_default() {
+    fn read_output(&mut self, screen: &[String], tree: Option<&Tree>) {
+        // An agent CLI prints through the descriptors that it was given, and writes to others even when idle.
+        let is_no_agent = |process: &&Entry| !self.agents.includes(process);
+        let bytes_written = || tree?.entries.iter().filter(is_no_agent).map(|process| process.io()?.written).sum();
+        let lines = self.panics.catch(Probe::OUTPUT, || self.output.new_lines(screen, bytes_written));
+        for line in lines.unwrap_or_default() {
             self.printed.add(line);
             self.has_unreported_output = true;
         }
@@ -369,7 +374,7 @@ impl Watch {
     /// Keeps the output of an attempt that ended well from being taken for the next attempt's.
     pub fn forget_last_output(&mut self) {
         self.panics.clone().catch(Probe::OUTPUT, || {
-            self.read_output(&[]);
+            self.read_output(&[], None);
             self.output.forget_last_output();
         });
     }
@@ -391,7 +396,7 @@ impl Watch {
         // A model rewords its output each time, so output counts only if there were no steps.
         let mut digests = Some(self.agents.take_digests()).filter(|steps| !steps.is_empty());
         if digests.is_none() && self.is_output_whole {
-            self.read_output(&[]);
+            self.read_output(&[], None);
             digests = Some(std::mem::take(&mut self.printed));
         }
         let Some(history) = &self.workspace.history else { return };

@@ -43,6 +43,21 @@ fn new_output_is_evidence() {
 }
 
 #[test]
+fn on_linux_only_a_runs_own_lines_in_a_shared_log_are_evidence() {
+    let sandbox = Sandbox::new();
+    let cause_of = |options: &str, agent: &str| {
+        let mut run =
+            sandbox.script(&format!("exec loopwarden run {IMPATIENT} {options} -- sh -c '{agent}' >>log 2>&1"));
+        assert_eq!(finish(&mut run.spawn().unwrap()).code(), Some(124));
+        sandbox.report()["cause"]["kind"].take()
+    };
+    let count = "while :; do i=$((i+1)); echo built part $i >>log; sleep 0.2; done";
+    assert_eq!(cause_of("--set run.deadline=6s", count), "deadline");
+    sandbox.sh(&format!("({}) >/dev/null 2>&1 &", count.replace("built", "tested")));
+    assert_eq!(cause_of("", "sleep 600"), "stall");
+}
+
+#[test]
 fn changed_files_are_evidence_with_or_without_git() {
     for sandbox in [Sandbox::new(), Sandbox::with_repository()] {
         assert!(outlives_quiet(&sandbox, "", "while :; do echo more >>draft.txt; sleep 0.2; done"));

@@ -75,6 +75,6 @@ impl Logs {
         }
         let file =
             self.files.entry(path.to_owned()).or_insert_with(|| Output::new(vec![Source::File(path.to_owned(), 0)]));
-        !file.new_lines(&[]).is_empty()
+        !file.new_lines(&[], || None).is_empty()
     }
 }

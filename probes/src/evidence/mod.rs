@@ -5,5 +5,6 @@ mod logs;
 #[cfg(target_os = "linux")]
 mod network;
 pub mod output;
+pub mod own_writes;
 mod waits;
 pub mod work;

@@ -1,5 +1,6 @@
 //! Tells new output from spinners, clocks and repaints.
 
+use super::own_writes::OwnWrites;
 use crate::steps::{RecentDigests, mask};
 use regex::bytes::Regex;
 use std::fs::File;
@@ -41,6 +42,8 @@ pub enum Source {
     Errors(Sample),
     /// A file, and the offset up to which it has been read.
     File(PathBuf, u64),
+    /// Like `File`, for a file that the run's stdout or stderr is redirected to.
+    Redirected(PathBuf, u64, OwnWrites),
 }
 
 impl Source {
@@ -48,7 +51,7 @@ impl Source {
     fn read(&mut self) -> std::io::Result<(Vec<u8>, bool)> {
         match self {
             Self::Relayed(sample) | Self::Errors(sample) => Ok(sample.take()),
-            Self::File(path, read_to) => {
+            Self::File(path, read_to) | Self::Redirected(path, read_to, _) => {
                 let mut file = File::open(path)?;
                 let length = file.metadata()?.len();
                 let unread = if length < *read_to { 0 } else { *read_to };
@@ -113,10 +116,16 @@ impl Output {
     }
 
     /// The digests of the lines never seen before, in the streams and on the screen.
-    pub fn new_lines(&mut self, screen: &[String]) -> Vec<u64> {
+    /// See [`OwnWrites::may_have_happened`] for `count_bytes_written`.
+    pub fn new_lines(&mut self, screen: &[String], count_bytes_written: impl Fn() -> Option<u64>) -> Vec<u64> {
         let mut lines: Vec<u64> = screen.iter().filter_map(|line| mask::line_digest(line.as_bytes())).collect();
         for (source, unfinished) in &mut self.sources {
             let Some((bytes, is_cut)) = source.read().ok().filter(|(bytes, _)| !bytes.is_empty()) else { continue };
+            if let Source::Redirected(.., own_writes) = source
+                && !own_writes.may_have_happened(&count_bytes_written)
+            {
+                continue;
+            }
             keep_end(&mut self.last_bytes, &bytes);
             if matches!(source, Source::Errors(_)) {
                 keep_end(&mut self.last_errors, &bytes);
@@ -141,7 +150,7 @@ mod tests {
         let mut output = Output::new(vec![Source::Relayed(sample.clone())]);
         let look = |chunk: &&str| {
             sample.push(chunk.as_bytes());
-            output.new_lines(&[]).len()
+            output.new_lines(&[], || None).len()
         };
         chunks.iter().map(look).collect()
     }

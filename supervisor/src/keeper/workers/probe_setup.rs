@@ -10,8 +10,10 @@ use loopwarden_probes::host;
 use loopwarden_probes::resources::ReadingSettings;
 use loopwarden_probes::screen::OwnTerminal;
 use loopwarden_probes::shell::{CommandMatcher, Places};
-use loopwarden_probes::watch::{Setup, Source, Watch, Workspace};
+use loopwarden_probes::watch::{OwnWrites, Setup, Source, Watch, Workspace};
 use loopwarden_probes::wire::GatewayCounts;
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{IsTerminal, stdout};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -23,8 +25,8 @@ pub struct ProbeSetup {
     pub workspace: Workspace,
     /// Files that change without being the agent's work.
     pub excluded: Vec<PathBuf>,
-    /// The files that output goes straight to, each with its length before the run.
-    output_files: Vec<(PathBuf, u64)>,
+    /// The files that the agent's output goes straight to.
+    redirected: Vec<Source>,
     is_output_whole: bool,
     is_remembered: bool,
 }
@@ -40,19 +42,26 @@ pub fn command_matcher(places: Places, patterns: &Globs, finds_destructive: bool
     CommandMatcher::new(Box::new(move |command| patterns.matches_text(command)), finds_destructive, Some(places))
 }
 
+/// The regular files that our stdout and stderr go to, each with its present length and our descriptors for it.
+fn output_files() -> BTreeMap<PathBuf, (u64, Vec<File>)> {
+    let mut files = BTreeMap::new();
+    for descriptor in [stdout().as_fd(), std::io::stderr().as_fd()] {
+        if let Some(path) = crate::os::platform::path_of(descriptor)
+            && let Some(found) = path.metadata().ok().filter(std::fs::Metadata::is_file)
+            && let Ok(copy) = descriptor.try_clone_to_owned()
+        {
+            files.entry(path).or_insert((found.len(), Vec::new())).1.push(File::from(copy));
+        }
+    }
+    files
+}
+
 impl ProbeSetup {
     pub fn new(run: &Run) -> Self {
-        let file = |descriptor| {
-            let path = crate::os::platform::path_of(descriptor)?;
-            path.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| (path, found.len()))
-        };
-        let mut output_files: Vec<_> =
-            [stdout().as_fd(), std::io::stderr().as_fd()].into_iter().filter_map(file).collect();
-        output_files.dedup();
+        let output_files = output_files();
         let home = run.recorder.home();
         let state = home.and_then(|home| home.state.canonicalize().ok());
-        let excluded: Vec<_> =
-            output_files.iter().map(|(path, _)| path.clone()).chain(state).chain(run.artifacts.clone()).collect();
+        let excluded: Vec<_> = output_files.keys().cloned().chain(state).chain(run.artifacts.clone()).collect();
         let history =
             home.map(|home| History::new(home.task_file(&run.opening.task, "json"), run.policy.stall.slow_poll.0));
         // Without a name to say that two runs are one task, a variable may be what tells them apart.
@@ -66,10 +75,12 @@ impl ProbeSetup {
         let has_input = std::io::stdin()
             .as_fd()
             .try_clone_to_owned()
-            .and_then(|input| std::fs::File::from(input).metadata())
+            .and_then(|input| File::from(input).metadata())
             .is_ok_and(|input| input.is_file() || input.file_type().is_fifo());
         let is_remembered = run.is_named || run.policy.stall.action == StallAction::Stop && !has_input;
-        Self { workspace, excluded, output_files, is_output_whole, is_remembered }
+        let source = |(path, (length, descriptors))| Source::Redirected(path, length, OwnWrites::new(descriptors));
+        let redirected = output_files.into_iter().filter(|_| !run.wants_pty).map(source).collect();
+        Self { workspace, excluded, redirected, is_output_whole, is_remembered }
     }
 
     pub fn watch(
@@ -81,9 +92,7 @@ impl ProbeSetup {
         terminal: Option<OwnTerminal>,
         relayed: Option<Arc<GatewayCounts>>,
     ) -> Watch {
-        output.extend(
-            self.output_files.into_iter().filter(|_| !run.wants_pty).map(|(path, length)| Source::File(path, length)),
-        );
+        output.extend(self.redirected);
         let risk = &run.policy.risk;
         let matcher = |patterns: &Globs, finds_destructive| {
             let is_needed = (finds_destructive || !patterns.is_empty()) && run.opening.mode != Mode::Child;
