@@ -3,7 +3,6 @@
 use super::admission::membership;
 use super::event_loop::{EventLoop, Step, Wait};
 use super::events::Work;
-use super::process::spawn::Descriptors;
 use super::process::sweep::Sweep;
 use super::workers::changes;
 use super::workers::probes::Request;
@@ -175,7 +174,7 @@ fn drain_output(keeper: &mut EventLoop) -> Wait {
         keeper.workers.stop_logging();
     }
     let is_read = |keeper: &EventLoop| {
-        keeper.streams.as_ref().is_none_or(Descriptors::are_drained)
+        (keeper.streams.is_none() || keeper.workers.is_output_drained())
             && keeper.gateway.as_ref().is_none_or(|gateway| gateway.is_settled())
     };
     Wait::as_long_as(move |keeper| !is_read(keeper)).at_most(ANSWER_WITHIN).polling(Duration::from_millis(5))

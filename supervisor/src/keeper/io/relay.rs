@@ -9,13 +9,45 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
+use std::sync::{Arc, Mutex};
 
 const CHUNK: usize = 64 << 10;
 /// More than a pipe or a terminal holds. What comes after that is from a process that was spared.
 const MOST_AFTER_THE_END: usize = 2 << 20;
 
+/// The end of a pipe or a terminal that the agent's output is read from.
+pub struct AgentOutput {
+    file: File,
+    /// Held from the reading of a chunk until the listener has seen it.
+    reading: Mutex<()>,
+}
+
+impl AgentOutput {
+    pub fn new(file: File) -> Arc<Self> {
+        Arc::new(Self { file, reading: Mutex::default() })
+    }
+
+    /// Whether the listener has seen all that was written.
+    pub fn is_drained(&self) -> bool {
+        // Unlike FIONREAD, `poll` also finds the bytes that a terminal has yet to pass to its master side.
+        let mut watched = [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)];
+        self.reading.try_lock().is_ok_and(|_held| poll(&mut watched, PollTimeout::ZERO) == Ok(0))
+    }
+
+    /// Returns the length of the chunk, which is zero at the end of the output.
+    fn read(&self, chunk: &mut [u8], listener: impl FnOnce(&[u8])) -> usize {
+        let _held = self.reading.lock();
+        // At its end a terminal gives an error, and a pipe gives zero bytes.
+        let length = (&self.file).read(chunk).unwrap_or(0);
+        if length > 0 {
+            listener(&chunk[..length]);
+        }
+        length
+    }
+}
+
 pub struct Stream {
-    pub source: File,
+    pub source: Arc<AgentOutput>,
     pub destination: Option<File>,
     /// The stream carries stderr and nothing else.
     pub is_errors: bool,
@@ -51,7 +83,8 @@ pub fn interpose() -> io::Result<(Vec<Stream>, [File; 2])> {
         if destination.metadata()?.file_type().is_fifo() {
             crate::os::redirect_inherited(destination.as_fd(), entry.as_fd());
         }
-        streams.push(Stream { source: OwnedFd::from(source).into(), destination: Some(destination), is_errors });
+        let source = AgentOutput::new(OwnedFd::from(source).into());
+        streams.push(Stream { source, destination: Some(destination), is_errors });
         io::Result::Ok(File::from(OwnedFd::from(entry)))
     };
     let is_relayed = needs_relay(&output);
@@ -72,7 +105,7 @@ impl Stream {
         let mut after_the_end = 0;
         loop {
             let readable =
-                [self.source.as_fd(), run_ended.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
+                [self.source.file.as_fd(), run_ended.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
             let reader =
                 self.destination.iter().map(|destination| PollFd::new(destination.as_fd(), PollFlags::empty()));
             let mut watched: Vec<_> = readable.into_iter().chain(reader).collect();
@@ -80,12 +113,10 @@ impl Stream {
             let [has_output, has_ended, reader_left] =
                 [0, 1, 2].map(|at| watched.get(at).and_then(PollFd::any) == Some(true));
             if has_output && after_the_end < MOST_AFTER_THE_END {
-                // At its end a terminal gives an error, and a pipe gives zero bytes.
-                let length = self.source.read(&mut chunk).unwrap_or(0);
+                let length = self.source.read(&mut chunk, &mut listener);
                 if length == 0 {
                     return Ok(());
                 }
-                listener(&chunk[..length]);
                 self.destination.as_ref().map(|destination| write_all(destination, &chunk[..length])).transpose()?;
                 after_the_end += if has_ended { length } else { 0 };
             } else if reader_left {
@@ -103,7 +134,7 @@ impl Stream {
     fn spawn_drain(&self) -> io::Result<()> {
         let mut drain = crate::os::platform::own_command();
         drain.arg0(BACKGROUND_NAME).arg("drain").current_dir("/").env_clear().process_group(0);
-        let _ = drain.stdin(self.source.try_clone()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let _ = drain.stdin(self.source.file.try_clone()?).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         Ok(())
     }
 }
@@ -127,4 +158,23 @@ fn write_all(mut destination: &File, mut bytes: &[u8]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pipe_or_a_terminal_is_drained_only_once_the_listener_has_seen_the_output() {
+        let (pipe, terminal) = (io::pipe().unwrap(), nix::pty::openpty(None, None).unwrap());
+        for (reader, writer) in [(pipe.0.into(), pipe.1.into()), (terminal.master, terminal.slave)] {
+            let (output, mut writer) = (AgentOutput::new(reader.into()), File::from(writer));
+            for _ in 0..100 {
+                writer.write_all(b"refused").unwrap();
+                assert!(!output.is_drained());
+                assert_eq!(output.read(&mut [0; 64], |_| assert!(!output.is_drained())), 7);
+                assert!(output.is_drained());
+            }
+        }
+    }
 }

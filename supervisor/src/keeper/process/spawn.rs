@@ -3,7 +3,7 @@
 use super::job_control::{AgentGroup, AgentProcess, Origin};
 use super::trace::Tracer;
 use crate::keeper::Run;
-use crate::keeper::io::relay::{self, Stream};
+use crate::keeper::io::relay::{self, AgentOutput, Stream};
 use crate::keeper::io::terminal::Pty;
 use crate::os::{self, Placement};
 use loopwarden_model::{AgentKind, Ending, Finding, Mode};
@@ -43,17 +43,6 @@ impl Descriptors {
 
     pub fn output(&self) -> &File {
         &self.files[1]
-    }
-
-    /// Whether the relays have taken all that was written.
-    pub fn are_drained(&self) -> bool {
-        let is_pipe = |file: &&File| {
-            file.metadata().is_ok_and(|found| std::os::unix::fs::FileTypeExt::is_fifo(&found.file_type()))
-        };
-        self.files[1..]
-            .iter()
-            .filter(is_pipe)
-            .all(|pipe| rustix::io::ioctl_fionread(pipe).is_ok_and(|waiting| waiting == 0))
     }
 
     /// A resumed conversation has already read its input, so it gets none unless that is a terminal.
@@ -196,7 +185,7 @@ fn connect(
         let destination = (!run.opening.detached).then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
         return Ok((
             vec![Stream {
-                source: pty.master.try_clone()?,
+                source: AgentOutput::new(pty.master.try_clone()?),
                 destination: destination.map(File::from),
                 is_errors: false,
             }],

@@ -19,7 +19,7 @@ use crate::keeper::Run;
 use crate::keeper::events::{Event, Events, Work};
 use crate::keeper::io::control_socket;
 use crate::keeper::io::hooks::CallReader;
-use crate::keeper::io::relay::Stream;
+use crate::keeper::io::relay::{AgentOutput, Stream};
 use crate::keeper::io::terminal::{Pty, Terminal};
 use crate::keeper::process::reaper::SpawnSender;
 use crate::keeper::process::spawn;
@@ -36,8 +36,8 @@ use probes::Request;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, PipeWriter};
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Weak};
 
 /// A checkpoint that is still waiting will save all that a further request would.
 const MOST_CHECKPOINTS_PENDING: usize = 2;
@@ -54,6 +54,8 @@ pub struct Workers {
     /// Dropping these tells the health checks and the relays to finish.
     health_checks: Vec<Sender<()>>,
     relaying: Option<(PipeWriter, Option<File>)>,
+    /// Weak, so that a relay that ends closes its pipe.
+    outputs: Vec<Weak<AgentOutput>>,
     log: Option<OutputLog>,
     terminal: Option<Arc<Terminal>>,
 }
@@ -80,6 +82,7 @@ impl Workers {
             probe_requests: Some(probe_requests),
             health_checks: Vec::new(),
             relaying: None,
+            outputs: Vec::new(),
             log: None,
             terminal: None,
         }
@@ -241,6 +244,7 @@ impl Workers {
         let screen = device.zip(terminal.clone()).map(own).transpose()?;
         self.relaying = Some((relaying, slave));
         self.terminal.clone_from(&terminal);
+        self.outputs = streams.iter().map(|stream| Arc::downgrade(&stream.source)).collect();
         let mut sources = Vec::new();
         for stream in streams {
             let (run_ended, log, terminal) = (run_ended.try_clone()?, self.log.clone(), terminal.clone());
@@ -262,6 +266,11 @@ impl Workers {
             spawn_thread("control socket", serve)?;
         }
         Ok((sources, screen))
+    }
+
+    /// Whether the probes can see all that the agent has written.
+    pub fn is_output_drained(&self) -> bool {
+        self.outputs.iter().filter_map(Weak::upgrade).all(|output| output.is_drained())
     }
 
     pub fn stop_relaying(&mut self) {
