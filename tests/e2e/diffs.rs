@@ -69,9 +69,8 @@ fn changes_are_counted_wherever_the_work_ends_up() {
 #[test]
 fn a_first_commit_made_while_a_new_repository_is_being_read_is_the_runs() {
     let sandbox = Sandbox::new();
-    let git = sandbox.sh("command -v git");
     let hold = format!("cd {}; : >../asked; {UNTIL_GO}", sandbox.work.display());
-    sandbox.install("git", &format!("#!/bin/sh\ncase $* in *--verify*main) ({hold}); esac; exec {git} \"$@\""));
+    sandbox.before_git(&format!("case $* in *--verify*main) ({hold}); esac"));
     let wait = "git init -q -b main; echo go >.git/info/exclude; until test -e ../asked; do sleep 0.05; done";
     sandbox.run("", &format!("{wait}; echo a >a; git add a; commit First; : >go"));
     assert_eq!(sandbox.report()["changes"], counts(1, 1, 0));

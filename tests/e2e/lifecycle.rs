@@ -14,14 +14,9 @@ const LEAVES_A_CHILD: &str = r#"sh -c 'trap "echo >../swept" TERM; echo >../chil
 
 /// While the file `slow` exists, `git status` says so and waits for the file `go`.
 fn install_slow_git(sandbox: &Sandbox) {
-    let (git, root) = (sandbox.sh("command -v git"), sandbox.root().display());
+    let root = sandbox.root().display();
     let wait = format!("echo >{root}/waiting; until test -e {root}/go; do sleep 0.05; done");
-    sandbox.install(
-        "git",
-        &format!(
-            "#!/bin/sh\ncase \"$*\" in *status*) if test -e {root}/slow; then {wait}; fi;; esac\nexec {git} \"$@\""
-        ),
-    );
+    sandbox.before_git(&format!("case $* in *status*) if test -e {root}/slow; then {wait}; fi; esac"));
 }
 
 fn wait_for_record(sandbox: &Sandbox, text: &str) {

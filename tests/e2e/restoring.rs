@@ -25,10 +25,7 @@ fn work_from_before_the_run_outlasts_the_agents_reset_and_git_gc() {
 #[test]
 fn a_clean_start_costs_one_git_status_and_does_not_wait_for_a_slow_one() {
     let sandbox = Sandbox::with_repository();
-    let git = sandbox.sh("command -v git");
-    let wrapper =
-        format!("#!/bin/sh\necho \"$*\" >>../calls\nwhile test -e ../slow; do sleep 0.05; done\nexec {git} \"$@\"");
-    sandbox.install("git", &wrapper);
+    sandbox.before_git("echo \"$*\" >>../calls; while test -e ../slow; do sleep 0.05; done");
     let calls = text(&sandbox.run("", "grep preloadIndex=true ../calls; ls .git/objects | grep tmp_").stdout);
     assert_eq!(calls.lines().count(), 1, "{calls}");
     sandbox.sh("echo mine >notes.txt; touch ../slow");

@@ -59,8 +59,7 @@ fn a_slow_comparison_of_worktrees_does_not_delay_the_other_checks() {
     let (pager, sandbox) = (Receiver::start(), Sandbox::with_repository());
     sandbox.write("../state/policy.toml", format!("notify = [{{ kind = 'webhook', url = '{}' }}]", pager.url));
     let slow = format!("sleep 3; echo yes >{}/compared", sandbox.root().display());
-    let git = sandbox.sh("command -v git");
-    sandbox.install("git", &format!("#!/bin/sh\ncase $* in *--octopus*) {slow};; esac\nexec {} \"$@\"", git.trim()));
+    sandbox.before_git(&format!("case $* in *--octopus*) {slow}; esac"));
     sandbox.install("claude", STAYS);
     sandbox.sh(
         "for tree in one two; do git worktree add -q ../$tree; cd ../$tree; loopwarden run --detach -- sleep 600; done",

@@ -57,10 +57,7 @@ fn retries_end_when_they_run_out_or_bring_nothing_new() {
     for (agent, attempts) in [("echo $LOOPWARDEN_ATTEMPT >>tracked.txt", 6), ("true", 2)] {
         let sandbox = Sandbox::with_policy(&format!("{RETRYING}{CHECK}"));
         // A look at the files then outlasts the backoff.
-        sandbox.install(
-            "git",
-            &format!("#!/bin/sh\ncase $* in *status*) sleep 0.2; esac; exec {} \"$@\"", sandbox.sh("command -v git")),
-        );
+        sandbox.before_git("case $* in *status*) sleep 0.2; esac");
         assert_eq!(sandbox.run("", agent).status.code(), Some(123));
         let report = sandbox.report();
         assert_eq!((&report["outcome"], &report["attempts"]), (&json!("handed_over"), &json!(attempts)));

@@ -321,6 +321,11 @@ impl Sandbox {
         fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
     }
 
+    /// Makes each call of git run `script` first, with git's arguments.
+    pub fn before_git(&self, script: &str) {
+        self.install("git", &format!("#!/bin/sh\n{script}\nexec {} \"$@\"", self.sh("command -v git")));
+    }
+
     /// Waits for a file that ends in a line feed, and returns the rest.
     #[track_caller]
     pub fn read(&self, name: &str) -> String {

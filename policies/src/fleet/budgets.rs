@@ -27,7 +27,7 @@ pub struct SpentBudget {
 /// The runs that a reading of spend is for, as they stood before the ledger was read.
 pub struct RunsToJudge {
     connected: Vec<RunId>,
-    /// A run that departs during the reading may have spent more than it shows, so the next one judges it again.
+    /// The departed runs whose whole spend is in this reading. Any other departed run is kept for the next reading.
     pub departed: Vec<RunId>,
 }
 

@@ -7,7 +7,7 @@ mod numbers {
     use nix::libc::{self, c_long};
 
     pub const READ: &[c_long] = &[libc::SYS_read];
-    /// A 32-bit program has other numbers, the same on x86 and ARM: 55, 143 and 221. No 64-bit call waits under those.
+    /// 55, 143 and 221 are fcntl, flock and fcntl64 in a 32-bit program. No 64-bit call waits under those numbers.
     pub const LOCK: &[c_long] = &[libc::SYS_flock, libc::SYS_fcntl, 55, 143, 221];
 }
 #[cfg(not(target_os = "linux"))]

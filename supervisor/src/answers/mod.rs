@@ -220,7 +220,8 @@ fn answer(home: &Home, run: &RunReport, incident: String, answer: &Answer, by: &
 
 pub fn append(home: &Home, run: &RunReport, observation: Observation) -> Result<()> {
     let (mut writer, records) = journal::Writer::resume(&home.journal(&run.id))?;
-    writer.append(records.last().map(|last| last.elapsed).unwrap_or_default(), Entry::Observed(observation))?;
+    let elapsed = records.last().map(|last| last.elapsed).unwrap_or_default();
+    writer.append(elapsed, [(jiff::Timestamp::now(), Entry::Observed(observation))])?;
     let _ = writer.sync();
     Ok(open_private(&home.path(Folder::Ended, &run.id)).map(drop)?)
 }

@@ -176,7 +176,7 @@ fn unedited_versions<'a>(
     unedited
 }
 
-/// The ids that the files of the later checkpoints have had in the history of the first one.
+/// The blob ids that were already committed at the first checkpoint, for the files that later checkpoints change.
 fn versions_committed_before(
     checkpoints: &[Stored],
     folder: &Path,

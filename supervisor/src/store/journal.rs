@@ -40,12 +40,8 @@ impl Writer {
         Ok((Self { file, next_seq, length: whole_lines, torn }, records))
     }
 
-    pub fn append(&mut self, elapsed: Duration, entry: Entry) -> io::Result<()> {
-        self.append_all(elapsed, [(jiff::Timestamp::now(), entry)])
-    }
-
     /// Appends the entries in one write. A record that cannot be written keeps its number, so the gap shows.
-    pub fn append_all(
+    pub fn append(
         &mut self,
         elapsed: Duration,
         entries: impl IntoIterator<Item = (jiff::Timestamp, Entry)>,

@@ -43,7 +43,7 @@ impl Recorder {
             home.create_run(&opening.id).map_err(in_home)?;
             let begin = || {
                 let mut journal = Writer::create(&home.journal(&opening.id))?;
-                journal.append_all(Duration::ZERO, [(now, Entry::Opened(Box::new(opening.clone())))])?;
+                journal.append(Duration::ZERO, [(now, Entry::Opened(Box::new(opening.clone())))])?;
                 home.mark_live(&opening.id).map(|()| journal)
             };
             // The ledger would never list a folder with no record, so retention would never remove it.
@@ -155,14 +155,14 @@ impl Recorder {
     pub fn advance(&mut self) {
         let now = self.now();
         let actions = self.engine.advance(now);
-        self.write_decisions(now, None, actions);
+        self.record(now, None, actions);
     }
 
     pub fn observe(&mut self, mut observation: Observation) {
         self.engine.policy().add_model_facts(&mut observation);
         let now = self.now();
         let actions = self.engine.observe(now, &observation);
-        self.write_decisions(now, Some(observation), actions);
+        self.record(now, Some(observation), actions);
     }
 
     pub fn close(&mut self) {
@@ -186,11 +186,11 @@ impl Recorder {
 
     /// Writes decisions that the engine made before the journal was cut short.
     pub fn write_unwritten(&mut self, actions: Vec<Action>) {
-        self.write_decisions(self.now(), None, actions);
+        self.record(self.now(), None, actions);
     }
 
-    /// In one write, so that a reader sees an incident together with the state that goes with it.
-    fn write_decisions(&mut self, now: Duration, cause: Option<Observation>, actions: Vec<Action>) {
+    /// Records the decisions and their cause in one write, so that a reader sees an incident together with its state.
+    fn record(&mut self, now: Duration, cause: Option<Observation>, actions: Vec<Action>) {
         let decisions = actions.iter().cloned().map(Entry::Decided);
         self.write(now, cause.map(Entry::Observed).into_iter().chain(decisions).collect());
         self.actions.extend(actions);
@@ -206,7 +206,7 @@ impl Recorder {
             let thinning = self.thinning.get_or_insert_with(|| Thinning::new(now));
             entries = entries.into_iter().flat_map(|entry| thinning.thin(now, entry)).collect();
         }
-        let written = journal.append_all(now, entries.into_iter().map(|entry| (jiff::Timestamp::now(), entry)));
+        let written = journal.append(now, entries.into_iter().map(|entry| (jiff::Timestamp::now(), entry)));
         if let Some(sync) = sync {
             sync.request();
         }
