@@ -78,7 +78,7 @@ impl MemorySearch {
         let index = match process.and_then(|process| search_memory(process, &marks)) {
             Some(found) => found,
             // Memory cannot be searched. If exactly one conversation began after the process did, take that one.
-            None if !self.has_found_any && process.is_none_or(|process| is_portable() || !is_running(process.id)) => {
+            None if !self.has_found_any && process.is_none_or(|process| is_portable() || !has_memory(process)) => {
                 (candidates.len() == 1 && began >= Some(self.process_start)).then_some(0)
             }
             None => None,
@@ -113,5 +113,36 @@ fn search_memory(process: &Entry, marks: &RegexSet) -> Option<Option<usize>> {
             }
         }
     }
-    is_running(process.id).then_some(None)
+    has_memory(process).then_some(None)
+}
+
+/// An exiting process loses its memory, and its arguments with it, while it still counts as running.
+fn has_memory(process: &Entry) -> bool {
+    is_running(process.id) && !process.arguments().is_empty()
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn the_only_new_transcript_is_taken_from_a_process_that_is_exiting_and_not_from_one_that_lacks_its_mark() {
+        // A large buffer makes the exit slow.
+        let mut child = Command::new("dd").args(["if=/dev/zero", "bs=100M"]).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let (process, folder) = (Entry::read(child.id().cast_signed()).unwrap(), tempfile::tempdir().unwrap());
+        let [mut while_running, mut while_exiting] = [(); 2].map(|()| MemorySearch::new(&process));
+        File::create(folder.path().join("transcript")).unwrap().set_modified(SystemTime::now()).unwrap();
+        let describe = |_: &Path| {
+            Some(Candidate { conversation: "one".into(), mark: "not in memory".into(), began: Some(Timestamp::now()) })
+        };
+        assert_eq!(while_running.find(folder.path(), Some(&process), describe), None);
+        child.kill().unwrap();
+        while !process.arguments().is_empty() {
+            std::thread::yield_now();
+        }
+        assert_eq!(while_exiting.find(folder.path(), Some(&process), describe).unwrap().1, "one");
+        child.wait().unwrap();
+    }
 }
