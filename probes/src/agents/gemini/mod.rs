@@ -18,7 +18,7 @@ use crate::files::list;
 use crate::json::{items, text};
 use crate::processes::Entry;
 use jiff::Timestamp;
-use loopwarden_model::{Activity, AgentKind};
+use loopwarden_model::{Activity, AgentKind, ProcessId};
 use rows::Thread;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -61,6 +61,7 @@ pub const PROFILE: Profile = Profile {
             directory: process.directory().unwrap_or_default(),
             since,
             search: MemorySearch::new(process),
+            launcher: None,
             id: String::new(),
             from_hook: None,
             transcripts: None,
@@ -133,6 +134,8 @@ struct Gemini {
     directory: PathBuf,
     since: Timestamp,
     search: MemorySearch,
+    /// A first process that only starts the second with more memory. It holds no conversation, and ends last.
+    launcher: Option<ProcessId>,
     id: String,
     from_hook: Option<(PathBuf, String)>,
     transcripts: Option<Transcripts<Thread>>,
@@ -165,8 +168,11 @@ impl Gemini {
 
 impl Adapter for Gemini {
     fn read(&mut self, processes: &[&Entry], readings: &mut Vec<Reading>) {
-        // The first process only starts the second with more memory.
-        if let Some((file, id)) = self.find_conversation(processes.last().copied()) {
+        if let [launcher, _, ..] = processes {
+            self.launcher = Some(launcher.id);
+        }
+        let worker = processes.last().copied().filter(|process| Some(process.id) != self.launcher);
+        if let Some((file, id)) = self.find_conversation(worker) {
             self.read_transcripts(readings);
             (self.transcripts, self.id) = (Some(Transcripts::new(file, self.since)), id.clone());
             readings.push(Reading::Conversation { id, version: None });
