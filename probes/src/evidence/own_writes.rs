@@ -19,7 +19,7 @@ impl OwnWrites {
         Self { positions: positions(&descriptors), descriptors, bytes_written: None }
     }
 
-    /// False only if the run has certainly not written to the file since the last check.
+    /// Whether anything shows that the run wrote to the file since the last check. In doubt the answer is yes.
     ///
     /// A process may open the file again by name, which moves none of the descriptors. `count_bytes_written` covers
     /// that case: it gives the bytes that the run's processes have written to anything, if that is known.

@@ -210,3 +210,30 @@ fn route(router: &mut Router<'_>) {
 fn login_kind(variables: Variables<'_>) -> Option<String> {
     json(&home(variables).join("settings.json"))["security"]["auth"]["selectedType"].as_str().map(str::to_owned)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::watch_tests::Script;
+    use serde_json::json;
+    use std::fs;
+
+    #[test]
+    fn a_conversation_is_found_after_the_worker_has_exited_and_before_the_launcher_has() {
+        let scripts = [Script::start("gemini"), Script::start("gemini")];
+        let [launcher, worker] = scripts.each_ref().map(|script| script.tree().entries.remove(0));
+        let (mut gemini, mut readings) = ((PROFILE.open)(&launcher, Timestamp::UNIX_EPOCH), Vec::new());
+        gemini.read(&[&launcher, &worker], &mut readings);
+
+        let (home, directory) = (home(&|name| launcher.variable(name)), launcher.directory().unwrap());
+        fs::create_dir_all(home.join("tmp/work/chats")).unwrap();
+        let projects = json!({ "projects": { directory.to_str().unwrap(): "work" } });
+        fs::write(home.join("projects.json"), projects.to_string()).unwrap();
+        let transcript = fs::File::create(home.join("tmp/work/chats/session.jsonl")).unwrap();
+        serde_json::to_writer(&transcript, &json!({ "sessionId": "one", "startTime": Timestamp::now() })).unwrap();
+        // The clock that stamps a file is coarser than the one that dates the process.
+        transcript.set_modified(std::time::SystemTime::now()).unwrap();
+        gemini.read(&[&launcher], &mut readings);
+        assert!(matches!(&readings[..], [Reading::Conversation { id, .. }] if id == "one"));
+    }
+}
