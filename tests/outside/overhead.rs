@@ -15,7 +15,7 @@ fn a_headless_claude_bare_and_wrapped() {
     let mut contenders: Vec<_> = wrappers.iter().map(|wrapper| (wrapper, sandbox(), Vec::new())).collect();
     for _ in 0..ROUNDS {
         for (wrapper, sandbox, times) in &mut contenders {
-            let provider = Provider::start([shell("echo one")]);
+            let provider = Provider::with_delay(std::time::Duration::ZERO, [shell("echo one")]);
             let began = Instant::now();
             sandbox.sh(&Cli::Claude.headless(wrapper, &provider));
             times.push(began.elapsed());

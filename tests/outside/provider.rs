@@ -16,6 +16,8 @@ use std::time::Duration;
 /// How Codex is told the used share of a subscription.
 const PLAN: [(&str, &str); 2] =
     [("x-codex-secondary-used-percent", "42"), ("x-codex-secondary-window-minutes", "10080")];
+/// No real provider answers at once, and a conversation that fits between two looks at the run is not found.
+const LAST_ANSWER_TAKES: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub enum Turn {
@@ -50,6 +52,8 @@ struct Ledger {
     refusal: Option<(u16, Value)>,
     /// A conversation that holds this text gets status 400.
     poison: Option<&'static str>,
+    /// The wait before an answer that may end the conversation: a message or an error.
+    last_answer_takes: Duration,
 }
 
 pub struct Provider {
@@ -58,6 +62,12 @@ pub struct Provider {
 }
 
 impl Ledger {
+    fn delay_before_next_answer(&self) -> Duration {
+        let calls_a_tool = matches!(self.script.front(), Some(Turn::Shell(_) | Turn::Tool(..) | Turn::Delegated(_)));
+        let may_refuse = now() < self.resets_at || self.refusal.is_some() || self.poison.is_some();
+        if calls_a_tool && !may_refuse { Duration::ZERO } else { self.last_answer_takes }
+    }
+
     fn next_turn(&mut self, is_sub_agent: Option<bool>) -> Turn {
         let is_theirs =
             |turn: &Turn| is_sub_agent.is_none_or(|is_sub_agent| is_sub_agent == matches!(turn, Turn::Delegated(_)));
@@ -76,7 +86,12 @@ fn is_sub_agent(headers: &HeaderMap) -> Option<bool> {
 
 impl Provider {
     pub fn start(script: impl IntoIterator<Item = Turn>) -> Self {
-        let ledger = Arc::new(Mutex::new(Ledger { script: script.into_iter().collect(), ..Ledger::default() }));
+        Self::with_delay(LAST_ANSWER_TAKES, script)
+    }
+
+    pub fn with_delay(last_answer_takes: Duration, script: impl IntoIterator<Item = Turn>) -> Self {
+        let ledger = Ledger { script: script.into_iter().collect(), last_answer_takes, ..Ledger::default() };
+        let ledger = Arc::new(Mutex::new(ledger));
         let url = crate::support::web::serve(axum::Router::new().fallback(respond).with_state(ledger.clone()));
         Self { url, ledger }
     }
@@ -159,6 +174,8 @@ async fn respond(
     if path.contains("count") {
         return json!({ "input_tokens": 10, "totalTokens": 10 }).to_string().into_response();
     }
+    let delay = ledger.lock().unwrap().delay_before_next_answer();
+    tokio::time::sleep(delay).await;
     let resets_at = ledger.lock().unwrap().resets_at;
     if now() < resets_at {
         return at_limit(resets_at);
