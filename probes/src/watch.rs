@@ -303,7 +303,7 @@ impl Watch {
     }
 
     fn read_output(&mut self, screen: &[String], tree: Option<&Tree>) {
-        // An agent CLI prints through the descriptors that it was given, and writes to others even when idle.
+        // Agent CLIs are not counted: they do not reopen their output, and they write elsewhere even when idle.
         let is_no_agent = |process: &&Entry| !self.agents.includes(process);
         let bytes_written = || tree?.entries.iter().filter(is_no_agent).map(|process| process.io()?.written).sum();
         let lines = self.panics.catch(Probe::OUTPUT, || self.output.new_lines(screen, bytes_written));

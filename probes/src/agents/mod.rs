@@ -277,7 +277,7 @@ impl Agents {
         for (profile, processes) in groups {
             // Match on any of the agent's processes, since the launcher may die first.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
-            // In the middle of `exec` a process has its new name, but not yet the arguments and variables that we read once.
+            // Arguments and variables are read only once, and during `exec` a process has its new name before them.
             if known.is_none() && processes[0].arguments().is_empty() {
                 continue;
             }

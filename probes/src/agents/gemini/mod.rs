@@ -134,7 +134,7 @@ struct Gemini {
     directory: PathBuf,
     since: Timestamp,
     search: MemorySearch,
-    /// A first process that only starts the second with more memory. It holds no conversation, and ends last.
+    /// The process that only starts a worker with a larger heap. The launcher has no conversation, and ends last.
     launcher: Option<ProcessId>,
     id: String,
     from_hook: Option<(PathBuf, String)>,
