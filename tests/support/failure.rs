@@ -22,10 +22,11 @@ impl Sandbox {
     /// Prints the end of the unread output and of the newest journals, and where in the kernel each live process waits.
     pub(super) fn print_state(&self) {
         print_end(&self.root().join(UNREAD_OUTPUT));
-        let mut runs: Vec<_> = fs::read_dir(self.root().join("state/runs")).into_iter().flatten().flatten().collect();
-        runs.sort_by_key(fs::DirEntry::file_name);
-        for run in &runs[runs.len().saturating_sub(JOURNALS)..] {
-            print_end(&run.path().join("journal.jsonl"));
+        let runs = fs::read_dir(self.root().join("state/runs")).into_iter().flatten().flatten();
+        let mut journals: Vec<_> = runs.map(|run| run.path().join("journal.jsonl")).collect();
+        journals.sort_by_cached_key(|journal| journal.metadata().and_then(|found| found.modified()).ok());
+        for journal in &journals[journals.len().saturating_sub(JOURNALS)..] {
+            print_end(journal);
         }
         for process in self.processes() {
             let waits: Vec<_> =

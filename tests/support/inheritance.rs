@@ -28,6 +28,7 @@ pub fn stop_children_ignoring_signals() {
 pub fn redirect_inherited_output(command: &mut Command, file: Arc<File>) {
     let identity = |found: nix::libc::stat| (found.st_dev, found.st_ino);
     let current_output = move || [stdout().as_fd(), stderr().as_fd()].map(|stream| fstat(stream).map(identity));
+    // /dev/null needs no redirection, and cannot be told from a `Stdio::null()` that the test chose.
     let (ours, null) = (current_output(), stat("/dev/null").map(identity));
     let redirect = move || {
         let is_inherited = |stream: usize| current_output()[stream] == ours[stream] && ours[stream] != null;
