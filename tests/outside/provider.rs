@@ -17,7 +17,7 @@ use std::time::Duration;
 const PLAN: [(&str, &str); 2] =
     [("x-codex-secondary-used-percent", "42"), ("x-codex-secondary-window-minutes", "10080")];
 /// No real provider answers at once, and a conversation that fits between two looks at the run is not found.
-const LAST_ANSWER_TAKES: Duration = Duration::from_millis(250);
+const LAST_ANSWER_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub enum Turn {
@@ -53,7 +53,7 @@ struct Ledger {
     /// A conversation that holds this text gets status 400.
     poison: Option<&'static str>,
     /// The wait before an answer that may end the conversation: a message or an error.
-    last_answer_takes: Duration,
+    last_answer_delay: Duration,
 }
 
 pub struct Provider {
@@ -65,7 +65,7 @@ impl Ledger {
     fn delay_before_next_answer(&self) -> Duration {
         let calls_a_tool = matches!(self.script.front(), Some(Turn::Shell(_) | Turn::Tool(..) | Turn::Delegated(_)));
         let may_refuse = now() < self.resets_at || self.refusal.is_some() || self.poison.is_some();
-        if calls_a_tool && !may_refuse { Duration::ZERO } else { self.last_answer_takes }
+        if calls_a_tool && !may_refuse { Duration::ZERO } else { self.last_answer_delay }
     }
 
     fn next_turn(&mut self, is_sub_agent: Option<bool>) -> Turn {
@@ -86,11 +86,11 @@ fn is_sub_agent(headers: &HeaderMap) -> Option<bool> {
 
 impl Provider {
     pub fn start(script: impl IntoIterator<Item = Turn>) -> Self {
-        Self::with_delay(LAST_ANSWER_TAKES, script)
+        Self::with_delay(LAST_ANSWER_DELAY, script)
     }
 
-    pub fn with_delay(last_answer_takes: Duration, script: impl IntoIterator<Item = Turn>) -> Self {
-        let ledger = Ledger { script: script.into_iter().collect(), last_answer_takes, ..Ledger::default() };
+    pub fn with_delay(last_answer_delay: Duration, script: impl IntoIterator<Item = Turn>) -> Self {
+        let ledger = Ledger { script: script.into_iter().collect(), last_answer_delay, ..Ledger::default() };
         let ledger = Arc::new(Mutex::new(ledger));
         let url = crate::support::web::serve(axum::Router::new().fallback(respond).with_state(ledger.clone()));
         Self { url, ledger }

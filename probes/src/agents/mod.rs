@@ -277,7 +277,7 @@ impl Agents {
         for (profile, processes) in groups {
             // Match on any of the agent's processes, since the launcher may die first.
             let known = self.running.iter().position(|running| running.processes.contains(&processes[0].id));
-            // Arguments and variables are read only once, and during `exec` a process has its new name before them.
+            // Skip a process during `exec`: its arguments and variables are not there yet, and we read both only once.
             if known.is_none() && processes[0].arguments().is_empty() {
                 continue;
             }
