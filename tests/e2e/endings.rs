@@ -84,7 +84,7 @@ fn a_guard_that_takes_over_records_each_commit_once() {
     let agent = format!("{UNTIL_GO}; commit two --allow-empty; echo >made; exec sleep 600");
     let mut run = sandbox.start("--set trace.mode=off", &format!("commit one --allow-empty; {STEP}"), &agent);
     let report = sandbox.report_when("the first commit", |run| run["committed"][0].is_object());
-    signal(number(&report["pids"]["keeper"]), Signal::SIGSTOP);
+    freeze(number(&report["pids"]["keeper"]));
     sandbox.write("go", "");
     sandbox.read("made");
     signal(number(&report["pids"]["keeper"]), Signal::SIGKILL);

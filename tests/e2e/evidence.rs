@@ -122,7 +122,7 @@ fn a_frozen_supervisor_does_not_blame_the_agent() {
     let sandbox = Sandbox::new();
     let mut run = sandbox.start("--set stall.action=stop --set stall.quiet=3s", "", "exec sleep 600");
     let keeper = number(&sandbox.report()["pids"]["keeper"]);
-    signal(keeper, nix::sys::signal::Signal::SIGSTOP);
+    freeze(keeper);
     std::thread::sleep(std::time::Duration::from_secs(5));
     signal(keeper, nix::sys::signal::Signal::SIGCONT);
     finish(&mut run);

@@ -285,7 +285,7 @@ fn a_throttling_that_no_daemon_heard_of_is_told_to_the_next() {
     let (sandbox, refuse) = (Sandbox::new(), async || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "600")]));
     let gated = Gated::start(&sandbox, &serve(Router::new().fallback(refuse)), "");
     let daemon = sandbox.daemons_on_demand()[0];
-    signal(daemon, Signal::SIGSTOP);
+    freeze(daemon);
     assert_eq!(gated.ask().unwrap().0, 429);
     signal(daemon, Signal::SIGKILL);
     eventually("the incident", || (sandbox.open_kinds() == ["throttled"]).then_some(()));

@@ -70,7 +70,7 @@ fn a_held_call_is_not_let_through_by_a_keeper_that_hangs() {
     let mut run = start(&sandbox, &[("Bash", "deploy now")]);
     assert_has(sandbox.read("../errors"), "waits");
     let keeper = number(&sandbox.report()["pids"]["keeper"]);
-    signal(keeper, Signal::SIGSTOP);
+    freeze(keeper);
     assert_has(sandbox.read("../home/printed"), "nobody approved it");
     signal(keeper, Signal::SIGCONT);
     finish(&mut run);

@@ -2,7 +2,6 @@
 
 use crate::support::web::*;
 use crate::support::*;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 #[test]
@@ -56,7 +55,7 @@ fn the_daemons_log_has_times_and_levels_as_text_or_json() {
     assert_eq!(column(&lines, "level"), ["INFO", "ERROR"]);
     assert!(lines[1]["timestamp"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok());
     assert_has(text(&sandbox.loopwarden("doctor").stdout), "it has refused an edit to its policy");
-    signal(served.process.id().cast_signed(), Signal::SIGSTOP);
+    freeze(served.process.id().cast_signed());
     assert_has(text(&sandbox.loopwarden("doctor").stdout), "it does not answer");
     drop(served);
 

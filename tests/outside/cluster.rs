@@ -109,7 +109,7 @@ fn without_valkey_each_host_keeps_to_its_share_and_says_so() {
     launch(&one, "a");
     launch(&other, "b");
     launch(&one, "c");
-    signal(valkey.pid("pid"), Signal::SIGSTOP);
+    freeze(valkey.pid("pid"));
     assert_has(&launch(&one, "d")["state_reason"], "allows 2 runs at once on this host");
     assert_eq!(launch(&other, "e")["attempts"], 1);
     for host in [&one, &other] {

@@ -154,7 +154,7 @@ fn promise_a_killed_hook_or_a_hung_keeper_stops_no_agent(cli: Cli) {
     eventually("the call", || sandbox.work.join("src/asked").exists().then_some(()));
 
     let keeper = number(&sandbox.report()["pids"]["keeper"]);
-    signal(keeper, Signal::SIGSTOP);
+    freeze(keeper);
     provider.add([shell("touch src/unhindered")]);
     sandbox.write("../go", "");
     eventually("the next call", || sandbox.work.join("src/unhindered").exists().then_some(()));

@@ -94,7 +94,7 @@ fn a_daemon_that_starts_on_a_full_state_disk_pages_and_the_next_does_not() {
     let sandbox = &SmallDisk::new(&pager, "").0;
     let replace_daemon = |meanwhile: &str| {
         let old = eventually("a daemon", || sandbox.daemons_on_demand().pop());
-        signal(old, nix::sys::signal::Signal::SIGSTOP);
+        freeze(old);
         sandbox.sh(&format!("{meanwhile}; kill -KILL {old}"));
         eventually("a new daemon", || sandbox.daemons_on_demand().pop().filter(|new| *new != old));
     };

@@ -67,6 +67,17 @@ pub fn signal(pid: i32, signal: Signal) {
     kill(Pid::from_raw(pid), signal).unwrap();
 }
 
+/// Sends SIGSTOP, and waits until the process has stopped or ended. A traced process stops in a state of its own.
+pub fn freeze(pid: i32) {
+    use sysinfo::ProcessStatus::{Stop, Tracing, Zombie};
+    let _ = kill(Pid::from_raw(pid), Signal::SIGSTOP);
+    let (mut system, pid) = (sysinfo::System::new().unwrap(), sysinfo::Pid::from_u32(pid.cast_unsigned()));
+    eventually("a process to stop", || {
+        system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[pid]), true);
+        system.process(pid).is_none_or(|process| matches!(process.status(), Stop | Tracing | Zombie)).then_some(())
+    });
+}
+
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
@@ -296,8 +307,7 @@ impl Sandbox {
     pub fn kill_supervisors(&self, run: &str) -> Value {
         let pids = self.run_when(run, "its start", |run| run["attempts"] == 1)["pids"].take();
         let [guard, keeper] = ["guard", "keeper"].map(|role| number(&pids[role]));
-        signal(guard, Signal::SIGSTOP);
-        eventually("the guard to stop", || is_stopped(guard).then_some(()));
+        freeze(guard);
         signal(keeper, Signal::SIGKILL);
         // The kernel may have ended it already, as a stopped member of an orphaned group.
         let _ = kill(Pid::from_raw(guard), Signal::SIGKILL);
@@ -342,17 +352,27 @@ impl Sandbox {
         started_with(&self.root().join("home"))
     }
 
-    /// Kills every process of the sandbox, before any can react to another's death.
+    /// Kills every process of the sandbox, before any can react to another's stop or death.
     pub fn power_off(&self) {
-        for sign in [Signal::SIGSTOP, Signal::SIGKILL] {
-            // Youngest first, since the kernel continues a stopped group whose parent has died.
+        let oldest_first = || {
             let mut processes = self.processes();
-            processes.sort_by_key(|process| std::cmp::Reverse((process.id.start, process.id.pid)));
-            for process in processes {
-                let _ = kill(Pid::from_raw(process.id.pid), sign);
-            }
+            processes.sort_by_key(|process| (process.id.start, process.id.pid));
+            processes.iter().map(|process| process.id.pid).collect::<Vec<_>>()
+        };
+        // A parent is told when its child stops, so the parent must have stopped by then.
+        let mut frozen = Vec::new();
+        while let Some(pid) = oldest_first().into_iter().find(|pid| !frozen.contains(pid)) {
+            freeze(pid);
+            frozen.push(pid);
         }
-        eventually("every process to end", || self.processes().is_empty().then_some(()));
+        eventually("every process to end", || {
+            let left = oldest_first();
+            // Youngest first, since the kernel continues a stopped group whose parent has died.
+            for pid in left.iter().rev() {
+                let _ = kill(Pid::from_raw(*pid), Signal::SIGKILL);
+            }
+            left.is_empty().then_some(())
+        });
     }
 
     #[track_caller]
