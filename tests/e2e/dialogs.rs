@@ -40,6 +40,7 @@ fn journal_count(sandbox: &Sandbox, part: &str) -> usize {
 
 /// Our terminal answers the stand-in's query for the cursor's position only once it has drawn the dialog.
 fn assert_nothing_typed(sandbox: &Sandbox) {
+    eventually("the whole answer", || sandbox.sh("cat ~/typed 2>/dev/null; :").contains('R').then_some(()));
     sandbox.sh("loopwarden stop last");
     let typed = sandbox.sh("cat ~/typed");
     assert_eq!(typed.split_once('R').map(|(_, after_answer)| after_answer), Some(""), "{typed:?}");
@@ -75,7 +76,6 @@ fn enter_is_not_pressed_at_a_dialog_that_opens_after_the_paste() {
     sandbox.report_when("the prompt", |run| run["state"] == "idle");
     assert_has(text(&sandbox.loopwarden("send last main").stderr), "a dialog opened while the text was typed");
     assert_has(sandbox.sh("cat ~/pasted"), "main");
-    eventually("the stand-in to listen", || (!sandbox.sh("cat ~/typed 2>/dev/null; :").is_empty()).then_some(()));
     assert_nothing_typed(&sandbox);
 }
 

@@ -4,7 +4,10 @@ use crate::support::terminal::Terminal;
 use crate::support::*;
 use nix::sys::signal::Signal;
 
-const ECHOING_AGENT: &str = "#!/bin/sh\necho $$ >pid; echo listening; while read line; do echo \"heard $line\"; done";
+const ECHOING_AGENT: &str = r#"#!/bin/sh
+trap 'echo signalled; interrupted=yes' URG
+echo $$ >pid; echo listening
+while interrupted=; read line || test "$interrupted"; do echo "heard $line"; done"#;
 
 fn at_a_prompt() -> (Sandbox, Terminal) {
     let sandbox = Sandbox::new();
@@ -57,6 +60,9 @@ fn ctrl_z_and_fg_work_however_the_run_was_started() {
             eventually("the guard to stop", || is_stopped(guard).then_some(()));
             terminal.type_in("fg\n");
             sandbox.report_when("the run to go on", |run| run["state"] != "paused");
+            // The CONT from `fg` would undo the next Ctrl-Z if it came late. Signals are passed on in order.
+            signal(guard, Signal::SIGURG);
+            terminal.expect("signalled");
             converse(&terminal, word);
         }
         terminal.type_in("\x04");
