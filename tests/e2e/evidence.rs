@@ -6,10 +6,13 @@ use std::io::Write;
 
 const IMPATIENT: &str = "--set stall.action=stop --set stall.quiet=2s";
 
-/// Whether the deadline ended the run, and not the stall that would have come long before it.
-fn outlives_quiet(sandbox: &Sandbox, options: &str, agent: &str) -> bool {
-    assert_eq!(sandbox.run(&format!("{IMPATIENT} {options} --set run.deadline=6s"), agent).status.code(), Some(124));
-    sandbox.report()["cause"]["kind"] == "deadline"
+/// The deadline ends the run, and not the stall that would have come long before it.
+#[track_caller]
+fn assert_outlives_quiet(sandbox: &Sandbox, agent: &str) {
+    // Work must be seen in two looks in a row, which takes over half of the patience. The rest is for a busy host.
+    let options = "--set stall.action=stop --set stall.quiet=4s --set run.deadline=9s";
+    assert_eq!(sandbox.run(options, agent).status.code(), Some(124));
+    assert_eq!(sandbox.report()["cause"]["kind"], "deadline", "{agent}");
 }
 
 #[track_caller]
@@ -39,7 +42,7 @@ fn polling_and_rewriting_a_file_unchanged_are_no_work() {
 
 #[test]
 fn new_output_is_evidence() {
-    assert!(outlives_quiet(&Sandbox::new(), "", "while :; do i=$((i+1)); echo built part $i; sleep 0.2; done"));
+    assert_outlives_quiet(&Sandbox::new(), "while :; do i=$((i+1)); echo built part $i; sleep 0.2; done");
 }
 
 #[test]
@@ -60,25 +63,25 @@ fn on_linux_only_a_runs_own_lines_in_a_shared_log_are_evidence() {
 #[test]
 fn changed_files_are_evidence_with_or_without_git() {
     for sandbox in [Sandbox::new(), Sandbox::with_repository()] {
-        assert!(outlives_quiet(&sandbox, "", "while :; do echo more >>draft.txt; sleep 0.2; done"));
+        assert_outlives_quiet(&sandbox, "while :; do echo more >>draft.txt; sleep 0.2; done");
     }
 }
 
 #[test]
 fn commits_are_evidence() {
     let sandbox = Sandbox::with_repository();
-    assert!(outlives_quiet(&sandbox, "", "while :; do commit x --allow-empty; sleep 0.3; done"));
+    assert_outlives_quiet(&sandbox, "while :; do commit x --allow-empty; sleep 0.3; done");
     assert_ne!(sandbox.report()["commits"][0], serde_json::Value::Null);
 }
 
 #[test]
 fn a_silent_computation_deep_in_the_tree_is_work() {
-    assert!(outlives_quiet(&Sandbox::new(), "", "(setsid sh -c 'while :; do :; done' &); sleep 600"));
+    assert_outlives_quiet(&Sandbox::new(), "(setsid sh -c 'while :; do :; done' &); sleep 600");
 }
 
 #[test]
 fn silent_writing_elsewhere_is_work() {
-    assert!(outlives_quiet(&Sandbox::new(), "", "while :; do head -c 200000 /dev/zero >../big; sleep 0.1; done"));
+    assert_outlives_quiet(&Sandbox::new(), "while :; do head -c 200000 /dev/zero >../big; sleep 0.1; done");
 }
 
 #[test]
@@ -91,7 +94,7 @@ fn on_linux_a_slow_download_is_work() {
             std::thread::sleep(std::time::Duration::from_millis(50));
         }
     });
-    assert!(outlives_quiet(&Sandbox::new(), "", &format!("bash -c 'cat </dev/tcp/127.0.0.1/{port} >/dev/null'")));
+    assert_outlives_quiet(&Sandbox::new(), &format!("bash -c 'cat </dev/tcp/127.0.0.1/{port} >/dev/null'"));
 }
 
 #[test]
@@ -133,10 +136,7 @@ fn a_frozen_supervisor_does_not_blame_the_agent() {
 #[test]
 fn a_count_or_a_bar_is_evidence_even_where_it_looks_like_a_pid_or_a_time() {
     for line in ["process $i of 200", "synced to 2021-01-$((i+10)) 00:00:00", "[${bar:=#}]; bar=#$bar"] {
-        assert!(
-            outlives_quiet(&Sandbox::new(), "", &format!("while :; do i=$((i+1)); echo {line}; sleep 0.2; done")),
-            "{line}"
-        );
+        assert_outlives_quiet(&Sandbox::new(), &format!("while :; do i=$((i+1)); echo {line}; sleep 0.2; done"));
     }
 }
 
@@ -150,7 +150,7 @@ fn on_linux_new_lines_in_a_log_elsewhere_are_work_and_a_heartbeat_is_not() {
     ] {
         let sandbox = Sandbox::with_repository();
         sandbox.write("job", format!("log=../job.log; {rounds} >>$log; sleep 0.2; done"));
-        assert!(outlives_quiet(&sandbox, "", &agent), "{agent}");
+        assert_outlives_quiet(&sandbox, &agent);
     }
     assert_stalls("", "while :; do echo $(date) alive >>$TMPDIR/job.log; sleep 0.2; done");
 }
@@ -160,7 +160,7 @@ fn on_linux_waiting_for_another_programs_lock_is_work_and_waiting_for_ones_own_i
     let sandbox = Sandbox::new();
     let lock = std::fs::File::create(sandbox.root().join("lock")).unwrap();
     lock.lock().unwrap();
-    assert!(outlives_quiet(&sandbox, "", "flock ../lock true"));
+    assert_outlives_quiet(&sandbox, "flock ../lock true");
     assert_stalls("", "flock ../lock flock ../lock true");
 }
 
@@ -175,10 +175,6 @@ fn on_linux_a_stream_over_udp_is_work_and_a_silent_socket_is_not() {
             std::thread::sleep(std::time::Duration::from_millis(50));
         }
     });
-    assert!(outlives_quiet(
-        &Sandbox::new(),
-        "",
-        &format!("exec bash -c '{connect}; echo >&3; exec cat <&3 >/dev/null'")
-    ));
+    assert_outlives_quiet(&Sandbox::new(), &format!("exec bash -c '{connect}; echo >&3; exec cat <&3 >/dev/null'"));
     assert_stalls("", &format!("exec bash -c '{connect}; exec cat <&3'"));
 }
