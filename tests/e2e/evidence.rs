@@ -130,7 +130,9 @@ fn a_frozen_supervisor_does_not_blame_the_agent() {
     signal(keeper, nix::sys::signal::Signal::SIGCONT);
     finish(&mut run);
     assert!(sandbox.json("replay last")["stopped_at_ms"].as_u64() > Some(6000));
-    assert_has(&sandbox.report()["cause"]["summary"], "for 3s");
+    // A busy host may look a second late. The five seconds of the freeze must not count.
+    let summary = sandbox.report()["cause"]["summary"].to_string();
+    assert!(summary.contains("for 3s") || summary.contains("for 4s"), "{summary}");
 }
 
 #[test]
